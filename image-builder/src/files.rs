@@ -1,0 +1,166 @@
+//! The `[[files]]` entries of profiles and recipes.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use rigboot_delivery::store::hash_file;
+use rigboot_formats::Hash;
+use rigboot_formats::plugin::{Kind, Member, checked_path};
+use rigboot_formats::text::TextFile;
+use serde::Deserialize;
+use toml::Spanned;
+
+use crate::{Workshop, elf};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct FileSpec {
+    path: PathBuf,
+    source: Option<PathBuf>,
+    text: Option<String>,
+    link: Option<PathBuf>,
+    program: Option<String>,
+    mode: Option<String>,
+    owner: Option<String>,
+}
+
+enum Contents {
+    Text(String),
+    File(PathBuf),
+}
+
+/// Members by path. A later entry replaces an earlier one, and parents sort first.
+#[derive(Default)]
+pub struct Files(BTreeMap<PathBuf, (Member, Contents)>);
+
+impl Files {
+    /// Adds entries that were read from `file`, whose directory anchors their sources.
+    pub fn add(
+        &mut self,
+        specs: &[Spanned<FileSpec>],
+        file: &TextFile,
+        shop: &Workshop,
+    ) -> Result<()> {
+        let directory = file.path.parent().unwrap_or(Path::new("."));
+        specs.iter().try_for_each(|spec| {
+            self.add_one(spec.get_ref(), directory, shop)
+                .map_err(|error| file.error_at(spec.span().start, format!("{error:#}")))
+        })
+    }
+
+    fn add_one(&mut self, spec: &FileSpec, directory: &Path, shop: &Workshop) -> Result<()> {
+        let path = merged_usr(&spec.path);
+        let mode = spec.mode.as_deref().map(parse_mode).transpose()?;
+        let (uid, gid) = spec.owner.as_deref().map_or(Ok((0, 0)), parse_owner)?;
+        let mut insert =
+            |path: &Path, kind: Kind, usual_mode: u32, contents: Contents| -> Result<()> {
+                let mode = mode.filter(|_| matches!(kind, Kind::File { .. })).unwrap_or(usual_mode);
+                let member = Member { uid, gid, ..Member::new(checked_path(path)?, kind, mode) };
+                self.0.insert(member.path.clone(), (member, contents));
+                Ok(())
+            };
+        let nothing = || Contents::Text(String::new());
+        let source = match (&spec.source, &spec.text, &spec.link, &spec.program) {
+            (Some(source), None, None, None) => directory.join(source),
+            (None, None, None, Some(program)) => shop.program(program)?,
+            (None, Some(text), None, None) => {
+                let kind = Kind::File { size: text.len() as u64 };
+                return insert(&path, kind, 0o644, Contents::Text(text.clone()));
+            }
+            (None, None, Some(target), None) => {
+                return insert(&path, Kind::Symlink { target: target.clone() }, 0o777, nothing());
+            }
+            _ => bail!("give exactly one of source, text, link and program"),
+        };
+        let source =
+            source.canonicalize().with_context(|| format!("cannot read {}", source.display()))?;
+        for entry in walkdir::WalkDir::new(&source) {
+            let entry = entry?;
+            let metadata = entry.metadata()?;
+            let target = merged_usr(&path.join(entry.path().strip_prefix(&source)?));
+            if metadata.is_symlink() {
+                insert(
+                    &target,
+                    Kind::Symlink { target: fs::read_link(entry.path())? },
+                    0o777,
+                    nothing(),
+                )?;
+            } else if metadata.is_file() {
+                // The checkout's umask says nothing about what the node needs.
+                let usual_mode = if metadata.mode() & 0o100 == 0 { 0o644 } else { 0o755 };
+                let contents = Contents::File(entry.into_path());
+                insert(&target, Kind::File { size: metadata.len() }, usual_mode, contents)?;
+            } else {
+                ensure!(metadata.is_dir(), "{} is a special file", entry.path().display());
+                // Others are implied, so that directories which the root has keep their modes.
+                if (entry.depth() > 0 && fs::read_dir(entry.path())?.next().is_none())
+                    || spec.owner.is_some()
+                {
+                    insert(&target, Kind::Directory, 0o755, nothing())?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub fn for_each(
+        &self,
+        mut visit: impl FnMut(&Member, &mut dyn Read) -> Result<()>,
+    ) -> Result<()> {
+        self.0.values().try_for_each(|(member, contents)| match contents {
+            Contents::Text(text) => visit(member, &mut text.as_bytes()),
+            Contents::File(path) => visit(member, &mut File::open(path)?),
+        })
+    }
+
+    pub fn write_tar(&self, out: impl Write) -> Result<()> {
+        let mut tar = tar::Builder::new(out);
+        self.for_each(|member, data| member.append_to(&mut tar, data))?;
+        Ok(tar.finish()?)
+    }
+
+    pub fn fingerprint(&self) -> Result<Hash> {
+        let mut hasher = blake3::Hasher::new();
+        for (member, contents) in self.0.values() {
+            let hash = match contents {
+                Contents::Text(text) => Hash::of(text.as_bytes()),
+                Contents::File(path) => hash_file(path)?.hash,
+            };
+            writeln!(hasher, "{member:?} {hash}")?;
+        }
+        Ok(hasher.finalize().into())
+    }
+
+    pub fn check_libc(&self, packages: &BTreeMap<String, String>) -> Result<()> {
+        let libc6 = packages.get("libc6").context("the image has no libc6")?;
+        self.0.values().try_for_each(|(_, contents)| match contents {
+            Contents::File(path) => elf::check_libc(path, libc6),
+            Contents::Text(_) => Ok(()),
+        })
+    }
+}
+
+/// Unpacks what [`Files::write_tar`] wrote, from inside the root so that links resolve there.
+pub const UNPACK_ARGUMENTS: [&str; 5] =
+    ["--extract", "--directory=/", "--keep-directory-symlink", "--numeric-owner", "--touch"];
+
+/// In Debian, `/bin`, `/lib` and `/sbin` are links into `/usr`.
+pub fn merged_usr(path: &Path) -> PathBuf {
+    let relative = path.strip_prefix("/").unwrap_or(path);
+    let linked = ["bin", "lib", "lib64", "sbin"].iter().any(|link| relative.starts_with(link));
+    Path::new(if linked { "/usr" } else { "/" }).join(relative)
+}
+
+fn parse_mode(text: &str) -> Result<u32> {
+    (u32::from_str_radix(text, 8).ok().filter(|mode| *mode <= 0o7777))
+        .with_context(|| format!("{text:?} is not a mode; write it in octal, as \"0644\""))
+}
+
+fn parse_owner(text: &str) -> Result<(u32, u32)> {
+    (text.split_once(':').and_then(|(uid, gid)| Some((uid.parse().ok()?, gid.parse().ok()?))))
+        .with_context(|| format!("{text:?} is not an owner; write numbers, as \"1000:1000\""))
+}

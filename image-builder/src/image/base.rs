@@ -1,0 +1,137 @@
+//! The slow, cached part of an image: Debian's packages, with all modules and firmware.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use rigboot_formats::{Hash, Hex, dpkg};
+
+use super::profile::Profile;
+use crate::Workshop;
+use crate::tool::Tool;
+use crate::workshop::Scratch;
+
+const DOWNLOAD_HOOK: &str = include_str!("download.sh");
+/// The boot loaders, and the shell for `rigboot.break` in stage 1.
+const BOOT_PACKAGES: [&str; 2] = ["busybox", "ipxe"];
+const BASES_KEPT: usize = 3;
+
+pub struct Base {
+    directory: PathBuf,
+    pub kernel_release: String,
+    /// Differs each time the packages are fetched.
+    pub stamp: String,
+}
+
+impl Base {
+    pub fn obtain(profile: &Profile, shop: &Workshop, scratch: &Scratch) -> Result<Self> {
+        let packages: BTreeSet<&str> =
+            profile.packages.iter().map(|word| word.0.as_str()).collect();
+        let firmware = profile.firmware.packages.iter().map(|word| word.0.as_str());
+        let extras: BTreeSet<&str> = firmware.chain(BOOT_PACKAGES).collect();
+        let inputs =
+            (&profile.suite, &profile.mirrors, &profile.kernel, &packages, &extras, DOWNLOAD_HOOK);
+        let bases = shop.cache.join("bases");
+        let directory = bases.join(Hash::of(&serde_json::to_vec(&inputs)?).short());
+
+        if shop.refresh || !directory.exists() {
+            let draft = scratch.join("base");
+            bootstrap(profile, &Vec::from_iter(packages), &Vec::from_iter(extras), &draft, shop)?;
+            fs::create_dir_all(&bases)?;
+            evict(&bases, &directory, scratch)?;
+            // A power cut must not leave a tree with empty files under the final name.
+            nix::unistd::syncfs(fs::File::open(&draft)?)?;
+            fs::rename(draft, &directory)?;
+        }
+        let kernel_release = kernel_release(&directory.join("root"))?;
+        Ok(Self { kernel_release, stamp: fs::read_to_string(directory.join("stamp"))?, directory })
+    }
+
+    pub fn root(&self) -> PathBuf {
+        self.directory.join("root")
+    }
+
+    /// A file from the packages that were only unpacked.
+    pub fn extra(&self, path: &str) -> PathBuf {
+        self.directory.join("extras").join(path)
+    }
+
+    pub fn extra_versions(&self) -> Result<BTreeMap<String, String>> {
+        Ok(dpkg::Status::parse(&fs::read_to_string(self.extra("status"))?).versions())
+    }
+}
+
+fn bootstrap(
+    profile: &Profile,
+    packages: &[&str],
+    unpacked: &[&str],
+    draft: &Path,
+    shop: &Workshop,
+) -> Result<()> {
+    let (root, extras, hook) =
+        (draft.join("root"), draft.join("extras"), draft.join("download.sh"));
+    fs::create_dir_all(&extras)?;
+    fs::write(&hook, DOWNLOAD_HOOK)?;
+    shop.say(format!("installing Debian {} with mmdebstrap", profile.suite));
+    Tool::contained("mmdebstrap", None)
+        .args(["--mode=root", "--variant=essential", "--architectures=amd64", "--format=directory"])
+        .arg("--components=main,contrib,non-free,non-free-firmware")
+        .arg(format!("--include={}", packages.join(",")))
+        .arg("--customize-hook=sh \"$DOWNLOAD_HOOK\"")
+        .args(["--", &profile.suite])
+        .arg(&root)
+        .args(&profile.mirrors)
+        .env("DOWNLOAD_HOOK", &hook)
+        .env("EXTRAS", &extras)
+        .env("KERNEL_PACKAGE", &profile.kernel)
+        .env("EXTRA_PACKAGES", unpacked.join(" "))
+        .watch(|line| match line.strip_prefix("I: ") {
+            Some(step) if step.contains("--customize-hook") => {
+                shop.say("  fetching the kernel and firmware...")
+            }
+            Some(step) if step.ends_with("...") => shop.say(format!("  {step}")),
+            _ => {}
+        })
+        .context(
+            "cannot install the packages; check their names, and that the mirror can be reached",
+        )?;
+
+    for directory in ["usr/lib/modules", "usr/lib/firmware"] {
+        fs::create_dir_all(extras.join(directory))?;
+        Tool::new("cp")
+            .args(["--archive", "--link", "--force"])
+            .arg(extras.join(directory))
+            .arg(root.join("usr/lib"))
+            .run()?;
+    }
+    shop.say("  indexing the kernel's modules...");
+    Tool::in_root(&root, "depmod").arg(kernel_release(&root)?).run()?;
+    Ok(fs::write(draft.join("stamp"), Hex::<16>::random()?.to_string())?)
+}
+
+fn kernel_release(root: &Path) -> Result<String> {
+    let mut releases = fs::read_dir(root.join("usr/lib/modules"))?;
+    match (releases.next(), releases.next()) {
+        (Some(only), None) => Ok(only?.file_name().to_string_lossy().into_owned()),
+        _ => anyhow::bail!(
+            "an image needs exactly one kernel; name it in `kernel`, not in `packages`"
+        ),
+    }
+}
+
+/// Makes room for `incoming`. A base leaves by renaming, so none is ever seen half deleted.
+fn evict(bases: &Path, incoming: &Path, scratch: &Scratch) -> Result<()> {
+    let mut existing = Vec::new();
+    for entry in fs::read_dir(bases)? {
+        let entry = entry?;
+        existing.push((entry.metadata()?.modified()?, entry.path()));
+    }
+    existing.sort();
+    for (age, (_, path)) in existing.iter().rev().enumerate() {
+        if path == incoming || age + 1 >= BASES_KEPT {
+            fs::rename(path, scratch.join(&format!("evicted-{age}")))?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,131 @@
+//! `rigboot image build`.
+
+mod base;
+mod initramfs;
+mod modules;
+mod profile;
+mod root;
+
+use std::fmt;
+use std::fs::{self, File};
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use base::Base;
+use modules::ModuleTree;
+use profile::Profile;
+use rigboot_delivery::files;
+use rigboot_formats::image::{BIOS_LOADER, Image, Stage1Settings, UEFI_LOADER};
+use rigboot_formats::version::V1;
+use rigboot_formats::{Hash, dpkg, megabytes};
+use root::Usage;
+use serde::{Deserialize, Serialize};
+
+use crate::tool::{self, Tool};
+use crate::workshop::{Scratch, Workshop};
+
+#[derive(Serialize, Deserialize)]
+pub struct Built {
+    pub image: Image,
+    usage: Usage,
+}
+
+/// `profile` is a file, or `default`. The image replaces its namesake only once it is whole.
+pub fn build(shop: &Workshop, profile: &Path) -> Result<Built> {
+    let profile = Profile::load(profile, shop)?;
+    ensure!(nix::unistd::geteuid().is_root(), "building an image needs root; run this with sudo");
+    tool::require(&[("mmdebstrap", "mmdebstrap"), ("mksquashfs", "squashfs-tools")])?;
+    let scratch = shop.scratch()?;
+    let base = Base::obtain(&profile, shop, &scratch)?;
+
+    let key = Workshop::cache_key(&(&profile, profile.files.fingerprint()?, &base.stamp))?;
+    let intact =
+        |built: &Built| built.image.blobs().all(|blob| shop.artifacts.verify(blob).is_ok());
+    let built = match shop.recall(key).filter(intact) {
+        Some(built) => {
+            shop.say(format!("image {} is up to date", profile.name));
+            built
+        }
+        None => assemble(&profile, &base, shop, &scratch)?,
+    };
+    shop.remember(key, &built)?;
+    ensure!(
+        built.image.boot_size() <= profile.size_limit,
+        "image {} is over its limit of {}; remove something, or raise size_limit_mb\n{built}",
+        profile.name,
+        megabytes(profile.size_limit)
+    );
+    shop.artifacts.put_image(&built.image)?;
+    Ok(built)
+}
+
+fn assemble(profile: &Profile, base: &Base, shop: &Workshop, scratch: &Scratch) -> Result<Built> {
+    let tree = scratch.join("root");
+    Tool::new("cp").args(["--archive", "--reflink=auto"]).arg(base.root()).arg(&tree).run()?;
+    let modules = ModuleTree { root: &tree, release: &base.kernel_release };
+    root::customise(&modules, profile, shop, scratch)?;
+    let mut packages =
+        dpkg::Status::parse(&fs::read_to_string(tree.join(dpkg::STATUS_PATH))?).versions();
+    packages.extend(base.extra_versions()?);
+    profile.files.check_libc(&packages)?;
+    let module_index = fs::read_to_string(modules.directory().join("modules.dep"))?;
+    let usage = Usage::measure(&tree)?;
+
+    shop.say("packing stage 1");
+    let (stage1, squashfs) = (scratch.join("stage1"), scratch.join("root.squashfs"));
+    let settings = Stage1Settings {
+        root_mode: profile.root,
+        root_unpacked_size: usage.total,
+        modules: modules.for_stage1(&profile.modules)?,
+    };
+    initramfs::write_stage1(&modules, &settings, &base.extra("usr/bin/busybox"), &stage1)?;
+    shop.say("compressing the root");
+    root::pack(&tree, &squashfs)?;
+
+    let store = &shop.artifacts;
+    let loader =
+        |name: &str| Ok((name.to_owned(), store.add_file(&base.extra("usr/lib/ipxe").join(name))?));
+    let image = Image {
+        format: V1,
+        name: profile.name.clone(),
+        kernel_release: base.kernel_release.clone(),
+        base: Hash::of(&serde_json::to_vec(&(&packages, module_index))?),
+        root_mode: profile.root,
+        kernel: store.add_file(&base.extra(&format!("boot/vmlinuz-{}", base.kernel_release)))?,
+        stage1: store.add_file(&stage1)?,
+        root: store.add_file(&squashfs)?,
+        root_unpacked_size: usage.total,
+        loaders: [BIOS_LOADER, UEFI_LOADER].into_iter().map(loader).collect::<Result<_>>()?,
+        packages,
+    };
+    Ok(Built { image, usage })
+}
+
+/// Writes `vmlinuz`, `initramfs` with the root appended, and `manifest.json`.
+pub fn export(shop: &Workshop, image: &Image, directory: &Path) -> Result<()> {
+    let [kernel, stage1, root] =
+        [image.kernel, image.stage1, image.root].map(|blob| shop.artifacts.blob_path(blob.hash));
+    files::replace_with(&directory.join("initramfs"), 0o644, |out| {
+        initramfs::write_with_root(&stage1, &root, out)
+    })?;
+    files::replace_with(&directory.join("vmlinuz"), 0o644, |out| {
+        Ok(std::io::copy(&mut File::open(kernel)?, out).map(drop)?)
+    })?;
+    files::replace(directory.join("manifest.json"), 0o644, serde_json::to_vec_pretty(image)?)
+}
+
+impl fmt::Display for Built {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { image, usage } = self;
+        let row = |out: &mut fmt::Formatter<'_>, size, what: &str| {
+            write!(out, "\n{:>10}  {what}", megabytes(size))
+        };
+        write!(out, "image {}, kernel {}", image.name, image.kernel_release)?;
+        row(out, image.kernel.size, "kernel")?;
+        row(out, image.stage1.size, "stage 1")?;
+        row(out, image.root.size, "root")?;
+        row(out, image.boot_size(), "in all")?;
+        write!(out, "\nthe root unpacks to {}; its largest parts:", megabytes(usage.total))?;
+        usage.largest.iter().try_for_each(|(what, size)| row(out, *size, what))
+    }
+}

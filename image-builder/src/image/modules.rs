@@ -1,0 +1,115 @@
+//! Chooses among the kernel's modules, with the image's own `modprobe` as the authority.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use rigboot_formats::image::{Module, ROOT_MODULES};
+
+use super::profile::Modules;
+use crate::tool::Tool;
+
+pub struct ModuleTree<'a> {
+    pub root: &'a Path,
+    pub release: &'a str,
+}
+
+/// The kernel treats `-` and `_` in a module's name alike.
+fn module_name(path: &str) -> String {
+    let file = path.rsplit('/').next().unwrap_or(path);
+    file.split(".ko").next().unwrap_or(file).replace('-', "_")
+}
+
+fn boot_names(wanted: &Modules) -> BTreeSet<String> {
+    wanted.boot.iter().map(|word| word.0.as_str()).chain(ROOT_MODULES).map(module_name).collect()
+}
+
+impl ModuleTree<'_> {
+    pub fn directory(&self) -> PathBuf {
+        self.root.join("usr/lib/modules").join(self.release)
+    }
+
+    /// The files to load, in order, as paths on the node. Soft dependencies count: without
+    /// `realtek`, for one, `r8169` finds no PHY.
+    fn load_order(
+        &self,
+        names: impl IntoIterator<Item: AsRef<std::ffi::OsStr>>,
+    ) -> Result<Vec<String>> {
+        let lines = Tool::in_root(self.root, "modprobe")
+            .args(["--show-depends", "--ignore-install", "--all", "--set-version", self.release])
+            .args(names)
+            .lines()
+            .context("the profile names a module that the kernel lacks")?;
+        let file = |line: &String| {
+            let path = line.strip_prefix("insmod ")?.split_whitespace().next()?;
+            Some(format!("/usr{}", path.trim_start_matches("/usr")))
+        };
+        Ok(lines.iter().filter_map(file).collect())
+    }
+
+    /// Deletes every module that is not wanted, or needed by one that is.
+    pub fn prune(&self, wanted: &Modules) -> Result<()> {
+        let index = fs::read_to_string(self.directory().join("modules.dep"))?;
+        let all: Vec<&str> = index.lines().filter_map(|line| line.split(':').next()).collect();
+        let built_in = fs::read_to_string(self.directory().join("modules.builtin"))?;
+        let mut names = boot_names(wanted);
+        for pattern in &wanted.keep {
+            let matches = |path: &&str| {
+                let file = path.rsplit('/').next().unwrap_or(path);
+                [
+                    &module_name(path),
+                    file.split(".ko").next().unwrap_or(file),
+                    path.trim_start_matches("kernel/"),
+                ]
+                .iter()
+                .any(|spelling| pattern.matches(spelling))
+            };
+            let found: Vec<&str> =
+                all.iter().copied().chain(built_in.lines()).filter(matches).collect();
+            ensure!(
+                !found.is_empty(),
+                "modules.keep: kernel {} has no module like \"{pattern}\"",
+                self.release
+            );
+            names.extend(found.into_iter().map(module_name));
+        }
+        let needed: BTreeSet<String> =
+            self.load_order(&names)?.iter().map(|path| module_name(path)).collect();
+        for path in all.iter().filter(|path| !needed.contains(&module_name(path))) {
+            fs::remove_file(self.directory().join(path))?;
+        }
+        Tool::new("find").arg(self.directory()).args(["-type", "d", "-empty", "-delete"]).run()
+    }
+
+    pub fn reindex(&self) -> Result<()> {
+        Tool::in_root(self.root, "depmod").arg(self.release).run()
+    }
+
+    /// What stage 1 needs to know to load the boot modules without `modprobe`.
+    pub fn for_stage1(&self, wanted: &Modules) -> Result<Vec<Module>> {
+        let aliases = fs::read_to_string(self.directory().join("modules.alias"))?;
+        let describe = |name: String| -> Result<Module> {
+            let own = |line: &str| {
+                let (pattern, module) = line.strip_prefix("alias ")?.rsplit_once(' ')?;
+                (module == name).then(|| pattern.to_owned())
+            };
+            let aliases = aliases.lines().filter_map(own).collect();
+            Ok(Module { aliases, files: self.load_order([&name])?, name })
+        };
+        boot_names(wanted).into_iter().map(describe).collect()
+    }
+
+    /// The firmware that these module files may ask for and that the root has.
+    pub fn firmware_for(&self, files: &BTreeSet<&str>) -> Result<BTreeSet<String>> {
+        let names =
+            Tool::in_root(self.root, "modinfo").arg("--field=firmware").args(files).lines()?;
+        let spellings =
+            |name| ["", ".xz", ".zst"].map(|suffix| format!("/usr/lib/firmware/{name}{suffix}"));
+        Ok(names
+            .iter()
+            .flat_map(spellings)
+            .filter(|path| self.root.join(&path[1..]).is_file())
+            .collect())
+    }
+}

@@ -1,0 +1,148 @@
+//! An image profile, read from TOML.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use rigboot_formats::Name;
+use rigboot_formats::image::RootMode;
+use rigboot_formats::text::TextFile;
+use rigboot_formats::version::V1;
+use serde::{Deserialize, Serialize};
+use toml::Spanned;
+
+use crate::Workshop;
+use crate::exclusions::{Glob, Rule};
+use crate::files::{FileSpec, Files};
+
+const DEFAULT: &str = include_str!("../../../profiles/default.toml");
+/// What Rigboot itself needs in every image.
+const SYSTEM: &str = include_str!("system.toml");
+const DEFAULT_SIZE_LIMIT_MB: u32 = 150;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Document {
+    #[serde(default, rename = "format")]
+    _format: V1,
+    name: Option<Name>,
+    extends: Option<Spanned<Name>>,
+    suite: Option<Word>,
+    kernel: Option<Word>,
+    root: Option<RootMode>,
+    size_limit_mb: Option<u32>,
+    #[serde(default)]
+    mirrors: Vec<String>,
+    #[serde(default)]
+    packages: Vec<Word>,
+    #[serde(default)]
+    exclude: Vec<Rule>,
+    #[serde(default)]
+    scripts: Vec<String>,
+    #[serde(default)]
+    modules: Modules,
+    #[serde(default)]
+    firmware: Firmware,
+    #[serde(default)]
+    files: Vec<Spanned<FileSpec>>,
+}
+
+/// The name of a package, suite or module: nothing that a tool could take for an option.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Word(pub String);
+
+impl TryFrom<String> for Word {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let word = text.trim();
+        let plain = |character: char| character.is_ascii_alphanumeric();
+        if word.starts_with(plain) && word.chars().all(|c| plain(c) || "+-._:=~/".contains(c)) {
+            Ok(Self(word.into()))
+        } else {
+            Err(format!("{text:?} is not one name; give each name its own quotes"))
+        }
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Modules {
+    pub boot: Vec<Word>,
+    pub keep: Vec<Glob>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Firmware {
+    pub packages: Vec<Word>,
+    pub keep: Vec<Glob>,
+}
+
+#[derive(Default, Serialize)]
+pub struct Profile {
+    pub name: Name,
+    pub suite: String,
+    pub kernel: String,
+    pub root: RootMode,
+    #[serde(skip)]
+    pub size_limit: u64,
+    pub mirrors: Vec<String>,
+    pub packages: Vec<Word>,
+    pub exclude: Vec<Rule>,
+    pub scripts: Vec<String>,
+    pub modules: Modules,
+    pub firmware: Firmware,
+    #[serde(skip)]
+    pub files: Files,
+}
+
+impl Profile {
+    /// `reference` is a file, or `default` for the built-in profile.
+    pub fn load(reference: &Path, shop: &Workshop) -> Result<Self> {
+        let built_in = |name: &str, text: &str| TextFile::decode(Path::new(name), text.as_bytes());
+        let default = built_in("default.toml", DEFAULT)?;
+        let own = match reference.to_str() {
+            Some("default") => built_in("default.toml", DEFAULT)?,
+            _ => TextFile::read(reference)?,
+        };
+        let document: Document = own.toml()?;
+        let stem = own.path.file_stem().unwrap_or_default().to_string_lossy();
+        let name = (document.name.clone().map_or_else(|| stem.parse(), Ok))
+            .with_context(|| format!("{}: set `name`", own.path.display()))?;
+        let size_limit =
+            u64::from(document.size_limit_mb.unwrap_or(DEFAULT_SIZE_LIMIT_MB)) * 1_000_000;
+
+        let mut profile = Self { name, size_limit, ..Self::default() };
+        let system = built_in("system.toml", SYSTEM)?;
+        profile.merge(system.toml()?, &system, shop)?;
+        if let Some(parent) = &document.extends {
+            ensure!(
+                *parent.get_ref() == Name::default(),
+                own.error_at(parent.span().start, "a profile can extend only \"default\"")
+            );
+            profile.merge(default.toml()?, &default, shop)?;
+        }
+        profile.merge(document, &own, shop)?;
+        Ok(profile)
+    }
+
+    /// Lists grow; single values are replaced.
+    fn merge(&mut self, layer: Document, file: &TextFile, shop: &Workshop) -> Result<()> {
+        for (value, setting) in [(&mut self.suite, layer.suite), (&mut self.kernel, layer.kernel)] {
+            if let Some(Word(word)) = setting {
+                *value = word;
+            }
+        }
+        self.root = layer.root.unwrap_or(self.root);
+        self.mirrors.extend(layer.mirrors);
+        self.packages.extend(layer.packages);
+        self.exclude.extend(layer.exclude);
+        self.scripts.extend(layer.scripts);
+        self.modules.boot.extend(layer.modules.boot);
+        self.modules.keep.extend(layer.modules.keep);
+        self.firmware.packages.extend(layer.firmware.packages);
+        self.firmware.keep.extend(layer.firmware.keep);
+        self.files.add(&layer.files, file, shop)
+    }
+}

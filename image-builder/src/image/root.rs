@@ -1,0 +1,142 @@
+//! Makes the node's root out of a base: prunes it, adds the profile's own, and packs it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use rigboot_formats::plugin::{Kind, Member};
+use serde::{Deserialize, Serialize};
+use walkdir::WalkDir;
+
+use super::modules::ModuleTree;
+use super::profile::Profile;
+use crate::exclusions::{self, Glob, Rule};
+use crate::files::UNPACK_ARGUMENTS;
+use crate::tool::Tool;
+use crate::workshop::{Scratch, Workshop};
+
+/// Images hold nothing of a site, of the building machine, or that two nodes must not share.
+const SCRUB: &str = r#"
+rm -rf /etc/ssh/ssh_host_* /var/lib/dbus/machine-id /var/lib/systemd/random-seed /etc/resolv.conf \
+    /tmp/* /var/tmp/* /run/* /var/lib/apt/lists/* /var/cache/apt/*.bin /var/cache/apt/archives/*.deb \
+    /var/cache/debconf/*-old /var/lib/dpkg/*-old
+find /var/log -type f -delete
+# Empty, not absent: otherwise systemd takes every boot for the first.
+: >/etc/machine-id
+echo rigboot >/etc/hostname
+[ -e /etc/hosts ] || printf '127.0.0.1 localhost\n::1 localhost\n' >/etc/hosts
+ln -s ../run/systemd/resolve/resolv.conf /etc/resolv.conf
+"#;
+
+pub fn customise(
+    modules: &ModuleTree<'_>,
+    profile: &Profile,
+    shop: &Workshop,
+    scratch: &Scratch,
+) -> Result<()> {
+    let root = modules.root;
+    shop.say("choosing modules and firmware");
+    modules.prune(&profile.modules)?;
+    prune_firmware(&root.join("usr/lib/firmware"), &profile.firmware.keep)?;
+
+    shop.say("placing files and running scripts");
+    let tar = scratch.join("files.tar");
+    profile.files.write_tar(File::create(&tar)?)?;
+    Tool::in_root(root, "tar").args(UNPACK_ARGUMENTS).stdin(File::open(&tar)?).run()?;
+    // Packages that a plugin or the node installs later then leave out the same paths.
+    let dpkg_options: String = profile.exclude.iter().map(Rule::as_dpkg_option).collect();
+    fs::write(root.join("etc/dpkg/dpkg.cfg.d/rigboot"), dpkg_options)?;
+    let resolver = root.join("etc/resolv.conf");
+    let _ = fs::remove_file(&resolver);
+    fs::write(resolver, fs::read("/etc/resolv.conf").unwrap_or_default())?;
+    for script in &profile.scripts {
+        let first_line = script.trim().lines().next().unwrap_or_default();
+        Tool::in_root(root, "bash")
+            .args(["-euo", "pipefail", "-c", script])
+            .env("KERNEL_RELEASE", modules.release)
+            .run()
+            .with_context(|| format!("the script that starts with {first_line:?}"))?;
+    }
+    Tool::in_root(root, "sh").args(["-ec", SCRUB]).run()?;
+    remove_where(root, |path| exclusions::excludes(&profile.exclude, path))?;
+    modules.reindex()
+}
+
+fn prune_firmware(directory: &Path, keep: &[Glob]) -> Result<()> {
+    let directory = directory.canonicalize()?;
+    let mut kept = BTreeSet::new();
+    for entry in WalkDir::new(&directory) {
+        let path = entry?.into_path();
+        let name = path.strip_prefix(&directory)?.to_string_lossy();
+        if keep.iter().any(|pattern| pattern.matches(&name)) {
+            // Firmware for one chip is often a link to that for another.
+            kept.extend(path.canonicalize());
+            kept.insert(path);
+        }
+    }
+    remove_where(&directory, |path| !kept.contains(&directory.join(path)))
+}
+
+/// A directory goes only once it is empty.
+fn remove_where(top: &Path, unwanted: impl Fn(&Path) -> bool) -> Result<()> {
+    for entry in WalkDir::new(top).min_depth(1).contents_first(true) {
+        let entry = entry?;
+        if unwanted(entry.path().strip_prefix(top)?) {
+            let remove = if entry.file_type().is_dir() { fs::remove_dir } else { fs::remove_file };
+            match remove(entry.path().to_owned()) {
+                Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => {}
+                result => result?,
+            }
+        }
+    }
+    Ok(())
+}
+
+pub fn pack(root: &Path, out: &Path) -> Result<()> {
+    Tool::new("mksquashfs")
+        .args([root, out])
+        .args(["-noappend", "-quiet", "-no-progress", "-exit-on-error"])
+        .args(["-comp", "zstd", "-Xcompression-level", "15", "-b", "128K"])
+        .run()
+}
+
+/// What takes the space in a root, before compression.
+#[derive(Serialize, Deserialize)]
+pub struct Usage {
+    /// As it would be laid out in a file system.
+    pub total: u64,
+    /// The largest packages, and the directories whose files no package owns.
+    pub largest: Vec<(String, u64)>,
+}
+
+impl Usage {
+    pub fn measure(root: &Path) -> Result<Self> {
+        let mut owners = BTreeMap::new();
+        for entry in fs::read_dir(root.join("var/lib/dpkg/info"))? {
+            let entry = entry?;
+            if let Some(package) = entry.file_name().to_string_lossy().strip_suffix(".list") {
+                let package = package.trim_end_matches(":amd64");
+                let list = String::from_utf8_lossy(&fs::read(entry.path())?).into_owned();
+                owners.extend(list.lines().map(|path| (path.to_owned(), package.to_owned())));
+            }
+        }
+        let (mut total, mut sizes) = (0, BTreeMap::<String, u64>::new());
+        for entry in WalkDir::new(root) {
+            let entry = entry?;
+            let path = Path::new("/").join(entry.path().strip_prefix(root)?);
+            let size = if entry.file_type().is_file() { entry.metadata()?.len() } else { 0 };
+            total += Member::new(&path, Kind::File { size }, 0).footprint();
+            let directory =
+                || path.iter().take(4).collect::<std::path::PathBuf>().display().to_string();
+            let owner =
+                owners.get(path.to_string_lossy().as_ref()).cloned().unwrap_or_else(directory);
+            *sizes.entry(owner).or_default() += size;
+        }
+        let mut largest = Vec::from_iter(sizes);
+        largest.sort_by_key(|(_, size)| std::cmp::Reverse(*size));
+        largest.truncate(12);
+        Ok(Self { total, largest })
+    }
+}

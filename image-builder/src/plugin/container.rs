@@ -1,0 +1,174 @@
+//! A container made from an image's root, in Docker or Podman.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use bollard::container::{AttachContainerResults, LogOutput};
+use bollard::exec::StartExecResults;
+use bollard::models::{ContainerCreateBody, ExecConfig, HostConfig};
+use bollard::query_parameters::{
+    AttachContainerOptions, CreateContainerOptions, CreateImageOptions, RemoveContainerOptions,
+    RemoveImageOptions, UploadToContainerOptions,
+};
+use bollard::{Docker, body_try_stream};
+use futures_util::TryStreamExt;
+use tokio_util::io::ReaderStream;
+
+use crate::tool::Tail;
+
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(1800);
+
+#[derive(Clone)]
+pub struct Engine(Docker);
+
+impl Engine {
+    /// Tries `DOCKER_HOST` or Docker's socket, then Podman's.
+    pub async fn connect() -> Result<Self> {
+        let mut causes = Vec::new();
+        for connect in [Docker::connect_with_defaults, Docker::connect_with_podman_defaults] {
+            match async { connect()?.negotiate_version().await }.await {
+                Ok(docker) => return Ok(Self(docker.with_timeout(REQUEST_TIMEOUT))),
+                Err(error) => causes.push(error.to_string()),
+            }
+        }
+        causes.dedup();
+        bail!(
+            "the recipe needs a container, and neither Docker nor Podman answers ({}); \
+             start one, or set DOCKER_HOST",
+            causes.join("; ")
+        )
+    }
+
+    /// Runs `work` in a new container, which is gone afterwards whatever happens.
+    pub async fn with_container<T>(
+        &self,
+        image_name: &str,
+        root_tar: &Path,
+        environment: Vec<String>,
+        work: impl AsyncFnOnce(&Container) -> Result<T>,
+    ) -> Result<T> {
+        // Podman ignores a separate tag, so it is part of the name.
+        let import = CreateImageOptions {
+            from_src: Some("-".into()),
+            repo: Some(image_name.into()),
+            ..Default::default()
+        };
+        let root = body_try_stream(ReaderStream::with_capacity(
+            tokio::fs::File::open(root_tar).await?,
+            1 << 20,
+        ));
+        (self.0.create_image(Some(import), Some(root), None).try_collect::<Vec<_>>().await)
+            .context("the container engine cannot import the image's root")?;
+        let result = self.run(image_name, environment, work).await;
+        // This fails, rightly, while another build uses the same root.
+        let _ = self.0.remove_image(image_name, None::<RemoveImageOptions>, None).await;
+        result
+    }
+
+    async fn run<T>(
+        &self,
+        image_name: &str,
+        environment: Vec<String>,
+        work: impl AsyncFnOnce(&Container) -> Result<T>,
+    ) -> Result<T> {
+        // `cat` ends when our connection to its input closes, and the engine then removes the
+        // container. So not even `kill -9` leaves one behind.
+        let settings = ContainerCreateBody {
+            image: Some(image_name.into()),
+            cmd: Some(vec!["cat".into()]),
+            env: Some(environment),
+            working_dir: Some("/tmp".into()),
+            attach_stdin: Some(true),
+            open_stdin: Some(true),
+            stdin_once: Some(true),
+            host_config: Some(HostConfig { auto_remove: Some(true), ..Default::default() }),
+            ..Default::default()
+        };
+        let id = self.0.create_container(None::<CreateContainerOptions>, settings).await?.id;
+        let mut lifeline: Option<AttachContainerResults> = None;
+        let result = async {
+            let attach = AttachContainerOptions {
+                stream: true,
+                stdin: true,
+                stdout: true,
+                ..Default::default()
+            };
+            lifeline = Some(self.0.attach_container(&id, Some(attach)).await?);
+            self.0.start_container(&id, None).await.context("the container does not start")?;
+            work(&Container { docker: self.0.clone(), id: id.clone() }).await
+        }
+        .await;
+        let force = RemoveContainerOptions { force: true, ..Default::default() };
+        // It may be gone already.
+        let _ = self.0.remove_container(&id, Some(force)).await;
+        result
+    }
+}
+
+pub struct Container {
+    docker: Docker,
+    id: String,
+}
+
+impl Container {
+    /// Copies files into `/tmp`, under their own names.
+    pub async fn upload(&self, files: &[&Path]) -> Result<()> {
+        let mut tar = tar::Builder::new(tempfile::tempfile_in(
+            files.first().and_then(|file| file.parent()).context("no files")?,
+        )?);
+        for file in files {
+            tar.append_path_with_name(file, file.file_name().context("no file name")?)?;
+        }
+        let mut spool = tar.into_inner()?;
+        std::io::Seek::rewind(&mut spool)?;
+        let body = body_try_stream(ReaderStream::new(tokio::fs::File::from_std(spool)));
+        let options = UploadToContainerOptions { path: "/tmp".into(), ..Default::default() };
+        Ok(self.docker.upload_to_container(&self.id, Some(options), body).await?)
+    }
+
+    /// Runs a command with no input. Its standard output goes to `take`; its errors are kept
+    /// for the message if it fails.
+    pub async fn exec(
+        &self,
+        command: &[&str],
+        mut take: impl FnMut(&[u8], &mut Tail) -> Result<()>,
+    ) -> Result<()> {
+        let settings = ExecConfig {
+            cmd: Some(command.iter().map(|word| word.to_string()).collect()),
+            attach_stdout: Some(true),
+            attach_stderr: Some(true),
+            ..Default::default()
+        };
+        let id = self.docker.create_exec(&self.id, settings).await?.id;
+        let mut tail = Tail::default();
+        if let StartExecResults::Attached { mut output, .. } =
+            self.docker.start_exec(&id, None).await?
+        {
+            while let Some(chunk) = output.try_next().await? {
+                match chunk {
+                    LogOutput::StdErr { message } => tail.push(&message),
+                    other => take(other.as_ref(), &mut tail)?,
+                }
+            }
+        }
+        loop {
+            let state = self.docker.inspect_exec(&id).await?;
+            match (state.running, state.exit_code) {
+                (Some(true), _) => tokio::time::sleep(Duration::from_millis(50)).await,
+                (_, Some(0)) => return Ok(()),
+                (_, code) => bail!(
+                    "{} ended with status {}{tail}",
+                    command.first().unwrap_or(&""),
+                    code.unwrap_or(-1)
+                ),
+            }
+        }
+    }
+
+    pub async fn output(&self, command: &[&str]) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        self.exec(command, |chunk, _| Ok(std::io::Write::write_all(&mut bytes, chunk)?)).await?;
+        Ok(bytes)
+    }
+}

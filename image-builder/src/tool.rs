@@ -1,0 +1,129 @@
+//! Runs the programs that do the real work, so that none outlives the build.
+
+use std::collections::VecDeque;
+use std::ffi::OsStr;
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, bail};
+use rigboot_formats::text::printable;
+
+pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const TAIL_LINES: usize = 25;
+
+/// The end of a program's output, for the error message.
+#[derive(Default)]
+pub struct Tail(VecDeque<String>);
+
+impl Tail {
+    pub fn push(&mut self, text: &[u8]) {
+        for line in String::from_utf8_lossy(text).lines() {
+            self.0.push_back(printable(line.trim_end(), 300));
+        }
+        self.0.drain(..self.0.len().saturating_sub(TAIL_LINES));
+    }
+}
+
+impl std::fmt::Display for Tail {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.iter().try_for_each(|line| write!(out, "\n  | {line}"))
+    }
+}
+
+pub struct Tool {
+    name: String,
+    command: Command,
+}
+
+impl Tool {
+    pub fn new(program: &str) -> Self {
+        let mut command = Command::new("setpriv");
+        command.args(["--pdeathsig", "KILL", program]).stdin(Stdio::null());
+        command.env("PATH", format!("{}:{PATH}", std::env::var("PATH").unwrap_or(PATH.into())));
+        Self { name: program.into(), command }
+    }
+
+    /// With mounts and processes of its own, which vanish with it however it ends.
+    pub fn contained(program: &str, root: Option<&Path>) -> Self {
+        let mut tool =
+            Self::new("unshare").args(["--mount", "--pid", "--kill-child", "--mount-proc"]);
+        if let Some(root) = root {
+            tool = tool.arg("--root").arg(root);
+            tool.command.env_clear().env("PATH", PATH).env("DEBIAN_FRONTEND", "noninteractive");
+            tool.command.envs(proxy_settings());
+        }
+        Self { name: program.into(), ..tool.arg(program) }
+    }
+
+    pub fn in_root(root: &Path, program: &str) -> Self {
+        Self::contained(program, Some(root))
+    }
+
+    pub fn arg(mut self, argument: impl AsRef<OsStr>) -> Self {
+        self.command.arg(argument);
+        self
+    }
+
+    pub fn args(mut self, arguments: impl IntoIterator<Item: AsRef<OsStr>>) -> Self {
+        self.command.args(arguments);
+        self
+    }
+
+    pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.command.env(name, value);
+        self
+    }
+
+    pub fn stdin(mut self, input: impl Into<Stdio>) -> Self {
+        self.command.stdin(input);
+        self
+    }
+
+    pub fn run(self) -> Result<()> {
+        self.watch(|_| {})
+    }
+
+    /// Shows `observe` each line of both outputs as it comes.
+    pub fn watch(self, mut observe: impl FnMut(&str)) -> Result<()> {
+        let Self { name, mut command } = self;
+        let (reader, writer) = std::io::pipe()?;
+        let mut child = (command.stdout(writer.try_clone()?).stderr(writer).spawn())
+            .context("cannot run setpriv; install util-linux")?;
+        // It holds the pipe's writing end, which must close for the reading to finish.
+        drop(command);
+        let mut tail = Tail::default();
+        for line in BufReader::new(reader).split(b'\n') {
+            let line = line?;
+            observe(&String::from_utf8_lossy(&line));
+            tail.push(&line);
+        }
+        match child.wait()? {
+            status if status.success() => Ok(()),
+            status => bail!("{name} failed ({status}){tail}"),
+        }
+    }
+
+    pub fn lines(self) -> Result<Vec<String>> {
+        let mut lines = Vec::new();
+        self.watch(|line| lines.push(line.to_owned()))?;
+        Ok(lines)
+    }
+}
+
+/// The part of our environment that scripts in an image's root need to reach a mirror.
+pub fn proxy_settings() -> impl Iterator<Item = (&'static str, String)> {
+    let names = ["http_proxy", "https_proxy", "no_proxy"];
+    names.into_iter().filter_map(|name| Some((name, std::env::var(name).ok()?)))
+}
+
+/// Takes pairs of program and Debian package.
+pub fn require(tools: &[(&str, &str)]) -> Result<()> {
+    for (program, package) in tools {
+        let found = Tool::new("sh").args(["-c", "command -v \"$0\"", program]).run();
+        if found.is_err() {
+            bail!("{program} is missing; install the package {package}");
+        }
+    }
+    Ok(())
+}

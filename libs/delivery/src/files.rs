@@ -1,0 +1,41 @@
+//! Files that are either whole or absent, whenever the power fails.
+
+use std::fs::{self, File, Permissions};
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde::de::DeserializeOwned;
+use tempfile::NamedTempFile;
+
+fn directory_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// Replaces `path` with what `fill` writes, creating its directory if need be.
+pub fn replace_with(
+    path: &Path,
+    mode: u32,
+    fill: impl FnOnce(&mut File) -> Result<()>,
+) -> Result<()> {
+    let write = || -> Result<()> {
+        fs::create_dir_all(directory_of(path))?;
+        let mut draft = NamedTempFile::new_in(directory_of(path))?;
+        fill(draft.as_file_mut())?;
+        draft.as_file().set_permissions(Permissions::from_mode(mode))?;
+        draft.as_file().sync_all()?;
+        draft.persist(path)?;
+        Ok(File::open(directory_of(path))?.sync_all()?)
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+pub fn replace(path: impl AsRef<Path>, mode: u32, contents: impl AsRef<[u8]>) -> Result<()> {
+    replace_with(path.as_ref(), mode, |file| Ok(file.write_all(contents.as_ref())?))
+}
+
+pub fn read_json<T: DeserializeOwned>(path: impl AsRef<Path>) -> Result<T> {
+    let read = || -> Result<T> { Ok(serde_json::from_slice(&fs::read(&path)?)?) };
+    read().with_context(|| format!("cannot read {}", path.as_ref().display()))
+}

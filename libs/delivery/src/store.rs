@@ -1,0 +1,124 @@
+//! The `artifacts/` directory: immutable blobs, and the last good manifest under each name.
+//!
+//! A manifest is written after its blobs, so a build that dies leaves the one before in place.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use rigboot_formats::image::Image;
+use rigboot_formats::plugin::Plugin;
+use rigboot_formats::{Blob, Hash, Name};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::files;
+
+#[derive(Clone, Debug)]
+pub struct Artifacts {
+    directory: PathBuf,
+}
+
+pub fn hash_file(path: &Path) -> Result<Blob> {
+    let mut hasher = blake3::Hasher::new();
+    File::open(path)
+        .and_then(|file| hasher.update_reader(file).map(drop))
+        .with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(Blob { hash: hasher.finalize().into(), size: hasher.count() })
+}
+
+impl Artifacts {
+    pub fn in_data_dir(data: &Path) -> Self {
+        Self { directory: data.join("artifacts") }
+    }
+
+    pub fn blob_path(&self, hash: Hash) -> PathBuf {
+        self.directory.join("blobs").join(hash.to_string())
+    }
+
+    /// Copies a file in. A damaged blob of the same name is replaced.
+    pub fn add_file(&self, path: &Path) -> Result<Blob> {
+        let blob = hash_file(path)?;
+        if self.verify(blob).is_err() {
+            files::replace_with(&self.blob_path(blob.hash), 0o444, |out| {
+                Ok(io::copy(&mut File::open(path)?, out).map(drop)?)
+            })?;
+        }
+        Ok(blob)
+    }
+
+    pub fn verify(&self, blob: Blob) -> Result<()> {
+        let path = self.blob_path(blob.hash);
+        ensure!(hash_file(&path)? == blob, "{} is damaged; build it again", path.display());
+        Ok(())
+    }
+
+    pub fn put_image(&self, image: &Image) -> Result<()> {
+        self.put("images", &image.name, image)
+    }
+
+    pub fn put_plugin(&self, plugin: &Plugin) -> Result<()> {
+        self.put("plugins", &plugin.info.name, plugin)
+    }
+
+    pub fn image(&self, name: &Name) -> Result<Image> {
+        let path = self.manifest_path("images", name);
+        ensure!(path.exists(), "there is no image named {name}; run `rigboot image build`");
+        files::read_json(path)
+    }
+
+    pub fn plugin(&self, name: &Name) -> Result<Plugin> {
+        let path = self.manifest_path("plugins", name);
+        ensure!(path.exists(), "there is no plugin named {name}; see `rigboot plugin list`");
+        files::read_json(path)
+    }
+
+    pub fn images(&self) -> Result<Vec<Image>> {
+        self.all("images")
+    }
+
+    pub fn plugins(&self) -> Result<Vec<Plugin>> {
+        self.all("plugins")
+    }
+
+    fn manifest_path(&self, kind: &str, name: &Name) -> PathBuf {
+        self.directory.join(kind).join(format!("{name}.json"))
+    }
+
+    fn put(&self, kind: &str, name: &Name, manifest: &impl Serialize) -> Result<()> {
+        files::replace(self.manifest_path(kind, name), 0o644, serde_json::to_vec_pretty(manifest)?)
+    }
+
+    fn all<T: DeserializeOwned>(&self, kind: &str) -> Result<Vec<T>> {
+        let directory = self.directory.join(kind);
+        let entries = match fs::read_dir(&directory) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+            entries => entries.with_context(|| format!("cannot list {}", directory.display()))?,
+        };
+        let mut paths = entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+        paths.retain(|path| path.extension().is_some_and(|extension| extension == "json"));
+        paths.sort();
+        paths.iter().map(files::read_json).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn adding_a_file_again_mends_its_blob() {
+        let data = tempfile::tempdir().unwrap();
+        let store = Artifacts::in_data_dir(data.path());
+        let source = data.path().join("source");
+        fs::write(&source, "kernel").unwrap();
+        let blob = store.add_file(&source).unwrap();
+        assert_eq!(blob, Blob::of(b"kernel"));
+
+        files::replace(store.blob_path(blob.hash), 0o444, "kernal").unwrap();
+        assert!(store.verify(blob).unwrap_err().to_string().contains("damaged"));
+        store.add_file(&source).unwrap();
+        store.verify(blob).unwrap();
+    }
+}

@@ -1,0 +1,98 @@
+//! What an image build yields, and what it tells its own stage 1.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::{Result, bail};
+use serde::{Deserialize, Serialize};
+
+use crate::version::V1;
+use crate::{Blob, Hash, Name};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Image {
+    pub format: V1,
+    pub name: Name,
+    /// As `uname -r` prints it.
+    pub kernel_release: String,
+    /// Identifies the installed packages and modules, which container-built plugins rely on.
+    pub base: Hash,
+    pub root_mode: RootMode,
+    pub kernel: Blob,
+    pub stage1: Blob,
+    /// The SquashFS.
+    pub root: Blob,
+    pub root_unpacked_size: u64,
+    /// Boot loaders by the file name that firmware asks for.
+    pub loaders: BTreeMap<String, Blob>,
+    /// Versions by package name.
+    pub packages: BTreeMap<String, String>,
+}
+
+pub const BIOS_LOADER: &str = "undionly.kpxe";
+/// Uses the firmware's NIC driver. `ipxe.efi` brings its own, which hang on some cards.
+pub const UEFI_LOADER: &str = "snponly.efi";
+
+impl Image {
+    pub fn blobs(&self) -> impl Iterator<Item = Blob> {
+        [self.kernel, self.stage1, self.root].into_iter().chain(self.loaders.values().copied())
+    }
+
+    /// What a node fetches before its plugins.
+    pub fn boot_size(&self) -> u64 {
+        self.kernel.size.saturating_add(self.stage1.size).saturating_add(self.root.size)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum RootMode {
+    /// The SquashFS mounted in place, under a writable layer on zram.
+    #[default]
+    Overlay,
+    /// The whole tree copied onto zram, and the SquashFS freed.
+    Zram,
+}
+
+impl fmt::Display for RootMode {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.pad(match self {
+            Self::Overlay => "overlay",
+            Self::Zram => "zram",
+        })
+    }
+}
+
+impl FromStr for RootMode {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text.to_ascii_lowercase().as_str() {
+            "overlay" => Ok(Self::Overlay),
+            "zram" => Ok(Self::Zram),
+            _ => bail!("{text:?} is no kind of root; use \"overlay\" or \"zram\""),
+        }
+    }
+}
+
+crate::serde_as_string!(RootMode);
+
+/// Written by the builder for the init of the same build, so it needs no version.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Stage1Settings {
+    pub root_mode: RootMode,
+    pub root_unpacked_size: u64,
+    pub modules: Vec<Module>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Module {
+    pub name: String,
+    /// Shell patterns for the devices and features that it serves.
+    pub aliases: Vec<String>,
+    /// Its dependencies and itself, in loading order.
+    pub files: Vec<String>,
+}
+
+/// What stage 1 loads by name to build the root.
+pub const ROOT_MODULES: [&str; 5] = ["loop", "squashfs", "zram", "ext4", "overlay"];

@@ -1,0 +1,216 @@
+//! The kernel arguments through which the head and the operator instruct the init.
+
+use std::fmt;
+use std::net::{SocketAddr, SocketAddrV4};
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+
+use anyhow::{Context, Result, anyhow, bail};
+
+use crate::image::RootMode;
+use crate::release::PublicKey;
+use crate::{BootId, Hash, Mac};
+
+pub const ZRAM_PERCENT: RangeInclusive<u8> = 10..=90;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct KernelArgs {
+    pub head: Option<HeadArgs>,
+    pub boot_mac: Option<Mac>,
+    pub root_mode: Option<RootMode>,
+    pub zram_percent: Option<u8>,
+    pub breaks: Vec<Step>,
+}
+
+/// How to reach the head, and what to trust.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct HeadArgs {
+    pub http: SocketAddrV4,
+    pub tls_port: u16,
+    pub tls_pin: Hash,
+    pub signing_key: PublicKey,
+    pub release: Hash,
+    pub boot: BootId,
+}
+
+impl HeadArgs {
+    pub fn tls(&self) -> SocketAddr {
+        (*self.http.ip(), self.tls_port).into()
+    }
+}
+
+/// `rigboot.break=STEP` opens a shell before that step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    Network,
+    Root,
+    Register,
+    Plugins,
+    Systemd,
+}
+
+impl Step {
+    const ALL: [Self; 5] =
+        [Self::Network, Self::Root, Self::Register, Self::Plugins, Self::Systemd];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Network => "network",
+            Self::Root => "root",
+            Self::Register => "register",
+            Self::Plugins => "plugins",
+            Self::Systemd => "systemd",
+        }
+    }
+}
+
+impl FromStr for Step {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Self::ALL
+            .into_iter()
+            .find(|step| step.name().eq_ignore_ascii_case(text))
+            .ok_or_else(|| anyhow!("the steps are {}", Self::ALL.map(Self::name).join(", ")))
+    }
+}
+
+struct Words<'a>(Vec<(&'a str, &'a str)>);
+
+impl Words<'_> {
+    /// The last value wins, as with the kernel's own arguments.
+    fn last(&self, key: &str) -> Option<&str> {
+        self.0.iter().rev().find(|(name, _)| *name == key).map(|(_, value)| *value)
+    }
+
+    fn optional<T: FromStr<Err: fmt::Display>>(&self, key: &str) -> Result<Option<T>> {
+        self.last(key).map(|value| parse_value(key, value)).transpose()
+    }
+
+    fn required<T: FromStr<Err: fmt::Display>>(&self, key: &str) -> Result<T> {
+        self.optional(key)?.with_context(|| format!("rigboot.head= needs {key}= beside it"))
+    }
+}
+
+fn parse_value<T: FromStr<Err: fmt::Display>>(key: &str, value: &str) -> Result<T> {
+    value.parse().map_err(|error| anyhow!("kernel argument {key}={value}: {error}"))
+}
+
+impl FromStr for KernelArgs {
+    type Err = anyhow::Error;
+
+    fn from_str(line: &str) -> Result<Self> {
+        let words =
+            Words(line.split_whitespace().filter_map(|word| word.split_once('=')).collect());
+        let head = match words.optional("rigboot.head")? {
+            Some(http) => Some(HeadArgs {
+                http,
+                tls_port: words.required("rigboot.tls_port")?,
+                tls_pin: words.required("rigboot.tls_pin")?,
+                signing_key: words.required("rigboot.key")?,
+                release: words.required("rigboot.release")?,
+                boot: words.required("rigboot.boot")?,
+            }),
+            None => None,
+        };
+        // PXELINUX puts the hardware type first; iPXE and GRUB scripts often leave it out.
+        let boot_mac = words
+            .last("BOOTIF")
+            .map(|value| value.strip_prefix("01-").filter(|mac| mac.len() == 17).unwrap_or(value))
+            .map(|mac| parse_value("BOOTIF", mac))
+            .transpose()?;
+        if head.is_some() && boot_mac.is_none() {
+            bail!("rigboot.head= needs BOOTIF= beside it");
+        }
+        let zram_percent = words.optional("rigboot.zram_percent")?;
+        if zram_percent.is_some_and(|percent| !ZRAM_PERCENT.contains(&percent)) {
+            bail!("rigboot.zram_percent= must lie in {ZRAM_PERCENT:?}");
+        }
+        let breaks = (words.0.iter().filter(|(key, _)| *key == "rigboot.break"))
+            .flat_map(|(key, steps)| steps.split(',').map(move |step| parse_value(key, step)))
+            .collect::<Result<_>>()?;
+        Ok(Self {
+            head,
+            boot_mac,
+            root_mode: words.optional("rigboot.root")?,
+            zram_percent,
+            breaks,
+        })
+    }
+}
+
+impl fmt::Display for KernelArgs {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut words = Vec::new();
+        words.extend(self.boot_mac.map(|mac| format!("BOOTIF=01-{}", mac.dashed())));
+        if let Some(head) = &self.head {
+            words.extend([
+                format!("rigboot.head={}", head.http),
+                format!("rigboot.tls_port={}", head.tls_port),
+                format!("rigboot.tls_pin={}", head.tls_pin),
+                format!("rigboot.key={}", head.signing_key),
+                format!("rigboot.release={}", head.release),
+                format!("rigboot.boot={}", head.boot),
+            ]);
+        }
+        words.extend(self.root_mode.map(|mode| format!("rigboot.root={mode}")));
+        words.extend(self.zram_percent.map(|percent| format!("rigboot.zram_percent={percent}")));
+        words.extend(self.breaks.iter().map(|step| format!("rigboot.break={}", step.name())));
+        out.write_str(&words.join(" "))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::Hex;
+
+    #[test]
+    fn what_the_head_writes_the_init_reads() {
+        let args = KernelArgs {
+            head: Some(HeadArgs {
+                http: "10.0.0.1:8470".parse().unwrap(),
+                tls_port: 8471,
+                tls_pin: Hex([1; 32]),
+                signing_key: Hex([2; 32]),
+                release: Hex([3; 32]),
+                boot: Hex([4; 16]),
+            }),
+            boot_mac: Some(Mac([1, 2, 3, 4, 5, 6])),
+            root_mode: Some(RootMode::Zram),
+            zram_percent: Some(60),
+            breaks: vec![Step::Root, Step::Systemd],
+        };
+        assert_eq!(format!("quiet {args}\n").parse::<KernelArgs>().unwrap(), args);
+    }
+
+    #[test]
+    fn only_whole_words_count() {
+        let line = "zram notrigboot.root=zram url=http://x/rigboot.head=1";
+        assert_eq!(line.parse::<KernelArgs>().unwrap(), KernelArgs::default());
+    }
+
+    #[test]
+    fn an_unknown_step_lists_the_known_ones() {
+        let error = "rigboot.break=top".parse::<KernelArgs>().unwrap_err().to_string();
+        assert!(
+            error.ends_with("the steps are network, root, register, plugins, systemd"),
+            "{error}"
+        );
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn whatever_parses_survives_printing(
+            line in "((BOOTIF|rigboot\\.(root|break|head|zram_percent))=(zram|root|[0-9é,-]{0,3}) ){0,3}"
+        ) {
+            if let Ok(args) = line.parse::<KernelArgs>() {
+                prop_assert_eq!(args.to_string().parse::<KernelArgs>().unwrap(), args);
+            }
+        }
+    }
+}

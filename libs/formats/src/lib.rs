@@ -1,0 +1,52 @@
+//! What the head and its nodes both read: manifests, signatures, plugin archives,
+//! environments and wire types. `docs/formats.md` describes the stored ones.
+
+pub mod dpkg;
+pub mod environment;
+mod hex_bytes;
+pub mod image;
+pub mod kernel_args;
+mod mac;
+mod name;
+pub mod node_paths;
+pub mod pci;
+pub mod plugin;
+pub mod release;
+pub mod text;
+pub mod version;
+pub mod wire;
+
+pub use hex_bytes::{Blob, BootId, Hash, Hex, Token};
+pub use mac::Mac;
+pub use name::Name;
+
+/// Stores a type as the string that its `Display` writes and its `FromStr` reads.
+#[macro_export]
+macro_rules! serde_as_string {
+    ($type:ty $(, const $size:ident)?) => {
+        impl<$(const $size: usize)?> serde::Serialize for $type {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+
+        impl<'de $(, const $size: usize)?> serde::Deserialize<'de> for $type {
+            fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+                String::deserialize(from)?.trim().parse().map_err(serde::de::Error::custom)
+            }
+        }
+    };
+}
+
+/// Decimal megabytes, the unit of every size that Rigboot prints.
+pub fn megabytes(bytes: u64) -> String {
+    format!("{:.1} MB", bytes as f64 / 1e6)
+}
+
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        ..Default::default()
+    }
+}

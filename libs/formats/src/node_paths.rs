@@ -1,0 +1,15 @@
+//! Where the builder, the init, the agent and the workers meet in a node's file system.
+
+/// In stage 1: its settings, and the root when one is appended.
+pub const STAGE1_SETTINGS: &str = "/stage1.json";
+pub const STAGE1_ROOT: &str = "/root.squashfs";
+
+pub const STAGE2: &str = "/usr/lib/rigboot/init2";
+pub const AGENT: &str = "/usr/lib/rigboot/rigboot-agent";
+
+pub const RUN_DIR: &str = "/run/rigboot";
+/// This boot's [`crate::wire::Credentials`], readable by root only.
+pub const CREDENTIALS: &str = "/run/rigboot/credentials.json";
+/// This boot's [`crate::wire::Report`], handed from stage to stage.
+pub const REPORT: &str = "/run/rigboot/report.json";
+pub const WORKER_SOCKET: &str = "/run/rigboot/agent.sock";

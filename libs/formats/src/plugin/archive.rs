@@ -1,0 +1,213 @@
+//! The `.tar.zst` container: a manifest, then the members.
+
+use std::collections::HashMap;
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::{Kind, Manifest, Member, checked_path};
+
+pub const MANIFEST_PATH: &str = ".rigboot-plugin.json";
+const MAX_MANIFEST_BYTES: u64 = 16_000_000;
+const COMPRESSION_LEVEL: i32 = 15;
+/// A node holds one window, 32 MiB, while it unpacks.
+const WINDOW_LOG: u32 = 25;
+
+pub struct Writer<W: Write> {
+    tar: tar::Builder<zstd::Encoder<'static, W>>,
+    layout: Layout,
+}
+
+impl<W: Write> Writer<W> {
+    pub fn new(out: W, manifest: &Manifest) -> Result<Self> {
+        let mut encoder = zstd::Encoder::new(out, COMPRESSION_LEVEL)?;
+        encoder.window_log(WINDOW_LOG)?;
+        encoder.long_distance_matching(true)?;
+        encoder.include_checksum(true)?;
+        encoder.multithread(std::thread::available_parallelism()?.get().try_into()?)?;
+        let mut tar = tar::Builder::new(encoder);
+        let json = serde_json::to_vec_pretty(manifest)?;
+        Member::new(MANIFEST_PATH, Kind::File { size: json.len() as u64 }, 0o644)
+            .append_to(&mut tar, json.as_slice())?;
+        Ok(Self { tar, layout: Layout::new(manifest) })
+    }
+
+    pub fn append(&mut self, member: &Member, data: impl Read) -> Result<()> {
+        self.layout.admit(member)?;
+        member.append_to(&mut self.tar, data)
+    }
+
+    pub fn finish(self) -> Result<W> {
+        Ok(self.tar.into_inner()?.finish()?)
+    }
+}
+
+/// Passes each member and its contents to `visit`. Only an `Ok` result vouches for the whole
+/// archive, so `visit` must do nothing that cannot be thrown away.
+pub fn read(
+    compressed: impl Read,
+    mut visit: impl FnMut(Member, &mut dyn Read) -> Result<()>,
+) -> Result<Manifest> {
+    let mut decoder = zstd::Decoder::new(compressed)?;
+    decoder.window_log_max(WINDOW_LOG)?;
+    let mut tar = tar::Archive::new(decoder);
+    let mut entries = tar.entries()?;
+
+    let first =
+        entries.next().context("the archive is empty")?.context("the archive is damaged")?;
+    ensure!(
+        first.path()? == Path::new(MANIFEST_PATH),
+        "the archive does not start with a manifest"
+    );
+    ensure!(first.size() <= MAX_MANIFEST_BYTES, "the manifest is over {MAX_MANIFEST_BYTES} bytes");
+    let manifest: Manifest =
+        serde_json::from_reader(io::BufReader::new(first)).context("the manifest is unreadable")?;
+    for path in &manifest.deletions {
+        checked_path(Path::new(path))?;
+    }
+
+    let mut layout = Layout::new(&manifest);
+    for entry in entries {
+        let mut entry = entry.context("the archive is damaged")?;
+        let member = Member::from_entry(&mut entry)?;
+        layout.admit(&member)?;
+        visit(member, &mut entry)?;
+    }
+    // tar stops at its end marker, short of the checksum that closes the zstd frame.
+    io::copy(&mut tar.into_inner().take(1 << 20), &mut io::sink())
+        .context("the archive is damaged")?;
+    ensure!(layout.room == 0, "the archive holds less than its manifest says");
+    Ok(manifest)
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Seen {
+    /// Only as the parent of a member.
+    Implied,
+    Directory,
+    Other,
+}
+
+/// The rules between members. They keep an archive from writing through its own links.
+struct Layout {
+    seen: HashMap<PathBuf, Seen>,
+    room: u64,
+}
+
+impl Layout {
+    fn new(manifest: &Manifest) -> Self {
+        Self { seen: HashMap::new(), room: manifest.info.unpacked_size }
+    }
+
+    fn admit(&mut self, member: &Member) -> Result<()> {
+        let path = &member.path;
+        self.room = (self.room.checked_sub(member.footprint()))
+            .context("the archive unpacks to more than its manifest says")?;
+        for parent in path.ancestors().skip(1) {
+            if *self.seen.entry(parent.into()).or_insert(Seen::Implied) == Seen::Other {
+                bail!("{path:?} could lead outside the root: {parent:?} is no directory");
+            }
+        }
+        if let Kind::HardLink { target } = &member.kind {
+            let packed = self.seen.get(target) == Some(&Seen::Other);
+            ensure!(packed, "the hard link {path:?} names {target:?}, which is no earlier file");
+        }
+        let seen = if member.kind == Kind::Directory { Seen::Directory } else { Seen::Other };
+        match (self.seen.insert(path.clone(), seen), seen) {
+            (None, _) | (Some(Seen::Implied), Seen::Directory) => Ok(()),
+            _ => bail!("{path:?} appears twice"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::plugin::PluginInfo;
+
+    fn pack(members: &[Member]) -> Result<Vec<u8>> {
+        let mut info = PluginInfo::new("test".parse()?, "1");
+        info.unpacked_size = members.iter().map(Member::footprint).sum();
+        let manifest = Manifest { info, deletions: vec![], dpkg: Default::default() };
+        let mut writer = Writer::new(Vec::new(), &manifest)?;
+        members.iter().try_for_each(|member| writer.append(member, io::repeat(7)))?;
+        writer.finish()
+    }
+
+    fn unpack(bytes: &[u8]) -> Result<Vec<Member>> {
+        let mut members = Vec::new();
+        read(bytes, |member, _| {
+            members.push(member);
+            Ok(())
+        })?;
+        Ok(members)
+    }
+
+    fn sample() -> Vec<Member> {
+        let long = format!("opt/{}/tool", "x".repeat(200));
+        let xattrs = vec![("security.capability".into(), vec![1, 0, b'\n', 0xff])];
+        vec![
+            Member::new("opt", Kind::Directory, 0o2750),
+            Member {
+                uid: 3_000_000,
+                gid: 7,
+                xattrs,
+                ..Member::new(&long, Kind::File { size: 5000 }, 0o4755)
+            },
+            Member::new("opt/hard", Kind::HardLink { target: long.into() }, 0o4755),
+            Member::new("opt/soft", Kind::Symlink { target: "../nowhere".into() }, 0o777),
+        ]
+    }
+
+    #[test]
+    fn members_survive_the_round_trip() {
+        assert_eq!(unpack(&pack(&sample()).unwrap()).unwrap(), sample());
+    }
+
+    #[test]
+    fn an_archive_cut_anywhere_is_refused() {
+        let whole = pack(&sample()).unwrap();
+        for length in 0..whole.len() {
+            assert!(unpack(&whole[..length]).is_err(), "cut at {length} of {}", whole.len());
+        }
+    }
+
+    #[test]
+    fn members_cannot_go_through_the_archives_own_links() {
+        let link = Member::new("door", Kind::Symlink { target: "/".into() }, 0o777);
+        let file = Member::new("door/x", Kind::File { size: 1 }, 0o644);
+        assert!(pack(&[link.clone(), file.clone()]).is_err());
+        assert!(pack(&[file, link]).is_err());
+        assert!(
+            pack(&[Member::new("x", Kind::HardLink { target: "etc/shadow".into() }, 0)]).is_err()
+        );
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn checked_paths_stay_below_the_root(path in "(/|\\.|\\.\\.|a|proc){0,8}") {
+            if let Ok(plain) = checked_path(Path::new(&path)) {
+                prop_assert!(plain.components().all(|part| matches!(part, std::path::Component::Normal(_))));
+                prop_assert!(!plain.starts_with("proc"));
+            }
+        }
+
+        #[test]
+        fn a_mangled_tar_never_yields_a_path_that_climbs(edits: Vec<(prop::sample::Index, u8)>) {
+            static TAR: std::sync::LazyLock<Vec<u8>> =
+                std::sync::LazyLock::new(|| zstd::decode_all(&pack(&sample()).unwrap()[..]).unwrap());
+            let mut tar = TAR.clone();
+            for (at, byte) in edits.into_iter().take(4) {
+                *at.get_mut(&mut tar) = byte;
+            }
+            for member in unpack(&zstd::encode_all(&tar[..], 1).unwrap()).unwrap_or_default() {
+                prop_assert_eq!(checked_path(&member.path).unwrap(), member.path);
+            }
+        }
+    }
+}

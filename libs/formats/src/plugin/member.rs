@@ -1,0 +1,134 @@
+//! One file change in a plugin, and its form as a tar entry.
+
+use std::io::{Read, Write};
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use tar::{EntryType, Header};
+
+const XATTR_PREFIX: &str = "SCHILY.xattr.";
+const BLOCK_BYTES: u64 = 4096;
+/// These are other file systems on a running node.
+const MOUNT_POINTS: [&str; 4] = ["dev", "proc", "run", "sys"];
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Member {
+    /// Relative to the root, and made of plain names only.
+    pub path: PathBuf,
+    pub kind: Kind,
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
+    pub mtime: u64,
+    pub xattrs: Vec<(String, Vec<u8>)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Directory,
+    File {
+        size: u64,
+    },
+    Symlink {
+        target: PathBuf,
+    },
+    /// `target` is an earlier member.
+    HardLink {
+        target: PathBuf,
+    },
+}
+
+/// Makes a path relative to the root, refusing any that could name something outside it.
+pub fn checked_path(path: &Path) -> Result<PathBuf> {
+    let mut plain = PathBuf::new();
+    for component in path.components() {
+        match component {
+            Component::Normal(name) => plain.push(name),
+            Component::RootDir | Component::CurDir => {}
+            _ => bail!("the path {path:?} could lead outside the root"),
+        }
+    }
+    ensure!(plain.file_name().is_some(), "the path {path:?} names the root itself");
+    if let Some(mount) = MOUNT_POINTS.iter().find(|mount| plain.starts_with(mount)) {
+        bail!("the path {path:?} lies outside the root file system: /{mount} is mounted over it");
+    }
+    Ok(plain)
+}
+
+impl Member {
+    /// A member that root owns, dated 1970.
+    pub fn new(path: impl Into<PathBuf>, kind: Kind, mode: u32) -> Self {
+        Self { path: path.into(), kind, mode, uid: 0, gid: 0, mtime: 0, xattrs: Vec::new() }
+    }
+
+    /// The room that it takes in a file system before compression.
+    pub fn footprint(&self) -> u64 {
+        let size = if let Kind::File { size } = self.kind { size } else { 0 };
+        size.div_ceil(BLOCK_BYTES).max(1).saturating_mul(BLOCK_BYTES)
+    }
+
+    /// The kernel whose module directory holds this member, if one does.
+    pub fn kernel_release(&self) -> Option<String> {
+        let release = self.path.strip_prefix("usr/lib/modules").ok()?.iter().next()?;
+        Some(release.to_string_lossy().into_owned())
+    }
+
+    pub fn from_entry(entry: &mut tar::Entry<'_, impl Read>) -> Result<Self> {
+        let path = checked_path(&entry.path()?)?;
+        let link =
+            || entry.link_name()?.with_context(|| format!("the link {path:?} has no target"));
+        let kind = match entry.header().entry_type() {
+            EntryType::Directory => Kind::Directory,
+            EntryType::Regular => Kind::File { size: entry.size() },
+            EntryType::Symlink => Kind::Symlink { target: link()?.into_owned() },
+            EntryType::Link => Kind::HardLink { target: checked_path(&link()?)? },
+            other => bail!("{path:?} is a special file ({other:?}), which a plugin cannot carry"),
+        };
+        let mut xattrs = Vec::new();
+        for record in entry.pax_extensions()?.into_iter().flatten() {
+            let record =
+                record.with_context(|| format!("the attributes of {path:?} are broken"))?;
+            if let Some(name) = record.key()?.strip_prefix(XATTR_PREFIX) {
+                xattrs.push((name.to_owned(), record.value_bytes().to_vec()));
+            }
+        }
+        let header = entry.header();
+        Ok(Self {
+            path,
+            kind,
+            mode: header.mode()? & 0o7777,
+            uid: header.uid()?.try_into()?,
+            gid: header.gid()?.try_into()?,
+            mtime: header.mtime()?,
+            xattrs,
+        })
+    }
+
+    pub fn append_to(&self, tar: &mut tar::Builder<impl Write>, data: impl Read) -> Result<()> {
+        let keys: Vec<String> =
+            self.xattrs.iter().map(|(name, _)| format!("{XATTR_PREFIX}{name}")).collect();
+        let values = self.xattrs.iter().map(|(_, value)| value.as_slice());
+        tar.append_pax_extensions(keys.iter().map(String::as_str).zip(values))?;
+
+        let (entry_type, size, target) = match &self.kind {
+            Kind::Directory => (EntryType::Directory, 0, None),
+            Kind::File { size } => (EntryType::Regular, *size, None),
+            Kind::Symlink { target } => (EntryType::Symlink, 0, Some(target)),
+            Kind::HardLink { target } => (EntryType::Link, 0, Some(target)),
+        };
+        let mut header = Header::new_gnu();
+        header.set_entry_type(entry_type);
+        header.set_size(size);
+        header.set_mode(self.mode);
+        header.set_uid(self.uid.into());
+        header.set_gid(self.gid.into());
+        header.set_mtime(self.mtime);
+        if let Some(target) = target {
+            return Ok(tar.append_link(&mut header, &self.path, target)?);
+        }
+        let mut data = data.take(size);
+        tar.append_data(&mut header, &self.path, &mut data)?;
+        ensure!(data.limit() == 0, "{:?} shrank while it was being packed", self.path);
+        Ok(())
+    }
+}

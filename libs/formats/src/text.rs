@@ -1,0 +1,176 @@
+//! Reads files as people save them, and prints text that cannot be trusted.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde::de::DeserializeOwned;
+
+/// Enough for a configuration that lists 100,000 nodes.
+pub const MAX_TEXT_BYTES: u64 = 16_000_000;
+
+/// A decoded file that can say where in it a fault lies.
+pub struct TextFile {
+    pub path: PathBuf,
+    pub text: String,
+}
+
+impl TextFile {
+    pub fn read(path: &Path) -> Result<Self> {
+        let mut bytes = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes))
+            .with_context(|| format!("cannot read {}", path.display()))?;
+        ensure!(
+            bytes.len() as u64 <= MAX_TEXT_BYTES,
+            "{}: larger than the limit of {}",
+            path.display(),
+            crate::megabytes(MAX_TEXT_BYTES)
+        );
+        Self::decode(path, &bytes)
+    }
+
+    /// Accepts UTF-8, UTF-16 with a byte-order mark, and any line ending.
+    pub fn decode(path: &Path, bytes: &[u8]) -> Result<Self> {
+        let utf16 = |body: &[u8], unit: fn([u8; 2]) -> u16| {
+            let (pairs, rest) = body.as_chunks();
+            let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
+            String::from_utf16(&units)
+                .ok()
+                .filter(|_| rest.is_empty())
+                .ok_or_else(|| anyhow!("{}: broken UTF-16; save it as UTF-8", path.display()))
+        };
+        let text = match bytes {
+            [0xff, 0xfe, body @ ..] => utf16(body, u16::from_le_bytes)?,
+            [0xfe, 0xff, body @ ..] => utf16(body, u16::from_be_bytes)?,
+            _ => String::from_utf8(bytes.to_vec()).map_err(|error| {
+                let line = line_at(bytes, error.utf8_error().valid_up_to());
+                anyhow!("{}:{line}: not UTF-8; save the file as UTF-8", path.display())
+            })?,
+        };
+        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+        if let Some(offset) = text.find('\0') {
+            let line = line_at(text.as_bytes(), offset);
+            bail!("{}:{line}: holds a NUL byte; save the file as UTF-8 text", path.display());
+        }
+        Ok(Self { path: path.into(), text })
+    }
+
+    /// Numbered lines, trimmed, without blank ones and `#` comments.
+    pub fn content_lines(&self) -> impl Iterator<Item = (usize, &str)> {
+        (1..)
+            .zip(self.text.lines().map(str::trim))
+            .filter(|(_, line)| !line.is_empty() && !line.starts_with('#'))
+    }
+
+    pub fn error_on_line(&self, line: usize, message: impl std::fmt::Display) -> anyhow::Error {
+        anyhow!("{}:{line}: {message}", self.path.display())
+    }
+
+    pub fn error_at(&self, offset: usize, message: impl std::fmt::Display) -> anyhow::Error {
+        self.error_on_line(line_at(self.text.as_bytes(), offset), message)
+    }
+
+    pub fn toml<T: DeserializeOwned>(&self) -> Result<T> {
+        toml::from_str(&self.text).map_err(|error| {
+            let offset = error.span().map_or(0, |span| span.start);
+            let message = error.message().trim();
+            self.error_at(offset, suggest_key(message).as_deref().unwrap_or(message))
+        })
+    }
+}
+
+fn line_at(bytes: &[u8], offset: usize) -> usize {
+    1 + bytes.iter().take(offset).filter(|&&byte| byte == b'\n').count()
+}
+
+/// Turns serde's "unknown field `x`, expected one of `a`, `b`" into a suggestion.
+fn suggest_key(message: &str) -> Option<String> {
+    let mut quoted = message.strip_prefix("unknown field ")?.split('`').skip(1).step_by(2);
+    let typed = quoted.next()?;
+    let folded: String = typed.to_lowercase().replace('-', "_").chars().take(64).collect();
+    let (distance, nearest) =
+        quoted.map(|key| (strsim::damerau_levenshtein(&folded, key), key)).min()?;
+    (distance <= 3).then(|| format!("unknown key `{typed}`; did you mean `{nearest}`?"))
+}
+
+/// Escapes what a terminal would act on, and cuts the text after `max_chars`.
+pub fn printable(text: &str, max_chars: usize) -> String {
+    let mut shown = String::new();
+    for (count, character) in text.chars().enumerate() {
+        if count == max_chars {
+            shown.push('…');
+            break;
+        }
+        let reorders = matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if character.is_control() || reorders {
+            shown.extend(character.escape_default());
+        } else {
+            shown.push(character);
+        }
+    }
+    shown
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn decode(bytes: &[u8]) -> Result<TextFile> {
+        TextFile::decode(Path::new("site.toml"), bytes)
+    }
+
+    #[derive(Debug, serde::Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Settings {
+        lease_seconds: u32,
+    }
+
+    #[test]
+    fn a_mistyped_key_gets_its_line_and_the_nearest_key() {
+        assert_eq!(
+            decode(b"lease_seconds = 5").unwrap().toml::<Settings>().unwrap().lease_seconds,
+            5
+        );
+        let error = decode(b"\r\n\r\nLease-Second = 5").unwrap().toml::<Settings>().unwrap_err();
+        assert_eq!(
+            error.to_string(),
+            "site.toml:3: unknown key `Lease-Second`; did you mean `lease_seconds`?"
+        );
+    }
+
+    #[test]
+    fn a_legacy_encoding_is_refused_with_its_line() {
+        let error = decode(b"a\nZ\xfcrich").err().unwrap();
+        assert_eq!(error.to_string(), "site.toml:2: not UTF-8; save the file as UTF-8");
+    }
+
+    #[test]
+    fn escape_codes_stay_text() {
+        assert_eq!(printable("a\x1b[2J\n\u{202e}bcd", 8), "a\\u{1b}[2J\\n\\u{202e}b…");
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn windows_files_read_like_clean_ones(text in "[a-zé€😀 \n]{0,40}") {
+            let saved = format!("\u{feff}{}", text.replace('\n', "\r\n"));
+            let little: Vec<u8> = saved.encode_utf16().flat_map(u16::to_le_bytes).collect();
+            let big: Vec<u8> = saved.encode_utf16().flat_map(u16::to_be_bytes).collect();
+            for bytes in [saved.as_bytes(), &little, &big] {
+                prop_assert_eq!(&decode(bytes).unwrap().text, &text);
+            }
+        }
+
+        #[test]
+        fn every_refusal_names_the_file(bytes: Vec<u8>) {
+            if let Err(error) = decode(&bytes).and_then(|file| file.toml::<Settings>()) {
+                prop_assert!(error.to_string().starts_with("site.toml:"));
+            }
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! The messages of `/boot/v1` and `/node/v1`, and of the agent's socket for workers.
+//!
+//! Old releases keep booting from newer heads, so fields are only ever added, with defaults.
+
+use std::fmt;
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::pci::PciDevice;
+use crate::{Blob, BootId, Hash, Hex, Mac, Name, Token};
+
+pub const MAX_EVENTS_PER_BOOT: usize = 100;
+pub const MAX_DETAIL_CHARS: usize = 500;
+/// For one message on the agent's link or the workers' socket.
+pub const MAX_MESSAGE_BYTES: usize = 1 << 20;
+/// The head pings each agent this often. Either side gives up after three silent periods.
+pub const HEARTBEAT: std::time::Duration = std::time::Duration::from_secs(20);
+
+pub const REGISTER_PATH: &str = "/node/v1/register";
+pub const REPORT_PATH: &str = "/node/v1/report";
+pub const LINK_PATH: &str = "/node/v1/link";
+
+pub fn blob_path(hash: impl fmt::Display) -> String {
+    format!("/boot/v1/blobs/{hash}")
+}
+
+pub fn release_path(id: impl fmt::Display) -> String {
+    format!("/boot/v1/releases/{id}")
+}
+
+pub fn environment_path(hash: impl fmt::Display) -> String {
+    format!("/boot/v1/environments/{hash}")
+}
+
+/// Takes reports until the boot has registered; from then on they need the token.
+pub fn early_report_path(boot: impl fmt::Display) -> String {
+    format!("/boot/v1/boots/{boot}/report")
+}
+
+/// The body of every refusal.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Refusal {
+    pub error: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stage {
+    Dhcp,
+    Loader,
+    Kernel,
+    Root,
+    Plugins,
+    Ready,
+    Proved,
+}
+
+impl fmt::Display for Stage {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Reached,
+    /// Something worth knowing, on the way to the stage.
+    Note,
+    /// The stage cannot be reached, at least for now.
+    Failed,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Event {
+    pub stage: Stage,
+    pub outcome: Outcome,
+    pub detail: String,
+    /// The time since the kernel started, for events that the node reports.
+    pub uptime_ms: Option<u64>,
+}
+
+impl Event {
+    pub fn new(stage: Stage, outcome: Outcome, detail: impl Into<String>) -> Self {
+        Self { stage, outcome, detail: detail.into(), uptime_ms: None }
+    }
+}
+
+/// All of a node's events in this boot. Sending it twice, or late, does no harm.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Report {
+    pub events: Vec<Event>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ReportReply {
+    /// A new boot would get another release or configuration, so a stuck node should reboot.
+    pub superseded: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Inventory {
+    pub cpu: String,
+    pub memory_bytes: u64,
+    pub pci: Vec<PciDevice>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Registration {
+    pub boot: BootId,
+    pub mac: Mac,
+    pub inventory: Inventory,
+}
+
+/// The answer to a registration. It holds secrets, hence no `Debug`.
+#[derive(Serialize, Deserialize)]
+pub struct Welcome {
+    pub token: Token,
+    pub name: Name,
+    pub group: Name,
+    pub machine_id: Hex<16>,
+    /// A private key in OpenSSH's format.
+    pub ssh_host_key: String,
+    pub authorized_keys: Vec<String>,
+    pub environment: Blob,
+    pub unix_time_ms: u64,
+}
+
+/// What stage 2 leaves for the agent.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Credentials {
+    pub head: SocketAddr,
+    pub tls_pin: Hash,
+    pub token: Token,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum FromAgent {
+    Report(Report),
+    /// The PCI devices once udev has finished, so that a missing driver means something.
+    Devices {
+        pci: Vec<PciDevice>,
+    },
+    Worker {
+        worker: Name,
+        line: String,
+    },
+    WorkerGone {
+        worker: Name,
+    },
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum ToAgent {
+    Worker {
+        worker: Name,
+        line: String,
+    },
+    /// The boot's proof has passed.
+    StartWork,
+    #[serde(other)]
+    Unknown,
+}

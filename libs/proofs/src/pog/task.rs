@@ -1,0 +1,158 @@
+//! One device's matrices, and how its product is committed to, sampled and checked.
+
+use rand_chacha::ChaCha8Rng;
+use rand_chacha::rand_core::{Rng, SeedableRng};
+use rigboot_formats::{Hash, Hex};
+use serde::{Deserialize, Serialize};
+
+use super::messages::{Opening, Tile};
+use crate::tree::{self, Key};
+
+/// The inner dimension: A is N×K and B is K×N.
+pub const K: usize = 16_384;
+pub const BLOCK_SIDE: usize = 256;
+pub const TILE_SIDE: usize = 16;
+pub const TILES_PER_BLOCK: usize = (BLOCK_SIDE / TILE_SIDE).pow(2);
+pub const SAMPLES: usize = 128;
+
+pub type Seed = Hex<32>;
+
+/// N, the side of the product.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "u32")]
+pub struct Size(u32);
+
+impl Size {
+    pub const MIN: Self = Self(BLOCK_SIDE as u32);
+    pub const MAX: Self = Self(1 << 20);
+
+    /// The largest valid size up to `side`, or the smallest there is.
+    pub fn at_most(side: u32) -> Self {
+        Self(side - side % Self::MIN.0).clamp(Self::MIN, Self::MAX)
+    }
+
+    pub fn get(self) -> u32 {
+        self.0
+    }
+
+    pub fn blocks_per_side(self) -> usize {
+        self.0 as usize / BLOCK_SIDE
+    }
+
+    /// Multiplications and additions in the product.
+    pub fn operations(self) -> f64 {
+        2.0 * f64::from(self.0).powi(2) * K as f64
+    }
+}
+
+impl TryFrom<u32> for Size {
+    type Error = &'static str;
+
+    fn try_from(side: u32) -> Result<Self, Self::Error> {
+        let size = Self::at_most(side);
+        if size.0 == side { Ok(size) } else { Err("N must be a multiple of 256 from 256 to 2^20") }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cell {
+    pub row: usize,
+    pub column: usize,
+}
+
+impl Cell {
+    pub fn block(self, size: Size) -> usize {
+        self.row / BLOCK_SIDE * size.blocks_per_side() + self.column / BLOCK_SIDE
+    }
+
+    pub fn tile_in_block(self) -> usize {
+        let tile = |index| index % BLOCK_SIDE / TILE_SIDE;
+        tile(self.row) * (BLOCK_SIDE / TILE_SIDE) + tile(self.column)
+    }
+
+    pub fn leaf(self, size: Size) -> u64 {
+        self.block(size) as u64 * TILES_PER_BLOCK as u64 + self.tile_in_block() as u64
+    }
+
+    pub fn value_in(self, tile: &Tile) -> i32 {
+        let position = self.row % TILE_SIDE * TILE_SIDE + self.column % TILE_SIDE;
+        i32::from_le_bytes(tile.0.as_chunks().0[position])
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Task {
+    pub size: Size,
+    index: u32,
+    pub a_key: Key,
+    pub b_key: Key,
+    pub leaf_key: Key,
+    pub node_key: Key,
+}
+
+pub(super) fn derive_key(label: &str, random: &Seed, index: u32, size: u64) -> Key {
+    let material = [&random.0[..], &index.to_le_bytes(), &size.to_le_bytes()].concat();
+    blake3::derive_key(&format!("pog/1 {label}"), &material)
+}
+
+/// The endless numbers that a key stands for.
+pub(super) fn draws(key: &Key) -> impl FnMut() -> u64 + use<> {
+    let mut output = blake3::Hasher::new_keyed(key).finalize_xof();
+    move || {
+        let mut bytes = [0; 8];
+        output.fill(&mut bytes);
+        u64::from_le_bytes(bytes)
+    }
+}
+
+/// Row `index` of A or column `index` of B, according to the key. Entries lie in −32..=31.
+pub fn entries(key: &Key, index: usize) -> [i8; K] {
+    let mut generator = ChaCha8Rng::from_seed(*key);
+    generator.set_stream(index as u64);
+    let mut bytes = [0; K];
+    generator.fill_bytes(&mut bytes);
+    bytes.map(|byte| (byte & 63).cast_signed() - 32)
+}
+
+impl Task {
+    /// `index` is the device's place in the challenge.
+    pub fn new(seed: &Seed, index: u32, size: Size) -> Self {
+        let [a_key, b_key, leaf_key, node_key] =
+            ["A", "B", "leaf", "node"].map(|label| derive_key(label, seed, index, size.0.into()));
+        Self { size, index, a_key, b_key, leaf_key, node_key }
+    }
+
+    /// One cell of the product, computed from the seed alone.
+    pub fn cell(&self, cell: Cell) -> i32 {
+        let (row, column) = (entries(&self.a_key, cell.row), entries(&self.b_key, cell.column));
+        // The sum stays within 2^24. Wrapping only spares the check, so that this vectorises.
+        row.iter().zip(column).fold(0, |sum, (&a, b)| sum.wrapping_add(i32::from(a) * i32::from(b)))
+    }
+
+    pub fn leaf(&self, tile: &Tile) -> Hash {
+        blake3::keyed_hash(&self.leaf_key, &tile.0).into()
+    }
+
+    pub fn samples(&self, pick: &Seed) -> [Cell; SAMPLES] {
+        let side = u64::from(self.size.0);
+        let mut number = draws(&derive_key("pick", pick, self.index, side));
+        let mut draw = || (number() % side) as usize;
+        std::array::from_fn(|_| Cell { row: draw(), column: draw() })
+    }
+
+    /// Checks the opening of one sample, and names the fault if there is one.
+    pub fn check(&self, root: Hash, cell: Cell, opening: &Opening) -> Result<(), String> {
+        let Cell { row, column } = cell;
+        let leaves = (u64::from(self.size.0) / TILE_SIDE as u64).pow(2);
+        let leaf = self.leaf(&opening.tile);
+        if tree::root_from_path(&self.node_key, leaf, cell.leaf(self.size), leaves, &opening.path)
+            != Some(root)
+        {
+            return Err(format!("cell ({row}, {column}) is not what the device committed to"));
+        }
+        match (cell.value_in(&opening.tile), self.cell(cell)) {
+            (got, right) if got == right => Ok(()),
+            (got, right) => Err(format!("cell ({row}, {column}) is {got}, and should be {right}")),
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! The arithmetic of the memory proof: cells that are slow to make, and walks that read them.
+
+use rigboot_formats::{Hash, Hex};
+
+use super::task::{Seed, derive_key, draws};
+use crate::tree::Key;
+
+pub const SAMPLES: usize = 32;
+const MEBIBYTE: u64 = 1 << 20;
+const CELL_BYTES: u64 = 64;
+const CELLS_PER_WALK: u64 = 64;
+const STEPS: usize = 16;
+/// Making a cell costs this many times what a step of a walk does.
+const FILL_ROUNDS: usize = 256;
+
+/// A cell, or the state of a walk.
+pub type Words = [u32; 16];
+
+/// ChaCha's eight rounds, with the input added back. Libraries offer it only on keystream blocks.
+fn mix(input: Words) -> Words {
+    const COLUMNS: [[usize; 4]; 4] = [[0, 4, 8, 12], [1, 5, 9, 13], [2, 6, 10, 14], [3, 7, 11, 15]];
+    const DIAGONALS: [[usize; 4]; 4] =
+        [[0, 5, 10, 15], [1, 6, 11, 12], [2, 7, 8, 13], [3, 4, 9, 14]];
+    let mut x = input;
+    for [a, b, c, d] in [[COLUMNS, DIAGONALS]; 4].into_iter().flatten().flatten() {
+        for (sum, addend, rotated, bits) in
+            [(a, b, d, 16), (c, d, b, 12), (a, b, d, 8), (c, d, b, 7)]
+        {
+            x[sum] = x[sum].wrapping_add(x[addend]);
+            x[rotated] = (x[rotated] ^ x[sum]).rotate_left(bits);
+        }
+    }
+    std::array::from_fn(|word| x[word].wrapping_add(input[word]))
+}
+
+/// Block `counter` of ChaCha8's stream 0.
+pub fn block(key: &Key, counter: u64) -> Words {
+    let state = [&b"expand 32-byte k"[..], key, &counter.to_le_bytes(), &[0; 8]].concat();
+    mix(std::array::from_fn(|word| u32::from_le_bytes(state.as_chunks().0[word])))
+}
+
+pub fn to_bytes(words: Words) -> Hex<64> {
+    Hex(std::array::from_fn(|byte| words[byte / 4].to_le_bytes()[byte % 4]))
+}
+
+pub struct MemoryTask {
+    index: u32,
+    bytes: u64,
+    pub fill_key: Key,
+    pub leaf_key: Key,
+    pub node_key: Key,
+}
+
+impl MemoryTask {
+    /// `None` unless `bytes` is a positive number of mebibytes.
+    pub fn new(seed: &Seed, index: u32, bytes: u64) -> Option<Self> {
+        let [fill_key, leaf_key, node_key] = ["vram fill", "vram leaf", "vram node"]
+            .map(|label| derive_key(label, seed, index, bytes));
+        (bytes > 0 && bytes.is_multiple_of(MEBIBYTE)).then_some(Self {
+            index,
+            bytes,
+            fill_key,
+            leaf_key,
+            node_key,
+        })
+    }
+
+    pub fn cells(&self) -> u64 {
+        self.bytes / CELL_BYTES
+    }
+
+    pub fn walks_per_epoch(&self) -> u64 {
+        self.cells() / CELLS_PER_WALK
+    }
+
+    pub fn cell(&self, address: u64) -> Words {
+        (1..FILL_ROUNDS).fold(block(&self.fill_key, address), |words, _| mix(words))
+    }
+
+    pub fn first_epoch_key(&self, nonce: &Seed) -> Key {
+        derive_key("vram walk", nonce, self.index, self.bytes)
+    }
+
+    pub fn next_epoch_key(key: &Key, root: Hash) -> Key {
+        blake3::keyed_hash(key, &root.0).into()
+    }
+
+    /// A walk's final state. A prover's `read` looks the cell up; a verifier's makes it anew.
+    pub fn walk(&self, epoch_key: &Key, walk: u64, mut read: impl FnMut(u64) -> Words) -> Words {
+        (0..STEPS).fold(block(epoch_key, walk), |state, _| {
+            let cell = read((u64::from(state[1]) << 32 | u64::from(state[0])) % self.cells());
+            mix(std::array::from_fn(|word| state[word] ^ cell[word]))
+        })
+    }
+
+    pub fn leaf(&self, state: Words) -> Hash {
+        blake3::keyed_hash(&self.leaf_key, &to_bytes(state).0).into()
+    }
+
+    /// Pairs of epoch and walk.
+    pub fn samples(&self, pick: &Seed, epochs: std::num::NonZeroU64) -> [(u64, u64); SAMPLES] {
+        let mut draw = draws(&derive_key("vram pick", pick, self.index, self.bytes));
+        std::array::from_fn(|_| (draw() % epochs, draw() % self.walks_per_epoch()))
+    }
+}
