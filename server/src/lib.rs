@@ -1,1 +1,55 @@
+//! The head: one process that leases addresses, serves boots, registers nodes and judges proofs.
 
+pub mod api;
+mod boot;
+pub mod config;
+mod dhcp;
+mod fleet;
+mod http;
+mod keys;
+mod plan;
+mod releases;
+mod serve;
+mod store;
+mod tftp;
+mod throttle;
+mod validator;
+
+use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use rigboot_delivery::store::Artifacts;
+pub use serve::serve;
+use tokio::sync::watch;
+
+/// What all services share.
+struct Head {
+    config: watch::Sender<Arc<config::Config>>,
+    /// Why the files on disk are not the configuration in force.
+    config_fault: watch::Sender<Option<String>>,
+    artifacts: Artifacts,
+    keys: keys::Keys,
+    store: store::Store,
+    releases: releases::Releases,
+    links: fleet::Links,
+    loaders: boot::loaders::Cache,
+    ports: config::Ports,
+}
+
+impl Head {
+    fn config(&self) -> Arc<config::Config> {
+        self.config.borrow().clone()
+    }
+}
+
+fn unix_ms() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64)
+}
+
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        ..Default::default()
+    }
+}

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use difference::Difference;
 use recipe::Recipe;
 use rigboot_formats::image::Image;
-use rigboot_formats::plugin::{Manifest, Member, Needs, Plugin, PluginInfo, archive};
+use rigboot_formats::plugin::{self, Manifest, Member, Needs, Plugin, PluginInfo, archive};
 use rigboot_formats::{Name, megabytes};
 
 use crate::exclusions::excludes;
@@ -68,10 +68,7 @@ async fn assemble(
     let each_member =
         |visit: &mut dyn FnMut(&Member, &mut dyn Read) -> Result<()>| match &difference {
             Some(Difference { tar, .. }) => {
-                tar::Archive::new(File::open(tar)?).entries()?.try_for_each(|entry| {
-                    let mut entry = entry?;
-                    visit(&Member::from_entry(&mut entry)?, &mut entry)
-                })
+                plugin::each_member(File::open(tar)?, |member, data| visit(&member, data)).map(drop)
             }
             None => files.for_each(|member, data| {
                 if excludes(&recipe.exclude, &member.path) { Ok(()) } else { visit(member, data) }

@@ -17,7 +17,7 @@ use hyper::http::request;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use rigboot_formats::text::printable;
-use rigboot_formats::wire::Refusal;
+use rigboot_formats::wire::{Credentials, Refusal};
 use rigboot_formats::{Hash, Token};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -134,6 +134,16 @@ impl Endpoint {
         let request =
             self.request(Method::GET, path).header(CONNECTION, "upgrade").header(UPGRADE, protocol);
         Ok(TokioIo::new(hyper::upgrade::on(self.send(request, Vec::new()).await?).await?))
+    }
+}
+
+impl From<Credentials> for Endpoint {
+    fn from(credentials: Credentials) -> Self {
+        Self::Pinned {
+            address: credentials.head,
+            pin: credentials.tls_pin,
+            token: Some(credentials.token),
+        }
     }
 }
 

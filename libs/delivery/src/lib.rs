@@ -1,8 +1,11 @@
-//! Blobs by hash: the store that holds them, and the client that fetches and verifies them.
+//! What moves between the head and a node: blobs by hash, which are stored, fetched and verified,
+//! and the connections that carry them and the node's reports.
 
 pub mod client;
 pub mod download;
 pub mod files;
+pub mod journal;
+pub mod link;
 pub mod pinned_tls;
 pub mod retry;
 pub mod store;

@@ -93,6 +93,20 @@ pub struct Report {
     pub events: Vec<Event>,
 }
 
+impl Report {
+    /// The stage that the node is working towards.
+    pub fn awaited_stage(&self) -> Stage {
+        let reached = self.events.iter().filter(|event| event.outcome == Outcome::Reached);
+        match reached.map(|event| event.stage).max() {
+            None | Some(Stage::Dhcp | Stage::Loader) => Stage::Kernel,
+            Some(Stage::Kernel) => Stage::Root,
+            Some(Stage::Root) => Stage::Plugins,
+            Some(Stage::Plugins) => Stage::Ready,
+            Some(Stage::Ready | Stage::Proved) => Stage::Proved,
+        }
+    }
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ReportReply {
     /// A new boot would get another release or configuration, so a stuck node should reboot.

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{Kind, Manifest, Member, checked_path};
+use super::{Kind, Manifest, Member, checked_path, each_member};
 
 pub const MANIFEST_PATH: &str = ".rigboot-plugin.json";
 const MAX_MANIFEST_BYTES: u64 = 16_000_000;
@@ -51,33 +51,34 @@ pub fn read(
 ) -> Result<Manifest> {
     let mut decoder = zstd::Decoder::new(compressed)?;
     decoder.window_log_max(WINDOW_LOG)?;
-    let mut tar = tar::Archive::new(decoder);
-    let mut entries = tar.entries()?;
+    let mut opened: Option<(Manifest, Layout)> = None;
+    let rest = each_member(decoder, |member, data| match &mut opened {
+        Some((_, layout)) => layout.admit(&member).and_then(|()| visit(member, data)),
+        None => {
+            let manifest = read_manifest(&member, data)?;
+            let layout = Layout::new(&manifest);
+            opened = Some((manifest, layout));
+            Ok(())
+        }
+    })?;
+    // tar stops at its end marker, short of the checksum that closes the zstd frame.
+    io::copy(&mut rest.take(1 << 20), &mut io::sink()).context("the archive is damaged")?;
+    let (manifest, layout) = opened.context("the archive is empty")?;
+    ensure!(layout.room == 0, "the archive holds less than its manifest says");
+    Ok(manifest)
+}
 
-    let first =
-        entries.next().context("the archive is empty")?.context("the archive is damaged")?;
+fn read_manifest(member: &Member, data: &mut dyn Read) -> Result<Manifest> {
+    ensure!(member.path == Path::new(MANIFEST_PATH), "the archive does not start with a manifest");
     ensure!(
-        first.path()? == Path::new(MANIFEST_PATH),
-        "the archive does not start with a manifest"
+        member.footprint() <= MAX_MANIFEST_BYTES,
+        "the manifest is over {MAX_MANIFEST_BYTES} bytes"
     );
-    ensure!(first.size() <= MAX_MANIFEST_BYTES, "the manifest is over {MAX_MANIFEST_BYTES} bytes");
     let manifest: Manifest =
-        serde_json::from_reader(io::BufReader::new(first)).context("the manifest is unreadable")?;
+        serde_json::from_reader(io::BufReader::new(data)).context("the manifest is unreadable")?;
     for path in &manifest.deletions {
         checked_path(Path::new(path))?;
     }
-
-    let mut layout = Layout::new(&manifest);
-    for entry in entries {
-        let mut entry = entry.context("the archive is damaged")?;
-        let member = Member::from_entry(&mut entry)?;
-        layout.admit(&member)?;
-        visit(member, &mut entry)?;
-    }
-    // tar stops at its end marker, short of the checksum that closes the zstd frame.
-    io::copy(&mut tar.into_inner().take(1 << 20), &mut io::sink())
-        .context("the archive is damaged")?;
-    ensure!(layout.room == 0, "the archive holds less than its manifest says");
     Ok(manifest)
 }
 

@@ -3,10 +3,10 @@
 use std::io::{Read, Write};
 use std::path::{Component, Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use tar::{EntryType, Header};
 
-const XATTR_PREFIX: &str = "SCHILY.xattr.";
+pub(super) const XATTR_PREFIX: &str = "SCHILY.xattr.";
 const BLOCK_BYTES: u64 = 4096;
 /// These are other file systems on a running node.
 const MOUNT_POINTS: [&str; 4] = ["dev", "proc", "run", "sys"];
@@ -71,37 +71,6 @@ impl Member {
     pub fn kernel_release(&self) -> Option<String> {
         let release = self.path.strip_prefix("usr/lib/modules").ok()?.iter().next()?;
         Some(release.to_string_lossy().into_owned())
-    }
-
-    pub fn from_entry(entry: &mut tar::Entry<'_, impl Read>) -> Result<Self> {
-        let path = checked_path(&entry.path()?)?;
-        let link =
-            || entry.link_name()?.with_context(|| format!("the link {path:?} has no target"));
-        let kind = match entry.header().entry_type() {
-            EntryType::Directory => Kind::Directory,
-            EntryType::Regular => Kind::File { size: entry.size() },
-            EntryType::Symlink => Kind::Symlink { target: link()?.into_owned() },
-            EntryType::Link => Kind::HardLink { target: checked_path(&link()?)? },
-            other => bail!("{path:?} is a special file ({other:?}), which a plugin cannot carry"),
-        };
-        let mut xattrs = Vec::new();
-        for record in entry.pax_extensions()?.into_iter().flatten() {
-            let record =
-                record.with_context(|| format!("the attributes of {path:?} are broken"))?;
-            if let Some(name) = record.key()?.strip_prefix(XATTR_PREFIX) {
-                xattrs.push((name.to_owned(), record.value_bytes().to_vec()));
-            }
-        }
-        let header = entry.header();
-        Ok(Self {
-            path,
-            kind,
-            mode: header.mode()? & 0o7777,
-            uid: header.uid()?.try_into()?,
-            gid: header.gid()?.try_into()?,
-            mtime: header.mtime()?,
-            xattrs,
-        })
     }
 
     pub fn append_to(&self, tar: &mut tar::Builder<impl Write>, data: impl Read) -> Result<()> {

@@ -2,10 +2,12 @@
 
 pub mod archive;
 mod member;
+mod tar_reader;
 
 use anyhow::{Result, bail};
 pub use member::{Kind, Member, checked_path};
 use serde::{Deserialize, Serialize};
+pub use tar_reader::each_member;
 
 use crate::pci::PciMatch;
 use crate::version::V1;

@@ -1,0 +1,56 @@
+//! Waits for systemd and udev to finish, and notes what they left undone.
+
+use std::path::Path;
+use std::time::Duration;
+
+use rigboot_delivery::journal;
+use rigboot_formats::pci::{PciDevice, SYSFS_DEVICES};
+use rigboot_formats::wire::{Outcome, Report, Stage};
+use tokio::process::Command;
+use tokio::sync::watch;
+
+/// All that the head should know. It is sent anew on each change and each connection.
+#[derive(Clone)]
+pub struct Status {
+    pub report: Report,
+    pub devices: Option<Vec<PciDevice>>,
+}
+
+/// The standard output, whatever the exit status: systemctl gives its answers in both.
+pub async fn output_of(program: &str, arguments: &[&str]) -> String {
+    match Command::new(program).args(arguments).output().await {
+        Ok(output) => {
+            eprint!("{}", String::from_utf8_lossy(&output.stderr));
+            String::from_utf8_lossy(&output.stdout).trim().to_owned()
+        }
+        Err(error) => {
+            eprintln!("cannot run {program}: {error}");
+            String::new()
+        }
+    }
+}
+
+pub async fn watch(status: watch::Sender<Status>) {
+    let state = loop {
+        let state = output_of("systemctl", &["is-system-running", "--wait"]).await;
+        if matches!(state.as_str(), "running" | "degraded") {
+            break state;
+        }
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    };
+    let mut detail = "systemd has started everything".to_owned();
+    if state == "degraded" {
+        let listing = output_of("systemctl", &["--failed", "--plain", "--no-legend"]).await;
+        let units =
+            Vec::from_iter(listing.lines().filter_map(|line| line.split_whitespace().next()));
+        detail = format!("systemd is up, but these failed: {}", units.join(", "));
+    }
+    // A GPU's driver may still be starting.
+    output_of("udevadm", &["settle"]).await;
+    status.send_modify(|status| {
+        status.devices = Some(PciDevice::scan(Path::new(SYSFS_DEVICES)));
+        if status.report.awaited_stage() == Stage::Ready {
+            journal::record(&mut status.report, Stage::Ready, Outcome::Reached, &detail);
+        }
+    });
+}

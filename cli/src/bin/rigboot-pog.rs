@@ -1,0 +1,3 @@
+fn main() {
+    rigboot_pog_miner::main()
+}

@@ -1,0 +1,54 @@
+//! `rigboot node ssh`: the user's own ssh, with the head as its path and its source of host keys.
+
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context as _, Result};
+use rigboot_formats::Name;
+use rigboot_server::api::types::NodeDetail;
+use tokio::io::{self, AsyncWriteExt};
+
+use crate::context::Context;
+use crate::node::NODES;
+
+pub fn log_in(
+    context: &Context,
+    node: &NodeDetail,
+    identity: Option<PathBuf>,
+    command: &[String],
+) -> Result<()> {
+    let name = &node.summary.name;
+    let host_key =
+        node.ssh_host_key.as_ref().with_context(|| format!("{name} has never booted"))?;
+    let mut ssh = Command::new("ssh");
+    // Paths travel in the environment, where neither ssh nor its shell can misread them.
+    ssh.env("RIGBOOT_PROGRAM", std::env::current_exe()?).env("RIGBOOT_DATA", &context.data);
+    for option in [
+        format!("ProxyCommand=\"$RIGBOOT_PROGRAM\" node tunnel {name}"),
+        format!("KnownHostsCommand=/bin/echo %H {host_key}"),
+        "HostKeyAlgorithms=ssh-ed25519".into(),
+        "StrictHostKeyChecking=yes".into(),
+        "UserKnownHostsFile=/dev/null".into(),
+        "UpdateHostKeys=no".into(),
+    ] {
+        ssh.args(["-o", &option]);
+    }
+    if let Some(identity) = identity {
+        ssh.arg("-i").arg(identity);
+    }
+    let error = ssh.args(["--", &format!("root@{name}")]).args(command).exec();
+    Err(error).context("cannot run ssh; install openssh-client")
+}
+
+pub async fn tunnel(context: &Context, node: &Name) -> Result<()> {
+    let (mut from_node, mut to_node) =
+        io::split(context.api().upgrade(&format!("{NODES}/{node}/ssh"), "ssh").await?);
+    tokio::spawn(async move {
+        let _ = io::copy(&mut io::stdin(), &mut to_node).await;
+        let _ = to_node.shutdown().await;
+    });
+    // ssh itself says so if the connection ends early.
+    let _ = io::copy(&mut from_node, &mut io::stdout()).await;
+    Ok(())
+}

@@ -1,0 +1,77 @@
+//! What the running kernel says about this machine, and the programs that the init runs.
+
+use std::fs;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use rigboot_formats::kernel_args::KernelArgs;
+use rigboot_formats::megabytes;
+use rigboot_formats::pci::{PciDevice, SYSFS_DEVICES};
+use rigboot_formats::wire::Inventory;
+
+pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// What must stay free for systemd and the agent to start.
+const RESERVE_BYTES: u64 = 100_000_000;
+
+pub fn kernel_args() -> Result<KernelArgs> {
+    String::from_utf8_lossy(&fs::read("/proc/cmdline")?).parse()
+}
+
+fn proc_field(file: &str, name: &str) -> Result<String> {
+    let text = fs::read_to_string(file)?;
+    let mut pairs = text.lines().filter_map(|line| line.split_once(':'));
+    let (_, value) = pairs
+        .find(|(key, _)| key.trim() == name)
+        .with_context(|| format!("{file} lacks {name}"))?;
+    Ok(value.trim().into())
+}
+
+fn memory_bytes(name: &str) -> Result<u64> {
+    Ok(proc_field("/proc/meminfo", name)?.trim_end_matches(" kB").parse::<u64>()? * 1024)
+}
+
+pub fn total_memory() -> Result<u64> {
+    memory_bytes("MemTotal")
+}
+
+pub fn inventory() -> Result<Inventory> {
+    Ok(Inventory {
+        cpu: proc_field("/proc/cpuinfo", "model name").unwrap_or_default(),
+        memory_bytes: total_memory()?,
+        pci: PciDevice::scan(Path::new(SYSFS_DEVICES)),
+    })
+}
+
+pub fn require_memory(bytes: u64) -> Result<()> {
+    let free = memory_bytes("MemAvailable")?.saturating_sub(RESERVE_BYTES);
+    ensure!(
+        bytes <= free,
+        "it needs {} of RAM, and this node has {} to spare",
+        megabytes(bytes),
+        megabytes(free)
+    );
+    Ok(())
+}
+
+pub fn require_space(root: &Path, bytes: u64) -> Result<()> {
+    let status = nix::sys::statvfs::statvfs(root)?;
+    let free = status.blocks_available() * status.fragment_size();
+    ensure!(
+        bytes <= free,
+        "it unpacks to {}, and the RAM root has {} free; add RAM or raise zram_percent",
+        megabytes(bytes),
+        megabytes(free)
+    );
+    Ok(())
+}
+
+/// Returns the standard output.
+pub fn run(command: &mut Command) -> Result<Vec<u8>> {
+    let name = command.get_program().to_string_lossy().into_owned();
+    let output =
+        command.stdin(Stdio::null()).output().with_context(|| format!("cannot run {name}"))?;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "{} ({})", complaint.trim(), output.status);
+    Ok(output.stdout)
+}

@@ -1,0 +1,103 @@
+//! Loads modules in stage 1, from the builder's list. kmod would bring 6 MB of OpenSSL along.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use nix::errno::Errno;
+use nix::kmod::{ModuleInitFlags, finit_module};
+use rigboot_delivery::files;
+use rigboot_formats::image::{Module, Stage1Settings};
+use rigboot_formats::node_paths;
+
+use crate::console;
+
+/// `MODULE_INIT_COMPRESSED_FILE`, which nix does not name.
+const KERNEL_DECOMPRESSES: ModuleInitFlags = ModuleInitFlags::from_bits_retain(4);
+
+pub struct Loader<'a> {
+    modules: &'a [Module],
+    loaded_files: HashSet<&'a str>,
+    seen_devices: HashSet<String>,
+}
+
+fn serves(module: &Module, request: &str) -> bool {
+    let matches = |alias: &String| {
+        // Most aliases fail on their literal start, which spares compiling them.
+        let literal = alias.split(['*', '?', '[']).next().unwrap_or_default();
+        request.starts_with(literal)
+            && glob::Pattern::new(alias).is_ok_and(|alias| alias.matches(request))
+    };
+    module.name == request.replace('-', "_") || module.aliases.iter().any(matches)
+}
+
+fn insert(path: &str) -> Result<()> {
+    let flags = if path.ends_with(".ko") { ModuleInitFlags::empty() } else { KERNEL_DECOMPRESSES };
+    match finit_module(File::open(path)?, c"", flags) {
+        Ok(()) | Err(Errno::EEXIST) => Ok(()),
+        Err(error) => Err(error).with_context(|| format!("cannot load {path}")),
+    }
+}
+
+impl<'a> Loader<'a> {
+    pub fn new(modules: &'a [Module]) -> Self {
+        Self { modules, loaded_files: HashSet::new(), seen_devices: HashSet::new() }
+    }
+
+    /// Loads whatever serves a name or an alias.
+    pub fn load(&mut self, request: &str) -> Result<()> {
+        for module in self.modules.iter().filter(|module| serves(module, request)) {
+            for path in module.files.iter().filter(|path| self.loaded_files.insert(path)) {
+                let result = insert(path);
+                // A soft dependency may not suit this processor; a hard one fails the module too.
+                if path.rsplit('/').next().is_some_and(|file| {
+                    file.replace('-', "_").starts_with(&format!("{}.", module.name))
+                }) {
+                    result?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Loads drivers for the devices that have appeared since the last call.
+    pub fn probe(&mut self) {
+        for bus in ["pci", "virtio", "usb", "hid", "auxiliary"] {
+            for device in
+                fs::read_dir(format!("/sys/bus/{bus}/devices")).into_iter().flatten().flatten()
+            {
+                if let Ok(alias) = fs::read_to_string(device.path().join("modalias"))
+                    && self.seen_devices.insert(alias.clone())
+                    && let Err(error) = self.load(alias.trim())
+                {
+                    console::alert(&format!("{error:#}"));
+                }
+            }
+        }
+    }
+}
+
+pub fn answer_kernel(request: &str) -> ExitCode {
+    let load = |settings: Stage1Settings| Loader::new(&settings.modules).load(request);
+    files::read_json(node_paths::STAGE1_SETTINGS)
+        .and_then(load)
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_driver_is_found_by_its_name_or_a_devices_alias() {
+        let aliases = ["pci:v000010ECd00008168sv*sd*bc*sc*i*", "usb:v0BDAp815[23]d*"]
+            .map(String::from)
+            .into();
+        let module = Module { name: "some_nic".into(), aliases, files: vec![] };
+        assert!(serves(&module, "some-nic"));
+        assert!(serves(&module, "pci:v000010ECd00008168sv00001043sd00008677bc02sc00i00"));
+        assert!(serves(&module, "usb:v0BDAp8153d3000"));
+        assert!(!serves(&module, "pci:v000010ECd00008169sv00001043sd00008677bc02sc00i00"));
+    }
+}

@@ -1,0 +1,156 @@
+//! Brings up the NIC that booted, and keeps its lease until systemd takes over.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use mozim::{DhcpV4Client, DhcpV4Config, DhcpV4Lease, DhcpV4State};
+use rigboot_delivery::retry::Backoff;
+use rigboot_delivery::{files, journal};
+use rigboot_formats::Mac;
+use rtnetlink::packet_route::address::{AddressAttribute, CacheInfo};
+use rtnetlink::packet_route::route::RouteProtocol;
+use rtnetlink::{Handle, LinkUnspec, RouteMessageBuilder};
+use tokio::time::{sleep, timeout};
+
+use crate::modules::Loader;
+use crate::reporter::Reporter;
+
+/// The uptime, in milliseconds, at which the lease is due for renewal.
+const RENEWAL_FILE: &str = "/run/rigboot/renewal.json";
+const DHCP_ATTEMPT: Duration = Duration::from_secs(12);
+const POLL: Duration = Duration::from_millis(50);
+const COMPLAIN_EVERY: Duration = Duration::from_secs(10);
+/// systemd-networkd's for DHCP routes, so that it adopts ours.
+const ROUTE_METRIC: u32 = 1024;
+
+pub struct Nic {
+    name: String,
+    index: u32,
+    mac: Mac,
+}
+
+fn attribute<T: std::str::FromStr>(interface: &Path, name: &str) -> Option<T> {
+    fs::read_to_string(interface.join(name)).ok()?.trim().parse().ok()
+}
+
+fn netlink() -> Result<Handle> {
+    let (connection, handle, _) = rtnetlink::new_connection()?;
+    tokio::spawn(connection);
+    Ok(handle)
+}
+
+async fn wait_for<T>(what: &str, reporter: &Reporter, mut look: impl FnMut() -> Option<T>) -> T {
+    let mut quiet_since = Instant::now();
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        if quiet_since.elapsed() > COMPLAIN_EVERY {
+            reporter.note(format!("waiting for {what}"));
+            quiet_since = Instant::now();
+        }
+        sleep(POLL).await;
+    }
+}
+
+/// Other ports stay down, so they can never hold up the boot.
+pub async fn bring_up(mac: Mac, drivers: &mut Loader<'_>, reporter: &Reporter) -> Result<String> {
+    let missing = format!("the NIC {mac}; is its driver in the profile's modules.boot?");
+    let look = || {
+        drivers.probe();
+        Nic::find(mac)
+    };
+    let nic = wait_for(&missing, reporter, look).await;
+    (netlink()?.link().set(LinkUnspec::new_with_index(nic.index).up().build()).execute().await)
+        .with_context(|| format!("cannot bring up {}", nic.name))?;
+    let carrier = || (attribute(&nic.sysfs(), "carrier") == Some(1)).then_some(());
+    wait_for(&format!("a link on {}", nic.name), reporter, carrier).await;
+    let lease = nic
+        .lease(|error| reporter.note(format!("waiting for DHCP on {}: {error:#}", nic.name)))
+        .await;
+    let summary = format!("{} has {}/{}", nic.name, lease.yiaddr, lease.prefix_length());
+    tokio::spawn(keep_lease(mac));
+    Ok(summary)
+}
+
+/// Renews for as long as this stage lasts, which may be days if the boot is stuck.
+pub async fn keep_lease(mac: Mac) {
+    while let (Ok(due), Some(nic)) = (files::read_json::<u64>(RENEWAL_FILE), Nic::find(mac)) {
+        sleep(Duration::from_millis(due.saturating_sub(journal::uptime_ms()).max(1000))).await;
+        nic.lease(|_| {}).await;
+    }
+}
+
+impl Nic {
+    fn find(mac: Mac) -> Option<Self> {
+        let mut interfaces = fs::read_dir("/sys/class/net").ok()?.flatten();
+        let entry = interfaces.find(|entry| attribute(&entry.path(), "address") == Some(mac))?;
+        Some(Self {
+            name: entry.file_name().into_string().ok()?,
+            index: attribute(&entry.path(), "ifindex")?,
+            mac,
+        })
+    }
+
+    fn sysfs(&self) -> PathBuf {
+        Path::new("/sys/class/net").join(&self.name)
+    }
+
+    /// Never gives up: spanning tree can drop every frame for a minute after link-up.
+    async fn lease(&self, complain: impl Fn(anyhow::Error)) -> DhcpV4Lease {
+        let mut backoff = Backoff::default();
+        loop {
+            match timeout(DHCP_ATTEMPT, self.try_lease()).await.context("no answer").flatten() {
+                Ok(lease) => return lease,
+                Err(error) => complain(error),
+            }
+            backoff.wait().await;
+        }
+    }
+
+    async fn try_lease(&self) -> Result<DhcpV4Lease> {
+        let mut config = DhcpV4Config::new(&self.name);
+        config.set_iface_index(self.index).set_iface_mac_raw(&self.mac.0)?.use_mac_as_client_id();
+        let mut client = DhcpV4Client::init(config, None).await?;
+        loop {
+            if let DhcpV4State::Done(lease) = client.run().await? {
+                self.configure(&lease).await?;
+                return Ok(*lease);
+            }
+        }
+    }
+
+    async fn configure(&self, lease: &DhcpV4Lease) -> Result<()> {
+        let netlink = netlink()?;
+        // A lifetime marks the address as leased, so systemd-networkd keeps it while it renews.
+        let mut lifetime = CacheInfo::default();
+        (lifetime.ifa_preferred, lifetime.ifa_valid) = (lease.lease_time_sec, lease.lease_time_sec);
+        let mut address =
+            netlink.address().add(self.index, lease.yiaddr.into(), lease.prefix_length()).replace();
+        address.message_mut().attributes.push(AddressAttribute::CacheInfo(lifetime));
+        address.execute().await?;
+        if let Some(&router) = lease.gateways.iter().flatten().next() {
+            let route = RouteMessageBuilder::<std::net::Ipv4Addr>::new()
+                .gateway(router)
+                .output_interface(self.index);
+            let route = route.onlink().protocol(RouteProtocol::Dhcp).priority(ROUTE_METRIC).build();
+            netlink.route().add(route).replace().execute().await?;
+        }
+        let due = journal::uptime_ms() + u64::from(lease.t1_sec) * 1000;
+        files::replace(RENEWAL_FILE, 0o644, due.to_string())
+    }
+}
+
+/// Hands the NIC to systemd-networkd, and takes DHCP off all other ports.
+pub fn write_networkd_settings(mac: Mac) -> Result<()> {
+    let settings = format!(
+        "[Match]\nMACAddress={mac}\nKind=!*\n\n\
+         [Network]\nDHCP=ipv4\nIPv6AcceptRA=no\n\
+         # The address outlives its lease while the head is away.\nKeepConfiguration=dynamic\n\n\
+         [DHCPv4]\nClientIdentifier=mac\nUseHostname=no\n"
+    );
+    files::replace("/etc/systemd/network/90-rigboot-any.network", 0o644, "")?;
+    files::replace("/etc/systemd/network/80-rigboot-boot.network", 0o644, settings)
+}

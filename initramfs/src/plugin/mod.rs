@@ -1,0 +1,97 @@
+//! Checks, fetches and applies the plugins that this node calls for.
+
+mod place;
+mod unpack;
+
+use std::io::BufReader;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use rigboot_formats::plugin::{Member, Plugin};
+use rigboot_formats::{Hash, megabytes, wire};
+
+use crate::head::Head;
+use crate::machine;
+use crate::reporter::Reporter;
+
+fn check_fit(plugin: &Plugin, kernel_release: &str, base: Hash, root: &Path) -> Result<()> {
+    plugin.info.needs.check(kernel_release, base)?;
+    // Nothing says that its files will compress, so they count in full.
+    machine::require_memory(plugin.archive.size.saturating_add(plugin.info.unpacked_size))?;
+    machine::require_space(root, plugin.info.unpacked_size)
+}
+
+pub async fn install(
+    plugins: &[&Plugin],
+    base: Hash,
+    head: &Head<'_>,
+    reporter: &Reporter,
+) -> Result<()> {
+    let root = Path::new("/");
+    let kernel_release = nix::sys::utsname::uname()?.release().to_string_lossy().into_owned();
+    let mut applied: Vec<Vec<Member>> = Vec::new();
+    for plugin in plugins {
+        let what = format!("plugin {}", plugin.info.name);
+        check_fit(plugin, &kernel_release, base, root).context(what.clone())?;
+        let archive = head
+            .download_to_memory(&what, plugin.archive, &wire::blob_path(plugin.archive.hash))
+            .await?;
+        applied.push(
+            unpack::apply(BufReader::new(archive), &plugin.info, root).context(what.clone())?,
+        );
+        reporter.note(format!("{what} verified and in place, {}", megabytes(plugin.archive.size)));
+    }
+
+    if module_index_is_stale(&applied) {
+        machine::run(&mut Command::new("/usr/sbin/depmod")).context("depmod")?;
+    }
+    let is_library = |member: &Member| member.path.to_string_lossy().contains(".so");
+    if applied.iter().flatten().any(is_library) {
+        machine::run(&mut Command::new("/usr/sbin/ldconfig")).context("ldconfig")?;
+    }
+    Ok(())
+}
+
+/// depmod is slow, and needless if the only plugin with modules brought its own index.
+fn module_index_is_stale(applied: &[Vec<Member>]) -> bool {
+    let has_modules =
+        |members: &&Vec<Member>| members.iter().any(|member| member.kernel_release().is_some());
+    match Vec::from_iter(applied.iter().filter(has_modules))[..] {
+        [] => false,
+        [only] => !only.iter().any(|member| member.path.ends_with("modules.dep.bin")),
+        _ => true,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rigboot_formats::Blob;
+    use rigboot_formats::plugin::PluginInfo;
+
+    use super::*;
+
+    #[test]
+    fn a_plugin_that_does_not_fit_is_refused_with_both_sides() {
+        let check = |change: fn(&mut PluginInfo)| {
+            let mut plugin =
+                Plugin { info: PluginInfo::new("x".parse().unwrap(), "1"), archive: Blob::of(b"") };
+            change(&mut plugin.info);
+            check_fit(&plugin, "6.12.1", Hash::of(b"base"), Path::new("/"))
+                .map_err(|error| error.to_string())
+        };
+        check(|info| info.needs.kernel = Some("6.12.1".into())).unwrap();
+        assert!(
+            check(|info| info.needs.kernel = Some("6.1.0".into()))
+                .unwrap_err()
+                .contains("6.1.0, not 6.12.1")
+        );
+        assert!(
+            check(|info| info.needs.base = Some(Hash::of(b"")))
+                .unwrap_err()
+                .contains("other packages")
+        );
+        let error = check(|info| info.unpacked_size = 9_000_000_000_000).unwrap_err();
+        assert!(error.starts_with("it needs 9000000.0 MB of RAM, and this node has "), "{error}");
+    }
+}

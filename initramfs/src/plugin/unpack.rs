@@ -1,0 +1,225 @@
+//! Applies one archive, whole or not at all: it is unpacked aside and checked against the root,
+//! and only then moved into place.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Read};
+use std::os::unix::fs::{PermissionsExt, lchown, symlink};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use nix::fcntl::AT_FDCWD;
+use nix::sys::stat::{UtimensatFlags, utimensat};
+use nix::sys::time::TimeSpec;
+use rigboot_formats::dpkg;
+use rigboot_formats::plugin::{Kind, Member, PluginInfo, archive};
+
+use super::place::Placement;
+
+/// Returns what was placed. The archive's hash must have been verified.
+pub fn apply(compressed: impl Read, expected: &PluginInfo, root: &Path) -> Result<Vec<Member>> {
+    // In the root itself, so that moving a file into place copies nothing.
+    let aside = tempfile::Builder::new().prefix(".rigboot").tempdir_in(root)?;
+    let mut members: Vec<Member> = Vec::new();
+    let manifest = archive::read(compressed, |member, data| {
+        set_aside(&member, data, &members, aside.path())
+            .with_context(|| format!("cannot unpack {:?}", member.path))?;
+        members.push(member);
+        Ok(())
+    })?;
+    ensure!(manifest.info == *expected, "its manifest is not the one in the signed release");
+    if manifest.dpkg != dpkg::Changes::default() {
+        let status = fs::read_to_string(root.join(dpkg::STATUS_PATH))
+            .context("cannot read dpkg's database")?;
+        let mut status = dpkg::Status::parse(&status);
+        status.apply(&manifest.dpkg);
+        let text = status.to_string();
+        let member = Member::new(dpkg::STATUS_PATH, Kind::File { size: text.len() as u64 }, 0o644);
+        set_aside(&member, &mut text.as_bytes(), &members, aside.path())?;
+        members.push(member);
+    }
+    let placement = Placement::plan(root, &manifest.deletions, &members)?;
+
+    for path in &placement.deletions {
+        match fs::symlink_metadata(path) {
+            Ok(existing) if existing.is_dir() => fs::remove_dir_all(path)?,
+            Ok(_) => fs::remove_file(path)?,
+            Err(_) => {}
+        }
+    }
+    for (index, (member, target)) in members.iter().zip(&placement.targets).enumerate() {
+        move_into_place(member, &numbered(aside.path(), index), target)
+            .with_context(|| format!("cannot place {:?}", member.path))?;
+    }
+    Ok(members)
+}
+
+fn numbered(aside: &Path, index: usize) -> PathBuf {
+    aside.join(index.to_string())
+}
+
+/// Directories get a stand-in too, which shows that their attributes can be set.
+fn set_aside(member: &Member, data: &mut dyn Read, earlier: &[Member], aside: &Path) -> Result<()> {
+    let path = numbered(aside, earlier.len());
+    match &member.kind {
+        Kind::Directory => fs::create_dir(&path)?,
+        Kind::Symlink { target } => symlink(target, &path)?,
+        Kind::File { size } => {
+            let mut out = io::BufWriter::with_capacity(1 << 17, File::create_new(&path)?);
+            ensure!(io::copy(data, &mut out)? == *size, "the archive is cut short");
+            out.into_inner()?;
+        }
+        Kind::HardLink { target } => {
+            let index = earlier
+                .iter()
+                .rposition(|other| other.path == *target)
+                .context("its target is missing")?;
+            return Ok(fs::hard_link(numbered(aside, index), path)?);
+        }
+    }
+    set_attributes(member, &path)
+}
+
+/// In this order, since a change of owner clears the setuid bit and capabilities.
+fn set_attributes(member: &Member, path: &Path) -> Result<()> {
+    lchown(path, Some(member.uid), Some(member.gid))?;
+    if !matches!(member.kind, Kind::Symlink { .. }) {
+        fs::set_permissions(path, Permissions::from_mode(member.mode))?;
+    }
+    for (name, value) in &member.xattrs {
+        xattr::set(path, name, value).with_context(|| format!("the attribute {name}"))?;
+    }
+    let time = TimeSpec::new(member.mtime.try_into()?, 0);
+    Ok(utimensat(AT_FDCWD, path, &time, &time, UtimensatFlags::NoFollowSymlink)?)
+}
+
+fn move_into_place(member: &Member, aside: &Path, target: &Path) -> Result<()> {
+    if member.kind == Kind::Directory {
+        fs::create_dir_all(target)?;
+        return set_attributes(member, target);
+    }
+    fs::create_dir_all(target.parent().context("it has no parent")?)?;
+    Ok(fs::rename(aside, target)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::MetadataExt;
+
+    use rigboot_formats::plugin::Manifest;
+    use tempfile::TempDir;
+
+    use super::*;
+
+    fn file(path: &str) -> Member {
+        Member::new(path, Kind::File { size: 3 }, 0o644)
+    }
+
+    fn link(path: &str, target: &str) -> Member {
+        Member::new(path, Kind::Symlink { target: target.into() }, 0o777)
+    }
+
+    /// Packs with no checks, as someone else's tool might.
+    fn pack(deletions: &[&str], members: &[Member]) -> (Vec<u8>, PluginInfo) {
+        let mut info = PluginInfo::new("test".parse().unwrap(), "1");
+        info.unpacked_size = members.iter().map(Member::footprint).sum();
+        let deletions = deletions.iter().map(|path| path.to_string()).collect();
+        let json = serde_json::to_vec(&Manifest {
+            info: info.clone(),
+            deletions,
+            dpkg: Default::default(),
+        })
+        .unwrap();
+        let mut tar = tar::Builder::new(Vec::new());
+        let manifest =
+            Member::new(archive::MANIFEST_PATH, Kind::File { size: json.len() as u64 }, 0o644);
+        manifest.append_to(&mut tar, &json[..]).unwrap();
+        for member in members {
+            if member.path.starts_with("..") {
+                let mut header = tar::Header::new_gnu();
+                let name = member.path.to_str().unwrap().as_bytes();
+                header.as_old_mut().name[..name.len()].copy_from_slice(name);
+                header.set_size(3);
+                header.set_cksum();
+                tar.append(&header, &b"new"[..]).unwrap();
+            } else {
+                member.append_to(&mut tar, &b"new"[..]).unwrap();
+            }
+        }
+        (zstd::encode_all(&tar.into_inner().unwrap()[..], 1).unwrap(), info)
+    }
+
+    /// A small root inside a directory that stands for all that lies outside it.
+    fn world() -> (TempDir, PathBuf) {
+        let world = tempfile::tempdir().unwrap();
+        let root = world.path().join("root");
+        for directory in ["usr/lib", "etc/old"] {
+            fs::create_dir_all(root.join(directory)).unwrap();
+        }
+        fs::write(root.join("etc/old/file"), "old").unwrap();
+        fs::write(root.join("etc/motd"), "old").unwrap();
+        symlink("usr/lib", root.join("lib")).unwrap();
+        symlink("/usr/lib", root.join("absolute")).unwrap();
+        symlink(world.path(), root.join("exit")).unwrap();
+        (world, root)
+    }
+
+    fn listing(top: &Path) -> String {
+        let find =
+            std::process::Command::new("find").arg(top).args(["-printf", "%P %y %i\n"]).output();
+        String::from_utf8(find.unwrap().stdout).unwrap()
+    }
+
+    #[test]
+    fn owners_modes_links_attributes_and_deletions_arrive() {
+        let (_world, root) = world();
+        let xattrs = vec![("user.note".into(), b"kept".to_vec())];
+        let (archive, info) = pack(
+            &["etc/old", "etc/absent"],
+            &[
+                Member::new("lib", Kind::Directory, 0o755),
+                Member { uid: 12, gid: 34, mode: 0o4750, mtime: 99, xattrs, ..file("lib/tool") },
+                Member::new("etc/motd", Kind::HardLink { target: "lib/tool".into() }, 0o4750),
+                file("absolute/deep/file"),
+                link("etc/old", "nowhere"),
+            ],
+        );
+        apply(&archive[..], &info, &root).unwrap();
+
+        let tool = fs::metadata(root.join("usr/lib/tool")).unwrap();
+        assert_eq!(
+            (tool.uid(), tool.gid(), tool.mode() & 0o7777, tool.mtime(), tool.nlink()),
+            (12, 34, 0o4750, 99, 2)
+        );
+        assert_eq!(xattr::get(root.join("etc/motd"), "user.note").unwrap().unwrap(), b"kept");
+        assert_eq!(fs::read(root.join("usr/lib/deep/file")).unwrap(), b"new");
+        assert_eq!(fs::read_link(root.join("etc/old")).unwrap(), Path::new("nowhere"));
+        assert!(root.join("lib").is_symlink());
+        assert!(!listing(&root).contains(".rigboot"));
+    }
+
+    #[test]
+    fn a_bad_archive_changes_nothing() {
+        let (world, root) = world();
+        let before = listing(world.path());
+        let refuse = |(archive, info): (Vec<u8>, PluginInfo), cause: &str| {
+            let error = format!("{:#}", apply(&archive[..], &info, &root).unwrap_err());
+            assert!(error.contains(cause), "{error}");
+            assert_eq!(listing(world.path()), before, "{error}");
+        };
+        let after_good = |bad: &[Member]| pack(&["etc/old"], &[&[file("etc/motd")], bad].concat());
+        refuse(after_good(&[file("../escaped")]), "outside the root");
+        refuse(after_good(&[file("exit/escaped")]), "outside the root");
+        refuse(after_good(&[file("proc/sys/x")]), "outside the root");
+        refuse(after_good(&[link("door", ".."), file("door/escaped")]), "outside the root");
+        refuse(
+            after_good(&[link("usr/lib/door", "../../.."), file("lib/door/escaped")]),
+            "below a link",
+        );
+        refuse(after_good(&[file("lib")]), "/lib is a directory");
+        refuse(pack(&["../root"], &[]), "outside the root");
+
+        let (archive, info) = after_good(&[file("more")]);
+        refuse((archive[..archive.len() - 2].to_vec(), info.clone()), "damaged");
+        refuse((archive, PluginInfo { version: "2".into(), ..info }), "signed release");
+    }
+}

@@ -1,0 +1,111 @@
+//! Tells the console and the head how the boot goes, without ever holding it up.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use nix::sys::reboot::{RebootMode, reboot};
+use rigboot_delivery::client::{Endpoint, Refused};
+use rigboot_delivery::journal;
+use rigboot_delivery::retry::Backoff;
+use rigboot_formats::wire::{Outcome, Report, ReportReply, Stage};
+use tokio::sync::watch;
+
+use crate::console;
+
+const FLUSH_TIME: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Default)]
+struct State {
+    report: Report,
+    /// Where reports go, once the network is up.
+    route: Option<(Endpoint, String)>,
+    delivered: usize,
+}
+
+#[derive(Clone)]
+pub struct Reporter(watch::Sender<State>);
+
+impl Reporter {
+    /// Goes on from the events of the stage before, if there was one.
+    pub fn resume() -> Self {
+        Self(watch::Sender::new(State { report: journal::load(), ..State::default() }))
+    }
+
+    pub fn reached(&self, stage: Stage, detail: impl Into<String>) {
+        self.add(Some(stage), Outcome::Reached, detail.into());
+    }
+
+    pub fn note(&self, detail: impl Into<String>) {
+        self.add(None, Outcome::Note, detail.into());
+    }
+
+    pub fn failed(&self, detail: impl Into<String>) {
+        self.add(None, Outcome::Failed, detail.into());
+    }
+
+    fn add(&self, stage: Option<Stage>, outcome: Outcome, detail: String) {
+        match outcome {
+            Outcome::Failed => console::alert(&format!("FAILED: {detail}")),
+            _ => console::say(&detail),
+        }
+        self.0.send_modify(|state| {
+            let stage = stage.unwrap_or_else(|| state.report.awaited_stage());
+            journal::record(&mut state.report, stage, outcome, &detail);
+        });
+    }
+
+    pub fn send_to(&self, head: Endpoint, path: String) {
+        let mut first = false;
+        self.0.send_modify(|state| first = state.route.replace((head, path)).is_none());
+        if first {
+            tokio::spawn(self.clone().deliver());
+        }
+    }
+
+    /// Gives the last events a moment to leave. The agent sends any that do not.
+    pub async fn flush(&self) {
+        let mut state = self.0.subscribe();
+        let done = state.wait_for(|state| {
+            state.route.is_none() || state.delivered == state.report.events.len()
+        });
+        let _ = tokio::time::timeout(FLUSH_TIME, done).await;
+    }
+
+    async fn deliver(self) {
+        let (mut changes, mut backoff) = (self.0.subscribe(), Backoff::default());
+        loop {
+            let State { report, route, delivered } = changes.borrow_and_update().clone();
+            let stuck = report.events.last().is_some_and(|event| event.outcome == Outcome::Failed);
+            let due = stuck || delivered < report.events.len();
+            if let Some((head, path)) = route.filter(|_| due) {
+                let reply: Result<ReportReply> = head.post(&path, &report).await;
+                match reply {
+                    Ok(reply) if stuck && reply.superseded => {
+                        restart("the head has a new plan for this node")
+                    }
+                    Ok(_) => drop(self.0.send_if_modified(|state| {
+                        std::mem::replace(&mut state.delivered, report.events.len())
+                            != state.delivered
+                    })),
+                    Err(error)
+                        if error.downcast_ref().is_some_and(|no: &Refused| no.status == 410) =>
+                    {
+                        restart("the head no longer knows this boot");
+                    }
+                    Err(_) => {}
+                }
+            }
+            tokio::select! {
+                _ = changes.changed() => {}
+                () = backoff.wait(), if due => {}
+            }
+        }
+    }
+}
+
+/// A rig has no BMC, so a node that cannot finish this boot must start the next by itself.
+fn restart(reason: &str) {
+    console::alert(&format!("{reason}; rebooting"));
+    let Err(error) = reboot(RebootMode::RB_AUTOBOOT);
+    console::alert(&format!("cannot reboot: {error}"));
+}

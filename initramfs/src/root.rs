@@ -1,0 +1,92 @@
+//! Builds the root on zram out of the SquashFS, and switches to it.
+
+use std::fs::{self, File};
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use nix::mount::{MsFlags, umount};
+use rigboot_formats::image::RootMode;
+use rigboot_formats::node_paths;
+
+use crate::loop_device::LoopDevice;
+use crate::machine;
+
+// systemd leaves mounts under /run/initramfs alone, also at shutdown.
+const IMAGE: &str = "/run/initramfs/image";
+const WRITABLE: &str = "/run/initramfs/writable";
+const NEW_ROOT: &str = "/new-root";
+const ZRAM: &str = "/dev/zram0";
+
+pub fn mount(source: &str, target: &str, kind: &str, flags: MsFlags, options: &str) -> Result<()> {
+    fs::create_dir_all(target)?;
+    nix::mount::mount(Some(source), target, Some(kind), flags, Some(options))
+        .with_context(|| format!("cannot mount {source} on {target}"))
+}
+
+pub fn build(mode: RootMode, unpacked_size: u64, zram_percent: u8) -> Result<()> {
+    let squashfs = LoopDevice::attach(&File::open(node_paths::STAGE1_ROOT)?)?;
+    mount(&squashfs.path, IMAGE, "squashfs", MsFlags::MS_RDONLY, "")?;
+    squashfs.release_when_unused()?;
+    fs::remove_file(node_paths::STAGE1_ROOT)?;
+
+    // Bounded by size and not by mem_limit: a full file system recovers, a failed write does not.
+    let size = machine::total_memory()? / 100 * u64::from(zram_percent);
+    fs::write("/sys/block/zram0/comp_algorithm", "zstd").context("zram does not take zstd")?;
+    fs::write("/sys/block/zram0/disksize", size.to_string()).context("cannot size zram")?;
+    let format = "mke2fs -q -F -t ext4 -b 4096 -m 0 -O ^has_journal,^resize_inode -E assume_storage_prezeroed=1,nodiscard";
+    run_from_image("/dev", "dev", &format!("{format} {ZRAM}")).context("cannot format zram")?;
+    // Without `discard`, deleting a file would not give its RAM back.
+    let mount_zram = |target| mount(ZRAM, target, "ext4", MsFlags::MS_NOATIME, "discard");
+
+    match mode {
+        RootMode::Overlay => {
+            mount_zram(WRITABLE)?;
+            for directory in ["upper", "work"] {
+                fs::create_dir(Path::new(WRITABLE).join(directory))?;
+            }
+            let layers =
+                format!("lowerdir={IMAGE},upperdir={WRITABLE}/upper,workdir={WRITABLE}/work");
+            mount("overlay", NEW_ROOT, "overlay", MsFlags::MS_NOATIME, &layers)
+        }
+        RootMode::Zram => {
+            mount_zram(NEW_ROOT)?;
+            machine::require_space(Path::new(NEW_ROOT), unpacked_size).context("the root")?;
+            run_from_image(NEW_ROOT, "tmp", "cp --archive --one-file-system /. /tmp/")
+                .context("cannot copy the root")?;
+            // `cp` saw the new root in the place of /tmp, and copied that directory's mode.
+            fs::set_permissions(
+                format!("{NEW_ROOT}/tmp"),
+                fs::metadata(format!("{IMAGE}/tmp"))?.permissions(),
+            )?;
+            Ok(umount(IMAGE)?)
+        }
+    }
+}
+
+/// Runs one of the image's own tools, with `lent` mounted over its directory `over`.
+fn run_from_image(lent: &str, over: &str, command: &str) -> Result<()> {
+    let target = format!("{IMAGE}/{over}");
+    mount(lent, &target, "none", MsFlags::MS_BIND, "")?;
+    machine::run(
+        Command::new("busybox")
+            .env("PATH", machine::PATH)
+            .args(["chroot", IMAGE])
+            .args(command.split(' ')),
+    )?;
+    Ok(umount(target.as_str())?)
+}
+
+pub fn switch() -> Result<()> {
+    for mount_point in ["/dev", "/proc", "/sys", "/run"] {
+        mount(mount_point, &format!("{NEW_ROOT}{mount_point}"), "none", MsFlags::MS_MOVE, "")?;
+    }
+    // The initramfs cannot be unmounted; only emptying it frees its RAM.
+    fs::remove_dir_all("/usr")?;
+    fs::remove_file("/init")?;
+    fs::remove_file(node_paths::STAGE1_SETTINGS)?;
+    std::env::set_current_dir(NEW_ROOT)?;
+    mount(".", "/", "none", MsFlags::MS_MOVE, "")?;
+    std::os::unix::fs::chroot(".")?;
+    Ok(std::env::set_current_dir("/")?)
+}

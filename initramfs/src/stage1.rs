@@ -1,0 +1,73 @@
+//! `/init`: network, root, switch.
+
+use std::convert::Infallible;
+use std::fs::File;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use nix::mount::MsFlags;
+use rigboot_delivery::files;
+use rigboot_formats::image::{ROOT_MODULES, RootMode, Stage1Settings};
+use rigboot_formats::kernel_args::Step;
+use rigboot_formats::wire::{self, Stage};
+use rigboot_formats::{megabytes, node_paths};
+
+use crate::head::Head;
+use crate::modules::Loader;
+use crate::reporter::Reporter;
+use crate::root::{self, mount};
+use crate::{console, machine, network};
+
+const DEFAULT_ZRAM_PERCENT: u8 = 50;
+
+pub fn mount_kernel_file_systems() -> Result<()> {
+    let plain = MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
+    mount("devtmpfs", "/dev", "devtmpfs", MsFlags::MS_NOSUID, "mode=755")?;
+    mount("proc", "/proc", "proc", plain | MsFlags::MS_NOEXEC, "")?;
+    mount("sysfs", "/sys", "sysfs", plain | MsFlags::MS_NOEXEC, "")?;
+    mount("tmpfs", "/run", "tmpfs", plain, "mode=755,size=20%")?;
+    Ok(std::fs::create_dir(node_paths::RUN_DIR)?)
+}
+
+pub async fn run(reporter: &Reporter) -> Result<Infallible> {
+    let arguments = machine::kernel_args()?;
+    let settings: Stage1Settings = files::read_json(node_paths::STAGE1_SETTINGS)?;
+    let mode = arguments.root_mode.unwrap_or(settings.root_mode);
+    let mut modules = Loader::new(&settings.modules);
+    if !arguments.breaks.is_empty() {
+        console::wait_for_keyboard(&mut modules);
+    }
+
+    console::shell_if_asked(&arguments, Step::Network);
+    let head = match arguments.head.zip(arguments.boot_mac) {
+        Some((head, mac)) => {
+            reporter.reached(Stage::Kernel, network::bring_up(mac, &mut modules, reporter).await?);
+            Some(Head::new(head, reporter))
+        }
+        None => {
+            reporter.reached(Stage::Kernel, "booting without a head");
+            None
+        }
+    };
+
+    console::shell_if_asked(&arguments, Step::Root);
+    let copy_size = if mode == RootMode::Zram { settings.root_unpacked_size } else { 0 };
+    if Path::new(node_paths::STAGE1_ROOT).exists() {
+        machine::require_memory(copy_size).context("the root")?;
+    } else {
+        let head = head.context("this initramfs holds no root, and rigboot.head= names no head")?;
+        let root = head.release().await?.image.root;
+        machine::require_memory(root.size.saturating_add(copy_size)).context("the root")?;
+        let file = File::create(node_paths::STAGE1_ROOT)?;
+        head.download("the root", root, &wire::blob_path(root.hash), &file).await?;
+        reporter.note(format!("fetched and verified the root, {}", megabytes(root.size)));
+    }
+    ROOT_MODULES.iter().try_for_each(|name| modules.load(name))?;
+    root::build(mode, copy_size, arguments.zram_percent.unwrap_or(DEFAULT_ZRAM_PERCENT))?;
+    root::switch()?;
+    reporter.reached(Stage::Root, format!("switched to the {mode} root, zstd-compressed in RAM"));
+    let error = Command::new(node_paths::STAGE2).args(std::env::args_os().skip(1)).exec();
+    Err(error).context("cannot start stage 2")
+}

@@ -1,0 +1,84 @@
+//! `init2`: registration, plugins, identity, environment, systemd.
+
+use std::convert::Infallible;
+use std::io::BufReader;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use nix::time::ClockId;
+use rigboot_delivery::client::Endpoint;
+use rigboot_delivery::files;
+use rigboot_formats::kernel_args::{KernelArgs, Step};
+use rigboot_formats::wire::{self, Credentials, Registration, Stage, Welcome};
+use rigboot_formats::{Mac, node_paths};
+
+use crate::head::Head;
+use crate::reporter::Reporter;
+use crate::{console, environment, identity, machine, network, plugin};
+
+pub async fn run(reporter: &Reporter) -> Result<Infallible> {
+    let arguments = machine::kernel_args()?;
+    match arguments.head.zip(arguments.boot_mac) {
+        Some((head, mac)) => {
+            tokio::spawn(network::keep_lease(mac));
+            join(&Head::new(head, reporter), mac, &arguments, reporter).await?;
+        }
+        None => identity::make_up(arguments.boot_mac)?,
+    }
+    if let Some(mac) = arguments.boot_mac {
+        network::write_networkd_settings(mac)?;
+    }
+    console::shell_if_asked(&arguments, Step::Systemd);
+    reporter.flush().await;
+    // udev starts only now, so it probes each GPU with the driver and its firmware in place.
+    let error = Command::new("/usr/lib/systemd/systemd")
+        .arg0("/sbin/init")
+        .args(std::env::args_os().skip(1))
+        .exec();
+    Err(error).context("cannot start systemd")
+}
+
+async fn join(
+    head: &Head<'_>,
+    mac: Mac,
+    arguments: &KernelArgs,
+    reporter: &Reporter,
+) -> Result<()> {
+    console::shell_if_asked(arguments, Step::Register);
+    let (address, pin) = (head.arguments.tls(), head.arguments.tls_pin);
+    let registration =
+        Registration { boot: head.arguments.boot, mac, inventory: machine::inventory()? };
+    let anonymous = Endpoint::Pinned { address, pin, token: None };
+    let welcome: Welcome = head
+        .persist("registration", async || anonymous.post(wire::REGISTER_PATH, &registration).await)
+        .await;
+    ClockId::CLOCK_REALTIME.set_time(Duration::from_millis(welcome.unix_time_ms).into())?;
+    let credentials = Credentials { head: address, tls_pin: pin, token: welcome.token };
+    files::replace(node_paths::CREDENTIALS, 0o600, serde_json::to_vec(&credentials)?)?;
+    reporter.send_to(credentials.into(), wire::REPORT_PATH.into());
+    reporter.note(format!("registered as {}", welcome.name));
+
+    console::shell_if_asked(arguments, Step::Plugins);
+    let release = head.release().await?;
+    let chosen = release.select(&welcome.group, &registration.inventory.pci);
+    let plugins = Vec::from_iter(chosen.into_iter().map(|(plugin, _)| plugin));
+    plugin::install(&plugins, release.image.base, head, reporter).await?;
+
+    // After the plugins, so that none can give all nodes one key or one name.
+    identity::adopt(&welcome)?;
+    let path = wire::environment_path(welcome.environment.hash);
+    let file = head.download_to_memory("the environment", welcome.environment, &path).await?;
+    let built_in =
+        [("RIGBOOT_NODE", welcome.name.as_str()), ("RIGBOOT_GROUP", welcome.group.as_str())];
+    environment::install(&environment::evaluate(
+        &serde_json::from_reader(BufReader::new(file))?,
+        &built_in,
+    )?)?;
+
+    let names = Vec::from_iter(plugins.iter().map(|plugin| plugin.info.name.as_str()));
+    let summary = if names.is_empty() { "no plugins".into() } else { names.join(", ") };
+    reporter.reached(Stage::Plugins, format!("applied {summary}"));
+    Ok(())
+}

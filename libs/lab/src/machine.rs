@@ -1,0 +1,129 @@
+//! A QEMU machine with a serial console and one cable into a private network.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use rigboot_formats::Mac;
+
+use crate::{Network, Process, output_of};
+
+const QEMU: &str = "qemu-system-x86_64";
+const OVMF: &str = "/usr/share/OVMF";
+
+#[derive(Clone, Debug)]
+pub enum Boot {
+    /// QEMU's option ROM is itself an iPXE.
+    Bios,
+    UefiPxe,
+    /// Straight into a kernel, with no network boot.
+    Kernel {
+        kernel: PathBuf,
+        initramfs: PathBuf,
+        arguments: String,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub struct MachineSpec {
+    pub mac: Mac,
+    pub boot: Boot,
+    pub memory_mb: u32,
+    /// A display device with AMD's vendor ID, to which amdgpu does not bind.
+    pub amd_display: bool,
+    /// Never found by probing: on some hosts `/dev/kvm` opens, and guests then crash.
+    pub kvm: bool,
+    pub extra_qemu_args: Vec<String>,
+}
+
+impl MachineSpec {
+    /// The machine with MAC 52:54:00:00:00:`number`.
+    pub fn new(number: u8, boot: Boot) -> Self {
+        let mac = Mac([0x52, 0x54, 0, 0, 0, number]);
+        Self {
+            mac,
+            boot,
+            memory_mb: 1024,
+            amd_display: false,
+            kvm: false,
+            extra_qemu_args: Vec::new(),
+        }
+    }
+}
+
+pub fn require_qemu() -> Result<()> {
+    output_of(Command::new(QEMU).arg("--version"))
+        .context("QEMU is missing; install qemu-system-x86 and ipxe-qemu")?;
+    anyhow::ensure!(Path::new(OVMF).exists(), "UEFI firmware is missing from {OVMF}; install ovmf");
+    Ok(())
+}
+
+/// Dropping it pulls the plug.
+pub struct Machine {
+    pub mac: Mac,
+    /// Its log is the serial console, and its input the keyboard.
+    pub console: Process,
+    /// The bridge's end of its cable.
+    pub port: String,
+}
+
+impl Machine {
+    /// The console's log and the firmware's settings go into `directory`.
+    pub fn power_on(network: &Network, spec: &MachineSpec, directory: &Path) -> Result<Self> {
+        let port = network.add_tap()?;
+        let file = |ending: &str| format!("{}.{ending}", spec.mac.dashed());
+        let mut qemu = network.command(QEMU);
+        qemu.current_dir(directory);
+        qemu.args([
+            "-nodefaults",
+            "-display",
+            "none",
+            "-serial",
+            "stdio",
+            "-machine",
+            "q35,graphics=off",
+        ]);
+        qemu.args(if spec.kvm {
+            ["-accel", "kvm", "-cpu", "host"]
+        } else {
+            ["-accel", "tcg", "-cpu", "qemu64"]
+        });
+        // A dead clock battery, as in the field.
+        qemu.args([
+            "-m",
+            &spec.memory_mb.to_string(),
+            "-rtc",
+            "base=2001-01-01",
+            "-device",
+            "virtio-rng-pci",
+        ]);
+        qemu.args(["-netdev", &format!("tap,id=cable,ifname={port},script=no,downscript=no")]);
+        let mut nic = format!("virtio-net-pci,netdev=cable,mac={},addr=0x10,bootindex=1", spec.mac);
+        match &spec.boot {
+            Boot::Bios => {}
+            Boot::UefiPxe => {
+                nic.push_str(",romfile=");
+                std::fs::copy(format!("{OVMF}/OVMF_VARS_4M.fd"), directory.join(file("vars")))?;
+                qemu.args([
+                    "-drive",
+                    &format!("if=pflash,format=raw,readonly=on,file={OVMF}/OVMF_CODE_4M.fd"),
+                ]);
+                qemu.args(["-drive", &format!("if=pflash,format=raw,file={}", file("vars"))]);
+            }
+            Boot::Kernel { kernel, initramfs, arguments } => {
+                qemu.arg("-kernel")
+                    .arg(kernel)
+                    .arg("-initrd")
+                    .arg(initramfs)
+                    .args(["-append", arguments]);
+            }
+        }
+        qemu.args(["-device", &nic]);
+        if spec.amd_display {
+            qemu.args(["-device", "ati-vga,romfile="]);
+        }
+        let console =
+            Process::start(qemu.args(&spec.extra_qemu_args), &directory.join(file("log")))?;
+        Ok(Self { mac: spec.mac, console, port })
+    }
+}

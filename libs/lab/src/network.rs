@@ -1,0 +1,107 @@
+//! A network namespace with one bridge.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use anyhow::{Context, Result, ensure};
+use nix::sched::{CloneFlags, setns};
+
+use crate::process::{bound_to_us, output_of};
+
+pub struct Network {
+    /// The namespace has no name, and lasts as long as this process.
+    holder: Child,
+    ports: AtomicU32,
+}
+
+impl Network {
+    pub const BRIDGE: &str = "lab0";
+
+    /// `address`, such as `10.77.0.1/24`, goes on the bridge.
+    pub fn new(address: Option<&str>) -> Result<Self> {
+        ensure!(
+            nix::unistd::geteuid().is_root(),
+            "a private network needs root; run this with sudo"
+        );
+        let mut holder =
+            (bound_to_us("unshare").args(["--net", "sh", "-c", "echo inside; exec cat"]))
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped())
+                .spawn()
+                .context("cannot run setpriv; install util-linux")?;
+        let mut greeting = String::new();
+        BufReader::new(holder.stdout.take().context("no pipe")?).read_line(&mut greeting)?;
+        let network = Self { holder, ports: AtomicU32::new(0) };
+        // Before this, entering the holder's namespace would mean entering the host's.
+        ensure!(greeting == "inside\n", "cannot make a network namespace");
+
+        network.run("ip link set lo up")?;
+        // A bridge without a MAC of its own takes a port's, and changes it as ports come and go.
+        let [_, b, c, d] = network.holder.id().to_be_bytes();
+        network.run(&format!(
+            "ip link add {} address 02:77:00:{b:02x}:{c:02x}:{d:02x} up type bridge",
+            Self::BRIDGE
+        ))?;
+        if let Some(address) = address {
+            network.run(&format!("ip address add {address} broadcast + dev {}", Self::BRIDGE))?;
+        }
+        Ok(network)
+    }
+
+    pub fn namespace_path(&self) -> String {
+        format!("/proc/{}/ns/net", self.holder.id())
+    }
+
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = bound_to_us("nsenter");
+        command.arg(format!("--net={}", self.namespace_path())).arg(program);
+        command
+    }
+
+    /// Runs a command whose words hold no spaces.
+    pub fn run(&self, line: &str) -> Result<String> {
+        let mut words = line.split_whitespace();
+        output_of(self.command(words.next().unwrap_or_default()).args(words))
+    }
+
+    /// Runs `work` on a thread in the namespace. Sockets that it opens stay there.
+    pub fn inside<T: Send>(&self, work: impl FnOnce() -> T + Send) -> Result<T> {
+        let namespace = File::open(self.namespace_path())?;
+        let enter = || setns(namespace, CloneFlags::CLONE_NEWNET).map(|()| work());
+        let outcome = std::thread::scope(|scope| scope.spawn(enter).join());
+        Ok(outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?)
+    }
+
+    fn new_port(&self, kind: &str) -> String {
+        format!("{kind}{}", self.ports.fetch_add(1, Ordering::Relaxed))
+    }
+
+    pub(crate) fn add_tap(&self) -> Result<String> {
+        let tap = self.new_port("tap");
+        self.run(&format!("ip tuntap add {tap} mode tap"))?;
+        self.run(&format!("ip link set {tap} master {} up", Self::BRIDGE))?;
+        Ok(tap)
+    }
+
+    /// Runs a cable from our bridge to a new interface in `other`. Returns our end's name.
+    pub fn plug(&self, other: &Self, interface: &str, mac: rigboot_formats::Mac) -> Result<String> {
+        let port = self.new_port("veth");
+        self.run(&format!(
+            "ip link add {port} type veth peer name {interface} address {mac} netns {}",
+            other.holder.id()
+        ))?;
+        self.run(&format!("ip link set {port} master {} up", Self::BRIDGE))?;
+        other.run(&format!("ip link set {interface} up"))?;
+        Ok(port)
+    }
+}
+
+impl Drop for Network {
+    fn drop(&mut self) {
+        let _ = self.holder.kill();
+        let _ = self.holder.wait();
+    }
+}

@@ -1,0 +1,91 @@
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use rigboot_formats::text::printable;
+
+const TAIL_LINES: usize = 40;
+
+/// A command that the kernel kills when this thread ends.
+pub fn bound_to_us(program: &str) -> Command {
+    let mut command = Command::new("setpriv");
+    command.args(["--pdeathsig", "KILL", program]);
+    command
+}
+
+/// The standard output of a command that must succeed.
+pub fn output_of(command: &mut Command) -> Result<String> {
+    let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
+    let [said, complained] =
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    ensure!(output.status.success(), "{command:?} failed ({}):\n{said}{complained}", output.status);
+    Ok(said)
+}
+
+/// A background process whose output goes to a log. Dropping it kills it.
+pub struct Process {
+    child: Child,
+    log: PathBuf,
+}
+
+impl Process {
+    pub fn start(command: &mut Command, log: &Path) -> Result<Self> {
+        let file = File::create(log).with_context(|| format!("cannot write {}", log.display()))?;
+        // In a group of its own, so that Ctrl-C reaches us alone and we choose the order.
+        std::os::unix::process::CommandExt::process_group(command, 0);
+        let child = command.stdin(Stdio::piped()).stdout(file.try_clone()?).stderr(file).spawn();
+        Ok(Self {
+            child: child.with_context(|| format!("cannot run {command:?}"))?,
+            log: log.into(),
+        })
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&std::fs::read(&self.log).unwrap_or_default()).into_owned()
+    }
+
+    /// The end of the log, safe to print.
+    pub fn tail(&self) -> String {
+        let log = self.log();
+        let lines = Vec::from_iter(log.lines().map(|line| printable(line.trim_end(), 200)));
+        format!(
+            "the end of {}:\n  | {}",
+            self.log.display(),
+            lines[lines.len().saturating_sub(TAIL_LINES)..].join("\n  | ")
+        )
+    }
+
+    pub fn require_running(&mut self) -> Result<()> {
+        match self.child.try_wait()? {
+            None => Ok(()),
+            Some(status) => anyhow::bail!("a process ended ({status}); {}", self.tail()),
+        }
+    }
+
+    pub fn type_line(&mut self, line: &str) -> Result<()> {
+        Ok(writeln!(self.child.stdin.as_mut().context("its input is closed")?, "{line}")?)
+    }
+
+    /// Sends SIGTERM, and waits.
+    pub fn stop(&mut self) -> Result<ExitStatus> {
+        if self.child.try_wait()?.is_none() {
+            kill(Pid::from_raw(self.id().try_into()?), Signal::SIGTERM)?;
+        }
+        Ok(self.child.wait()?)
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}

@@ -1,0 +1,101 @@
+//! The files under `config/env/`.
+
+use std::collections::HashMap;
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use rigboot_formats::environment::{
+    self, Content, Environment, EnvironmentFile, MAX_ENVIRONMENT_BYTES,
+};
+use rigboot_formats::text::TextFile;
+use rigboot_formats::{Mac, Name};
+
+use super::Nodes;
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Scope {
+    All,
+    Group(Name),
+    Node(Mac),
+}
+
+#[derive(Default)]
+pub struct Environments(HashMap<Scope, Vec<EnvironmentFile>>);
+
+/// By name, without hidden files and editors' backups.
+pub fn files_in(directory: &Path) -> Result<Vec<PathBuf>> {
+    let entries = match fs::read_dir(directory) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        entries => entries.with_context(|| format!("cannot list {}", directory.display()))?,
+    };
+    let mut paths = Vec::new();
+    for entry in entries {
+        let entry = entry?;
+        let name = entry.file_name().to_string_lossy().into_owned();
+        if !name.starts_with(['.', '#']) && !name.ends_with('~') && !entry.path().is_dir() {
+            paths.push(entry.path());
+        }
+    }
+    paths.sort();
+    Ok(paths)
+}
+
+pub const DIRECTORIES: [&str; 3] = ["env", "env/groups", "env/nodes"];
+
+impl Environments {
+    pub(super) fn load(config: &Path, nodes: &Nodes, warnings: &mut Vec<String>) -> Result<Self> {
+        let mut all = Self::default();
+        for directory in DIRECTORIES {
+            let mut sizes: HashMap<Scope, usize> = HashMap::new();
+            for path in files_in(&config.join(directory))? {
+                let file_name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+                let owner = file_name.split('.').next().unwrap_or_default();
+                let scope = match directory {
+                    "env/groups" => {
+                        owner.parse().ok().filter(|group| nodes.has_group(group)).map(Scope::Group)
+                    }
+                    "env/nodes" => nodes.find(owner).map(Scope::Node),
+                    _ => Some(Scope::All),
+                };
+                let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
+                let mut ignore =
+                    |why: &str| warnings.push(format!("{} is ignored: {why}", path.display()));
+                if extension != "env" && extension != "sh" {
+                    ignore("name it *.env for plain values, or *.sh for a script");
+                    continue;
+                }
+                let Some(scope) = scope else {
+                    ignore(&format!("rigboot.toml names no {owner:?}"));
+                    continue;
+                };
+                let file = TextFile::read(&path)?;
+                let size = sizes.entry(scope.clone()).or_default();
+                *size += file.text.len();
+                ensure!(
+                    *size <= MAX_ENVIRONMENT_BYTES,
+                    "{}: an environment is limited to {MAX_ENVIRONMENT_BYTES} bytes",
+                    path.display()
+                );
+                let content = if extension == "sh" {
+                    Content::Shell(file.text)
+                } else {
+                    Content::Literal(environment::parse_literal(&file)?)
+                };
+                all.0
+                    .entry(scope)
+                    .or_default()
+                    .push(EnvironmentFile { name: format!("{directory}/{file_name}"), content });
+            }
+        }
+        Ok(all)
+    }
+
+    pub fn for_node(&self, mac: Mac, group: &Name) -> Environment {
+        let scopes = [Scope::All, Scope::Group(group.clone()), Scope::Node(mac)];
+        Environment {
+            files: scopes.iter().filter_map(|scope| self.0.get(scope)).flatten().cloned().collect(),
+        }
+    }
+}

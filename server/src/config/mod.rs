@@ -1,0 +1,197 @@
+//! The operator's `config/` directory, checked as a whole. `docs/configuration.md` lists the keys.
+
+mod environment;
+mod network;
+mod nodes;
+mod source;
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, bail, ensure};
+use environment::Environments;
+use ipnet::Ipv4Net;
+pub use network::{AddressRange, Interface, Network};
+pub use nodes::{BootSettings, Nodes};
+use rigboot_formats::text::TextFile;
+use rigboot_formats::version::V1;
+use serde::Deserialize;
+pub use source::Source;
+use toml::Spanned;
+
+/// What the command line says, over the file.
+#[derive(Clone, Default)]
+pub struct Overrides {
+    pub interface: Option<String>,
+    pub range: Option<AddressRange>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Document {
+    #[serde(default, rename = "format")]
+    _format: V1,
+    #[serde(default)]
+    ports: Ports,
+    #[serde(default)]
+    boot: BootSettings,
+    #[serde(default)]
+    proof: ProofSettings,
+    #[serde(default)]
+    network: Vec<Spanned<network::Entry>>,
+    #[serde(default)]
+    group: Vec<Spanned<nodes::Group>>,
+    #[serde(default)]
+    node: Vec<Spanned<nodes::Node>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Ports {
+    pub http: u16,
+    pub tls: u16,
+}
+
+impl Default for Ports {
+    fn default() -> Self {
+        Self { http: 8470, tls: 8471 }
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct ProofSettings {
+    cpu_gops: Option<Spanned<f64>>,
+}
+
+pub struct Config {
+    pub ports: Ports,
+    pub interfaces: Vec<Interface>,
+    pub networks: Vec<Network>,
+    pub boot: BootSettings,
+    pub nodes: Nodes,
+    /// Operations per second that a CPU must reach.
+    pub expected_cpu_rate: Option<f64>,
+    pub environments: Environments,
+    pub authorized_keys: Vec<String>,
+    pub warnings: Vec<String>,
+    host_addresses: BTreeMap<String, Ipv4Net>,
+}
+
+impl Config {
+    /// Reads `rigboot.toml`. `host_addresses` has this machine's interfaces.
+    pub(crate) fn parse(
+        file: &TextFile,
+        overrides: &Overrides,
+        host_addresses: BTreeMap<String, Ipv4Net>,
+    ) -> Result<Self> {
+        let document: Document = file.toml()?;
+        let (interfaces, networks) =
+            network::resolve(document.network, overrides, &host_addresses, file)?;
+        if let Some(rate) = &document.proof.cpu_gops {
+            let fault =
+                || file.error_at(rate.span().start, "cpu_gops must lie between 0.01 and 100000");
+            ensure!((0.01..=1e5).contains(rate.get_ref()), fault());
+        }
+        Ok(Self {
+            ports: document.ports,
+            nodes: Nodes::resolve(document.group, document.node, &networks, &interfaces, file)?,
+            interfaces,
+            networks,
+            boot: document.boot,
+            expected_cpu_rate: document.proof.cpu_gops.map(|rate| rate.into_inner() * 1e9),
+            environments: Environments::default(),
+            authorized_keys: Vec::new(),
+            warnings: Vec::new(),
+            host_addresses,
+        })
+    }
+
+    /// The head never guesses: DHCP on the wrong network takes that network down.
+    pub fn require_interface(&self) -> Result<()> {
+        if self.interfaces.is_empty() {
+            bail!(
+                "name the interface that faces the nodes; {}",
+                network::candidates(&self.host_addresses)
+            );
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// On a machine whose `lan0` is 10.0.0.1/24.
+    pub fn parse(text: &str) -> Result<Config> {
+        let file = TextFile::decode("rigboot.toml".as_ref(), text.as_bytes())?;
+        Config::parse(
+            &file,
+            &Overrides::default(),
+            [("lan0".into(), "10.0.0.1/24".parse()?)].into(),
+        )
+    }
+
+    #[test]
+    fn each_fault_gets_its_line_and_a_remedy() {
+        let lan = "[[network]]\ninterface = 'lan0'\n";
+        let node = "[[node]]\nmac = '02:00:00:00:00:01'\n";
+        for (text, expected) in [
+            (format!("{lan}rnage = ''"), ":3: unknown key `rnage`; did you mean `range`?"),
+            (
+                format!("{lan}range = '10.0.0.5-10.0.1.9'"),
+                ":1: 10.0.1.9 is no host address in 10.0.0.0/24; ",
+            ),
+            (format!("{lan}range = '10.0.0.9-10.0.0.5'"), ":3: the range ends before it starts"),
+            (format!("{lan}{lan}"), ":3: 10.0.0.0/24 overlaps 10.0.0.0/24"),
+            (
+                "[[network]]\ninterface = 'eth9'".into(),
+                ":1: eth9 is no interface with an IPv4 address; this machine has lan0 (10.0.0.1/24)",
+            ),
+            (
+                "[[network]]\nsubnet = '10.5.0.0/24'".into(),
+                ":1: nodes behind a relay need a `router`",
+            ),
+            (format!("{node}{node}"), ":3: 02:00:00:00:00:01 is listed twice"),
+            (
+                format!("{lan}{node}address = '10.0.0.1'"),
+                ":3: 10.0.0.1 belongs to the head or a router",
+            ),
+            (format!("{lan}{node}address = '10.9.0.1'"), ":3: 10.9.0.1 lies in no [[network]]"),
+            (format!("{node}group = 'lab'"), ":1: there is no [[group]] named lab"),
+            ("[boot]\nkernel_args = 'a && shell'".into(), ":2: kernel arguments cannot hold '&'"),
+            (
+                "[boot]\nkernel_args = 'rigboot.break=top'".into(),
+                ":2: kernel argument rigboot.break=top: the steps are",
+            ),
+            ("[boot]\nzram_percent = 100".into(), ":2: zram_percent must lie in 10..=90"),
+            ("[proof]\ncpu_gops = nan".into(), ":2: cpu_gops must lie between"),
+            ("format = 2".into(), ":1: this is format 2"),
+        ] {
+            let error = format!("{:#}", parse(&text).err().unwrap());
+            assert!(error.starts_with(&format!("rigboot.toml{expected}")), "{error}");
+        }
+    }
+
+    #[test]
+    fn the_template_is_valid_with_its_examples_switched_on() {
+        assert!(parse(source::TEMPLATE).unwrap().networks.is_empty());
+        let live = source::TEMPLATE.replace("\n# ", "\n").replace("eth1", "lan0");
+        assert_eq!(parse(&live).unwrap().interfaces[0].name, "lan0");
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn an_accepted_range_holds_only_host_addresses(prefix in 0..=32_u8, first: u8, last: u8, ranged: bool) {
+            let range = if ranged { format!("range = '10.5.0.{first} - 10.5.0.{last}'") } else { String::new() };
+            if let Ok(config) = parse(&format!("[[network]]\nsubnet = '10.5.0.0/{prefix}'\nrouter = '10.5.0.1'\n{range}")) {
+                let Network { subnet, range, .. } = config.networks[0];
+                prop_assert!(subnet.network() < range.first && range.first <= range.last && range.last < subnet.broadcast());
+            }
+        }
+    }
+}

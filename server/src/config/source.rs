@@ -1,0 +1,222 @@
+//! Reads the configuration from disk, at the start and whenever it changes.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use ipnet::Ipv4Net;
+use rigboot_delivery::files;
+use rigboot_formats::text::TextFile;
+use tracing::{info, warn};
+
+use super::environment::{self, Environments};
+use super::{Config, Overrides};
+use crate::Head;
+
+pub const TEMPLATE: &str = include_str!("template.toml");
+const POLL: Duration = Duration::from_secs(1);
+
+pub struct Source {
+    directory: PathBuf,
+    overrides: Overrides,
+}
+
+impl Source {
+    pub fn new(data: &Path, overrides: Overrides) -> Self {
+        Self { directory: data.join("config"), overrides }
+    }
+
+    fn settings_path(&self) -> PathBuf {
+        self.directory.join("rigboot.toml")
+    }
+
+    fn keys_path(&self) -> PathBuf {
+        self.directory.join("authorized_keys")
+    }
+
+    /// Leaves a commented example where there is no configuration yet.
+    pub(crate) fn create_if_missing(&self) -> Result<()> {
+        if !self.settings_path().exists() {
+            files::replace(self.settings_path(), 0o644, TEMPLATE)
+                .context("run as root, or set --data")?;
+            fs::create_dir_all(self.directory.join("env"))?;
+        }
+        Ok(())
+    }
+
+    pub fn load(&self) -> Result<Config> {
+        let mut config = Config::parse(
+            &TextFile::read(&self.settings_path())?,
+            &self.overrides,
+            host_addresses()?,
+        )?;
+        config.environments =
+            Environments::load(&self.directory, &config.nodes, &mut config.warnings)?;
+        if self.keys_path().exists() {
+            config.authorized_keys = parse_authorized_keys(&TextFile::read(&self.keys_path())?)?;
+        }
+        if config.authorized_keys.is_empty() {
+            let path = self.keys_path();
+            config.warnings.push(format!(
+                "nobody can log in to the nodes: put an SSH public key into {}",
+                path.display()
+            ));
+        }
+        Ok(config)
+    }
+
+    /// Changes when any file does. Polling sees through bind mounts and replaced directories.
+    pub(crate) fn stamp(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        let scripts = environment::DIRECTORIES
+            .iter()
+            .flat_map(|name| environment::files_in(&self.directory.join(name)).unwrap_or_default());
+        for path in scripts.chain([self.settings_path(), self.keys_path()]) {
+            let state = fs::metadata(&path)
+                .ok()
+                .map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec()));
+            (path, state).hash(&mut hasher);
+        }
+        hasher.finish()
+    }
+
+    pub(crate) async fn follow(self, mut applied: u64, head: Arc<Head>) {
+        let mut seen = applied;
+        loop {
+            tokio::time::sleep(POLL).await;
+            let stamp = tokio::task::block_in_place(|| self.stamp());
+            // An editor may empty a file before it writes it, so a change must hold still first.
+            if std::mem::replace(&mut seen, stamp) != stamp || stamp == applied {
+                continue;
+            }
+            applied = stamp;
+            match tokio::task::block_in_place(|| self.reload(&head.config())) {
+                Ok(config) => {
+                    info!("configuration applied");
+                    config.warnings.iter().for_each(|warning| warn!("{warning}"));
+                    head.config.send_replace(Arc::new(config));
+                    head.config_fault.send_replace(None);
+                }
+                Err(error) => {
+                    warn!("{error:#}; the last good configuration stays");
+                    head.config_fault.send_replace(Some(format!("{error:#}")));
+                }
+            }
+        }
+    }
+
+    fn reload(&self, running: &Config) -> Result<Config> {
+        let config = self.load()?;
+        let same = config.interfaces == running.interfaces && config.ports == running.ports;
+        ensure!(
+            same,
+            "{}: other interfaces or ports take a restart of the head",
+            self.settings_path().display()
+        );
+        Ok(config)
+    }
+}
+
+/// Each interface's first IPv4 address.
+fn host_addresses() -> Result<BTreeMap<String, Ipv4Net>> {
+    let mut addresses = BTreeMap::new();
+    for entry in nix::ifaddrs::getifaddrs()? {
+        let ipv4 = |address: Option<nix::sys::socket::SockaddrStorage>| {
+            Some(address?.as_sockaddr_in()?.ip())
+        };
+        if let (Some(address), Some(mask)) = (ipv4(entry.address), ipv4(entry.netmask)) {
+            addresses.entry(entry.interface_name).or_insert(Ipv4Net::with_netmask(address, mask)?);
+        }
+    }
+    Ok(addresses)
+}
+
+fn parse_authorized_keys(file: &TextFile) -> Result<Vec<String>> {
+    let check = |(number, line): (usize, &str)| {
+        // Options may come first, and sshd knows more key types than any library.
+        let words = Vec::from_iter(line.split_whitespace());
+        let has_key = words.windows(2).any(|pair| {
+            ["ssh-", "ecdsa-", "sk-"].iter().any(|kind| pair[0].starts_with(kind))
+                && pair[1].starts_with("AAAA")
+        });
+        ensure!(
+            has_key,
+            file.error_on_line(number, "not an SSH public key; paste the one line of a *.pub file")
+        );
+        Ok(line.to_owned())
+    };
+    file.content_lines().map(check).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use rigboot_formats::Name;
+
+    use super::*;
+
+    fn load(extra: &[(&str, &str)]) -> Result<Config> {
+        let data = tempfile::tempdir()?;
+        let settings = "[[group]]\nname = 'lab'\n[[node]]\nmac = '02:00:00:00:00:01'\nname = 'one'";
+        for (path, text) in [("rigboot.toml", settings)].iter().chain(extra) {
+            files::replace(data.path().join("config").join(path), 0o644, text)?;
+        }
+        Source::new(data.path(), Overrides::default()).load()
+    }
+
+    #[test]
+    fn environment_files_apply_from_the_widest_to_the_narrowest() {
+        let paths = [
+            "env/a.env",
+            "env/b.SH",
+            "env/groups/Lab.env",
+            "env/nodes/02-00-00-00-00-01.sh",
+            "env/nodes/one.env",
+        ];
+        let strays = ["env/notes.txt", "env/groups/other.env", "env/nodes/two.env"];
+        let config =
+            load(&Vec::from_iter(paths.iter().chain(&strays).rev().map(|path| (*path, "A=1"))))
+                .unwrap();
+        let names = |mac: &str, group: Name| {
+            Vec::from_iter(
+                config
+                    .environments
+                    .for_node(mac.parse().unwrap(), &group)
+                    .files
+                    .into_iter()
+                    .map(|file| file.name),
+            )
+        };
+        assert_eq!(names("02:00:00:00:00:01", "lab".parse().unwrap()), paths);
+        assert_eq!(names("02:00:00:00:00:02", Name::default()), paths[..2]);
+        for stray in strays {
+            assert!(
+                config
+                    .warnings
+                    .iter()
+                    .any(|warning| warning.contains(&format!("{stray} is ignored")))
+            );
+        }
+    }
+
+    #[test]
+    fn no_key_is_a_warning_and_a_private_key_is_refused() {
+        assert!(
+            load(&[("authorized_keys", "# none\n")]).unwrap().warnings[0]
+                .starts_with("nobody can log in")
+        );
+        let config =
+            load(&[("authorized_keys", "\u{feff}restrict ssh-ed25519 AAAAC3 me\r\n")]).unwrap();
+        assert_eq!(
+            (config.authorized_keys, config.warnings),
+            (vec!["restrict ssh-ed25519 AAAAC3 me".into()], vec![])
+        );
+        let error =
+            load(&[("authorized_keys", "\n-----BEGIN OPENSSH PRIVATE KEY-----")]).err().unwrap();
+        assert!(error.to_string().contains("authorized_keys:2: not an SSH public key"));
+    }
+}

@@ -1,0 +1,176 @@
+//! Writes a reply, and says where it goes.
+
+use std::net::{Ipv4Addr, SocketAddrV4};
+
+use anyhow::{Result, ensure};
+use dhcproto::v4::{
+    CLIENT_PORT, DhcpOption, Flags, Message, MessageType, Opcode, OptionCode, SERVER_PORT,
+};
+use dhcproto::{Encodable, Encoder};
+
+use super::request::Request;
+use crate::config::Network;
+
+/// Relays and old ROMs drop anything shorter than a BOOTP packet.
+const MIN_PACKET_BYTES: usize = 300;
+const OPTIONS_START: usize = 240;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BootFile {
+    pub name: String,
+    /// UEFI HTTP boot ignores an offer that does not call it by its class.
+    pub for_http_client: bool,
+}
+
+pub struct Reply<'a> {
+    pub kind: MessageType,
+    pub server: Ipv4Addr,
+    /// The address that is leased, if one is.
+    pub address: Option<Ipv4Addr>,
+    /// Where to take the mask, router and servers from.
+    pub network: Option<&'a Network>,
+    pub boot_file: Option<BootFile>,
+}
+
+impl Reply<'_> {
+    fn options(&self, request: &Request) -> Vec<DhcpOption> {
+        // The message type goes first, where old ROMs look for it.
+        let mut options =
+            vec![DhcpOption::MessageType(self.kind), DhcpOption::ServerIdentifier(self.server)];
+        if let Some(network) = self.network {
+            options
+                .extend(self.address.map(|_| DhcpOption::AddressLeaseTime(network.lease_seconds)));
+            options.push(DhcpOption::SubnetMask(network.subnet.netmask()));
+            options.extend(network.router.map(|router| DhcpOption::Router(vec![router])));
+            options.extend(
+                (!network.dns.is_empty())
+                    .then(|| DhcpOption::DomainNameServer(network.dns.clone())),
+            );
+            options.extend(
+                (!network.ntp.is_empty()).then(|| DhcpOption::NtpServers(network.ntp.clone())),
+            );
+        }
+        if self.boot_file.as_ref().is_some_and(|file| file.for_http_client) {
+            options.push(DhcpOption::ClassIdentifier(b"HTTPClient".into()));
+        }
+        let client_id =
+            request.option(OptionCode::ClientIdentifier).filter(|id| (1..=128).contains(&id.len()));
+        options.extend(client_id.map(|id| DhcpOption::ClientIdentifier(id.into())));
+        options
+    }
+
+    pub fn encode(&self, request: &Request) -> Result<Vec<u8>> {
+        let unset = Ipv4Addr::UNSPECIFIED;
+        let client =
+            request.client_address.filter(|_| self.kind == MessageType::Ack).unwrap_or(unset);
+        let next_server = if self.boot_file.is_some() { self.server } else { unset };
+        let (yours, relay) = (self.address.unwrap_or(unset), request.relay.unwrap_or(unset));
+        let mut header = Message::new_with_id(
+            request.transaction,
+            client,
+            yours,
+            next_server,
+            relay,
+            &request.mac.0,
+        );
+        let flags = Flags::new(request.flags);
+        header.set_opcode(Opcode::BootReply).set_flags(if self.kind == MessageType::Nak {
+            flags.set_broadcast()
+        } else {
+            flags
+        });
+        // In the header, padded with NULs, and never in option 67: some firmware reads past that.
+        if let Some(BootFile { name, .. }) = &self.boot_file {
+            ensure!(name.len() < 128, "the boot file's name is too long: {name}");
+            header.set_fname_str(name);
+        }
+        let mut packet = header.to_vec()?;
+        packet.truncate(OPTIONS_START);
+        for option in self.options(request) {
+            let mut bytes = Vec::new();
+            option.encode(&mut Encoder::new(&mut bytes))?;
+            packet.extend(bytes);
+        }
+        // A relay wants its own option back byte for byte, and last. dhcproto would sort it.
+        let relay_code = OptionCode::RelayAgentInformation;
+        for part in request.option(relay_code).unwrap_or_default().chunks(255) {
+            packet.extend([relay_code.into(), part.len() as u8]);
+            packet.extend(part);
+        }
+        packet.push(OptionCode::End.into());
+        packet.resize(packet.len().max(MIN_PACKET_BYTES), 0);
+        Ok(packet)
+    }
+
+    pub fn destination(&self, request: &Request) -> SocketAddrV4 {
+        match (request.relay, request.client_address) {
+            (Some(relay), _) => SocketAddrV4::new(relay, SERVER_PORT),
+            (None, Some(client)) if self.kind != MessageType::Nak => {
+                SocketAddrV4::new(client, CLIENT_PORT)
+            }
+            // A client without an address answers no ARP, so this needs no neighbour entry.
+            _ => SocketAddrV4::new(Ipv4Addr::BROADCAST, CLIENT_PORT),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use dhcproto::Decodable;
+
+    use super::super::request::tests::packet;
+    use super::*;
+
+    const SERVER: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 1);
+
+    #[test]
+    fn an_offer_has_the_boot_file_in_its_header_and_the_networks_servers() {
+        let settings =
+            "[[network]]\ninterface='lan0'\nrouter='10.0.0.2'\ndns=['10.0.0.3']\nntp=['10.0.0.4']";
+        let config = crate::config::tests::parse(settings).unwrap();
+        let request = Request::parse(&packet(MessageType::Discover, 1, &[])).unwrap();
+        let reply = Reply {
+            kind: MessageType::Offer,
+            server: SERVER,
+            address: Some([10, 0, 0, 10].into()),
+            network: config.networks.first(),
+            boot_file: Some(BootFile { name: "snponly.efi".into(), for_http_client: false }),
+        };
+        let bytes = reply.encode(&request).unwrap();
+        assert_eq!(
+            (bytes.len(), &bytes[108..121], &bytes[240..243]),
+            (300, &b"snponly.efi\0\0"[..], &[53, 1, 2][..])
+        );
+        let message = Message::from_bytes(&bytes).unwrap();
+        assert_eq!((message.siaddr(), message.yiaddr()), (SERVER, [10, 0, 0, 10].into()));
+        let options =
+            Vec::from_iter(message.opts().iter().map(|(_, option)| format!("{option:?}")));
+        let expected = "SubnetMask(255.255.255.0) Router([10.0.0.2]) DomainNameServer([10.0.0.3]) NtpServers([10.0.0.4]) \
+            AddressLeaseTime(43200) MessageType(Offer) ServerIdentifier(10.0.0.1)";
+        assert_eq!(options.join(" "), expected);
+        assert_eq!(reply.destination(&request).to_string(), "255.255.255.255:68");
+    }
+
+    #[test]
+    fn a_relay_gets_its_option_back_unchanged_and_last_even_in_a_refusal() {
+        let mut packet =
+            packet(MessageType::Request, 1, &[(82, b"\x02\x01b\x01\x01a"), (61, b"id")]);
+        packet[24..28].copy_from_slice(&[10, 5, 0, 1]);
+        let request = Request::parse(&packet).unwrap();
+        let reply = Reply {
+            kind: MessageType::Nak,
+            server: SERVER,
+            address: None,
+            network: None,
+            boot_file: None,
+        };
+        assert!(
+            reply
+                .encode(&request)
+                .unwrap()
+                .windows(9)
+                .any(|bytes| bytes == b"\x52\x06\x02\x01b\x01\x01a\xff")
+        );
+        assert_eq!(reply.destination(&request).to_string(), "10.5.0.1:67");
+    }
+}

@@ -1,0 +1,61 @@
+//! Which nodes have an agent connected.
+
+use std::collections::HashMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use rigboot_formats::Mac;
+use tokio::sync::{mpsc, oneshot};
+
+use crate::store::boots::BootNumber;
+
+const PROBE_TIME: Duration = Duration::from_secs(5);
+
+/// Asks a link to ping its agent. It is answered when the agent is heard.
+pub type Probe = oneshot::Sender<()>;
+
+struct Link {
+    boot: BootNumber,
+    /// The link ends when this is dropped.
+    probes: mpsc::Sender<Probe>,
+}
+
+#[derive(Default)]
+pub struct Links(Mutex<HashMap<Mac, Link>>);
+
+impl Links {
+    fn table(&self) -> MutexGuard<'_, HashMap<Mac, Link>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Ends the node's earlier link, so that it never has two.
+    pub fn open(&self, mac: Mac, boot: BootNumber) -> mpsc::Receiver<Probe> {
+        let (probes, receiver) = mpsc::channel(16);
+        self.table().insert(mac, Link { boot, probes });
+        receiver
+    }
+
+    /// The boot whose agent is connected.
+    pub fn connected(&self, mac: Mac) -> Option<BootNumber> {
+        self.table().get(&mac).filter(|link| !link.probes.is_closed()).map(|link| link.boot)
+    }
+
+    /// The boot whose agent answers right now. A link that does not is ended.
+    pub async fn answering(&self, mac: Mac) -> Option<BootNumber> {
+        let (boot, probes) = self.table().get(&mac).map(|link| (link.boot, link.probes.clone()))?;
+        let ask = async {
+            let (probe, answer) = oneshot::channel();
+            probes.send(probe).await.ok()?;
+            answer.await.ok()
+        };
+        if let Ok(Some(())) = tokio::time::timeout(PROBE_TIME, ask).await {
+            return Some(boot);
+        }
+        let mut table = self.table();
+        if table.get(&mac).is_some_and(|link| link.probes.same_channel(&probes)) {
+            table.remove(&mac);
+        }
+        // An agent that reconnected meanwhile has answered too.
+        table.get(&mac).map(|link| link.boot)
+    }
+}

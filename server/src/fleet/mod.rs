@@ -1,0 +1,63 @@
+//! `/node/v1`: registration, reports and the agents' links, over TLS.
+
+mod events;
+mod link;
+mod links;
+mod registration;
+
+use std::sync::Arc;
+
+use axum::extract::{FromRequestParts, State};
+use axum::http::StatusCode;
+use axum::http::header::AUTHORIZATION;
+use axum::http::request::Parts;
+use axum::routing::{get, post};
+use axum::{Json, Router};
+pub use links::Links;
+use rigboot_formats::wire::{self, Report, ReportReply, Stage};
+use rigboot_formats::{Hash, Token};
+
+use crate::Head;
+use crate::http::Failure;
+use crate::store::boots::{self, Boot};
+
+pub fn routes(head: Arc<Head>) -> Router {
+    Router::new()
+        .route(wire::REGISTER_PATH, post(registration::register))
+        .route(wire::REPORT_PATH, post(report))
+        .route(wire::LINK_PATH, get(link::open))
+        .with_state(head)
+}
+
+/// The boot whose token the request shows. No route takes a node's word for who it is.
+struct Caller(Boot);
+
+impl FromRequestParts<Arc<Head>> for Caller {
+    type Rejection = Failure;
+
+    async fn from_request_parts(request: &mut Parts, head: &Arc<Head>) -> Result<Self, Failure> {
+        let refusal = || {
+            Failure(
+                StatusCode::UNAUTHORIZED,
+                "this token is not that of any node's last boot".into(),
+            )
+        };
+        let header = request.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
+        let token: Token = header
+            .and_then(|value| value.strip_prefix("Bearer ")?.parse().ok())
+            .ok_or_else(refusal)?;
+        let boot = head
+            .store
+            .run(move |database| boots::by_token_hash(database, Hash::of(&token.0)))
+            .await?;
+        boot.map(Self).ok_or_else(refusal)
+    }
+}
+
+async fn report(
+    State(head): State<Arc<Head>>,
+    Caller(boot): Caller,
+    Json(report): Json<Report>,
+) -> Result<Json<ReportReply>, Failure> {
+    Ok(Json(head.take_report(&boot, report, Stage::Ready).await?))
+}

@@ -1,0 +1,89 @@
+//! Starts the services, and stops when one fails or a signal arrives.
+
+use std::fs::{self, DirBuilder, File};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use rigboot_delivery::store::Artifacts;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tracing::{info, warn};
+
+use crate::config::{self, Overrides};
+use crate::keys::Keys;
+use crate::releases::Releases;
+use crate::store::Store;
+use crate::{Head, api, boot, dhcp, fleet, http, tftp};
+
+pub async fn serve(data: &Path, overrides: Overrides) -> Result<()> {
+    let source = config::Source::new(data, overrides);
+    source.create_if_missing()?;
+    let stamp = source.stamp();
+    let config = source.load()?;
+    config.require_interface()?;
+    config.warnings.iter().for_each(|warning| warn!("{warning}"));
+
+    let state = data.join("state");
+    let _lock = claim(&state)?;
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+    let store = Store::open(&state.join("rigboot.db"))?;
+    let head = Arc::new(Head {
+        artifacts: Artifacts::in_data_dir(data),
+        keys: Keys::load_or_create(&state.join("keys"))?,
+        releases: Releases::load(&store).await?,
+        links: fleet::Links::default(),
+        loaders: boot::loaders::Cache::default(),
+        ports: config.ports,
+        config: watch::Sender::new(Arc::new(config)),
+        config_fault: watch::Sender::new(None),
+        store,
+    });
+    if let Err(error) = head.ensure_first_release().await {
+        warn!("no node can boot yet: {error:#}; then run `rigboot release create --promote`");
+    }
+
+    let mut services = JoinSet::new();
+    let leases = dhcp::Service::load(head.clone()).await?;
+    for interface in head.config().interfaces.clone() {
+        let address = interface.address.addr();
+        services.spawn(leases.clone().listen(interface.clone())?);
+        services.spawn(tftp::listen(head.clone(), address).await?);
+        services.spawn(http::listen((address, head.ports.http), boot::routes(head.clone()), None)?);
+        services.spawn(http::listen(
+            (address, head.ports.tls),
+            fleet::routes(head.clone()),
+            Some(head.keys.tls.clone()),
+        )?);
+        info!("serving {} at {}", interface.name, interface.address);
+    }
+    // Last, so that whoever gets an answer here knows that the rest is up.
+    let socket = api::socket_path(data);
+    services.spawn(http::listen_unix(&socket, api::routes(head.clone()))?);
+    services.spawn(source.follow(stamp, head.clone()));
+
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let outcome = tokio::select! {
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+        Some(ended) = services.join_next() => Err(anyhow!("a service ended: {ended:?}")),
+    };
+    services.shutdown().await;
+    let _ = fs::remove_file(socket);
+    info!("stopped");
+    outcome
+}
+
+fn claim(state: &Path) -> Result<File> {
+    let lock = (DirBuilder::new().recursive(true).mode(0o700).create(state))
+        .and_then(|()| File::create(state.join("lock")))
+        .with_context(|| format!("cannot write to {}", state.display()))?;
+    lock.try_lock()
+        .map_err(|_| anyhow!("another head is already serving from {}", state.display()))?;
+    Ok(lock)
+}

@@ -1,0 +1,230 @@
+//! Nodes, their last boots, and each boot's events.
+
+use std::net::Ipv4Addr;
+
+use anyhow::{Context, Result};
+use rigboot_formats::text::printable;
+use rigboot_formats::wire::{
+    Event, Inventory, MAX_DETAIL_CHARS, MAX_EVENTS_PER_BOOT, Outcome, Stage,
+};
+use rigboot_formats::{BootId, Hash, Hex, Mac};
+use rusqlite::{Connection, Params};
+
+use super::columns::{Text, change, get, get_optional, select};
+use crate::api::types::TimedEvent;
+use crate::keys::NodeSecret;
+use crate::plan::Plan;
+
+const BOOTS_KEPT: usize = 10;
+/// Firmware that asks again within this time is still in the same boot.
+const FIRMWARE_TIME_MS: u64 = 10 * 60 * 1000;
+
+pub type BootNumber = i64;
+
+#[derive(Clone)]
+pub struct Boot {
+    pub number: BootNumber,
+    pub id: BootId,
+    pub mac: Mac,
+    pub started_ms: u64,
+    pub updated_ms: u64,
+    pub address: Option<Ipv4Addr>,
+    pub plan: Option<Plan>,
+    pub inventory: Option<Inventory>,
+    /// The last one reached.
+    pub stage: Option<Stage>,
+    /// Why the next is not.
+    pub problem: Option<String>,
+}
+
+fn boots(database: &Connection, condition: &str, parameters: impl Params) -> Result<Vec<Boot>> {
+    select(database, &format!("SELECT * FROM boots WHERE {condition}"), parameters, |row| {
+        Ok(Boot {
+            number: row.get("number")?,
+            id: get(row, "id")?,
+            mac: get(row, "mac")?,
+            started_ms: row.get("started_ms")?,
+            updated_ms: row.get("updated_ms")?,
+            address: get_optional(row, "address")?,
+            plan: get_optional(row, "plan")?,
+            inventory: get_optional(row, "inventory")?,
+            stage: get_optional(row, "stage")?,
+            problem: row.get("problem")?,
+        })
+    })
+}
+
+pub fn by_number(database: &Connection, number: BootNumber) -> Result<Boot> {
+    boots(database, "number = ?", [number])?.pop().context("the boot is no longer on record")
+}
+
+pub fn by_id(database: &Connection, id: BootId) -> Result<Option<Boot>> {
+    Ok(boots(database, "id = ?", [Text(id)])?.pop())
+}
+
+pub fn by_token_hash(database: &Connection, hash: Hash) -> Result<Option<Boot>> {
+    Ok(boots(database, "token_hash = ?", [Text(hash)])?.pop())
+}
+
+/// Newest first.
+pub fn of_node(database: &Connection, mac: Mac) -> Result<Vec<Boot>> {
+    boots(database, "mac = ? ORDER BY number DESC", [Text(mac)])
+}
+
+pub fn latest_of_each_node(database: &Connection) -> Result<Vec<Boot>> {
+    boots(database, "number IN (SELECT max(number) FROM boots GROUP BY mac)", [])
+}
+
+/// The boot that the node's firmware is in, or a new one. The first enrols the node.
+pub fn in_firmware(
+    database: &Connection,
+    mac: Mac,
+    address: Option<Ipv4Addr>,
+    now_ms: u64,
+) -> Result<Boot> {
+    let latest = boots(database, "mac = ? ORDER BY number DESC LIMIT 1", [Text(mac)])?.pop();
+    let number = match latest
+        .filter(|boot| boot.plan.is_none() && now_ms < boot.updated_ms + FIRMWARE_TIME_MS)
+    {
+        Some(boot) => boot.number,
+        None => {
+            change(
+                database,
+                "INSERT OR IGNORE INTO nodes VALUES (?, ?, ?)",
+                (Text(mac), Text(Hex::<32>::random()?), now_ms),
+            )?;
+            let prune = "DELETE FROM boots WHERE token_hash IS NULL AND number IN \
+                (SELECT number FROM boots WHERE mac = ? ORDER BY number DESC LIMIT -1 OFFSET ?)";
+            change(database, prune, (Text(mac), BOOTS_KEPT - 1))?;
+            let insert =
+                "INSERT INTO boots (id, mac, started_ms, updated_ms) VALUES (?1, ?2, ?3, ?3)";
+            change(database, insert, (Text(BootId::random()?), Text(mac), now_ms))?;
+            database.last_insert_rowid()
+        }
+    };
+    address.map(|address| set_address(database, number, address)).transpose()?;
+    by_number(database, number)
+}
+
+pub fn set_address(database: &Connection, boot: BootNumber, address: Ipv4Addr) -> Result<()> {
+    change(
+        database,
+        "UPDATE boots SET address = ?1 WHERE number = ?2 AND address IS NOT ?1",
+        (Text(address), boot),
+    )
+    .map(drop)
+}
+
+pub fn set_plan(
+    database: &Connection,
+    boot: BootNumber,
+    plan: &Plan,
+    environment: &[u8],
+) -> Result<()> {
+    change(
+        database,
+        "INSERT OR IGNORE INTO environments VALUES (?, ?)",
+        (Text(plan.environment.hash), environment),
+    )?;
+    change(database, "UPDATE boots SET plan = ? WHERE number = ?", (Text(plan), boot)).map(drop)
+}
+
+pub fn environment(database: &Connection, hash: Hash) -> Result<Option<Vec<u8>>> {
+    Ok(select(database, "SELECT body FROM environments WHERE hash = ?", [Text(hash)], |row| {
+        row.get(0)
+    })?
+    .pop())
+}
+
+pub fn drop_unused_environments(database: &Connection) -> Result<()> {
+    let delete = "DELETE FROM environments WHERE hash NOT IN \
+        (SELECT plan ->> '$.environment.hash' FROM boots WHERE plan IS NOT NULL)";
+    change(database, delete, []).map(drop)
+}
+
+/// Voids the node's earlier token.
+pub fn set_token(database: &Connection, boot: &Boot, token_hash: Hash) -> Result<()> {
+    change(database, "UPDATE boots SET token_hash = NULL WHERE mac = ?", [Text(boot.mac)])?;
+    change(
+        database,
+        "UPDATE boots SET token_hash = ? WHERE number = ?",
+        (Text(token_hash), boot.number),
+    )
+    .map(drop)
+}
+
+pub fn set_inventory(database: &Connection, boot: BootNumber, inventory: &Inventory) -> Result<()> {
+    change(
+        database,
+        "UPDATE boots SET inventory = ?1 WHERE number = ?2 AND inventory IS NOT ?1",
+        (Text(inventory), boot),
+    )
+    .map(drop)
+}
+
+pub fn secret(database: &Connection, mac: Mac) -> Result<Option<NodeSecret>> {
+    Ok(select(database, "SELECT secret FROM nodes WHERE mac = ?", [Text(mac)], |row| {
+        get(row, "secret")
+    })?
+    .pop()
+    .map(NodeSecret))
+}
+
+/// `place` is the event's place in the node's report, or `None` for the head's own. Returns the
+/// event as stored, unless it is a repeat.
+pub fn add_event(
+    database: &Connection,
+    boot: BootNumber,
+    place: Option<usize>,
+    event: &Event,
+    now_ms: u64,
+) -> Result<Option<Event>> {
+    let event = Event {
+        detail: printable(&event.detail, MAX_DETAIL_CHARS),
+        uptime_ms: event.uptime_ms.map(|ms| ms.min(1 << 50)),
+        ..*event
+    };
+    // The head's notes stop at a limit, so that they never crowd out its verdict.
+    let insert = "INSERT OR IGNORE INTO events SELECT NULL, ?1, ?2, ?3, ?4, ?5, ?6, ?7 WHERE ?2 IS NOT NULL OR (\
+        NOT EXISTS (SELECT 1 FROM events WHERE boot = ?1 AND place IS NULL AND detail = ?6) \
+        AND (?4 = 'proved' AND ?5 != 'note' OR (SELECT count(*) FROM events WHERE boot = ?1 AND place IS NULL) < ?8))";
+    let values = (
+        boot,
+        place,
+        now_ms,
+        Text(event.stage),
+        Text(event.outcome),
+        &event.detail,
+        event.uptime_ms,
+        MAX_EVENTS_PER_BOOT,
+    );
+    if change(database, insert, values)? == 0 {
+        return Ok(None);
+    }
+    let Boot { mut stage, mut problem, .. } = by_number(database, boot)?;
+    match event.outcome {
+        Outcome::Reached if Some(event.stage) > stage => {
+            (stage, problem) = (Some(event.stage), None)
+        }
+        Outcome::Failed if Some(event.stage) > stage => problem = Some(event.detail.clone()),
+        _ => {}
+    }
+    change(
+        database,
+        "UPDATE boots SET stage = ?, problem = ?, updated_ms = ? WHERE number = ?",
+        (Text(stage), problem, now_ms, boot),
+    )?;
+    Ok(Some(event))
+}
+
+pub fn events(database: &Connection, boot: BootNumber) -> Result<Vec<TimedEvent>> {
+    select(database, "SELECT * FROM events WHERE boot = ? ORDER BY number", [boot], |row| {
+        let event = Event {
+            stage: get(row, "stage")?,
+            outcome: get(row, "outcome")?,
+            detail: row.get("detail")?,
+            uptime_ms: row.get("uptime_ms")?,
+        };
+        Ok(TimedEvent { at_ms: row.get("at_ms")?, event })
+    })
+}

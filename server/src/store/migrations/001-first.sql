@@ -1,0 +1,76 @@
+CREATE TABLE leases (
+    mac TEXT PRIMARY KEY,
+    address TEXT NOT NULL UNIQUE,
+    expires_s INTEGER NOT NULL
+) STRICT, WITHOUT ROWID;
+
+CREATE TABLE releases (
+    number INTEGER PRIMARY KEY AUTOINCREMENT,
+    id TEXT NOT NULL UNIQUE,
+    payload TEXT NOT NULL,
+    signature TEXT NOT NULL,
+    note TEXT NOT NULL,
+    created_ms INTEGER NOT NULL
+) STRICT;
+
+CREATE TABLE pointers (
+    group_name TEXT PRIMARY KEY,
+    current INTEGER NOT NULL REFERENCES releases,
+    previous INTEGER REFERENCES releases
+) STRICT;
+
+CREATE TABLE nodes (
+    mac TEXT PRIMARY KEY,
+    secret TEXT NOT NULL,
+    first_seen_ms INTEGER NOT NULL
+) STRICT;
+
+CREATE TABLE environments (
+    hash TEXT PRIMARY KEY,
+    body BLOB NOT NULL
+) STRICT;
+
+CREATE TABLE boots (
+    number INTEGER PRIMARY KEY AUTOINCREMENT,
+    id TEXT NOT NULL UNIQUE,
+    mac TEXT NOT NULL REFERENCES nodes ON DELETE CASCADE,
+    started_ms INTEGER NOT NULL,
+    address TEXT,
+    -- JSON, set when the loader asks what to boot.
+    plan TEXT,
+    -- JSON, set at registration.
+    inventory TEXT,
+    -- Set on the node's last registered boot alone.
+    token_hash TEXT UNIQUE,
+    -- These three sum up the boot's events.
+    stage TEXT,
+    problem TEXT,
+    updated_ms INTEGER NOT NULL
+) STRICT;
+CREATE INDEX boots_by_node ON boots (mac, number);
+
+CREATE TABLE events (
+    number INTEGER PRIMARY KEY,
+    boot INTEGER NOT NULL REFERENCES boots ON DELETE CASCADE,
+    -- Its place in the node's own report. NULL for what the head saw itself.
+    place INTEGER,
+    at_ms INTEGER NOT NULL,
+    stage TEXT NOT NULL,
+    outcome TEXT NOT NULL,
+    detail TEXT NOT NULL,
+    uptime_ms INTEGER,
+    UNIQUE (boot, place)
+) STRICT;
+
+CREATE TABLE proofs (
+    number INTEGER PRIMARY KEY,
+    boot INTEGER NOT NULL REFERENCES boots ON DELETE CASCADE,
+    at_ms INTEGER NOT NULL,
+    device TEXT NOT NULL,
+    verdict TEXT NOT NULL,
+    cause TEXT,
+    size INTEGER NOT NULL,
+    took_us INTEGER,
+    deadline_us INTEGER
+) STRICT;
+CREATE INDEX proofs_by_boot ON proofs (boot);

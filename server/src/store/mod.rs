@@ -1,0 +1,157 @@
+//! The SQLite file. One thread owns it, and commits all waiting jobs with one sync, so a storm of
+//! leases costs few.
+
+pub mod boots;
+mod columns;
+pub mod leases;
+pub mod proofs;
+pub mod releases;
+
+use std::path::Path;
+use std::sync::mpsc;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use rusqlite::Connection;
+use tokio::sync::oneshot;
+
+/// Only ever added to.
+const MIGRATIONS: [&str; 1] = [include_str!("migrations/001-first.sql")];
+const MAX_WAITING_JOBS: usize = 50_000;
+const MAX_JOBS_PER_COMMIT: usize = 1000;
+
+/// Does its work, and returns what tells its caller once the commit's fate is known.
+type Job = Box<dyn FnOnce(&Connection) -> Finish + Send>;
+type Finish = Box<dyn FnOnce(Result<(), &str>)>;
+
+#[derive(Clone)]
+pub struct Store(mpsc::SyncSender<Job>);
+
+impl Store {
+    pub fn open(path: &Path) -> Result<Self> {
+        let database =
+            open_and_migrate(path).with_context(|| format!("cannot open {}", path.display()))?;
+        let (jobs, queue) = mpsc::sync_channel(MAX_WAITING_JOBS);
+        std::thread::Builder::new().name("store".into()).spawn(move || work(&database, &queue))?;
+        Ok(Self(jobs))
+    }
+
+    /// Queues `job` at once, so jobs run in the order of these calls, awaited or not. `Ok` means
+    /// that its changes are on disk; `Err`, that none is.
+    pub fn run<T, F>(&self, job: F) -> impl Future<Output = Result<T>> + use<T, F>
+    where
+        T: Send + 'static,
+        F: FnOnce(&Connection) -> Result<T> + Send + 'static,
+    {
+        let (reply, outcome) = oneshot::channel();
+        // A job that the queue refuses drops `reply`, which is noticed below.
+        let _ = self.0.try_send(Box::new(move |database| {
+            let result = atomically(database, job);
+            Box::new(move |commit| {
+                let _ =
+                    reply.send(result.and_then(|value| {
+                        commit.map(|()| value).map_err(|cause| anyhow!("{cause}"))
+                    }));
+            })
+        }));
+        async { outcome.await.context("the database is overloaded")? }
+    }
+}
+
+fn execute(database: &Connection, statement: &str) -> rusqlite::Result<()> {
+    database.prepare_cached(statement)?.execute([]).map(drop)
+}
+
+fn atomically<T>(database: &Connection, job: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
+    // After some errors, a full disk among them, SQLite has ended the whole transaction.
+    ensure!(!database.is_autocommit(), "cannot write to the database");
+    execute(database, "SAVEPOINT job")?;
+    let result = job(database);
+    if result.is_err() {
+        let _ = execute(database, "ROLLBACK TO job");
+    }
+    let released = execute(database, "RELEASE job");
+    result.and_then(|value| Ok(released.map(|()| value)?))
+}
+
+fn work(database: &Connection, queue: &mpsc::Receiver<Job>) {
+    let mut failing = false;
+    while let Ok(first) = queue.recv() {
+        let changes_before = database.total_changes();
+        let begun = execute(database, "BEGIN");
+        let jobs = std::iter::once(first).chain(queue.try_iter().take(MAX_JOBS_PER_COMMIT));
+        let finishes = Vec::from_iter(jobs.map(|job| job(database)));
+        let commit = begun
+            .and_then(|()| execute(database, "COMMIT"))
+            .map_err(|error| format!("cannot write to the database: {error}"));
+        match &commit {
+            Err(cause) => {
+                let _ = execute(database, "ROLLBACK");
+                if !std::mem::replace(&mut failing, true) {
+                    tracing::error!("{cause}; no lease is given until it can be stored");
+                }
+            }
+            Ok(()) if failing && database.total_changes() != changes_before => {
+                failing = false;
+                tracing::info!("the database takes writes again");
+            }
+            Ok(()) => {}
+        }
+        finishes
+            .into_iter()
+            .for_each(|finish| finish(commit.as_ref().map(drop).map_err(String::as_str)));
+    }
+}
+
+fn open_and_migrate(path: &Path) -> Result<Connection> {
+    let mut database = Connection::open(path)?;
+    let version: usize = database.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    ensure!(
+        version <= MIGRATIONS.len(),
+        "a newer Rigboot wrote it (schema {version}); upgrade this one"
+    );
+    database.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; PRAGMA temp_store = MEMORY")?;
+    database.set_prepared_statement_cache_capacity(64);
+    for (done, migration) in MIGRATIONS.iter().enumerate().skip(version) {
+        let transaction = database.transaction()?;
+        transaction.execute_batch(migration)?;
+        transaction.pragma_update(None, "user_version", done + 1)?;
+        transaction.commit()?;
+    }
+    boots::drop_unused_environments(&database)?;
+    Ok(database)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_failed_job_leaves_nothing_and_spares_its_neighbours() {
+        let data = tempfile::tempdir().unwrap();
+        let store = Store::open(&data.path().join("db")).unwrap();
+        let insert = |hash: &'static str, succeeds: bool| {
+            store.run(move |database| {
+                database.execute("INSERT INTO environments VALUES (?, x'')", [hash])?;
+                ensure!(succeeds);
+                Ok(())
+            })
+        };
+        let outcomes = tokio::join!(insert("a", true), insert("b", false), insert("c", true));
+        assert!(matches!(outcomes, (Ok(()), Err(_), Ok(()))));
+        let other = Connection::open(data.path().join("db")).unwrap();
+        let stored: String = other
+            .query_one("SELECT group_concat(hash) FROM environments", [], |row| row.get(0))
+            .unwrap();
+        assert_eq!(stored, "a,c");
+    }
+
+    #[test]
+    fn a_newer_database_is_refused_untouched() {
+        let data = tempfile::tempdir().unwrap();
+        let path = data.path().join("db");
+        Connection::open(&path).unwrap().pragma_update(None, "user_version", 99).unwrap();
+        let before = std::fs::read(&path).unwrap();
+        assert!(format!("{:#}", Store::open(&path).err().unwrap()).contains("newer Rigboot"));
+        assert_eq!(std::fs::read(&path).unwrap(), before);
+    }
+}

@@ -1,0 +1,66 @@
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use rigboot_formats::Name;
+use rigboot_formats::release::SignedRelease;
+use rusqlite::Connection;
+
+use super::columns::{Text, change, get, select};
+use crate::releases::{Pointer, StoredRelease};
+
+pub fn all(database: &Connection) -> Result<Vec<StoredRelease>> {
+    select(database, "SELECT * FROM releases", [], |row| {
+        Ok(StoredRelease {
+            number: row.get("number")?,
+            id: get(row, "id")?,
+            signed: SignedRelease {
+                payload: row.get("payload")?,
+                signature: get(row, "signature")?,
+            },
+            contents: get(row, "payload")?,
+            note: row.get("note")?,
+            created_ms: row.get("created_ms")?,
+        })
+    })
+}
+
+/// Returns its number, which is an earlier one if the release exists already.
+pub fn insert(
+    database: &Connection,
+    signed: &SignedRelease,
+    note: &str,
+    now_ms: u64,
+) -> Result<u32> {
+    let id = Text(signed.id());
+    if let Some(number) =
+        select(database, "SELECT number FROM releases WHERE id = ?", [&id], |row| row.get(0))?.pop()
+    {
+        return Ok(number);
+    }
+    let insert =
+        "INSERT INTO releases (id, payload, signature, note, created_ms) VALUES (?, ?, ?, ?, ?)";
+    change(database, insert, (id, &signed.payload, Text(signed.signature), note, now_ms))?;
+    Ok(database.last_insert_rowid().try_into()?)
+}
+
+pub fn pointers(database: &Connection) -> Result<BTreeMap<Name, Pointer>> {
+    let rows = select(database, "SELECT * FROM pointers", [], |row| {
+        Ok((
+            get(row, "group_name")?,
+            Pointer { current: row.get("current")?, previous: row.get("previous")? },
+        ))
+    })?;
+    Ok(rows.into_iter().collect())
+}
+
+pub fn point(database: &Connection, group: &Name, pointer: Option<Pointer>) -> Result<()> {
+    match pointer {
+        Some(Pointer { current, previous }) => change(
+            database,
+            "REPLACE INTO pointers VALUES (?, ?, ?)",
+            (Text(group), current, previous),
+        ),
+        None => change(database, "DELETE FROM pointers WHERE group_name = ?", [Text(group)]),
+    }
+    .map(drop)
+}

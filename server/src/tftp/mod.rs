@@ -1,0 +1,116 @@
+//! A read-only TFTP server for the boot loaders. `docs/architecture.md` says why it is our own.
+
+mod packet;
+mod transfer;
+
+use std::collections::HashMap;
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use packet::{Packet, ReadRequest};
+use tokio::net::UdpSocket;
+use tokio::task::{AbortHandle, JoinSet};
+use tokio::time::{Instant, timeout_at};
+use transfer::{Ending, Step, Transfer};
+
+use crate::Head;
+use crate::boot::loaders::Client;
+
+const PORT: u16 = 69;
+const MAX_TRANSFERS: usize = 10_000;
+
+/// Bound to one address, so that replies come from the address that was asked.
+pub async fn listen(head: Arc<Head>, address: Ipv4Addr) -> Result<impl Future<Output = ()>> {
+    let socket = (UdpSocket::bind((address, PORT)).await).with_context(|| {
+        format!("cannot serve TFTP on {address}; stop any other TFTP server here")
+    })?;
+    socket2::SockRef::from(&socket).set_recv_buffer_size(4 << 20)?;
+    Ok(async move {
+        let mut running: HashMap<SocketAddrV4, (ReadRequest, AbortHandle)> = HashMap::new();
+        let (mut tasks, mut buffer) = (JoinSet::new(), [0; 1500]);
+        loop {
+            let (length, client) = tokio::select! {
+                Ok((length, SocketAddr::V4(client))) = socket.recv_from(&mut buffer) => (length, client),
+                Some(Ok(client)) = tasks.join_next() => {
+                    if running.get(&client).is_some_and(|(_, task)| task.is_finished()) {
+                        running.remove(&client);
+                    }
+                    continue;
+                }
+                else => continue,
+            };
+            let refusal = match Packet::parse(&buffer[..length]) {
+                Some(Packet::Write) => {
+                    packet::error(packet::ACCESS_VIOLATION, "this server is read-only")
+                }
+                Some(Packet::Read(_)) if running.len() >= MAX_TRANSFERS => continue,
+                Some(Packet::Read(request)) => {
+                    // Firmware reuses its port. The same request is a repeat; another replaces it.
+                    match running.get(&client) {
+                        Some((earlier, task)) if *earlier == request && !task.is_finished() => {
+                            continue;
+                        }
+                        Some((_, task)) => task.abort(),
+                        None => {}
+                    }
+                    let (head, wanted) = (head.clone(), request.clone());
+                    let task = tasks.spawn(async move {
+                        if let Err(error) = serve(&head, address, client, &wanted).await {
+                            tracing::debug!("TFTP to {client}: {error:#}");
+                        }
+                        client
+                    });
+                    running.insert(client, (request, task));
+                    continue;
+                }
+                _ => continue,
+            };
+            let _ = socket.try_send_to(&refusal, client.into());
+        }
+    })
+}
+
+async fn serve(
+    head: &Arc<Head>,
+    local: Ipv4Addr,
+    remote: SocketAddrV4,
+    request: &ReadRequest,
+) -> Result<()> {
+    let socket = UdpSocket::bind((local, 0)).await?;
+    socket.connect(remote).await?;
+    let client = Client::at(head, local, *remote.ip()).await;
+    let Some(file) = client.file(request.file_name(), &request.name).await else {
+        socket.send(&packet::error(packet::NOT_FOUND, "no such file")).await?;
+        return Ok(());
+    };
+    match run(&socket, Transfer::new(request, file)).await? {
+        Ending::Complete => client.fetched(request.file_name(), "TFTP"),
+        Ending::SizeProbe => {}
+        Ending::Aborted | Ending::TimedOut => {
+            client.note(format!("broke off fetching {} by TFTP", request.file_name()))
+        }
+    }
+    Ok(())
+}
+
+async fn run(socket: &UdpSocket, mut transfer: Transfer) -> Result<Ending> {
+    let (mut step, mut deadline, mut buffer) = (transfer.pending(), Instant::now(), [0; 64]);
+    loop {
+        match step {
+            Step::End(ending) => return Ok(ending),
+            Step::Wait => {}
+            Step::Send(packets) => {
+                for packet in packets {
+                    socket.send(&packet).await?;
+                }
+                deadline = Instant::now() + transfer.timeout;
+            }
+        }
+        step = match timeout_at(deadline, socket.recv(&mut buffer)).await {
+            Ok(length) => Packet::parse(&buffer[..length?])
+                .map_or(Step::Wait, |packet| transfer.receive(&packet)),
+            Err(_) => transfer.time_out(),
+        };
+    }
+}

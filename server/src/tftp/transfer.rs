@@ -1,0 +1,213 @@
+//! One download (RFC 2348, 2349 and 7440). The caller owns the socket and the clock.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::packet::{self, Packet, ReadRequest};
+
+const DEFAULT_BLOCK_BYTES: usize = 512;
+/// Fills an Ethernet frame. Firmware reassembles fragments badly or not at all.
+const MAX_BLOCK_BYTES: u64 = 1468;
+const MAX_WINDOW: u64 = 16;
+const MAX_TIMEOUT_SECONDS: u64 = 10;
+const MAX_RESENDS: u32 = 8;
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Step {
+    /// Send these, and start the timeout anew.
+    Send(Vec<Vec<u8>>),
+    Wait,
+    End(Ending),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    Complete,
+    /// UEFI asks for the size, hangs up, then asks again. Nothing has failed.
+    SizeProbe,
+    Aborted,
+    TimedOut,
+}
+
+pub struct Transfer {
+    file: Bytes,
+    block_bytes: usize,
+    window: usize,
+    pub timeout: Duration,
+    /// Sent first, and kept until the client acknowledges it as block 0.
+    option_ack: Option<Vec<u8>>,
+    /// Counted without the wire's wrap at 65,536.
+    acknowledged: usize,
+    resends: u32,
+}
+
+impl Transfer {
+    pub fn new(request: &ReadRequest, file: Bytes) -> Self {
+        let block_bytes =
+            request.block_size.filter(|&size| size >= 8).map(|size| size.min(MAX_BLOCK_BYTES));
+        let window = request.window_size.filter(|&size| size >= 1).map(|size| size.min(MAX_WINDOW));
+        let timeout =
+            request.timeout_seconds.filter(|seconds| (1..=MAX_TIMEOUT_SECONDS).contains(seconds));
+        let size = request.wants_size.then_some(file.len() as u64);
+        let offered = [
+            ("blksize", block_bytes),
+            ("tsize", size),
+            ("timeout", timeout),
+            ("windowsize", window),
+        ];
+        let options =
+            Vec::from_iter(offered.into_iter().filter_map(|(name, value)| Some((name, value?))));
+        Self {
+            file,
+            block_bytes: block_bytes.map_or(DEFAULT_BLOCK_BYTES, |size| size as usize),
+            window: window.unwrap_or(1) as usize,
+            timeout: Duration::from_secs(timeout.unwrap_or(1)),
+            option_ack: (!options.is_empty()).then(|| packet::option_ack(&options)),
+            acknowledged: 0,
+            resends: 0,
+        }
+    }
+
+    /// The last block is short, and so is empty when the others take the whole file.
+    fn unacknowledged(&self) -> usize {
+        self.file.len() / self.block_bytes + 1 - self.acknowledged
+    }
+
+    /// What the client has yet to acknowledge.
+    pub fn pending(&self) -> Step {
+        if let Some(option_ack) = &self.option_ack {
+            return Step::Send(vec![option_ack.clone()]);
+        }
+        let block = |index: usize| {
+            let rest = &self.file[index * self.block_bytes..];
+            packet::data((index + 1) as u16, &rest[..rest.len().min(self.block_bytes)])
+        };
+        Step::Send(
+            (self.acknowledged..).take(self.window.min(self.unacknowledged())).map(block).collect(),
+        )
+    }
+
+    pub fn receive(&mut self, packet: &Packet) -> Step {
+        match (packet, &self.option_ack) {
+            (Packet::Error(packet::OPTIONS_REFUSED | packet::NOT_DEFINED), Some(_)) => {
+                Step::End(Ending::SizeProbe)
+            }
+            (Packet::Error(_), _) => Step::End(Ending::Aborted),
+            (Packet::Ack(0), Some(_)) => {
+                (self.option_ack, self.resends) = (None, 0);
+                self.pending()
+            }
+            (Packet::Ack(block), None) => self.acknowledge(*block),
+            _ => Step::Wait,
+        }
+    }
+
+    fn acknowledge(&mut self, block: u16) -> Step {
+        match usize::from(block.wrapping_sub(self.acknowledged as u16)) {
+            // The client lost the window's first block. Resending for every repeated ACK, or
+            // without a window, would double the traffic from then on.
+            0 if self.window > 1 && self.resends == 0 => self.time_out(),
+            advance if (1..=self.window.min(self.unacknowledged())).contains(&advance) => {
+                (self.acknowledged, self.resends) = (self.acknowledged + advance, 0);
+                if self.unacknowledged() == 0 {
+                    Step::End(Ending::Complete)
+                } else {
+                    self.pending()
+                }
+            }
+            _ => Step::Wait,
+        }
+    }
+
+    pub fn time_out(&mut self) -> Step {
+        self.resends += 1;
+        if self.resends > MAX_RESENDS { Step::End(Ending::TimedOut) } else { self.pending() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn start(block_size: u64, window_size: u64, length: usize) -> Transfer {
+        let request = ReadRequest {
+            block_size: Some(block_size),
+            window_size: Some(window_size),
+            wants_size: true,
+            ..Default::default()
+        };
+        Transfer::new(&request, (0..length).map(|index| (index % 251) as u8).collect())
+    }
+
+    /// Plays a client whose network loses the packets, either way, that `lose` picks.
+    fn download(mut transfer: Transfer, mut lose: impl FnMut() -> bool) -> Vec<u8> {
+        let (mut file, mut last_block, mut step) = (Vec::new(), 0_u16, transfer.pending());
+        loop {
+            step = match step {
+                Step::End(ending) => break assert_eq!(ending, Ending::Complete),
+                Step::Wait => transfer.time_out(),
+                Step::Send(packets) => {
+                    for packet in packets.iter().filter(|packet| packet[1] == 3 && !lose()) {
+                        if packet[2..4] == last_block.wrapping_add(1).to_be_bytes() {
+                            file.extend(&packet[4..]);
+                            last_block = last_block.wrapping_add(1);
+                        }
+                    }
+                    if lose() { Step::Wait } else { transfer.receive(&Packet::Ack(last_block)) }
+                }
+            }
+        }
+        file
+    }
+
+    #[test]
+    fn a_size_probe_gets_the_true_size_and_ends_the_transfer_at_once() {
+        let mut transfer = start(65464, 65535, 5000);
+        assert_eq!(
+            transfer.pending(),
+            Step::Send(vec![b"\0\x06blksize\x001468\0tsize\x005000\0windowsize\x0016\0".into()])
+        );
+        assert_eq!(transfer.receive(&Packet::Error(8)), Step::End(Ending::SizeProbe));
+    }
+
+    #[test]
+    fn block_numbers_wrap() {
+        let transfer = start(8, 7, 8 * 70_001);
+        assert_eq!(transfer.file.to_vec(), download(transfer, || false));
+    }
+
+    #[test]
+    fn a_repeated_ack_brings_one_early_resend_and_only_with_a_window() {
+        for (window, resends) in [(4, 1), (1, 0)] {
+            let mut transfer = start(512, window, 9999);
+            transfer.receive(&Packet::Ack(0));
+            transfer.receive(&Packet::Ack(1));
+            assert_eq!(
+                (0..5).filter(|_| transfer.receive(&Packet::Ack(1)) != Step::Wait).count(),
+                resends
+            );
+        }
+    }
+
+    #[test]
+    fn a_silent_client_is_given_up() {
+        let mut transfer = start(512, 1, 10);
+        assert_eq!(
+            (0..20).position(|_| transfer.time_out() == Step::End(Ending::TimedOut)),
+            Some(MAX_RESENDS as usize)
+        );
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn the_file_arrives_whole_despite_loss(block in 8..40_u64, window in 1..9_u64, length in 0..600_usize, losses in prop::collection::vec(prop::bool::weighted(0.1), 300)) {
+            let (transfer, mut losses) = (start(block, window, length), losses.into_iter());
+            prop_assert_eq!(transfer.file.to_vec(), download(transfer, || losses.next().unwrap_or(false)));
+        }
+    }
+}
