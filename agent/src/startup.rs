@@ -9,6 +9,9 @@ use rigboot_formats::wire::{Outcome, Report, Stage};
 use tokio::process::Command;
 use tokio::sync::watch;
 
+/// After this, a unit that hangs is named. The node still becomes ready if it ends.
+const STARTUP_TIME: Duration = Duration::from_secs(240);
+
 /// All that the head should know. It is sent anew on each change and each connection.
 #[derive(Clone)]
 pub struct Status {
@@ -18,7 +21,7 @@ pub struct Status {
 
 /// The standard output, whatever the exit status: systemctl gives its answers in both.
 pub async fn output_of(program: &str, arguments: &[&str]) -> String {
-    match Command::new(program).args(arguments).output().await {
+    match Command::new(program).args(arguments).kill_on_drop(true).output().await {
         Ok(output) => {
             eprint!("{}", String::from_utf8_lossy(&output.stderr));
             String::from_utf8_lossy(&output.stdout).trim().to_owned()
@@ -32,7 +35,17 @@ pub async fn output_of(program: &str, arguments: &[&str]) -> String {
 
 pub async fn watch(status: watch::Sender<Status>) {
     let state = loop {
-        let state = output_of("systemctl", &["is-system-running", "--wait"]).await;
+        let wait = output_of("systemctl", &["is-system-running", "--wait"]);
+        let Ok(state) = tokio::time::timeout(STARTUP_TIME, wait).await else {
+            let jobs = output_of("systemctl", &["list-jobs", "--no-legend"]).await;
+            let running = jobs.lines().filter(|job| job.trim_end().ends_with("running"));
+            let units = Vec::from_iter(running.filter_map(|job| job.split_whitespace().nth(1)));
+            let detail = format!("systemd is still waiting for {}", units.join(", "));
+            status.send_modify(|status| {
+                journal::record(&mut status.report, Stage::Ready, Outcome::Failed, &detail)
+            });
+            continue;
+        };
         if matches!(state.as_str(), "running" | "degraded") {
             break state;
         }

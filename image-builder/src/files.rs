@@ -124,8 +124,14 @@ impl Files {
     }
 
     pub fn fingerprint(&self) -> Result<Hash> {
+        self.fingerprint_outside(None)
+    }
+
+    pub fn fingerprint_outside(&self, directory: Option<&str>) -> Result<Hash> {
         let mut hasher = blake3::Hasher::new();
-        for (member, contents) in self.0.values() {
+        let counts =
+            |member: &Member| directory.is_none_or(|directory| !member.path.starts_with(directory));
+        for (member, contents) in self.0.values().filter(|(member, _)| counts(member)) {
             let hash = match contents {
                 Contents::Text(text) => Hash::of(text.as_bytes()),
                 Contents::File(path) => hash_file(path)?.hash,

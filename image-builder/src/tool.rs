@@ -19,7 +19,9 @@ pub struct Tail(VecDeque<String>);
 impl Tail {
     pub fn push(&mut self, text: &[u8]) {
         for line in String::from_utf8_lossy(text).lines() {
-            self.0.push_back(printable(line.trim_end(), 300));
+            // As on a terminal, a progress line shows only its last state.
+            self.0
+                .push_back(printable(line.trim_end().rsplit('\r').next().unwrap_or_default(), 300));
         }
         self.0.drain(..self.0.len().saturating_sub(TAIL_LINES));
     }

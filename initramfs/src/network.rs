@@ -19,9 +19,9 @@ use crate::reporter::Reporter;
 
 /// The uptime, in milliseconds, at which the lease is due for renewal.
 const RENEWAL_FILE: &str = "/run/rigboot/renewal.json";
-const DHCP_ATTEMPT: Duration = Duration::from_secs(12);
+const ATTEMPT: Duration = Duration::from_secs(12);
 const POLL: Duration = Duration::from_millis(50);
-const COMPLAIN_EVERY: Duration = Duration::from_secs(10);
+
 /// systemd-networkd's for DHCP routes, so that it adopts ours.
 const ROUTE_METRIC: u32 = 1024;
 
@@ -41,45 +41,56 @@ fn netlink() -> Result<Handle> {
     Ok(handle)
 }
 
-async fn wait_for<T>(what: &str, reporter: &Reporter, mut look: impl FnMut() -> Option<T>) -> T {
-    let mut quiet_since = Instant::now();
+async fn wait_for<T>(mut look: impl FnMut() -> Option<T>) -> Option<T> {
+    let started = Instant::now();
     loop {
-        if let Some(found) = look() {
+        let found = look();
+        if found.is_some() || started.elapsed() > ATTEMPT {
             return found;
-        }
-        if quiet_since.elapsed() > COMPLAIN_EVERY {
-            reporter.note(format!("waiting for {what}"));
-            quiet_since = Instant::now();
         }
         sleep(POLL).await;
     }
 }
 
-/// Other ports stay down, so they can never hold up the boot.
-pub async fn bring_up(mac: Mac, drivers: &mut Loader<'_>, reporter: &Reporter) -> Result<String> {
-    let missing = format!("the NIC {mac}; is its driver in the profile's modules.boot?");
-    let look = || {
-        drivers.probe();
-        Nic::find(mac)
+/// Never gives up: spanning tree can drop every frame for a minute after link-up. Each attempt
+/// looks for the NIC anew, since a USB one may come back under another name. Other ports stay
+/// down, so they cannot hold up the boot.
+pub async fn bring_up(mac: Mac, drivers: &mut Loader<'_>, reporter: &Reporter) -> String {
+    let mut attempt = async || -> Result<String> {
+        let look = || {
+            drivers.probe();
+            Nic::find(mac)
+        };
+        let nic = (wait_for(look).await).with_context(|| {
+            format!("the NIC {mac}; is its driver in the profile's modules.boot?")
+        })?;
+        (netlink()?.link().set(LinkUnspec::new_with_index(nic.index).up().build()).execute().await)
+            .with_context(|| format!("{} to come up", nic.name))?;
+        let carrier = || (attribute(&nic.sysfs(), "carrier") == Some(1)).then_some(());
+        wait_for(carrier).await.with_context(|| format!("a link on {}", nic.name))?;
+        let lease = nic.lease().await.with_context(|| format!("DHCP on {}", nic.name))?;
+        Ok(format!("{} has {}/{}", nic.name, lease.yiaddr, lease.prefix_length()))
     };
-    let nic = wait_for(&missing, reporter, look).await;
-    (netlink()?.link().set(LinkUnspec::new_with_index(nic.index).up().build()).execute().await)
-        .with_context(|| format!("cannot bring up {}", nic.name))?;
-    let carrier = || (attribute(&nic.sysfs(), "carrier") == Some(1)).then_some(());
-    wait_for(&format!("a link on {}", nic.name), reporter, carrier).await;
-    let lease = nic
-        .lease(|error| reporter.note(format!("waiting for DHCP on {}: {error:#}", nic.name)))
-        .await;
-    let summary = format!("{} has {}/{}", nic.name, lease.yiaddr, lease.prefix_length());
-    tokio::spawn(keep_lease(mac));
-    Ok(summary)
+    let mut backoff = Backoff::default();
+    loop {
+        match attempt().await {
+            Ok(summary) => {
+                tokio::spawn(keep_lease(mac));
+                return summary;
+            }
+            Err(error) => reporter.note(format!("waiting for {error:#}")),
+        }
+        backoff.wait().await;
+    }
 }
 
 /// Renews for as long as this stage lasts, which may be days if the boot is stuck.
 pub async fn keep_lease(mac: Mac) {
     while let (Ok(due), Some(nic)) = (files::read_json::<u64>(RENEWAL_FILE), Nic::find(mac)) {
         sleep(Duration::from_millis(due.saturating_sub(journal::uptime_ms()).max(1000))).await;
-        nic.lease(|_| {}).await;
+        if nic.lease().await.is_err() {
+            sleep(ATTEMPT).await;
+        }
     }
 }
 
@@ -98,16 +109,8 @@ impl Nic {
         Path::new("/sys/class/net").join(&self.name)
     }
 
-    /// Never gives up: spanning tree can drop every frame for a minute after link-up.
-    async fn lease(&self, complain: impl Fn(anyhow::Error)) -> DhcpV4Lease {
-        let mut backoff = Backoff::default();
-        loop {
-            match timeout(DHCP_ATTEMPT, self.try_lease()).await.context("no answer").flatten() {
-                Ok(lease) => return lease,
-                Err(error) => complain(error),
-            }
-            backoff.wait().await;
-        }
+    async fn lease(&self) -> Result<DhcpV4Lease> {
+        timeout(ATTEMPT, self.try_lease()).await.context("no answer")?
     }
 
     async fn try_lease(&self) -> Result<DhcpV4Lease> {

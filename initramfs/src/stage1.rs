@@ -43,7 +43,7 @@ pub async fn run(reporter: &Reporter) -> Result<Infallible> {
     console::shell_if_asked(&arguments, Step::Network);
     let head = match arguments.head.zip(arguments.boot_mac) {
         Some((head, mac)) => {
-            reporter.reached(Stage::Kernel, network::bring_up(mac, &mut modules, reporter).await?);
+            reporter.reached(Stage::Kernel, network::bring_up(mac, &mut modules, reporter).await);
             Some(Head::new(head, reporter))
         }
         None => {

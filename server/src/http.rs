@@ -34,6 +34,7 @@ const STALL_TIME: Duration = Duration::from_secs(120);
 #[derive(Clone, Copy)]
 pub struct Peer {
     pub remote: Ipv4Addr,
+    pub remote_port: u16,
     pub local: Ipv4Addr,
 }
 
@@ -116,7 +117,7 @@ pub fn listen(
                 sleep(Duration::from_millis(100)).await;
                 continue;
             };
-            let peer = Peer { remote: *remote.ip(), local };
+            let peer = Peer { remote: *remote.ip(), remote_port: remote.port(), local };
             if let Some(seat) = Seat::take(&tally, peer.remote) {
                 let (routes, tls) = (routes.clone(), tls.clone());
                 tokio::spawn(async move {

@@ -14,6 +14,8 @@ use rigboot_proofs::pog::sizing::Workload;
 use rigboot_proofs::pog::{CPU_DEVICE, WORKER_NAME};
 
 const ATTEMPTS: usize = 3;
+/// Else a cheat could hang up until the samples miss the rows that it skipped.
+const MAX_ABANDONED_ROUNDS: usize = 5;
 const RETRY_PAUSE: Duration = Duration::from_secs(10);
 const WORKER_PATIENCE: Duration = Duration::from_secs(120);
 
@@ -40,6 +42,14 @@ enum State {
     Concluded,
 }
 
+/// What the database holds of a boot's proof.
+#[derive(Default)]
+pub struct Record {
+    pub proved: bool,
+    pub verdicts: Vec<Verdict>,
+    pub picks: usize,
+}
+
 pub struct Validator {
     state: State,
     worker_present: bool,
@@ -49,17 +59,32 @@ pub struct Validator {
 }
 
 impl Validator {
-    /// `verdicts` are this boot's so far, so that reconnecting earns no further attempts.
-    pub fn resume(proved: bool, verdicts: &[Verdict], expected_rate: Option<f64>) -> Self {
+    /// Goes on from this boot's record, so that reconnecting earns no further attempts.
+    pub fn resume(record: &Record, expected_rate: Option<f64>) -> Self {
+        let Record { proved, verdicts, picks } = record;
         let failures = verdicts.iter().filter(|verdict| **verdict != Verdict::Pass).count();
-        let over = proved || failures >= ATTEMPTS || verdicts.contains(&Verdict::Wrong);
-        let state = if over { State::Concluded } else { State::AwaitingNode };
+        let failure = match verdicts.last() {
+            _ if *proved => None,
+            Some(last) if *last == Verdict::Wrong || failures >= ATTEMPTS => Some(last.to_string()),
+            _ if *picks >= verdicts.len() + MAX_ABANDONED_ROUNDS => Some(format!(
+                "it hung up {MAX_ABANDONED_ROUNDS} times on seeing which cells to open"
+            )),
+            _ => None,
+        };
         Self {
-            state,
+            state: if *proved || failure.is_some() {
+                State::Concluded
+            } else {
+                State::AwaitingNode
+            },
             worker_present: false,
             workload: Workload::first(expected_rate),
             failures,
-            due: VecDeque::new(),
+            // The head may have died between storing the verdict and announcing it.
+            due: failure
+                .map(|cause| Action::Announce(Outcome::Failed, format!("{CPU_DEVICE}: {cause}")))
+                .into_iter()
+                .collect(),
         }
     }
 
@@ -167,13 +192,17 @@ impl Validator {
 mod tests {
     use super::*;
 
+    fn after(verdicts: &[Verdict], picks: usize) -> Validator {
+        Validator::resume(&Record { proved: false, verdicts: verdicts.into(), picks }, None)
+    }
+
     /// Lets time pass until nothing more is due, while the worker gives `answer` to everything.
     fn play(mut validator: Validator, worker: Option<&str>) -> (Vec<ToWorker>, Vec<String>) {
         let (mut now, mut told, mut announced) = (Instant::now(), Vec::new(), Vec::new());
         if worker.is_some() {
             validator.hear(r#"{"type":"ready"}"#, now);
         }
-        assert_eq!(validator.next(now).unwrap(), Action::WaitUntil(None));
+
         validator.node_is_ready(now);
         loop {
             match validator.next(now).unwrap() {
@@ -195,30 +224,34 @@ mod tests {
 
     #[test]
     fn a_silent_worker_gets_three_attempts_with_fresh_seeds() {
-        let (told, announced) = play(Validator::resume(false, &[], None), Some(""));
+        let (told, announced) = play(after(&[], 0), Some(""));
         assert!(told.len() == 3 && told[0] != told[1]);
         assert_eq!(announced.last().unwrap(), "Failed cpu: silent: no root within 120s");
     }
 
     #[test]
     fn wrong_is_final_even_across_links() {
-        let (told, announced) = play(Validator::resume(false, &[], None), Some("junk"));
+        let (told, announced) = play(after(&[], 0), Some("junk"));
         assert_eq!(
             (told.len(), announced),
             (1, vec!["Failed cpu: wrong: its answer is malformed".into()])
         );
-        assert_eq!(play(Validator::resume(false, &[Verdict::Wrong], None), Some("")).0, []);
         assert_eq!(
-            play(Validator::resume(false, &[Verdict::Slow, Verdict::Error], None), Some(""))
-                .0
-                .len(),
-            1
+            play(after(&[Verdict::Wrong], 1), Some("")),
+            (vec![], vec!["Failed cpu: wrong".into()])
         );
+        assert_eq!(play(after(&[Verdict::Slow, Verdict::Error], 1), Some("")).0.len(), 1);
+    }
+
+    #[test]
+    fn hanging_up_after_the_pick_is_forgiven_only_a_few_times() {
+        assert_eq!(play(after(&[], 4), Some("")).0.len(), 3);
+        assert_eq!(play(after(&[], 5), Some("")).0.len(), 0);
     }
 
     #[test]
     fn a_missing_worker_is_named() {
-        let (_, announced) = play(Validator::resume(false, &[], None), None);
+        let (_, announced) = play(after(&[], 0), None);
         assert_eq!(announced, ["Failed no proof worker has started; is pog-miner in the release?"]);
     }
 }

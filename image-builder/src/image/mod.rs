@@ -69,6 +69,15 @@ fn assemble(profile: &Profile, base: &Base, shop: &Workshop, scratch: &Scratch) 
     packages.extend(base.extra_versions()?);
     profile.files.check_libc(&packages)?;
     let module_index = fs::read_to_string(modules.directory().join("modules.dep"))?;
+    // A new init or agent is no reason to build every plugin again.
+    let own_files = profile.files.fingerprint_outside(Some("usr/lib/rigboot"))?;
+    let base_inputs = serde_json::to_vec(&(
+        &packages,
+        module_index,
+        &profile.scripts,
+        &profile.exclude,
+        own_files,
+    ))?;
     let usage = Usage::measure(&tree)?;
 
     shop.say("packing stage 1");
@@ -89,7 +98,7 @@ fn assemble(profile: &Profile, base: &Base, shop: &Workshop, scratch: &Scratch) 
         format: V1,
         name: profile.name.clone(),
         kernel_release: base.kernel_release.clone(),
-        base: Hash::of(&serde_json::to_vec(&(&packages, module_index))?),
+        base: Hash::of(&base_inputs),
         root_mode: profile.root,
         kernel: store.add_file(&base.extra(&format!("boot/vmlinuz-{}", base.kernel_release)))?,
         stage1: store.add_file(&stage1)?,

@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use rigboot_formats::image::{Module, ROOT_MODULES};
 
 use super::profile::Modules;
+use crate::exclusions::Glob;
 use crate::tool::Tool;
 
 pub struct ModuleTree<'a> {
@@ -39,8 +40,7 @@ impl ModuleTree<'_> {
         let lines = Tool::in_root(self.root, "modprobe")
             .args(["--show-depends", "--ignore-install", "--all", "--set-version", self.release])
             .args(names)
-            .lines()
-            .context("the profile names a module that the kernel lacks")?;
+            .lines()?;
         let file = |line: &String| {
             let path = line.strip_prefix("insmod ")?.split_whitespace().next()?;
             Some(format!("/usr{}", path.trim_start_matches("/usr")))
@@ -53,8 +53,10 @@ impl ModuleTree<'_> {
         let index = fs::read_to_string(self.directory().join("modules.dep"))?;
         let all: Vec<&str> = index.lines().filter_map(|line| line.split(':').next()).collect();
         let built_in = fs::read_to_string(self.directory().join("modules.builtin"))?;
-        let mut names = boot_names(wanted);
-        for pattern in &wanted.keep {
+        let mut names = BTreeSet::new();
+        let boot =
+            boot_names(wanted).iter().map(|name| name.parse()).collect::<Result<Vec<Glob>>>()?;
+        for pattern in boot.iter().chain(&wanted.keep) {
             let matches = |path: &&str| {
                 let file = path.rsplit('/').next().unwrap_or(path);
                 [
@@ -67,11 +69,7 @@ impl ModuleTree<'_> {
             };
             let found: Vec<&str> =
                 all.iter().copied().chain(built_in.lines()).filter(matches).collect();
-            ensure!(
-                !found.is_empty(),
-                "modules.keep: kernel {} has no module like \"{pattern}\"",
-                self.release
-            );
+            ensure!(!found.is_empty(), "kernel {} has no module like \"{pattern}\"", self.release);
             names.extend(found.into_iter().map(module_name));
         }
         let needed: BTreeSet<String> =

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -22,7 +22,7 @@ use rigboot_formats::{Hash, Token};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpStream, UnixStream};
+use tokio::net::{TcpSocket, TcpStream, UnixStream};
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
@@ -32,6 +32,9 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// Long enough for a link that a whole rack shares.
 pub(crate) const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_JSON_BYTES: usize = 64 << 20;
+
+/// A node without a token calls from one of these, which shows that the caller is root there.
+pub const ROOT_PORTS: std::ops::Range<u16> = 600..1024;
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
@@ -64,7 +67,12 @@ pub fn with_short_socket_path<T>(
 impl Endpoint {
     pub async fn connect(&self) -> Result<Box<dyn Stream>> {
         let tcp = async |address: SocketAddr| -> Result<TcpStream> {
-            let stream = TcpStream::connect(address).await?;
+            let socket = TcpSocket::new_v4()?;
+            if let Self::Pinned { token: None, .. } = self {
+                socket.set_reuseaddr(true)?;
+                socket.bind((Ipv4Addr::UNSPECIFIED, fastrand::u16(ROOT_PORTS)).into())?;
+            }
+            let stream = socket.connect(address).await?;
             stream.set_nodelay(true)?;
             Ok(stream)
         };

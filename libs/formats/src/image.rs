@@ -16,7 +16,7 @@ pub struct Image {
     pub name: Name,
     /// As `uname -r` prints it.
     pub kernel_release: String,
-    /// Identifies the installed packages and modules, which container-built plugins rely on.
+    /// Identifies the packages, modules and files that container-built plugins rely on.
     pub base: Hash,
     pub root_mode: RootMode,
     pub kernel: Blob,

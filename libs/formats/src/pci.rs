@@ -25,6 +25,8 @@ impl PciDevice {
         match (self.class >> 8, self.vendor) {
             (0x03 | 0x12, 0x1002) => Some("AMD"),
             (0x03, 0x10de) => Some("NVIDIA"),
+            // The processor's own graphics, which nearly every rig has and none computes on.
+            (0x03, 0x8086) if self.address == "0000:00:02.0" => None,
             (0x03, 0x8086) => Some("Intel"),
             _ => None,
         }

@@ -143,6 +143,8 @@ pub struct Nodes {
     by_name: HashMap<Name, Mac>,
     fixed_addresses: HashSet<Ipv4Addr>,
     infrastructure: HashSet<Ipv4Addr>,
+    /// DNS and NTP servers, which a node with a fixed address may be.
+    servers: HashSet<Ipv4Addr>,
 }
 
 impl Nodes {
@@ -156,6 +158,8 @@ impl Nodes {
         let mut all = Self::default();
         all.infrastructure.extend(interfaces.iter().map(|interface| interface.address.addr()));
         all.infrastructure.extend(networks.iter().filter_map(|network| network.router));
+        all.servers
+            .extend(networks.iter().flat_map(|network| network.dns.iter().chain(&network.ntp)));
         for group in groups {
             let (offset, group) = (group.span().start, group.into_inner());
             let repeated = all.groups.iter().any(|other| other.name == group.name);
@@ -255,6 +259,8 @@ impl Nodes {
 
     /// Whether the pool must leave this address alone.
     pub fn is_reserved(&self, address: Ipv4Addr) -> bool {
-        self.fixed_addresses.contains(&address) || self.infrastructure.contains(&address)
+        [&self.fixed_addresses, &self.infrastructure, &self.servers]
+            .iter()
+            .any(|set| set.contains(&address))
     }
 }

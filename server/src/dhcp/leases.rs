@@ -34,6 +34,8 @@ pub struct Leases {
     by_age: BTreeSet<(bool, u64, Ipv4Addr)>,
     /// For each pool, where the search for a never-used address goes on.
     cursors: HashMap<AddressRange, Ipv4Addr>,
+    /// The last address that each client declined.
+    declined: HashMap<Mac, Ipv4Addr>,
 }
 
 impl Leases {
@@ -91,8 +93,18 @@ impl Leases {
         );
     }
 
-    pub fn quarantine(&mut self, address: Ipv4Addr, until: u64) {
-        self.assign(address, Slot { holder: None, acknowledged: true, expires: until });
+    /// One client rests one address at a time: behind proxy ARP it would decline the whole pool.
+    pub fn quarantine(&mut self, mac: Mac, address: Ipv4Addr, now: u64, until: u64) {
+        let resting = |expires| Slot { holder: None, acknowledged: true, expires };
+        if self.declined.len() > self.by_address.len() {
+            self.declined.clear();
+        }
+        if let Some(earlier) = self.declined.insert(mac, address)
+            && self.by_address.get(&earlier).is_some_and(|slot| slot.holder.is_none())
+        {
+            self.assign(earlier, resting(now));
+        }
+        self.assign(address, resting(until));
     }
 
     fn assign(&mut self, address: Ipv4Addr, slot: Slot) {

@@ -58,7 +58,7 @@ impl Pool<'_> {
                 Action::Released(lease)
             }
             (MessageType::Decline, Some(address)) => {
-                self.leases.quarantine(address, self.now + QUARANTINE_SECONDS);
+                self.leases.quarantine(mac, address, self.now, self.now + QUARANTINE_SECONDS);
                 Action::Declined(address)
             }
             _ => Action::Ignore("it asks for nothing that the client holds"),
@@ -215,6 +215,23 @@ mod tests {
         assert_eq!([1, 2, 3].map(|client| site.lease(client)), [Some(11), Some(12), None]);
         assert!(matches!(site.about(Release, 2, 12), Action::Released(_)));
         assert_eq!(site.lease(3), Some(12));
+    }
+
+    #[test]
+    fn a_client_that_declines_everything_does_not_empty_the_pool() {
+        let mut site = Site::new();
+        for _ in 0..5 {
+            let host = site.lease(1).unwrap();
+            site.about(Decline, 1, host);
+        }
+        assert!(site.lease(2).is_some() && site.lease(3).is_some());
+    }
+
+    #[test]
+    fn the_pool_spares_the_routers_and_servers_addresses() {
+        let mut site =
+            Site { config: config("router = '10.0.0.10'\ndns = ['10.0.0.11']"), ..Site::new() };
+        assert_eq!([1, 2].map(|client| site.lease(client)), [Some(12), None]);
     }
 
     #[test]

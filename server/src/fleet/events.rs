@@ -28,7 +28,12 @@ impl Head {
     /// For what the head sees before a boot has a plan. It holds up no packet.
     pub fn firmware_event(self: &Arc<Self>, mac: Mac, address: Option<Ipv4Addr>, event: Event) {
         let stored = self.store.run(move |database| {
-            let boot = boots::in_firmware(database, mac, address, unix_ms())?;
+            // A transfer may be given up long after its boot has moved on, and begins no new one.
+            let belated = event.stage == Stage::Loader && event.outcome == Outcome::Note;
+            let boot = match boots::latest(database, mac)?.filter(|_| belated) {
+                Some(boot) => boot,
+                None => boots::in_firmware(database, mac, address, unix_ms())?,
+            };
             boots::add_event(database, boot.number, None, &event, unix_ms())
         });
         let head = self.clone();

@@ -13,6 +13,7 @@ use rigboot_formats::pci::PciDevice;
 use rigboot_formats::wire::{
     Event, FromAgent, HEARTBEAT, Inventory, MAX_MESSAGE_BYTES, Outcome, Stage, ToAgent,
 };
+use rigboot_proofs::pog::messages::ToWorker;
 use rigboot_proofs::pog::{CPU_DEVICE, WORKER_NAME};
 use tokio::sync::mpsc;
 use tokio::time::{sleep_until, timeout};
@@ -23,7 +24,7 @@ use super::registration::tame;
 use crate::http::Peer;
 use crate::store::boots::{self, Boot};
 use crate::store::proofs;
-use crate::validator::{Action, Validator};
+use crate::validator::{Action, Record, Validator};
 use crate::{Head, unix_ms};
 
 /// An honest agent sends a few dozen in a whole boot.
@@ -69,8 +70,11 @@ impl<'a> Session<'a> {
         }))
         .await?;
         let proved = boot.stage == Some(Stage::Proved);
-        let verdicts = Vec::from_iter(attempts.iter().map(|attempt| attempt.verdict));
-        let validator = Validator::resume(proved, &verdicts, head.config().expected_cpu_rate);
+        let verdicts = attempts.iter().map(|attempt| attempt.verdict).collect();
+        let validator = Validator::resume(
+            &Record { proved, verdicts, picks: boot.picks },
+            head.config().expected_cpu_rate,
+        );
         let mut session = Self { head, boot, socket, validator };
         if proved {
             session.send(ToAgent::StartWork).await?;
@@ -172,6 +176,13 @@ impl<'a> Session<'a> {
                     return Ok(then.unwrap_or_else(|| Instant::now() + Duration::from_secs(3600)));
                 }
                 Action::Tell(message) => {
+                    if let ToWorker::Pick { .. } = message {
+                        let number = self.boot.number;
+                        self.head
+                            .store
+                            .run(move |database| boots::count_pick(database, number))
+                            .await?;
+                    }
                     self.send(ToAgent::Worker {
                         worker: WORKER_NAME.parse()?,
                         line: serde_json::to_string(&message)?,

@@ -6,6 +6,7 @@ use anyhow::Context;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::{Extension, Json};
+use rigboot_delivery::client::ROOT_PORTS;
 use rigboot_formats::pci::PciDevice;
 use rigboot_formats::text::printable;
 use rigboot_formats::wire::{Event, Inventory, Outcome, Registration, Stage, Welcome};
@@ -36,6 +37,10 @@ pub async fn register(
     Extension(peer): Extension<Peer>,
     Json(request): Json<Registration>,
 ) -> Result<Json<Welcome>, Failure> {
+    // Any user of a node can read the boot's ID, and must not get the host key with it.
+    if !ROOT_PORTS.contains(&peer.remote_port) {
+        return Err(Failure(StatusCode::FORBIDDEN, "only root can register a node".into()));
+    }
     let boot = head.boot_by_id(request.boot).await?;
     let holder =
         head.store.run(move |database| store::leases::holder(database, peer.remote)).await?;

@@ -35,6 +35,8 @@ pub struct Boot {
     pub stage: Option<Stage>,
     /// Why the next is not.
     pub problem: Option<String>,
+    /// How often the validator has named the samples to open.
+    pub picks: usize,
 }
 
 fn boots(database: &Connection, condition: &str, parameters: impl Params) -> Result<Vec<Boot>> {
@@ -50,6 +52,7 @@ fn boots(database: &Connection, condition: &str, parameters: impl Params) -> Res
             inventory: get_optional(row, "inventory")?,
             stage: get_optional(row, "stage")?,
             problem: row.get("problem")?,
+            picks: row.get("picks")?,
         })
     })
 }
@@ -75,6 +78,10 @@ pub fn latest_of_each_node(database: &Connection) -> Result<Vec<Boot>> {
     boots(database, "number IN (SELECT max(number) FROM boots GROUP BY mac)", [])
 }
 
+pub fn latest(database: &Connection, mac: Mac) -> Result<Option<Boot>> {
+    Ok(boots(database, "mac = ? ORDER BY number DESC LIMIT 1", [Text(mac)])?.pop())
+}
+
 /// The boot that the node's firmware is in, or a new one. The first enrols the node.
 pub fn in_firmware(
     database: &Connection,
@@ -82,8 +89,7 @@ pub fn in_firmware(
     address: Option<Ipv4Addr>,
     now_ms: u64,
 ) -> Result<Boot> {
-    let latest = boots(database, "mac = ? ORDER BY number DESC LIMIT 1", [Text(mac)])?.pop();
-    let number = match latest
+    let number = match latest(database, mac)?
         .filter(|boot| boot.plan.is_none() && now_ms < boot.updated_ms + FIRMWARE_TIME_MS)
     {
         Some(boot) => boot.number,
@@ -162,6 +168,10 @@ pub fn set_inventory(database: &Connection, boot: BootNumber, inventory: &Invent
     .map(drop)
 }
 
+pub fn count_pick(database: &Connection, boot: BootNumber) -> Result<()> {
+    change(database, "UPDATE boots SET picks = picks + 1 WHERE number = ?", [boot]).map(drop)
+}
+
 pub fn secret(database: &Connection, mac: Mac) -> Result<Option<NodeSecret>> {
     Ok(select(database, "SELECT secret FROM nodes WHERE mac = ?", [Text(mac)], |row| {
         get(row, "secret")
@@ -206,6 +216,9 @@ pub fn add_event(
         Outcome::Reached if Some(event.stage) > stage => {
             (stage, problem) = (Some(event.stage), None)
         }
+        // A verdict that is restated in brief leaves its fuller form in place.
+        Outcome::Failed
+            if problem.as_ref().is_some_and(|known| known.starts_with(&event.detail)) => {}
         Outcome::Failed if Some(event.stage) > stage => problem = Some(event.detail.clone()),
         _ => {}
     }

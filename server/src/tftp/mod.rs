@@ -3,7 +3,7 @@
 mod packet;
 mod transfer;
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::sync::Arc;
 
@@ -18,7 +18,15 @@ use crate::Head;
 use crate::boot::loaders::Client;
 
 const PORT: u16 = 69;
-const MAX_TRANSFERS: usize = 10_000;
+const MAX_TRANSFERS: usize = 20_000;
+const MAX_TRANSFERS_PER_ADDRESS: usize = 2_000;
+
+type Running = BTreeMap<SocketAddrV4, (ReadRequest, AbortHandle)>;
+
+fn is_full(running: &Running, client: Ipv4Addr) -> bool {
+    let own = running.range(SocketAddrV4::new(client, 0)..=SocketAddrV4::new(client, u16::MAX));
+    running.len() >= MAX_TRANSFERS || own.count() >= MAX_TRANSFERS_PER_ADDRESS
+}
 
 /// Bound to one address, so that replies come from the address that was asked.
 pub async fn listen(head: Arc<Head>, address: Ipv4Addr) -> Result<impl Future<Output = ()>> {
@@ -27,7 +35,7 @@ pub async fn listen(head: Arc<Head>, address: Ipv4Addr) -> Result<impl Future<Ou
     })?;
     socket2::SockRef::from(&socket).set_recv_buffer_size(4 << 20)?;
     Ok(async move {
-        let mut running: HashMap<SocketAddrV4, (ReadRequest, AbortHandle)> = HashMap::new();
+        let mut running = Running::new();
         let (mut tasks, mut buffer) = (JoinSet::new(), [0; 1500]);
         loop {
             let (length, client) = tokio::select! {
@@ -44,7 +52,7 @@ pub async fn listen(head: Arc<Head>, address: Ipv4Addr) -> Result<impl Future<Ou
                 Some(Packet::Write) => {
                     packet::error(packet::ACCESS_VIOLATION, "this server is read-only")
                 }
-                Some(Packet::Read(_)) if running.len() >= MAX_TRANSFERS => continue,
+                Some(Packet::Read(_)) if is_full(&running, *client.ip()) => continue,
                 Some(Packet::Read(request)) => {
                     // Firmware reuses its port. The same request is a repeat; another replaces it.
                     match running.get(&client) {

@@ -56,7 +56,7 @@ impl Needs {
             bail!("it was built for kernel {wanted}, not {kernel_release}; build it again");
         }
         if self.base.is_some_and(|wanted| wanted != base) {
-            bail!("it was built on an image with other packages or modules; build it again");
+            bail!("it was built on an image with other packages, modules or files; build it again");
         }
         Ok(())
     }

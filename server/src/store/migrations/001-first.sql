@@ -42,6 +42,7 @@ CREATE TABLE boots (
     inventory TEXT,
     -- Set on the node's last registered boot alone.
     token_hash TEXT UNIQUE,
+    picks INTEGER NOT NULL DEFAULT 0,
     -- These three sum up the boot's events.
     stage TEXT,
     problem TEXT,

@@ -1,0 +1,36 @@
+# Network namespaces and image builds need root. Cargo itself never runs as root on your behalf.
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env)
+export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER := $(if $(AS_ROOT),$(AS_ROOT),env)
+
+# Two guests at a time suit two cores.
+TEST_THREADS ?= 2
+CARGO_TEST := cargo test --release --locked --workspace --no-fail-fast -- --test-threads=$(TEST_THREADS)
+
+.PHONY: build demo lint test test-full bench
+
+build:
+	scripts/install-missing build
+	cargo build --release --locked --workspace
+
+demo: build
+	scripts/install-missing demo
+	$(AS_ROOT) target/release/rigboot --data target/demo demo $(ARGS)
+
+lint:
+	scripts/install-missing build lint
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- --deny warnings
+	find . -name target -prune -o -type f \( -name '*.sh' -o -path './scripts/*' -o -path ./.ci/run \) \
+		-exec shellcheck {} +
+
+test: lint build
+	scripts/install-missing demo test
+	$(CARGO_TEST)
+
+test-full: lint build
+	scripts/install-missing demo test test-full
+	$(CARGO_TEST) --include-ignored
+
+bench: build
+	scripts/install-missing demo test
+	$(AS_ROOT) target/release/bench $(NAME)

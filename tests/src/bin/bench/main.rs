@@ -1,0 +1,21 @@
+//! `make bench NAME=…`: one benchmark beside its peers.
+
+#![allow(clippy::unwrap_used, reason = "a failure here is a failed benchmark")]
+
+mod boot;
+mod table;
+
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    let name = std::env::args().nth(1).unwrap_or_default();
+    let table = match name.as_str() {
+        "boot" => boot::run(),
+        _ => {
+            eprintln!("usage: make bench NAME=boot");
+            return ExitCode::from(2);
+        }
+    };
+    table.publish(&name);
+    ExitCode::SUCCESS
+}

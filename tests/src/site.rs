@@ -1,0 +1,147 @@
+//! A head, its network and its guests.
+
+use std::fs;
+use std::io::Write;
+use std::process::{Command, Stdio};
+
+use rigboot_formats::Mac;
+use rigboot_lab::{Machine, MachineSpec, Network, Process, output_of};
+use serde_json::Value;
+
+use crate::{Data, PATIENCE, eventually, program};
+
+pub const HEAD_ADDRESS: &str = "10.77.0.1";
+
+pub struct Site {
+    pub data: Data,
+    pub head: Option<Process>,
+    pub network: Network,
+    starts: u32,
+}
+
+impl Site {
+    /// `settings` goes on from the head's own `[[network]]` entry. The head is not started.
+    pub fn new(data: Data, settings: &str) -> Self {
+        let network = Network::new(Some(&format!("{HEAD_ADDRESS}/16"))).unwrap();
+        output_of(
+            Command::new("ssh-keygen")
+                .args(["-q", "-t", "ed25519", "-N", "", "-f"])
+                .arg(data.path("key")),
+        )
+        .unwrap();
+        data.write("config/authorized_keys", fs::read(data.path("key.pub")).unwrap());
+        let site = Self { data, head: None, network, starts: 0 };
+        site.configure(settings);
+        site
+    }
+
+    /// With the shared artifacts, which become release 1.
+    pub fn start(name: &str, settings: &str) -> Self {
+        let mut site = Self::new(Data::new(name), settings);
+        site.start_head();
+        site
+    }
+
+    pub fn configure(&self, settings: &str) {
+        let network = format!("[[network]]\ninterface = '{}'", Network::BRIDGE);
+        self.data.write(
+            "config/rigboot.toml",
+            format!("boot.kernel_args = 'console=ttyS0'\n{network}\n{settings}"),
+        );
+    }
+
+    pub fn start_head(&mut self) {
+        self.start_head_as(self.network.command(program("rigboot")).arg("serve"));
+    }
+
+    pub fn start_head_as(&mut self, command: &mut Command) {
+        self.starts += 1;
+        let log = self.data.path(format!("head-{}.log", self.starts));
+        let mut head = Process::start(command.env("RIGBOOT_DATA", &self.data.0), &log).unwrap();
+        let answers = || {
+            head.require_running().unwrap();
+            output_of(&mut self.data.command(&["release", "list"])).ok()
+        };
+        eventually(PATIENCE, answers).expect("the head does not answer");
+        self.head = Some(head);
+    }
+
+    /// As `kill -9` does.
+    pub fn kill_head(&mut self) {
+        self.head = None;
+    }
+
+    #[track_caller]
+    pub fn wait_for_log(&self, text: &str) {
+        let head = self.head.as_ref().unwrap();
+        let found = eventually(PATIENCE / 10, || head.log().contains(text).then_some(()));
+        assert!(found.is_some(), "the head never said {text:?}; {}", head.tail());
+    }
+
+    /// Another machine on the network, as a namespace whose `eth0` has this MAC.
+    pub fn neighbour(&self, mac: Mac) -> Network {
+        let neighbour = Network::new(None).unwrap();
+        self.network.plug(&neighbour, "eth0", mac).unwrap();
+        neighbour
+    }
+
+    pub fn power_on(&self, spec: &MachineSpec) -> Machine {
+        Machine::power_on(&self.network, spec, &self.data.0).unwrap()
+    }
+
+    /// What `node show --json` says, or null for a node that the head has not seen.
+    pub fn node(&self, mac: Mac) -> Value {
+        let shown =
+            output_of(&mut self.data.command(&["--json", "node", "show", &mac.to_string()]));
+        shown.map_or(Value::Null, |json| serde_json::from_str(&json).unwrap())
+    }
+
+    #[track_caller]
+    pub fn wait_for_node(&self, guest: &Machine, wanted: impl Fn(&Value) -> bool) -> Value {
+        let found = eventually(PATIENCE, || Some(self.node(guest.mac)).filter(&wanted));
+        let Some(node) = found else {
+            panic!("{:#}\n{}", self.node(guest.mac), guest.console.tail())
+        };
+        node
+    }
+
+    /// Fails as soon as the node reports a problem.
+    #[track_caller]
+    pub fn wait_for_stage(&self, guest: &Machine, stage: &str) -> Value {
+        let reached = |node: &Value| {
+            let mut events = node["events"].as_array().into_iter().flatten();
+            events.any(|event| event["stage"] == stage && event["outcome"] == "reached")
+        };
+        let node = self.wait_for_node(guest, |node| reached(node) || node["problem"].is_string());
+        assert!(reached(&node), "{node:#}\n{}", guest.console.tail());
+        node
+    }
+
+    #[track_caller]
+    pub fn wait_for_console(&self, guest: &Machine, text: &str) {
+        let found = eventually(PATIENCE, || guest.console.log().contains(text).then_some(()));
+        assert!(found.is_some(), "the console never showed {text:?}; {}", guest.console.tail());
+    }
+
+    pub fn ssh(&self, guest: &Machine, command: &str) -> Command {
+        let key = self.data.path("key").display().to_string();
+        self.data.command(&["node", "ssh", "-i", &key, &guest.mac.to_string(), command])
+    }
+
+    /// Runs a script in the guest. The first command that fails ends it, and the test.
+    #[track_caller]
+    pub fn run_in(&self, guest: &Machine, script: &str) -> String {
+        let mut ssh = self.ssh(guest, "bash -euxo pipefail -c \"$(cat)\"");
+        let mut ssh = ssh
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        ssh.stdin.take().unwrap().write_all(script.as_bytes()).unwrap();
+        let output = ssh.wait_with_output().unwrap();
+        let said = String::from_utf8_lossy(&output.stdout).into_owned();
+        assert!(output.status.success(), "{said}\n{}", String::from_utf8_lossy(&output.stderr));
+        said
+    }
+}

@@ -1,0 +1,101 @@
+//! Builds that are cached, fail or are killed.
+
+use std::process::Command;
+
+use rigboot_lab::{Process, output_of};
+use rigboot_tests::{Data, PATIENCE, assert_contains, eventually, shared_builds};
+
+fn kill_once(data: &Data, arguments: &[&str], under_way: impl Fn() -> bool) {
+    let mut build = Process::start(&mut data.command(arguments), &data.path("killed.log")).unwrap();
+    let look = || {
+        build.require_running().unwrap();
+        under_way().then_some(())
+    };
+    eventually(PATIENCE, look).unwrap();
+}
+
+#[test]
+fn a_failed_killed_or_oversized_image_build_leaves_the_last_good_image() {
+    let data = Data::new("image-builds");
+    data.borrow("cache/bases");
+    let good = data.manifest("images/default");
+    let profile = |rest: &str| data.write("default.toml", format!("extends = 'default'\r\n{rest}"));
+    for (rest, cause) in [
+        ("pakages = []", "default.toml:2: unknown key `pakages`; did you mean `packages`?"),
+        ("[[files]]\npath = '/x'\nsource = 'absent'", "default.toml:2: cannot read"),
+        ("modules.boot = ['no_such_nic']", "has no module like \"no_such_nic\""),
+        ("scripts = ['echo last words; false']", "| last words"),
+    ] {
+        assert_contains(&data.refusal(&["image", "build", &profile(rest)]), cause);
+    }
+    let hanging = profile("scripts = ['touch /hanging; sleep 9999']");
+    kill_once(&data, &["image", "build", &hanging], || {
+        data.path("cache/scratch/root/hanging").exists()
+    });
+
+    let own =
+        "root = 'zram'\nexclude = ['/usr/bin/ssh']\nscripts = ['tr a-z A-Z </etc/motto >/etc/loud']
+        [[files]]\npath = '/etc/motto'\ntext = 'prove it'";
+    let complaint =
+        data.refusal(&["image", "build", &profile(&format!("size_limit_mb = 50\n{own}"))]);
+    assert_contains(&complaint, "over its limit of 50.0 MB");
+    assert_contains(&complaint, "MB  libc6");
+    assert_eq!(data.manifest("images/default"), good);
+
+    let output = data.command(&["image", "build", &profile(own)]).output().unwrap();
+    assert_contains(&String::from_utf8_lossy(&output.stderr), "image default is up to date");
+    let image = data.manifest("images/default");
+    assert_eq!(image["root_mode"], "zram");
+    assert_ne!(image["base"], good["base"], "plugins built on the old files must be built again");
+    let root = data.blob_path(&image["root"]);
+    assert_eq!(
+        output_of(
+            Command::new("unsquashfs").arg("-cat").arg(&root).args(["etc/loud", "etc/machine-id"])
+        )
+        .unwrap(),
+        "PROVE IT"
+    );
+    let listing = output_of(Command::new("unsquashfs").arg("-l").arg(&root)).unwrap();
+    assert!(!listing.contains("/usr/bin/ssh\n") && !listing.contains("ssh_host_"));
+    assert_contains(&listing, "/r8169.ko");
+    assert_contains(&listing, "/rtl_nic/rtl8168h-2.fw");
+}
+
+#[test]
+fn a_failed_or_killed_recipe_leaves_the_last_good_plugin_and_no_container() {
+    let data = Data::new("plugin-builds");
+    let recipe =
+        |rest: &str| data.write("recipe.toml", format!("name = 'tool'\nversion = '1'\n{rest}"));
+    let files_only =
+        recipe("[[files]]\npath = '/bin/tool'\ntext = 'x'\nmode = '0750'\nowner = '7:8'");
+    output_of(data.command(&["plugin", "build", &files_only]).env("DOCKER_HOST", "unix:///absent"))
+        .unwrap();
+    let good = data.manifest("plugins/tool");
+    let listing =
+        output_of(Command::new("tar").arg("-tvf").arg(data.blob_path(&good["archive"]))).unwrap();
+    assert!(listing.lines().next().unwrap().ends_with(".rigboot-plugin.json"), "{listing}");
+    assert!(
+        listing
+            .lines()
+            .any(|line| line.starts_with("-rwxr-x--- 7/8") && line.ends_with(" usr/bin/tool")),
+        "{listing}"
+    );
+
+    for (rest, cause) in [
+        (
+            "[[files]]\npath = '/../x'\ntext = ''",
+            "recipe.toml:3: the path \"/../x\" could lead outside the root",
+        ),
+        ("[[files]]\npath = '/lib/modules/5.0/x.ko'\ntext = ''", "built for kernel 5.0, not 6."),
+        ("run = 'echo last words; exit 7'", "status 7\n  | last words"),
+    ] {
+        assert_contains(&data.refusal(&["plugin", "build", &recipe(rest)]), cause);
+    }
+    let hangs = || output_of(Command::new("pgrep").args(["-fx", "sleep 98765"])).is_ok();
+    kill_once(&data, &["plugin", "build", &recipe("run = 'sleep 98765'")], hangs);
+    eventually(PATIENCE, || (!hangs()).then_some(())).expect("the container outlived the build");
+    assert_eq!(data.manifest("plugins/tool"), good);
+
+    let again = shared_builds().command(&["plugin", "build", "amdgpu"]).output().unwrap();
+    assert_contains(&String::from_utf8_lossy(&again.stderr), "plugin amdgpu is up to date");
+}
