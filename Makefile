@@ -4,7 +4,7 @@ export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER := $(if $(AS_ROOT),$(AS_ROOT
 
 # Two guests at a time suit two cores.
 TEST_THREADS ?= 2
-CARGO_TEST := cargo test --release --locked --workspace --no-fail-fast -- --test-threads=$(TEST_THREADS)
+CARGO_TEST := cargo test --release --locked --workspace --tests --no-fail-fast -- --test-threads=$(TEST_THREADS)
 
 .PHONY: build demo lint test test-full bench
 
@@ -20,7 +20,7 @@ lint:
 	scripts/install-missing build lint
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
-	find . -name target -prune -o -type f \( -name '*.sh' -o -path './scripts/*' -o -path ./.ci/run \) \
+	find . -name target -prune -o -type f \( -name '*.sh' -o -path './scripts/*' -o -path ./.ci/run -o -path ./rigboot \) \
 		-exec shellcheck {} +
 
 test: lint build

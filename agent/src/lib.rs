@@ -3,6 +3,7 @@
 
 mod link;
 mod startup;
+mod system_log;
 mod workers;
 
 use std::convert::Infallible;
@@ -13,7 +14,7 @@ use rigboot_delivery::retry::Backoff;
 use rigboot_delivery::{files, journal};
 use rigboot_formats::node_paths;
 use rigboot_formats::wire::{Credentials, HEARTBEAT};
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 use tokio::time::Instant;
 
 pub fn main() -> ExitCode {
@@ -30,11 +31,14 @@ async fn run() -> Result<Infallible> {
     let listener = workers::listen()?;
     let status = watch::Sender::new(startup::Status { report: journal::load(), devices: None });
     tokio::spawn(startup::watch(status.clone()));
+    let (batches, mut log) = mpsc::channel(1);
+    tokio::spawn(system_log::forward(batches, status.subscribe()));
 
     let (mut backoff, mut last_complaint) = (Backoff::default(), String::new());
     loop {
         let started = Instant::now();
-        let Err(error) = link::serve(&credentials.into(), status.subscribe(), &listener).await;
+        let Err(error) =
+            link::serve(&credentials.into(), status.subscribe(), &listener, &mut log).await;
         if started.elapsed() > HEARTBEAT {
             (backoff, last_complaint) = Default::default();
         }

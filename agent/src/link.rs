@@ -8,7 +8,7 @@ use rigboot_delivery::client::Endpoint;
 use rigboot_delivery::link;
 use rigboot_formats::wire::{FromAgent, HEARTBEAT, ToAgent};
 use tokio::net::UnixListener;
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_tungstenite::tungstenite::Message;
 
@@ -19,6 +19,7 @@ pub async fn serve(
     head: &Endpoint,
     mut status: watch::Receiver<Status>,
     listener: &UnixListener,
+    log: &mut mpsc::Receiver<String>,
 ) -> Result<Infallible> {
     let mut socket = link::connect(head).await?;
     // Dropping this hangs up on the workers, so that each starts afresh on the next link.
@@ -35,6 +36,7 @@ pub async fn serve(
                 outgoing.push(FromAgent::Report(report));
             }
             message = workers.next(listener) => outgoing.push(message),
+            Some(text) = log.recv() => outgoing.push(FromAgent::Log { text }),
             message = socket.next() => {
                 last_heard = Instant::now();
                 if let Message::Text(text) = message.context("the head hung up")?? {

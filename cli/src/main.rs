@@ -1,6 +1,7 @@
 //! The `rigboot` command: arguments and output only.
 
 mod build;
+mod checks;
 mod context;
 mod demo;
 mod node;
@@ -33,14 +34,11 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Run the head
-    Serve {
-        /// The interface that faces the nodes, unless rigboot.toml names it
-        #[arg(long, value_name = "IF")]
-        interface: Option<String>,
-        /// The addresses to lease [default: the interface's subnet from its tenth address on]
-        #[arg(long, value_name = "FIRST-LAST", requires = "interface")]
-        range: Option<AddressRange>,
-    },
+    Serve(NetworkOptions),
+    /// Validate the configuration
+    Check(NetworkOptions),
+    /// Look for what would keep nodes from booting: ports, other DHCP servers, limits, tools
+    Doctor(NetworkOptions),
     /// Boot virtual nodes on a private network, and watch them prove themselves
     Demo(demo::Options),
     /// Build the system that nodes boot
@@ -57,6 +55,28 @@ enum Command {
     Node(node::Command),
 }
 
+#[derive(clap::Args)]
+struct NetworkOptions {
+    /// The interface that faces the nodes, unless rigboot.toml names it
+    #[arg(long, value_name = "IF")]
+    interface: Option<String>,
+    /// The addresses to lease [default: the interface's subnet from its tenth address on]
+    #[arg(long, value_name = "FIRST-LAST", requires = "interface")]
+    range: Option<AddressRange>,
+    /// Leave the addresses to the network's own DHCP server, and only say what to boot
+    #[arg(long, requires = "interface", conflicts_with = "range")]
+    proxy: bool,
+    /// Serve leases even if another DHCP server answers
+    #[arg(long, requires = "interface")]
+    allow_other_dhcp: bool,
+}
+
+impl From<NetworkOptions> for Overrides {
+    fn from(NetworkOptions { interface, range, proxy, allow_other_dhcp }: NetworkOptions) -> Self {
+        Self { interface, range, proxy, allow_other_dhcp }
+    }
+}
+
 async fn run(Arguments { data, json, command }: Arguments) -> Result<()> {
     let usual = if matches!(command, Command::Demo(_)) {
         "/var/lib/rigboot-demo"
@@ -65,10 +85,12 @@ async fn run(Arguments { data, json, command }: Arguments) -> Result<()> {
     };
     let context = Context { data: std::path::absolute(data.unwrap_or(usual.into()))?, json };
     match command {
-        Command::Serve { interface, range } => {
+        Command::Serve(network) => {
             tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
-            rigboot_server::serve(&context.data, Overrides { interface, range }).await
+            rigboot_server::serve(&context.data, network.into()).await
         }
+        Command::Check(network) => checks::check(&context, network.into()),
+        Command::Doctor(network) => checks::doctor(&context, network.into()).await,
         Command::Demo(options) => demo::run(&context, &options).await,
         Command::Image(command) => build::image(&context, command),
         Command::Plugin(command) => build::plugin(&context, command).await,

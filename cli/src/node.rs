@@ -6,7 +6,7 @@ use anyhow::Result;
 use clap::Subcommand;
 use rigboot_formats::wire::{Event, Outcome, Stage};
 use rigboot_formats::{Mac, Name, megabytes};
-use rigboot_server::api::types::{Gpu, NodeDetail, NodeSummary, ProofAttempt};
+use rigboot_server::api::types::{Gpu, LogPage, NodeDetail, NodeSummary, ProofAttempt};
 
 use crate::context::Context;
 use crate::output::{ago, columns, or_dash, table};
@@ -23,6 +23,30 @@ pub enum Command {
         /// Its name or MAC
         #[arg(value_parser = node_name)]
         node: Name,
+    },
+    /// Show what a node's loader, kernel and journal said
+    Logs {
+        /// Its name or MAC
+        #[arg(value_parser = node_name)]
+        node: Name,
+        /// Keep printing new lines, also across reboots
+        #[arg(short, long)]
+        follow: bool,
+        /// Go back this many boots
+        #[arg(long, default_value_t = 0, value_name = "N", conflicts_with = "follow")]
+        previous: usize,
+    },
+    /// Let machines boot on a network that takes known ones only
+    Approve {
+        /// Names or MACs
+        #[arg(required = true, value_parser = node_name)]
+        nodes: Vec<Name>,
+    },
+    /// Drop all that the head knows of machines: approval, identity, boots and logs
+    Forget {
+        /// Names or MACs
+        #[arg(required = true, value_parser = node_name)]
+        nodes: Vec<Name>,
     },
     /// Log in as root through the head, which vouches for the host key
     Ssh {
@@ -55,6 +79,34 @@ pub async fn run(context: &Context, command: Command) -> Result<()> {
             ssh::log_in(context, &detail(context, &node).await?, identity, &command)
         }
         Command::Tunnel { node } => ssh::tunnel(context, &node).await,
+        Command::Logs { node, follow, previous } => logs(context, &node, follow, previous).await,
+        Command::Approve { nodes } => change_each(context, &nodes, "approve", "approved").await,
+        Command::Forget { nodes } => change_each(context, &nodes, "forget", "forgot").await,
+    }
+}
+
+async fn change_each(context: &Context, nodes: &[Name], action: &str, done: &str) -> Result<()> {
+    let head = context.head().await?;
+    for node in nodes {
+        let mac: Mac = head.post(&format!("{NODES}/{node}/{action}"), &()).await?;
+        eprintln!("{done} {mac}");
+    }
+    Ok(())
+}
+
+async fn logs(context: &Context, node: &Name, follow: bool, previous: usize) -> Result<()> {
+    let (head, mut cursor) = (context.head().await?, String::new());
+    loop {
+        let page: LogPage =
+            head.get(&format!("{NODES}/{node}/logs?previous={previous}&after={cursor}")).await?;
+        if !page.lines.is_empty() || (context.json && !follow) {
+            context.report(&page, |page| page.lines.join("\n"))?;
+        }
+        if !follow {
+            return Ok(());
+        }
+        cursor = page.cursor;
+        tokio::time::sleep(std::time::Duration::from_millis(500)).await;
     }
 }
 
@@ -64,7 +116,10 @@ async fn detail(context: &Context, node: &Name) -> Result<NodeDetail> {
 
 fn state(node: &NodeSummary) -> &'static str {
     match (node.stage, &node.problem, node.online) {
+        (None, Some(_), _) => "REFUSED",
         (_, Some(_), _) => "FAILED",
+        _ if node.stalled.is_some() => "STALLED",
+        (None, _, _) if node.updated_ms.is_some() => "booting",
         (None, _, _) => "unseen",
         (Some(Stage::Proved), _, true) => "up",
         (Some(Stage::Ready), _, true) => "proving",
@@ -87,7 +142,7 @@ pub fn describe_all(nodes: &[NodeSummary]) -> String {
             state(node).into(),
             or_dash(node.stage),
             or_dash(node.updated_ms.map(ago)),
-            node.problem.clone().or(warning).unwrap_or_default(),
+            node.problem.clone().or(node.stalled.clone()).or(warning).unwrap_or_default(),
         ]
     };
     table(
@@ -134,7 +189,7 @@ fn describe(node: &NodeDetail) -> String {
     let summary = &node.summary;
     let facts = [
         ("state", Some(format!("{}, last stage {}", state(summary), or_dash(summary.stage)))),
-        ("problem", summary.problem.clone()),
+        ("problem", summary.problem.clone().or(summary.stalled.clone())),
         ("address", summary.address.map(|address| address.to_string())),
         ("group", Some(summary.group.to_string())),
         (

@@ -9,3 +9,11 @@ mod tool;
 mod workshop;
 
 pub use workshop::Workshop;
+
+/// Whether this machine can build images, and plugins that need a container.
+pub async fn check_tools() -> [anyhow::Result<String>; 2] {
+    [
+        tool::require(&tool::FOR_IMAGES).map(|()| "the tools to build images are here".into()),
+        plugin::container::Engine::connect().await.map(|_| "a container engine answers".into()),
+    ]
+}

@@ -10,6 +10,8 @@ use anyhow::{Context, Result, bail};
 use rigboot_formats::text::printable;
 
 pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub const FOR_IMAGES: [(&str, &str); 2] =
+    [("mmdebstrap", "mmdebstrap"), ("mksquashfs", "squashfs-tools")];
 const TAIL_LINES: usize = 25;
 
 /// The end of a program's output, for the error message.

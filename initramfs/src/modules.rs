@@ -1,6 +1,7 @@
 //! Loads modules in stage 1, from the builder's list. kmod would bring 6 MB of OpenSSL along.
 
 use std::collections::HashSet;
+use std::ffi::CStr;
 use std::fs::{self, File};
 use std::process::ExitCode;
 
@@ -32,9 +33,9 @@ fn serves(module: &Module, request: &str) -> bool {
     module.name == request.replace('-', "_") || module.aliases.iter().any(matches)
 }
 
-fn insert(path: &str) -> Result<()> {
+fn insert(path: &str, parameters: &CStr) -> Result<()> {
     let flags = if path.ends_with(".ko") { ModuleInitFlags::empty() } else { KERNEL_DECOMPRESSES };
-    match finit_module(File::open(path)?, c"", flags) {
+    match finit_module(File::open(path)?, parameters, flags) {
         Ok(()) | Err(Errno::EEXIST) => Ok(()),
         Err(error) => Err(error).with_context(|| format!("cannot load {path}")),
     }
@@ -47,14 +48,18 @@ impl<'a> Loader<'a> {
 
     /// Loads whatever serves a name or an alias.
     pub fn load(&mut self, request: &str) -> Result<()> {
+        self.load_with(request, c"")
+    }
+
+    pub fn load_with(&mut self, request: &str, parameters: &CStr) -> Result<()> {
         for module in self.modules.iter().filter(|module| serves(module, request)) {
             for path in module.files.iter().filter(|path| self.loaded_files.insert(path)) {
-                let result = insert(path);
-                // A soft dependency may not suit this processor; a hard one fails the module too.
-                if path.rsplit('/').next().is_some_and(|file| {
-                    file.replace('-', "_").starts_with(&format!("{}.", module.name))
-                }) {
-                    result?;
+                let file = path.rsplit('/').next().unwrap_or_default().replace('-', "_");
+                if file.starts_with(&format!("{}.", module.name)) {
+                    insert(path, parameters)?;
+                } else {
+                    // A soft dependency may not suit this processor; a hard one fails the module.
+                    let _ = insert(path, c"");
                 }
             }
         }

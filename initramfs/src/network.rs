@@ -9,6 +9,8 @@ use mozim::{DhcpV4Client, DhcpV4Config, DhcpV4Lease, DhcpV4State};
 use rigboot_delivery::retry::Backoff;
 use rigboot_delivery::{files, journal};
 use rigboot_formats::Mac;
+use rigboot_formats::image::NETCONSOLE_MODULE;
+use rigboot_formats::kernel_args::HeadArgs;
 use rtnetlink::packet_route::address::{AddressAttribute, CacheInfo};
 use rtnetlink::packet_route::route::RouteProtocol;
 use rtnetlink::{Handle, LinkUnspec, RouteMessageBuilder};
@@ -144,6 +146,25 @@ impl Nic {
         let due = journal::uptime_ms() + u64::from(lease.t1_sec) * 1000;
         files::replace(RENEWAL_FILE, 0o644, due.to_string())
     }
+}
+
+/// Sends the kernel's log, from its first line, to the head. We must have talked to the head
+/// already: without the next hop's MAC, netconsole would broadcast to the whole rack.
+pub fn start_netconsole(mac: Mac, head: &HeadArgs, drivers: &mut Loader<'_>) -> Result<()> {
+    let (nic, address) = (Nic::find(mac).context("the NIC is gone")?, head.http.ip().to_string());
+    let table = fs::read_to_string("/proc/net/arp")?;
+    let neighbours = Vec::from_iter(table.lines().filter_map(|line| {
+        match Vec::from_iter(line.split_whitespace())[..] {
+            [neighbour, _, "0x2", mac, ..] => Some((neighbour, mac)),
+            _ => None,
+        }
+    }));
+    // If the head is no neighbour, the one that we have talked to is the router.
+    let (_, next_hop) =
+        (neighbours.iter().find(|(neighbour, _)| *neighbour == address).or(neighbours.first()))
+            .context("no next hop")?;
+    let target = format!("netconsole=+@/{},{}@{address}/{next_hop}", nic.name, head.log_port);
+    drivers.load_with(NETCONSOLE_MODULE, &std::ffi::CString::new(target)?)
 }
 
 /// Hands the NIC to systemd-networkd, and takes DHCP off all other ports.

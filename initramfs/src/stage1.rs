@@ -44,7 +44,14 @@ pub async fn run(reporter: &Reporter) -> Result<Infallible> {
     let head = match arguments.head.zip(arguments.boot_mac) {
         Some((head, mac)) => {
             reporter.reached(Stage::Kernel, network::bring_up(mac, &mut modules, reporter).await);
-            Some(Head::new(head, reporter))
+            let head = Head::new(head, reporter);
+            let root = head.release().await?.image.root;
+            if let Err(error) = network::start_netconsole(mac, &head.arguments, &mut modules) {
+                reporter.note(format!(
+                    "the kernel's log will reach the head only through the journal: {error:#}"
+                ));
+            }
+            Some((head, root))
         }
         None => {
             reporter.reached(Stage::Kernel, "booting without a head");
@@ -57,8 +64,8 @@ pub async fn run(reporter: &Reporter) -> Result<Infallible> {
     if Path::new(node_paths::STAGE1_ROOT).exists() {
         machine::require_memory(copy_size).context("the root")?;
     } else {
-        let head = head.context("this initramfs holds no root, and rigboot.head= names no head")?;
-        let root = head.release().await?.image.root;
+        let (head, root) =
+            head.context("this initramfs holds no root, and rigboot.head= names no head")?;
         machine::require_memory(root.size.saturating_add(copy_size)).context("the root")?;
         let file = File::create(node_paths::STAGE1_ROOT)?;
         head.download("the root", root, &wire::blob_path(root.hash), &file).await?;

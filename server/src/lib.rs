@@ -4,9 +4,13 @@ pub mod api;
 mod boot;
 pub mod config;
 mod dhcp;
+pub mod doctor;
 mod fleet;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod http;
 mod keys;
+mod logs;
 mod plan;
 mod releases;
 mod serve;
@@ -32,6 +36,11 @@ struct Head {
     store: store::Store,
     releases: releases::Releases,
     links: fleet::Links,
+    roster: fleet::Roster,
+    logs: logs::Logs,
+    /// Several times what a whole site says as it boots.
+    news: throttle::Throttle<20_000>,
+    blobs: boot::blobs::Mappings,
     loaders: boot::loaders::Cache,
     ports: config::Ports,
 }

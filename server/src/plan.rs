@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use rigboot_formats::environment::Environment;
-use rigboot_formats::image::RootMode;
+use rigboot_formats::image::{RootMode, SHIM, UEFI_LOADER, UEFI_LOADER_WITH_DRIVERS};
 use rigboot_formats::{Blob, Mac, Name};
 use serde::{Deserialize, Serialize};
 
 use crate::Head;
-use crate::config::{BootSettings, Config};
+use crate::config::{BootSettings, Config, Loader};
+use crate::fleet::Standing;
 use crate::releases::{Catalog, StoredRelease};
 
 /// The init's messages show, and the kernel's chatter does not. The last console gets the shell.
@@ -36,16 +37,54 @@ pub struct Decision {
     pub reasons: Vec<String>,
 }
 
-pub fn decide(mac: Mac, config: &Config, catalog: &Catalog) -> Result<Decision> {
-    let (group, group_entry, why_group) = config.nodes.group_of(mac);
-    let (release, owner) = catalog.current_for(&group).context(
-        "no release is promoted; build an image, then run `rigboot release create --promote`",
-    )?;
-    let layers: [(&str, BootSettings); 3] = [
+/// The part of the plan that DHCP renders. It holds with any release.
+pub struct Loaders {
+    pub uefi: &'static str,
+    /// Whether a BIOS whose NIC has an iPXE of its own must load ours all the same.
+    pub replace_ipxe_rom: bool,
+    pub reason: String,
+}
+
+/// From the widest to the narrowest, each with its name for people.
+fn layers(mac: Mac, config: &Config) -> [(&'static str, BootSettings); 3] {
+    [
         ("[boot]", config.boot.clone()),
-        ("its group", group_entry.map(|group| group.boot()).unwrap_or_default()),
+        ("its group", config.nodes.group_of(mac).1.map(|group| group.boot()).unwrap_or_default()),
         ("its [[node]] entry", config.nodes.get(mac).map(|node| node.boot()).unwrap_or_default()),
-    ];
+    ]
+}
+
+fn release_for(group: &Name, catalog: &Catalog) -> Result<(Arc<StoredRelease>, Name)> {
+    catalog.current_for(group).context(
+        "no release is promoted; build an image, then run `rigboot release create --promote`",
+    )
+}
+
+pub fn choose_loaders(mac: Mac, config: &Config, standing: Standing) -> Loaders {
+    let set = layers(mac, config)
+        .into_iter()
+        .rev()
+        .find_map(|(source, settings)| Some((settings.loader?, source)));
+    let (loader, source) = set.unwrap_or((Loader::Auto, "default"));
+    let (uefi, why) = match loader {
+        // Secure Boot looks like any UEFI in DHCP. It fetches iPXE, and refuses to start it.
+        Loader::Auto if standing.ipxe_pending => {
+            (SHIM, "it once fetched iPXE and never started it".into())
+        }
+        Loader::Auto | Loader::Undionly => (UEFI_LOADER, "the usual one".into()),
+        Loader::Snponly => (UEFI_LOADER, format!("set by {source}")),
+        Loader::Ipxe => (UEFI_LOADER_WITH_DRIVERS, format!("set by {source}")),
+        Loader::Shim => (SHIM, format!("set by {source}")),
+    };
+    // Once ours is fetched, the iPXE that asks next is ours. So this cannot loop.
+    let replace_ipxe_rom = loader == Loader::Undionly && !standing.ipxe_pending;
+    Loaders { uefi, replace_ipxe_rom, reason: format!("loader under UEFI is {uefi}: {why}") }
+}
+
+pub fn decide(mac: Mac, config: &Config, catalog: &Catalog) -> Result<Decision> {
+    let (group, _, why_group) = config.nodes.group_of(mac);
+    let (release, owner) = release_for(&group, catalog)?;
+    let layers = layers(mac, config);
     let chosen_root =
         layers.iter().rev().find_map(|(source, settings)| Some((settings.root?, *source)));
     let (root, root_source) =
@@ -77,6 +116,18 @@ pub fn decide(mac: Mac, config: &Config, catalog: &Catalog) -> Result<Decision> 
 }
 
 impl Head {
+    pub fn loaders_for(&self, mac: Mac) -> Loaders {
+        choose_loaders(mac, &self.config(), self.roster.standing(mac))
+    }
+
+    pub fn require_release(&self, mac: Mac) -> Result<()> {
+        self.release_for(mac).map(drop)
+    }
+
+    pub fn release_for(&self, mac: Mac) -> Result<Arc<StoredRelease>> {
+        Ok(release_for(&self.config().nodes.group_of(mac).0, &self.releases.catalog())?.0)
+    }
+
     /// What the node would boot now.
     pub fn decide(&self, mac: Mac) -> Result<Decision> {
         decide(mac, &self.config(), &self.releases.catalog())

@@ -15,13 +15,16 @@ use tracing::{info, warn};
 
 use crate::config::{self, Overrides};
 use crate::keys::Keys;
+use crate::logs::{self, Logs, lines};
 use crate::releases::Releases;
-use crate::store::Store;
-use crate::{Head, api, boot, dhcp, fleet, http, tftp};
+use crate::store::{self, Store};
+use crate::{Head, api, boot, dhcp, doctor, fleet, http, tftp};
 
 pub async fn serve(data: &Path, overrides: Overrides) -> Result<()> {
     let source = config::Source::new(data, overrides);
-    source.create_if_missing()?;
+    if let Err(error) = source.create_if_missing() {
+        warn!("{error:#}");
+    }
     let stamp = source.stamp();
     let config = source.load()?;
     config.require_interface()?;
@@ -31,12 +34,23 @@ pub async fn serve(data: &Path, overrides: Overrides) -> Result<()> {
     let _lock = claim(&state)?;
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+    doctor::limits(&config)
+        .into_iter()
+        .filter_map(Result::err)
+        .for_each(|warning| warn!("{warning}"));
+    let probes =
+        config.interfaces.iter().map(|interface| doctor::sole_dhcp_server(interface, &config));
+    futures_util::future::try_join_all(probes).await?;
     let store = Store::open(&state.join("rigboot.db"))?;
     let head = Arc::new(Head {
         artifacts: Artifacts::in_data_dir(data),
         keys: Keys::load_or_create(&state.join("keys"))?,
         releases: Releases::load(&store).await?,
         links: fleet::Links::default(),
+        roster: fleet::Roster::load(&store).await?,
+        logs: Logs::open(state.join("logs"))?,
+        news: Default::default(),
+        blobs: Default::default(),
         loaders: boot::loaders::Cache::default(),
         ports: config.ports,
         config: watch::Sender::new(Arc::new(config)),
@@ -47,11 +61,33 @@ pub async fn serve(data: &Path, overrides: Overrides) -> Result<()> {
         warn!("no node can boot yet: {error:#}; then run `rigboot release create --promote`");
     }
 
+    for boot in head.store.run(store::boots::latest_of_each_node).await? {
+        boot.address.inspect(|&address| head.logs.expect_from(address, boot.mac, boot.number));
+    }
+
     let mut services = JoinSet::new();
     let leases = dhcp::Service::load(head.clone()).await?;
     for interface in head.config().interfaces.clone() {
         let address = interface.address.addr();
-        services.spawn(leases.clone().listen(interface.clone())?);
+        for port in [dhcproto::v4::SERVER_PORT, dhcp::PROXY_PORT] {
+            services.spawn(leases.clone().listen(interface.clone(), port)?);
+        }
+        services.spawn(
+            logs::listen(
+                head.clone(),
+                (address, head.ports.netconsole),
+                "kernel",
+                lines::from_netconsole,
+            )
+            .await?,
+        );
+        // DHCP cannot name another port, and the host's own syslog may have this one.
+        match logs::listen(head.clone(), (address, logs::SYSLOG_PORT), "loader", lines::from_syslog)
+            .await
+        {
+            Ok(service) => drop(services.spawn(service)),
+            Err(error) => warn!("{error:#}"),
+        }
         services.spawn(tftp::listen(head.clone(), address).await?);
         services.spawn(http::listen((address, head.ports.http), boot::routes(head.clone()), None)?);
         services.spawn(http::listen(
@@ -61,6 +97,7 @@ pub async fn serve(data: &Path, overrides: Overrides) -> Result<()> {
         )?);
         info!("serving {} at {}", interface.name, interface.address);
     }
+    head.config().networks.iter().for_each(|network| info!("{network}"));
     // Last, so that whoever gets an answer here knows that the rest is up.
     let socket = api::socket_path(data);
     services.spawn(http::listen_unix(&socket, api::routes(head.clone()))?);

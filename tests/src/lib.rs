@@ -3,6 +3,8 @@
 #![allow(clippy::unwrap_used, reason = "a failure here is a failed test")]
 
 mod builds;
+pub mod crowd;
+pub mod peers;
 mod site;
 
 use std::time::{Duration, Instant};

@@ -85,6 +85,13 @@ impl Site {
         neighbour
     }
 
+    /// A neighbour with the crowd's address.
+    pub fn crowd_host(&self) -> Network {
+        let host = self.neighbour(Mac([2, 0, 0, 0, 1, 0]));
+        host.run(&format!("ip address add {}/16 dev eth0", crate::crowd::ADDRESS)).unwrap();
+        host
+    }
+
     pub fn power_on(&self, spec: &MachineSpec) -> Machine {
         Machine::power_on(&self.network, spec, &self.data.0).unwrap()
     }

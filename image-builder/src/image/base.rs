@@ -14,7 +14,7 @@ use crate::workshop::Scratch;
 
 const DOWNLOAD_HOOK: &str = include_str!("download.sh");
 /// The boot loaders, and the shell for `rigboot.break` in stage 1.
-const BOOT_PACKAGES: [&str; 2] = ["busybox", "ipxe"];
+const BOOT_PACKAGES: [&str; 4] = ["busybox", "grub-efi-amd64-signed", "ipxe", "shim-signed"];
 const BASES_KEPT: usize = 3;
 
 pub struct Base {

@@ -15,7 +15,7 @@ use base::Base;
 use modules::ModuleTree;
 use profile::Profile;
 use rigboot_delivery::files;
-use rigboot_formats::image::{BIOS_LOADER, Image, Stage1Settings, UEFI_LOADER};
+use rigboot_formats::image::{self, Image, Stage1Settings};
 use rigboot_formats::version::V1;
 use rigboot_formats::{Hash, dpkg, megabytes};
 use root::Usage;
@@ -23,6 +23,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::tool::{self, Tool};
 use crate::workshop::{Scratch, Workshop};
+
+/// Each with its place in Debian's packages.
+const LOADERS: [(&str, &str); 5] = [
+    (image::BIOS_LOADER, "usr/lib/ipxe/undionly.kpxe"),
+    (image::UEFI_LOADER, "usr/lib/ipxe/snponly.efi"),
+    (image::UEFI_LOADER_WITH_DRIVERS, "usr/lib/ipxe/ipxe.efi"),
+    (image::SHIM, "usr/lib/shim/shimx64.efi.signed"),
+    (image::GRUB, "usr/lib/grub/x86_64-efi-signed/grubnetx64.efi.signed"),
+];
 
 #[derive(Serialize, Deserialize)]
 pub struct Built {
@@ -34,7 +43,7 @@ pub struct Built {
 pub fn build(shop: &Workshop, profile: &Path) -> Result<Built> {
     let profile = Profile::load(profile, shop)?;
     ensure!(nix::unistd::geteuid().is_root(), "building an image needs root; run this with sudo");
-    tool::require(&[("mmdebstrap", "mmdebstrap"), ("mksquashfs", "squashfs-tools")])?;
+    tool::require(&tool::FOR_IMAGES)?;
     let scratch = shop.scratch()?;
     let base = Base::obtain(&profile, shop, &scratch)?;
 
@@ -93,7 +102,7 @@ fn assemble(profile: &Profile, base: &Base, shop: &Workshop, scratch: &Scratch) 
 
     let store = &shop.artifacts;
     let loader =
-        |name: &str| Ok((name.to_owned(), store.add_file(&base.extra("usr/lib/ipxe").join(name))?));
+        |(name, path): (&str, &str)| Ok((name.to_owned(), store.add_file(&base.extra(path))?));
     let image = Image {
         format: V1,
         name: profile.name.clone(),
@@ -104,7 +113,7 @@ fn assemble(profile: &Profile, base: &Base, shop: &Workshop, scratch: &Scratch) 
         stage1: store.add_file(&stage1)?,
         root: store.add_file(&squashfs)?,
         root_unpacked_size: usage.total,
-        loaders: [BIOS_LOADER, UEFI_LOADER].into_iter().map(loader).collect::<Result<_>>()?,
+        loaders: LOADERS.into_iter().map(loader).collect::<Result<_>>()?,
         packages,
     };
     Ok(Built { image, usage })

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use rigboot_formats::image::{Module, ROOT_MODULES};
+use rigboot_formats::image::{Module, NETCONSOLE_MODULE, ROOT_MODULES};
 
 use super::profile::Modules;
 use crate::exclusions::Glob;
@@ -23,7 +23,14 @@ fn module_name(path: &str) -> String {
 }
 
 fn boot_names(wanted: &Modules) -> BTreeSet<String> {
-    wanted.boot.iter().map(|word| word.0.as_str()).chain(ROOT_MODULES).map(module_name).collect()
+    wanted
+        .boot
+        .iter()
+        .map(|word| word.0.as_str())
+        .chain(ROOT_MODULES)
+        .chain([NETCONSOLE_MODULE])
+        .map(module_name)
+        .collect()
 }
 
 impl ModuleTree<'_> {

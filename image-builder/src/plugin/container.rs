@@ -34,7 +34,7 @@ impl Engine {
         }
         causes.dedup();
         bail!(
-            "the recipe needs a container, and neither Docker nor Podman answers ({}); \
+            "recipes with `run` need a container, and neither Docker nor Podman answers ({}); \
              start one, or set DOCKER_HOST",
             causes.join("; ")
         )

@@ -1,6 +1,6 @@
 //! `rigboot plugin build`.
 
-mod container;
+pub(crate) mod container;
 mod difference;
 mod recipe;
 

@@ -33,6 +33,10 @@ pub struct Image {
 pub const BIOS_LOADER: &str = "undionly.kpxe";
 /// Uses the firmware's NIC driver. `ipxe.efi` brings its own, which hang on some cards.
 pub const UEFI_LOADER: &str = "snponly.efi";
+pub const UEFI_LOADER_WITH_DRIVERS: &str = "ipxe.efi";
+pub const SHIM: &str = "shimx64.efi";
+/// The name under which shim asks for its next stage.
+pub const GRUB: &str = "grubx64.efi";
 
 impl Image {
     pub fn blobs(&self) -> impl Iterator<Item = Blob> {
@@ -94,5 +98,6 @@ pub struct Module {
     pub files: Vec<String>,
 }
 
+pub const NETCONSOLE_MODULE: &str = "netconsole";
 /// What stage 1 loads by name to build the root.
 pub const ROOT_MODULES: [&str; 5] = ["loop", "squashfs", "zram", "ext4", "overlay"];

@@ -27,6 +27,8 @@ pub struct KernelArgs {
 pub struct HeadArgs {
     pub http: SocketAddrV4,
     pub tls_port: u16,
+    /// For the kernel's netconsole.
+    pub log_port: u16,
     pub tls_pin: Hash,
     pub signing_key: PublicKey,
     pub release: Hash,
@@ -106,6 +108,7 @@ impl FromStr for KernelArgs {
             Some(http) => Some(HeadArgs {
                 http,
                 tls_port: words.required("rigboot.tls_port")?,
+                log_port: words.required("rigboot.log_port")?,
                 tls_pin: words.required("rigboot.tls_pin")?,
                 signing_key: words.required("rigboot.key")?,
                 release: words.required("rigboot.release")?,
@@ -147,6 +150,7 @@ impl fmt::Display for KernelArgs {
             words.extend([
                 format!("rigboot.head={}", head.http),
                 format!("rigboot.tls_port={}", head.tls_port),
+                format!("rigboot.log_port={}", head.log_port),
                 format!("rigboot.tls_pin={}", head.tls_pin),
                 format!("rigboot.key={}", head.signing_key),
                 format!("rigboot.release={}", head.release),
@@ -173,6 +177,7 @@ mod tests {
             head: Some(HeadArgs {
                 http: "10.0.0.1:8470".parse().unwrap(),
                 tls_port: 8471,
+                log_port: 8472,
                 tls_pin: Hex([1; 32]),
                 signing_key: Hex([2; 32]),
                 release: Hex([3; 32]),

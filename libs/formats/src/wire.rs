@@ -164,6 +164,10 @@ pub enum FromAgent {
     WorkerGone {
         worker: Name,
     },
+    /// Lines of the systemd journal.
+    Log {
+        text: String,
+    },
     #[serde(other)]
     Unknown,
 }

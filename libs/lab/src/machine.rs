@@ -16,6 +16,9 @@ pub enum Boot {
     /// QEMU's option ROM is itself an iPXE.
     Bios,
     UefiPxe,
+    UefiHttp,
+    /// UEFI PXE, with Microsoft's keys enrolled.
+    SecureBoot,
     /// Straight into a kernel, with no network boot.
     Kernel {
         kernel: PathBuf,
@@ -101,14 +104,34 @@ impl Machine {
         let mut nic = format!("virtio-net-pci,netdev=cable,mac={},addr=0x10,bootindex=1", spec.mac);
         match &spec.boot {
             Boot::Bios => {}
-            Boot::UefiPxe => {
+            Boot::UefiPxe | Boot::UefiHttp | Boot::SecureBoot => {
                 nic.push_str(",romfile=");
-                std::fs::copy(format!("{OVMF}/OVMF_VARS_4M.fd"), directory.join(file("vars")))?;
+                let secure = matches!(spec.boot, Boot::SecureBoot);
+                let (code, settings) = if secure { (".secboot", ".ms") } else { ("", "") };
+                std::fs::copy(
+                    format!("{OVMF}/OVMF_VARS_4M{settings}.fd"),
+                    directory.join(file("vars")),
+                )?;
                 qemu.args([
                     "-drive",
-                    &format!("if=pflash,format=raw,readonly=on,file={OVMF}/OVMF_CODE_4M.fd"),
+                    &format!("if=pflash,format=raw,readonly=on,file={OVMF}/OVMF_CODE_4M{code}.fd"),
                 ]);
                 qemu.args(["-drive", &format!("if=pflash,format=raw,file={}", file("vars"))]);
+                if secure {
+                    qemu.args([
+                        "-machine",
+                        "smm=on",
+                        "-global",
+                        "driver=cfi.pflash01,property=secure,value=on",
+                    ]);
+                }
+                // Otherwise PXE goes first.
+                for version in [4, 6].iter().filter(|_| matches!(spec.boot, Boot::UefiHttp)) {
+                    qemu.args([
+                        "-fw_cfg",
+                        &format!("name=opt/org.tianocore/IPv{version}PXESupport,string=n"),
+                    ]);
+                }
             }
             Boot::Kernel { kernel, initramfs, arguments } => {
                 qemu.arg("-kernel")

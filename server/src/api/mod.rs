@@ -1,5 +1,6 @@
 //! `/api/v1`: the operator's interface, on a Unix socket.
 
+mod logs;
 mod nodes;
 mod releases;
 pub mod types;
@@ -24,6 +25,9 @@ pub(crate) fn routes(head: Arc<Head>) -> Router {
         .route("/api/v1/status", get(status))
         .route("/api/v1/nodes", get(nodes::list))
         .route("/api/v1/nodes/{node}", get(nodes::show))
+        .route("/api/v1/nodes/{node}/approve", post(nodes::approve))
+        .route("/api/v1/nodes/{node}/forget", post(nodes::forget))
+        .route("/api/v1/nodes/{node}/logs", get(logs::read))
         .route("/api/v1/nodes/{node}/ssh", get(nodes::tunnel))
         .route("/api/v1/releases", get(releases::list).post(releases::create))
         .route("/api/v1/groups/{group}/promote", post(releases::promote))

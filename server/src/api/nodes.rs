@@ -16,10 +16,10 @@ use tokio::net::TcpStream;
 
 use super::Shared;
 use super::types::{BootSummary, Gpu, NodeDetail, NodeSummary};
-use crate::Head;
 use crate::http::Failure;
 use crate::store::boots::{self, Boot};
-use crate::store::proofs;
+use crate::store::{nodes, proofs};
+use crate::{Head, fleet, unix_ms};
 
 const SSH_PORT: u16 = 22;
 
@@ -35,7 +35,16 @@ fn summarise(head: &Head, mac: Mac, boot: Option<&Boot>) -> NodeSummary {
             without_driver: device.driver.is_none() && stage >= Some(Stage::Ready),
         })
     });
+    let silent = |boot: &&Boot| {
+        boot.problem.is_none()
+            && unix_ms() > boot.updated_ms + u64::from(config.stall_seconds) * 1000
+    };
     NodeSummary {
+        stalled: boot
+            .filter(silent)
+            .and_then(|boot| fleet::likely_cause(stage, boot.milestone))
+            .map(String::from),
+        known: head.is_known(mac),
         name: config.nodes.name_of(mac),
         mac,
         group: config.nodes.group_of(mac).0,
@@ -65,7 +74,9 @@ pub async fn list(State(head): Shared) -> Result<Json<Vec<NodeSummary>>, Failure
             .map(|boot| running_or(boot, &shared, database))
             .collect::<Result<Vec<_>>>()
     });
-    let mut nodes = BTreeMap::from_iter(head.config().nodes.listed().map(|mac| (mac, None)));
+    let mut nodes = BTreeMap::from_iter(
+        head.config().nodes.listed().chain(head.roster.approved()).map(|mac| (mac, None)),
+    );
     nodes.extend(boots.await?.into_iter().map(|boot| (boot.mac, Some(boot))));
     let mut summaries =
         Vec::from_iter(nodes.iter().map(|(mac, boot)| summarise(&head, *mac, boot.as_ref())));
@@ -82,6 +93,7 @@ fn next_boot(head: &Head, mac: Mac, boot: Option<&Boot>) -> Vec<String> {
         boot.and_then(|boot| boot.inventory.as_ref()).map_or(&[][..], |inventory| &inventory.pci);
     let plugins = decision.release.contents.select(&decision.plan.group, devices);
     let mut lines = decision.reasons;
+    lines.push(head.loaders_for(mac).reason);
     lines.extend(
         plugins.iter().map(|(plugin, reason)| format!("plugin {}: {reason}", plugin.info.name)),
     );
@@ -89,11 +101,8 @@ fn next_boot(head: &Head, mac: Mac, boot: Option<&Boot>) -> Vec<String> {
     lines
 }
 
-fn describe(head: &Head, mac: Mac, database: &Connection) -> Result<Option<NodeDetail>> {
+fn describe(head: &Head, mac: Mac, database: &Connection) -> Result<NodeDetail> {
     let all = boots::of_node(database, mac)?;
-    if all.is_empty() && head.config().nodes.get(mac).is_none() {
-        return Ok(None);
-    }
     let boot = all.first().map(|latest| running_or(latest.clone(), head, database)).transpose()?;
     let (boot, number) = (boot.as_ref(), boot.as_ref().map(|boot| boot.number));
     let inventory = boot.and_then(|boot| boot.inventory.as_ref());
@@ -103,12 +112,12 @@ fn describe(head: &Head, mac: Mac, database: &Connection) -> Result<Option<NodeD
         stage: other.stage,
         problem: other.problem.clone(),
     });
-    Ok(Some(NodeDetail {
+    Ok(NodeDetail {
         summary: summarise(head, mac, boot),
         cpu: inventory.map(|inventory| inventory.cpu.clone()),
         memory_bytes: inventory.map(|inventory| inventory.memory_bytes),
         root: boot.and_then(|boot| Some(boot.plan.as_ref()?.root)),
-        ssh_host_key: boots::secret(database, mac)?
+        ssh_host_key: nodes::secret(database, mac)?
             .map(|secret| secret.ssh_host_key().public_key().to_openssh())
             .transpose()?,
         events: number
@@ -121,21 +130,40 @@ fn describe(head: &Head, mac: Mac, database: &Connection) -> Result<Option<NodeD
             .unwrap_or_default(),
         other_boots: others.collect(),
         next_boot: next_boot(head, mac, all.iter().find(|boot| boot.inventory.is_some())),
-    }))
+    })
+}
+
+fn unknown(node: &str) -> Failure {
+    Failure::not_found(format!("node {}; see `rigboot node list`", printable(node, 80)))
+}
+
+/// The MAC of a node that is listed, approved or has been seen.
+pub async fn identify(head: &Head, node: &str) -> Result<Mac, Failure> {
+    let mac = head.config().nodes.find(node).ok_or_else(|| unknown(node))?;
+    let exists = head.is_known(mac)
+        || head.store.run(move |database| boots::latest(database, mac)).await?.is_some();
+    exists.then_some(mac).ok_or_else(|| unknown(node))
 }
 
 pub async fn show(
     State(head): Shared,
     Path(node): Path<String>,
 ) -> Result<Json<NodeDetail>, Failure> {
-    let unknown =
-        || Failure::not_found(format!("node {}; see `rigboot node list`", printable(&node, 80)));
-    let (mac, shared) = (head.config().nodes.find(&node).ok_or_else(unknown)?, head.clone());
-    head.store
-        .run(move |database| describe(&shared, mac, database))
-        .await?
-        .map(Json)
-        .ok_or_else(unknown)
+    let (mac, shared) = (identify(&head, &node).await?, head.clone());
+    Ok(Json(head.store.run(move |database| describe(&shared, mac, database)).await?))
+}
+
+/// Takes a MAC that has never been seen, too.
+pub async fn approve(State(head): Shared, Path(node): Path<String>) -> Result<Json<Mac>, Failure> {
+    let mac = head.config().nodes.find(&node).ok_or_else(|| unknown(&node))?;
+    head.approve(mac).await?;
+    Ok(Json(mac))
+}
+
+pub async fn forget(State(head): Shared, Path(node): Path<String>) -> Result<Json<Mac>, Failure> {
+    let mac = identify(&head, &node).await?;
+    head.forget(mac).await.map_err(Failure::conflict)?;
+    Ok(Json(mac))
 }
 
 /// Carries SSH through the head, so that it works from wherever the API does.

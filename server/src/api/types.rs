@@ -29,6 +29,10 @@ pub struct NodeSummary {
     pub stage: Option<Stage>,
     /// Why the next is not.
     pub problem: Option<String>,
+    /// The likely cause, if the boot has fallen silent.
+    pub stalled: Option<String>,
+    /// Whether it is listed in the configuration, or approved.
+    pub known: bool,
     pub updated_ms: Option<u64>,
     pub gpus: Vec<Gpu>,
 }
@@ -59,6 +63,13 @@ pub struct NodeDetail {
     pub other_boots: Vec<BootSummary>,
     /// What it would boot now, and why, in sentences.
     pub next_boot: Vec<String>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct LogPage {
+    pub lines: Vec<String>,
+    /// Pass it as `after` to get what follows.
+    pub cursor: String,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

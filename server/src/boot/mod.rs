@@ -1,34 +1,47 @@
 //! `/boot/v1`: what firmware and stage 1 fetch over plain HTTP. None of it is secret.
 
+pub mod blobs;
 pub mod loaders;
 mod script;
 
+use std::fmt::Display;
 use std::net::SocketAddrV4;
 use std::sync::Arc;
 
-use axum::body::Body;
-use axum::extract::{Path, Request, State};
+use anyhow::Result;
+use axum::extract::{Path, State};
 use axum::http::header::CONTENT_TYPE;
-use axum::http::{Method, StatusCode};
+use axum::http::{HeaderMap, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
 use rigboot_formats::kernel_args::{HeadArgs, KernelArgs};
 use rigboot_formats::release::SignedRelease;
+use rigboot_formats::text::printable;
 use rigboot_formats::wire::{self, Event, Outcome, Report, ReportReply, Stage};
 use rigboot_formats::{BootId, Hash, Mac};
-use tower_http::services::ServeFile;
+use script::Dialect;
 
+use crate::config::Network;
+use crate::fleet::Milestone;
 use crate::http::{Failure, Peer};
 use crate::plan::Decision;
-use crate::store::{self, boots};
+use crate::store::boots;
 use crate::{Head, unix_ms};
 
-const SCRIPTS: &str = "/boot/v1/ipxe";
 const LOADERS: &str = "/boot/v1/loaders";
 
+fn script_path(dialect: &str, mac: &str) -> String {
+    format!("/boot/v1/scripts/{dialect}/{mac}")
+}
+
+fn loader_error_path(boot: impl Display, number: &str) -> String {
+    format!("/boot/v1/boots/{boot}/loader-error/{number}")
+}
+
+/// For iPXE.
 pub fn script_url(head: SocketAddrV4, mac: &str) -> String {
-    format!("http://{head}{SCRIPTS}/{mac}")
+    format!("http://{head}{}", script_path("ipxe", mac))
 }
 
 pub fn loader_url(head: SocketAddrV4, name: &str) -> String {
@@ -37,64 +50,61 @@ pub fn loader_url(head: SocketAddrV4, name: &str) -> String {
 
 pub fn routes(head: Arc<Head>) -> Router {
     Router::new()
-        .route(&format!("{SCRIPTS}/{{mac}}"), get(ipxe_script))
-        .route(&format!("{LOADERS}/{{name}}"), get(loader))
+        .route(&script_path("{dialect}", "{mac}"), get(script))
+        .route(&format!("{LOADERS}/{{*name}}"), get(loader))
         .route(&wire::blob_path("{hash}"), get(blob))
         .route(&wire::release_path("{id}"), get(release))
         .route(&wire::environment_path("{hash}"), get(environment))
         .route(&wire::early_report_path("{boot}"), post(early_report))
+        .route(&loader_error_path("{boot}", "{number}"), get(loader_error))
         .with_state(head)
 }
 
 type Shared = State<Arc<Head>>;
 
-/// Here a boot takes its snapshot of release and configuration.
-async fn ipxe_script(
+async fn script(
     State(head): Shared,
     Extension(peer): Extension<Peer>,
-    Path(mac): Path<Mac>,
+    Path((dialect, mac)): Path<(Dialect, Mac)>,
 ) -> Result<String, Failure> {
     // The script leads to the node's host key, so only the holder of its address may ask.
-    if head.store.run(move |database| store::leases::holder(database, peer.remote)).await?
-        != Some(mac)
-    {
-        return Err(Failure(
-            StatusCode::FORBIDDEN,
-            format!("{} is not leased to {mac}", peer.remote),
-        ));
+    let network = head.require_address(mac, peer.remote).await?;
+    if let Dialect::Ipxe = dialect {
+        head.set_ipxe_pending(mac, false);
     }
     let http = SocketAddrV4::new(peer.local, head.ports.http);
-    let Decision { plan, release, environment, .. } = match head.decide(mac) {
-        Ok(decision) => decision,
-        Err(error) => {
-            head.firmware_event(
-                mac,
-                Some(peer.remote),
-                Event::new(Stage::Loader, Outcome::Failed, format!("{error:#}")),
-            );
-            return Ok(script::wait(http, mac));
-        }
-    };
+    Ok(begin_boot(&head, mac, (peer, &network), dialect).await.unwrap_or_else(|error| {
+        head.firmware_failed(mac, Some(peer.remote), Stage::Loader, &format!("{error:#}"));
+        dialect.wait(http, mac)
+    }))
+}
+
+/// Here a boot takes its snapshot of release and configuration.
+async fn begin_boot(
+    head: &Head,
+    mac: Mac,
+    (peer, network): (Peer, &Network),
+    dialect: Dialect,
+) -> Result<String> {
+    head.admit(mac, network)?;
+    let Decision { plan, release, environment, .. } = head.decide(mac)?;
     let snapshot = plan.clone();
     let boot = head.store.run(move |database| {
         let boot = boots::in_firmware(database, mac, Some(peer.remote), unix_ms())?;
         boots::set_plan(database, boot.number, &snapshot, &environment)?;
+        boots::set_milestone(database, boot.number, Milestone::FetchedScript)?;
         Ok(boot)
     });
     let boot = boot.await?;
-    head.record(
-        &boot,
-        Event::new(
-            Stage::Loader,
-            Outcome::Reached,
-            format!("iPXE is loading release {}", plan.release),
-        ),
-    )
-    .await?;
+    head.logs.expect_from(peer.remote, mac, boot.number);
+    let detail = format!("{} is loading release {}", dialect.name(), plan.release);
+    head.record(&boot, Event::new(Stage::Loader, Outcome::Reached, detail)).await?;
+    let http = SocketAddrV4::new(peer.local, head.ports.http);
     let own = KernelArgs {
         head: Some(HeadArgs {
             http,
             tls_port: head.ports.tls,
+            log_port: head.ports.netconsole,
             tls_pin: head.keys.tls_pin,
             signing_key: head.keys.public_key(),
             release: release.id,
@@ -105,9 +115,9 @@ async fn ipxe_script(
         zram_percent: plan.zram_percent,
         breaks: Vec::new(),
     };
-    Ok(script::boot(
+    Ok(dialect.boot(
         http,
-        mac,
+        (mac, boot.id),
         &release.contents.image,
         &format!("{own} {}", plan.kernel_args.join(" ")),
     ))
@@ -117,15 +127,18 @@ async fn loader(
     State(head): Shared,
     Extension(peer): Extension<Peer>,
     method: Method,
-    Path(name): Path<String>,
+    Path(path): Path<String>,
 ) -> Result<Response, Failure> {
-    let client = loaders::Client::at(&head, peer.local, peer.remote).await;
+    let (client, name) = (
+        loaders::Client::at(&head, peer.local, peer.remote).await,
+        path.rsplit('/').next().unwrap_or_default(),
+    );
     let file = client
-        .file(&name, name.as_bytes())
+        .file(name, path.as_bytes())
         .await
         .ok_or_else(|| Failure::not_found("such loader"))?;
     if method == Method::GET {
-        client.fetched(&name, "HTTP");
+        client.fetched(name, "HTTP");
     }
     let kind = if name.ends_with(".efi") { "application/efi" } else { "application/octet-stream" };
     Ok(([(CONTENT_TYPE, kind)], file).into_response())
@@ -133,14 +146,26 @@ async fn loader(
 
 async fn blob(
     State(head): Shared,
+    Extension(peer): Extension<Peer>,
     Path(hash): Path<Hash>,
-    request: Request,
+    headers: HeaderMap,
 ) -> Result<Response, Failure> {
-    if !head.releases.catalog().publishes(hash) {
-        return Err(Failure::not_found(format!("file {}", hash.short())));
+    let catalog = head.releases.catalog();
+    let file = catalog
+        .publishes(hash)
+        .then(|| head.blobs.open(&head.artifacts.blob_path(hash)).ok())
+        .flatten();
+    let file = file.ok_or_else(|| Failure::not_found(format!("file {}", hash.short())))?;
+    if let Some((_, boot)) = head.logs.boot_at(peer.remote)
+        && catalog.releases.values().any(|release| release.contents.image.stage1.hash == hash)
+    {
+        drop(
+            head.store.run(move |database| {
+                boots::set_milestone(database, boot, Milestone::AskedForStage1)
+            }),
+        );
     }
-    let mut file = ServeFile::new(head.artifacts.blob_path(hash)).with_buf_chunk_size(128 << 10);
-    Ok(file.try_call(request).await.map_err(anyhow::Error::from)?.map(Body::new))
+    Ok(blobs::respond(file, &headers))
 }
 
 async fn release(
@@ -156,17 +181,41 @@ async fn environment(State(head): Shared, Path(hash): Path<Hash>) -> Result<Vec<
     body.ok_or_else(|| Failure::not_found("such environment"))
 }
 
+async fn unregistered_boot(head: &Head, id: BootId) -> Result<boots::Boot, Failure> {
+    let boot = Some(head.boot_by_id(id).await?).filter(|boot| boot.inventory.is_none());
+    boot.ok_or_else(|| {
+        Failure(
+            StatusCode::FORBIDDEN,
+            "this boot has registered, so its reports need its token".into(),
+        )
+    })
+}
+
 async fn early_report(
     State(head): Shared,
+    Extension(peer): Extension<Peer>,
     Path(id): Path<BootId>,
     Json(report): Json<Report>,
 ) -> Result<Json<ReportReply>, Failure> {
-    let boot = head.boot_by_id(id).await?;
-    if boot.inventory.is_some() {
-        return Err(Failure(
-            StatusCode::FORBIDDEN,
-            "this boot has registered, so its reports need its token".into(),
-        ));
+    let boot = unregistered_boot(&head, id).await?;
+    // Another server may have given Linux another address than it gave the loader.
+    if boot.address != Some(peer.remote)
+        && head.require_address(boot.mac, peer.remote).await.is_ok()
+    {
+        head.follow_address(&boot, peer.remote).await?;
     }
     Ok(Json(head.take_report(&boot, report, Stage::Plugins).await?))
+}
+
+async fn loader_error(
+    State(head): Shared,
+    Path((id, number)): Path<(BootId, String)>,
+) -> Result<(), Failure> {
+    let detail = format!("iPXE failed with error {}, and tries again", printable(&number, 12));
+    Ok(head
+        .record(
+            &unregistered_boot(&head, id).await?,
+            Event::new(Stage::Kernel, Outcome::Note, detail),
+        )
+        .await?)
 }

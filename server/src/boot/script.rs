@@ -1,61 +1,121 @@
-//! The iPXE scripts. They never give up: nobody is there to press a key.
+//! The scripts of iPXE and GRUB. They never give up: nobody is there to press a key.
 
 use std::net::SocketAddrV4;
 
-use rigboot_formats::Mac;
 use rigboot_formats::image::Image;
 use rigboot_formats::wire::blob_path;
+use rigboot_formats::{BootId, Mac};
+use serde::Deserialize;
 
-use super::script_url;
+use super::{loader_error_path, script_path, script_url};
 
-/// A UEFI iPXE asks for this beside itself. It spares a second round of DHCP.
-pub fn autoexec(head: SocketAddrV4) -> String {
-    let url = script_url(head, "${netX/mac:hexhyp}");
-    format!(
-        "#!ipxe
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Dialect {
+    Ipxe,
+    Grub,
+}
+
+impl Dialect {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ipxe => "iPXE",
+            Self::Grub => "GRUB",
+        }
+    }
+
+    /// What the loader reads by itself as it starts: the same for all nodes, it asks for the
+    /// node's own script. For iPXE that spares a second round of DHCP.
+    pub fn entry(self, head: SocketAddrV4) -> String {
+        match self {
+            Self::Ipxe => {
+                let url = script_url(head, "${netX/mac:hexhyp}");
+                format!(
+                    "#!ipxe
 ifopen ||
 isset ${{netX/ip}} && goto ask ||
 :lease
 dhcp || goto wait
 :ask
-chain {url} ||
+chain --autofree {url} ||
 :wait
 echo Rigboot: waiting for the head at {head}
 sleep 3
 goto lease
 "
-    )
-}
+                )
+            }
+            Self::Grub => {
+                let path = script_path("grub", "${net_default_mac}");
+                format!(
+                    "while true; do
+  source (http,{head}){path}
+  echo Rigboot: waiting for the head at {head}
+  sleep 5
+done
+"
+                )
+            }
+        }
+    }
 
-pub fn boot(head: SocketAddrV4, mac: Mac, image: &Image, kernel_args: &str) -> String {
-    let (kernel, stage1) = (blob_path(image.kernel.hash), blob_path(image.stage1.hash));
-    // iPXE has no random numbers, so the MAC spreads a rack's retries.
-    let pause = 2 + mac.0[5] % 5;
-    // Under UEFI, the kernel finds its initramfs only if `initrd=` names it.
-    format!(
-        "#!ipxe
+    pub fn boot(
+        self,
+        head: SocketAddrV4,
+        (mac, boot): (Mac, BootId),
+        image: &Image,
+        kernel_args: &str,
+    ) -> String {
+        let (kernel, stage1) = (blob_path(image.kernel.hash), blob_path(image.stage1.hash));
+        // Loaders have no random numbers, so the MAC spreads a rack's retries.
+        let pause = 2 + mac.0[5] % 5;
+        let error_path = loader_error_path(boot, "${errno}");
+        match self {
+            // Under UEFI, the kernel finds its initramfs only if `initrd=` names it. Debian's
+            // iPXE has no syslog, so it reports an error by fetching its number.
+            Self::Ipxe => format!(
+                "#!ipxe
 :fetch
 imgfree ||
 kernel --name vmlinuz --timeout 60000 http://{head}{kernel} initrd=stage1 {kernel_args} || goto wait
 initrd --name stage1 --timeout 60000 http://{head}{stage1} || goto wait
 boot ||
 :wait
+imgfetch --quiet --timeout 3000 http://{head}{error_path} ||
 echo Rigboot: waiting for the head at {head}
 sleep {pause}
 goto fetch
 "
-    )
-}
-
-/// Says why there is nothing to boot, and asks again.
-pub fn wait(head: SocketAddrV4, mac: Mac) -> String {
-    let url = script_url(head, &mac.dashed());
-    format!(
-        "#!ipxe
-:wait
-echo Rigboot: the head has nothing for this node yet. On the head: rigboot node show {mac}
-sleep 10
-chain --autofree --replace {url} || goto wait
+            ),
+            Self::Grub => {
+                let quoted = kernel_args.replace(' ', "' '");
+                format!(
+                    "while true; do
+  if linux (http,{head}){kernel} '{quoted}'; then
+    if initrd (http,{head}){stage1}; then boot; fi
+  fi
+  echo Rigboot: waiting for the head at {head}
+  sleep {pause}
+done
 "
-    )
+                )
+            }
+        }
+    }
+
+    /// For a node that cannot boot yet. An error status would send it back to its firmware.
+    pub fn wait(self, head: SocketAddrV4, mac: Mac) -> String {
+        let advice = format!(
+            "echo Rigboot: this node cannot boot yet. On the head, run: rigboot node show {mac}"
+        );
+        match self {
+            Self::Ipxe => {
+                let url = script_url(head, &mac.dashed());
+                format!(
+                    "#!ipxe\n:wait\n{advice}\nsleep 10\nchain --autofree --replace {url} || goto wait\n"
+                )
+            }
+            Self::Grub => format!("{advice}\n"),
+        }
+    }
 }

@@ -11,7 +11,7 @@ use anyhow::{Result, bail, ensure};
 use environment::Environments;
 use ipnet::Ipv4Net;
 pub use network::{AddressRange, Interface, Network};
-pub use nodes::{BootSettings, Nodes};
+pub use nodes::{BootSettings, Loader, Nodes};
 use rigboot_formats::text::TextFile;
 use rigboot_formats::version::V1;
 use serde::Deserialize;
@@ -23,6 +23,8 @@ use toml::Spanned;
 pub struct Overrides {
     pub interface: Option<String>,
     pub range: Option<AddressRange>,
+    pub proxy: bool,
+    pub allow_other_dhcp: bool,
 }
 
 #[derive(Deserialize)]
@@ -37,6 +39,8 @@ struct Document {
     #[serde(default)]
     proof: ProofSettings,
     #[serde(default)]
+    health: HealthSettings,
+    #[serde(default)]
     network: Vec<Spanned<network::Entry>>,
     #[serde(default)]
     group: Vec<Spanned<nodes::Group>>,
@@ -49,11 +53,12 @@ struct Document {
 pub struct Ports {
     pub http: u16,
     pub tls: u16,
+    pub netconsole: u16,
 }
 
 impl Default for Ports {
     fn default() -> Self {
-        Self { http: 8470, tls: 8471 }
+        Self { http: 8470, tls: 8471, netconsole: 8472 }
     }
 }
 
@@ -63,7 +68,17 @@ struct ProofSettings {
     cpu_gops: Option<Spanned<f64>>,
 }
 
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct HealthSettings {
+    stall_seconds: Option<u32>,
+}
+
+const DEFAULT_STALL_SECONDS: u32 = 120;
+
 pub struct Config {
+    /// A boot that is silent for this long is shown as stalled.
+    pub stall_seconds: u32,
     pub ports: Ports,
     pub interfaces: Vec<Interface>,
     pub networks: Vec<Network>,
@@ -75,6 +90,8 @@ pub struct Config {
     pub authorized_keys: Vec<String>,
     pub warnings: Vec<String>,
     host_addresses: BTreeMap<String, Ipv4Net>,
+    /// False while there is no `rigboot.toml`, and flags say it all.
+    on_disk: bool,
 }
 
 impl Config {
@@ -93,6 +110,7 @@ impl Config {
             ensure!((0.01..=1e5).contains(rate.get_ref()), fault());
         }
         Ok(Self {
+            stall_seconds: document.health.stall_seconds.unwrap_or(DEFAULT_STALL_SECONDS),
             ports: document.ports,
             nodes: Nodes::resolve(document.group, document.node, &networks, &interfaces, file)?,
             interfaces,
@@ -103,7 +121,12 @@ impl Config {
             authorized_keys: Vec::new(),
             warnings: Vec::new(),
             host_addresses,
+            on_disk: true,
         })
+    }
+
+    pub fn network_of(&self, address: std::net::Ipv4Addr) -> Option<&Network> {
+        self.networks.iter().find(|network| network.subnet.contains(&address))
     }
 
     /// The head never guesses: DHCP on the wrong network takes that network down.

@@ -30,6 +30,11 @@ pub struct Entry {
     #[serde(default)]
     ntp: Vec<Ipv4Addr>,
     lease_seconds: Option<u32>,
+    #[serde(default)]
+    proxy: bool,
+    known_only: Option<bool>,
+    #[serde(default)]
+    allow_other_dhcp: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -46,6 +51,22 @@ pub struct Network {
     pub dns: Vec<Ipv4Addr>,
     pub ntp: Vec<Ipv4Addr>,
     pub lease_seconds: u32,
+    /// Another server hands out the addresses, so the settings above do not apply.
+    pub proxy: bool,
+    pub known_only: bool,
+    pub allow_other_dhcp: bool,
+}
+
+impl std::fmt::Display for Network {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let addresses = if self.proxy {
+            "another server's addresses".into()
+        } else {
+            format!("leases {}", self.range)
+        };
+        let who = if self.known_only { "known machines only" } else { "any machine that asks" };
+        write!(out, "{}: {addresses}; boots {who}", self.subnet)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -112,6 +133,8 @@ pub fn resolve(
             entries.iter_mut().filter(|(_, entry)| entry.interface == overrides.interface)
         {
             entry.range = overrides.range.or(entry.range);
+            entry.proxy |= overrides.proxy;
+            entry.allow_other_dhcp |= overrides.allow_other_dhcp;
         }
     }
     let (mut interfaces, mut networks) = (Vec::new(), Vec::new());
@@ -143,7 +166,7 @@ impl Entry {
                 })?;
                 (Some(Interface { name, address }), address.trunc())
             }
-            (None, Some(_)) if self.router.is_none() => {
+            (None, Some(_)) if self.router.is_none() && !self.proxy => {
                 bail!("nodes behind a relay need a `router` to reach the head")
             }
             (None, Some(subnet)) => (None, subnet.trunc()),
@@ -159,6 +182,10 @@ impl Entry {
         {
             bail!("{subnet} overlaps {}; list each network once", other.subnet);
         }
+        ensure!(
+            !(self.proxy && self.range.is_some()),
+            "a proxy hands out no addresses; drop the range, or the proxy"
+        );
         let spared = if subnet.prefix_len() <= 27 { SPARED_ADDRESSES } else { 1 };
         let range = self.range.unwrap_or(AddressRange {
             first: (subnet.network().to_bits() + spared).into(),
@@ -189,6 +216,10 @@ impl Entry {
                 dns: self.dns,
                 ntp: self.ntp,
                 lease_seconds,
+                proxy: self.proxy,
+                // A network with a DHCP server of its own has office PCs on it too.
+                known_only: self.known_only.unwrap_or(self.proxy),
+                allow_other_dhcp: self.allow_other_dhcp,
             },
         ))
     }

@@ -25,6 +25,7 @@ macro_rules! with_boot_settings {
         pub struct $name {
             $($(#[$attribute])* pub $field: $type,)*
             root: Option<RootMode>,
+            loader: Option<Loader>,
             zram_percent: Option<ZramPercent>,
             kernel_args: Option<ExtraArgs>,
         }
@@ -33,6 +34,7 @@ macro_rules! with_boot_settings {
             pub fn boot(&self) -> BootSettings {
                 BootSettings {
                     root: self.root,
+                    loader: self.loader,
                     zram_percent: self.zram_percent,
                     kernel_args: self.kernel_args.clone(),
                 }
@@ -45,6 +47,7 @@ macro_rules! with_boot_settings {
 #[serde(deny_unknown_fields)]
 pub struct BootSettings {
     pub root: Option<RootMode>,
+    pub loader: Option<Loader>,
     pub zram_percent: Option<ZramPercent>,
     pub kernel_args: Option<ExtraArgs>,
 }
@@ -61,6 +64,33 @@ with_boot_settings!(Node {
     address: Option<Ipv4Addr>,
     group: Option<Name>,
 });
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub enum Loader {
+    #[default]
+    Auto,
+    Snponly,
+    Ipxe,
+    Shim,
+    /// Also for a BIOS whose NIC has an iPXE of its own.
+    Undionly,
+}
+
+impl TryFrom<String> for Loader {
+    type Error = anyhow::Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        Ok(match text.trim().to_ascii_lowercase().split('.').next().unwrap_or_default() {
+            "auto" => Self::Auto,
+            "snponly" => Self::Snponly,
+            "ipxe" => Self::Ipxe,
+            "shim" | "shimx64" => Self::Shim,
+            "undionly" => Self::Undionly,
+            _ => bail!("{text:?} is no loader; use auto, snponly, ipxe, shim or undionly"),
+        })
+    }
+}
 
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(try_from = "i64")]

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use ipnet::Ipv4Net;
 use rigboot_delivery::files;
 use rigboot_formats::text::TextFile;
@@ -42,19 +42,18 @@ impl Source {
     /// Leaves a commented example where there is no configuration yet.
     pub(crate) fn create_if_missing(&self) -> Result<()> {
         if !self.settings_path().exists() {
-            files::replace(self.settings_path(), 0o644, TEMPLATE)
-                .context("run as root, or set --data")?;
+            files::replace(self.settings_path(), 0o644, TEMPLATE)?;
             fs::create_dir_all(self.directory.join("env"))?;
         }
         Ok(())
     }
 
     pub fn load(&self) -> Result<Config> {
-        let mut config = Config::parse(
-            &TextFile::read(&self.settings_path())?,
-            &self.overrides,
-            host_addresses()?,
-        )?;
+        let path = self.settings_path();
+        let on_disk = path.try_exists()?;
+        let settings = if on_disk { TextFile::read(&path)? } else { TextFile::decode(&path, b"")? };
+        let mut config = Config::parse(&settings, &self.overrides, host_addresses()?)?;
+        config.on_disk = on_disk;
         config.environments =
             Environments::load(&self.directory, &config.nodes, &mut config.warnings)?;
         if self.keys_path().exists() {
@@ -112,6 +111,11 @@ impl Source {
 
     fn reload(&self, running: &Config) -> Result<Config> {
         let config = self.load()?;
+        ensure!(
+            config.on_disk || !running.on_disk,
+            "{} is missing",
+            self.settings_path().display()
+        );
         let same = config.interfaces == running.interfaces && config.ports == running.ports;
         ensure!(
             same,

@@ -17,7 +17,9 @@ pub enum Firmware {
     UefiPxe,
     UefiHttp,
     /// Can run our script, whether it came from the NIC's ROM or from us.
-    Ipxe,
+    Ipxe {
+        bios: bool,
+    },
     /// With its number from option 93.
     OtherArchitecture(u16),
 }
@@ -44,7 +46,9 @@ impl Firmware {
         features.read(request.option(IPXE_FEATURES).unwrap_or_default());
         let has = |feature| features.get(feature).is_some();
         Some(match architecture {
-            0 | 7 | 9 | 16 if has(IPXE_HTTP) && (has(IPXE_BZIMAGE) || has(IPXE_EFI)) => Self::Ipxe,
+            0 | 7 | 9 | 16 if has(IPXE_HTTP) && (has(IPXE_BZIMAGE) || has(IPXE_EFI)) => {
+                Self::Ipxe { bios: architecture == 0 }
+            }
             0 => Self::BiosPxe,
             // RFC 4578 had 7 and 9 the wrong way round, so x86-64 firmware sends either.
             7 | 9 => Self::UefiPxe,
@@ -60,7 +64,7 @@ impl fmt::Display for Firmware {
             Self::BiosPxe => "BIOS PXE",
             Self::UefiPxe => "UEFI PXE",
             Self::UefiHttp => "UEFI HTTP boot",
-            Self::Ipxe => "iPXE",
+            Self::Ipxe { .. } => "iPXE",
             Self::OtherArchitecture(6 | 15) => "32-bit UEFI",
             Self::OtherArchitecture(10 | 11 | 18 | 19 | 21..=24) => "ARM firmware",
             Self::OtherArchitecture(25..=30) => "RISC-V firmware",
@@ -102,6 +106,6 @@ mod tests {
         let virtualbox = [PXE, (77, b"iPXE"), (175, &[19, 1, 1, 21, 1, 1])];
         assert_eq!(of(&virtualbox), Some(Firmware::BiosPxe));
         let flexboot = [PXE, (175, &[177, 5, 1, 0x15, 0xb3, 0x10, 3, 19, 1, 1, 24, 1, 1])];
-        assert_eq!(of(&flexboot), Some(Firmware::Ipxe));
+        assert_eq!(of(&flexboot), Some(Firmware::Ipxe { bios: true }));
     }
 }

@@ -3,10 +3,12 @@
 mod firmware;
 mod leases;
 mod policy;
+mod proxy;
 mod reply;
 mod request;
+pub mod rivals;
 
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result, bail};
@@ -15,21 +17,23 @@ use firmware::Firmware;
 pub use leases::Lease;
 use leases::Leases;
 use policy::{Action, Pool};
+pub use proxy::PROXY_PORT;
 use reply::{BootFile, Reply};
 use request::Request;
 use rigboot_formats::Mac;
-use rigboot_formats::image::{BIOS_LOADER, UEFI_LOADER};
+use rigboot_formats::image::BIOS_LOADER;
 use rigboot_formats::wire::{Event, Outcome, Stage};
 use socket2::{Domain, Socket, Type};
 use tokio::net::UdpSocket;
 use tracing::debug;
 
-use crate::config::{Config, Interface};
+use crate::config::{Config, Interface, Network};
+use crate::fleet::Milestone;
 use crate::throttle::Throttle;
 use crate::{Head, boot, store, unix_ms};
 
 /// Holds a whole site's first packets after a power cut, if the kernel allows that much.
-const RECEIVE_BUFFER_BYTES: usize = 8 << 20;
+pub const RECEIVE_BUFFER_BYTES: usize = 8 << 20;
 
 struct State {
     leases: Leases,
@@ -40,15 +44,30 @@ struct State {
 pub struct Service {
     head: Arc<Head>,
     state: Mutex<State>,
-    complaints: Throttle,
+    complaints: Throttle<20>,
+}
+
+/// A request, and how it reached us.
+struct Exchange<'a> {
+    request: &'a Request,
+    firmware: Option<Firmware>,
+    sender: SocketAddr,
+    /// Our address on the interface that it came in on.
+    server: Ipv4Addr,
+    port: u16,
+    socket: &'a Arc<UdpSocket>,
+    config: &'a Arc<Config>,
+    network: &'a Network,
 }
 
 /// Sees broadcasts, yet only those of one interface.
-fn bind(interface: &str, port: u16) -> Result<UdpSocket> {
+pub fn bind(interface: &str, port: u16) -> std::io::Result<UdpSocket> {
     let socket = Socket::new(Domain::IPV4, Type::DGRAM, None)?;
     socket.bind_device(Some(interface.as_bytes()))?;
     socket.set_broadcast(true)?;
     socket.set_nonblocking(true)?;
+    // The host's own DHCP client may hold its port. Ours we never share.
+    socket.set_reuse_address(port == dhcproto::v4::CLIENT_PORT)?;
     if nix::sys::socket::setsockopt(
         &socket,
         nix::sys::socket::sockopt::RcvBufForce,
@@ -59,7 +78,7 @@ fn bind(interface: &str, port: u16) -> Result<UdpSocket> {
         socket.set_recv_buffer_size(RECEIVE_BUFFER_BYTES)?;
     }
     socket.bind(&SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, port).into())?;
-    Ok(UdpSocket::from_std(socket.into())?)
+    UdpSocket::from_std(socket.into())
 }
 
 impl Service {
@@ -74,49 +93,72 @@ impl Service {
         Ok(Arc::new(Self { head, state, complaints: Throttle::default() }))
     }
 
-    pub fn listen(self: Arc<Self>, interface: Interface) -> Result<impl Future<Output = ()>> {
-        let socket = Arc::new(bind(&interface.name, SERVER_PORT).with_context(|| {
-            format!(
-                "cannot serve DHCP on {}; run as root, and stop any other DHCP server here",
-                interface.name
-            )
+    pub fn listen(
+        self: Arc<Self>,
+        interface: Interface,
+        port: u16,
+    ) -> Result<impl Future<Output = ()>> {
+        let socket = Arc::new(bind(&interface.name, port).with_context(|| {
+            format!("cannot serve DHCP on {} port {port}; run as root, and stop any other DHCP server here", interface.name)
         })?);
         Ok(async move {
             let mut packet = [0; 1500];
             loop {
                 let Ok((length, sender)) = socket.recv_from(&mut packet).await else { continue };
                 match Request::parse(&packet[..length]) {
-                    Ok(request) => match self.answer(&request, interface.address.addr(), &socket) {
-                        Ok(()) => {}
-                        Err(error) => {
-                            self.complaints.warn(format_args!("{}: {error:#}", request.mac))
+                    Ok(request) => {
+                        if let Err(error) =
+                            self.answer(&request, sender, (interface.address.addr(), port), &socket)
+                        {
+                            self.complaints.warn(format_args!("{}: {error:#}", request.mac));
                         }
-                    },
+                    }
                     Err(reason) => debug!("ignored a packet from {sender}: {reason}"),
                 }
             }
         })
     }
 
-    fn answer(&self, request: &Request, server: Ipv4Addr, socket: &Arc<UdpSocket>) -> Result<()> {
-        let (mac, config, store) = (request.mac, self.head.config(), &self.head.store);
-        let network_of = |address: Ipv4Addr| {
-            config.networks.iter().find(|network| network.subnet.contains(&address))
-        };
+    fn answer(
+        self: &Arc<Self>,
+        request: &Request,
+        sender: SocketAddr,
+        (server, port): (Ipv4Addr, u16),
+        socket: &Arc<UdpSocket>,
+    ) -> Result<()> {
+        let config = &self.head.config();
         // A node behind a relay renews straight with us, and only its address shows its network.
         let network = match request.relay {
-            Some(relay) => network_of(relay).with_context(|| {
+            Some(relay) => (config.network_of(relay)).with_context(|| {
                 format!("it asks through the relay {relay}; add a [[network]] for that subnet")
             })?,
-            None => request
-                .client_address
-                .and_then(network_of)
-                .or_else(|| network_of(server))
+            None => (request.client_address.into_iter().chain([server]))
+                .find_map(|address| config.network_of(address))
                 .context("its network is gone")?,
         };
+        let exchange = Exchange {
+            request,
+            firmware: Firmware::of(request),
+            sender,
+            server,
+            port,
+            socket,
+            config,
+            network,
+        };
+        match (network.proxy, port) {
+            (true, _) => self.answer_as_proxy(&exchange),
+            (false, SERVER_PORT) => self.answer_with_lease(&exchange),
+            (false, _) => Ok(()),
+        }
+    }
+
+    fn answer_with_lease(self: &Arc<Self>, exchange: &Exchange<'_>) -> Result<()> {
+        let &Exchange { request, server, config, network, .. } = exchange;
+        let (mac, store) = (request.mac, &self.head.store);
         // Held until the change is queued, so that the disk sees changes in the same order.
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
-        if !Arc::ptr_eq(&std::mem::replace(&mut state.config, config.clone()), &config) {
+        if !Arc::ptr_eq(&std::mem::replace(&mut state.config, config.clone()), config) {
             state.leases.search_anew();
         }
         let action = Pool {
@@ -142,7 +184,12 @@ impl Service {
                 );
             }
             Action::PoolFull => {
-                bail!("every address of {} is leased; widen the range", network.range)
+                let cause =
+                    format!("every address of {} is leased; widen the range", network.range);
+                if exchange.firmware.is_some() {
+                    self.head.firmware_failed(mac, None, Stage::Dhcp, &cause);
+                }
+                bail!(cause);
             }
             Action::Ignore(reason) => {
                 debug!("{mac}: ignored a request: {reason}");
@@ -150,60 +197,100 @@ impl Service {
             }
         };
 
-        let firmware = address.and(Firmware::of(request));
-        let boot_file = firmware.map(|firmware| self.boot_file(firmware, mac, server));
-        let network = Some(network).filter(|_| kind != MessageType::Nak);
+        let boot_file = address.and_then(|_| self.boot_file(exchange, address));
+        if let (Some(_), Some(address)) = (&boot_file, address) {
+            self.note_progress(exchange, kind, address);
+        }
         let reply = Reply {
             kind,
             server,
             address,
-            network,
-            boot_file: boot_file.as_ref().and_then(|file| file.as_ref().ok()).cloned(),
+            network: Some(network).filter(|_| kind != MessageType::Nak),
+            boot_file,
         };
-        let (packet, destination) = (reply.encode(request)?, reply.destination(request).into());
-        let socket = socket.clone();
-        match action {
-            Action::Acknowledge(lease) => {
-                let stored = store.run(move |database| store::leases::save(database, lease));
-                tokio::spawn(async move {
-                    if stored.await.is_ok() {
-                        let _ = socket.send_to(&packet, destination).await;
-                    }
-                });
-            }
+        let (packet, destination) =
+            (reply.encode(request)?, SocketAddr::from(reply.destination(request)));
+        let Action::Acknowledge(lease) = action else {
             // Clients ask again if this is lost.
-            _ => drop(socket.try_send_to(&packet, destination)),
-        }
-        match (firmware, boot_file, address) {
-            (_, Some(Err(error)), _) => self.head.firmware_event(
-                mac,
-                address,
-                Event::new(Stage::Loader, Outcome::Failed, format!("{error:#}")),
-            ),
-            (Some(firmware), _, Some(leased)) if kind == MessageType::Ack => {
-                self.head.firmware_event(
-                    mac,
-                    address,
-                    Event::new(Stage::Dhcp, Outcome::Reached, format!("{firmware} took {leased}")),
-                );
+            let _ = exchange.socket.try_send_to(&packet, destination);
+            return Ok(());
+        };
+        let stored = store.run(move |database| store::leases::save(database, lease));
+        let (service, socket) = (self.clone(), exchange.socket.clone());
+        tokio::spawn(async move {
+            match stored.await {
+                Ok(()) => drop(socket.send_to(&packet, destination).await),
+                Err(error) => service.complaints.warn(format_args!(
+                    "{mac} gets no lease, since that cannot be stored: {error:#}"
+                )),
             }
-            _ => {}
-        }
+        });
         Ok(())
     }
 
-    fn boot_file(&self, firmware: Firmware, mac: Mac, server: Ipv4Addr) -> Result<BootFile> {
-        self.head.decide(mac)?;
-        let http = SocketAddrV4::new(server, self.head.ports.http);
-        let name = match firmware {
-            Firmware::BiosPxe => BIOS_LOADER.into(),
-            Firmware::UefiPxe => UEFI_LOADER.into(),
-            Firmware::UefiHttp => boot::loader_url(http, UEFI_LOADER),
-            Firmware::Ipxe => boot::script_url(http, &mac.dashed()),
+    fn note_progress(&self, exchange: &Exchange<'_>, kind: MessageType, address: Ipv4Addr) {
+        let Some(firmware) = exchange.firmware else { return };
+        let (outcome, verb, milestone) = match (kind, firmware) {
+            (MessageType::Offer, _) => (Outcome::Note, "was offered", Milestone::Offered),
+            (_, Firmware::Ipxe { .. }) => (Outcome::Reached, "took", Milestone::IpxeLeased),
+            _ => (Outcome::Reached, "took", Milestone::Leased),
+        };
+        let event = Event::new(Stage::Dhcp, outcome, format!("{firmware} {verb} {address}"));
+        self.head.firmware_event(exchange.request.mac, Some(address), event, Some(milestone));
+    }
+
+    /// `None` for an operating system, and for firmware that is not to boot, which is reported.
+    fn boot_file(&self, exchange: &Exchange<'_>, address: Option<Ipv4Addr>) -> Option<BootFile> {
+        let (firmware, mac) = (exchange.firmware?, exchange.request.mac);
+        let name = self.boot_file_name(firmware, mac, exchange);
+        let name = name.inspect_err(|error| {
+            self.head.firmware_failed(mac, address, Stage::Loader, &format!("{error:#}"))
+        });
+        Some(BootFile { name: name.ok()?, firmware, as_proxy: exchange.network.proxy })
+    }
+
+    fn boot_file_name(
+        &self,
+        firmware: Firmware,
+        mac: Mac,
+        exchange: &Exchange<'_>,
+    ) -> Result<String> {
+        self.head.admit(mac, exchange.network)?;
+        let http = SocketAddrV4::new(exchange.server, self.head.ports.http);
+        let loaders = self.head.loaders_for(mac);
+        Ok(match firmware {
             Firmware::OtherArchitecture(_) => {
                 bail!("{firmware} asked to boot, and images are for x86-64 only")
             }
-        };
-        Ok(BootFile { name, for_http_client: firmware == Firmware::UefiHttp })
+            Firmware::Ipxe { bios: true } if loaders.replace_ipxe_rom => BIOS_LOADER.into(),
+            // Its script waits for a release, if need be.
+            Firmware::Ipxe { .. } => boot::script_url(http, &mac.dashed()),
+            Firmware::BiosPxe => self.head.require_release(mac).map(|()| BIOS_LOADER.into())?,
+            Firmware::UefiPxe => self.head.require_release(mac).map(|()| loaders.uefi.into())?,
+            Firmware::UefiHttp => {
+                self.head.require_release(mac).map(|()| boot::loader_url(http, loaders.uefi))?
+            }
+        })
     }
+}
+
+/// Reads a packet as a request, as far as the service does before it looks at any state.
+#[cfg(feature = "fuzzing")]
+pub fn fuzz(packet: &[u8]) {
+    if let Ok(request) = Request::parse(packet) {
+        let boot_file = Firmware::of(&request).map(|firmware| BootFile {
+            name: "x".into(),
+            firmware,
+            as_proxy: true,
+        });
+        let reply = Reply {
+            kind: MessageType::Offer,
+            server: Ipv4Addr::LOCALHOST,
+            address: None,
+            network: None,
+            boot_file,
+        };
+        assert!(reply.encode(&request).is_ok_and(|bytes| bytes[28..34] == request.mac.0));
+    }
+    rivals::offering_server(packet, 0);
 }

@@ -8,6 +8,7 @@ use dhcproto::v4::{
 };
 use dhcproto::{Encodable, Encoder};
 
+use super::firmware::Firmware;
 use super::request::Request;
 use crate::config::Network;
 
@@ -18,8 +19,34 @@ const OPTIONS_START: usize = 240;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct BootFile {
     pub name: String,
-    /// UEFI HTTP boot ignores an offer that does not call it by its class.
-    pub for_http_client: bool,
+    pub firmware: Firmware,
+    pub as_proxy: bool,
+}
+
+impl BootFile {
+    fn options(&self, request: &Request, server: Ipv4Addr) -> Vec<DhcpOption> {
+        let mut options = Vec::new();
+        match self.firmware {
+            // It ignores an offer that does not call it by its class.
+            Firmware::UefiHttp => options.push(DhcpOption::ClassIdentifier(b"HTTPClient".into())),
+            // This class sends firmware on to port 4011, which only a proxy answers.
+            _ if self.as_proxy => options.push(DhcpOption::ClassIdentifier(b"PXEClient".into())),
+            _ => {}
+        }
+        match self.firmware {
+            // "Just load the file." Some UEFI firmware ignores any offer that has this option.
+            Firmware::BiosPxe if self.as_proxy => {
+                options.push(DhcpOption::VendorExtensions(vec![6, 1, 8, 255]))
+            }
+            Firmware::Ipxe { .. } => options.push(DhcpOption::LogServer(vec![server])),
+            _ => {}
+        }
+        let machine = request
+            .option(OptionCode::ClientMachineIdentifier)
+            .filter(|id| self.as_proxy && id.len() == 17);
+        options.extend(machine.map(|id| DhcpOption::ClientMachineIdentifier(id.into())));
+        options
+    }
 }
 
 pub struct Reply<'a> {
@@ -50,9 +77,7 @@ impl Reply<'_> {
                 (!network.ntp.is_empty()).then(|| DhcpOption::NtpServers(network.ntp.clone())),
             );
         }
-        if self.boot_file.as_ref().is_some_and(|file| file.for_http_client) {
-            options.push(DhcpOption::ClassIdentifier(b"HTTPClient".into()));
-        }
+        options.extend(self.boot_file.iter().flat_map(|file| file.options(request, self.server)));
         let client_id =
             request.option(OptionCode::ClientIdentifier).filter(|id| (1..=128).contains(&id.len()));
         options.extend(client_id.map(|id| DhcpOption::ClientIdentifier(id.into())));
@@ -134,7 +159,11 @@ mod tests {
             server: SERVER,
             address: Some([10, 0, 0, 10].into()),
             network: config.networks.first(),
-            boot_file: Some(BootFile { name: "snponly.efi".into(), for_http_client: false }),
+            boot_file: Some(BootFile {
+                name: "snponly.efi".into(),
+                firmware: Firmware::UefiPxe,
+                as_proxy: false,
+            }),
         };
         let bytes = reply.encode(&request).unwrap();
         assert_eq!(

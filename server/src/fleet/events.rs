@@ -9,24 +9,39 @@ use rigboot_formats::wire::{Event, MAX_EVENTS_PER_BOOT, Outcome, Report, ReportR
 use rigboot_formats::{BootId, Mac};
 use tracing::{info, warn};
 
+use super::Milestone;
+use crate::config::Network;
 use crate::http::Failure;
 use crate::store::boots::{self, Boot};
+use crate::store::leases;
 use crate::{Head, unix_ms};
 
 impl Head {
-    fn log(&self, mac: Mac, events: impl IntoIterator<Item = Event>) {
+    fn log(&self, boot: &Boot, events: impl IntoIterator<Item = Event>) {
         for Event { stage, outcome, detail, .. } in events {
-            let name = self.config().nodes.name_of(mac);
+            let line = match outcome {
+                Outcome::Reached => format!("{stage}: {detail}"),
+                Outcome::Note => detail,
+                Outcome::Failed => format!("cannot reach {stage}: {detail}"),
+            };
+            self.logs.append(boot.mac, boot.number, "head", &line);
+            let name = self.config().nodes.name_of(boot.mac);
             match outcome {
-                Outcome::Reached => info!("{name}: {stage}: {detail}"),
-                Outcome::Note => info!("{name}: {detail}"),
-                Outcome::Failed => warn!("{name}: cannot reach {stage}: {detail}"),
+                _ if !self.news.admits() => {}
+                Outcome::Failed => warn!("{name}: {line}"),
+                _ => info!("{name}: {line}"),
             }
         }
     }
 
     /// For what the head sees before a boot has a plan. It holds up no packet.
-    pub fn firmware_event(self: &Arc<Self>, mac: Mac, address: Option<Ipv4Addr>, event: Event) {
+    pub fn firmware_event(
+        self: &Arc<Self>,
+        mac: Mac,
+        address: Option<Ipv4Addr>,
+        event: Event,
+        milestone: Option<Milestone>,
+    ) {
         let stored = self.store.run(move |database| {
             // A transfer may be given up long after its boot has moved on, and begins no new one.
             let belated = event.stage == Stage::Loader && event.outcome == Outcome::Note;
@@ -34,22 +49,57 @@ impl Head {
                 Some(boot) => boot,
                 None => boots::in_firmware(database, mac, address, unix_ms())?,
             };
-            boots::add_event(database, boot.number, None, &event, unix_ms())
+            if let (Some(milestone), None) = (milestone, &boot.plan) {
+                boots::set_milestone(database, boot.number, milestone)?;
+            }
+            Ok((boots::add_event(database, boot.number, None, &event, unix_ms())?, boot))
         });
         let head = self.clone();
         tokio::spawn(async move {
-            if let Ok(Some(event)) = stored.await {
-                head.log(mac, [event]);
+            if let Ok((Some(event), boot)) = stored.await {
+                head.log(&boot, [event]);
                 // A node that lost power left its link open. This ends it, unless it lives.
-                head.links.answering(mac).await;
+                if let (None, Some(address)) = (head.links.answering(mac).await, address) {
+                    head.logs.expect_from(address, mac, boot.number);
+                }
             }
         });
+    }
+
+    pub fn firmware_failed(
+        self: &Arc<Self>,
+        mac: Mac,
+        address: Option<Ipv4Addr>,
+        stage: Stage,
+        cause: &str,
+    ) {
+        self.firmware_event(mac, address, Event::new(stage, Outcome::Failed, cause), None);
+    }
+
+    pub async fn follow_address(&self, boot: &Boot, address: Ipv4Addr) -> Result<()> {
+        let number = boot.number;
+        self.logs.expect_from(address, boot.mac, number);
+        self.store.run(move |database| boots::set_address(database, number, address)).await
+    }
+
+    /// The network on which `mac` may be using `address`. As a proxy, we cannot tell whose it is.
+    pub async fn require_address(&self, mac: Mac, address: Ipv4Addr) -> Result<Network, Failure> {
+        match self.config().network_of(address).cloned() {
+            Some(network) if network.proxy => Ok(network),
+            Some(network)
+                if self.store.run(move |database| leases::holder(database, address)).await?
+                    == Some(mac) =>
+            {
+                Ok(network)
+            }
+            _ => Err(Failure(StatusCode::FORBIDDEN, format!("{address} is not leased to {mac}"))),
+        }
     }
 
     pub async fn record(&self, boot: &Boot, event: Event) -> Result<()> {
         let number = boot.number;
         self.log(
-            boot.mac,
+            boot,
             self.store
                 .run(move |database| boots::add_event(database, number, None, &event, unix_ms()))
                 .await?,
@@ -81,7 +131,7 @@ impl Head {
                 })
                 .collect::<Result<Vec<Event>>>()
         });
-        self.log(boot.mac, added.await?);
+        self.log(boot, added.await?);
         Ok(ReportReply {
             superseded: self.decide(boot.mac).is_ok_and(|now| Some(now.plan) != boot.plan),
         })

@@ -27,7 +27,7 @@ use crate::store::proofs;
 use crate::validator::{Action, Record, Validator};
 use crate::{Head, unix_ms};
 
-/// An honest agent sends a few dozen in a whole boot.
+/// An honest agent sends two batches of log lines a second, and little else.
 const MAX_MESSAGES_PER_HEARTBEAT: u32 = 500;
 
 pub async fn open(
@@ -63,9 +63,9 @@ impl<'a> Session<'a> {
         address: Ipv4Addr,
         socket: WebSocket,
     ) -> Result<Self> {
+        head.follow_address(&boot, address).await?;
         let number = boot.number;
         let (boot, attempts) = (head.store.run(move |database| {
-            boots::set_address(database, number, address)?;
             Ok((boots::by_number(database, number)?, proofs::of_boot(database, number)?))
         }))
         .await?;
@@ -133,6 +133,9 @@ impl<'a> Session<'a> {
                 if ready {
                     self.validator.node_is_ready(arrived);
                 }
+            }
+            FromAgent::Log { text } => {
+                self.head.logs.append(self.boot.mac, self.boot.number, "journal", &text)
             }
             FromAgent::Devices { pci } => self.update_devices(pci).await?,
             FromAgent::Worker { worker, line } if worker.as_str() == WORKER_NAME => {

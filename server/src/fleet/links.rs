@@ -35,6 +35,10 @@ impl Links {
         receiver
     }
 
+    pub fn close(&self, mac: Mac) {
+        self.table().remove(&mac);
+    }
+
     /// The boot whose agent is connected.
     pub fn connected(&self, mac: Mac) -> Option<BootNumber> {
         self.table().get(&mac).filter(|link| !link.probes.is_closed()).map(|link| link.boot)

@@ -4,6 +4,8 @@ mod events;
 mod link;
 mod links;
 mod registration;
+mod roster;
+mod stall;
 
 use std::sync::Arc;
 
@@ -16,6 +18,8 @@ use axum::{Json, Router};
 pub use links::Links;
 use rigboot_formats::wire::{self, Report, ReportReply, Stage};
 use rigboot_formats::{Hash, Token};
+pub use roster::{Roster, Standing};
+pub use stall::{Milestone, likely_cause};
 
 use crate::Head;
 use crate::http::Failure;

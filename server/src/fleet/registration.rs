@@ -42,11 +42,8 @@ pub async fn register(
         return Err(Failure(StatusCode::FORBIDDEN, "only root can register a node".into()));
     }
     let boot = head.boot_by_id(request.boot).await?;
-    let holder =
-        head.store.run(move |database| store::leases::holder(database, peer.remote)).await?;
-    let (Some(plan), true) =
-        (boot.plan.clone(), boot.mac == request.mac && holder == Some(boot.mac))
-    else {
+    head.require_address(boot.mac, peer.remote).await?;
+    let (Some(plan), true) = (boot.plan.clone(), boot.mac == request.mac) else {
         return Err(Failure(StatusCode::FORBIDDEN, "this boot belongs to another node".into()));
     };
     if let Some(running) = head.links.answering(boot.mac).await {
@@ -67,7 +64,7 @@ pub async fn register(
     let secret = head.store.run(move |database| {
         boots::set_token(database, &boot, Hash::of(&token.0))?;
         boots::set_inventory(database, boot.number, &tame(request.inventory))?;
-        boots::secret(database, boot.mac)?.context("the node is no longer on record")
+        store::nodes::secret(database, boot.mac)?.context("the node is no longer on record")
     });
     let secret = secret.await?;
     let ssh_host_key = secret

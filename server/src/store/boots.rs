@@ -1,4 +1,4 @@
-//! Nodes, their last boots, and each boot's events.
+//! Each node's last boots, and their events.
 
 use std::net::Ipv4Addr;
 
@@ -7,12 +7,12 @@ use rigboot_formats::text::printable;
 use rigboot_formats::wire::{
     Event, Inventory, MAX_DETAIL_CHARS, MAX_EVENTS_PER_BOOT, Outcome, Stage,
 };
-use rigboot_formats::{BootId, Hash, Hex, Mac};
+use rigboot_formats::{BootId, Hash, Mac};
 use rusqlite::{Connection, Params};
 
 use super::columns::{Text, change, get, get_optional, select};
 use crate::api::types::TimedEvent;
-use crate::keys::NodeSecret;
+use crate::fleet::Milestone;
 use crate::plan::Plan;
 
 const BOOTS_KEPT: usize = 10;
@@ -37,6 +37,7 @@ pub struct Boot {
     pub problem: Option<String>,
     /// How often the validator has named the samples to open.
     pub picks: usize,
+    pub milestone: Option<Milestone>,
 }
 
 fn boots(database: &Connection, condition: &str, parameters: impl Params) -> Result<Vec<Boot>> {
@@ -53,6 +54,7 @@ fn boots(database: &Connection, condition: &str, parameters: impl Params) -> Res
             stage: get_optional(row, "stage")?,
             problem: row.get("problem")?,
             picks: row.get("picks")?,
+            milestone: get_optional(row, "milestone")?,
         })
     })
 }
@@ -94,11 +96,7 @@ pub fn in_firmware(
     {
         Some(boot) => boot.number,
         None => {
-            change(
-                database,
-                "INSERT OR IGNORE INTO nodes VALUES (?, ?, ?)",
-                (Text(mac), Text(Hex::<32>::random()?), now_ms),
-            )?;
+            super::nodes::enrol(database, mac, now_ms)?;
             let prune = "DELETE FROM boots WHERE token_hash IS NULL AND number IN \
                 (SELECT number FROM boots WHERE mac = ? ORDER BY number DESC LIMIT -1 OFFSET ?)";
             change(database, prune, (Text(mac), BOOTS_KEPT - 1))?;
@@ -172,12 +170,13 @@ pub fn count_pick(database: &Connection, boot: BootNumber) -> Result<()> {
     change(database, "UPDATE boots SET picks = picks + 1 WHERE number = ?", [boot]).map(drop)
 }
 
-pub fn secret(database: &Connection, mac: Mac) -> Result<Option<NodeSecret>> {
-    Ok(select(database, "SELECT secret FROM nodes WHERE mac = ?", [Text(mac)], |row| {
-        get(row, "secret")
-    })?
-    .pop()
-    .map(NodeSecret))
+pub fn set_milestone(database: &Connection, boot: BootNumber, milestone: Milestone) -> Result<()> {
+    change(
+        database,
+        "UPDATE boots SET milestone = ?1 WHERE number = ?2 AND milestone IS NOT ?1",
+        (Text(milestone), boot),
+    )
+    .map(drop)
 }
 
 /// `place` is the event's place in the node's report, or `None` for the head's own. Returns the

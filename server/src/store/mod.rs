@@ -4,6 +4,7 @@
 pub mod boots;
 mod columns;
 pub mod leases;
+pub mod nodes;
 pub mod proofs;
 pub mod releases;
 

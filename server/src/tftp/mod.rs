@@ -17,7 +17,7 @@ use transfer::{Ending, Step, Transfer};
 use crate::Head;
 use crate::boot::loaders::Client;
 
-const PORT: u16 = 69;
+pub const PORT: u16 = 69;
 const MAX_TRANSFERS: usize = 20_000;
 const MAX_TRANSFERS_PER_ADDRESS: usize = 2_000;
 
@@ -110,7 +110,8 @@ async fn run(socket: &UdpSocket, mut transfer: Transfer) -> Result<Ending> {
             Step::Wait => {}
             Step::Send(packets) => {
                 for packet in packets {
-                    socket.send(&packet).await?;
+                    // A full neighbour table or a firewall fails a send. That is one more lost packet.
+                    let _ = socket.send(&packet).await;
                 }
                 deadline = Instant::now() + transfer.timeout;
             }
@@ -120,5 +121,17 @@ async fn run(socket: &UdpSocket, mut transfer: Transfer) -> Result<Ending> {
                 .map_or(Step::Wait, |packet| transfer.receive(&packet)),
             Err(_) => transfer.time_out(),
         };
+    }
+}
+
+/// Takes the bytes as a request, and then as the client's packets in a transfer.
+#[cfg(feature = "fuzzing")]
+pub fn fuzz(bytes: &[u8]) {
+    if let Some(Packet::Read(request)) = Packet::parse(bytes) {
+        assert!(!request.file_name().contains('/'));
+        let mut transfer = Transfer::new(&request, vec![0; 3000].into());
+        let mut steps =
+            bytes.chunks(4).filter_map(Packet::parse).map(|packet| transfer.receive(&packet));
+        steps.any(|step| matches!(step, Step::End(_)));
     }
 }

@@ -4,8 +4,13 @@
 
 mod boots;
 mod builders;
+mod compose;
+mod diagnosis;
 mod failed_boots;
+mod matrix;
+mod networks;
 mod protocols;
 mod registration;
 mod releases;
 mod stand_in;
+mod storms;

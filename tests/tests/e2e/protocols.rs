@@ -114,7 +114,7 @@ fn http_serves_what_is_released_with_head_and_ranges_and_nothing_else() {
         (path(&unreleased["archive"]).as_str(), "404"),
         ("/boot/v1/blobs/../../../state/keys/signing.key", "404"),
         ("/boot/v1/loaders/..%2f..%2fstate%2frigboot.db", "404"),
-        ("/boot/v1/ipxe/02-00-00-00-00-02", "403"),
+        ("/boot/v1/scripts/ipxe/02-00-00-00-00-02", "403"),
         ("/api/v1/nodes", "404"),
     ] {
         assert_eq!(

@@ -18,8 +18,12 @@ pub struct StandIn {
 impl StandIn {
     /// Leases an address with udhcpc, which sends `options` as in `0x5d:0007`.
     pub fn join(site: &Site, number: u8, options: &[&str]) -> Self {
-        let mac = Mac([2, 0, 0, 0, 0, number]);
-        let host = site.neighbour(mac);
+        Self::join_on(site, &site.network, number, options)
+    }
+
+    pub fn join_on(site: &Site, network: &Network, number: u8, options: &[&str]) -> Self {
+        let (mac, host) = (Mac([2, 0, 0, 0, 0, number]), Network::new(None).unwrap());
+        network.plug(&host, "eth0", mac).unwrap();
         let script =
             "#!/bin/sh\n[ \"$1\" != bound ] || { ip address add \"$ip/$mask\" dev eth0; env; }";
         let script = site.data.write("udhcpc.sh", script);
@@ -63,6 +67,6 @@ impl StandIn {
 
     /// Begins a boot.
     pub fn script(&self) -> String {
-        self.curl(&[], &format!("/boot/v1/ipxe/{}", self.mac.dashed()))
+        self.curl(&[], &format!("/boot/v1/scripts/ipxe/{}", self.mac.dashed()))
     }
 }

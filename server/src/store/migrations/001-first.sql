@@ -20,9 +20,12 @@ CREATE TABLE pointers (
 ) STRICT;
 
 CREATE TABLE nodes (
-    mac TEXT PRIMARY KEY,
+    number INTEGER PRIMARY KEY,
+    mac TEXT NOT NULL UNIQUE,
     secret TEXT NOT NULL,
-    first_seen_ms INTEGER NOT NULL
+    first_seen_ms INTEGER NOT NULL,
+    approved INTEGER NOT NULL DEFAULT 0,
+    ipxe_pending INTEGER NOT NULL DEFAULT 0
 ) STRICT;
 
 CREATE TABLE environments (
@@ -33,7 +36,7 @@ CREATE TABLE environments (
 CREATE TABLE boots (
     number INTEGER PRIMARY KEY AUTOINCREMENT,
     id TEXT NOT NULL UNIQUE,
-    mac TEXT NOT NULL REFERENCES nodes ON DELETE CASCADE,
+    mac TEXT NOT NULL REFERENCES nodes (mac) ON DELETE CASCADE,
     started_ms INTEGER NOT NULL,
     address TEXT,
     -- JSON, set when the loader asks what to boot.
@@ -42,6 +45,7 @@ CREATE TABLE boots (
     inventory TEXT,
     -- Set on the node's last registered boot alone.
     token_hash TEXT UNIQUE,
+    milestone TEXT,
     picks INTEGER NOT NULL DEFAULT 0,
     -- These three sum up the boot's events.
     stage TEXT,

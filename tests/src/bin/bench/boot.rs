@@ -40,12 +40,13 @@ const MEASURE: &str = r#"
     [ "$(systemctl is-system-running --wait)" = running ] &&
     systemctl show --value -p FinishTimestampMonotonic && awk '/MemAvailable/ { print $2 }' /proc/meminfo"#;
 
-/// Prints bytes: in the SquashFS if that is still mounted, in zram, and resident in the agent.
+/// Prints bytes: in the SquashFS if that is still mounted, in zram, and resident in the agent
+/// and the journalctl that it runs.
 const MEASURE_HELD: &str = r#"
     sync
     echo $(($(cat /sys/block/loop0/size) * 512))
     awk '{ print $3 }' /sys/block/zram0/mm_stat
-    awk '/VmRSS/ { print $2 * 1024 }' "/proc/$(pidof rigboot-agent)/status""#;
+    ps -o rss= -C rigboot-agent,journalctl | awk '{ print $1 * 1024 }' "#;
 
 /// Named figures, in the order that they are shown.
 type Figures = Vec<(String, f64)>;

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, reason = "a failure here is a failed benchmark")]
 
 mod boot;
+mod head;
 mod table;
 
 use std::process::ExitCode;
@@ -11,8 +12,9 @@ fn main() -> ExitCode {
     let name = std::env::args().nth(1).unwrap_or_default();
     let table = match name.as_str() {
         "boot" => boot::run(),
+        "head" => head::run(),
         _ => {
-            eprintln!("usage: make bench NAME=boot");
+            eprintln!("usage: make bench NAME=boot|head");
             return ExitCode::from(2);
         }
     };

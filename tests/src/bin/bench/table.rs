@@ -19,6 +19,10 @@ impl Table {
         self.push(what.as_ref(), measured, Some((target, measured <= target)));
     }
 
+    pub fn at_least(&mut self, what: impl AsRef<str>, measured: f64, target: f64) {
+        self.push(what.as_ref(), measured, Some((target, measured >= target)));
+    }
+
     fn push(&mut self, what: &str, measured: f64, goal: Option<(f64, bool)>) {
         let (target, met) = goal.unzip();
         self.0.push(json!({"what": what, "measured": (measured * 1000.0).round() / 1000.0, "target": target, "met": met}));

@@ -1,0 +1,61 @@
+//! `rigboot check` and `rigboot doctor`.
+
+use anyhow::{Result, ensure};
+use rigboot_server::config::{Config, Overrides, Source};
+use rigboot_server::doctor::{self, Finding, Grade};
+
+use crate::context::Context;
+use crate::output::columns;
+
+fn configuration(context: &Context, overrides: Overrides) -> (Vec<Finding>, Option<Config>) {
+    let loaded = Source::new(&context.data, overrides)
+        .load()
+        .and_then(|config| config.require_interface().map(|()| config));
+    let config = match loaded {
+        Ok(config) => config,
+        Err(error) => return (vec![Finding::of(Err(error), Grade::Fault)], None),
+    };
+    let good = |text| Finding { grade: Grade::Good, text };
+    let mut findings =
+        Vec::from_iter(config.networks.iter().map(|network| good(network.to_string())));
+    findings.push(good(format!("{} nodes are listed", config.nodes.listed().count())));
+    findings.extend(
+        config
+            .warnings
+            .iter()
+            .map(|warning| Finding { grade: Grade::Warning, text: warning.clone() }),
+    );
+    (findings, Some(config))
+}
+
+pub fn check(context: &Context, overrides: Overrides) -> Result<()> {
+    conclude(context, &configuration(context, overrides).0)
+}
+
+pub async fn doctor(context: &Context, overrides: Overrides) -> Result<()> {
+    let (mut findings, config) = configuration(context, overrides);
+    if let Some(config) = config {
+        findings
+            .extend(doctor::examine(&context.data, &config, context.head().await.is_ok()).await);
+    }
+    let tools = rigboot_image_builder::check_tools().await;
+    findings.extend(tools.into_iter().map(|outcome| Finding::of(outcome, Grade::Warning)));
+    conclude(context, &findings)
+}
+
+fn conclude(context: &Context, findings: &Vec<Finding>) -> Result<()> {
+    let row = |finding: &Finding| {
+        let grade = match finding.grade {
+            Grade::Good => "ok",
+            Grade::Warning => "warning",
+            Grade::Fault => "FAULT",
+        };
+        [grade.into(), finding.text.clone()]
+    };
+    context.report(findings, |findings| columns("", findings.iter().map(row)))?;
+    ensure!(
+        findings.iter().all(|finding| finding.grade != Grade::Fault),
+        "the head cannot serve like this"
+    );
+    Ok(())
+}

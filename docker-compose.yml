@@ -1,0 +1,71 @@
+# The head node. Copy .env.example to .env, name the interface, and run `docker compose up`.
+
+x-rigboot: &rigboot
+  image: ${RIGBOOT_IMAGE:-localhost/rigboot}
+  init: true
+
+x-faces-the-nodes: &faces-the-nodes
+  <<: *rigboot
+  # DHCP is broadcast, which no port mapping carries.
+  network_mode: host
+  environment:
+    INTERFACE: ${INTERFACE:-}
+    RANGE: ${RANGE:-}
+    PROXY: ${PROXY:-}
+    ALLOW_OTHER_DHCP: ${ALLOW_OTHER_DHCP:-}
+  read_only: true
+  cap_drop: [ALL]
+  cap_add: [NET_BIND_SERVICE]
+  security_opt: ["no-new-privileges:true"]
+
+services:
+  # Stops `up` at once, and for good, if no interface is named or the configuration is faulty.
+  check:
+    <<: *faces-the-nodes
+    build:
+      context: .
+      dockerfile: docker/Dockerfile
+      args:
+        RUST_IMAGE: ${RUST_IMAGE:-rust:1-trixie}
+        DEBIAN_IMAGE: ${DEBIAN_IMAGE:-debian:trixie-slim}
+    command: [check]
+    volumes:
+      - ${CONFIG_DIR:-./config}:/var/lib/rigboot/config:ro
+
+  # Runs profiles' scripts and recipes, so it sees neither the keys nor the boot network.
+  builder:
+    <<: *rigboot
+    depends_on:
+      check: { condition: service_completed_successfully }
+    command: [build-defaults]
+    # mmdebstrap mounts /proc and /sys in the tree that it fills.
+    cap_add: [SYS_ADMIN]
+    security_opt: ["apparmor:unconfined"]
+    environment: [http_proxy, https_proxy, no_proxy]
+    volumes:
+      - artifacts:/var/lib/rigboot/artifacts
+      - cache:/var/lib/rigboot/cache
+      - ${DOCKER_SOCKET:-/var/run/docker.sock}:/var/run/docker.sock
+
+  head:
+    <<: *faces-the-nodes
+    depends_on:
+      builder: { condition: service_completed_successfully }
+    command: [serve]
+    restart: unless-stopped
+    healthcheck:
+      test: [CMD, rigboot, release, list]
+      interval: 15s
+      start_period: 30s
+    logging:
+      driver: json-file
+      options: { max-size: 20m, max-file: "3" }
+    volumes:
+      - ${CONFIG_DIR:-./config}:/var/lib/rigboot/config
+      - artifacts:/var/lib/rigboot/artifacts:ro
+      - state:/var/lib/rigboot/state
+
+volumes:
+  artifacts:
+  cache:
+  state:

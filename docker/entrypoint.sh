@@ -1,0 +1,33 @@
+#!/bin/sh
+# Runs `rigboot` in a container, with the settings of .env as its flags.
+set -eu
+
+is_on() {
+    case $(echo "$2" | tr '[:upper:]' '[:lower:]') in
+    yes | true | on | 1) return 0 ;;
+    no | false | off | 0 | '') return 1 ;;
+    esac
+    echo ".env: $1=$2; write yes or no" >&2
+    exit 2
+}
+
+case ${1:-} in
+build-defaults)
+    # Later starts need no internet, and leave alone what the operator has built since.
+    marker=/var/lib/rigboot/artifacts/.defaults-built
+    if [ ! -e "$marker" ]; then
+        rigboot image build
+        rigboot plugin build amdgpu
+        rigboot plugin build pog-miner
+        touch "$marker"
+    fi
+    exit
+    ;;
+serve | check | doctor)
+    [ -z "${INTERFACE:-}" ] || set -- "$@" --interface "$INTERFACE"
+    [ -z "${RANGE:-}" ] || set -- "$@" --range "$RANGE"
+    if is_on PROXY "${PROXY:-}"; then set -- "$@" --proxy; fi
+    if is_on ALLOW_OTHER_DHCP "${ALLOW_OTHER_DHCP:-}"; then set -- "$@" --allow-other-dhcp; fi
+    ;;
+esac
+exec rigboot "$@"

@@ -1,0 +1,12 @@
+//! Entry points for the fuzz targets in `tests/fuzz`.
+
+pub use crate::dhcp::fuzz as dhcp;
+pub use crate::tftp::fuzz as tftp;
+
+pub fn syslog(datagram: &[u8]) {
+    for line in
+        [crate::logs::lines::from_syslog(datagram), crate::logs::lines::from_netconsole(datagram)]
+    {
+        assert!(!rigboot_formats::text::printable(&line, 1000).contains(char::is_control));
+    }
+}

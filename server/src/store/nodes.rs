@@ -1,0 +1,53 @@
+use anyhow::Result;
+use rigboot_formats::{Hex, Mac};
+use rusqlite::Connection;
+
+use super::columns::{Text, change, get, select};
+use crate::fleet::Standing;
+use crate::keys::NodeSecret;
+
+/// Of machines that asked to boot but never registered or were approved, only the newest stay.
+const STRANGERS_KEPT: i64 = 100_000;
+
+pub fn enrol(database: &Connection, mac: Mac, now_ms: u64) -> Result<()> {
+    let insert = "INSERT OR IGNORE INTO nodes (mac, secret, first_seen_ms) VALUES (?, ?, ?)";
+    if change(database, insert, (Text(mac), Text(Hex::<32>::random()?), now_ms))? > 0 {
+        let evict = "DELETE FROM nodes WHERE number = ? AND NOT approved AND NOT EXISTS \
+            (SELECT 1 FROM boots WHERE boots.mac = nodes.mac AND token_hash IS NOT NULL)";
+        change(database, evict, [database.last_insert_rowid() - STRANGERS_KEPT])?;
+    }
+    Ok(())
+}
+
+pub fn secret(database: &Connection, mac: Mac) -> Result<Option<NodeSecret>> {
+    Ok(select(database, "SELECT secret FROM nodes WHERE mac = ?", [Text(mac)], |row| {
+        get(row, "secret")
+    })?
+    .pop()
+    .map(NodeSecret))
+}
+
+pub fn standings(database: &Connection) -> Result<Vec<(Mac, Standing)>> {
+    select(database, "SELECT * FROM nodes WHERE approved OR ipxe_pending", [], |row| {
+        Ok((
+            get(row, "mac")?,
+            Standing { approved: row.get("approved")?, ipxe_pending: row.get("ipxe_pending")? },
+        ))
+    })
+}
+
+pub fn set_ipxe_pending(database: &Connection, mac: Mac, pending: bool) -> Result<()> {
+    change(database, "UPDATE nodes SET ipxe_pending = ? WHERE mac = ?", (pending, Text(mac)))
+        .map(drop)
+}
+
+/// A boot that was turned away goes, since its cause no longer holds.
+pub fn approve(database: &Connection, mac: Mac, now_ms: u64) -> Result<()> {
+    enrol(database, mac, now_ms)?;
+    change(database, "DELETE FROM boots WHERE mac = ? AND stage IS NULL", [Text(mac)])?;
+    change(database, "UPDATE nodes SET approved = 1 WHERE mac = ?", [Text(mac)]).map(drop)
+}
+
+pub fn forget(database: &Connection, mac: Mac) -> Result<()> {
+    change(database, "DELETE FROM nodes WHERE mac = ?", [Text(mac)]).map(drop)
+}

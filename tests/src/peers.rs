@@ -1,0 +1,50 @@
+//! Other people's servers and clients. They get a Debian root of their own, since installing
+//! them on this machine would start a DHCP server on it.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::OnceLock;
+
+use rigboot_formats::Hash;
+use rigboot_lab::{Network, output_of};
+
+use crate::program;
+
+const PACKAGES: &str =
+    "atftpd,dnsmasq-base,isc-dhcp-client,isc-dhcp-relay,kea-admin,kea-dhcp4-server,nginx";
+
+/// Makes a Debian tree under `target/`, unless it is there from an earlier run.
+pub fn debian_root(suite: &str, packages: &str) -> PathBuf {
+    let name = format!("test-roots/{suite}-{}", Hash::of(packages.as_bytes()).short());
+    let root = program("rigboot").parent().unwrap().with_file_name(name);
+    if !root.exists() {
+        let draft = root.with_extension("draft");
+        let _ = std::fs::remove_dir_all(&draft);
+        std::fs::create_dir_all(&draft).unwrap();
+        let mut mmdebstrap = Command::new("unshare");
+        mmdebstrap.args([
+            "--mount",
+            "mmdebstrap",
+            "--mode=root",
+            "--variant=apt",
+            "--include",
+            packages,
+            suite,
+        ]);
+        output_of(mmdebstrap.arg(&draft)).unwrap();
+        std::fs::rename(draft, &root).unwrap();
+    }
+    root
+}
+
+pub fn root() -> &'static Path {
+    static ROOT: OnceLock<PathBuf> = OnceLock::new();
+    ROOT.get_or_init(|| debian_root("bookworm", PACKAGES))
+}
+
+/// A command whose words hold no spaces. Its paths lie in [`root`].
+pub fn command(network: &Network, line: &str) -> Command {
+    let mut command = network.command("chroot");
+    command.arg(root()).args(line.split_whitespace());
+    command
+}

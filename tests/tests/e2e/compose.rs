@@ -1,0 +1,217 @@
+//! The real `docker-compose.yml`, with local base images and a lab network in the host's place.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use rigboot_lab::{Boot, Machine, MachineSpec, Network, output_of};
+use rigboot_tests::{Data, PATIENCE, assert_contains, eventually, peers, program};
+
+const HOST: &str = "rigboot-test-host";
+const DEBIAN_IMAGE: &str = "localhost/rigboot-test-debian";
+const RUST_IMAGE: &str = "localhost/rigboot-test-rust";
+
+/// Adds this machine's toolchain to a Debian tree, with the certificates and the Cargo settings
+/// by which it reaches its registry.
+const IMPORT_RUST: &str = r#"
+    rust=$(rustc --print sysroot)
+    cp -al "$1" tree
+    mkdir -p tree/usr/local/lib/rustlib tree/root/.cargo
+    cp "$rust/bin/cargo" "$rust/bin/rustc" tree/usr/local/bin
+    cp -a "$rust"/lib/*.so* tree/usr/local/lib
+    cp -a "$rust/lib/rustlib/x86_64-unknown-linux-gnu" tree/usr/local/lib/rustlib
+    cp --remove-destination /etc/ssl/certs/ca-certificates.crt tree/etc/ssl/certs
+    cp "${CARGO_HOME:-$HOME/.cargo}/config.toml" tree/root/.cargo 2>/dev/null || true
+    tar -C tree -c . | docker import --change 'ENV PATH=/usr/local/bin:/usr/bin' - "$2"
+    rm -rf tree
+"#;
+
+fn project_root() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap().into()
+}
+
+fn docker(line: &str) -> anyhow::Result<String> {
+    output_of(Command::new("docker").args(line.split_whitespace()))
+}
+
+struct Project(Data);
+
+impl Project {
+    fn command(&self, program: impl AsRef<std::ffi::OsStr>, interface: &str) -> Command {
+        let mut command = Command::new(program);
+        let files = format!(
+            "{}:{}",
+            project_root().join("docker-compose.yml").display(),
+            self.0.path("lab.yml").display()
+        );
+        command
+            .current_dir(&self.0.0)
+            .env("COMPOSE_FILE", files)
+            .env("COMPOSE_PROJECT_NAME", "rigboot-test");
+        command
+            .env("CONFIG_DIR", self.0.path("config"))
+            .env("RIGBOOT_IMAGE", "localhost/rigboot-test");
+        command.envs([("RUST_IMAGE", RUST_IMAGE), ("DEBIAN_IMAGE", DEBIAN_IMAGE)]);
+        command.envs([
+            ("INTERFACE", interface),
+            ("RANGE", ""),
+            ("PROXY", "No"),
+            ("ALLOW_OTHER_DHCP", ""),
+        ]);
+        command
+    }
+
+    /// Both outputs, whether it worked or not.
+    fn compose(&self, interface: &str, line: &str) -> Result<String, String> {
+        let tool =
+            if docker("compose version").is_ok() { "docker compose" } else { "docker-compose" };
+        output_of(self.command("sh", interface).args(["-c", &format!("{tool} {line} 2>&1")]))
+            .map_err(|error| error.to_string())
+    }
+
+    fn rigboot(&self, arguments: &[&str]) -> String {
+        output_of(self.command(project_root().join("rigboot"), "lan0").args(arguments)).unwrap()
+    }
+
+    fn clear(&self) {
+        let _ = self.compose("", "down --volumes");
+        let _ = docker(&format!("rm --force {HOST}"));
+    }
+
+    fn inspect_head(&self, format: &str) -> String {
+        let id = self.compose("lan0", "ps -q head").unwrap();
+        output_of(Command::new("docker").args(["inspect", "--format", format, id.trim()]))
+            .unwrap()
+            .trim()
+            .into()
+    }
+}
+
+impl Drop for Project {
+    fn drop(&mut self) {
+        self.clear();
+    }
+}
+
+fn import_base_images(data: &Data) {
+    let import_debian = r#"tar -C "$1" -c . | docker import --change 'ENV PATH=/usr/local/bin:/usr/sbin:/usr/bin' - "$2""#;
+    for (image, packages, script) in [
+        (DEBIAN_IMAGE, "mawk", import_debian),
+        (RUST_IMAGE, "ca-certificates,gcc,libc6-dev", IMPORT_RUST),
+    ] {
+        if docker(&format!("image inspect {image}")).is_err() {
+            let root = peers::debian_root("trixie", packages);
+            output_of(
+                Command::new("sh")
+                    .current_dir(&data.0)
+                    .args(["-ec", script, "sh"])
+                    .arg(root)
+                    .arg(image),
+            )
+            .unwrap();
+        }
+    }
+}
+
+#[test]
+fn the_containers_entrypoint_turns_env_settings_into_flags() {
+    let (data, network) = (Data::empty("entrypoint"), Network::new(Some("10.77.0.1/24")).unwrap());
+    let check = |settings: &[(&str, &str)]| {
+        let mut entrypoint = network.command(project_root().join("docker/entrypoint.sh"));
+        let path = format!("{}:/usr/bin:/bin", program("rigboot").parent().unwrap().display());
+        entrypoint
+            .env_clear()
+            .env("PATH", path)
+            .env("RIGBOOT_DATA", &data.0)
+            .envs(settings.iter().copied());
+        output_of(entrypoint.arg("check")).unwrap_or_else(|error| format!("refused: {error}"))
+    };
+    assert_contains(&check(&[("INTERFACE", "")]), "this machine has lab0 (10.77.0.1/24)");
+    assert_contains(
+        &check(&[("INTERFACE", "lab0"), ("RANGE", "10.77.0.5 - 10.77.0.6")]),
+        "leases 10.77.0.5-10.77.0.6",
+    );
+    assert_contains(
+        &check(&[("INTERFACE", "lab0"), ("PROXY", "Yes")]),
+        "another server's addresses; boots known machines only",
+    );
+    assert_contains(
+        &check(&[("INTERFACE", "lab0"), ("PROXY", "maybe")]),
+        "PROXY=maybe; write yes or no",
+    );
+}
+
+#[test]
+#[ignore = "slow; make test-full runs it"]
+fn compose_up_builds_everything_and_boots_a_guest() {
+    let project = Project(Data::empty("compose"));
+    let data = &project.0;
+    let in_lab = format!("{{ network_mode: 'container:{HOST}' }}");
+    data.write("lab.yml", format!("services:\n  check: {in_lab}\n  head: {in_lab}\n"));
+    import_base_images(data);
+    project.clear();
+    docker(&format!("run --detach --rm --name {HOST} --network none {DEBIAN_IMAGE} sleep 7200"))
+        .unwrap();
+    let (lab, pid) = (
+        Network::new(None).unwrap(),
+        docker(&format!("inspect --format {{{{.State.Pid}}}} {HOST}")).unwrap(),
+    );
+    lab.run(&format!("ip link add head up master lab0 type veth peer name lan0 netns {pid}"))
+        .unwrap();
+    for setup in ["address add 10.77.0.1/24 dev lan0", "link set lan0 up"] {
+        lab.run(&format!("nsenter --net --target {pid} ip {setup}")).unwrap();
+    }
+    data.write("config/rigboot.toml", "boot.kernel_args = 'console=ttyS0'");
+    output_of(
+        Command::new("ssh-keygen")
+            .args(["-q", "-t", "ed25519", "-N", "", "-f"])
+            .arg(data.path("key")),
+    )
+    .unwrap();
+    data.write("config/authorized_keys", fs::read(data.path("key.pub")).unwrap());
+
+    project.compose("", "build").unwrap();
+    assert!(project.compose("", "up --detach").is_err());
+    assert_contains(
+        &project.compose("", "logs check").unwrap(),
+        "this machine has lan0 (10.77.0.1/24)",
+    );
+
+    project.compose("lan0", "up --detach").unwrap();
+    assert_contains(&project.compose("lan0", "logs builder").unwrap(), "compressing the root");
+    let healthy = || (project.inspect_head("{{.State.Health.Status}}") == "healthy").then_some(());
+    assert!(
+        eventually(PATIENCE / 5, healthy).is_some(),
+        "{:?}",
+        project.compose("lan0", "logs head")
+    );
+    let guest = Machine::power_on(&lab, &MachineSpec::new(1, Boot::UefiPxe), &data.0).unwrap();
+    let proved = || project.rigboot(&["node", "list"]).contains(" up ").then_some(());
+    let slowly = || {
+        proved().or_else(|| {
+            std::thread::sleep(std::time::Duration::from_secs(5));
+            None
+        })
+    };
+    assert!(eventually(PATIENCE, slowly).is_some(), "{}", guest.console.tail());
+    assert_eq!(
+        project.rigboot(&["node", "ssh", "-i", "key", "52:54:00:00:00:01", "hostname"]),
+        "rig-525400000001\n"
+    );
+    data.write("mine.toml", "name = 'mine'\nversion = '1'\ndelete = ['/etc/motd']");
+    project.rigboot(&["plugin", "build", "mine.toml"]);
+    assert_contains(&project.rigboot(&["release", "create"]), "amdgpu, mine, pog-miner");
+    assert_contains(&project.rigboot(&["doctor"]), "no other DHCP server answers on lan0");
+
+    // A later start has no network to build with, and the running node comes back to it.
+    project.compose("lan0", "down").unwrap();
+    data.write(
+        "lab.yml",
+        format!(
+            "services:\n  check: {in_lab}\n  head: {in_lab}\n  builder: {{ network_mode: none }}\n"
+        ),
+    );
+    project.compose("lan0", "up --detach").unwrap();
+    eventually(PATIENCE / 5, healthy).unwrap();
+    eventually(PATIENCE / 5, proved).unwrap();
+}

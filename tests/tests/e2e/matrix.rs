@@ -1,0 +1,134 @@
+//! Guests under each firmware and on each kind of network. Most are left to `make test-full`.
+
+use std::fs;
+use std::time::Duration;
+
+use rigboot_lab::{Boot, Machine, MachineSpec, output_of};
+use rigboot_tests::{Data, Site, assert_contains};
+
+use crate::networks::{RELAYED, start_relay, start_router};
+
+#[track_caller]
+fn assert_ready_by(site: &Site, guest: &Machine, event: &str) {
+    assert_contains(&site.wait_for_stage(guest, "ready")["events"].to_string(), event);
+}
+
+#[test]
+fn secure_boot_refuses_ipxe_and_then_boots_through_shim_and_grub() {
+    let site = Site::start("secure-boot", "");
+    let spec = MachineSpec::new(1, Boot::SecureBoot);
+    let guest = site.power_on(&spec);
+    site.wait_for_console(&guest, "Access Denied");
+    drop(guest);
+    let guest = site.power_on(&spec);
+    assert_ready_by(&site, &guest, "GRUB is loading release 1");
+    site.run_in(
+        &guest,
+        "grep -F '[integrity]' /sys/kernel/security/lockdown; echo last words | systemd-cat",
+    );
+
+    let logs = || site.data.rigboot(&["node", "logs", &guest.mac.to_string()]);
+    site.wait_for_node(&guest, |_| logs().contains("last words"));
+    for line in
+        ["head    fetched shimx64.efi by TFTP", "kernel  [    0.000000] Linux version", "journal ["]
+    {
+        assert_contains(&logs(), line);
+    }
+}
+
+#[test]
+#[ignore = "slow; make test-full runs it"]
+fn uefi_http_boot_reaches_ready_through_a_relay() {
+    let site = Site::start("relayed-http", RELAYED);
+    let (rack, _relay) = start_relay(&site);
+    let guest =
+        Machine::power_on(&rack, &MachineSpec::new(1, Boot::UefiHttp), &site.data.0).unwrap();
+    assert_ready_by(&site, &guest, "fetched snponly.efi by HTTP");
+    assert_eq!(site.node(guest.mac)["address"], "10.78.0.10");
+    assert_contains(&site.data.rigboot(&["node", "logs", &guest.mac.to_string()]), "kernel  [");
+}
+
+#[test]
+#[ignore = "slow; make test-full runs it"]
+fn bios_and_uefi_reach_ready_beside_dnsmasq() {
+    let mut site = Site::new(Data::new("proxied"), "proxy = true");
+    let _router = start_router(&site);
+    site.start_head();
+    site.data.rigboot(&["node", "approve", "52:54:00:00:00:01", "52:54:00:00:00:02"]);
+    for guest in [MachineSpec::new(1, Boot::Bios), MachineSpec::new(2, Boot::UefiPxe)]
+        .map(|spec| site.power_on(&spec))
+    {
+        assert_ready_by(&site, &guest, " has 10.77.9.");
+    }
+}
+
+#[test]
+#[ignore = "slow; make test-full runs it"]
+fn uefi_pxe_reaches_ready_with_five_percent_of_packets_lost() {
+    let site = Site::start("lossy", "");
+    let lose = |hook| {
+        format!(
+            "chain {hook} {{ type filter hook {hook} priority 0; numgen random mod 100 < 5 counter drop; }};"
+        )
+    };
+    output_of(site.network.command("nft").arg(format!(
+        "table bridge loss {{ {} {} }}",
+        lose("prerouting"),
+        lose("postrouting")
+    )))
+    .unwrap();
+    assert_ready_by(
+        &site,
+        &site.power_on(&MachineSpec::new(1, Boot::UefiPxe)),
+        "fetched snponly.efi",
+    );
+    assert!(!site.network.run("nft list ruleset").unwrap().contains("packets 0 "));
+}
+
+#[test]
+#[ignore = "slow; make test-full runs it"]
+fn undionly_outlasts_a_missing_kernel_and_linux_a_port_that_spanning_tree_blocks() {
+    let site = Site::start("undionly", "[[node]]\nmac = '52:54:00:00:00:01'\nloader = 'undionly'");
+    let (kernel, aside) = (
+        site.data.blob_path(&site.data.manifest("images/default")["kernel"]),
+        site.data.path("aside"),
+    );
+    fs::rename(&kernel, &aside).unwrap();
+    let guest = site.power_on(&MachineSpec::new(1, Boot::Bios));
+    site.wait_for_node(&guest, |node| {
+        node["events"].to_string().contains("iPXE failed with error 0x")
+    });
+    std::thread::sleep(Duration::from_secs(65));
+    fs::rename(&aside, &kernel).unwrap();
+
+    site.wait_for_console(&guest, "Linux version");
+    site.network.run(&format!("ip link set {} nomaster", guest.port)).unwrap();
+    site.wait_for_console(&guest, "rigboot: waiting for DHCP on eth0");
+    std::thread::sleep(Duration::from_secs(55));
+    site.network.run(&format!("ip link set {} master lab0", guest.port)).unwrap();
+    assert_ready_by(&site, &guest, "fetched undionly.kpxe by TFTP");
+}
+
+#[test]
+#[ignore = "slow; make test-full runs it"]
+fn a_root_too_big_for_the_ram_stops_with_both_numbers() {
+    let site = Site::start("small", "[[node]]\nmac = '52:54:00:00:00:01'\nroot = 'zram'");
+    let guest = site.power_on(&MachineSpec { memory_mb: 384, ..MachineSpec::new(1, Boot::Bios) });
+    let node = site.wait_for_node(&guest, |node| node["problem"].is_string());
+    let problem = node["problem"].as_str().unwrap();
+    assert!(
+        problem.starts_with("the root: it needs 2")
+            && problem.contains(" MB of RAM, and this node has "),
+        "{problem}"
+    );
+}
+
+#[test]
+#[ignore = "slow; make test-full runs it"]
+fn the_demo_ends_with_both_nodes_proved() {
+    let data = Data::new("demo");
+    data.borrow("cache");
+    fs::remove_file(data.path("cache/lock")).unwrap();
+    let nodes = data.json(&["demo", "--once"]);
+    assert_eq!([&nodes[0]["stage"], &nodes[1]["stage"]], ["proved", "proved"]);
+}
