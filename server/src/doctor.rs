@@ -106,6 +106,10 @@ fn sysctl(name: &str) -> Option<u64> {
 
 /// The kernel's limits, against the size of the pools.
 pub(crate) fn limits(config: &Config) -> Vec<Result<String>> {
+    judge_limits(config, sysctl)
+}
+
+fn judge_limits(config: &Config, sysctl: impl Fn(&str) -> Option<u64>) -> Vec<Result<String>> {
     let size = |network: &crate::config::Network| {
         u64::from(network.range.last.to_bits() - network.range.first.to_bits()) + 1
     };
@@ -153,4 +157,24 @@ fn free_space(data: &Path) -> Result<String> {
         megabytes(FREE_BYTES_WANTED)
     );
     Ok(text)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_neighbour_table_must_hold_the_attached_pools_and_not_the_relayed() {
+        let networks = "[[network]]\ninterface = 'lan0'\n[[network]]\nsubnet = '10.8.0.0/22'\nrouter = '10.8.0.1'";
+        let config = crate::config::tests::parse(networks).unwrap();
+        let neighbours = |limit| {
+            judge_limits(&config, |_| Some(limit)).remove(1).map_err(|error| error.to_string())
+        };
+        assert!(neighbours(245).is_ok());
+        assert!(
+            neighbours(244)
+                .unwrap_err()
+                .ends_with("gc_thresh3 is 244, too low for 1258 addresses; raise it to 245")
+        );
+    }
 }

@@ -72,6 +72,17 @@ impl Data {
         self.path(part).display().to_string()
     }
 
+    /// The private half is the file `key`.
+    pub fn authorise_new_key(&self) {
+        output_of(
+            Command::new("ssh-keygen")
+                .args(["-q", "-t", "ed25519", "-N", "", "-f"])
+                .arg(self.path("key")),
+        )
+        .unwrap();
+        self.write("config/authorized_keys", fs::read(self.path("key.pub")).unwrap());
+    }
+
     pub fn blob_path(&self, blob: &Value) -> PathBuf {
         self.path("artifacts/blobs").join(blob["hash"].as_str().unwrap())
     }

@@ -1,6 +1,5 @@
 //! A head, its network and its guests.
 
-use std::fs;
 use std::io::Write;
 use std::process::{Command, Stdio};
 
@@ -23,13 +22,7 @@ impl Site {
     /// `settings` goes on from the head's own `[[network]]` entry. The head is not started.
     pub fn new(data: Data, settings: &str) -> Self {
         let network = Network::new(Some(&format!("{HEAD_ADDRESS}/16"))).unwrap();
-        output_of(
-            Command::new("ssh-keygen")
-                .args(["-q", "-t", "ed25519", "-N", "", "-f"])
-                .arg(data.path("key")),
-        )
-        .unwrap();
-        data.write("config/authorized_keys", fs::read(data.path("key.pub")).unwrap());
+        data.authorise_new_key();
         let site = Self { data, head: None, network, starts: 0 };
         site.configure(settings);
         site

@@ -52,6 +52,8 @@ pub fn routes(head: Arc<Head>) -> Router {
     Router::new()
         .route(&script_path("{dialect}", "{mac}"), get(script))
         .route(&format!("{LOADERS}/{{*name}}"), get(loader))
+        // Debian's signed GRUB has this path built in.
+        .route("/grub/{*name}", get(loader))
         .route(&wire::blob_path("{hash}"), get(blob))
         .route(&wire::release_path("{id}"), get(release))
         .route(&wire::environment_path("{hash}"), get(environment))
@@ -90,7 +92,14 @@ async fn begin_boot(
     let Decision { plan, release, environment, .. } = head.decide(mac)?;
     let snapshot = plan.clone();
     let boot = head.store.run(move |database| {
-        let boot = boots::in_firmware(database, mac, Some(peer.remote), unix_ms())?;
+        // GRUB opens each file twice, and that is still one boot.
+        let repeated = |boot: &boots::Boot| {
+            matches!(dialect, Dialect::Grub) && boot.milestone == Some(Milestone::FetchedScript)
+        };
+        let boot = match boots::latest(database, mac)?.filter(repeated) {
+            Some(boot) => boot,
+            None => boots::in_firmware(database, mac, Some(peer.remote), unix_ms())?,
+        };
         boots::set_plan(database, boot.number, &snapshot, &environment)?;
         boots::set_milestone(database, boot.number, Milestone::FetchedScript)?;
         Ok(boot)

@@ -2,6 +2,7 @@
 
 mod firmware;
 mod leases;
+mod pacing;
 mod policy;
 mod proxy;
 mod reply;
@@ -10,12 +11,14 @@ pub mod rivals;
 
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
 use dhcproto::v4::{MessageType, SERVER_PORT};
 use firmware::Firmware;
 pub use leases::Lease;
 use leases::Leases;
+use pacing::Pacer;
 use policy::{Action, Pool};
 pub use proxy::PROXY_PORT;
 use reply::{BootFile, Reply};
@@ -25,6 +28,7 @@ use rigboot_formats::image::BIOS_LOADER;
 use rigboot_formats::wire::{Event, Outcome, Stage};
 use socket2::{Domain, Socket, Type};
 use tokio::net::UdpSocket;
+use tokio::time::timeout_at;
 use tracing::debug;
 
 use crate::config::{Config, Interface, Network};
@@ -101,22 +105,40 @@ impl Service {
         let socket = Arc::new(bind(&interface.name, port).with_context(|| {
             format!("cannot serve DHCP on {} port {port}; run as root, and stop any other DHCP server here", interface.name)
         })?);
-        Ok(async move {
-            let mut packet = [0; 1500];
-            loop {
-                let Ok((length, sender)) = socket.recv_from(&mut packet).await else { continue };
-                match Request::parse(&packet[..length]) {
-                    Ok(request) => {
-                        if let Err(error) =
-                            self.answer(&request, sender, (interface.address.addr(), port), &socket)
-                        {
-                            self.complaints.warn(format_args!("{}: {error:#}", request.mac));
-                        }
-                    }
-                    Err(reason) => debug!("ignored a packet from {sender}: {reason}"),
+        Ok(async move { self.run(&socket, (interface.address.addr(), port)).await })
+    }
+
+    async fn run(self: Arc<Self>, socket: &Arc<UdpSocket>, local: (Ipv4Addr, u16)) {
+        let (mut packet, mut pacer) = ([0; 1500], Pacer::default());
+        let answer = |(request, sender): (Request, SocketAddr)| {
+            if let Err(error) = self.answer(&request, sender, local, socket) {
+                self.complaints.warn(format_args!("{}: {error:#}", request.mac));
+            }
+        };
+        loop {
+            std::iter::from_fn(|| pacer.release(Instant::now())).for_each(answer);
+            let received = match pacer.next_release() {
+                Some(then) => timeout_at(then.into(), socket.recv_from(&mut packet)).await,
+                None => Ok(socket.recv_from(&mut packet).await),
+            };
+            let Ok(Ok((length, sender))) = received else { continue };
+            let parsed = Request::parse(&packet[..length]);
+            let Ok(request) =
+                parsed.inspect_err(|reason| debug!("ignored a packet from {sender}: {reason}"))
+            else {
+                continue;
+            };
+            match request.relay.and_then(|relay| Some(self.head.config().network_of(relay)?.subnet))
+            {
+                Some(subnet) if request.kind == MessageType::Discover => {
+                    pacer.queue(subnet, request.mac, (request, sender))
+                }
+                relayed => {
+                    relayed.inspect(|&subnet| pacer.heard_from(subnet, request.mac));
+                    answer((request, sender));
                 }
             }
-        })
+        }
     }
 
     fn answer(

@@ -1,6 +1,5 @@
 //! The real `docker-compose.yml`, with local base images and a lab network in the host's place.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -162,13 +161,7 @@ fn compose_up_builds_everything_and_boots_a_guest() {
         lab.run(&format!("nsenter --net --target {pid} ip {setup}")).unwrap();
     }
     data.write("config/rigboot.toml", "boot.kernel_args = 'console=ttyS0'");
-    output_of(
-        Command::new("ssh-keygen")
-            .args(["-q", "-t", "ed25519", "-N", "", "-f"])
-            .arg(data.path("key")),
-    )
-    .unwrap();
-    data.write("config/authorized_keys", fs::read(data.path("key.pub")).unwrap());
+    data.authorise_new_key();
 
     project.compose("", "build").unwrap();
     assert!(project.compose("", "up --detach").is_err());

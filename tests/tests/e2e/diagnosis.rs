@@ -62,6 +62,11 @@ fn a_stall_is_named_at_each_step_and_an_ipxe_that_never_starts_gives_way_to_shim
     assert!(!shown.contains("revocations"), "{shown}");
 
     let script = client.curl(&[], "/boot/v1/scripts/grub/02:00:00:00:00:01");
+    assert_eq!(
+        client.curl(&[], "/boot/v1/scripts/grub/02:00:00:00:00:01"),
+        script,
+        "GRUB asks twice in one boot"
+    );
     wait_for_stall(&site, &client, "got its script, never fetched the kernel");
     // A boot that has begun keeps its files, whatever is released meanwhile.
     site.data.rigboot(&["release", "create", "--no-plugins", "--promote"]);

@@ -64,6 +64,30 @@ fn bios_and_uefi_reach_ready_beside_dnsmasq() {
 
 #[test]
 #[ignore = "slow; make test-full runs it"]
+fn secure_boot_reaches_its_kernel_by_http_and_beside_dnsmasq() {
+    let no_pxe = [4, 6].map(|version| {
+        ["-fw_cfg".into(), format!("name=opt/org.tianocore/IPv{version}PXESupport,string=n")]
+    });
+    for (name, proxy, extra_qemu_args) in
+        [("secure-http", false, no_pxe.concat()), ("secure-proxy", true, vec![])]
+    {
+        let mut site = Site::new(
+            Data::new(name),
+            &format!("proxy = {proxy}\n[[node]]\nmac = '52:54:00:00:00:01'\nloader = 'shim'"),
+        );
+        let _router = proxy.then(|| start_router(&site));
+        site.start_head();
+        let guest = site
+            .power_on(&MachineSpec { extra_qemu_args, ..MachineSpec::new(1, Boot::SecureBoot) });
+        assert_contains(
+            &site.wait_for_stage(&guest, "kernel")["events"].to_string(),
+            "GRUB is loading",
+        );
+    }
+}
+
+#[test]
+#[ignore = "slow; make test-full runs it"]
 fn uefi_pxe_reaches_ready_with_five_percent_of_packets_lost() {
     let site = Site::start("lossy", "");
     let lose = |hook| {

@@ -48,7 +48,11 @@ fn cpu_seconds(pid: u32) -> f64 {
 
 fn anonymous_kilobytes(pid: u32) -> u64 {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    status.split("RssAnon:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
+    // A peer that has crashed under the load has none.
+    status
+        .split("RssAnon:")
+        .nth(1)
+        .map_or(0, |rest| rest.split_whitespace().next().unwrap().parse().unwrap())
 }
 
 impl Bench {
@@ -104,6 +108,9 @@ impl Bench {
             cpu_seconds: cpu_seconds(pid) - cpu_before,
             peak_megabytes: peak.into_inner() as f64 * 1024.0 / 1e6,
         };
+        if let Some(Err(error)) = self.peer.as_mut().map(Process::require_running) {
+            eprintln!("{error}");
+        }
         if self.peer.is_none() {
             self.head_peak_megabytes = self.head_peak_megabytes.max(cost.peak_megabytes);
         }
@@ -158,10 +165,9 @@ impl Bench {
         self.start(server);
         let (whole, cost) =
             self.measure(|_| crowd::fetch_by_tftp(1000, "snponly.efi", loader) as f64);
-        (
-            self.report(&format!("1000 TFTP transfers, {server}"), "transfers", whole, &cost),
-            1000.0 - whole,
-        )
+        let what = format!("1000 TFTP transfers, {server}");
+        self.table.add(format!("{what}: completed"), whole);
+        (self.report(&what, "transfers", whole, &cost), 1000.0 - whole)
     }
 
     fn http(&mut self, what: &str, blob: &serde_json::Value) -> Cost {
