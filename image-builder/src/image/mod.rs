@@ -44,6 +44,11 @@ pub fn build(shop: &Workshop, profile: &Path) -> Result<Built> {
     let profile = Profile::load(profile, shop)?;
     ensure!(nix::unistd::geteuid().is_root(), "building an image needs root; run this with sudo");
     tool::require(&tool::FOR_IMAGES)?;
+    if profile.modules.boot.is_empty() {
+        shop.say(
+            "warning: modules.boot names no NIC driver, so no node can fetch this image's root",
+        );
+    }
     let scratch = shop.scratch()?;
     let base = Base::obtain(&profile, shop, &scratch)?;
 

@@ -35,8 +35,10 @@ fn summarise(head: &Head, mac: Mac, boot: Option<&Boot>) -> NodeSummary {
             without_driver: device.driver.is_none() && stage >= Some(Stage::Ready),
         })
     });
+    let online = head.links.connected(mac).is_some();
     let silent = |boot: &&Boot| {
         boot.problem.is_none()
+            && !online
             && unix_ms() > boot.updated_ms + u64::from(config.stall_seconds) * 1000
     };
     NodeSummary {
@@ -49,7 +51,7 @@ fn summarise(head: &Head, mac: Mac, boot: Option<&Boot>) -> NodeSummary {
         mac,
         group: config.nodes.group_of(mac).0,
         address: boot.and_then(|boot| boot.address),
-        online: head.links.connected(mac).is_some(),
+        online,
         release: boot.and_then(|boot| Some(boot.plan.as_ref()?.release)),
         stage,
         problem: boot.and_then(|boot| boot.problem.clone()),

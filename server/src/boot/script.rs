@@ -81,7 +81,7 @@ kernel --name vmlinuz --timeout 60000 http://{head}{kernel} initrd=stage1 {kerne
 initrd --name stage1 --timeout 60000 http://{head}{stage1} || goto wait
 boot ||
 :wait
-imgfetch --quiet --timeout 3000 http://{head}{error_path} ||
+imgfetch --timeout 3000 http://{head}{error_path} ||
 echo Rigboot: waiting for the head at {head}
 sleep {pause}
 goto fetch

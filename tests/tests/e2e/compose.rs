@@ -13,7 +13,7 @@ const RUST_IMAGE: &str = "localhost/rigboot-test-rust";
 /// Adds this machine's toolchain to a Debian tree, with the certificates and the Cargo settings
 /// by which it reaches its registry.
 const IMPORT_RUST: &str = r#"
-    rust=$(rustc --print sysroot)
+    rust=$("$(dirname "$CARGO")/rustc" --print sysroot)
     cp -al "$1" tree
     mkdir -p tree/usr/local/lib/rustlib tree/root/.cargo
     cp "$rust/bin/cargo" "$rust/bin/rustc" tree/usr/local/bin
