@@ -41,8 +41,10 @@ services:
     # mmdebstrap mounts /proc and /sys in the tree that it fills.
     cap_add: [SYS_ADMIN]
     security_opt: ["apparmor:unconfined"]
-    environment: [http_proxy, https_proxy, no_proxy]
+    environment: ["PLUGINS=${PLUGINS:-}", http_proxy, https_proxy, no_proxy]
     volumes:
+      # For `rigboot import`.
+      - ${CONFIG_DIR:-./config}:/var/lib/rigboot/config
       - artifacts:/var/lib/rigboot/artifacts
       - cache:/var/lib/rigboot/cache
       - ${DOCKER_SOCKET:-/var/run/docker.sock}:/var/run/docker.sock

@@ -17,8 +17,9 @@ build-defaults)
     marker=/var/lib/rigboot/artifacts/.defaults-built
     if [ ! -e "$marker" ]; then
         rigboot image build
-        rigboot plugin build amdgpu
-        rigboot plugin build pog-miner
+        for plugin in $(echo "${PLUGINS:-amdgpu nvidia}" | tr '[:upper:],' '[:lower:] ') pog-miner; do
+            [ "$plugin" = none ] || rigboot plugin build "$plugin"
+        done
         touch "$marker"
     fi
     exit

@@ -4,7 +4,7 @@ use std::hash::{DefaultHasher, Hasher};
 
 fn main() -> std::io::Result<()> {
     let mut hasher = DefaultHasher::new();
-    for directory in ["src", "../libs/formats/src"] {
+    for directory in ["src", "../libs/formats/src", "../libs/plugins/src"] {
         println!("cargo::rerun-if-changed={directory}");
         for entry in walkdir::WalkDir::new(directory).sort_by_file_name() {
             let entry = entry?;

@@ -1,6 +1,7 @@
 //! The node's one link to the head. It reports, takes commands, and passes workers' messages on
 //! unread.
 
+mod driver_faults;
 mod link;
 mod startup;
 mod system_log;

@@ -4,13 +4,18 @@ use std::path::Path;
 use std::time::Duration;
 
 use rigboot_delivery::journal;
+use rigboot_formats::node_paths;
 use rigboot_formats::pci::{PciDevice, SYSFS_DEVICES};
+use rigboot_formats::text::TextFile;
 use rigboot_formats::wire::{Outcome, Report, Stage};
 use tokio::process::Command;
 use tokio::sync::watch;
 
+use crate::driver_faults;
+
 /// After this, a unit that hangs is named. The node still becomes ready if it ends.
 const STARTUP_TIME: Duration = Duration::from_secs(240);
+const HOLD_POLL: Duration = Duration::from_secs(2);
 
 /// All that the head should know. It is sent anew on each change and each connection.
 #[derive(Clone)]
@@ -41,9 +46,7 @@ pub async fn watch(status: watch::Sender<Status>) {
             let running = jobs.lines().filter(|job| job.trim_end().ends_with("running"));
             let units = Vec::from_iter(running.filter_map(|job| job.split_whitespace().nth(1)));
             let detail = format!("systemd is still waiting for {}", units.join(", "));
-            status.send_modify(|status| {
-                journal::record(&mut status.report, Stage::Ready, Outcome::Failed, &detail)
-            });
+            record(&status, Outcome::Failed, &detail);
             continue;
         };
         if matches!(state.as_str(), "running" | "degraded") {
@@ -60,10 +63,39 @@ pub async fn watch(status: watch::Sender<Status>) {
     }
     // A GPU's driver may still be starting.
     output_of("udevadm", &["settle"]).await;
-    status.send_modify(|status| {
-        status.devices = Some(PciDevice::scan(Path::new(SYSFS_DEVICES)));
-        if status.report.awaited_stage() == Stage::Ready {
-            journal::record(&mut status.report, Stage::Ready, Outcome::Reached, &detail);
+    let log = output_of("dmesg", &["--notime"]).await;
+    let mut devices = PciDevice::scan(Path::new(SYSFS_DEVICES));
+    for gpu in
+        devices.iter_mut().filter(|device| device.gpu_vendor().is_some() && device.driver.is_none())
+    {
+        gpu.fault = driver_faults::of_device(&gpu.address, &log);
+    }
+    status.send_modify(|status| status.devices = Some(devices));
+    if let Some(cause) = driver_faults::rejected_module(&log) {
+        record(&status, Outcome::Note, cause);
+    }
+    while let Some(cause) = hold() {
+        record(&status, Outcome::Failed, &cause);
+        tokio::time::sleep(HOLD_POLL).await;
+    }
+    record(&status, Outcome::Reached, &detail);
+}
+
+/// A restarted agent has nothing to add about a node that was ready before.
+fn record(status: &watch::Sender<Status>, outcome: Outcome, detail: &str) {
+    status.send_if_modified(|Status { report, .. }| {
+        let before = report.events.len();
+        if report.awaited_stage() == Stage::Ready {
+            journal::record(report, Stage::Ready, outcome, detail);
         }
+        report.events.len() > before
     });
+}
+
+/// Why a plugin says that the node is not ready.
+fn hold() -> Option<String> {
+    let first =
+        std::fs::read_dir(node_paths::HOLDS).ok()?.flatten().map(|entry| entry.path()).min()?;
+    let cause = TextFile::read(&first).map(|file| file.text).unwrap_or_default();
+    Some(format!("{}: {}", first.file_name()?.display(), cause.trim()))
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use rigboot_delivery::files;
-use rigboot_formats::Name;
+use rigboot_formats::plugin::Origin;
 use rigboot_formats::wire::Stage;
 use rigboot_image_builder::{image, plugin};
 use rigboot_lab::{Boot, Machine, MachineSpec, Network, Process, output_of};
@@ -118,9 +118,9 @@ async fn configure(context: &Context, specs: &[MachineSpec], logs: &Path) -> Res
 
 async fn build(context: &Context) -> Result<()> {
     let shop = context.workshop(false)?;
-    eprintln!("{}", image::build(&shop, Path::new("default"))?);
-    for recipe in plugin::built_in_recipes() {
-        plugin::build(&shop, Path::new(recipe), &Name::default()).await?;
+    eprintln!("{}", image::build(&shop, Path::new("default")).await?);
+    for recipe in ["amdgpu", "pog-miner"] {
+        plugin::build(&shop, Origin { source: recipe.into(), ..Origin::default() }).await?;
     }
     Ok(())
 }

@@ -1,11 +1,13 @@
 //! The `rigboot` command: arguments and output only.
 
-mod build;
 mod checks;
 mod context;
 mod demo;
+mod image;
+mod import;
 mod node;
 mod output;
+mod plugin;
 mod release;
 mod ssh;
 
@@ -43,10 +45,13 @@ enum Command {
     Demo(demo::Options),
     /// Build the system that nodes boot
     #[command(subcommand)]
-    Image(build::ImageCommand),
+    Image(image::Command),
     /// Build what nodes add to the image
     #[command(subcommand)]
-    Plugin(build::PluginCommand),
+    Plugin(plugin::Command),
+    /// Move over from another system
+    #[command(subcommand)]
+    Import(import::Command),
     /// Choose what nodes boot next
     #[command(subcommand)]
     Release(release::Command),
@@ -92,8 +97,9 @@ async fn run(Arguments { data, json, command }: Arguments) -> Result<()> {
         Command::Check(network) => checks::check(&context, network.into()),
         Command::Doctor(network) => checks::doctor(&context, network.into()).await,
         Command::Demo(options) => demo::run(&context, &options).await,
-        Command::Image(command) => build::image(&context, command),
-        Command::Plugin(command) => build::plugin(&context, command).await,
+        Command::Image(command) => image::run(&context, command).await,
+        Command::Import(command) => import::run(&context, command).await,
+        Command::Plugin(command) => plugin::run(&context, command).await,
         Command::Release(command) => release::run(&context, command).await,
         Command::Node(command) => node::run(&context, command).await,
     }

@@ -128,11 +128,16 @@ fn state(node: &NodeSummary) -> &'static str {
     }
 }
 
+fn because(cause: Option<&String>) -> String {
+    cause.map(|cause| format!(": {cause}")).unwrap_or_default()
+}
+
 pub fn describe_all(nodes: &[NodeSummary]) -> String {
     let row = |node: &NodeSummary| {
         let idle = node.gpus.iter().filter(|gpu| gpu.without_driver).count();
-        let warning =
-            (idle > 0).then(|| format!("{idle} of {} GPUs without a driver", node.gpus.len()));
+        let cause = because(node.gpus.iter().find_map(|gpu| gpu.cause.as_ref()));
+        let warning = (idle > 0)
+            .then(|| format!("{idle} of {} GPUs without a driver{cause}", node.gpus.len()));
         [
             node.name.to_string(),
             node.mac.to_string(),
@@ -163,7 +168,7 @@ pub fn label(event: &Event) -> String {
 fn describe_gpu(gpu: &Gpu) -> [String; 2] {
     let driver = match &gpu.driver {
         Some(driver) => format!("driver {driver}"),
-        None if gpu.without_driver => "NO DRIVER took it".into(),
+        None if gpu.without_driver => format!("NO DRIVER took it{}", because(gpu.cause.as_ref())),
         None => "no driver yet".into(),
     };
     ["GPU".into(), format!("{} {} at {}: {driver}; not proved", gpu.vendor, gpu.id, gpu.address)]

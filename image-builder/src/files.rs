@@ -16,7 +16,7 @@ use toml::Spanned;
 
 use crate::{Workshop, elf};
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct FileSpec {
     path: PathBuf,
@@ -50,6 +50,17 @@ impl Files {
             self.add_one(spec.get_ref(), directory, shop)
                 .map_err(|error| file.error_at(spec.span().start, format!("{error:#}")))
         })
+    }
+
+    pub fn add_script(&mut self, path: &str, text: &str) {
+        let member = Member::new(path, Kind::File { size: text.len() as u64 }, 0o755);
+        self.0.insert(path.into(), (member, Contents::Text(text.into())));
+    }
+
+    pub fn add_tree(&mut self, path: &Path, source: &Path, shop: &Workshop) -> Result<()> {
+        let spec =
+            FileSpec { path: path.into(), source: Some(source.into()), ..FileSpec::default() };
+        self.add_one(&spec, Path::new(""), shop)
     }
 
     fn add_one(&mut self, spec: &FileSpec, directory: &Path, shop: &Workshop) -> Result<()> {
@@ -123,6 +134,10 @@ impl Files {
         Ok(tar.finish()?)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn fingerprint(&self) -> Result<Hash> {
         self.fingerprint_outside(None)
     }
@@ -143,16 +158,16 @@ impl Files {
 
     pub fn check_libc(&self, packages: &BTreeMap<String, String>) -> Result<()> {
         let libc6 = packages.get("libc6").context("the image has no libc6")?;
-        self.0.values().try_for_each(|(_, contents)| match contents {
-            Contents::File(path) => elf::check_libc(path, libc6),
-            Contents::Text(_) => Ok(()),
+        self.for_each(|member, data| {
+            let program = elf::read(data)?.unwrap_or_default();
+            elf::Needs::of(&program).check_libc(Path::new("/").join(&member.path).display(), libc6)
         })
     }
 }
 
 /// Unpacks what [`Files::write_tar`] wrote, from inside the root so that links resolve there.
-pub const UNPACK_ARGUMENTS: [&str; 5] =
-    ["--extract", "--directory=/", "--keep-directory-symlink", "--numeric-owner", "--touch"];
+pub const UNPACK_ARGUMENTS: [&str; 4] =
+    ["--extract", "--keep-directory-symlink", "--numeric-owner", "--touch"];
 
 /// In Debian, `/bin`, `/lib` and `/sbin` are links into `/usr`.
 pub fn merged_usr(path: &Path) -> PathBuf {

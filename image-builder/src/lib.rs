@@ -1,19 +1,38 @@
 //! Turns a profile into a kernel and initramfs, and a recipe into a plugin.
 
+mod causes;
+mod compression;
+mod container;
 mod elf;
+mod engine;
 mod exclusions;
 mod files;
 pub mod image;
+mod kernel_module;
+mod links;
 pub mod plugin;
+mod terminal;
 mod tool;
 mod workshop;
 
 pub use workshop::Workshop;
 
+/// No file is dated later, so that equal inputs give equal bytes. It is 2025-01-01: a password
+/// that was last changed on day 0 counts as expired.
+const SOURCE_DATE_EPOCH: u64 = 1_735_689_600;
+
 /// Whether this machine can build images, and plugins that need a container.
 pub async fn check_tools() -> [anyhow::Result<String>; 2] {
     [
         tool::require(&tool::FOR_IMAGES).map(|()| "the tools to build images are here".into()),
-        plugin::container::Engine::connect().await.map(|_| "a container engine answers".into()),
+        engine::Engine::connect().await.map(|_| "a container engine answers".into()),
     ]
+}
+
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        ..Default::default()
+    }
 }

@@ -9,6 +9,8 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, bail};
 use rigboot_formats::text::printable;
 
+use crate::SOURCE_DATE_EPOCH;
+
 pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 pub const FOR_IMAGES: [(&str, &str); 2] =
     [("mmdebstrap", "mmdebstrap"), ("mksquashfs", "squashfs-tools")];
@@ -45,6 +47,7 @@ impl Tool {
         let mut command = Command::new("setpriv");
         command.args(["--pdeathsig", "KILL", program]).stdin(Stdio::null());
         command.env("PATH", format!("{}:{PATH}", std::env::var("PATH").unwrap_or(PATH.into())));
+        command.env("SOURCE_DATE_EPOCH", SOURCE_DATE_EPOCH.to_string());
         Self { name: program.into(), command }
     }
 
@@ -54,8 +57,7 @@ impl Tool {
             Self::new("unshare").args(["--mount", "--pid", "--kill-child", "--mount-proc"]);
         if let Some(root) = root {
             tool = tool.arg("--root").arg(root);
-            tool.command.env_clear().env("PATH", PATH).env("DEBIAN_FRONTEND", "noninteractive");
-            tool.command.envs(proxy_settings());
+            tool.command.env_clear().env("PATH", PATH).envs(script_environment());
         }
         Self { name: program.into(), ..tool.arg(program) }
     }
@@ -115,7 +117,15 @@ impl Tool {
     }
 }
 
-/// The part of our environment that scripts in an image's root need to reach a mirror.
+/// What scripts in an image's root need, beside a `PATH`.
+pub fn script_environment() -> impl Iterator<Item = (&'static str, String)> {
+    let own = [
+        ("DEBIAN_FRONTEND", "noninteractive".into()),
+        ("SOURCE_DATE_EPOCH", SOURCE_DATE_EPOCH.to_string()),
+    ];
+    proxy_settings().chain(own)
+}
+
 pub fn proxy_settings() -> impl Iterator<Item = (&'static str, String)> {
     let names = ["http_proxy", "https_proxy", "no_proxy"];
     names.into_iter().filter_map(|name| Some((name, std::env::var(name).ok()?)))

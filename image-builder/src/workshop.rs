@@ -1,5 +1,6 @@
 //! What every build works with: the artifact store, the cache, a scratch directory and the log.
 
+use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
@@ -9,11 +10,12 @@ use anyhow::{Context, Result, ensure};
 use rigboot_delivery::files;
 use rigboot_delivery::store::Artifacts;
 use rigboot_formats::Hash;
+use rigboot_formats::text::printable;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub struct Workshop {
-    pub(crate) artifacts: Artifacts,
+    pub artifacts: Artifacts,
     pub(crate) cache: PathBuf,
     programs: PathBuf,
     /// Ask the mirror again, whatever is cached.
@@ -49,8 +51,17 @@ impl Workshop {
         })
     }
 
-    pub(crate) fn say(&self, message: impl std::fmt::Display) {
+    pub fn say(&self, message: impl std::fmt::Display) {
         eprintln!("[{:>3} s] {message}", self.started.elapsed().as_secs());
+    }
+
+    pub(crate) fn warn_of_firmware(&self, who: &str, absent: &BTreeSet<String>) {
+        if !absent.is_empty() {
+            self.say(format!(
+                "warning: {who} may ask for firmware that is not there, which matters only to hardware that needs it: {}",
+                some_of(absent)
+            ));
+        }
     }
 
     pub(crate) fn program(&self, name: &str) -> Result<PathBuf> {
@@ -88,6 +99,17 @@ impl Workshop {
 
     fn result_path(&self, key: Hash) -> PathBuf {
         self.cache.join(format!("results/{key}.json"))
+    }
+}
+
+/// A list that fits a message.
+pub(crate) fn some_of(names: &BTreeSet<String>) -> String {
+    const SHOWN: usize = 8;
+    let shown =
+        Vec::from_iter(names.iter().take(SHOWN).map(|name| printable(name, 100))).join(", ");
+    match names.len().saturating_sub(SHOWN) {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
     }
 }
 

@@ -6,15 +6,25 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use rigboot_delivery::files;
-use rigboot_formats::environment::{Content, Environment, MAX_ENVIRONMENT_BYTES, is_variable_name};
+use rigboot_formats::environment::{
+    Content, Environment, EnvironmentFile, MAX_ENVIRONMENT_BYTES, is_variable_name, parse_literal,
+};
+use rigboot_formats::text::TextFile;
 
 use crate::{identity, machine};
 
 type Variables = BTreeMap<String, String>;
 
+const PAM_FILE: &str = "/etc/environment";
 const SCRIPT_SECONDS: &str = "30";
 /// What bash sets for itself.
 const SHELL_OWN: [&str; 4] = ["_", "OLDPWD", "PWD", "SHLVL"];
+
+/// What is in `/etc/environment` already. Alone, that file would not reach units.
+pub fn of_image_and_plugins() -> Option<EnvironmentFile> {
+    let pairs = parse_literal(&TextFile::read(PAM_FILE.as_ref()).ok()?).ok()?;
+    Some(EnvironmentFile { name: PAM_FILE.into(), content: Content::Literal(pairs) })
+}
 
 pub fn evaluate(environment: &Environment, built_in: &[(&str, &str)]) -> Result<Variables> {
     let mut variables: Variables =
@@ -98,15 +108,13 @@ fn for_systemd(variables: &Variables) -> String {
 }
 
 pub fn install(variables: &Variables) -> Result<()> {
-    identity::append("/etc/environment", 0o644, &for_pam(variables))?;
+    identity::append(PAM_FILE, 0o644, &for_pam(variables))?;
     files::replace("/etc/profile.d/rigboot.sh", 0o644, for_shells(variables))?;
     files::replace("/etc/systemd/system.conf.d/rigboot.conf", 0o644, for_systemd(variables))
 }
 
 #[cfg(test)]
 mod tests {
-    use rigboot_formats::environment::EnvironmentFile;
-
     use super::*;
 
     fn evaluate_all(contents: Vec<Content>) -> Result<Variables> {

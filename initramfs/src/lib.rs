@@ -9,7 +9,7 @@ mod loop_device;
 mod machine;
 mod modules;
 mod network;
-mod plugin;
+mod plugins;
 mod reporter;
 mod root;
 mod stage1;

@@ -35,6 +35,12 @@ pub fn total_memory() -> Result<u64> {
     memory_bytes("MemTotal")
 }
 
+/// Files that zram has yet to take count in full, though the kernel calls their pages available.
+pub fn memory_in_use() -> Result<u64> {
+    let unwritten = memory_bytes("Dirty")? + memory_bytes("Writeback")?;
+    Ok((total_memory()? + unwritten).saturating_sub(memory_bytes("MemAvailable")?))
+}
+
 pub fn inventory() -> Result<Inventory> {
     Ok(Inventory {
         cpu: proc_field("/proc/cpuinfo", "model name").unwrap_or_default(),

@@ -10,13 +10,14 @@ use anyhow::{Context, Result};
 use nix::time::ClockId;
 use rigboot_delivery::client::Endpoint;
 use rigboot_delivery::files;
+use rigboot_formats::environment::Environment;
 use rigboot_formats::kernel_args::{KernelArgs, Step};
 use rigboot_formats::wire::{self, Credentials, Registration, Stage, Welcome};
 use rigboot_formats::{Mac, node_paths};
 
 use crate::head::Head;
 use crate::reporter::Reporter;
-use crate::{console, environment, identity, machine, network, plugin};
+use crate::{console, environment, identity, machine, network, plugins};
 
 pub async fn run(reporter: &Reporter) -> Result<Infallible> {
     let arguments = machine::kernel_args()?;
@@ -64,7 +65,7 @@ async fn join(
     let release = head.release().await?;
     let chosen = release.select(&welcome.group, &registration.inventory.pci);
     let plugins = Vec::from_iter(chosen.into_iter().map(|(plugin, _)| plugin));
-    plugin::install(&plugins, release.image.base, head, reporter).await?;
+    plugins::install(&plugins, release.image.base, head, reporter).await?;
 
     // After the plugins, so that none can give all nodes one key or one name.
     identity::adopt(&welcome)?;
@@ -72,10 +73,9 @@ async fn join(
     let file = head.download_to_memory("the environment", welcome.environment, &path).await?;
     let built_in =
         [("RIGBOOT_NODE", welcome.name.as_str()), ("RIGBOOT_GROUP", welcome.group.as_str())];
-    environment::install(&environment::evaluate(
-        &serde_json::from_reader(BufReader::new(file))?,
-        &built_in,
-    )?)?;
+    let mut environment: Environment = serde_json::from_reader(BufReader::new(file))?;
+    environment.files.splice(..0, environment::of_image_and_plugins());
+    environment::install(&environment::evaluate(&environment, &built_in)?)?;
 
     let names = Vec::from_iter(plugins.iter().map(|plugin| plugin.info.name.as_str()));
     let summary = if names.is_empty() { "no plugins".into() } else { names.join(", ") };

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use rigboot_formats::release::{Release, ReleasedPlugin, SignedRelease};
 use rigboot_formats::text::printable;
 use rigboot_formats::{Hash, Name};
+use rigboot_plugins::conflicts;
 use rusqlite::Connection;
 use tokio::sync::{Mutex, watch};
 use tracing::info;
@@ -129,19 +130,22 @@ impl Head {
         let image = self.artifacts.image(&request.image)?;
         let choose = |PluginChoice { name, groups }| {
             groups.iter().try_for_each(|group| self.require_group(group))?;
-            Ok(ReleasedPlugin { plugin: self.artifacts.plugin(&name)?, groups })
+            Ok((self.artifacts.plugin(&name)?, groups))
         };
-        let plugins = match request.plugins {
+        let chosen: Vec<_> = match request.plugins {
             Some(choices) => choices.into_iter().map(choose).collect::<Result<_>>()?,
-            None => self
-                .artifacts
-                .plugins()?
-                .into_iter()
-                .map(|plugin| ReleasedPlugin { plugin, groups: Vec::new() })
-                .collect(),
+            None => {
+                self.artifacts.plugins()?.into_iter().map(|built| (built, Vec::new())).collect()
+            }
         };
+        let plugins = Vec::from_iter(chosen.iter().flat_map(|(built, groups)| {
+            built
+                .all()
+                .map(|plugin| ReleasedPlugin { plugin: plugin.clone(), groups: groups.clone() })
+        }));
         let release = Release::assemble(image, plugins)?;
         release.blobs().try_for_each(|blob| self.artifacts.verify(blob))?;
+        conflicts::check(&release.plugins, |plugin| self.artifacts.open(plugin.archive))?;
         Ok(release)
     }
 

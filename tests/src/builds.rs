@@ -35,6 +35,17 @@ pub fn shared_builds() -> &'static Data {
     })
 }
 
+/// Those, and the real `nvidia`, which takes minutes the first time.
+pub fn driver_builds() -> &'static Data {
+    static BUILDS: OnceLock<Data> = OnceLock::new();
+    BUILDS.get_or_init(|| {
+        let data = Data(release_directory().with_file_name("test-builds-nvidia"));
+        data.borrow("artifacts");
+        data.rigboot(&["plugin", "build", "nvidia"]);
+        data
+    })
+}
+
 pub struct Data(pub PathBuf);
 
 impl Data {
@@ -56,10 +67,32 @@ impl Data {
 
     /// By hard links, which is safe since Rigboot replaces files and never rewrites them.
     pub fn borrow(&self, part: &str) {
+        self.borrow_from(shared_builds(), part);
+    }
+
+    pub fn borrow_from(&self, lender: &Self, part: &str) {
         let target = self.path(part);
         fs::create_dir_all(target.parent().unwrap()).unwrap();
-        output_of(Command::new("cp").arg("-al").arg(shared_builds().path(part)).arg(target))
-            .unwrap();
+        output_of(Command::new("cp").arg("-alfT").arg(lender.path(part)).arg(target)).unwrap();
+    }
+
+    /// Runs a script in this directory. The first command that fails ends it, and the test.
+    #[track_caller]
+    pub fn shell(&self, script: &str) -> String {
+        output_of(
+            Command::new("bash").current_dir(&self.0).args(["-euo", "pipefail", "-c", script]),
+        )
+        .unwrap()
+    }
+
+    /// Returns the path of a recipe with this name, and these further lines.
+    pub fn recipe(&self, name: &str, rest: &str) -> String {
+        self.write(&format!("{name}.toml"), format!("name = '{name}'\nversion = '1'\n{rest}"))
+    }
+
+    #[track_caller]
+    pub fn build_plugin(&self, name: &str, rest: &str) -> Value {
+        self.json(&["plugin", "build", &self.recipe(name, rest)])
     }
 
     pub fn path(&self, part: impl AsRef<Path>) -> PathBuf {

@@ -9,7 +9,7 @@ mod site;
 
 use std::time::{Duration, Instant};
 
-pub use builds::{Data, program, shared_builds, test_data};
+pub use builds::{Data, driver_builds, program, shared_builds, test_data};
 pub use site::{HEAD_ADDRESS, Site};
 
 /// Only stops a hung test. No test measures time.

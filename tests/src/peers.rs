@@ -48,3 +48,17 @@ pub fn command(network: &Network, line: &str) -> Command {
     command.arg(root()).args(line.split_whitespace());
     command
 }
+
+pub const DEBIAN_IMAGE: &str = "localhost/rigboot-test-debian";
+
+/// Puts a bare Debian 13 into the container engine, so that no test needs a registry.
+pub fn debian_image() -> &'static str {
+    static IMPORTED: OnceLock<()> = OnceLock::new();
+    IMPORTED.get_or_init(|| {
+        if output_of(Command::new("docker").args(["image", "inspect", DEBIAN_IMAGE])).is_err() {
+            let import = r#"tar -C "$1" -c . | docker import --change 'ENV PATH=/usr/local/bin:/usr/sbin:/usr/bin' - "$2""#;
+            output_of(Command::new("sh").args(["-ec", import, "sh"]).arg(debian_root("trixie", "mawk")).arg(DEBIAN_IMAGE)).unwrap();
+        }
+    });
+    DEBIAN_IMAGE
+}

@@ -4,15 +4,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use rigboot_formats::text::printable;
 use rigboot_formats::{Hash, Hex, dpkg};
 
 use super::profile::Profile;
-use crate::Workshop;
+use super::{layers, root};
 use crate::tool::Tool;
 use crate::workshop::Scratch;
+use crate::{SOURCE_DATE_EPOCH, Workshop};
 
 const DOWNLOAD_HOOK: &str = include_str!("download.sh");
+const PROVISION: &str = include_str!("provision.sh");
 /// The boot loaders, and the shell for `rigboot.break` in stage 1.
 const BOOT_PACKAGES: [&str; 4] = ["busybox", "grub-efi-amd64-signed", "ipxe", "shim-signed"];
 const BASES_KEPT: usize = 3;
@@ -25,19 +28,36 @@ pub struct Base {
 }
 
 impl Base {
-    pub fn obtain(profile: &Profile, shop: &Workshop, scratch: &Scratch) -> Result<Self> {
+    pub async fn obtain(profile: &Profile, shop: &Workshop, scratch: &Scratch) -> Result<Self> {
         let packages: BTreeSet<&str> =
             profile.packages.iter().map(|word| word.0.as_str()).collect();
         let firmware = profile.firmware.packages.iter().map(|word| word.0.as_str());
         let extras: BTreeSet<&str> = firmware.chain(BOOT_PACKAGES).collect();
-        let inputs =
-            (&profile.suite, &profile.mirrors, &profile.kernel, &packages, &extras, DOWNLOAD_HOOK);
+        let found = match &profile.source {
+            Some(source) => Some(source.find(&profile.name, shop, scratch).await?),
+            None => None,
+        };
+        let origin = (found.as_ref().map(|found| &found.id), &profile.suite, &profile.mirrors);
+        let inputs = (origin, &profile.kernel, &packages, &extras);
         let bases = shop.cache.join("bases");
-        let directory = bases.join(Hash::of(&serde_json::to_vec(&inputs)?).short());
+        let directory = bases.join(
+            Hash::of(&serde_json::to_vec(&(inputs, DOWNLOAD_HOOK, PROVISION, SOURCE_DATE_EPOCH))?)
+                .short(),
+        );
 
         if shop.refresh || !directory.exists() {
             let draft = scratch.join("base");
-            bootstrap(profile, &Vec::from_iter(packages), &Vec::from_iter(extras), &draft, shop)?;
+            let (packages, extras) = (Vec::from_iter(packages), Vec::from_iter(extras));
+            fs::create_dir_all(&draft)?;
+            match found {
+                Some(found) => {
+                    shop.say("unpacking the container image");
+                    layers::flatten(&found.layers(scratch).await?, &draft.join("root"))?;
+                    provision(profile, &packages, &extras, &draft, shop)?;
+                }
+                None => bootstrap(profile, &packages, &extras, &draft, shop)?,
+            }
+            add_kernel(&draft, shop)?;
             fs::create_dir_all(&bases)?;
             evict(&bases, &directory, scratch)?;
             // A power cut must not leave a tree with empty files under the final name.
@@ -93,9 +113,50 @@ fn bootstrap(
             Some(step) if step.ends_with("...") => shop.say(format!("  {step}")),
             _ => {}
         })
-        .context(
-            "cannot install the packages; check their names, and that the mirror can be reached",
-        )?;
+        .context("cannot install the packages")
+}
+
+/// Makes a container's tree into what mmdebstrap would have left.
+fn provision(
+    profile: &Profile,
+    packages: &[&str],
+    unpacked: &[&str],
+    draft: &Path,
+    shop: &Workshop,
+) -> Result<()> {
+    let root = draft.join("root");
+    require_debian(&root)?;
+    shop.say("adding systemd, the kernel and the profile's packages");
+    root::lend_resolver(&root)?;
+    Tool::in_root(&root, "sh")
+        .args(["-c", PROVISION, "provision"])
+        .args(packages)
+        .env("DOWNLOAD", DOWNLOAD_HOOK)
+        .env("EXTRAS", "/.rigboot-extras")
+        .env("KERNEL_PACKAGE", &profile.kernel)
+        .env("EXTRA_PACKAGES", unpacked.join(" "))
+        .run()
+        .context("cannot install the packages")?;
+    Ok(fs::rename(root.join(".rigboot-extras"), draft.join("extras"))?)
+}
+
+fn require_debian(root: &Path) -> Result<()> {
+    let text = fs::read_to_string(root.join("usr/lib/os-release")).unwrap_or_default();
+    let field =
+        |name: &str| text.lines().find_map(|line| Some(line.strip_prefix(name)?.trim_matches('"')));
+    // Testing and unstable have no number.
+    let too_old = field("VERSION_ID=")
+        .is_some_and(|number| number.parse().is_ok_and(|number: u32| number < 13));
+    ensure!(
+        field("ID=") == Some("debian") && !too_old,
+        "the container image is {}; base it on Debian 13 or newer",
+        printable(field("PRETTY_NAME=").unwrap_or("of no known system"), 60)
+    );
+    Ok(())
+}
+
+fn add_kernel(draft: &Path, shop: &Workshop) -> Result<()> {
+    let (root, extras) = (draft.join("root"), draft.join("extras"));
 
     for directory in ["usr/lib/modules", "usr/lib/firmware"] {
         fs::create_dir_all(extras.join(directory))?;

@@ -10,7 +10,6 @@ use cpio::newc;
 use rigboot_formats::image::Stage1Settings;
 use rigboot_formats::node_paths;
 
-use super::modules::ModuleTree;
 use crate::tool::Tool;
 
 const DIRECTORY: u32 = 0o040_755;
@@ -61,12 +60,12 @@ impl<W: Write> Archive<W> {
 }
 
 pub fn write_stage1(
-    modules: &ModuleTree<'_>,
+    root: &Path,
     settings: &Stage1Settings,
+    firmware: &BTreeSet<String>,
     busybox: &Path,
     out: &Path,
 ) -> Result<()> {
-    let root = modules.root;
     let mut encoder = zstd::Encoder::new(File::create(out)?, 15)?;
     encoder.include_checksum(true)?;
     let mut archive = Archive::new(encoder);
@@ -84,10 +83,7 @@ pub fn write_stage1(
     for (path, source) in libraries(root, busybox)? {
         archive.add_file(&path, PROGRAM, &source)?;
     }
-    let module_files: BTreeSet<&str> =
-        settings.modules.iter().flat_map(|module| &module.files).map(String::as_str).collect();
-    let firmware = modules.firmware_for(&module_files)?;
-    for path in module_files.into_iter().chain(firmware.iter().map(String::as_str)) {
+    for path in settings.modules.iter().flat_map(|module| &module.files).chain(firmware) {
         archive.add_file(path, FILE, &root.join(&path[1..]))?;
     }
     archive.finish()?.finish()?;

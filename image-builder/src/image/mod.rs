@@ -2,9 +2,12 @@
 
 mod base;
 mod initramfs;
+mod layers;
+pub(crate) mod listing;
 mod modules;
 mod profile;
 mod root;
+mod source;
 
 use std::fmt;
 use std::fs::{self, File};
@@ -40,7 +43,11 @@ pub struct Built {
 }
 
 /// `profile` is a file, or `default`. The image replaces its namesake only once it is whole.
-pub fn build(shop: &Workshop, profile: &Path) -> Result<Built> {
+pub async fn build(shop: &Workshop, profile: &Path) -> Result<Built> {
+    try_build(shop, profile).await.map_err(|error| shop.explain(error))
+}
+
+async fn try_build(shop: &Workshop, profile: &Path) -> Result<Built> {
     let profile = Profile::load(profile, shop)?;
     ensure!(nix::unistd::geteuid().is_root(), "building an image needs root; run this with sudo");
     tool::require(&tool::FOR_IMAGES)?;
@@ -50,7 +57,7 @@ pub fn build(shop: &Workshop, profile: &Path) -> Result<Built> {
         );
     }
     let scratch = shop.scratch()?;
-    let base = Base::obtain(&profile, shop, &scratch)?;
+    let base = Base::obtain(&profile, shop, &scratch).await?;
 
     let key = Workshop::cache_key(&(&profile, profile.files.fingerprint()?, &base.stamp))?;
     let intact =
@@ -101,7 +108,10 @@ fn assemble(profile: &Profile, base: &Base, shop: &Workshop, scratch: &Scratch) 
         root_unpacked_size: usage.total,
         modules: modules.for_stage1(&profile.modules)?,
     };
-    initramfs::write_stage1(&modules, &settings, &base.extra("usr/bin/busybox"), &stage1)?;
+    let module_files = settings.modules.iter().flat_map(|module| &module.files);
+    let (firmware, absent) = modules.firmware_for(module_files)?;
+    shop.warn_of_firmware("the boot modules", &absent);
+    initramfs::write_stage1(&tree, &settings, &firmware, &base.extra("usr/bin/busybox"), &stage1)?;
     shop.say("compressing the root");
     root::pack(&tree, &squashfs)?;
 

@@ -9,17 +9,12 @@ use rigboot_formats::image::{Module, NETCONSOLE_MODULE, ROOT_MODULES};
 
 use super::profile::Modules;
 use crate::exclusions::Glob;
+use crate::kernel_module::{firmware_paths, module_name};
 use crate::tool::Tool;
 
 pub struct ModuleTree<'a> {
     pub root: &'a Path,
     pub release: &'a str,
-}
-
-/// The kernel treats `-` and `_` in a module's name alike.
-fn module_name(path: &str) -> String {
-    let file = path.rsplit('/').next().unwrap_or(path);
-    file.split(".ko").next().unwrap_or(file).replace('-', "_")
 }
 
 fn boot_names(wanted: &Modules) -> BTreeSet<String> {
@@ -105,16 +100,21 @@ impl ModuleTree<'_> {
         boot_names(wanted).into_iter().map(describe).collect()
     }
 
-    /// The firmware that these module files may ask for and that the root has.
-    pub fn firmware_for(&self, files: &BTreeSet<&str>) -> Result<BTreeSet<String>> {
-        let names =
-            Tool::in_root(self.root, "modinfo").arg("--field=firmware").args(files).lines()?;
-        let spellings =
-            |name| ["", ".xz", ".zst"].map(|suffix| format!("/usr/lib/firmware/{name}{suffix}"));
-        Ok(names
-            .iter()
-            .flat_map(spellings)
-            .filter(|path| self.root.join(&path[1..]).is_file())
-            .collect())
+    /// The firmware that these module files may ask for: the root's files, and the names that
+    /// it lacks.
+    pub fn firmware_for<'f>(
+        &self,
+        files: impl Iterator<Item = &'f String>,
+    ) -> Result<(BTreeSet<String>, BTreeSet<String>)> {
+        let (mut found, mut absent) = (BTreeSet::new(), BTreeSet::new());
+        for name in
+            Tool::in_root(self.root, "modinfo").arg("--field=firmware").args(files).lines()?
+        {
+            match firmware_paths(&name).into_iter().find(|path| self.root.join(path).is_file()) {
+                Some(path) => found.insert(format!("/{path}")),
+                None => absent.insert(name),
+            };
+        }
+        Ok((found, absent))
     }
 }

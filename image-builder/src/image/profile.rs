@@ -1,8 +1,8 @@
 //! An image profile, read from TOML.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use rigboot_formats::Name;
 use rigboot_formats::image::RootMode;
 use rigboot_formats::text::TextFile;
@@ -10,6 +10,7 @@ use rigboot_formats::version::V1;
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
+use super::source::Source;
 use crate::Workshop;
 use crate::exclusions::{Glob, Rule};
 use crate::files::{FileSpec, Files};
@@ -26,6 +27,8 @@ struct Document {
     _format: V1,
     name: Option<Name>,
     extends: Option<Spanned<Name>>,
+    from: Option<Spanned<String>>,
+    dockerfile: Option<Spanned<PathBuf>>,
     suite: Option<Word>,
     kernel: Option<Word>,
     root: Option<RootMode>,
@@ -82,6 +85,9 @@ pub struct Firmware {
 #[derive(Default, Serialize)]
 pub struct Profile {
     pub name: Name,
+    /// In place of mmdebstrap. The base's stamp stands for it in the cache.
+    #[serde(skip)]
+    pub source: Option<Source>,
     pub suite: String,
     pub kernel: String,
     pub root: RootMode,
@@ -95,6 +101,41 @@ pub struct Profile {
     pub firmware: Firmware,
     #[serde(skip)]
     pub files: Files,
+}
+
+impl Document {
+    fn source(&self, file: &TextFile) -> Result<Option<Source>> {
+        let directory = file.path.parent().unwrap_or(Path::new("."));
+        let existing = |path: &Path, offset| {
+            let path = directory.join(path);
+            path.canonicalize().map_err(|error| {
+                file.error_at(offset, format!("cannot read {}: {error}", path.display()))
+            })
+        };
+        let (source, offset) = match (&self.from, &self.dockerfile) {
+            (None, None) => return Ok(None),
+            (Some(from), None) if from.get_ref().starts_with(['.', '/']) => (
+                Source::Archive(existing(from.get_ref().as_ref(), from.span().start)?),
+                from.span().start,
+            ),
+            (Some(from), None) => (Source::Engine(from.get_ref().trim().into()), from.span().start),
+            (None, Some(path)) => (
+                Source::Dockerfile(existing(path.get_ref(), path.span().start)?),
+                path.span().start,
+            ),
+            (Some(_), Some(path)) => {
+                bail!(file.error_at(path.span().start, "give `from` or `dockerfile`, not both"))
+            }
+        };
+        ensure!(
+            self.mirrors.is_empty() && self.suite.is_none(),
+            file.error_at(
+                offset,
+                "a container image brings its own suite and mirrors; drop those keys"
+            )
+        );
+        Ok(Some(source))
+    }
 }
 
 impl Profile {
@@ -113,7 +154,8 @@ impl Profile {
         let size_limit =
             u64::from(document.size_limit_mb.unwrap_or(DEFAULT_SIZE_LIMIT_MB)) * 1_000_000;
 
-        let mut profile = Self { name, size_limit, ..Self::default() };
+        let source = document.source(&own)?;
+        let mut profile = Self { name, source, size_limit, ..Self::default() };
         let system = built_in("system.toml", SYSTEM)?;
         profile.merge(system.toml()?, &system, shop)?;
         if let Some(parent) = &document.extends {

@@ -21,7 +21,7 @@ use crate::workshop::{Scratch, Workshop};
 const SCRUB: &str = r#"
 rm -rf /etc/ssh/ssh_host_* /var/lib/dbus/machine-id /var/lib/systemd/random-seed /etc/resolv.conf \
     /tmp/* /var/tmp/* /run/* /var/lib/apt/lists/* /var/cache/apt/*.bin /var/cache/apt/archives/*.deb \
-    /var/cache/debconf/*-old /var/lib/dpkg/*-old
+    /var/cache/debconf/*-old /var/lib/dpkg/*-old /var/cache/ldconfig/aux-cache
 find /var/log -type f -delete
 # Empty, not absent: otherwise systemd takes every boot for the first.
 : >/etc/machine-id
@@ -44,13 +44,15 @@ pub fn customise(
     shop.say("placing files and running scripts");
     let tar = scratch.join("files.tar");
     profile.files.write_tar(File::create(&tar)?)?;
-    Tool::in_root(root, "tar").args(UNPACK_ARGUMENTS).stdin(File::open(&tar)?).run()?;
+    Tool::in_root(root, "tar")
+        .args(UNPACK_ARGUMENTS)
+        .arg("--directory=/")
+        .stdin(File::open(&tar)?)
+        .run()?;
     // Packages that a plugin or the node installs later then leave out the same paths.
     let dpkg_options: String = profile.exclude.iter().map(Rule::as_dpkg_option).collect();
     fs::write(root.join("etc/dpkg/dpkg.cfg.d/rigboot"), dpkg_options)?;
-    let resolver = root.join("etc/resolv.conf");
-    let _ = fs::remove_file(&resolver);
-    fs::write(resolver, fs::read("/etc/resolv.conf").unwrap_or_default())?;
+    lend_resolver(root)?;
     for script in &profile.scripts {
         let first_line = script.trim().lines().next().unwrap_or_default();
         Tool::in_root(root, "bash")
@@ -62,6 +64,13 @@ pub fn customise(
     Tool::in_root(root, "sh").args(["-ec", SCRUB]).run()?;
     remove_where(root, |path| exclusions::excludes(&profile.exclude, path))?;
     modules.reindex()
+}
+
+/// Lets scripts in the root find a mirror.
+pub fn lend_resolver(root: &Path) -> Result<()> {
+    let resolver = root.join("etc/resolv.conf");
+    let _ = fs::remove_file(&resolver);
+    Ok(fs::write(resolver, fs::read("/etc/resolv.conf").unwrap_or_default())?)
 }
 
 fn prune_firmware(directory: &Path, keep: &[Glob]) -> Result<()> {

@@ -1,30 +1,40 @@
-//! A plugin recipe, read from TOML.
+//! A plugin recipe, read from TOML or from Coinboot's forms.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use rigboot_formats::Name;
+use rigboot_formats::environment::is_variable_name;
 use rigboot_formats::pci::PciMatch;
-use rigboot_formats::plugin::checked_path;
+use rigboot_formats::plugin::{Origin, checked_path};
 use rigboot_formats::text::TextFile;
 use rigboot_formats::version::V1;
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
+use super::coinboot;
 use crate::Workshop;
 use crate::exclusions::Rule;
 use crate::files::{FileSpec, Files, merged_usr};
 
-pub const BUILT_IN: [(&str, &str); 2] = [
+const BUILT_IN: [(&str, &str); 5] = [
     ("amdgpu", include_str!("../../../plugins/amdgpu/recipe.toml")),
+    ("amdgpu-opencl", include_str!("../../../plugins/amdgpu-opencl/recipe.toml")),
+    ("nvidia", include_str!("../../../plugins/nvidia/recipe.toml")),
+    ("nvidia-opencl", include_str!("../../../plugins/nvidia-opencl/recipe.toml")),
     ("pog-miner", include_str!("../../../plugins/pog-miner/recipe.toml")),
 ];
 
-#[derive(Serialize, Deserialize)]
+pub fn built_in_recipes() -> String {
+    BUILT_IN.map(|(name, _)| name).join(", ")
+}
+
+#[derive(Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Recipe {
     #[serde(default)]
-    format: V1,
+    pub format: V1,
     pub name: Name,
     pub version: String,
     #[serde(default)]
@@ -32,14 +42,70 @@ pub struct Recipe {
     #[serde(default)]
     pub depends: Vec<Name>,
     #[serde(default)]
-    pub pci: Vec<PciMatch>,
+    pub pci: PciList,
     #[serde(default)]
     pub exclude: Vec<Rule>,
     #[serde(default)]
     pub delete: Vec<Deletion>,
+    #[serde(default)]
+    pub enable: Vec<Unit>,
+    #[serde(default)]
+    pub modules: Vec<String>,
+    #[serde(default)]
+    pub parameters: BTreeMap<String, String>,
     pub run: Option<String>,
-    #[serde(default, skip_serializing)]
-    files: Vec<Spanned<FileSpec>>,
+    #[serde(default)]
+    pub pack: Pack,
+    #[serde(default)]
+    pub parts: Vec<Part>,
+    #[serde(default, skip_serializing, rename = "files")]
+    pub file_specs: Vec<Spanned<FileSpec>>,
+
+    #[serde(skip)]
+    pub files: Files,
+    /// Placed in the container for the recipe's use, and not packed.
+    #[serde(skip)]
+    pub aids: Files,
+    #[serde(skip_deserializing)]
+    pub is_coinboot: bool,
+    #[serde(skip)]
+    pub source: PathBuf,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Pack {
+    /// All that the recipe changed.
+    #[default]
+    Changes,
+    /// Only what it put into `$DESTDIR`.
+    Destdir,
+}
+
+/// Some of a recipe's files, as a plugin of their own for fewer nodes.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Part {
+    pub name: Name,
+    #[serde(default)]
+    pub description: String,
+    pub pci: PciList,
+    pub paths: Vec<Rule>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(try_from = "Vec<PciMatch>")]
+pub struct PciList(pub Vec<PciMatch>);
+
+impl TryFrom<Vec<PciMatch>> for PciList {
+    type Error = &'static str;
+
+    fn try_from(patterns: Vec<PciMatch>) -> Result<Self, Self::Error> {
+        if !patterns.is_empty() && patterns.iter().all(PciMatch::is_exception) {
+            return Err("exceptions alone match no node; add a pattern without `!`");
+        }
+        Ok(Self(patterns))
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -54,27 +120,96 @@ impl TryFrom<PathBuf> for Deletion {
     }
 }
 
+#[derive(Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Unit(pub String);
+
+impl TryFrom<String> for Unit {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        let plain = |byte: u8| byte.is_ascii_alphanumeric() || b":-_.\\@".contains(&byte);
+        match name.trim() {
+            name if name.is_empty() || !name.bytes().all(plain) => {
+                Err(format!("{name:?} is not a unit's name"))
+            }
+            name if name.contains('.') => Ok(Self(name.into())),
+            name => Ok(Self(format!("{name}.service"))),
+        }
+    }
+}
+
 impl Recipe {
-    /// `reference` is a built-in recipe's name, a file, or a directory with a `recipe.toml`.
-    pub fn load(reference: &Path, shop: &Workshop) -> Result<(Self, Files)> {
+    /// The source is a built-in recipe's name, a file, or a directory with a `recipe.toml`.
+    pub fn load(origin: &Origin, shop: &Workshop) -> Result<Self> {
+        let reference = &origin.source;
         let file = match BUILT_IN.iter().find(|(name, _)| reference.as_os_str() == *name) {
             Some((_, text)) => TextFile::decode(reference, text.as_bytes())?,
-            None if reference.is_dir() => TextFile::read(&reference.join("recipe.toml"))?,
-            None if reference.exists() => TextFile::read(reference)?,
+            None if reference.is_dir() => {
+                TextFile::read(&std::path::absolute(reference.join("recipe.toml"))?)?
+            }
+            None if reference.exists() => TextFile::read(&std::path::absolute(reference)?)?,
             None => bail!(
                 "there is no recipe {}; name a file, or one of: {}",
                 reference.display(),
-                BUILT_IN.map(|(name, _)| name).join(", ")
+                built_in_recipes()
             ),
         };
-        let recipe: Self = file.toml()?;
+        let mut recipe =
+            if coinboot::is_recipe(&file) { coinboot::load(&file, shop)? } else { file.toml()? };
+        recipe.files.add(&recipe.file_specs, &file, shop)?;
+        recipe.name = origin.name.clone().unwrap_or(recipe.name);
+        recipe
+            .set(&origin.parameters)
+            .and_then(|()| recipe.check())
+            .with_context(|| file.path.display().to_string())?;
+        Ok(Self { source: file.path, ..recipe })
+    }
+
+    fn set(&mut self, parameters: &BTreeMap<String, String>) -> Result<()> {
+        for (name, value) in parameters {
+            let known = Vec::from_iter(self.parameters.keys().cloned());
+            let Some(slot) = self.parameters.get_mut(&name.to_lowercase()) else {
+                bail!(
+                    "it has no parameter {name:?}; it takes {}",
+                    if known.is_empty() { "none".into() } else { known.join(", ") }
+                );
+            };
+            slot.clone_from(value);
+        }
+        Ok(())
+    }
+
+    fn check(&self) -> Result<()> {
         ensure!(
-            recipe.run.is_some() || !recipe.files.is_empty() || !recipe.delete.is_empty(),
-            "{}: the recipe changes nothing; give it `run`, `delete` or `[[files]]`",
-            file.path.display()
+            self.run.is_some()
+                || !self.files.is_empty()
+                || !self.delete.is_empty()
+                || !self.enable.is_empty()
+                || !self.depends.is_empty(),
+            "the recipe changes nothing; give it `run`, `[[files]]`, `delete`, `enable` or `depends`"
         );
-        let mut files = Files::default();
-        files.add(&recipe.files, &file, shop)?;
-        Ok((recipe, files))
+        for name in self.parameters.keys() {
+            ensure!(
+                is_variable_name(name) && *name == name.to_lowercase(),
+                "{name:?} cannot name a parameter; use small letters, digits and _"
+            );
+        }
+        for (index, part) in self.parts.iter().enumerate() {
+            ensure!(
+                self.parts[..index].iter().all(|other| other.name != part.name),
+                "part {} is listed twice",
+                part.name
+            );
+        }
+        Ok(())
+    }
+
+    /// The directory whose contents stand for the root's.
+    pub fn top(&self) -> &'static Path {
+        Path::new(match self.pack {
+            Pack::Changes => "/",
+            Pack::Destdir => "/rigboot-destdir",
+        })
     }
 }

@@ -6,9 +6,9 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use rigboot_formats::image::Image;
-use rigboot_formats::plugin::Plugin;
+use rigboot_formats::plugin::BuiltPlugin;
 use rigboot_formats::{Blob, Hash, Name};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -58,8 +58,13 @@ impl Artifacts {
         self.put("images", &image.name, image)
     }
 
-    pub fn put_plugin(&self, plugin: &Plugin) -> Result<()> {
-        self.put("plugins", &plugin.info.name, plugin)
+    pub fn put_plugin(&self, plugin: &BuiltPlugin) -> Result<()> {
+        self.put("plugins", plugin.name(), plugin)
+    }
+
+    /// Its blobs stay, since releases may hold them.
+    pub fn remove_plugin(&self, name: &Name) -> Result<()> {
+        Ok(fs::remove_file(self.plugin_path(name)?)?)
     }
 
     pub fn image(&self, name: &Name) -> Result<Image> {
@@ -68,17 +73,32 @@ impl Artifacts {
         files::read_json(path)
     }
 
-    pub fn plugin(&self, name: &Name) -> Result<Plugin> {
+    pub fn plugin(&self, name: &Name) -> Result<BuiltPlugin> {
+        files::read_json(self.plugin_path(name)?)
+    }
+
+    fn plugin_path(&self, name: &Name) -> Result<PathBuf> {
         let path = self.manifest_path("plugins", name);
-        ensure!(path.exists(), "there is no plugin named {name}; see `rigboot plugin list`");
-        files::read_json(path)
+        if !path.exists() {
+            let has_part = |built: &BuiltPlugin| built.all().any(|part| part.info.name == *name);
+            match self.plugins()?.into_iter().find(has_part) {
+                Some(whole) => bail!("{name} is a part of plugin {}; name that", whole.name()),
+                None => bail!("there is no plugin named {name}; see `rigboot plugin list`"),
+            }
+        }
+        Ok(path)
+    }
+
+    pub fn open(&self, blob: Blob) -> Result<File> {
+        let path = self.blob_path(blob.hash);
+        File::open(&path).with_context(|| format!("cannot read {}", path.display()))
     }
 
     pub fn images(&self) -> Result<Vec<Image>> {
         self.all("images")
     }
 
-    pub fn plugins(&self) -> Result<Vec<Plugin>> {
+    pub fn plugins(&self) -> Result<Vec<BuiltPlugin>> {
         self.all("plugins")
     }
 

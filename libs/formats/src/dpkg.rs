@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 pub const STATUS_PATH: &str = "var/lib/dpkg/status";
 
 /// Stanzas by `package:architecture`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Status(BTreeMap<String, String>);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,6 +29,12 @@ fn keyed(stanza: &str) -> Option<(String, String)> {
     Some((key, stanza.trim_matches('\n').to_owned()))
 }
 
+impl Changes {
+    pub fn versions(&self) -> BTreeMap<String, String> {
+        Status::parse(&self.installed.join("\n\n")).versions()
+    }
+}
+
 impl Status {
     pub fn parse(text: &str) -> Self {
         Self(text.split("\n\n").filter_map(keyed).collect())
@@ -38,6 +44,10 @@ impl Status {
         let pair =
             |stanza| Some((field(stanza, "Package")?.into(), field(stanza, "Version")?.into()));
         self.0.values().map(String::as_str).filter_map(pair).collect()
+    }
+
+    pub fn retain_packages(&mut self, wanted: impl Fn(&str) -> bool) {
+        self.0.retain(|_, stanza| field(stanza, "Package").is_some_and(&wanted));
     }
 
     pub fn changes_since(&self, before: &Self) -> Changes {

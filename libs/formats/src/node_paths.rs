@@ -12,4 +12,6 @@ pub const RUN_DIR: &str = "/run/rigboot";
 pub const CREDENTIALS: &str = "/run/rigboot/credentials.json";
 /// This boot's [`crate::wire::Report`], handed from stage to stage.
 pub const REPORT: &str = "/run/rigboot/report.json";
+/// While a plugin keeps a file in here, the node is not ready, and the file says why.
+pub const HOLDS: &str = "/run/rigboot/not-ready";
 pub const WORKER_SOCKET: &str = "/run/rigboot/agent.sock";

@@ -17,6 +17,9 @@ pub struct PciDevice {
     /// Class and subclass, as `lspci -n` prints them.
     pub class: u16,
     pub driver: Option<String>,
+    /// Why no driver took it, as far as the kernel said.
+    #[serde(default)]
+    pub fault: Option<String>,
 }
 
 impl PciDevice {
@@ -53,19 +56,31 @@ impl PciDevice {
             device: number("device")?.try_into().ok()?,
             class: (number("class")? >> 8).try_into().ok()?,
             driver: std::fs::read_link(path.join("driver")).ok().and_then(|link| last_part(&link)),
+            fault: None,
         })
     }
 }
 
 /// `VENDOR:DEVICE[:CLASS]` in hexadecimal, as for `lspci -d`. A part is four digits, or fewer
-/// and a `*`.
+/// and a `*`. With a `!` before it, it makes an exception to the others in its list.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PciMatch {
     prefixes: [String; 3],
+    is_exception: bool,
+}
+
+/// Whether a pattern in the list matches the device, and no exception does.
+pub fn covers(patterns: &[PciMatch], device: &PciDevice) -> bool {
+    let mut matching = patterns.iter().filter(|pattern| pattern.matches(device)).peekable();
+    matching.peek().is_some() && matching.all(|pattern| !pattern.is_exception)
 }
 
 impl PciMatch {
-    pub fn matches(&self, device: &PciDevice) -> bool {
+    pub fn is_exception(&self) -> bool {
+        self.is_exception
+    }
+
+    fn matches(&self, device: &PciDevice) -> bool {
         let ids = [device.vendor, device.device, device.class];
         self.prefixes.iter().zip(ids).all(|(prefix, id)| format!("{id:04x}").starts_with(prefix))
     }
@@ -81,7 +96,8 @@ impl FromStr for PciMatch {
             (fits && digits.bytes().all(|byte| byte.is_ascii_hexdigit()))
                 .then(|| digits.to_ascii_lowercase())
         };
-        let prefixes = match text.split(':').collect::<Vec<_>>()[..] {
+        let prefixes = match text.strip_prefix('!').unwrap_or(text).split(':').collect::<Vec<_>>()[..]
+        {
             [vendor, device] => Some([vendor, device, "*"]),
             [vendor, device, class] => Some([vendor, device, class]),
             _ => None,
@@ -90,7 +106,7 @@ impl FromStr for PciMatch {
             .and_then(|[vendor, device, class]| {
                 Some([prefix(vendor)?, prefix(device)?, prefix(class)?])
             })
-            .map(|prefixes| Self { prefixes })
+            .map(|prefixes| Self { prefixes, is_exception: text.starts_with('!') })
             .with_context(|| {
                 format!(
                     "{text:?} is not a PCI match; write VENDOR:DEVICE[:CLASS], as in 1002:*:03*"
@@ -102,7 +118,8 @@ impl FromStr for PciMatch {
 impl fmt::Display for PciMatch {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let part = |prefix: &String| format!("{prefix}{}", if prefix.len() < 4 { "*" } else { "" });
-        out.write_str(&self.prefixes.each_ref().map(part).join(":"))
+        let sign = if self.is_exception { "!" } else { "" };
+        write!(out, "{sign}{}", self.prefixes.each_ref().map(part).join(":"))
     }
 }
 
@@ -115,7 +132,14 @@ pub(crate) mod tests {
     use super::*;
 
     pub fn device(vendor: u16, device: u16, class: u16) -> PciDevice {
-        PciDevice { address: "0000:01:00.0".into(), vendor, device, class, driver: None }
+        PciDevice {
+            address: "0000:01:00.0".into(),
+            vendor,
+            device,
+            class,
+            driver: None,
+            fault: None,
+        }
     }
 
     #[test]
@@ -128,6 +152,14 @@ pub(crate) mod tests {
     }
 
     #[test]
+    fn an_exception_wins_wherever_it_stands() {
+        let patterns = ["!1002:67*", "1002:*"].map(|text| text.parse().unwrap());
+        assert!(covers(&patterns, &device(0x1002, 0x744c, 0x0300)));
+        assert!(!covers(&patterns, &device(0x1002, 0x67df, 0x0300)));
+        assert!(!covers(&patterns[..1], &device(0x10de, 0x2684, 0x0300)));
+    }
+
+    #[test]
     fn a_bmc_is_no_gpu() {
         assert_eq!(device(0x1a03, 0x2000, 0x0300).gpu_vendor(), None);
         assert_eq!(device(0x10de, 0x2330, 0x0302).gpu_vendor(), Some("NVIDIA"));
@@ -137,7 +169,7 @@ pub(crate) mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn whatever_parses_survives_printing(text in "([0-9aFé]{0,4}\\*?:){1,2}\\*") {
+        fn whatever_parses_survives_printing(text in "!?([0-9aFé]{0,4}\\*?:){1,2}\\*") {
             if let Ok(pattern) = text.parse::<PciMatch>() {
                 prop_assert_eq!(pattern.to_string().parse::<PciMatch>().unwrap(), pattern);
             }

@@ -7,7 +7,7 @@ use ed25519_dalek::{Signature, Signer, SigningKey, VerifyingKey};
 use serde::{Deserialize, Serialize};
 
 use crate::image::Image;
-use crate::pci::PciDevice;
+use crate::pci::{self, PciDevice};
 use crate::plugin::Plugin;
 use crate::version::V1;
 use crate::{Blob, Hash, Hex, Name};
@@ -43,9 +43,13 @@ impl Release {
             bail!("plugin {} is named twice", pair[0]);
         }
         for info in pending.iter().map(|entry| &entry.plugin.info) {
-            info.needs.check(&image.kernel_release, image.base).with_context(|| {
-                format!("plugin {} does not fit image {}", info.name, image.name)
-            })?;
+            if let Err(why) = info.check_fit(&image, pending.iter().map(|entry| &entry.plugin)) {
+                bail!(
+                    "plugin {} does not fit a release of image {}: {why}; run `rigboot plugin rebuild`",
+                    info.name,
+                    image.name
+                );
+            }
             if let Some(missing) = info.depends.iter().find(|name| !names.contains(name)) {
                 bail!("plugin {} depends on {missing}; build that and include it", info.name);
             }
@@ -91,7 +95,7 @@ impl ReleasedPlugin {
         if !self.groups.is_empty() && !self.groups.contains(group) {
             None
         } else if !patterns.is_empty() {
-            let found = devices.iter().find(|device| patterns.iter().any(|p| p.matches(device)))?;
+            let found = devices.iter().find(|device| pci::covers(patterns, device))?;
             Some(format!("for PCI device {:04x}:{:04x}", found.vendor, found.device))
         } else if self.groups.is_empty() {
             Some("for every node".into())
@@ -187,8 +191,13 @@ mod tests {
     fn parts_that_do_not_fit_are_refused() {
         let refusal = |plugins| format!("{:#}", Release::assemble(image(), plugins).unwrap_err());
         let mut old = plugin("old", &[], &[], &[]);
-        old.plugin.info.needs = Needs { kernel: Some("6.1.0".into()), base: None };
+        old.plugin.info.needs = Needs { kernel: Some("6.1.0".into()), ..Needs::default() };
         assert!(refusal(vec![old]).contains("built for kernel 6.1.0, not 6.12.1"));
+        let mut on_top = plugin("a", &["b"], &[], &[]);
+        on_top.plugin.info.needs.plugins.insert("b".parse().unwrap(), Hash::of(b"older"));
+        assert!(
+            refusal(vec![on_top, plugin("b", &[], &[], &[])]).contains("another build of plugin b")
+        );
         assert!(refusal(vec![plugin("a", &["b"], &[], &[])]).contains("depends on b"));
         let cycle = vec![plugin("a", &["b"], &[], &[]), plugin("b", &["a"], &[], &[])];
         assert!(refusal(cycle).contains("cycle"));

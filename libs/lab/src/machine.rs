@@ -36,6 +36,8 @@ pub struct MachineSpec {
     pub amd_display: bool,
     /// Never found by probing: on some hosts `/dev/kvm` opens, and guests then crash.
     pub kvm: bool,
+    /// UEFI variables in place of OVMF's own, such as with more keys enrolled.
+    pub uefi_variables: Option<PathBuf>,
     pub extra_qemu_args: Vec<String>,
 }
 
@@ -49,6 +51,7 @@ impl MachineSpec {
             memory_mb: 1024,
             amd_display: false,
             kvm: false,
+            uefi_variables: None,
             extra_qemu_args: Vec::new(),
         }
     }
@@ -109,7 +112,9 @@ impl Machine {
                 let secure = matches!(spec.boot, Boot::SecureBoot);
                 let (code, settings) = if secure { (".secboot", ".ms") } else { ("", "") };
                 std::fs::copy(
-                    format!("{OVMF}/OVMF_VARS_4M{settings}.fd"),
+                    spec.uefi_variables
+                        .clone()
+                        .unwrap_or(format!("{OVMF}/OVMF_VARS_4M{settings}.fd").into()),
                     directory.join(file("vars")),
                 )?;
                 qemu.args([

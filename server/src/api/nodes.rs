@@ -9,6 +9,7 @@ use axum::http::header::{CONNECTION, UPGRADE};
 use axum::response::IntoResponse;
 use hyper_util::rt::TokioIo;
 use rigboot_formats::Mac;
+use rigboot_formats::pci::{self, PciDevice};
 use rigboot_formats::text::printable;
 use rigboot_formats::wire::Stage;
 use rusqlite::Connection;
@@ -23,16 +24,39 @@ use crate::{Head, fleet, unix_ms};
 
 const SSH_PORT: u16 = 22;
 
+fn why_no_driver(head: &Head, boot: &Boot, device: &PciDevice) -> Option<String> {
+    let (plan, catalog) = (boot.plan.as_ref()?, head.releases.catalog());
+    let release = &catalog.releases.get(&plan.release)?.contents;
+    let mut chosen = release.select(&plan.group, std::slice::from_ref(device));
+    chosen.retain(|(plugin, _)| pci::covers(&plugin.info.pci, device));
+    match chosen.iter().map(|(plugin, _)| &plugin.info).find(|info| info.disowns(device)) {
+        Some(info) => Some(format!(
+            "{} {} does not support this card",
+            info.name,
+            printable(&info.version, 40)
+        )),
+        None if chosen.is_empty() && device.fault.is_none() => {
+            Some(format!("release {} has no plugin for it", plan.release))
+        }
+        None => device.fault.clone(),
+    }
+}
+
 fn summarise(head: &Head, mac: Mac, boot: Option<&Boot>) -> NodeSummary {
     let (config, stage) = (head.config(), boot.and_then(|boot| boot.stage));
     let devices = boot.iter().flat_map(|boot| &boot.inventory).flat_map(|inventory| &inventory.pci);
+    let release = boot.and_then(|boot| Some(boot.plan.as_ref()?.release));
     let gpus = devices.filter_map(|device| {
+        let without_driver = device.driver.is_none() && stage >= Some(Stage::Ready);
         Some(Gpu {
             vendor: device.gpu_vendor()?.into(),
             address: device.address.clone(),
             id: format!("{:04x}:{:04x}", device.vendor, device.device),
             driver: device.driver.clone(),
-            without_driver: device.driver.is_none() && stage >= Some(Stage::Ready),
+            without_driver,
+            cause: boot
+                .filter(|_| without_driver)
+                .and_then(|boot| why_no_driver(head, boot, device)),
         })
     });
     let online = head.links.connected(mac).is_some();
@@ -52,7 +76,7 @@ fn summarise(head: &Head, mac: Mac, boot: Option<&Boot>) -> NodeSummary {
         group: config.nodes.group_of(mac).0,
         address: boot.and_then(|boot| boot.address),
         online,
-        release: boot.and_then(|boot| Some(boot.plan.as_ref()?.release)),
+        release,
         stage,
         problem: boot.and_then(|boot| boot.problem.clone()),
         updated_ms: boot.map(|boot| boot.updated_ms),

@@ -14,7 +14,8 @@ fn summarise(release: &StoredRelease, catalog: &Catalog) -> ReleaseSummary {
             catalog.pointers.iter().filter(|(_, pointer)| side(pointer) == Some(release.number));
         pointing.map(|(group, _)| group.clone()).collect()
     };
-    let plugins = release.contents.plugins.iter();
+    let plugins =
+        release.contents.plugins.iter().filter(|entry| entry.plugin.info.part_of.is_none());
     ReleaseSummary {
         number: release.number,
         id: release.id,

@@ -46,6 +46,8 @@ pub struct Gpu {
     pub driver: Option<String>,
     /// udev has finished, and no driver took it.
     pub without_driver: bool,
+    /// Why not, where that is known.
+    pub cause: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -125,6 +125,10 @@ pub fn resolve(
         entries.into_iter().map(|entry| (Some(entry.span().start), entry.into_inner())),
     );
     if overrides.interface.is_some() {
+        let unplaced = |entry: &&mut Entry| entry.interface.is_none() && entry.subnet.is_none();
+        if let Some(entry) = entries.iter_mut().map(|(_, entry)| entry).find(unplaced) {
+            entry.interface = overrides.interface.clone();
+        }
         if !entries.iter().any(|(_, entry)| entry.interface == overrides.interface) {
             entries
                 .push((None, Entry { interface: overrides.interface.clone(), ..Entry::default() }));
@@ -170,6 +174,10 @@ impl Entry {
                 bail!("nodes behind a relay need a `router` to reach the head")
             }
             (None, Some(subnet)) => (None, subnet.trunc()),
+            (None, None) => bail!(
+                "name its `interface`, here or with --interface; {}",
+                candidates(host_addresses)
+            ),
             _ => bail!("give either `interface` or, for a network behind a DHCP relay, `subnet`"),
         };
         ensure!(

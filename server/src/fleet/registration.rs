@@ -23,6 +23,7 @@ pub fn tame(inventory: Inventory) -> Inventory {
     let device = |device: PciDevice| PciDevice {
         address: printable(&device.address, 20),
         driver: device.driver.map(|driver| printable(&driver, 40)),
+        fault: device.fault.map(|fault| printable(&fault, 200)),
         ..device
     };
     Inventory {

@@ -165,7 +165,7 @@ fn a_uefi_node_boots_a_zram_root_from_its_second_nic_and_gets_the_driver_for_its
         [ "$(ip -o link | grep -c link/ether)" = 2 ]
         modprobe amdgpu
         [ -d /sys/module/amdgpu ]
-        [ -s /usr/lib/firmware/amdgpu/polaris10_smc.bin ]
+        [ ! -e /usr/lib/firmware/amdgpu/polaris10_smc.bin ]
         dpkg -l firmware-amd-graphics | grep '^ii'
 
         # Filling the root with what will not compress ends in ENOSPC, and deleting frees the RAM.

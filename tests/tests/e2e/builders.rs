@@ -2,8 +2,11 @@
 
 use std::process::Command;
 
-use rigboot_lab::{Process, output_of};
-use rigboot_tests::{Data, PATIENCE, assert_contains, eventually, shared_builds};
+use rigboot_lab::{Network, Process, output_of};
+use rigboot_tests::{
+    Data, PATIENCE, assert_contains, eventually, program, shared_builds, test_data,
+};
+use serde_json::Value;
 
 fn kill_once(data: &Data, arguments: &[&str], under_way: impl Fn() -> bool) {
     let mut build = Process::start(&mut data.command(arguments), &data.path("killed.log")).unwrap();
@@ -86,7 +89,13 @@ fn a_failed_or_killed_recipe_leaves_the_last_good_plugin_and_no_container() {
             "[[files]]\npath = '/../x'\ntext = ''",
             "recipe.toml:3: the path \"/../x\" could lead outside the root",
         ),
-        ("[[files]]\npath = '/lib/modules/5.0/x.ko'\ntext = ''", "built for kernel 5.0, not 6."),
+        (
+            "[[files]]\npath = '/lib/modules/5.0/x.ko'\ntext = ''",
+            "is for kernel 5.0, and the image has 6.",
+        ),
+        ("[[files]]\npath = '/var/run/x'\ntext = ''", "/run is mounted over it"),
+        ("[[files]]\npath = '/etc/ssh'\ntext = ''", "/etc/ssh is a directory in the image"),
+        ("enable = ['absent']", "`enable` names absent.service, which neither"),
         ("run = 'echo last words; exit 7'", "status 7\n  | last words"),
     ] {
         assert_contains(&data.refusal(&["plugin", "build", &recipe(rest)]), cause);
@@ -98,4 +107,70 @@ fn a_failed_or_killed_recipe_leaves_the_last_good_plugin_and_no_container() {
 
     let again = shared_builds().command(&["plugin", "build", "amdgpu"]).output().unwrap();
     assert_contains(&String::from_utf8_lossy(&again.stderr), "plugin amdgpu is up to date");
+}
+
+#[test]
+fn no_engine_no_mirror_and_no_room_each_get_their_own_message() {
+    let data = Data::new("build-troubles");
+    let recipe = |run: &str| data.recipe("x", &format!("run = '{run}'"));
+    let complaint = |command: &mut Command| output_of(command).unwrap_err().to_string();
+    assert_contains(
+        &complaint(
+            data.command(&["plugin", "build", &recipe("true")])
+                .env("DOCKER_HOST", "unix:///absent"),
+        ),
+        "rigboot: plugin x: this needs a container engine",
+    );
+
+    let no_mirror = "rigboot: the package mirror cannot be reached";
+    let island = Network::new(None).unwrap();
+    let mut offline = island.command(program("rigboot"));
+    assert_contains(
+        &complaint(offline.env("RIGBOOT_DATA", &data.0).args(["image", "build"])),
+        no_mirror,
+    );
+    let dead = "echo deb http://127.0.0.1:1/ trixie main >/etc/apt/sources.list; apt-get update; apt-get install htop";
+    assert_contains(&data.refusal(&["plugin", "build", &recipe(dead)]), no_mirror);
+
+    let mut cramped = Command::new("unshare");
+    cramped.args([
+        "--mount",
+        "sh",
+        "-c",
+        r#"mount -t tmpfs -o size=20m none "$RIGBOOT_DATA/cache" && exec "$@""#,
+        "sh",
+    ]);
+    cramped.env("RIGBOOT_DATA", &data.0).arg(program("rigboot")).args([
+        "plugin",
+        "build",
+        &recipe("true"),
+    ]);
+    assert_contains(&complaint(&mut cramped), "rigboot: a disk is full; make room in");
+}
+
+#[test]
+fn two_builds_of_a_container_recipe_are_the_same_bytes() {
+    let data = Data::new("same-plugin");
+    let build = || data.json(&["plugin", "build", "--refresh", &test_data("everything")]);
+    let first = build();
+    assert_eq!(first["archive"], build()["archive"]);
+    assert_contains(first["packages"]["attr"].as_str().unwrap(), "2.");
+}
+
+#[test]
+#[ignore = "slow; make test-full runs it"]
+fn two_builds_of_the_default_profile_are_the_same_bytes_and_a_new_kernel_rebuilds_amdgpu() {
+    let [one, other] = [Data::empty("same-image"), Data::new("same-image-elsewhere")];
+    let image = one.json(&["image", "build"]);
+    assert_eq!(image, other.json(&["image", "build"]));
+    assert!(image["packages"]["systemd"].is_string() && image["packages"]["ipxe"].is_string());
+
+    let profile =
+        other.write("default.toml", "extends = 'default'\nkernel = 'linux-image-rt-amd64'");
+    let kernel = other.json(&["image", "build", &profile])["kernel_release"].clone();
+    assert_ne!(kernel, image["kernel_release"]);
+    assert_contains(&other.rigboot(&["plugin", "list"]), "REBUILD: it was built for kernel 6.");
+    let rebuilt = other.json(&["plugin", "rebuild"]);
+    assert_eq!((&rebuilt[0]["needs"]["kernel"], &rebuilt[1]), (&kernel, &Value::Null));
+    assert!(!other.rigboot(&["plugin", "list"]).contains("REBUILD"));
 }

@@ -4,10 +4,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use rigboot_lab::{Boot, Machine, MachineSpec, Network, output_of};
+use rigboot_tests::peers::DEBIAN_IMAGE;
 use rigboot_tests::{Data, PATIENCE, assert_contains, eventually, peers, program};
 
 const HOST: &str = "rigboot-test-host";
-const DEBIAN_IMAGE: &str = "localhost/rigboot-test-debian";
 const RUST_IMAGE: &str = "localhost/rigboot-test-rust";
 
 /// Adds this machine's toolchain to a Debian tree, with the certificates and the Cargo settings
@@ -53,6 +53,7 @@ impl Project {
         command.envs([("RUST_IMAGE", RUST_IMAGE), ("DEBIAN_IMAGE", DEBIAN_IMAGE)]);
         command.envs([
             ("INTERFACE", interface),
+            ("PLUGINS", "amdgpu"),
             ("RANGE", ""),
             ("PROXY", "No"),
             ("ALLOW_OTHER_DHCP", ""),
@@ -93,22 +94,17 @@ impl Drop for Project {
 }
 
 fn import_base_images(data: &Data) {
-    let import_debian = r#"tar -C "$1" -c . | docker import --change 'ENV PATH=/usr/local/bin:/usr/sbin:/usr/bin' - "$2""#;
-    for (image, packages, script) in [
-        (DEBIAN_IMAGE, "mawk", import_debian),
-        (RUST_IMAGE, "ca-certificates,gcc,libc6-dev", IMPORT_RUST),
-    ] {
-        if docker(&format!("image inspect {image}")).is_err() {
-            let root = peers::debian_root("trixie", packages);
-            output_of(
-                Command::new("sh")
-                    .current_dir(&data.0)
-                    .args(["-ec", script, "sh"])
-                    .arg(root)
-                    .arg(image),
-            )
-            .unwrap();
-        }
+    peers::debian_image();
+    if docker(&format!("image inspect {RUST_IMAGE}")).is_err() {
+        let root = peers::debian_root("trixie", "ca-certificates,gcc,libc6-dev");
+        output_of(
+            Command::new("sh")
+                .current_dir(&data.0)
+                .args(["-ec", IMPORT_RUST, "sh"])
+                .arg(root)
+                .arg(RUST_IMAGE),
+        )
+        .unwrap();
     }
 }
 
@@ -194,6 +190,13 @@ fn compose_up_builds_everything_and_boots_a_guest() {
     data.write("mine.toml", "name = 'mine'\nversion = '1'\ndelete = ['/etc/motd']");
     project.rigboot(&["plugin", "build", "mine.toml"]);
     assert_contains(&project.rigboot(&["release", "create"]), "amdgpu, mine, pog-miner");
+    let old = Data::empty("compose-coinboot");
+    old.write("server/conf/environment/default.env", "POOL=one");
+    assert_contains(
+        &project.rigboot(&["import", "coinboot", "../compose-coinboot"]),
+        "plain values",
+    );
+    assert!(data.path("config/env/coinboot-default.env.env").exists());
     assert_contains(&project.rigboot(&["doctor"]), "no other DHCP server answers on lan0");
 
     // A later start has no network to build with, and the running node comes back to it.

@@ -4,8 +4,12 @@
 
 mod boots;
 mod builders;
+mod coinboot;
 mod compose;
+mod composition;
+mod container_images;
 mod diagnosis;
+mod drivers;
 mod failed_boots;
 mod matrix;
 mod networks;

@@ -3,27 +3,14 @@
 use futures_util::StreamExt;
 use rigboot_delivery::client::Endpoint;
 use rigboot_delivery::link;
-use rigboot_formats::kernel_args::{HeadArgs, KernelArgs};
+use rigboot_formats::Hash;
+use rigboot_formats::kernel_args::HeadArgs;
 use rigboot_formats::wire::{
     self, Event, Inventory, Outcome, Registration, Report, ReportReply, Stage, Welcome,
 };
-use rigboot_formats::{Hash, Token};
 use rigboot_tests::{Site, assert_contains};
 
-use crate::stand_in::StandIn;
-
-fn play(node: &StandIn, scene: impl Future<Output = ()> + Send) {
-    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    node.host.inside(|| runtime().block_on(scene)).unwrap();
-}
-
-fn begin_boot(node: &StandIn) -> HeadArgs {
-    node.script().parse::<KernelArgs>().unwrap().head.unwrap()
-}
-
-fn tls(boot: &HeadArgs, token: Option<Token>) -> Endpoint {
-    Endpoint::Pinned { address: boot.tls(), pin: boot.tls_pin, token }
-}
+use crate::stand_in::{StandIn, begin_boot, play, tls};
 
 async fn register(node: &StandIn, boot: &HeadArgs) -> Result<Welcome, String> {
     register_by(&tls(boot, None), node, boot).await
@@ -52,10 +39,8 @@ fn a_token_speaks_for_one_boot_of_one_node_and_never_for_its_proof() {
             &register(&one, &HeadArgs { tls_pin: Hash::of(b""), ..boot }).await.err().unwrap(),
             "TLS key",
         );
-        assert_contains(
-            &register(&two, &other_boot).await.err().unwrap(),
-            "belongs to another node",
-        );
+        assert_contains(&register(&two, &other_boot).await.err().unwrap(), "is not leased to");
+        assert_contains(&register(&two, &boot).await.err().unwrap(), "belongs to another node");
         let from_any_port = tls(&boot, Some(Hash::of(b"no token")));
         assert_contains(
             &register_by(&from_any_port, &one, &boot).await.err().unwrap(),

@@ -1,17 +1,21 @@
-use rigboot_formats::kernel_args::KernelArgs;
 use rigboot_formats::release::SignedRelease;
 use rigboot_formats::wire;
 use rigboot_tests::{Site, assert_contains};
 
-use crate::stand_in::StandIn;
+use crate::stand_in::{StandIn, begin_boot};
 
 /// The plugins of the release that the node would boot, once its signature is checked.
 fn offered(node: &StandIn) -> String {
-    let head = node.script().parse::<KernelArgs>().unwrap().head.unwrap();
+    let head = begin_boot(node);
     let signed: SignedRelease =
         serde_json::from_str(&node.curl(&[], &wire::release_path(head.release))).unwrap();
     let release = signed.verify(&head.signing_key, head.release).unwrap();
-    Vec::from_iter(release.plugins.iter().map(|entry| entry.plugin.info.name.as_str())).join(" ")
+    let wholes = release
+        .plugins
+        .iter()
+        .map(|entry| &entry.plugin.info)
+        .filter(|info| info.part_of.is_none());
+    Vec::from_iter(wholes.map(|info| info.name.as_str())).join(" ")
 }
 
 #[test]

@@ -3,7 +3,9 @@
 use std::net::Ipv4Addr;
 use std::os::unix::fs::PermissionsExt;
 
-use rigboot_formats::Mac;
+use rigboot_delivery::client::Endpoint;
+use rigboot_formats::kernel_args::{HeadArgs, KernelArgs};
+use rigboot_formats::{Mac, Token};
 use rigboot_lab::{Network, output_of};
 use rigboot_tests::{HEAD_ADDRESS, Site};
 
@@ -69,4 +71,17 @@ impl StandIn {
     pub fn script(&self) -> String {
         self.curl(&[], &format!("/boot/v1/scripts/ipxe/{}", self.mac.dashed()))
     }
+}
+
+pub fn play(node: &StandIn, scene: impl Future<Output = ()> + Send) {
+    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    node.host.inside(|| runtime().block_on(scene)).unwrap();
+}
+
+pub fn begin_boot(node: &StandIn) -> HeadArgs {
+    node.script().parse::<KernelArgs>().unwrap().head.unwrap()
+}
+
+pub fn tls(boot: &HeadArgs, token: Option<Token>) -> Endpoint {
+    Endpoint::Pinned { address: boot.tls(), pin: boot.tls_pin, token }
 }

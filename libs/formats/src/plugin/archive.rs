@@ -132,7 +132,7 @@ mod tests {
     fn pack(members: &[Member]) -> Result<Vec<u8>> {
         let mut info = PluginInfo::new("test".parse()?, "1");
         info.unpacked_size = members.iter().map(Member::footprint).sum();
-        let manifest = Manifest { info, deletions: vec![], dpkg: Default::default() };
+        let manifest = Manifest::from(info);
         let mut writer = Writer::new(Vec::new(), &manifest)?;
         members.iter().try_for_each(|member| writer.append(member, io::repeat(7)))?;
         writer.finish()

@@ -9,7 +9,7 @@ use tar::{EntryType, Header};
 pub(super) const XATTR_PREFIX: &str = "SCHILY.xattr.";
 const BLOCK_BYTES: u64 = 4096;
 /// These are other file systems on a running node.
-const MOUNT_POINTS: [&str; 4] = ["dev", "proc", "run", "sys"];
+pub const MOUNT_POINTS: [&str; 4] = ["dev", "proc", "run", "sys"];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Member {
@@ -38,8 +38,7 @@ pub enum Kind {
     },
 }
 
-/// Makes a path relative to the root, refusing any that could name something outside it.
-pub fn checked_path(path: &Path) -> Result<PathBuf> {
+pub(super) fn relative_path(path: &Path) -> Result<PathBuf> {
     let mut plain = PathBuf::new();
     for component in path.components() {
         match component {
@@ -48,6 +47,12 @@ pub fn checked_path(path: &Path) -> Result<PathBuf> {
             _ => bail!("the path {path:?} could lead outside the root"),
         }
     }
+    Ok(plain)
+}
+
+/// Makes a path relative to the root, refusing any that could name something outside it.
+pub fn checked_path(path: &Path) -> Result<PathBuf> {
+    let plain = relative_path(path)?;
     ensure!(plain.file_name().is_some(), "the path {path:?} names the root itself");
     if let Some(mount) = MOUNT_POINTS.iter().find(|mount| plain.starts_with(mount)) {
         bail!("the path {path:?} lies outside the root file system: /{mount} is mounted over it");
@@ -71,6 +76,12 @@ impl Member {
     pub fn kernel_release(&self) -> Option<String> {
         let release = self.path.strip_prefix("usr/lib/modules").ok()?.iter().next()?;
         Some(release.to_string_lossy().into_owned())
+    }
+
+    /// Whether this is one of the files that `depmod` writes.
+    pub fn is_module_index(&self) -> bool {
+        let mut parts = self.path.strip_prefix("usr/lib/modules").into_iter().flatten().skip(1);
+        parts.next().is_some_and(|name| name.as_encoded_bytes().starts_with(b"modules."))
     }
 
     pub fn append_to(&self, tar: &mut tar::Builder<impl Write>, data: impl Read) -> Result<()> {

@@ -1,15 +1,20 @@
 //! Plugins: file changes that a node applies to its root before systemd starts.
 
 pub mod archive;
+mod built;
 mod member;
 mod tar_reader;
 
-use anyhow::{Result, bail};
-pub use member::{Kind, Member, checked_path};
-use serde::{Deserialize, Serialize};
-pub use tar_reader::each_member;
+use std::collections::BTreeMap;
 
-use crate::pci::PciMatch;
+use anyhow::{Result, bail};
+pub use built::{BuiltPlugin, Origin, SigningKey};
+pub use member::{Kind, MOUNT_POINTS, Member, checked_path};
+use serde::{Deserialize, Serialize};
+pub use tar_reader::{Entry, each_entry, each_member};
+
+use crate::image::Image;
+use crate::pci::{self, PciDevice, PciMatch};
 use crate::version::V1;
 use crate::{Blob, Hash, Name, dpkg};
 
@@ -24,6 +29,14 @@ pub struct PluginInfo {
     pub depends: Vec<Name>,
     /// Empty means every node.
     pub pci: Vec<PciMatch>,
+    /// The devices that its driver claims to support, if it has such a list.
+    pub supports: Vec<PciMatch>,
+    /// The plugin whose recipe also made this one.
+    pub part_of: Option<Name>,
+    /// Modules that a kernel under Secure Boot refuses.
+    pub unsigned_modules: Vec<String>,
+    /// Versions of what its build installed or downloaded, by package name.
+    pub packages: BTreeMap<String, String>,
     /// The sum of [`Member::footprint`].
     pub unpacked_size: u64,
 }
@@ -38,8 +51,39 @@ impl PluginInfo {
             needs: Needs::default(),
             depends: Vec::new(),
             pci: Vec::new(),
+            supports: Vec::new(),
+            part_of: None,
+            unsigned_modules: Vec::new(),
+            packages: BTreeMap::new(),
             unpacked_size: 0,
         }
+    }
+
+    /// Whether this device calls for the plugin, and is not on its driver's list.
+    pub fn disowns(&self, device: &PciDevice) -> bool {
+        !self.supports.is_empty()
+            && pci::covers(&self.pci, device)
+            && !pci::covers(&self.supports, device)
+    }
+
+    /// `others` are the plugins beside it.
+    pub fn check_fit<'a>(
+        &self,
+        image: &Image,
+        others: impl IntoIterator<Item = &'a Plugin>,
+    ) -> Result<()> {
+        self.needs.check(&image.kernel_release, image.base)?;
+        for other in others {
+            if self
+                .needs
+                .plugins
+                .get(&other.info.name)
+                .is_some_and(|hash| *hash != other.archive.hash)
+            {
+                bail!("it was built on another build of plugin {}", other.info.name);
+            }
+        }
+        Ok(())
     }
 }
 
@@ -48,15 +92,17 @@ pub struct Needs {
     pub kernel: Option<String>,
     /// See [`crate::image::Image::base`].
     pub base: Option<Hash>,
+    /// The archives of the dependencies that it was built on.
+    pub plugins: BTreeMap<Name, Hash>,
 }
 
 impl Needs {
     pub fn check(&self, kernel_release: &str, base: Hash) -> Result<()> {
         if let Some(wanted) = self.kernel.as_ref().filter(|wanted| *wanted != kernel_release) {
-            bail!("it was built for kernel {wanted}, not {kernel_release}; build it again");
+            bail!("it was built for kernel {wanted}, not {kernel_release}");
         }
         if self.base.is_some_and(|wanted| wanted != base) {
-            bail!("it was built on an image with other packages, modules or files; build it again");
+            bail!("it was built on an image with other packages, modules or files");
         }
         Ok(())
     }
@@ -78,4 +124,30 @@ pub struct Manifest {
     /// Paths to remove, with all below them, before the members are placed.
     pub deletions: Vec<String>,
     pub dpkg: dpkg::Changes,
+    /// Changes to files such as `etc/passwd`, by path. They merge with other plugins'.
+    pub records: BTreeMap<String, RecordChanges>,
+    /// Units for `systemctl enable`.
+    pub enable: Vec<String>,
+}
+
+impl From<PluginInfo> for Manifest {
+    fn from(info: PluginInfo) -> Self {
+        Self {
+            info,
+            deletions: Vec::new(),
+            dpkg: Default::default(),
+            records: BTreeMap::new(),
+            enable: Vec::new(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RecordChanges {
+    /// Whole records, new or changed.
+    pub set: Vec<String>,
+    /// Whole records that yield to any with the same key.
+    pub offered: Vec<String>,
+    /// Keys.
+    pub removed: Vec<String>,
 }

@@ -8,10 +8,10 @@ use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use tar::EntryType;
 
-use super::member::XATTR_PREFIX;
+use super::member::{XATTR_PREFIX, relative_path};
 use super::{Kind, Member, checked_path};
 
 const MAX_EXTENSION_BYTES: u64 = 1 << 20;
@@ -23,10 +23,42 @@ struct Extensions {
     bytes: u64,
 }
 
+pub enum Entry {
+    Member(Member),
+    /// A special file, the root itself, or a path that another file system covers on a node.
+    Unfit {
+        path: PathBuf,
+        size: u64,
+        why: anyhow::Error,
+    },
+}
+
+impl Entry {
+    pub fn footprint(&self) -> u64 {
+        match self {
+            Self::Member(member) => member.footprint(),
+            Self::Unfit { path, size, .. } => {
+                Member::new(path, Kind::File { size: *size }, 0).footprint()
+            }
+        }
+    }
+}
+
 /// Passes each member and its contents to `visit`, and returns what follows the end marker.
 pub fn each_member<R: Read>(
     tar: R,
     mut visit: impl FnMut(Member, &mut dyn Read) -> Result<()>,
+) -> Result<R> {
+    each_entry(tar, |entry, data| match entry {
+        Entry::Member(member) => visit(member, data),
+        Entry::Unfit { why, .. } => Err(why),
+    })
+}
+
+/// As [`each_member`], for archives that other tools made.
+pub fn each_entry<R: Read>(
+    tar: R,
+    mut visit: impl FnMut(Entry, &mut dyn Read) -> Result<()>,
 ) -> Result<R> {
     let mut archive = tar::Archive::new(tar);
     let mut extensions = Extensions::default();
@@ -38,7 +70,7 @@ pub fn each_member<R: Read>(
                     .read(kind, entry.size(), &mut entry)
                     .context("the archive is damaged")?;
             }
-            _ => visit(std::mem::take(&mut extensions).member(entry.header())?, &mut entry)?,
+            _ => visit(std::mem::take(&mut extensions).entry(entry.header())?, &mut entry)?,
         }
     }
     Ok(archive.into_inner())
@@ -75,9 +107,12 @@ impl Extensions {
         }
     }
 
-    fn member(self, header: &tar::Header) -> Result<Member> {
+    fn entry(self, header: &tar::Header) -> Result<Entry> {
         let as_path = |bytes: &[u8]| PathBuf::from(OsStr::from_bytes(bytes));
-        let path = checked_path(&as_path(self.get("path").unwrap_or(&header.path_bytes())))?;
+        let path = relative_path(&as_path(self.get("path").unwrap_or(&header.path_bytes())))?;
+        if let Err(why) = checked_path(&path) {
+            return Ok(Entry::Unfit { path, size: header.entry_size()?, why });
+        }
         ensure!(self.get("size").is_none(), "{path:?} is over 8 GiB");
         let link = || {
             let target = self
@@ -91,12 +126,16 @@ impl Extensions {
             EntryType::Regular => Kind::File { size: header.entry_size()? },
             EntryType::Symlink => Kind::Symlink { target: link()? },
             EntryType::Link => Kind::HardLink { target: checked_path(&link()?)? },
-            other => bail!("{path:?} is a special file ({other:?}), which a plugin cannot carry"),
+            other => {
+                let why =
+                    anyhow!("{path:?} is a special file ({other:?}), which a plugin cannot carry");
+                return Ok(Entry::Unfit { path, size: header.entry_size()?, why });
+            }
         };
         let xattr = |(key, value): &(String, Vec<u8>)| {
             Some((key.strip_prefix(XATTR_PREFIX)?.to_owned(), value.clone()))
         };
-        Ok(Member {
+        Ok(Entry::Member(Member {
             path,
             kind,
             mode: header.mode()? & 0o7777,
@@ -104,7 +143,7 @@ impl Extensions {
             gid: self.id("gid", header.gid())?,
             mtime: header.mtime()?,
             xattrs: self.records.iter().filter_map(xattr).collect(),
-        })
+        }))
     }
 }
 

@@ -115,14 +115,16 @@ fn let_settle(site: &Site, guest: &Machine) {
     std::thread::sleep(Duration::from_secs(5));
 }
 
+pub fn bytes_sent_to(site: &Site, guest: &Machine) -> f64 {
+    let link = site.network.run(&format!("ip -json -statistics link show {}", guest.port)).unwrap();
+    serde_json::from_str::<Value>(&link).unwrap()[0]["stats64"]["tx"]["bytes"].as_f64().unwrap()
+}
+
 fn from_network(site: &Site, number: u8) -> Figures {
     let guest = site.power_on(&MachineSpec::new(number, Boot::Bios));
     let_settle(site, &guest);
     let node = site.wait_for_stage(&guest, "ready");
-    let link: Value = serde_json::from_str(
-        &site.network.run(&format!("ip -json -statistics link show {}", guest.port)).unwrap(),
-    )
-    .unwrap();
+    let fetched = bytes_sent_to(site, &guest);
     let reached = |stage: &str, clock: &str| {
         let mut events = node["events"].as_array().unwrap().iter();
         events.find(|event| event["stage"] == stage && event["outcome"] == "reached").unwrap()
@@ -134,10 +136,7 @@ fn from_network(site: &Site, number: u8) -> Figures {
     let uptime = |stage| reached(stage, "uptime_ms");
     let common = common_figures(&site.run_in(&guest, MEASURE));
     let figures = [
-        (
-            "bytes fetched, with packet headers, MB",
-            link[0]["stats64"]["tx"]["bytes"].as_f64().unwrap() / 1e6,
-        ),
+        ("bytes fetched, with packet headers, MB", fetched / 1e6),
         (
             "first lease to the loader's script, s",
             reached("loader", "at_ms") - reached("dhcp", "at_ms"),

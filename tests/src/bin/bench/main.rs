@@ -5,6 +5,7 @@
 mod boot;
 mod head;
 mod table;
+mod transfer;
 
 use std::process::ExitCode;
 
@@ -13,8 +14,9 @@ fn main() -> ExitCode {
     let table = match name.as_str() {
         "boot" => boot::run(),
         "head" => head::run(),
+        "transfer" => transfer::run(),
         _ => {
-            eprintln!("usage: make bench NAME=boot|head");
+            eprintln!("usage: make bench NAME=boot|head|transfer");
             return ExitCode::from(2);
         }
     };

@@ -1,8 +1,5 @@
 //! Checks, fetches and applies the plugins that this node calls for.
 
-mod place;
-mod unpack;
-
 use std::io::BufReader;
 use std::path::Path;
 use std::process::Command;
@@ -10,6 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use rigboot_formats::plugin::{Member, Plugin};
 use rigboot_formats::{Hash, megabytes, wire};
+use rigboot_plugins::Applied;
 
 use crate::head::Head;
 use crate::machine;
@@ -30,7 +28,7 @@ pub async fn install(
 ) -> Result<()> {
     let root = Path::new("/");
     let kernel_release = nix::sys::utsname::uname()?.release().to_string_lossy().into_owned();
-    let mut applied: Vec<Vec<Member>> = Vec::new();
+    let (mut applied, mut peak) = (Vec::new(), 0);
     for plugin in plugins {
         let what = format!("plugin {}", plugin.info.name);
         check_fit(plugin, &kernel_release, base, root).context(what.clone())?;
@@ -38,28 +36,39 @@ pub async fn install(
             .download_to_memory(&what, plugin.archive, &wire::blob_path(plugin.archive.hash))
             .await?;
         applied.push(
-            unpack::apply(BufReader::new(archive), &plugin.info, root).context(what.clone())?,
+            rigboot_plugins::apply(BufReader::new(&archive), &plugin.info, root)
+                .context(what.clone())?,
         );
+        peak = peak.max(machine::memory_in_use()?);
         reporter.note(format!("{what} verified and in place, {}", megabytes(plugin.archive.size)));
+    }
+    if !plugins.is_empty() {
+        reporter.note(format!("RAM in use peaked at {} while unpacking", megabytes(peak)));
     }
 
     if module_index_is_stale(&applied) {
         machine::run(&mut Command::new("/usr/sbin/depmod")).context("depmod")?;
     }
     let is_library = |member: &Member| member.path.to_string_lossy().contains(".so");
-    if applied.iter().flatten().any(is_library) {
+    if applied.iter().flat_map(|plugin| &plugin.members).any(is_library) {
         machine::run(&mut Command::new("/usr/sbin/ldconfig")).context("ldconfig")?;
+    }
+    let units = Vec::from_iter(applied.iter().flat_map(|plugin| &plugin.manifest.enable));
+    if !units.is_empty() {
+        machine::run(
+            Command::new("/usr/bin/systemctl").args(["--root=/", "enable", "--"]).args(units),
+        )
+        .context("cannot enable the plugins' units")?;
     }
     Ok(())
 }
 
 /// depmod is slow, and needless if the only plugin with modules brought its own index.
-fn module_index_is_stale(applied: &[Vec<Member>]) -> bool {
-    let has_modules =
-        |members: &&Vec<Member>| members.iter().any(|member| member.kernel_release().is_some());
+fn module_index_is_stale(applied: &[Applied]) -> bool {
+    let has_modules = |plugin: &&Applied| plugin.manifest.info.needs.kernel.is_some();
     match Vec::from_iter(applied.iter().filter(has_modules))[..] {
         [] => false,
-        [only] => !only.iter().any(|member| member.path.ends_with("modules.dep.bin")),
+        [only] => !only.members.iter().any(|member| member.path.ends_with("modules.dep.bin")),
         _ => true,
     }
 }

@@ -3,7 +3,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read};
-use std::os::unix::fs::{PermissionsExt, lchown, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -11,12 +11,20 @@ use nix::fcntl::AT_FDCWD;
 use nix::sys::stat::{UtimensatFlags, utimensat};
 use nix::sys::time::TimeSpec;
 use rigboot_formats::dpkg;
-use rigboot_formats::plugin::{Kind, Member, PluginInfo, archive};
+use rigboot_formats::plugin::{Kind, Manifest, Member, PluginInfo, archive};
 
-use super::place::Placement;
+use crate::accounts::Renumbering;
+use crate::place::Placement;
+use crate::records;
 
-/// Returns what was placed. The archive's hash must have been verified.
-pub fn apply(compressed: impl Read, expected: &PluginInfo, root: &Path) -> Result<Vec<Member>> {
+#[derive(Debug)]
+pub struct Applied {
+    pub manifest: Manifest,
+    pub members: Vec<Member>,
+}
+
+/// The archive's hash must have been verified.
+pub fn apply(compressed: impl Read, expected: &PluginInfo, root: &Path) -> Result<Applied> {
     // In the root itself, so that moving a file into place copies nothing.
     let aside = tempfile::Builder::new().prefix(".rigboot").tempdir_in(root)?;
     let mut members: Vec<Member> = Vec::new();
@@ -27,15 +35,24 @@ pub fn apply(compressed: impl Read, expected: &PluginInfo, root: &Path) -> Resul
         Ok(())
     })?;
     ensure!(manifest.info == *expected, "its manifest is not the one in the signed release");
-    if manifest.dpkg != dpkg::Changes::default() {
-        let status = fs::read_to_string(root.join(dpkg::STATUS_PATH))
-            .context("cannot read dpkg's database")?;
-        let mut status = dpkg::Status::parse(&status);
-        status.apply(&manifest.dpkg);
-        let text = status.to_string();
-        let member = Member::new(dpkg::STATUS_PATH, Kind::File { size: text.len() as u64 }, 0o644);
+    let (databases, numbers) = merge_databases(&manifest, root)?;
+    for member in &mut members {
+        (member.uid, member.gid) = numbers.owner(member.uid, member.gid);
+    }
+    for (path, text) in databases {
+        let mut member = Member::new(&path, Kind::File { size: text.len() as u64 }, 0o644);
+        if let Ok(present) = fs::metadata(root.join(path)) {
+            (member.mode, member.uid, member.gid) =
+                (present.mode() & 0o7777, present.uid(), present.gid());
+        }
         set_aside(&member, &mut text.as_bytes(), &members, aside.path())?;
         members.push(member);
+    }
+    for (index, member) in members.iter().enumerate() {
+        if !matches!(member.kind, Kind::HardLink { .. }) {
+            set_attributes(member, &numbered(aside.path(), index))
+                .with_context(|| format!("cannot unpack {:?}", member.path))?;
+        }
     }
     let placement = Placement::plan(root, &manifest.deletions, &members)?;
 
@@ -50,7 +67,20 @@ pub fn apply(compressed: impl Read, expected: &PluginInfo, root: &Path) -> Resul
         move_into_place(member, &numbered(aside.path(), index), target)
             .with_context(|| format!("cannot place {:?}", member.path))?;
     }
-    Ok(members)
+    Ok(Applied { manifest, members })
+}
+
+/// The new texts of the files that plugins share.
+fn merge_databases(manifest: &Manifest, root: &Path) -> Result<(records::Files, Renumbering)> {
+    let (mut merged, numbers) = records::merge(&records::read(root)?, &manifest.records)?;
+    if manifest.dpkg != dpkg::Changes::default() {
+        let status = fs::read_to_string(root.join(dpkg::STATUS_PATH))
+            .context("cannot read dpkg's database")?;
+        let mut status = dpkg::Status::parse(&status);
+        status.apply(&manifest.dpkg);
+        merged.insert(dpkg::STATUS_PATH.into(), status.to_string());
+    }
+    Ok((merged, numbers))
 }
 
 fn numbered(aside: &Path, index: usize) -> PathBuf {
@@ -73,14 +103,14 @@ fn set_aside(member: &Member, data: &mut dyn Read, earlier: &[Member], aside: &P
                 .iter()
                 .rposition(|other| other.path == *target)
                 .context("its target is missing")?;
-            return Ok(fs::hard_link(numbered(aside, index), path)?);
+            fs::hard_link(numbered(aside, index), path)?;
         }
     }
-    set_attributes(member, &path)
+    Ok(())
 }
 
 /// In this order, since a change of owner clears the setuid bit and capabilities.
-fn set_attributes(member: &Member, path: &Path) -> Result<()> {
+pub fn set_attributes(member: &Member, path: &Path) -> Result<()> {
     lchown(path, Some(member.uid), Some(member.gid))?;
     if !matches!(member.kind, Kind::Symlink { .. }) {
         fs::set_permissions(path, Permissions::from_mode(member.mode))?;
@@ -103,9 +133,6 @@ fn move_into_place(member: &Member, aside: &Path, target: &Path) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::fs::MetadataExt;
-
-    use rigboot_formats::plugin::Manifest;
     use tempfile::TempDir;
 
     use super::*;
@@ -123,12 +150,7 @@ mod tests {
         let mut info = PluginInfo::new("test".parse().unwrap(), "1");
         info.unpacked_size = members.iter().map(Member::footprint).sum();
         let deletions = deletions.iter().map(|path| path.to_string()).collect();
-        let json = serde_json::to_vec(&Manifest {
-            info: info.clone(),
-            deletions,
-            dpkg: Default::default(),
-        })
-        .unwrap();
+        let json = serde_json::to_vec(&Manifest { deletions, ..info.clone().into() }).unwrap();
         let mut tar = tar::Builder::new(Vec::new());
         let manifest =
             Member::new(archive::MANIFEST_PATH, Kind::File { size: json.len() as u64 }, 0o644);

@@ -1,72 +1,29 @@
 //! A container made from an image's root, in Docker or Podman.
 
+use std::io::IsTerminal;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use bollard::container::{AttachContainerResults, LogOutput};
-use bollard::exec::StartExecResults;
+use bollard::exec::{StartExecOptions, StartExecResults};
 use bollard::models::{ContainerCreateBody, ExecConfig, HostConfig};
 use bollard::query_parameters::{
-    AttachContainerOptions, CreateContainerOptions, CreateImageOptions, RemoveContainerOptions,
-    RemoveImageOptions, UploadToContainerOptions,
+    AttachContainerOptions, CreateContainerOptions, RemoveContainerOptions, ResizeExecOptions,
+    UploadToContainerOptions,
 };
 use bollard::{Docker, body_try_stream};
 use futures_util::TryStreamExt;
+use tokio::io::AsyncWriteExt;
 use tokio_util::io::ReaderStream;
 
+use crate::engine::Engine;
+use crate::terminal::RawTerminal;
 use crate::tool::Tail;
 
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(1800);
-
-#[derive(Clone)]
-pub struct Engine(Docker);
-
 impl Engine {
-    /// Tries `DOCKER_HOST` or Docker's socket, then Podman's.
-    pub async fn connect() -> Result<Self> {
-        let mut causes = Vec::new();
-        for connect in [Docker::connect_with_defaults, Docker::connect_with_podman_defaults] {
-            match async { connect()?.negotiate_version().await }.await {
-                Ok(docker) => return Ok(Self(docker.with_timeout(REQUEST_TIMEOUT))),
-                Err(error) => causes.push(error.to_string()),
-            }
-        }
-        causes.dedup();
-        bail!(
-            "recipes with `run` need a container, and neither Docker nor Podman answers ({}); \
-             start one, or set DOCKER_HOST",
-            causes.join("; ")
-        )
-    }
-
     /// Runs `work` in a new container, which is gone afterwards whatever happens.
     pub async fn with_container<T>(
-        &self,
-        image_name: &str,
-        root_tar: &Path,
-        environment: Vec<String>,
-        work: impl AsyncFnOnce(&Container) -> Result<T>,
-    ) -> Result<T> {
-        // Podman ignores a separate tag, so it is part of the name.
-        let import = CreateImageOptions {
-            from_src: Some("-".into()),
-            repo: Some(image_name.into()),
-            ..Default::default()
-        };
-        let root = body_try_stream(ReaderStream::with_capacity(
-            tokio::fs::File::open(root_tar).await?,
-            1 << 20,
-        ));
-        (self.0.create_image(Some(import), Some(root), None).try_collect::<Vec<_>>().await)
-            .context("the container engine cannot import the image's root")?;
-        let result = self.run(image_name, environment, work).await;
-        // This fails, rightly, while another build uses the same root.
-        let _ = self.0.remove_image(image_name, None::<RemoveImageOptions>, None).await;
-        result
-    }
-
-    async fn run<T>(
         &self,
         image_name: &str,
         environment: Vec<String>,
@@ -78,6 +35,8 @@ impl Engine {
             image: Some(image_name.into()),
             cmd: Some(vec!["cat".into()]),
             env: Some(environment),
+            // Compilers and installers write it into what they make.
+            hostname: Some("rigboot".into()),
             working_dir: Some("/tmp".into()),
             attach_stdin: Some(true),
             open_stdin: Some(true),
@@ -164,6 +123,42 @@ impl Container {
                 ),
             }
         }
+    }
+
+    /// Runs a command on this program's own input and output, whatever its exit status.
+    pub async fn interact(&self, command: &[&str]) -> Result<()> {
+        let has_terminal = std::io::stdin().is_terminal();
+        let settings = ExecConfig {
+            cmd: Some(command.iter().map(|word| word.to_string()).collect()),
+            attach_stdin: Some(true),
+            attach_stdout: Some(true),
+            attach_stderr: Some(true),
+            tty: Some(has_terminal),
+            ..Default::default()
+        };
+        let id = self.docker.create_exec(&self.id, settings).await?.id;
+        let start = StartExecOptions { tty: has_terminal, ..Default::default() };
+        let StartExecResults::Attached { mut output, mut input } =
+            self.docker.start_exec(&id, Some(start)).await?
+        else {
+            bail!("the container engine does not attach to the shell");
+        };
+        let terminal = has_terminal.then(RawTerminal::enter).transpose()?;
+        if let Some((h, w)) = terminal.as_ref().and_then(RawTerminal::rows_and_columns) {
+            // A shell works at the usual size too.
+            let _ = self.docker.resize_exec(&id, ResizeExecOptions { h, w }).await;
+        }
+        let typing = tokio::spawn(async move {
+            let _ = tokio::io::copy(&mut tokio::io::stdin(), &mut input).await;
+            let _ = input.shutdown().await;
+        });
+        let mut screen = tokio::io::stdout();
+        while let Some(chunk) = output.try_next().await? {
+            screen.write_all(chunk.as_ref()).await?;
+            screen.flush().await?;
+        }
+        typing.abort();
+        Ok(())
     }
 
     pub async fn output(&self, command: &[&str]) -> Result<Vec<u8>> {

@@ -1,0 +1,38 @@
+//! `rigboot image`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Subcommand;
+use rigboot_image_builder::image;
+
+use crate::context::Context;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Turn a profile into a kernel and an initramfs
+    Build {
+        /// A TOML file, or `default` for the built-in profile
+        #[arg(default_value = "default")]
+        profile: PathBuf,
+        /// Also write DIR/vmlinuz, DIR/initramfs and DIR/manifest.json, which boot without a head
+        #[arg(long, value_name = "DIR")]
+        out: Option<PathBuf>,
+        /// Fetch the newest packages, whatever is cached
+        #[arg(long)]
+        refresh: bool,
+    },
+}
+
+pub async fn run(
+    context: &Context,
+    Command::Build { profile, out, refresh }: Command,
+) -> Result<()> {
+    let shop = context.workshop(refresh)?;
+    let built = image::build(&shop, &profile).await?;
+    if let Some(directory) = out {
+        image::export(&shop, &built.image, &directory)?;
+    }
+    context.report(&built.image, |_| built.to_string())?;
+    crate::plugin::mention_stale(&shop)
+}

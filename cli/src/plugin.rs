@@ -1,0 +1,207 @@
+//! `rigboot plugin`.
+
+use std::path::{Path, PathBuf, absolute};
+
+use anyhow::{Context as _, Result, ensure};
+use clap::Subcommand;
+use rigboot_delivery::store::Artifacts;
+use rigboot_formats::plugin::{BuiltPlugin, Origin, Plugin, SigningKey};
+use rigboot_formats::text::{TextFile, printable};
+use rigboot_formats::{Name, megabytes};
+use rigboot_image_builder::Workshop;
+use rigboot_image_builder::plugin::{self, import, stale};
+use serde::Serialize;
+
+use crate::context::Context;
+use crate::output::{list, table};
+
+const PATTERNS_SHOWN: usize = 2;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Turn a recipe into a plugin
+    Build {
+        #[arg(help = format!(
+            "A TOML file, a directory with a recipe.toml, a Coinboot recipe, or a built-in: {}",
+            plugin::built_in_recipes()
+        ))]
+        recipe: PathBuf,
+        #[command(flatten)]
+        target: Target,
+        /// Set one of the recipe's parameters; a VALUE of @FILE is that file's text
+        #[arg(long = "set", value_name = "PARAMETER=VALUE", value_parser = parameter)]
+        parameters: Vec<(String, String)>,
+        /// Sign its kernel modules for Secure Boot with this private key
+        #[arg(long, value_name = "FILE", requires = "signing_certificate")]
+        signing_key: Option<PathBuf>,
+        /// The key's certificate, which the nodes have enrolled
+        #[arg(long, value_name = "FILE", requires = "signing_key")]
+        signing_certificate: Option<PathBuf>,
+        /// Run the recipe again, whatever is cached
+        #[arg(long)]
+        refresh: bool,
+        /// Open a shell in the build container instead, and pack nothing
+        #[arg(long)]
+        shell: bool,
+    },
+    /// Build again all that no longer fit their image or their dependencies
+    Rebuild,
+    /// Take in a .tar.gz or .tar.zst: Rigboot's, Coinboot's, or any tar of files for /
+    Import {
+        archive: PathBuf,
+        #[command(flatten)]
+        target: Target,
+    },
+    /// Show the plugins that are built
+    List,
+    /// Leave a plugin out of new releases; those that hold it keep it
+    Remove { name: Name },
+}
+
+#[derive(clap::Args)]
+pub struct Target {
+    /// The image that it must fit
+    #[arg(long, default_value_t, value_name = "NAME")]
+    image: Name,
+    /// Call it this, and not by its own name
+    #[arg(long)]
+    name: Option<Name>,
+}
+
+impl Target {
+    fn origin(self, source: PathBuf) -> Origin {
+        Origin { source, image: self.image, name: self.name, ..Origin::default() }
+    }
+}
+
+fn parameter(text: &str) -> Result<(String, String)> {
+    let (name, value) = text.split_once('=').context("write PARAMETER=VALUE")?;
+    let value = match value.strip_prefix('@') {
+        Some(path) => TextFile::read(Path::new(path))?.text,
+        None => value.into(),
+    };
+    Ok((name.trim().into(), value.trim().into()))
+}
+
+#[derive(Serialize)]
+struct Listed {
+    #[serde(flatten)]
+    built: BuiltPlugin,
+    /// Why it needs building again.
+    stale: Option<String>,
+}
+
+pub async fn run(context: &Context, command: Command) -> Result<()> {
+    let artifacts = Artifacts::in_data_dir(&context.data);
+    let listed = |all: Vec<BuiltPlugin>| -> Result<Vec<Listed>> {
+        let mut stale = stale::find(&artifacts)?;
+        Ok(all
+            .into_iter()
+            .map(|built| Listed { stale: stale.remove(built.name()), built })
+            .collect())
+    };
+    let show_one = |built, shop: &Workshop| {
+        context
+            .report(&Listed { built, stale: None }, |one| describe(std::slice::from_ref(one)))?;
+        mention_stale(shop)
+    };
+    match command {
+        Command::Build {
+            recipe,
+            target,
+            parameters,
+            signing_key,
+            signing_certificate,
+            refresh,
+            shell,
+        } => {
+            let signing = match signing_key.zip(signing_certificate) {
+                Some((key, certificate)) => {
+                    Some(SigningKey { key: absolute(key)?, certificate: absolute(certificate)? })
+                }
+                None => None,
+            };
+            let origin = Origin {
+                parameters: parameters.into_iter().collect(),
+                signing,
+                ..target.origin(recipe)
+            };
+            let shop = context.workshop(refresh)?;
+            if shell {
+                plugin::shell(&shop, &origin).await
+            } else {
+                show_one(plugin::build(&shop, origin).await?, &shop)
+            }
+        }
+        Command::Import { archive, target } => {
+            let shop = context.workshop(false)?;
+            show_one(import::one(&shop, target.origin(archive))?, &shop)
+        }
+        Command::Rebuild => {
+            let (mut rebuilt, mut failed) = (Vec::new(), Vec::new());
+            for (name, outcome) in stale::rebuild(&context.workshop(false)?).await? {
+                match outcome {
+                    Ok(built) => rebuilt.push(built),
+                    Err(error) => {
+                        eprintln!("rigboot: {error:#}");
+                        failed.push(name);
+                    }
+                }
+            }
+            context.report(&listed(rebuilt)?, |all| {
+                if all.is_empty() { "no plugin was rebuilt".into() } else { describe(all) }
+            })?;
+            ensure!(
+                failed.is_empty(),
+                "cannot rebuild {}; mend the cause, or see `rigboot plugin remove`",
+                list(&failed)
+            );
+            Ok(())
+        }
+        Command::List => context.report(&listed(artifacts.plugins()?)?, |all| describe(all)),
+        Command::Remove { name } => context.workshop(false)?.artifacts.remove_plugin(&name),
+    }
+}
+
+pub fn mention_stale(shop: &Workshop) -> Result<()> {
+    let stale = stale::find(&shop.artifacts)?;
+    if !stale.is_empty() {
+        eprintln!(
+            "these plugins no longer fit: {}; run `rigboot plugin rebuild`",
+            list(stale.keys())
+        );
+    }
+    Ok(())
+}
+
+fn describe(plugins: &[Listed]) -> String {
+    let row = |Plugin { info, archive }: &Plugin, stale: &Option<String>| {
+        let kernel = info.needs.kernel.iter().map(|release| format!("kernel {release}"));
+        let needs = kernel.chain(info.depends.iter().map(Name::to_string));
+        let matches = match info.pci.split_at_checked(PATTERNS_SHOWN) {
+            _ if info.pci.is_empty() => "every node".into(),
+            Some((shown, rest @ [_, ..])) => format!("{} and {} more", list(shown), rest.len()),
+            _ => list(&info.pci),
+        };
+        let state = match stale {
+            Some(_) if info.part_of.is_some() => "REBUILD".into(),
+            Some(why) => format!("REBUILD: {why}"),
+            None if info.unsigned_modules.is_empty() => "ok".into(),
+            None => "ok, but not for Secure Boot".into(),
+        };
+        let [size, unpacked] = [archive.size, info.unpacked_size].map(megabytes);
+        [
+            info.name.to_string(),
+            printable(&info.version, 40),
+            size,
+            unpacked,
+            list(needs),
+            matches,
+            state,
+        ]
+    };
+    let rows = plugins
+        .iter()
+        .flat_map(|Listed { built, stale }| built.all().map(|plugin| row(plugin, stale)));
+    table(["PLUGIN", "VERSION", "SIZE", "UNPACKED", "NEEDS", "MATCHES", "STATE"], rows)
+}

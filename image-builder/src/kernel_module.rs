@@ -1,0 +1,104 @@
+//! Kernel modules: what they say of themselves, and their signatures.
+
+use std::fs;
+use std::io::{BufReader, Read, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use object::read::elf::ElfFile64;
+use object::{Endianness, Object, ObjectSection};
+use rigboot_formats::plugin::{Kind, Member, SigningKey};
+
+use crate::compression::decompress;
+use crate::tool::Tool;
+use crate::workshop::Scratch;
+
+const MAX_BYTES: u64 = 1_000_000_000;
+const SIGNATURE_MARK: &[u8] = b"~Module signature appended~\n";
+/// The kernel's `struct module_signature` for PKCS #7, up to the length that ends it.
+const SIGNATURE_HEADER: [u8; 8] = [0, 0, 2, 0, 0, 0, 0, 0];
+
+/// The kernel treats `-` and `_` in a module's name alike.
+pub fn module_name(path: &str) -> String {
+    let file = path.rsplit('/').next().unwrap_or(path);
+    file.split(".ko").next().unwrap_or(file).replace('-', "_")
+}
+
+pub fn firmware_paths(name: &str) -> [String; 3] {
+    ["", ".xz", ".zst"].map(|suffix| format!("usr/lib/firmware/{name}{suffix}"))
+}
+
+/// Decompressed.
+pub struct Module(Vec<u8>);
+
+impl Module {
+    pub fn is_one(member: &Member) -> bool {
+        let path = member.path.to_string_lossy();
+        matches!(member.kind, Kind::File { .. })
+            && member.kernel_release().is_some()
+            && [".ko", ".ko.xz", ".ko.zst"].iter().any(|ending| path.ends_with(ending))
+    }
+
+    pub fn read(data: impl Read) -> Result<Self> {
+        let mut bytes = Vec::new();
+        decompress(BufReader::new(data))?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
+        ensure!(bytes.len() as u64 <= MAX_BYTES, "it is over {MAX_BYTES} bytes");
+        Ok(Self(bytes))
+    }
+
+    /// As `modinfo --field` prints them.
+    pub fn field(&self, name: &str) -> Vec<String> {
+        let file = ElfFile64::<Endianness>::parse(&self.0[..]).ok();
+        let section = file.as_ref().and_then(|file| file.section_by_name(".modinfo")?.data().ok());
+        let entries =
+            section.unwrap_or_default().split(|&byte| byte == 0).map(String::from_utf8_lossy);
+        entries
+            .filter_map(|entry| Some(entry.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
+            .collect()
+    }
+
+    fn body_and_signature(&self) -> (&[u8], &[u8]) {
+        let split = || {
+            let (rest, length) = self.0.strip_suffix(SIGNATURE_MARK)?.split_last_chunk()?;
+            let rest = rest.strip_suffix(&SIGNATURE_HEADER)?;
+            rest.split_at_checked(rest.len().checked_sub(u32::from_be_bytes(*length) as usize)?)
+        };
+        split().unwrap_or((&self.0, &[]))
+    }
+
+    /// DKMS signs with a key that it has just made, and that no firmware knows.
+    pub fn needs_signing(&self) -> bool {
+        let (_, signature) = self.body_and_signature();
+        signature.is_empty() || signature.windows(4).any(|letters| letters == b"DKMS")
+    }
+
+    /// The contents for the file at `path`, compressed as its name says.
+    pub fn sign(&self, path: &Path, signing: &SigningKey, scratch: &Scratch) -> Result<Vec<u8>> {
+        let (body, _) = self.body_and_signature();
+        let (input, output) = (scratch.join("module"), scratch.join("module.p7s"));
+        fs::write(&input, body)?;
+        Tool::new("openssl")
+            .args(
+                "cms -sign -binary -noattr -nocerts -nosmimecap -md sha256 -outform DER".split(' '),
+            )
+            .args([Path::new("-inkey"), &signing.key, Path::new("-signer"), &signing.certificate])
+            .args([Path::new("-in"), &input, Path::new("-out"), &output])
+            .run()
+            .with_context(|| format!("cannot sign with {}", signing.key.display()))?;
+        let signature = fs::read(output)?;
+        let length = u32::try_from(signature.len())?.to_be_bytes();
+        let signed = [body, &signature, &SIGNATURE_HEADER, &length, SIGNATURE_MARK].concat();
+        match path.extension().and_then(|extension| extension.to_str()) {
+            Some("zst") => Ok(zstd::encode_all(&signed[..], 0)?),
+            Some("xz") => {
+                // The kernel's decoder knows no other check.
+                let stream =
+                    liblzma::stream::Stream::new_easy_encoder(1, liblzma::stream::Check::Crc32)?;
+                let mut encoder = liblzma::write::XzEncoder::new_stream(Vec::new(), stream);
+                encoder.write_all(&signed)?;
+                Ok(encoder.finish()?)
+            }
+            _ => Ok(signed),
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! Coinboot's recipes: YAML with a `run` key, and the older scripts around `create_plugin`.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use rigboot_formats::Name;
+use rigboot_formats::text::TextFile;
+use serde::Deserialize;
+
+use super::recipe::Recipe;
+use super::session::TOOLS;
+use crate::Workshop;
+use crate::exclusions::Rule;
+
+/// What Coinboot means to leave out, beyond what no plugin carries. Caches lie at any depth.
+const LEFT_OUT: &str = "/boot /mnt /vagrant /usr/src /usr/include /usr/share/dbus-1/system-services \
+    /var/log/* /*/__pycache__ /*/.cache /*/.wget-hsts";
+
+/// Recipes run as root, so this only has to drop sudo's options.
+const SUDO: &str = r#"#!/bin/bash
+user=root
+while [[ $1 == -* ]]; do
+    case $1 in -u | --user) user=$2 && shift ;; esac
+    shift
+done
+[ "$user" != root ] || exec env "$@"
+exec runuser -u "$user" -- env "$@"
+"#;
+
+/// Programs of Coinboot's root that ours lacks, each with its package. One that a recipe calls
+/// is installed then, and so reaches the node too.
+const ON_DEMAND: [(&str, &str); 7] = [
+    ("bzip2", "bzip2"),
+    ("curl", "curl"),
+    ("gpg", "gpg"),
+    ("lsb_release", "lsb-release"),
+    ("python3", "python3"),
+    ("wget", "wget"),
+    ("xz", "xz-utils"),
+];
+
+pub const PRELUDE: &str = r#"
+mkdir -p /mnt/build /mnt/cache /tmp/rigboot/locale && cd /mnt/build
+ln -sfn /usr/lib/locale/C.utf8 /tmp/rigboot/locale/en_US.UTF-8
+echo 'APT::Get::Assume-Yes "true";' >/tmp/rigboot/apt.conf
+export LOCPATH=/tmp/rigboot/locale APT_CONFIG=/tmp/rigboot/apt.conf TERM=${TERM:-xterm}
+export LC_ALL=en_US.UTF-8
+"#;
+
+/// Its other keys do not affect the archive.
+#[derive(Deserialize)]
+struct Document {
+    archive_name: String,
+    version: String,
+    #[serde(default)]
+    description: Option<String>,
+    run: String,
+}
+
+pub fn left_out() -> Result<Vec<Rule>> {
+    LEFT_OUT.split_whitespace().map(str::parse).collect()
+}
+
+/// Coinboot's names may hold `_` and `.`.
+pub fn plugin_name(text: &str) -> Result<Name> {
+    let words = text.split(|character: char| !character.is_ascii_alphanumeric());
+    Vec::from_iter(words.filter(|word| !word.is_empty())).join("-").parse()
+}
+
+fn has_extension(file: &TextFile, wanted: &str) -> bool {
+    file.path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case(wanted))
+}
+
+/// The name that an older recipe gives to `create_plugin finish`.
+fn scripted_name(file: &TextFile) -> Option<&str> {
+    file.content_lines().find_map(|(_, line)| {
+        let mut words =
+            line.split_whitespace().skip_while(|word| !word.contains("create_plugin")).skip(1);
+        words.next().filter(|word| *word == "finish").and(words.next())
+    })
+}
+
+pub fn is_recipe(file: &TextFile) -> bool {
+    has_extension(file, "yaml")
+        || has_extension(file, "yml")
+        || (file.text.starts_with("#!") && scripted_name(file).is_some())
+}
+
+fn parse(file: &TextFile) -> Result<(Name, Document)> {
+    let document = match scripted_name(file).filter(|_| file.text.starts_with("#!")) {
+        Some(name) => {
+            // The name is often a variable's.
+            let stem = file.path.file_stem().unwrap_or_default().to_string_lossy();
+            let archive_name = if name.contains('$') { stem.into() } else { name.into() };
+            Document {
+                archive_name,
+                version: "0".into(),
+                description: None,
+                run: file.text.clone(),
+            }
+        }
+        None => serde_saphyr::from_str(&file.text).map_err(|error| {
+            let line = error.location().map_or(1, |place| place.line() as usize);
+            file.error_on_line(line, format!("not a Coinboot recipe: {}", error.without_snippet()))
+        })?,
+    };
+    let name = plugin_name(&document.archive_name)
+        .with_context(|| format!("{}: archive_name", file.path.display()))?;
+    Ok((name, document))
+}
+
+/// The plugin that a file would build, or `None` if it is no Coinboot recipe.
+pub fn describe_recipe(file: &TextFile) -> Option<Result<Name>> {
+    is_recipe(file).then(|| Ok(parse(file)?.0))
+}
+
+pub fn load(file: &TextFile, shop: &Workshop) -> Result<Recipe> {
+    let (name, Document { version, description, run, .. }) = parse(file)?;
+    let mut recipe = Recipe {
+        name,
+        version,
+        description: description.unwrap_or_default().trim().into(),
+        run: Some(run),
+        exclude: left_out()?,
+        is_coinboot: true,
+        ..Recipe::default()
+    };
+    recipe.aids.add_script(&format!("{TOOLS}/sudo"), SUDO);
+    for marker in ["create_plugin", "create_plugin.py"] {
+        recipe.aids.add_script(&format!("{TOOLS}/{marker}"), "#!/bin/sh\n");
+    }
+    for (program, package) in ON_DEMAND {
+        let script = format!(
+            "#!/bin/sh\n[ -x /usr/bin/{program} ] || {{ apt-get update && apt-get install {package}; }} </dev/null >&2\n\
+             exec /usr/bin/{program} \"$@\"\n"
+        );
+        recipe.aids.add_script(&format!("{TOOLS}/{program}"), &script);
+    }
+    // Copies, where Coinboot mounts the folder: a build never changes the operator's files.
+    let sources = file.path.ancestors().find(|directory| directory.ends_with("plugins/src"));
+    for folder in sources
+        .into_iter()
+        .flat_map(|sources| [sources.to_owned(), sources.with_file_name("cache")])
+    {
+        if let Some(name) = folder.file_name().filter(|_| folder.is_dir()) {
+            recipe.aids.add_tree(&Path::new("/mnt").join(name), &folder, shop)?;
+        }
+    }
+    Ok(recipe)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn parse_as(name: &str, text: &str) -> Result<(Name, Document)> {
+        parse(&TextFile::decode(Path::new(name), text.as_bytes())?)
+    }
+
+    #[test]
+    fn a_version_that_looks_like_a_number_stays_text() {
+        let text = "\u{feff}plugin: X\r\narchive_name: amdgpu_rocr\r\nversion: 21.50\r\nrun: |\r\n  a\r\n  b\r\n";
+        let (name, document) = parse_as("x.yaml", text).unwrap();
+        assert_eq!(
+            [name.as_str(), &document.version, &document.run],
+            ["amdgpu-rocr", "21.50", "a\nb\n"]
+        );
+    }
+
+    #[test]
+    fn an_older_script_is_named_by_its_last_step() {
+        let (name, _) = parse_as(
+            "x",
+            "#!/bin/bash\ncreate_plugin start\nsudo create_plugin.py finish 'eth_miner'",
+        )
+        .unwrap();
+        assert_eq!(name.as_str(), "eth-miner");
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn every_refusal_names_the_file(text in "((archive_name|version|run|\\[|&a|\\*a)(: | |\n  )[a_é|]{0,2}\n){0,5}") {
+            if let Err(error) = parse_as("x.yaml", &text) {
+                prop_assert!(error.to_string().starts_with("x.yaml:"));
+            }
+        }
+    }
+}

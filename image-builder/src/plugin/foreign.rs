@@ -1,0 +1,145 @@
+//! A plain tar of files for `/`, as Coinboot's packers and people make them.
+
+use std::collections::BTreeMap;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use rigboot_formats::plugin::{
+    Entry, Kind, MOUNT_POINTS, Member, RecordChanges, checked_path, each_entry,
+};
+use rigboot_formats::text::MAX_TEXT_BYTES;
+use rigboot_formats::{dpkg, megabytes};
+use rigboot_plugins::records;
+
+use super::pack::Visit;
+use super::{coinboot, difference};
+use crate::compression;
+use crate::exclusions::excludes;
+use crate::image::listing::Listing;
+
+const DPKG_STATUS: &str = "tmp/dpkg_status";
+/// Each member counts for at least 4,096 bytes, so this bounds their number too.
+pub const MAX_UNPACKED_BYTES: u64 = 4_000_000_000;
+
+pub struct Foreign {
+    path: PathBuf,
+    /// By their places in the archive, and with the paths that they have on a node.
+    kept: BTreeMap<usize, Member>,
+    pub dpkg: dpkg::Status,
+    pub records: BTreeMap<String, RecordChanges>,
+    /// Devices and the like.
+    pub dropped: Vec<PathBuf>,
+}
+
+pub fn require_size(unpacked: u64) -> Result<()> {
+    ensure!(
+        unpacked <= MAX_UNPACKED_BYTES,
+        "it unpacks to more than the limit of {}",
+        megabytes(MAX_UNPACKED_BYTES)
+    );
+    Ok(())
+}
+
+fn text_of(data: &mut dyn Read) -> Result<String> {
+    let mut bytes = Vec::new();
+    data.take(MAX_TEXT_BYTES).read_to_end(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+/// The archive has another system's whole file. Of that, only new records count, and no password.
+fn offer(path: &str, text: &str) -> RecordChanges {
+    let locked = |record: String| match (path, record.splitn(3, ':').nth(2)) {
+        (records::SHADOW | records::GSHADOW, Some(rest)) => {
+            format!("{}:!:{rest}", records::key(path, &record))
+        }
+        _ => record,
+    };
+    RecordChanges {
+        offered: records::split(path, text).into_iter().map(locked).collect(),
+        ..Default::default()
+    }
+}
+
+impl Foreign {
+    /// Reads it to its end, and writes nothing.
+    pub fn read(path: &Path, image: &Listing) -> Result<Self> {
+        let mut rules = coinboot::left_out()?;
+        // Of dpkg's own files, only each package's suit another system.
+        for rule in ["/var/lib/dpkg/*", "!/var/lib/dpkg/info/*"] {
+            rules.push(rule.parse()?);
+        }
+        let rules = difference::rules(&rules)?;
+        let mut foreign = Self {
+            path: path.into(),
+            kept: BTreeMap::new(),
+            dpkg: Default::default(),
+            records: BTreeMap::new(),
+            dropped: Vec::new(),
+        };
+        let (mut index, mut size, mut places) = (0, 0_u64, BTreeMap::new());
+        let rest = each_entry(compression::open(path)?, |entry, data| {
+            index += 1;
+            let (Entry::Member(Member { path, .. }) | Entry::Unfit { path, .. }) = &entry;
+            let name = path.to_string_lossy().into_owned();
+            size = size.saturating_add(entry.footprint());
+            require_size(size)?;
+            let mut member = match entry {
+                Entry::Member(member) => member,
+                Entry::Unfit { path, .. } => {
+                    let is_file = checked_path(&path).is_ok()
+                        && !excludes(&rules, &path)
+                        && name != "pax_global_header";
+                    foreign.dropped.extend(is_file.then_some(path));
+                    return Ok(());
+                }
+            };
+            if name == DPKG_STATUS {
+                foreign.dpkg = dpkg::Status::parse(&text_of(data)?);
+            } else if name.starts_with("etc/") && records::PATHS.contains(&name.as_str()) {
+                foreign.records.insert(name.clone(), offer(&name, &text_of(data)?));
+            }
+            member.path = image.place_of(&member.path, &member.kind)?;
+            if let Kind::HardLink { target } = &mut member.kind {
+                *target = image.place_of(target, &Kind::File { size: 0 })?;
+            }
+            // The image's directories keep their modes. GNU tar stores a repeated file as a link
+            // to itself.
+            let adds_nothing = (member.kind == Kind::Directory
+                && image.get(&member.path) == Some(&Kind::Directory))
+                || member.kind == Kind::HardLink { target: member.path.clone() };
+            let mounted_over = MOUNT_POINTS.iter().any(|mount| member.path.starts_with(mount));
+            if !(adds_nothing
+                || mounted_over
+                || member.is_module_index()
+                || excludes(&rules, &member.path))
+            {
+                if let Some(earlier) = places.insert(member.path.clone(), index) {
+                    foreign.kept.remove(&earlier);
+                }
+                foreign.kept.insert(index, member);
+            }
+            Ok(())
+        })?;
+        // The checksum comes after tar's end marker.
+        io::copy(&mut rest.take(1 << 20), &mut io::sink()).context("the archive is damaged")?;
+        ensure!(index > 0, "the archive is empty");
+        Ok(foreign)
+    }
+
+    pub fn each_member(&self, visit: &mut Visit<'_>) -> Result<()> {
+        let mut index = 0;
+        let each = |_, data: &mut dyn Read| {
+            index += 1;
+            self.kept.get(&index).map_or(Ok(()), |member| visit(member, data))
+        };
+        each_entry(compression::open(&self.path)?, each).map(drop)
+    }
+
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.kept
+            .values()
+            .filter(|member| member.kind != Kind::Directory)
+            .map(|member| member.path.as_path())
+    }
+}

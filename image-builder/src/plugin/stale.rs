@@ -1,0 +1,55 @@
+//! Plugins that no longer fit their image or their dependencies, and building them again.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use rigboot_delivery::store::Artifacts;
+use rigboot_formats::Name;
+use rigboot_formats::plugin::BuiltPlugin;
+
+use super::import;
+use crate::Workshop;
+
+/// Why each of them is stale.
+pub fn find(artifacts: &Artifacts) -> Result<BTreeMap<Name, String>> {
+    let all = artifacts.plugins()?;
+    let why = |built: &BuiltPlugin| {
+        let check = artifacts.image(&built.origin.image).and_then(|image| {
+            built.all().try_for_each(|plugin| {
+                plugin.info.check_fit(&image, all.iter().flat_map(BuiltPlugin::all))
+            })
+        });
+        Some((built.name().clone(), check.err()?.to_string()))
+    };
+    Ok(all.iter().filter_map(why).collect())
+}
+
+/// Builds each after its dependencies, and goes on past a failure.
+pub async fn rebuild(shop: &Workshop) -> Result<Vec<(Name, Result<BuiltPlugin>)>> {
+    let mut outcomes: Vec<(Name, Result<BuiltPlugin>)> = Vec::new();
+    loop {
+        // A new build of one may make its dependents stale in turn.
+        let (stale, mut due) = (find(&shop.artifacts)?, shop.artifacts.plugins()?);
+        due.retain(|built| {
+            stale.contains_key(built.name())
+                && outcomes.iter().all(|(done, _)| done != built.name())
+        });
+        let waits = |built: &&BuiltPlugin| {
+            due.iter().flat_map(BuiltPlugin::all).any(|other| {
+                built.plugin.info.depends.contains(&other.info.name)
+                    || built.plugin.info.needs.plugins.contains_key(&other.info.name)
+            })
+        };
+        let Some(next) = due.iter().find(|built| !waits(built)).or(due.first()) else {
+            return Ok(outcomes);
+        };
+        shop.say(format!("rebuilding plugin {}", next.name()));
+        let origin = next.origin.clone();
+        let outcome = if origin.imported {
+            import::one(shop, origin)
+        } else {
+            super::build(shop, origin).await
+        };
+        outcomes.push((next.name().clone(), outcome));
+    }
+}

@@ -1,0 +1,323 @@
+//! The DHCP settings in dnsmasq's fragments.
+
+use std::net::Ipv4Addr;
+
+use anyhow::{Context, Result, bail, ensure};
+use ipnet::Ipv4Net;
+use rigboot_formats::text::TextFile;
+use rigboot_formats::{Mac, Name};
+use serde::Serialize;
+
+use crate::Report;
+
+/// Settings whose purpose Rigboot serves by itself.
+const BUILT_IN: &str = "bind-dynamic bind-interfaces dhcp-authoritative dhcp-ignore-clid dhcp-lease-max \
+    dhcp-leasefile dhcp-match dhcp-no-override dhcp-sequential-ip dhcp-userclass enable-tftp log-dhcp \
+    log-facility no-ping port tftp-max tftp-no-blocksize tftp-root";
+const YEAR: u32 = 31_536_000;
+const DNSMASQ_LEASE_SECONDS: u32 = 3600;
+const MAX_SERVERS: usize = 6;
+
+/// As `rigboot.toml` has it.
+#[derive(Default, Serialize)]
+pub struct Network {
+    pub interface: Option<String>,
+    pub subnet: Option<Ipv4Net>,
+    pub range: Option<String>,
+    proxy: Option<bool>,
+    known_only: Option<bool>,
+    router: Option<Ipv4Addr>,
+    dns: Option<Vec<Ipv4Addr>>,
+    ntp: Option<Vec<Ipv4Addr>>,
+    lease_seconds: Option<u32>,
+    #[serde(skip)]
+    tag: Option<String>,
+    #[serde(skip)]
+    pub source: String,
+}
+
+#[derive(Serialize)]
+pub struct Node {
+    pub mac: Mac,
+    pub name: Option<Name>,
+    pub address: Option<Ipv4Addr>,
+    #[serde(skip)]
+    pub source: String,
+}
+
+#[derive(Default)]
+pub struct Dhcp {
+    pub networks: Vec<Network>,
+    pub nodes: Vec<Node>,
+}
+
+struct Line<'a> {
+    source: String,
+    text: &'a str,
+    key: String,
+    fields: Vec<&'a str>,
+}
+
+impl<'a> Line<'a> {
+    fn parse(file: &TextFile, (number, line): (usize, &'a str)) -> Self {
+        let text = line
+            .split(" #")
+            .next()
+            .and_then(|text| text.split("\t#").next())
+            .unwrap_or(line)
+            .trim();
+        let (key, value) = text.split_once('=').unwrap_or((text, ""));
+        let fields = value
+            .split(',')
+            .map(|field| field.trim().trim_matches('"'))
+            .filter(|field| !field.is_empty());
+        Self {
+            source: format!("{}:{number}", file.path.display()),
+            text,
+            key: key.trim().to_lowercase(),
+            fields: fields.collect(),
+        }
+    }
+}
+
+fn lease_seconds(text: &str) -> Option<u32> {
+    let text = text.to_lowercase();
+    let digits = text.trim_end_matches(['s', 'm', 'h', 'd', 'w']);
+    let unit = match text.strip_prefix(digits)? {
+        "" if digits == "infinite" => return Some(YEAR),
+        "" | "s" => 1,
+        "m" => 60,
+        "h" => 3600,
+        "d" => 86_400,
+        "w" => 604_800,
+        _ => return None,
+    };
+    Some(digits.parse::<u32>().ok()?.saturating_mul(unit).clamp(120, YEAR))
+}
+
+fn range(line: &Line<'_>) -> Result<Network> {
+    let mut network = Network { source: line.source.clone(), ..Network::default() };
+    let (mut addresses, mut seconds) = (Vec::<Ipv4Addr>::new(), DNSMASQ_LEASE_SECONDS);
+    for field in &line.fields {
+        if let Ok(address) = field.parse() {
+            addresses.push(address);
+        } else if addresses.is_empty() && (field.starts_with("set:") || !field.contains([':', '.']))
+        {
+            network.tag = Some(field.trim_start_matches("set:").into());
+        } else if field.eq_ignore_ascii_case("proxy") {
+            // Coinboot boots whatever asks.
+            return Ok(Network { proxy: Some(true), known_only: Some(false), ..network });
+        } else {
+            seconds = lease_seconds(field).with_context(|| {
+                format!("Rigboot has no equal of {field:?}; write a [[network]] by hand")
+            })?;
+        }
+    }
+    let [first, last, ref rest @ ..] = addresses[..] else {
+        bail!("it lacks a first and a last address")
+    };
+    network.subnet = rest
+        .first()
+        .map(|mask| Ipv4Net::with_netmask(first, *mask))
+        .transpose()
+        .context("its netmask is none")?
+        .map(|net| net.trunc());
+    Ok(Network {
+        range: Some(format!("{}-{}", first.min(last), first.max(last))),
+        lease_seconds: Some(seconds),
+        ..network
+    })
+}
+
+fn option(line: &Line<'_>, networks: &mut [Network], server: Option<Ipv4Addr>) -> Result<()> {
+    let (tag, fields) = match &line.fields[..] {
+        [first, rest @ ..]
+            if !first.to_lowercase().starts_with("option") && first.parse::<u8>().is_err() =>
+        {
+            (Some(first.trim_start_matches("tag:").trim_start_matches("net:")), rest)
+        }
+        fields => (None, fields),
+    };
+    let (name, values) = fields.split_first().context("it names no option")?;
+    let set: fn(&mut Network, Vec<Ipv4Addr>) =
+        match name.to_lowercase().trim_start_matches("option:") {
+            "3" | "router" => |network, addresses| network.router = addresses.first().copied(),
+            "6" | "dns-server" => |network, addresses| network.dns = Some(addresses),
+            "42" | "ntp-server" => |network, addresses| network.ntp = Some(addresses),
+            _ => bail!("Rigboot hands out only a router, DNS servers and NTP servers"),
+        };
+    let address = |text: &&str| match text.parse() {
+        Ok(Ipv4Addr::UNSPECIFIED) => {
+            server.context("0.0.0.0 is the server, whose address COINBOOT_SERVER_IP does not give")
+        }
+        parsed => parsed.with_context(|| format!("{text:?} is no IPv4 address")),
+    };
+    let addresses = values.iter().map(address).collect::<Result<Vec<_>>>()?;
+    ensure!(addresses.len() <= MAX_SERVERS, "Rigboot hands out at most {MAX_SERVERS} servers");
+    let mut chosen = networks
+        .iter_mut()
+        .filter(|network| {
+            network.proxy.is_none() && (tag.is_none() || network.tag.as_deref() == tag)
+        })
+        .peekable();
+    ensure!(chosen.peek().is_some(), "it applies to no range that was carried over");
+    chosen.for_each(|network| set(network, addresses.clone()));
+    Ok(())
+}
+
+fn host(line: &Line<'_>) -> Result<Node> {
+    let (mut macs, mut name, mut address) = (Vec::new(), None, None);
+    for field in &line.fields {
+        if let Ok(parsed) = field.parse() {
+            address = Some(parsed);
+        } else if let Some(mac) = field.parse::<Mac>().ok().filter(|_| field.contains([':', '-'])) {
+            macs.push(mac);
+        } else if lease_seconds(field).is_none() {
+            ensure!(
+                !field.contains([':', '*']) && *field != "ignore",
+                "Rigboot has no equal of {field:?}"
+            );
+            name = Some(field.split('.').next().unwrap_or(field).replace('_', "-").parse()?);
+        }
+    }
+    let [mac] = macs[..] else { bail!("a node needs exactly one MAC") };
+    Ok(Node { mac, name, address, source: line.source.clone() })
+}
+
+/// `server` is Coinboot's address, and `interface` the one that the operator named.
+pub fn read(
+    fragments: &[TextFile],
+    server: Option<Ipv4Addr>,
+    interface: Option<&str>,
+    report: &mut Report,
+) -> Dhcp {
+    let in_use = fragments.iter().filter(|file| !file.path.to_string_lossy().ends_with(['~', '#']));
+    let mut lines = Vec::from_iter(
+        in_use.flat_map(|file| file.content_lines().map(|line| Line::parse(file, line))),
+    );
+    // Options need their ranges, and one with a tag beats one without.
+    lines.sort_by_key(|line| (line.key != "dhcp-range", line.text.contains("tag:")));
+    let (mut dhcp, mut interface) = (Dhcp::default(), interface);
+    for line in &lines {
+        let outcome = match line.key.as_str() {
+            // Unless an option says otherwise, dnsmasq names its own machine as the router.
+            "dhcp-range" => range(line).map(|network| {
+                let router = server.filter(|_| dhcp.networks.is_empty() && network.proxy.is_none());
+                dhcp.networks.push(Network { router, ..network });
+            }),
+            "dhcp-option" | "dhcp-option-force" => option(line, &mut dhcp.networks, server),
+            "dhcp-host" => host(line).map(|node| dhcp.nodes.push(node)),
+            "interface" if line.fields.len() == 1 => {
+                interface = interface.or(Some(line.fields[0]));
+                continue;
+            }
+            key if BUILT_IN.split_whitespace().any(|own| own == key) => {
+                report.note(&line.source, format!("{}: not needed", line.text));
+                continue;
+            }
+            _ => Err(anyhow::anyhow!("Rigboot has no such setting")),
+        };
+        if let Err(why) = outcome {
+            report.left(&line.source, format!("{}: {why:#}", line.text));
+        }
+    }
+    dhcp.networks = place(dhcp.networks, interface, report);
+    dhcp
+}
+
+/// The first range is on the head's own interface. Any other must lie behind a relay.
+fn place(ranges: Vec<Network>, interface: Option<&str>, report: &mut Report) -> Vec<Network> {
+    let mut networks: Vec<Network> = Vec::new();
+    let mut taken: Vec<Ipv4Addr> = Vec::new();
+    for network in ranges {
+        let start = network
+            .range
+            .iter()
+            .find_map(|range| range.split('-').next()?.parse::<Ipv4Addr>().ok());
+        let relayed = |subnet: Ipv4Net| {
+            network.router.is_some_and(|router| subnet.contains(&router))
+                && !taken.iter().any(|other| subnet.contains(other))
+        };
+        if networks.is_empty() {
+            networks.push(Network {
+                interface: interface.map(String::from),
+                subnet: None,
+                ..network
+            });
+        } else if network.subnet.is_some_and(relayed) {
+            networks.push(network);
+        } else {
+            report.left(&network.source, "a further range needs a subnet and a router of its own; write a [[network]] by hand, or widen the first");
+        }
+        taken.extend(start);
+    }
+    networks
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::Outcome;
+
+    /// The settings on one line, and what was left.
+    fn import(text: &str) -> (String, Vec<String>) {
+        let (file, mut report) =
+            (TextFile::decode("d.conf".as_ref(), text.as_bytes()).unwrap(), Report::default());
+        let dhcp = read(&[file], Some([192, 168, 1, 2].into()), None, &mut report);
+        let networks = dhcp.networks.iter().map(|network| toml::to_string(network).unwrap());
+        let tables = Vec::from_iter(
+            networks.chain(dhcp.nodes.iter().map(|node| toml::to_string(node).unwrap())),
+        );
+        let left = report.into_items().into_iter().filter(|item| item.outcome == Outcome::Left);
+        (
+            tables.join("| ").replace('\n', " ").replace('"', ""),
+            left.map(|item| item.source).collect(),
+        )
+    }
+
+    #[test]
+    fn the_stock_fragment_is_carried_whole() {
+        let stock = "\u{feff}dhcp-range=192.168.1.10,192.168.1.100,6h\r\n\r\ndhcp-option=option:router, 192.168.1.1\r\n\
+            DHCP-Option = option:dns-server, 1.1.1.1 # fast\r\ntftp-max=4096";
+        let expected = "range = 192.168.1.10-192.168.1.100 router = 192.168.1.1 dns = [1.1.1.1] lease_seconds = 21600 ";
+        assert_eq!(import(stock), (expected.into(), vec![]));
+    }
+
+    #[test]
+    fn relayed_ranges_and_hosts_are_carried_and_the_rest_is_listed_by_line() {
+        let (settings, left) = import(
+            "dhcp-option=tag:far,3,10.1.0.1
+            dhcp-range=192.168.1.10,192.168.1.100,255.255.255.0,infinite
+            dhcp-range=set:far,10.1.0.10,10.1.0.99,255.255.255.0
+            dhcp-range=192.168.1.200,192.168.1.220
+            dhcp-option=42,0.0.0.0
+            dhcp-option=option:mtu,9000
+            dhcp-host=AA:BB:CC:00:00:01,rig_1,192.168.1.5,12h
+            dhcp-host=aa:bb:cc:00:00:02,ignore
+            interface=eno1
+            address=/x/1.2.3.4",
+        );
+        assert_eq!(
+            settings,
+            "interface = eno1 range = 192.168.1.10-192.168.1.100 router = 192.168.1.2 ntp = [192.168.1.2] lease_seconds = 31536000 \
+             | subnet = 10.1.0.0/24 range = 10.1.0.10-10.1.0.99 router = 10.1.0.1 ntp = [192.168.1.2] lease_seconds = 3600 \
+             | mac = aa:bb:cc:00:00:01 name = rig-1 address = 192.168.1.5 "
+        );
+        assert_eq!(left, ["d.conf:6", "d.conf:8", "d.conf:10", "d.conf:4"]);
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_range_or_a_host_is_carried_or_listed(
+            lines in prop::collection::vec("dhcp-(range|host)=((10\\.0\\.0\\.[19]|255\\.0\\.0\\.0|set:é|proxy|9{1,12}[hw]|2:0:0:0:0:1| ),){0,4}", 0..5)
+        ) {
+            let (settings, left) = import(&lines.join("\n"));
+            let carried = if settings.is_empty() { 0 } else { settings.split('|').count() };
+            prop_assert_eq!(carried + left.len(), lines.len());
+        }
+    }
+}

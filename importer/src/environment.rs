@@ -1,0 +1,87 @@
+//! Coinboot's environment files. Their text is carried over untouched.
+
+use std::net::Ipv4Addr;
+use std::path::Path;
+
+use anyhow::Result;
+use rigboot_formats::environment::{MAX_ENVIRONMENT_BYTES, parse_literal};
+use rigboot_formats::text::TextFile;
+
+use crate::{Report, Site};
+
+/// On Coinboot's `develop` line all files are shell. On `main` they are meant to be plain.
+fn is_shell(file: &TextFile, on_develop: bool) -> bool {
+    let expands =
+        |(_, line): (usize, &str)| ["$(", "${", "`"].iter().any(|sign| line.contains(sign));
+    on_develop || parse_literal(file).is_err() || file.content_lines().any(expands)
+}
+
+fn value<'a>(file: &'a TextFile, name: &str) -> Option<&'a str> {
+    let values = file.content_lines().filter_map(|(_, line)| {
+        line.trim_start_matches("export ").strip_prefix(name)?.strip_prefix('=')
+    });
+    Some(values.last()?.split('#').next()?.trim().trim_matches(['"', '\'']))
+}
+
+/// Returns the Coinboot server's address, if a file names it.
+pub fn import(site: &Site, report: &mut Report) -> Result<Option<Ipv4Addr>> {
+    let on_develop = site.top.join("plugins/enabled").exists();
+    let (mut server_address, mut size) = (None, 0);
+    for file in site.texts_in("conf/environment", report)? {
+        let (source, name) =
+            (file.path.display(), file.path.file_name().unwrap_or_default().to_string_lossy());
+        if name.ends_with('~') {
+            report.note(source, "an editor's backup, which Rigboot ignores");
+            continue;
+        }
+        if size + file.text.len() > MAX_ENVIRONMENT_BYTES {
+            report.left(
+                source,
+                format!("an environment is limited to {MAX_ENVIRONMENT_BYTES} bytes"),
+            );
+            continue;
+        }
+        size += file.text.len();
+        let (ending, manner) = if is_shell(&file, on_develop) {
+            (".sh", "evaluated on each node")
+        } else {
+            (".env", "plain values")
+        };
+        // The whole name stays, so that the files keep their order and no two become one.
+        let target = Path::new("env").join(format!("coinboot-{name}{ending}"));
+        if site.place(&target, 0o644, file.text.as_bytes(), &file.path, report)? {
+            report.carried(&source, format!("config/{}, {manner}", target.display()));
+        }
+        server_address = value(&file, "COINBOOT_SERVER_IP")
+            .and_then(|text| text.parse().ok())
+            .or(server_address);
+        if value(&file, "RELEASE").or(value(&file, "KERNEL")).is_some() {
+            report.note(
+                &source,
+                "RELEASE and KERNEL choose nothing here; a profile names the kernel",
+            );
+        }
+        if file.text.to_lowercase().contains("hostname") {
+            report.note(&source, "a node's host name is no longer its address, but its [[node]] name, or rig- and its MAC");
+        }
+    }
+    Ok(server_address)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_is_shell_if_it_cannot_be_plain() {
+        for (text, shell) in [
+            ("POOL=tcp://x?a=1&b=2\nPASS=pa$$ word\n# $(note)", false),
+            ("NAME=$(hostname)", true),
+            ("URL=\"${POOL}/x\"", true),
+            ("ARGS=\"-a \\\n -b\"", true),
+        ] {
+            let file = TextFile::decode(Path::new("x.env"), text.as_bytes()).unwrap();
+            assert_eq!((is_shell(&file, false), is_shell(&file, true)), (shell, true), "{text}");
+        }
+    }
+}

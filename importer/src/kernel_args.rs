@@ -1,0 +1,65 @@
+//! The kernel arguments in `coinboot.ipxe`.
+
+use rigboot_formats::text::TextFile;
+
+use crate::Report;
+
+/// Coinboot's own, which Rigboot's replace. One that ends in `=` takes any value.
+const REPLACED: [&str; 7] = [
+    "coinboot-server=",
+    "initrd=",
+    "netconsole=",
+    "BOOTIF=",
+    "ignore_loglevel",
+    "console=tty0",
+    "zram",
+];
+/// The head's limit.
+const MAX_BYTES: usize = 480;
+
+pub fn read(script: &TextFile, report: &mut Report) -> Vec<String> {
+    let joined = script.text.replace("\\\n", " ");
+    let lines = joined.lines().map(str::split_whitespace).filter_map(|mut words| {
+        words.next().filter(|command| ["kernel", "imgargs", "imgselect"].contains(command))?;
+        // Options, and then the kernel itself.
+        Some(words.skip_while(|word| word.starts_with("--")).skip(1))
+    });
+    let mut kept: Vec<String> = Vec::new();
+    for word in lines.flat_map(|words| {
+        words.take_while(|word| !["||", "&&"].contains(word) && !word.starts_with('#'))
+    }) {
+        let replaced = |own: &&str| word == *own || (own.ends_with('=') && word.starts_with(own));
+        let source = script.path.display();
+        if REPLACED.iter().any(replaced) || kept.iter().any(|earlier| earlier == word) {
+            continue;
+        } else if word.starts_with("break=") {
+            report.left(source, format!("{word}: see rigboot.break, whose steps differ"));
+        } else if word.starts_with("rigboot.")
+            || word.contains(|c: char| !c.is_ascii_graphic() || "$\\'\"#;&|".contains(c))
+        {
+            report.left(source, format!("{word}: kernel_args cannot hold this"));
+        } else if kept.join(" ").len() + word.len() >= MAX_BYTES {
+            report.left(source, format!("{word}: kernel_args is limited to {MAX_BYTES} bytes"));
+        } else {
+            kept.push(word.into());
+        }
+    }
+    kept
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_whole_words_are_taken_for_coinboots_own() {
+        let text = "#!ipxe\r\n# kernel old x\r\nkernel ${base}/vmlinuz coinboot-server=http://${s} zram \\\r\n zram.num_devices=2 proxy=http://x a=${mac} || shell";
+        let mut report = Report::default();
+        let kept = read(
+            &TextFile::decode("coinboot.ipxe".as_ref(), text.as_bytes()).unwrap(),
+            &mut report,
+        );
+        assert_eq!(kept, ["zram.num_devices=2", "proxy=http://x"]);
+        assert_eq!(report.into_items()[0].detail, "a=${mac}: kernel_args cannot hold this");
+    }
+}

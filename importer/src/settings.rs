@@ -1,0 +1,108 @@
+//! Adds to `rigboot.toml`, and never changes what is in it.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::Result;
+use rigboot_delivery::files;
+use rigboot_formats::Mac;
+use rigboot_formats::text::TextFile;
+use serde::Serialize;
+use toml::{Table, Value};
+
+use crate::Report;
+use crate::dnsmasq::Dhcp;
+
+fn entries(document: &Table, key: &str) -> Vec<Value> {
+    document.get(key).and_then(Value::as_array).cloned().unwrap_or_default()
+}
+
+fn on_one_line(entry: &impl Serialize) -> Result<String> {
+    Ok(Vec::from_iter(toml::to_string(entry)?.lines()).join(", "))
+}
+
+/// The same MAC, name or address, however it is spelt.
+fn is_rival(entry: &Value, other: &Value) -> bool {
+    let field = |entry: &Value, key| {
+        let text = entry.get(key)?.as_str()?;
+        Some(text.parse::<Mac>().map_or(text.to_lowercase(), |mac| mac.to_string()))
+    };
+    ["mac", "name", "address"]
+        .into_iter()
+        .any(|key| field(entry, key).is_some_and(|own| field(other, key) == Some(own)))
+}
+
+fn holds_all_of(present: &Value, entry: &Value) -> bool {
+    entry.as_table().into_iter().flatten().all(|(key, value)| present.get(key) == Some(value))
+}
+
+pub fn write(path: &Path, dhcp: &Dhcp, kernel_args: &[String], report: &mut Report) -> Result<()> {
+    let file = if path.exists() {
+        TextFile::read(path)?
+    } else {
+        TextFile::decode(path, b"format = 1\n")?
+    };
+    let (document, mut additions): (Table, _) = (file.toml()?, String::new());
+    // An entry that is there from an earlier run counts as carried.
+    let mut offer = |title: &str,
+                     source: &str,
+                     entry: &Value,
+                     text: String,
+                     rival: Option<&Value>|
+     -> Result<()> {
+        let shown = format!("{title} {}", Vec::from_iter(text.lines()).join(", "));
+        match rival {
+            Some(rival) if !holds_all_of(rival, entry) => {
+                report.left(
+                    source,
+                    format!(
+                        "{shown}: rigboot.toml already has {}; merge them by hand",
+                        on_one_line(rival)?
+                    ),
+                );
+                return Ok(());
+            }
+            Some(_) => {}
+            None => additions += &format!("\n{title}\n{text}"),
+        }
+        report.carried(source, shown);
+        Ok(())
+    };
+
+    if !kernel_args.is_empty() {
+        let boot = BTreeMap::from([("kernel_args", kernel_args.join(" "))]);
+        offer(
+            "[boot]",
+            "server/boot/coinboot.ipxe",
+            &Value::try_from(&boot)?,
+            toml::to_string(&boot)?,
+            document.get("boot"),
+        )?;
+    }
+    let present = entries(&document, "network");
+    for network in &dhcp.networks {
+        let entry = Value::try_from(network)?;
+        let same_place = |other: &&Value| other.get("subnet") == entry.get("subnet");
+        let rival = present
+            .iter()
+            .find(|other| holds_all_of(other, &entry))
+            .or(present.iter().find(same_place));
+        offer("[[network]]", &network.source, &entry, toml::to_string(network)?, rival)?;
+    }
+    let mut present = entries(&document, "node");
+    for node in &dhcp.nodes {
+        let entry = Value::try_from(node)?;
+        let rival = present.iter().find(|other| is_rival(other, &entry));
+        offer("[[node]]", &node.source, &entry, toml::to_string(node)?, rival)?;
+        if rival.is_none() {
+            present.push(entry);
+        }
+    }
+    if additions.is_empty() {
+        return Ok(());
+    }
+    let text = format!("{}\n\n# From Coinboot:{additions}", file.text.trim_end());
+    // A list that was written inline cannot be added to.
+    TextFile::decode(path, text.as_bytes())?.toml::<Table>()?;
+    files::replace(path, 0o644, text)
+}

@@ -1,0 +1,86 @@
+//! Users and groups. Plugins are built apart, so two may give their users the same number. Names
+//! decide, and the later plugin's user and its files get another.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result};
+
+use crate::records::Table;
+
+const NUMBER_FIELD: usize = 2;
+/// A user's group, or a group's members.
+const FOURTH_FIELD: usize = 3;
+const FIRST_PERSON: u32 = 1000;
+
+/// From a plugin's own numbers to those on this node.
+#[derive(Default)]
+pub struct Renumbering {
+    users: BTreeMap<u32, u32>,
+    groups: BTreeMap<u32, u32>,
+}
+
+fn number(record: &str, index: usize) -> Result<u32> {
+    (record.split(':').nth(index).and_then(|field| field.parse().ok()))
+        .with_context(|| format!("the account {record:?} lacks a number"))
+}
+
+fn with_field(record: &str, index: usize, value: &str) -> String {
+    let fields = record.split(':').enumerate();
+    Vec::from_iter(fields.map(|(at, field)| if at == index { value } else { field })).join(":")
+}
+
+pub fn with_members_of(group: &str, other: &str) -> String {
+    let lists =
+        [group, other].map(|record| record.split(':').nth(FOURTH_FIELD).unwrap_or_default());
+    let mut members = BTreeSet::from_iter(lists.iter().flat_map(|list| list.split(',')));
+    members.remove("");
+    with_field(group, FOURTH_FIELD, &Vec::from_iter(members).join(","))
+}
+
+fn renumber(incoming: &mut [String], present: &Table<'_>) -> Result<BTreeMap<u32, u32>> {
+    let numbers = |records: &[String]| {
+        BTreeSet::from_iter(records.iter().filter_map(|record| number(record, NUMBER_FIELD).ok()))
+    };
+    let (mut taken, wished) = (numbers(&present.records), numbers(incoming));
+    let mut moves = BTreeMap::new();
+    for record in incoming {
+        let own = number(record, NUMBER_FIELD)?;
+        let free = |number: &u32| !taken.contains(number) && !wished.contains(number);
+        let given = match present.position(record.split(':').next().unwrap_or_default()) {
+            Some(index) => number(&present.records[index], NUMBER_FIELD)?,
+            None if own == 0 || !taken.contains(&own) => own,
+            None if own < FIRST_PERSON => {
+                (100..FIRST_PERSON).rev().find(free).context("no system ID is free")?
+            }
+            None => (FIRST_PERSON..60_000).find(free).context("no user ID is free")?,
+        };
+        taken.insert(given);
+        moves.entry(own).or_insert(given);
+        *record = with_field(record, NUMBER_FIELD, &given.to_string());
+    }
+    Ok(moves)
+}
+
+fn moved(moves: &BTreeMap<u32, u32>, number: u32) -> u32 {
+    moves.get(&number).copied().unwrap_or(number)
+}
+
+impl Renumbering {
+    pub fn admit_groups(&mut self, incoming: &mut [String], present: &Table<'_>) -> Result<()> {
+        self.groups = renumber(incoming, present)?;
+        Ok(())
+    }
+
+    pub fn admit_users(&mut self, incoming: &mut [String], present: &Table<'_>) -> Result<()> {
+        self.users = renumber(incoming, present)?;
+        for record in incoming {
+            let group = moved(&self.groups, number(record, FOURTH_FIELD)?);
+            *record = with_field(record, FOURTH_FIELD, &group.to_string());
+        }
+        Ok(())
+    }
+
+    pub fn owner(&self, uid: u32, gid: u32) -> (u32, u32) {
+        (moved(&self.users, uid), moved(&self.groups, gid))
+    }
+}

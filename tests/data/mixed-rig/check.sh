@@ -1,0 +1,36 @@
+#!/bin/bash
+# Run on a node that has the plugin beside this file.
+set -euxo pipefail
+grep -F '[integrity]' /sys/kernel/security/lockdown
+[ ! -d /sys/module/veth ]
+
+dmesg | grep 'NVRM: No NVIDIA GPU found'
+[ "$(modinfo --field=signer nvidia_uvm)" = Site ]
+{ /usr/lib/nvidia/check-cuda || true; } | grep -E 'CUDA does not start: error [0-9]+, CUDA_ERROR_'
+{ nvidia-smi || true; } | grep "couldn't communicate with the NVIDIA driver"
+ldconfig -p | grep -c -e libnvidia-ptxjitcompiler.so.1 -e libnvidia-opencl.so.1 -e libnvidia-nvvm.so.4 | grep -x 3
+ls /usr/lib/firmware/nvidia/*/gsp_ga10x.bin
+modprobe --showconfig | grep -x 'blacklist nouveau'
+[ -z "$(command -v gcc make || true)" ]
+[ -z "$(ls -A /usr/src)" ]
+systemctl show --value -p After basic.target | grep nvidia-devices.service
+
+modprobe amdgpu
+[ -s /usr/lib/firmware/amdgpu/polaris10_smc.bin ]
+[ ! -e /usr/lib/firmware/amdgpu/navi10_smc.bin ]
+RADV_FORCE_FAMILY=polaris10 vulkaninfo --summary | grep 'RADV POLARIS10'
+clinfo --list | grep rusticl
+systemctl show-environment | grep -x RUSTICL_ENABLE=radeonsi
+
+# With a stand-in for what the driver says of two cards, the device nodes appear. CUDA still
+# cannot start, so the node is held back.
+mkdir -p /tmp/driver/nvidia/gpus/{a,b} /tmp/bin
+echo 'Device Minor: 0' >/tmp/driver/nvidia/gpus/a/information
+echo 'Device Minor: 1' >/tmp/driver/nvidia/gpus/b/information
+echo '236 nvidia-uvm' >/tmp/devices
+ln -s /bin/true /tmp/bin/modprobe
+unshare --mount sh -ec 'mount --bind /tmp/driver /proc/driver; mount --bind /tmp/devices /proc/devices
+    PATH=/tmp/bin:$PATH /usr/lib/nvidia/make-devices'
+[ "$(stat -c '%Hr:%Lr:%a' /dev/nvidia{0,1,ctl,-uvm} | xargs)" = '195:0:666 195:1:666 195:255:666 236:0:666' ]
+systemctl start nvidia-check.service || true
+grep 'CUDA does not start' /run/rigboot/not-ready/nvidia

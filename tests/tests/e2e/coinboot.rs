@@ -1,0 +1,78 @@
+//! A Coinboot site moves over, and its plugins boot beside one of Rigboot's own.
+
+use std::fs;
+
+use rigboot_lab::{Boot, MachineSpec, Network};
+use rigboot_tests::{Data, Site, assert_contains, program, test_data};
+
+const NATIVE: &str = r#"enable = ['native']
+run = 'useradd --system --groups video native && install -d -o native -g native /var/lib/native'
+[[files]]
+path = '/etc/systemd/system/native.service'
+text = """
+[Service]
+Type=oneshot
+RemainAfterExit=yes
+ExecStart=sh -c 'mkdir /run/rigboot/not-ready && echo warming up >/run/rigboot/not-ready/native'
+[Install]
+WantedBy=multi-user.target"""
+"#;
+
+#[test]
+fn a_coinboot_site_imports_twice_and_boots_with_its_variables_and_plugins() {
+    let (mut site, elsewhere) =
+        (Site::new(Data::new("coinboot"), ""), Data::empty("coinboot-site"));
+    let data = &site.data;
+    fs::remove_file(data.path("config/rigboot.toml")).unwrap();
+    let root = data.blob_path(&data.manifest("images/default")["root"]);
+    elsewhere.shell(&format!(
+        "ROOT={} bash {}",
+        root.display(),
+        test_data("coinboot/make-site.sh")
+    ));
+    let state = "find . -path ./cache -prune -o -type f -printf '%p %m ' -exec cksum {} ';' -o -print | sort";
+    let (old, untouched) = (elsewhere.path("old").display().to_string(), elsewhere.shell(state));
+
+    let report = data.rigboot(&["import", "coinboot", &old]);
+    let (carried, left) = report.split_once("NOT carried over").unwrap();
+    for line in [
+        "plugin eth-miner, for every node",
+        "plugin site-tweaks, for every node",
+        "tftp-max=4096: not needed",
+        "the recipe for plugin needy",
+    ] {
+        assert_contains(carried, line);
+    }
+    let causes = [
+        "coinboot.conf:5: dhcp-option=option:mtu,9000",
+        "broken.yaml:1: not a Coinboot recipe",
+        "is for kernel 5.11.0-46-generic, and the image has 6.",
+        "lack: libancient.so.1; add them and import it again, or build it from its recipe (its recipe is config/coinboot/plugins/src/tools/needy.yaml)",
+        "would replace Debian's own libraries: /usr/lib/x86_64-linux-gnu/libc.so.6",
+        "cut.tar.gz: ",
+    ];
+    causes.iter().for_each(|cause| assert_contains(left, cause));
+    assert_eq!(left.trim().lines().count(), causes.len(), "{left}");
+
+    let imported = data.shell(state);
+    assert_eq!(data.rigboot(&["import", "coinboot", &old]), report);
+    assert_eq!(data.shell(state), imported);
+    let needy = data.json(&["plugin", "build", &format!("{old}/plugins/src/tools/needy.yaml")]);
+    assert_eq!(needy["version"], "21.50");
+    assert_eq!(elsewhere.shell(state), untouched);
+
+    data.shell("echo EDITED=1 >>config/env/coinboot-miner.sh");
+    assert_contains(
+        &data.rigboot(&["import", "coinboot", &old]),
+        "coinboot-miner.sh exists and differs",
+    );
+    data.build_plugin("native", NATIVE);
+    let mut serve = site.network.command(program("rigboot"));
+    site.start_head_as(serve.args(["serve", "--interface", Network::BRIDGE]));
+    let guest = site.power_on(&MachineSpec::new(1, Boot::Bios));
+    let node = site.wait_for_node(&guest, |node| node["problem"].is_string());
+    assert_eq!([&node["stage"], &node["problem"]], ["plugins", "native: warming up"]);
+    site.run_in(&guest, &fs::read_to_string(test_data("coinboot/check.sh")).unwrap());
+    site.run_in(&guest, "printenv EDITED && rm /run/rigboot/not-ready/native");
+    site.wait_for_node(&guest, |node| node["stage"] == "proved" && node["problem"].is_null());
+}
