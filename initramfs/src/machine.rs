@@ -3,6 +3,9 @@
 use std::fs;
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use rigboot_formats::kernel_args::KernelArgs;
@@ -36,9 +39,30 @@ pub fn total_memory() -> Result<u64> {
 }
 
 /// Files that zram has yet to take count in full, though the kernel calls their pages available.
-pub fn memory_in_use() -> Result<u64> {
+fn memory_in_use() -> Result<u64> {
     let unwritten = memory_bytes("Dirty")? + memory_bytes("Writeback")?;
     Ok((total_memory()? + unwritten).saturating_sub(memory_bytes("MemAvailable")?))
+}
+
+/// The most RAM in use, sampled ten times a second until this is dropped.
+pub struct MemoryPeak(Arc<AtomicU64>);
+
+impl MemoryPeak {
+    pub fn watch() -> Self {
+        let peak = Arc::new(AtomicU64::new(memory_in_use().unwrap_or(0)));
+        let shared = Arc::downgrade(&peak);
+        tokio::spawn(async move {
+            while let Some((peak, now)) = shared.upgrade().zip(memory_in_use().ok()) {
+                peak.fetch_max(now, Ordering::Relaxed);
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+        });
+        Self(peak)
+    }
+
+    pub fn bytes(self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
 }
 
 pub fn inventory() -> Result<Inventory> {

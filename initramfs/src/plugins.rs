@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use rigboot_formats::plugin::{Member, Plugin};
+use rigboot_formats::plugin::{Member, Plugin, archive};
 use rigboot_formats::{Hash, megabytes, wire};
 use rigboot_plugins::Applied;
 
@@ -16,7 +16,10 @@ use crate::reporter::Reporter;
 fn check_fit(plugin: &Plugin, kernel_release: &str, base: Hash, root: &Path) -> Result<()> {
     plugin.info.needs.check(kernel_release, base)?;
     // Nothing says that its files will compress, so they count in full.
-    machine::require_memory(plugin.archive.size.saturating_add(plugin.info.unpacked_size))?;
+    let window = plugin.info.unpacked_size.min(archive::WINDOW_BYTES);
+    machine::require_memory(
+        (plugin.archive.size.saturating_add(window)).saturating_add(plugin.info.unpacked_size),
+    )?;
     machine::require_space(root, plugin.info.unpacked_size)
 }
 
@@ -28,7 +31,7 @@ pub async fn install(
 ) -> Result<()> {
     let root = Path::new("/");
     let kernel_release = nix::sys::utsname::uname()?.release().to_string_lossy().into_owned();
-    let (mut applied, mut peak) = (Vec::new(), 0);
+    let (mut applied, peak) = (Vec::new(), machine::MemoryPeak::watch());
     for plugin in plugins {
         let what = format!("plugin {}", plugin.info.name);
         check_fit(plugin, &kernel_release, base, root).context(what.clone())?;
@@ -36,14 +39,13 @@ pub async fn install(
             .download_to_memory(&what, plugin.archive, &wire::blob_path(plugin.archive.hash))
             .await?;
         applied.push(
-            rigboot_plugins::apply(BufReader::new(&archive), &plugin.info, root)
+            rigboot_plugins::apply(BufReader::new(archive), &plugin.info, root)
                 .context(what.clone())?,
         );
-        peak = peak.max(machine::memory_in_use()?);
         reporter.note(format!("{what} verified and in place, {}", megabytes(plugin.archive.size)));
     }
     if !plugins.is_empty() {
-        reporter.note(format!("RAM in use peaked at {} while unpacking", megabytes(peak)));
+        reporter.note(format!("RAM in use peaked at {} while unpacking", megabytes(peak.bytes())));
     }
 
     if module_index_is_stale(&applied) {
@@ -101,6 +103,6 @@ mod tests {
                 .contains("other packages")
         );
         let error = check(|info| info.unpacked_size = 9_000_000_000_000).unwrap_err();
-        assert!(error.starts_with("it needs 9000000.0 MB of RAM, and this node has "), "{error}");
+        assert!(error.starts_with("it needs 9000134.2 MB of RAM, and this node has "), "{error}");
     }
 }

@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use cpio::newc;
-use rigboot_formats::image::Stage1Settings;
+use rigboot_formats::image::{ROOT_MODULES, Stage1Settings};
 use rigboot_formats::node_paths;
 
+use crate::compression;
 use crate::tool::Tool;
 
 const DIRECTORY: u32 = 0o040_755;
@@ -61,7 +62,7 @@ impl<W: Write> Archive<W> {
 
 pub fn write_stage1(
     root: &Path,
-    settings: &Stage1Settings,
+    mut settings: Stage1Settings,
     firmware: &BTreeSet<String>,
     busybox: &Path,
     out: &Path,
@@ -79,13 +80,28 @@ pub fn write_stage1(
     // The kernel runs this when a driver asks for a further module.
     archive.add_bytes("/usr/sbin/modprobe", SYMLINK, b"/init")?;
     archive.add_file("/usr/bin/busybox", PROGRAM, busybox)?;
-    archive.add_bytes(node_paths::STAGE1_SETTINGS, FILE, &serde_json::to_vec(settings)?)?;
     for (path, source) in libraries(root, busybox)? {
         archive.add_file(&path, PROGRAM, &source)?;
     }
-    for path in settings.modules.iter().flat_map(|module| &module.files).chain(firmware) {
+    for module in &mut settings.modules {
+        let always_loaded = ROOT_MODULES.contains(&module.name.as_str());
+        for path in &mut module.files {
+            let source = root.join(&path[1..]);
+            // Every boot loads these, and the archive's zstd unpacks faster than their xz.
+            if let Some(plain) = path.strip_suffix(".xz").filter(|_| always_loaded) {
+                let mut bytes = Vec::new();
+                compression::open(&source)?.read_to_end(&mut bytes)?;
+                archive.add_bytes(plain, FILE, &bytes)?;
+                path.truncate(plain.len());
+            } else {
+                archive.add_file(path, FILE, &source)?;
+            }
+        }
+    }
+    for path in firmware {
         archive.add_file(path, FILE, &root.join(&path[1..]))?;
     }
+    archive.add_bytes(node_paths::STAGE1_SETTINGS, FILE, &serde_json::to_vec(&settings)?)?;
     archive.finish()?.finish()?;
     Ok(())
 }

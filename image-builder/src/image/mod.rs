@@ -111,7 +111,7 @@ fn assemble(profile: &Profile, base: &Base, shop: &Workshop, scratch: &Scratch) 
     let module_files = settings.modules.iter().flat_map(|module| &module.files);
     let (firmware, absent) = modules.firmware_for(module_files)?;
     shop.warn_of_firmware("the boot modules", &absent);
-    initramfs::write_stage1(&tree, &settings, &firmware, &base.extra("usr/bin/busybox"), &stage1)?;
+    initramfs::write_stage1(&tree, settings, &firmware, &base.extra("usr/bin/busybox"), &stage1)?;
     shop.say("compressing the root");
     root::pack(&tree, &squashfs)?;
 

@@ -19,6 +19,7 @@ use crate::workshop::{Scratch, Workshop};
 
 /// Images hold nothing of a site, of the building machine, or that two nodes must not share.
 const SCRUB: &str = r#"
+ldconfig
 rm -rf /etc/ssh/ssh_host_* /var/lib/dbus/machine-id /var/lib/systemd/random-seed /etc/resolv.conf \
     /tmp/* /var/tmp/* /run/* /var/lib/apt/lists/* /var/cache/apt/*.bin /var/cache/apt/archives/*.deb \
     /var/cache/debconf/*-old /var/lib/dpkg/*-old /var/cache/ldconfig/aux-cache

@@ -125,6 +125,7 @@ impl Session<'_> {
         let mut own = Files::default();
         own.add_script(SCRIPT, self.recipe.run.as_deref().unwrap_or_default());
         own.add_script(&format!("{TOOLS}/uname"), UNAME);
+        own.add_script(&format!("{TOOLS}/add-modules"), include_str!("add-modules.sh"));
         // One name for each data directory, whose builds take turns, so killed ones pile nothing up.
         let name = format!(
             "localhost/rigboot-build:{}",

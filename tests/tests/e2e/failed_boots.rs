@@ -75,9 +75,9 @@ fn a_node_stops_at_an_unsigned_release_or_a_plugin_too_big_and_reboots_when_the_
     site.data.rigboot(&["release", "promote", "2"]);
     let node =
         site.wait_for_node(&guest, |node| node["release"] == 2 && node["problem"].is_string());
-    assert_contains(problem(&node), "plugin huge: it needs 1100.");
+    assert_contains(problem(&node), "plugin huge: it needs 1234.");
     assert_eq!(node["stage"], "root");
     let console = guest.console.log();
-    assert_contains(&console, "FAILED: plugin huge: it needs 1100.");
+    assert_contains(&console, "FAILED: plugin huge: it needs 1234.");
     assert!(!console.contains("Kernel panic") && !console.contains("Welcome to Debian"));
 }

@@ -11,8 +11,10 @@ use super::{Kind, Manifest, Member, checked_path, each_member};
 pub const MANIFEST_PATH: &str = ".rigboot-plugin.json";
 const MAX_MANIFEST_BYTES: u64 = 16_000_000;
 const COMPRESSION_LEVEL: i32 = 15;
-/// A node holds one window, 32 MiB, while it unpacks.
-const WINDOW_LOG: u32 = 25;
+/// NVIDIA's module repeats its firmware from over 64 MiB away, a quarter of that plugin's size.
+const WINDOW_LOG: u32 = 27;
+/// The most that a node holds of an archive's past while it unpacks.
+pub const WINDOW_BYTES: u64 = 1 << WINDOW_LOG;
 
 pub struct Writer<W: Write> {
     tar: tar::Builder<zstd::Encoder<'static, W>>,

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use rigboot_lab::{Network, Process, output_of};
 use rigboot_tests::{Data, HEAD_ADDRESS, Site, crowd, peers};
 
-use crate::table::Table;
+use crate::table::{Table, median};
 
 const POOL: (&str, &str) = ("10.77.1.0", "10.77.250.0");
 const CLIENTS: u32 = 5000;
@@ -125,22 +125,30 @@ impl Bench {
         amount / cost.seconds
     }
 
-    /// Returns the rate, and the CPU time for each lease.
-    fn lease(&mut self, server: &str, clients: u32) -> (f64, f64) {
-        self.start(server);
-        let started = Instant::now();
-        let (leased, cost) = self.measure(|_| {
-            crowd::lease(0..clients, 64, |_| started.elapsed() > GIVE_UP).len() as f64
-        });
-        (
-            self.report(
+    /// Returns the median rate of each load, and its CPU time for each lease. A run lasts a
+    /// fraction of a second, so the loads take turns.
+    fn lease<const N: usize>(&mut self, loads: [(&str, u32); N], rounds: usize) -> [(f64, f64); N] {
+        let mut runs = loads.map(|load| (load, Vec::new()));
+        for _ in 0..rounds {
+            for ((server, clients), outcomes) in &mut runs {
+                self.start(server);
+                let (started, clients) = (Instant::now(), *clients);
+                outcomes.push(self.measure(|_| {
+                    crowd::lease(0..clients, 64, |_| started.elapsed() > GIVE_UP).len() as f64
+                }));
+            }
+        }
+        runs.map(|((server, clients), mut outcomes)| {
+            outcomes.sort_by(|(_, a), (_, b)| a.seconds.total_cmp(&b.seconds));
+            let (leased, cost) = &outcomes[rounds / 2];
+            let rate = self.report(
                 &format!("{clients} leases, 64 at a time, {server}"),
                 "leases",
-                leased,
-                &cost,
-            ),
-            cost.cpu_seconds / leased,
-        )
+                *leased,
+                cost,
+            );
+            (rate, median(outcomes.iter().map(|(leased, cost)| cost.cpu_seconds / leased)))
+        })
     }
 
     /// Returns the resends, unless some client never got its lease.
@@ -206,10 +214,10 @@ pub fn run() -> Table {
         head_peak_megabytes: 0.0,
     };
 
-    let [(ours, cpu_each), (kea, _), _] =
-        ["rigboot", "Kea", "dnsmasq"].map(|server| bench.lease(server, CLIENTS));
+    let [(ours, cpu_each), (kea, _), (_, cpu_each_of_many)] =
+        bench.lease([("rigboot", CLIENTS), ("Kea", CLIENTS), ("rigboot", 10 * CLIENTS)], 7);
+    bench.lease([("dnsmasq", CLIENTS)], 1);
     bench.table.at_least("lease rate over Kea's", ours / kea, 1.0);
-    let (_, cpu_each_of_many) = bench.lease("rigboot", 10 * CLIENTS);
     bench.table.at_most(
         "CPU a lease at 50,000 over that at 5,000",
         cpu_each_of_many / cpu_each,
