@@ -66,11 +66,20 @@ pub struct Target {
     /// Call it this, and not by its own name
     #[arg(long)]
     name: Option<Name>,
+    /// The plugins that it needs and overrides, in place of those that its recipe names
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
+    depends: Option<Vec<Name>>,
 }
 
 impl Target {
     fn origin(self, source: PathBuf) -> Origin {
-        Origin { source, image: self.image, name: self.name, ..Origin::default() }
+        Origin {
+            source,
+            image: self.image,
+            name: self.name,
+            depends: self.depends,
+            ..Origin::default()
+        }
     }
 }
 

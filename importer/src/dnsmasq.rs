@@ -51,6 +51,16 @@ pub struct Dhcp {
     pub nodes: Vec<Node>,
 }
 
+impl Network {
+    fn start(&self) -> Option<Ipv4Addr> {
+        self.range.as_ref()?.split('-').next()?.parse().ok()
+    }
+
+    fn likely_subnet(&self) -> Option<Ipv4Net> {
+        self.subnet.or(Ipv4Net::new(self.start()?, 24).ok())
+    }
+}
+
 struct Line<'a> {
     source: String,
     text: &'a str,
@@ -187,7 +197,7 @@ fn host(line: &Line<'_>) -> Result<Node> {
 /// `server` is Coinboot's address, and `interface` the one that the operator named.
 pub fn read(
     fragments: &[TextFile],
-    server: Option<Ipv4Addr>,
+    mut server: Option<Ipv4Addr>,
     interface: Option<&str>,
     report: &mut Report,
 ) -> Dhcp {
@@ -202,7 +212,13 @@ pub fn read(
         let outcome = match line.key.as_str() {
             // Unless an option says otherwise, dnsmasq names its own machine as the router.
             "dhcp-range" => range(line).map(|network| {
-                let router = server.filter(|_| dhcp.networks.is_empty() && network.proxy.is_none());
+                if dhcp.networks.is_empty() {
+                    // Coinboot never reads that address, so it may be the stock one.
+                    server = server.filter(|address| {
+                        network.likely_subnet().is_some_and(|subnet| subnet.contains(address))
+                    });
+                }
+                let router = server.filter(|_| dhcp.networks.is_empty());
                 dhcp.networks.push(Network { router, ..network });
             }),
             "dhcp-option" | "dhcp-option-force" => option(line, &mut dhcp.networks, server),
@@ -221,6 +237,17 @@ pub fn read(
             report.left(&line.source, format!("{}: {why:#}", line.text));
         }
     }
+    for network in dhcp
+        .networks
+        .iter()
+        .take(1)
+        .filter(|network| network.router.is_none() && network.proxy.is_none())
+    {
+        report.left(
+            &network.source,
+            "dnsmasq named its own machine as the router; set `router` if nodes need one",
+        );
+    }
     dhcp.networks = place(dhcp.networks, interface, report);
     dhcp
 }
@@ -230,10 +257,7 @@ fn place(ranges: Vec<Network>, interface: Option<&str>, report: &mut Report) -> 
     let mut networks: Vec<Network> = Vec::new();
     let mut taken: Vec<Ipv4Addr> = Vec::new();
     for network in ranges {
-        let start = network
-            .range
-            .iter()
-            .find_map(|range| range.split('-').next()?.parse::<Ipv4Addr>().ok());
+        let start = network.start();
         let relayed = |subnet: Ipv4Net| {
             network.router.is_some_and(|router| subnet.contains(&router))
                 && !taken.iter().any(|other| subnet.contains(other))
@@ -308,6 +332,12 @@ mod tests {
         assert_eq!(left, ["d.conf:6", "d.conf:8", "d.conf:10", "d.conf:4"]);
     }
 
+    #[test]
+    fn a_server_address_from_another_network_is_no_router() {
+        let (settings, left) = import("dhcp-range=10.0.0.10,10.0.0.100");
+        assert_eq!((settings.contains("router"), left), (false, vec!["d.conf:1".into()]));
+    }
+
     proptest! {
         #![proptest_config(crate::seeded())]
 
@@ -317,7 +347,8 @@ mod tests {
         ) {
             let (settings, left) = import(&lines.join("\n"));
             let carried = if settings.is_empty() { 0 } else { settings.split('|').count() };
-            prop_assert_eq!(carried + left.len(), lines.len());
+            let routerless = settings.split('|').next().is_some_and(|first| first.contains("range"));
+            prop_assert_eq!(carried + left.len(), lines.len() + usize::from(routerless));
         }
     }
 }

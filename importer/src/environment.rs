@@ -23,11 +23,28 @@ fn value<'a>(file: &'a TextFile, name: &str) -> Option<&'a str> {
     Some(values.last()?.split('#').next()?.trim().trim_matches(['"', '\'']))
 }
 
+/// Later files win, so where the new endings would change the order, the names get numbers.
+fn new_names(files: &[TextFile], on_develop: bool) -> Vec<String> {
+    let name = |file: &TextFile| {
+        let stem = file.path.file_stem().unwrap_or_default().display();
+        format!("{stem}.{}", if is_shell(file, on_develop) { "sh" } else { "env" })
+    };
+    let names = Vec::from_iter(files.iter().map(name));
+    let in_order = names.is_sorted_by(|a, b| a < b);
+    let number = |index: usize| if in_order { String::new() } else { format!("{index:03}-") };
+    names
+        .iter()
+        .enumerate()
+        .map(|(index, name)| format!("coinboot-{}{name}", number(index)))
+        .collect()
+}
+
 /// Returns the Coinboot server's address, if a file names it.
 pub fn import(site: &Site, report: &mut Report) -> Result<Option<Ipv4Addr>> {
     let on_develop = site.top.join("plugins/enabled").exists();
     let (mut server_address, mut size) = (None, 0);
-    for file in site.texts_in("conf/environment", report)? {
+    let files = site.texts_in("conf/environment", report)?;
+    for (file, target) in files.iter().zip(new_names(&files, on_develop)) {
         let (source, name) =
             (file.path.display(), file.path.file_name().unwrap_or_default().to_string_lossy());
         if name.ends_with('~') {
@@ -42,20 +59,15 @@ pub fn import(site: &Site, report: &mut Report) -> Result<Option<Ipv4Addr>> {
             continue;
         }
         size += file.text.len();
-        let (ending, manner) = if is_shell(&file, on_develop) {
-            (".sh", "evaluated on each node")
-        } else {
-            (".env", "plain values")
-        };
-        // The whole name stays, so that the files keep their order and no two become one.
-        let target = Path::new("env").join(format!("coinboot-{name}{ending}"));
+        let manner =
+            if target.ends_with(".sh") { "evaluated on each node" } else { "plain values" };
+        let target = Path::new("env").join(target);
         if site.place(&target, 0o644, file.text.as_bytes(), &file.path, report)? {
             report.carried(&source, format!("config/{}, {manner}", target.display()));
         }
-        server_address = value(&file, "COINBOOT_SERVER_IP")
-            .and_then(|text| text.parse().ok())
-            .or(server_address);
-        if value(&file, "RELEASE").or(value(&file, "KERNEL")).is_some() {
+        server_address =
+            value(file, "COINBOOT_SERVER_IP").and_then(|text| text.parse().ok()).or(server_address);
+        if value(file, "RELEASE").or(value(file, "KERNEL")).is_some() {
             report.note(
                 &source,
                 "RELEASE and KERNEL choose nothing here; a profile names the kernel",
@@ -71,6 +83,18 @@ pub fn import(site: &Site, report: &mut Report) -> Result<Option<Ipv4Addr>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn files_keep_their_order() {
+        let names = |old: [&str; 2]| {
+            new_names(&old.map(|name| TextFile::decode(Path::new(name), b"").unwrap()), true)
+        };
+        assert_eq!(names(["default.env", "miner"]), ["coinboot-default.sh", "coinboot-miner.sh"]);
+        assert_eq!(
+            names(["miner", "miner-local"]),
+            ["coinboot-000-miner.sh", "coinboot-001-miner-local.sh"]
+        );
+    }
 
     #[test]
     fn a_file_is_shell_if_it_cannot_be_plain() {

@@ -9,6 +9,7 @@ mod settings;
 
 use std::fs;
 use std::io::ErrorKind;
+use std::os::unix::fs::{MetadataExt, chown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -134,10 +135,23 @@ impl Site {
                 return Ok(false);
             }
             Ok(_) => {}
-            Err(_) => files::replace(path, mode, contents)?,
+            Err(_) => write_as_operator(&path, mode, contents)?,
         }
         Ok(true)
     }
+}
+
+/// The import runs as root, and what it writes must stay the operator's to edit. So a file keeps
+/// its owner and mode, and new ones take the owner of the directory that they appear in.
+fn write_as_operator(path: &Path, usual_mode: u32, contents: &[u8]) -> Result<()> {
+    let new = Vec::from_iter(path.ancestors().take_while(|part| !part.exists()));
+    let model = fs::metadata(path.ancestors().nth(new.len()).context("the path has no root")?)?;
+    files::replace(path, if new.is_empty() { model.mode() & 0o777 } else { usual_mode }, contents)?;
+    for part in new.into_iter().chain([path]) {
+        // Only root may give files away, and for others they are theirs already.
+        let _ = chown(part, Some(model.uid()), Some(model.gid()));
+    }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -95,10 +95,16 @@ pub fn import(
             });
         }
     }
-    for (origin, outcome) in origins.iter().zip(import::in_order(shop, origins.clone())?) {
+    for (origin, outcome) in
+        origins.iter().zip(import::for_every_node(shop, image, origins.clone())?)
+    {
         let source = site.name_of(&origin.source).display();
         match outcome {
-            Ok(built) => report.carried(source, format!("plugin {}, for every node", built.name())),
+            Ok(import::Imported { plugin, dropped }) => {
+                report.carried(&source, format!("plugin {}, for every node", plugin.name()));
+                dropped
+                    .inspect(|files| report.left(&source, format!("these of its files: {files}")));
+            }
             Err(error) => {
                 let recipe = origin.name.as_ref().and_then(|name| recipes.get(name));
                 let hint = recipe.map(|path| format!(" (its recipe is {})", path.display()));

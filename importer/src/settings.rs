@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::Result;
-use rigboot_delivery::files;
 use rigboot_formats::Mac;
 use rigboot_formats::text::TextFile;
 use serde::Serialize;
@@ -104,5 +103,5 @@ pub fn write(path: &Path, dhcp: &Dhcp, kernel_args: &[String], report: &mut Repo
     let text = format!("{}\n\n# From Coinboot:{additions}", file.text.trim_end());
     // A list that was written inline cannot be added to.
     TextFile::decode(path, text.as_bytes())?.toml::<Table>()?;
-    files::replace(path, 0o644, text)
+    crate::write_as_operator(path, 0o644, text.as_bytes())
 }

@@ -25,6 +25,8 @@ pub struct Base {
     pub kernel_release: String,
     /// Differs each time the packages are fetched.
     pub stamp: String,
+    /// The ID of the container image that it began as.
+    pub container: Option<String>,
 }
 
 impl Base {
@@ -37,7 +39,8 @@ impl Base {
             Some(source) => Some(source.find(&profile.name, shop, scratch).await?),
             None => None,
         };
-        let origin = (found.as_ref().map(|found| &found.id), &profile.suite, &profile.mirrors);
+        let container = found.as_ref().map(|found| found.id.clone());
+        let origin = (&container, &profile.suite, &profile.mirrors);
         let inputs = (origin, &profile.kernel, &packages, &extras);
         let bases = shop.cache.join("bases");
         let directory = bases.join(
@@ -65,7 +68,12 @@ impl Base {
             fs::rename(draft, &directory)?;
         }
         let kernel_release = kernel_release(&directory.join("root"))?;
-        Ok(Self { kernel_release, stamp: fs::read_to_string(directory.join("stamp"))?, directory })
+        Ok(Self {
+            kernel_release,
+            container,
+            stamp: fs::read_to_string(directory.join("stamp"))?,
+            directory,
+        })
     }
 
     pub fn root(&self) -> PathBuf {

@@ -26,6 +26,16 @@ type Inode = (usize, usize);
 #[derive(Default)]
 struct Tree(BTreeMap<PathBuf, (Member, Option<Inode>)>);
 
+pub fn count_in(total: &mut u64, bytes: u64) -> Result<()> {
+    *total = total.saturating_add(bytes);
+    ensure!(
+        *total <= MAX_UNPACKED_BYTES,
+        "the image unpacks to over {}",
+        megabytes(MAX_UNPACKED_BYTES)
+    );
+    Ok(())
+}
+
 /// Devices, and all that is under `/dev` and its like, are left out.
 fn each_numbered(
     layer: &Path,
@@ -61,6 +71,13 @@ impl Tree {
     }
 
     fn add_layer(&mut self, members: Vec<(Inode, Member)>) -> Result<()> {
+        // A directory replaces a lower link first, or its whiteouts would hit the link's target.
+        for (_, member) in members.iter().filter(|(_, member)| member.kind == Kind::Directory) {
+            let place = self.locate(&member.path)?;
+            if self.0.contains_key(&place) {
+                self.ensure_directory(&place);
+            }
+        }
         // Whiteouts hide lower layers only, wherever they stand in their own.
         let mut additions = Vec::new();
         for (inode, member) in members {
@@ -113,12 +130,7 @@ pub fn flatten(layers: &[PathBuf], root: &Path) -> Result<()> {
     for (number, layer) in layers.iter().enumerate() {
         let mut members = Vec::new();
         each_numbered(layer, |index, member, _| {
-            size = size.saturating_add(member.footprint());
-            ensure!(
-                size <= MAX_UNPACKED_BYTES,
-                "the image unpacks to over {}",
-                megabytes(MAX_UNPACKED_BYTES)
-            );
+            count_in(&mut size, member.footprint())?;
             members.push(((number, index), member));
             Ok(())
         })?;
@@ -204,6 +216,7 @@ mod tests {
             (&["a", ".wh.a", "a"], "a:2"),
             (&["a", "a .wh.a"], "a:1"),
             (&["a/x b", "a b/ b/x"], "a:1 b/x:1"),
+            (&["t/x d>t", "d/ d/.wh..wh..opq"], "t/x:0"),
             (&["a", "b=a", "a"], "a:2 b:0"),
             (&["lib>usr/lib out>/../.. var/run>/run", "lib/x out/y var/run/z"], "usr/lib/x:1 y:1"),
         ] {

@@ -90,6 +90,15 @@ fn assemble(profile: &Profile, base: &Base, shop: &Workshop, scratch: &Scratch) 
     packages.extend(base.extra_versions()?);
     profile.files.check_libc(&packages)?;
     let module_index = fs::read_to_string(modules.directory().join("modules.dep"))?;
+    // Package managers only warn when a module does not compile.
+    if let Some(package) = packages.keys().find(|name| name.ends_with("-dkms")) {
+        ensure!(
+            module_index.contains("updates/"),
+            "the image has {package}, and no module of it for kernel {}; install that kernel's headers \
+             and add \"updates/*\" to modules.keep, or make the driver a plugin",
+            base.kernel_release
+        );
+    }
     // A new init or agent is no reason to build every plugin again.
     let own_files = profile.files.fingerprint_outside(Some("usr/lib/rigboot"))?;
     let base_inputs = serde_json::to_vec(&(
@@ -98,6 +107,7 @@ fn assemble(profile: &Profile, base: &Base, shop: &Workshop, scratch: &Scratch) 
         &profile.scripts,
         &profile.exclude,
         own_files,
+        &base.container,
     ))?;
     let usage = Usage::measure(&tree)?;
 

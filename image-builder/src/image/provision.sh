@@ -16,13 +16,13 @@ done
 printf '#!/bin/sh\nexit 101\n' >/usr/sbin/policy-rc.d
 chmod +x /usr/sbin/policy-rc.d
 apt-get update --error-on=any
-apt-get install --yes --no-install-recommends "$@"
+apt-get install --yes --no-install-recommends -o Dpkg::Options::=--force-confold "$@"
 
 mkdir -p "$EXTRAS/boot"
 for kernel in /boot/vmlinuz-*; do
     [ -e "$kernel" ] || continue
     mv "$kernel" "$EXTRAS/boot"
-    KERNEL_PACKAGE=
+    export KERNEL_PACKAGE=
 done
 sh -c "$DOWNLOAD"
 

@@ -7,10 +7,13 @@ use anyhow::{Context, Result, bail, ensure};
 use rigboot_delivery::files::read_json;
 use rigboot_delivery::store::hash_file;
 use rigboot_formats::Name;
+use rigboot_formats::plugin::each_entry;
 use rigboot_formats::text::TextFile;
 use serde_json::Value;
 use walkdir::WalkDir;
 
+use super::layers;
+use crate::compression;
 use crate::engine::Engine;
 use crate::exclusions::{Rule, excludes};
 use crate::tool::Tool;
@@ -116,9 +119,13 @@ impl Found {
             Place::Engine(engine) => engine.save(&self.id, &archive).await?,
         }
         std::fs::create_dir(&directory)?;
-        (Tool::new("tar").arg("-xf").arg(&archive).arg("-C").arg(&directory).run())
-            .and_then(|()| layers_in(&directory))
-            .with_context(|| format!("cannot read {}", archive.display()))
+        let mut size = 0;
+        each_entry(compression::open(&archive)?, |entry, _| {
+            layers::count_in(&mut size, entry.footprint())
+        })
+        .and_then(|_| Tool::new("tar").arg("-xf").arg(&archive).arg("-C").arg(&directory).run())
+        .and_then(|()| layers_in(&directory))
+        .with_context(|| format!("cannot read {}", archive.display()))
     }
 }
 

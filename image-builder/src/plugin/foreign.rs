@@ -1,6 +1,6 @@
 //! A plain tar of files for `/`, as Coinboot's packers and people make them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
@@ -19,6 +19,9 @@ use crate::exclusions::excludes;
 use crate::image::listing::Listing;
 
 const DPKG_STATUS: &str = "tmp/dpkg_status";
+/// Left out like the litter of building, but perhaps packed on purpose.
+const MISSED: [&str; 5] = ["boot", "etc/hostname", "etc/hosts", "etc/resolv.conf", "mnt"];
+const XATTR_SPACES: [&str; 4] = ["security.", "system.posix_acl_", "trusted.", "user."];
 /// Each member counts for at least 4,096 bytes, so this bounds their number too.
 pub const MAX_UNPACKED_BYTES: u64 = 4_000_000_000;
 
@@ -28,8 +31,8 @@ pub struct Foreign {
     kept: BTreeMap<usize, Member>,
     pub dpkg: dpkg::Status,
     pub records: BTreeMap<String, RecordChanges>,
-    /// Devices and the like.
-    pub dropped: Vec<PathBuf>,
+    /// Devices and the like, and whatever else the operator may miss.
+    pub dropped: BTreeSet<String>,
 }
 
 pub fn require_size(unpacked: u64) -> Result<()> {
@@ -75,7 +78,7 @@ impl Foreign {
             kept: BTreeMap::new(),
             dpkg: Default::default(),
             records: BTreeMap::new(),
-            dropped: Vec::new(),
+            dropped: BTreeSet::new(),
         };
         let (mut index, mut size, mut places) = (0, 0_u64, BTreeMap::new());
         let rest = each_entry(compression::open(path)?, |entry, data| {
@@ -90,7 +93,7 @@ impl Foreign {
                     let is_file = checked_path(&path).is_ok()
                         && !excludes(&rules, &path)
                         && name != "pax_global_header";
-                    foreign.dropped.extend(is_file.then_some(path));
+                    foreign.dropped.extend(is_file.then(|| format!("/{name}")));
                     return Ok(());
                 }
             };
@@ -99,6 +102,15 @@ impl Foreign {
             } else if name.starts_with("etc/") && records::PATHS.contains(&name.as_str()) {
                 foreign.records.insert(name.clone(), offer(&name, &text_of(data)?));
             }
+            if member.kind != Kind::Directory
+                && MISSED.iter().any(|place| member.path.starts_with(place))
+            {
+                foreign.dropped.insert(format!("/{name}"));
+            }
+            // macOS has others, which no node could set.
+            member
+                .xattrs
+                .retain(|(name, _)| XATTR_SPACES.iter().any(|space| name.starts_with(space)));
             member.path = image.place_of(&member.path, &member.kind)?;
             if let Kind::HardLink { target } = &mut member.kind {
                 *target = image.place_of(target, &Kind::File { size: 0 })?;

@@ -11,6 +11,7 @@ use rigboot_formats::image::Image;
 use rigboot_formats::plugin::{self, BuiltPlugin, Manifest, Origin, Plugin, PluginInfo, archive};
 use rigboot_formats::text::printable;
 use rigboot_formats::{Name, dpkg};
+use rigboot_plugins::conflicts::Claims;
 
 use super::foreign::{self, Foreign};
 use super::pack::{self, Members};
@@ -19,34 +20,35 @@ use crate::image::listing::Listing;
 use crate::workshop::{Workshop, some_of};
 use crate::{compression, plugin::coinboot};
 
-pub fn one(shop: &Workshop, origin: Origin) -> Result<BuiltPlugin> {
-    let path = origin.source.clone();
-    let outcome = in_order(shop, vec![origin])?.pop().context("nothing was imported")?;
-    outcome.with_context(|| format!("cannot import {}", path.display()))
+pub struct Imported {
+    pub plugin: BuiltPlugin,
+    /// Files that the archive has and the plugin lacks, for a message.
+    pub dropped: Option<String>,
 }
 
-/// Imports archives that all apply on one node, where later files win.
-pub fn in_order(shop: &Workshop, origins: Vec<Origin>) -> Result<Vec<Result<BuiltPlugin>>> {
-    let Some(first) = origins.first() else { return Ok(Vec::new()) };
-    let image = shop.artifacts.image(&first.image)?;
-    let listing = Listing::of(&image, shop)?;
-    let mut importer = Importer {
-        shop,
-        image: &image,
-        listing: &listing,
-        earlier: Vec::new(),
-        beside: BTreeSet::new(),
-    };
-    let opened = Vec::from_iter(origins.iter().map(|origin| importer.open(origin)));
-    let import = |(mut origin, opened): (Origin, Result<Option<Foreign>>)| {
-        (origin.imported, origin.source) = (true, std::path::absolute(&origin.source)?);
-        let plugin = match opened? {
-            Some(foreign) => importer.convert(foreign, &origin),
-            None => importer.adopt(&origin),
-        };
-        super::store(vec![plugin.map_err(|error| shop.explain(error))?], origin, shop)
-    };
-    Ok(origins.into_iter().zip(opened).map(import).collect())
+pub fn one(shop: &Workshop, origin: Origin) -> Result<BuiltPlugin> {
+    let path = origin.source.clone();
+    let outcome = Importer::new(shop, &origin.image, Vec::new())?.all(vec![origin]).remove(0);
+    let Imported { plugin, dropped } =
+        outcome.with_context(|| format!("cannot import {}", path.display()))?;
+    dropped
+        .inspect(|files| shop.say(format!("warning: plugin {} leaves out {files}", plugin.name())));
+    Ok(plugin)
+}
+
+/// Imports archives that every node gets, where later files win. One that would conflict with a
+/// plugin built here is refused, since no release could hold both.
+pub fn for_every_node(
+    shop: &Workshop,
+    image: &Name,
+    origins: Vec<Origin>,
+) -> Result<Vec<Result<Imported>>> {
+    let built = shop.artifacts.plugins()?;
+    let own = built.iter().filter(|built| !built.origin.imported).flat_map(BuiltPlugin::all);
+    let rivals = own.map(|plugin| {
+        Ok((plugin.info.name.clone(), Claims::read(shop.artifacts.open(plugin.archive)?)?))
+    });
+    Ok(Importer::new(shop, image, rivals.collect::<Result<_>>()?)?.all(origins))
 }
 
 /// The name and version in `coinboot_NAME_VERSION_YYYYMMDD.HHMM.tar.gz`, or else the file's name.
@@ -77,28 +79,80 @@ fn file_names<'a>(paths: impl IntoIterator<Item = &'a Path>) -> impl Iterator<It
     paths.into_iter().filter_map(Path::file_name).map(OsString::from)
 }
 
-struct Importer<'a> {
-    shop: &'a Workshop,
-    image: &'a Image,
-    listing: &'a Listing,
-    /// The files of those imported so far.
-    earlier: Vec<(Name, BTreeSet<PathBuf>)>,
-    /// The names of the files in all the archives.
-    beside: BTreeSet<OsString>,
+/// A plain archive that suits the image.
+struct Candidate {
+    foreign: Foreign,
+    manifest: Manifest,
+    survey: Survey,
+    paths: BTreeSet<PathBuf>,
 }
 
-impl Importer<'_> {
+struct Importer<'a> {
+    shop: &'a Workshop,
+    image: Image,
+    listing: Listing,
+    rivals: Vec<(Name, Claims)>,
+    /// The files of those imported so far.
+    earlier: Vec<(Name, BTreeSet<PathBuf>)>,
+}
+
+impl<'a> Importer<'a> {
+    fn new(shop: &'a Workshop, image: &Name, rivals: Vec<(Name, Claims)>) -> Result<Self> {
+        let image = shop.artifacts.image(image)?;
+        Ok(Self { shop, listing: Listing::of(&image, shop)?, image, rivals, earlier: Vec::new() })
+    }
+
+    fn all(mut self, origins: Vec<Origin>) -> Vec<Result<Imported>> {
+        let mut opened = Vec::from_iter(origins.iter().map(|origin| self.open(origin)));
+        // An archive that is refused takes its libraries with it, which another may have needed.
+        while let Some((index, error)) = self.first_without_libraries(&opened) {
+            opened[index] = Err(error);
+        }
+        let import = |(mut origin, opened): (Origin, Result<Option<Candidate>>)| {
+            (origin.imported, origin.source) = (true, std::path::absolute(&origin.source)?);
+            let candidate = opened?;
+            let dropped = candidate
+                .as_ref()
+                .map(|candidate| &candidate.foreign.dropped)
+                .filter(|files| !files.is_empty())
+                .map(some_of);
+            let plugin = match candidate {
+                Some(candidate) => self.pack(candidate),
+                None => self.adopt(&origin),
+            };
+            let plugin = plugin.map_err(|error| self.shop.explain(error))?;
+            Ok(Imported { plugin: super::store(vec![plugin], origin, self.shop)?, dropped })
+        };
+        origins.into_iter().zip(opened).map(import).collect()
+    }
+
+    fn first_without_libraries(
+        &self,
+        opened: &[Result<Option<Candidate>>],
+    ) -> Option<(usize, anyhow::Error)> {
+        let candidates = || {
+            opened
+                .iter()
+                .enumerate()
+                .filter_map(|(index, one)| Some((index, one.as_ref().ok()?.as_ref()?)))
+        };
+        let paths = candidates().flat_map(|(_, candidate)| &candidate.paths).map(PathBuf::as_path);
+        let present = file_names(paths.chain(self.listing.paths())).collect();
+        candidates().find_map(|(index, candidate)| {
+            Some((index, self.require_libraries(candidate, &present).err()?))
+        })
+    }
+
     /// `None` for an archive of Rigboot's own.
-    fn open(&mut self, origin: &Origin) -> Result<Option<Foreign>> {
+    fn open(&self, origin: &Origin) -> Result<Option<Candidate>> {
         let mut is_ours = false;
         let _ = plugin::each_entry(compression::open(&origin.source)?, |entry, _| {
             is_ours = matches!(entry, plugin::Entry::Member(member) if member.path == Path::new(archive::MANIFEST_PATH));
             Err(anyhow!("the first entry tells"))
         });
-        let foreign =
-            (!is_ours).then(|| Foreign::read(&origin.source, self.listing)).transpose()?;
-        self.beside.extend(file_names(foreign.iter().flat_map(Foreign::paths)));
-        Ok(foreign)
+        (!is_ours)
+            .then(|| self.examine(Foreign::read(&origin.source, &self.listing)?, origin))
+            .transpose()
     }
 
     /// Keeps its bytes, so that plugins which were built on it still fit.
@@ -111,26 +165,31 @@ impl Importer<'_> {
             })
         };
         let manifest = read(&mut |_, _| Ok(()))?;
-        if origin.name.as_ref().is_some_and(|name| *name != manifest.info.name) {
-            bail!("its manifest names it {}; drop --name", manifest.info.name);
+        if origin.depends.is_some()
+            || origin.name.as_ref().is_some_and(|name| *name != manifest.info.name)
+        {
+            bail!(
+                "its manifest names it {}, and says what it needs; drop --name and --depends",
+                manifest.info.name
+            );
         }
         manifest.info.needs.check(&self.image.kernel_release, self.image.base)?;
         let dependencies = super::dependencies(
             &manifest.info.name,
             &manifest.info.depends,
-            self.image,
+            &self.image,
             self.shop,
         )?;
         Survey::of(&|visit| read(visit).map(drop))?.check(
             &manifest,
-            self.image,
+            &self.image,
             &dependencies,
             self.shop,
         )?;
         Ok(Plugin { info: manifest.info, archive: self.shop.artifacts.add_file(&origin.source)? })
     }
 
-    fn convert(&mut self, mut foreign: Foreign, origin: &Origin) -> Result<Plugin> {
+    fn examine(&self, mut foreign: Foreign, origin: &Origin) -> Result<Candidate> {
         let named = name_and_version(&origin.source);
         let version = named.as_ref().map_or("0", |(_, version)| version).to_owned();
         let name = origin.name.clone().map_or_else(|| named.map(|(name, _)| name), Ok)?;
@@ -141,30 +200,37 @@ impl Importer<'_> {
         let mut manifest = Manifest {
             dpkg: foreign.dpkg.changes_since(&dpkg::Status::default()),
             records: std::mem::take(&mut foreign.records),
-            ..PluginInfo::new(name.clone(), &version).into()
+            ..PluginInfo::new(name, &version).into()
         };
-        let overlapped = self.earlier.iter().filter(|(_, theirs)| !theirs.is_disjoint(&paths));
-        manifest.info.depends = overlapped.map(|(name, _)| name.clone()).collect();
+        manifest.info.depends = origin.depends.clone().unwrap_or_default();
         manifest.info.packages = manifest.dpkg.versions();
         manifest.info.description =
             format!("Imported from {}", origin.source.file_name().unwrap_or_default().display());
 
+        let survey = Survey::of(&|visit| foreign.each_member(visit))?;
+        survey.check(&manifest, &self.image, &[], self.shop)?;
+        Ok(Candidate { foreign, manifest, survey, paths })
+    }
+
+    fn pack(
+        &mut self,
+        Candidate { foreign, mut manifest, survey, paths }: Candidate,
+    ) -> Result<Plugin> {
+        let overlapped = self.earlier.iter().filter(|(_, theirs)| !theirs.is_disjoint(&paths));
+        manifest.info.depends.extend(overlapped.map(|(name, _)| name.clone()));
         let members: &Members<'_> = &|visit| foreign.each_member(visit);
-        let survey = Survey::of(members)?;
-        survey.check(&manifest, self.image, &[], self.shop)?;
-        self.require_libraries(&survey, &name)?;
-        if !foreign.dropped.is_empty() {
-            let dropped =
-                foreign.dropped.iter().map(|path| format!("/{}", path.display())).collect();
-            self.shop.say(format!(
-                "warning: plugin {name} loses these special files: {}",
-                some_of(&dropped)
-            ));
-        }
         let plugin =
             pack::in_parts(manifest, &[], members, &survey, self.shop, &self.shop.scratch()?)?
                 .remove(0);
-        self.earlier.push((name, paths));
+        let claims = Claims::read(self.shop.artifacts.open(plugin.archive)?)?;
+        for (rival, theirs) in &self.rivals {
+            if let Err(why) = theirs.check_against(&claims) {
+                bail!(
+                    "it conflicts with plugin {rival}: {why}; for it to win, run `plugin import --depends {rival}` on it"
+                );
+            }
+        }
+        self.earlier.push((plugin.info.name.clone(), paths));
         Ok(plugin)
     }
 
@@ -195,12 +261,11 @@ impl Importer<'_> {
     }
 
     /// A library counts as present wherever it lies, since programs often bring their own path.
-    fn require_libraries(&self, survey: &Survey, name: &Name) -> Result<()> {
-        let needed = survey.programs.values().flat_map(|needs| &needs.libraries);
-        let mut missing = BTreeSet::from_iter(file_names(needed.map(Path::new)));
-        for present in file_names(self.listing.paths()).chain(self.beside.iter().cloned()) {
-            missing.remove(&present);
-        }
+    fn require_libraries(&self, candidate: &Candidate, present: &BTreeSet<OsString>) -> Result<()> {
+        let (name, programs) = (&candidate.manifest.info.name, &candidate.survey.programs);
+        let needed =
+            file_names(programs.values().flat_map(|needs| &needs.libraries).map(Path::new));
+        let mut missing = BTreeSet::from_iter(needed.filter(|library| !present.contains(library)));
         let others = self.shop.artifacts.plugins()?;
         for plugin in others.iter().filter(|other| other.name() != name).flat_map(BuiltPlugin::all)
         {

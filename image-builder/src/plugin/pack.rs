@@ -1,6 +1,6 @@
 //! Writes plugin archives.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{BufReader, Read};
 use std::path::Path;
@@ -81,6 +81,16 @@ pub fn in_parts(
     };
     let mut manifests = parts.iter().map(manifest_of).collect::<Result<Vec<_>>>()?;
     manifests.insert(0, whole);
+    // Else apt would believe in a library on a node that lacks the part.
+    for (package, index) in sole_claimants(members, survey, home)? {
+        let moved = Vec::from_iter(
+            manifests[0]
+                .dpkg
+                .installed
+                .extract_if(.., |stanza| stanza.starts_with(&format!("Package: {package}\n"))),
+        );
+        manifests[index].dpkg.installed.extend(moved);
+    }
     for member in &survey.members {
         let info = &mut manifests[home(member)].info;
         info.unpacked_size += member.footprint();
@@ -104,6 +114,37 @@ pub fn in_parts(
         write(manifest, own, shop, scratch)
     };
     manifests.into_iter().enumerate().map(pack).collect()
+}
+
+/// The packages of which just one part takes files, each with that part's number.
+fn sole_claimants(
+    members: &Members<'_>,
+    survey: &Survey,
+    home: impl Fn(&Member) -> usize,
+) -> Result<Vec<(String, usize)>> {
+    let homes =
+        survey.members.iter().map(|member| (Path::new("/").join(&member.path), home(member)));
+    let (homes, mut found) =
+        (BTreeMap::from_iter(homes.filter(|(_, index)| *index > 0)), Vec::new());
+    if homes.is_empty() {
+        return Ok(found);
+    }
+    members(&mut |member, data| {
+        let file = member.path.strip_prefix("var/lib/dpkg/info").ok().and_then(Path::to_str);
+        if let Some(package) = file.and_then(|file| file.strip_suffix(".list")?.split(':').next()) {
+            let list = std::io::read_to_string(data).unwrap_or_default();
+            let parts =
+                BTreeSet::from_iter(list.lines().filter_map(|path| homes.get(Path::new(path))));
+            found.extend(
+                parts
+                    .first()
+                    .filter(|_| parts.len() == 1)
+                    .map(|index| (package.to_owned(), **index)),
+            );
+        }
+        Ok(())
+    })?;
+    Ok(found)
 }
 
 pub fn try_key(signing: &SigningKey, shop: &Workshop) -> Result<()> {

@@ -159,6 +159,7 @@ impl Recipe {
             if coinboot::is_recipe(&file) { coinboot::load(&file, shop)? } else { file.toml()? };
         recipe.files.add(&recipe.file_specs, &file, shop)?;
         recipe.name = origin.name.clone().unwrap_or(recipe.name);
+        recipe.depends = origin.depends.clone().unwrap_or(recipe.depends);
         recipe
             .set(&origin.parameters)
             .and_then(|()| recipe.check())

@@ -26,6 +26,8 @@ impl PciDevice {
     /// The maker, if this is a GPU. Other makers' display devices are BMCs or emulated.
     pub fn gpu_vendor(&self) -> Option<&'static str> {
         match (self.class >> 8, self.vendor) {
+            // The ES1000, the console of many older servers.
+            (0x03, 0x1002) if self.device == 0x515e => None,
             (0x03 | 0x12, 0x1002) => Some("AMD"),
             (0x03, 0x10de) => Some("NVIDIA"),
             // The processor's own graphics, which nearly every rig has and none computes on.

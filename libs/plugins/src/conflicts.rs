@@ -22,14 +22,14 @@ enum Claim {
 }
 
 /// What a plugin does to the root.
-struct Claims {
+pub struct Claims {
     manifest: Manifest,
     paths: BTreeMap<PathBuf, Claim>,
     driver: nvidia::Parts,
 }
 
 impl Claims {
-    fn read(compressed: impl Read) -> Result<Self> {
+    pub fn read(compressed: impl Read) -> Result<Self> {
         let (mut paths, mut driver) = (BTreeMap::new(), nvidia::Parts::default());
         let manifest = archive::read(compressed, |member, data| {
             paths.extend(
@@ -58,7 +58,7 @@ impl Claims {
         Ok(Self { manifest, paths, driver })
     }
 
-    fn check_against(&self, other: &Self) -> Result<()> {
+    pub fn check_against(&self, other: &Self) -> Result<()> {
         let theirs = other.manifest.dpkg.versions();
         for (package, version) in self.manifest.dpkg.versions() {
             if let Some(their) = theirs.get(&package).filter(|their| **their != version) {
@@ -135,7 +135,7 @@ pub fn check<R: Read>(
             {
                 bail!(
                     "plugins {other} and {name} conflict: {why}; give them to different groups, \
-                     or name one in the `depends` of the one that should win"
+                     or have the one that should win depend on the other"
                 );
             }
             let mut driver = theirs.driver.clone();

@@ -50,13 +50,19 @@ pack coinboot_eth_miner_v0.18.0_20210101.1200.tar.gz .
 
 # Absolute names, no directories and no dpkg_status. It overrides the one before.
 put etc/miner.conf second
-pack 'site tweaks.tar.gz' --absolute-names --transform 's,^,/,' etc/miner.conf
+put etc/hosts '10.0.0.1 pool'
+pack 'site tweaks.tar.gz' --absolute-names --transform 's,^,/,' --format=posix \
+    --pax-option=SCHILY.xattr.com.apple.quarantine:=1 etc/miner.conf etc/hosts
 
 put usr/lib/modules/5.11.0-46-generic/updates/dkms/amdgpu.ko module
+put usr/lib/x86_64-linux-gnu/libancient.so.1 'no use to another plugin, once this one is refused'
 pack coinboot_amdgpu_pro_20.50-1234664_20210101.1200.tar.gz usr
 
 put lib/x86_64-linux-gnu/libc.so.6 "Ubuntu's"
 pack coinboot_upgraded_1_20210101.1200.tar.gz lib
+
+put lib/firmware/amdgpu/polaris10_mc.bin tuned
+pack coinboot_timings_1_20210101.1200.tar.gz lib
 
 mkdir -p tree/usr/bin
 unsquashfs -cat "$ROOT" usr/bin/ls | sed 's/libselinux.so.1/libancient.so.1/' >tree/usr/bin/needy

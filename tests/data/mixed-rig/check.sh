@@ -19,6 +19,7 @@ modprobe amdgpu
 [ -s /usr/lib/firmware/amdgpu/polaris10_smc.bin ]
 [ ! -e /usr/lib/firmware/amdgpu/navi10_smc.bin ]
 RADV_FORCE_FAMILY=polaris10 vulkaninfo --summary | grep 'RADV POLARIS10'
+dpkg -l 'libllvm*' | grep '^ii'
 clinfo --list | grep rusticl
 systemctl show-environment | grep -x RUSTICL_ENABLE=radeonsi
 
@@ -29,8 +30,8 @@ echo 'Device Minor: 0' >/tmp/driver/nvidia/gpus/a/information
 echo 'Device Minor: 1' >/tmp/driver/nvidia/gpus/b/information
 echo '236 nvidia-uvm' >/tmp/devices
 ln -s /bin/true /tmp/bin/modprobe
-unshare --mount sh -ec 'mount --bind /tmp/driver /proc/driver; mount --bind /tmp/devices /proc/devices
-    PATH=/tmp/bin:$PATH /usr/lib/nvidia/make-devices'
+PATH=/tmp/bin:$PATH unshare --mount sh -ec 'mount --bind /tmp/driver /proc/driver; mount --bind /tmp/devices /proc/devices
+    /usr/lib/nvidia/make-devices'
 [ "$(stat -c '%Hr:%Lr:%a' /dev/nvidia{0,1,ctl,-uvm} | xargs)" = '195:0:666 195:1:666 195:255:666 236:0:666' ]
 systemctl start nvidia-check.service || true
 grep 'CUDA does not start' /run/rigboot/not-ready/nvidia

@@ -50,6 +50,8 @@ fn a_coinboot_site_imports_twice_and_boots_with_its_variables_and_plugins() {
         "lack: libancient.so.1; add them and import it again, or build it from its recipe (its recipe is config/coinboot/plugins/src/tools/needy.yaml)",
         "would replace Debian's own libraries: /usr/lib/x86_64-linux-gnu/libc.so.6",
         "cut.tar.gz: ",
+        "tweaks.tar.gz: these of its files: /etc/hosts",
+        "it conflicts with plugin amdgpu-polaris: they differ on /usr/lib/firmware/amdgpu/polaris10_mc.bin",
     ];
     causes.iter().for_each(|cause| assert_contains(left, cause));
     assert_eq!(left.trim().lines().count(), causes.len(), "{left}");
@@ -66,6 +68,8 @@ fn a_coinboot_site_imports_twice_and_boots_with_its_variables_and_plugins() {
         &data.rigboot(&["import", "coinboot", &old]),
         "coinboot-miner.sh exists and differs",
     );
+    let timings = format!("{old}/server/plugins/coinboot_timings_1_20210101.1200.tar.gz");
+    data.rigboot(&["plugin", "import", &timings, "--depends", "amdgpu-polaris"]);
     data.build_plugin("native", NATIVE);
     let mut serve = site.network.command(program("rigboot"));
     site.start_head_as(serve.args(["serve", "--interface", Network::BRIDGE]));

@@ -196,7 +196,7 @@ fn compose_up_builds_everything_and_boots_a_guest() {
         &project.rigboot(&["import", "coinboot", "../compose-coinboot"]),
         "plain values",
     );
-    assert!(data.path("config/env/coinboot-default.env.env").exists());
+    assert!(data.path("config/env/coinboot-default.env").exists());
     assert_contains(&project.rigboot(&["doctor"]), "no other DHCP server answers on lan0");
 
     // A later start has no network to build with, and the running node comes back to it.

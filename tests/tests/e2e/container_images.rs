@@ -25,7 +25,7 @@ fn an_image_from_a_dockerfile_boots_as_a_machine_and_keeps_its_capabilities() {
     let steps =
         "RUN apt-get update && apt-get install --yes libcap2-bin && cp /usr/bin/true /opt/ping \\
         && setcap cap_net_raw=ep /opt/ping && mkdir /opt/d && touch /opt/d/old /opt/gone
-        RUN rm -r /opt/d /opt/gone && mkdir /opt/d && touch /opt/d/new
+        RUN rm /opt/d/old /opt/gone && touch /opt/d/new
         COPY . /opt/context";
     data.write("site/Dockerfile", format!("FROM {}\n{steps}", peers::debian_image()));
     data.write("site/.dockerignore", "# Private\r\nsecret\r\n");

@@ -26,6 +26,7 @@ const RX_580: Card = (0x1002, 0x67df, 0x0300);
 const RYZEN_5600G: Card = (0x1002, 0x1638, 0x0300);
 const ASPEED_BMC: Card = (0x1a03, 0x2000, 0x0300);
 const MATROX_BMC: Card = (0x102b, 0x0536, 0x0300);
+const ATI_BMC: Card = (0x1002, 0x515e, 0x0300);
 const ARC_A770: Card = (0x8086, 0x56a0, 0x0300);
 
 const SHIM_GUID: &str = "605dab50-e046-4300-abb6-3dd810dd8b23";
@@ -63,7 +64,7 @@ fn assert_each_rig_gets_just_its_drivers(site: &Site) {
         (&[ASPEED_BMC, H100], "nvidia"),
         (&[RX_580, RX_580], "amdgpu amdgpu-polaris amdgpu-vulkan"),
         (&[RYZEN_5600G, RTX_4090], "amdgpu amdgpu-vega amdgpu-vulkan nvidia"),
-        (&[ASPEED_BMC, MATROX_BMC, NVIDIA_AUDIO], ""),
+        (&[ASPEED_BMC, MATROX_BMC, ATI_BMC, NVIDIA_AUDIO], ""),
     ]) {
         let node = shown(site, number, cards);
         let lines = node["next_boot"].as_array().unwrap().iter().filter_map(Value::as_str);

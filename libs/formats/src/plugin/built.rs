@@ -38,6 +38,8 @@ pub struct Origin {
     pub image: Name,
     /// In place of the name that `source` gives.
     pub name: Option<Name>,
+    /// In place of the recipe's.
+    pub depends: Option<Vec<Name>>,
     pub parameters: BTreeMap<String, String>,
     pub signing: Option<SigningKey>,
 }
