@@ -6,7 +6,7 @@ export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER := $(if $(AS_ROOT),$(AS_ROOT
 TEST_THREADS ?= 2
 CARGO_TEST := cargo test --release --locked --workspace --tests --no-fail-fast -- --test-threads=$(TEST_THREADS)
 
-.PHONY: build demo lint test test-full bench
+.PHONY: build demo lint test test-full test-gpu bench
 
 build:
 	scripts/install-missing build
@@ -29,8 +29,14 @@ test: lint build
 
 test-full: lint build
 	scripts/install-missing demo test test-full
-	$(CARGO_TEST) --include-ignored
+	$(CARGO_TEST) --include-ignored --skip on_a_real_gpu
+
+# Needs neither root nor an image, so it also runs in a rented container.
+test-gpu: build
+	CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER=env \
+		cargo test --release --locked --workspace --test e2e -- --ignored --nocapture on_a_real_gpu
+	target/release/bench gpu
 
 bench: build
-	scripts/install-missing demo test
+	scripts/install-missing demo test bench
 	$(AS_ROOT) target/release/bench $(NAME)

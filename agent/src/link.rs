@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail};
 use futures_util::{SinkExt, StreamExt};
 use rigboot_delivery::client::Endpoint;
 use rigboot_delivery::link;
+use rigboot_formats::node_paths::WORK_TARGET;
 use rigboot_formats::wire::{FromAgent, HEARTBEAT, ToAgent};
 use tokio::net::UnixListener;
 use tokio::sync::{mpsc, watch};
@@ -14,6 +15,12 @@ use tokio_tungstenite::tungstenite::Message;
 
 use crate::startup::{Status, output_of};
 use crate::workers::Workers;
+
+/// A target does not stop what it merely wants, and systemd does not stop what a proof has frozen.
+const STOP_WORK: &str = r#"systemctl --quiet is-active "$0" || exit 0
+units=$(systemctl show --value --property=Wants,Requires "$0")
+for unit in $units; do systemctl thaw -- "$unit" 2>/dev/null; done
+systemctl stop --no-block -- "$0" $units"#;
 
 pub async fn serve(
     head: &Endpoint,
@@ -56,8 +63,9 @@ async fn obey(command: ToAgent, workers: &Workers) {
     match command {
         ToAgent::Worker { worker, line } => workers.send(&worker, line),
         ToAgent::StartWork => {
-            drop(output_of("systemctl", &["start", "--no-block", "rigboot-work.target"]).await)
+            drop(output_of("systemctl", &["start", "--no-block", WORK_TARGET]).await)
         }
+        ToAgent::StopWork => drop(output_of("sh", &["-c", STOP_WORK, WORK_TARGET]).await),
         ToAgent::Unknown => {}
     }
 }

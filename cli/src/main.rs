@@ -8,6 +8,7 @@ mod import;
 mod node;
 mod output;
 mod plugin;
+mod proof;
 mod release;
 mod ssh;
 

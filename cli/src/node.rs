@@ -6,11 +6,11 @@ use anyhow::Result;
 use clap::Subcommand;
 use rigboot_formats::wire::{Event, Outcome, Stage};
 use rigboot_formats::{Mac, Name, megabytes};
-use rigboot_server::api::types::{Gpu, LogPage, NodeDetail, NodeSummary, ProofAttempt};
+use rigboot_server::api::types::{LogPage, NodeDetail, NodeSummary};
 
 use crate::context::Context;
 use crate::output::{ago, columns, or_dash, table};
-use crate::ssh;
+use crate::{proof, ssh};
 
 pub const NODES: &str = "/api/v1/nodes";
 
@@ -48,6 +48,8 @@ pub enum Command {
         #[arg(required = true, value_parser = node_name)]
         nodes: Vec<Name>,
     },
+    #[command(flatten)]
+    Proof(proof::Command),
     /// Log in as root through the head, which vouches for the host key
     Ssh {
         /// The private key to use [default: as ssh chooses]
@@ -64,7 +66,7 @@ pub enum Command {
     Tunnel { node: Name },
 }
 
-fn node_name(text: &str) -> Result<Name> {
+pub fn node_name(text: &str) -> Result<Name> {
     text.parse().or_else(|error| text.parse::<Mac>().map(Name::for_unnamed_node).map_err(|_| error))
 }
 
@@ -78,6 +80,7 @@ pub async fn run(context: &Context, command: Command) -> Result<()> {
         Command::Ssh { identity, node, command } => {
             ssh::log_in(context, &detail(context, &node).await?, identity, &command)
         }
+        Command::Proof(command) => proof::run(context, command).await,
         Command::Tunnel { node } => ssh::tunnel(context, &node).await,
         Command::Logs { node, follow, previous } => logs(context, &node, follow, previous).await,
         Command::Approve { nodes } => change_each(context, &nodes, "approve", "approved").await,
@@ -110,7 +113,7 @@ async fn logs(context: &Context, node: &Name, follow: bool, previous: usize) -> 
     }
 }
 
-async fn detail(context: &Context, node: &Name) -> Result<NodeDetail> {
+pub async fn detail(context: &Context, node: &Name) -> Result<NodeDetail> {
     context.head().await?.get(&format!("{NODES}/{node}")).await
 }
 
@@ -128,16 +131,8 @@ fn state(node: &NodeSummary) -> &'static str {
     }
 }
 
-fn because(cause: Option<&String>) -> String {
-    cause.map(|cause| format!(": {cause}")).unwrap_or_default()
-}
-
 pub fn describe_all(nodes: &[NodeSummary]) -> String {
     let row = |node: &NodeSummary| {
-        let idle = node.gpus.iter().filter(|gpu| gpu.without_driver).count();
-        let cause = because(node.gpus.iter().find_map(|gpu| gpu.cause.as_ref()));
-        let warning = (idle > 0)
-            .then(|| format!("{idle} of {} GPUs without a driver{cause}", node.gpus.len()));
         [
             node.name.to_string(),
             node.mac.to_string(),
@@ -147,7 +142,14 @@ pub fn describe_all(nodes: &[NodeSummary]) -> String {
             state(node).into(),
             or_dash(node.stage),
             or_dash(node.updated_ms.map(ago)),
-            node.problem.clone().or(node.stalled.clone()).or(warning).unwrap_or_default(),
+            Vec::from_iter(
+                node.problem
+                    .clone()
+                    .or(node.stalled.clone())
+                    .into_iter()
+                    .chain(proof::warnings(node)),
+            )
+            .join("; "),
         ]
     };
     table(
@@ -165,36 +167,12 @@ pub fn label(event: &Event) -> String {
     }
 }
 
-fn describe_gpu(gpu: &Gpu) -> [String; 2] {
-    let driver = match &gpu.driver {
-        Some(driver) => format!("driver {driver}"),
-        None if gpu.without_driver => format!("NO DRIVER took it{}", because(gpu.cause.as_ref())),
-        None => "no driver yet".into(),
-    };
-    ["GPU".into(), format!("{} {} at {}: {driver}; not proved", gpu.vendor, gpu.id, gpu.address)]
-}
-
-fn describe_proof(proof: &ProofAttempt) -> [String; 4] {
-    let expectation = proof
-        .deadline_seconds
-        .map_or("no expectation set".into(), |limit| format!("{limit:.1} s allowed"));
-    let rate = proof
-        .operations_per_second
-        .zip(proof.seconds)
-        .map(|(rate, took)| format!("{:.2} Gop/s in {took:.2} s, {expectation}", rate / 1e9));
-    [
-        format!("{} (no GPU credit)", proof.device),
-        proof.verdict.to_string(),
-        format!("N = {}", proof.size),
-        proof.cause.clone().or(rate).unwrap_or_default(),
-    ]
-}
-
 fn describe(node: &NodeDetail) -> String {
     let summary = &node.summary;
     let facts = [
         ("state", Some(format!("{}, last stage {}", state(summary), or_dash(summary.stage)))),
         ("problem", summary.problem.clone().or(summary.stalled.clone())),
+        ("proof put off", summary.proof_put_off.clone()),
         ("address", summary.address.map(|address| address.to_string())),
         ("group", Some(summary.group.to_string())),
         (
@@ -203,6 +181,11 @@ fn describe(node: &NodeDetail) -> String {
         ),
         ("CPU", node.cpu.clone()),
         ("RAM", node.memory_bytes.map(megabytes)),
+        (
+            "score",
+            (!summary.gpus.is_empty())
+                .then(|| format!("{:.3}, by the figures that it reports", node.score)),
+        ),
     ];
     let facts = facts.into_iter().filter_map(|(name, value)| Some([name.to_owned(), value?]));
     let started = node.events.first().map_or(0, |event| event.at_ms);
@@ -222,12 +205,10 @@ fn describe(node: &NodeDetail) -> String {
         ]
     });
     let sections = [
-        (
-            format!("{} ({})", summary.name, summary.mac),
-            columns("  ", facts.chain(summary.gpus.iter().map(describe_gpu))),
-        ),
+        (format!("{} ({})", summary.name, summary.mac), columns("  ", facts)),
+        ("GPUs".into(), proof::describe_gpus(summary)),
         (format!("This boot, begun {}", ago(started)), columns("  ", events)),
-        ("Proofs".into(), columns("  ", node.proofs.iter().map(describe_proof))),
+        ("Proofs".into(), proof::describe_attempts(&node.proofs)),
         ("Next boot".into(), columns("  ", node.next_boot.iter().map(|line| [line.clone()]))),
         ("Other boots".into(), columns("  ", others)),
     ];

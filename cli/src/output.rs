@@ -5,6 +5,7 @@ use std::io::{ErrorKind, Write};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
+pub use rigboot_formats::text::columns;
 
 /// The output went to a program such as `head`, which has seen enough.
 #[derive(Debug)]
@@ -21,22 +22,6 @@ pub fn print(text: &str) -> Result<()> {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(anyhow::Error::msg(ReaderLeft)),
         result => Ok(result?),
     }
-}
-
-pub fn columns<const N: usize>(
-    indent: &str,
-    rows: impl IntoIterator<Item = [String; N]>,
-) -> String {
-    let rows = Vec::from_iter(rows);
-    let widths: [usize; N] = std::array::from_fn(|column| {
-        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
-    });
-    let line = |row: &[String; N]| {
-        let cells =
-            Vec::from_iter(row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")));
-        format!("{indent}{}", cells.join("  ").trim_end())
-    };
-    Vec::from_iter(rows.iter().map(line)).join("\n")
 }
 
 pub fn table<const N: usize>(

@@ -43,6 +43,7 @@ struct Head {
     blobs: boot::blobs::Mappings,
     loaders: boot::loaders::Cache,
     ports: config::Ports,
+    proof_turns: Arc<tokio::sync::Semaphore>,
 }
 
 impl Head {

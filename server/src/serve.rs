@@ -53,6 +53,7 @@ pub async fn serve(data: &Path, overrides: Overrides) -> Result<()> {
         blobs: Default::default(),
         loaders: boot::loaders::Cache::default(),
         ports: config.ports,
+        proof_turns: Arc::new(tokio::sync::Semaphore::new(config.proof.concurrency)),
         config: watch::Sender::new(Arc::new(config)),
         config_fault: watch::Sender::new(None),
         store,

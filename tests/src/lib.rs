@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, reason = "a failure here is a failed test")]
 
 mod builds;
+pub mod cards;
 pub mod crowd;
 pub mod peers;
 mod site;

@@ -1,3 +1,3 @@
-fn main() {
-    rigboot_pog_miner::main()
+fn main() -> std::process::ExitCode {
+    rigboot_pog_miner::main(rigboot_pog_miner::device::open)
 }

@@ -14,4 +14,9 @@ pub const CREDENTIALS: &str = "/run/rigboot/credentials.json";
 pub const REPORT: &str = "/run/rigboot/report.json";
 /// While a plugin keeps a file in here, the node is not ready, and the file says why.
 pub const HOLDS: &str = "/run/rigboot/not-ready";
+/// The units that a proof has frozen, one to a line.
+pub const PAUSED_UNITS: &str = "/run/rigboot/paused";
 pub const WORKER_SOCKET: &str = "/run/rigboot/agent.sock";
+
+/// The operator's own units belong to this, and run only while the node is proved.
+pub const WORK_TARGET: &str = "rigboot-work.target";

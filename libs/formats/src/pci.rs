@@ -37,6 +37,17 @@ impl PciDevice {
         }
     }
 
+    /// Rage chips and the first Radeons only drive screens.
+    pub fn can_compute(&self) -> bool {
+        self.gpu_vendor().is_some()
+            && !(self.vendor == 0x1002 && (0x3000..0x6000).contains(&self.device))
+    }
+
+    /// `VENDOR:DEVICE`.
+    pub fn model(&self) -> String {
+        format!("{:04x}:{:04x}", self.vendor, self.device)
+    }
+
     /// Lists the devices under a sysfs directory, skipping any that vanishes meanwhile.
     pub fn scan(directory: &Path) -> Vec<Self> {
         let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();

@@ -113,6 +113,23 @@ pub fn printable(text: &str, max_chars: usize) -> String {
     shown
 }
 
+/// Lines up the cells of each column.
+pub fn columns<const N: usize>(
+    indent: &str,
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
+    let rows = Vec::from_iter(rows);
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
+    });
+    let line = |row: &[String; N]| {
+        let cells =
+            Vec::from_iter(row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")));
+        format!("{indent}{}", cells.join("  ").trim_end())
+    };
+    Vec::from_iter(rows.iter().map(line)).join("\n")
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

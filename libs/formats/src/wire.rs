@@ -179,8 +179,10 @@ pub enum ToAgent {
         worker: Name,
         line: String,
     },
-    /// The boot's proof has passed.
+    /// The node's proof has passed.
     StartWork,
+    /// It has failed.
+    StopWork,
     #[serde(other)]
     Unknown,
 }

@@ -1,39 +1,111 @@
-//! `rigboot-pog`, the worker that answers the head's Proof-of-GPU challenges.
+//! `rigboot-pog`: answers the head's Proof-of-GPU challenges, or checks one machine alone.
 
+mod block;
+mod busy;
+mod check;
 pub mod cpu;
-pub mod worker;
+pub mod crew;
+mod cuda;
+pub mod device;
+mod discovery;
+mod gpu;
+mod reference;
+pub mod responder;
+mod sensors;
+mod vulkan;
+mod worker;
 
 use std::path::PathBuf;
+use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::Parser;
-use rigboot_formats::{Hash, node_paths};
-use rigboot_proofs::pog::messages::Openings;
-use rigboot_proofs::pog::task::{Cell, Task};
+use clap::{Parser, Subcommand};
+use device::Opener;
+use rigboot_formats::node_paths;
+use rigboot_formats::text::TextFile;
+use rigboot_proofs::pog::table::Table;
 
-/// Something that can be proved. Every back end offers its devices through this.
-pub trait Device: Send {
-    /// The name by which the validator asks for it.
-    fn id(&self) -> &str;
-    /// Computes the whole product, and returns the root of its tree.
-    fn commit(&mut self, task: &Task) -> Result<Hash>;
-    /// Opens cells of the product that was last committed to.
-    fn open(&mut self, cells: &[Cell]) -> Result<Openings>;
+/// Proves that this machine's GPUs and CPU compute correctly.
+#[derive(Parser)]
+#[command(name = "rigboot-pog", version, args_conflicts_with_subcommands = true)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten, next_help_heading = "The reference protocol, when no command is given")]
+    reference: reference::Options,
 }
 
-/// Proves this machine's hardware.
-#[derive(Parser)]
-#[command(name = "rigboot-pog", version)]
+#[derive(Subcommand)]
 enum Command {
+    /// Prove every local device, over and over; exit 1 if any fails or none is found
+    Check(check::Options),
+    /// Print the model that is nearest to these figures
+    Identify {
+        /// A config.yaml with a gpu_performance table [default: the built-in one]
+        #[arg(long, value_name = "FILE")]
+        table: Option<PathBuf>,
+        #[arg(long, value_name = "TFLOPS", allow_negative_numbers = true)]
+        fp16: f64,
+        #[arg(long, value_name = "TFLOPS", allow_negative_numbers = true)]
+        fp32: f64,
+        /// Usable VRAM
+        #[arg(long, value_name = "GB", allow_negative_numbers = true)]
+        avram: f64,
+        /// What the card calls itself; it wins if the table pairs it with the nearest
+        #[arg(long, value_name = "NAME", default_value_t)]
+        reported: String,
+    },
+    /// Judge a run of the reference protocol; a pass is unverified, since that protocol is unsound
+    VerifyReference(reference::Evidence),
     /// Answer the head's challenges, through this node's agent
     Worker {
         /// The agent's socket
         #[arg(long, default_value = node_paths::WORKER_SOCKET)]
         socket: PathBuf,
     },
+    /// Serves one device on the standard input and output
+    #[command(hide = true)]
+    Device { id: String },
+    /// Prints the GPUs that the drivers offer
+    #[command(hide = true)]
+    Offered,
 }
 
-pub fn main() -> ! {
-    let Command::Worker { socket } = Command::parse();
-    worker::run(&socket, vec![Box::new(cpu::Cpu::default())])
+fn table_in(path: Option<&PathBuf>) -> Result<Table> {
+    path.map_or(Ok(Table::default()), |path| Table::parse(&TextFile::read(path)?))
+}
+
+fn print(text: impl std::fmt::Display) -> Result<()> {
+    use std::io::Write;
+    Ok(writeln!(std::io::stdout(), "{text}")?)
+}
+
+fn run(arguments: Arguments, open: Opener) -> Result<()> {
+    match arguments.command {
+        None => reference::run(&arguments.reference, open),
+        Some(Command::Check(options)) => check::run(&options),
+        Some(Command::Identify { table, fp16, fp32, avram, reported }) => {
+            let identity = table_in(table.as_ref())?.identify([fp16, fp32, avram], &reported)?;
+            eprintln!(
+                "the figures deviate from that model's by {:.1}%",
+                100.0 * identity.deviation
+            );
+            print(identity.model)
+        }
+        Some(Command::VerifyReference(evidence)) => reference::verify(&evidence),
+        Some(Command::Worker { socket }) => worker::run(&socket),
+        Some(Command::Device { id }) => responder::serve(&id, open),
+        Some(Command::Offered) => discovery::offered_here().into_iter().try_for_each(print),
+    }
+}
+
+/// `open` is [`device::open`], unless a test brings faulty devices.
+pub fn main(open: Opener) -> ExitCode {
+    match run(Arguments::parse(), open) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("rigboot-pog: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
 }

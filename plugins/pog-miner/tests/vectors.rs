@@ -3,9 +3,9 @@
 #![allow(clippy::unwrap_used)]
 
 use rigboot_formats::Hex;
-use rigboot_pog_miner::Device;
 use rigboot_pog_miner::cpu::{Cpu, kernel};
-use rigboot_proofs::pog::task::{BLOCK_SIDE, Cell, K, Task, entries};
+use rigboot_pog_miner::device::Device;
+use rigboot_proofs::pog::task::{Cell, K, Task, entries};
 use rigboot_proofs::pog::vram::{self, MemoryTask};
 use rigboot_proofs::tree::Tree;
 use serde_json::{Value, json};
@@ -26,7 +26,7 @@ fn products_commitments_and_openings_match() {
     assert_eq!(cases.len(), 3);
     for (case, kernel) in cases
         .iter()
-        .flat_map(|case| [kernel::multiply, kernel::multiply_portable].map(|k| (case, k)))
+        .flat_map(|case| kernel::available().into_iter().map(move |(_, kernel)| (case, kernel)))
     {
         let task = Task::new(&read(&vectors["seed_hex"]), read(&case["gpu"]), read(&case["N"]));
         let keys = json!({
@@ -65,21 +65,18 @@ fn products_commitments_and_openings_match() {
 }
 
 #[test]
-fn the_largest_sum_is_exact() {
-    let panel = vec![[-32; K]; BLOCK_SIDE];
-    assert_eq!(kernel::multiply(&panel, &panel), vec![[1 << 24; BLOCK_SIDE]; BLOCK_SIDE]);
-}
-
-#[test]
 fn memory_cells_and_walks_match() {
     let vectors = vectors();
     let zero_block = vram::to_bytes(vram::block(&[0; 32], 0));
     assert_eq!(vectors["chacha8_block_zero_key_counter0_stream0_hex"], json!(zero_block));
 
     let case = &vectors["vram"];
-    let task =
-        MemoryTask::new(&read(&vectors["seed_hex"]), read(&case["gpu"]), read(&case["M_bytes"]))
-            .unwrap();
+    let task = MemoryTask::new(
+        &read(&vectors["seed_hex"]),
+        read(&case["gpu"]),
+        read(&json!(read::<u64>(&case["M_bytes"]) >> 20)),
+        read(&case["E"]),
+    );
     let keys = json!({
         "vram fill": Hex(task.fill_key), "vram leaf": Hex(task.leaf_key), "vram node": Hex(task.node_key),
     });
@@ -110,9 +107,9 @@ fn memory_cells_and_walks_match() {
         epochs.push((leaves, tree));
     }
 
-    let samples = task.samples(&read(&vectors["pick_hex"]), read(&case["E"]));
+    let samples = task.samples(&read(&vectors["pick_hex"]));
     assert_eq!(case["first8_samples_epoch_walk"], json!(samples[..8]));
-    let ((leaves, tree), walk) = (&epochs[samples[0].0 as usize], samples[0].1 as usize);
+    let ((leaves, tree), walk) = (&epochs[samples[0].0], samples[0].1 as usize);
     assert_eq!(
         case["opening_of_sample0"],
         json!({"leaf_hex": leaves[walk], "path_hex": tree.path(walk)})

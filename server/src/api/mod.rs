@@ -1,5 +1,6 @@
 //! `/api/v1`: the operator's interface, on a Unix socket.
 
+mod gpus;
 mod logs;
 mod nodes;
 mod releases;
@@ -27,6 +28,10 @@ pub(crate) fn routes(head: Arc<Head>) -> Router {
         .route("/api/v1/nodes/{node}", get(nodes::show))
         .route("/api/v1/nodes/{node}/approve", post(nodes::approve))
         .route("/api/v1/nodes/{node}/forget", post(nodes::forget))
+        .route("/api/v1/nodes/{node}/prove", post(gpus::prove))
+        .route("/api/v1/nodes/{node}/accept-hardware", post(gpus::accept))
+        .route("/api/v1/nodes/{node}/gpus/{address}/disable", post(gpus::set_disabled::<true>))
+        .route("/api/v1/nodes/{node}/gpus/{address}/enable", post(gpus::set_disabled::<false>))
         .route("/api/v1/nodes/{node}/logs", get(logs::read))
         .route("/api/v1/nodes/{node}/ssh", get(nodes::tunnel))
         .route("/api/v1/releases", get(releases::list).post(releases::create))

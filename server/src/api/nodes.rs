@@ -9,14 +9,13 @@ use axum::http::header::{CONNECTION, UPGRADE};
 use axum::response::IntoResponse;
 use hyper_util::rt::TokioIo;
 use rigboot_formats::Mac;
-use rigboot_formats::pci::{self, PciDevice};
 use rigboot_formats::text::printable;
-use rigboot_formats::wire::Stage;
 use rusqlite::Connection;
 use tokio::net::TcpStream;
 
 use super::Shared;
-use super::types::{BootSummary, Gpu, NodeDetail, NodeSummary};
+use super::gpus::{self, Medians};
+use super::types::{BootSummary, NodeDetail, NodeSummary};
 use crate::http::Failure;
 use crate::store::boots::{self, Boot};
 use crate::store::{nodes, proofs};
@@ -24,41 +23,9 @@ use crate::{Head, fleet, unix_ms};
 
 const SSH_PORT: u16 = 22;
 
-fn why_no_driver(head: &Head, boot: &Boot, device: &PciDevice) -> Option<String> {
-    let (plan, catalog) = (boot.plan.as_ref()?, head.releases.catalog());
-    let release = &catalog.releases.get(&plan.release)?.contents;
-    let mut chosen = release.select(&plan.group, std::slice::from_ref(device));
-    chosen.retain(|(plugin, _)| pci::covers(&plugin.info.pci, device));
-    match chosen.iter().map(|(plugin, _)| &plugin.info).find(|info| info.disowns(device)) {
-        Some(info) => Some(format!(
-            "{} {} does not support this card",
-            info.name,
-            printable(&info.version, 40)
-        )),
-        None if chosen.is_empty() && device.fault.is_none() => {
-            Some(format!("release {} has no plugin for it", plan.release))
-        }
-        None => device.fault.clone(),
-    }
-}
-
-fn summarise(head: &Head, mac: Mac, boot: Option<&Boot>) -> NodeSummary {
+fn summarise(head: &Head, mac: Mac, boot: Option<&Boot>, medians: &Medians) -> NodeSummary {
     let (config, stage) = (head.config(), boot.and_then(|boot| boot.stage));
-    let devices = boot.iter().flat_map(|boot| &boot.inventory).flat_map(|inventory| &inventory.pci);
     let release = boot.and_then(|boot| Some(boot.plan.as_ref()?.release));
-    let gpus = devices.filter_map(|device| {
-        let without_driver = device.driver.is_none() && stage >= Some(Stage::Ready);
-        Some(Gpu {
-            vendor: device.gpu_vendor()?.into(),
-            address: device.address.clone(),
-            id: format!("{:04x}:{:04x}", device.vendor, device.device),
-            driver: device.driver.clone(),
-            without_driver,
-            cause: boot
-                .filter(|_| without_driver)
-                .and_then(|boot| why_no_driver(head, boot, device)),
-        })
-    });
     let online = head.links.connected(mac).is_some();
     let silent = |boot: &&Boot| {
         boot.problem.is_none()
@@ -80,7 +47,9 @@ fn summarise(head: &Head, mac: Mac, boot: Option<&Boot>) -> NodeSummary {
         stage,
         problem: boot.and_then(|boot| boot.problem.clone()),
         updated_ms: boot.map(|boot| boot.updated_ms),
-        gpus: gpus.collect(),
+        gpus: boot.map(|boot| gpus::describe(head, boot, medians)).unwrap_or_default(),
+        proof_requested: boot.is_some_and(|boot| boot.proof.request.is_some()),
+        proof_put_off: boot.and_then(|boot| Some(boot.proof.put_off.clone()?.1)),
     }
 }
 
@@ -94,18 +63,20 @@ fn running_or(latest: Boot, head: &Head, database: &Connection) -> Result<Boot> 
 
 pub async fn list(State(head): Shared) -> Result<Json<Vec<NodeSummary>>, Failure> {
     let shared = head.clone();
-    let boots = head.store.run(move |database| {
-        boots::latest_of_each_node(database)?
-            .into_iter()
-            .map(|boot| running_or(boot, &shared, database))
-            .collect::<Result<Vec<_>>>()
+    let read = head.store.run(move |database| {
+        let latest = boots::latest_of_each_node(database)?.into_iter();
+        let boots =
+            latest.map(|boot| running_or(boot, &shared, database)).collect::<Result<Vec<_>>>()?;
+        Ok((gpus::medians(database, &boots)?, boots))
     });
+    let (medians, boots) = read.await?;
     let mut nodes = BTreeMap::from_iter(
         head.config().nodes.listed().chain(head.roster.approved()).map(|mac| (mac, None)),
     );
-    nodes.extend(boots.await?.into_iter().map(|boot| (boot.mac, Some(boot))));
-    let mut summaries =
-        Vec::from_iter(nodes.iter().map(|(mac, boot)| summarise(&head, *mac, boot.as_ref())));
+    nodes.extend(boots.into_iter().map(|boot| (boot.mac, Some(boot))));
+    let mut summaries = Vec::from_iter(
+        nodes.iter().map(|(mac, boot)| summarise(&head, *mac, boot.as_ref(), &medians)),
+    );
     summaries.sort_by(|a, b| a.name.cmp(&b.name));
     Ok(Json(summaries))
 }
@@ -139,7 +110,8 @@ fn describe(head: &Head, mac: Mac, database: &Connection) -> Result<NodeDetail> 
         problem: other.problem.clone(),
     });
     Ok(NodeDetail {
-        summary: summarise(head, mac, boot),
+        summary: summarise(head, mac, boot, &gpus::medians(database, boot)?),
+        score: nodes::hardware(database, mac)?.score(&head.config().proof.table),
         cpu: inventory.map(|inventory| inventory.cpu.clone()),
         memory_bytes: inventory.map(|inventory| inventory.memory_bytes),
         root: boot.and_then(|boot| Some(boot.plan.as_ref()?.root)),

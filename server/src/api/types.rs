@@ -5,7 +5,10 @@ use std::net::Ipv4Addr;
 use rigboot_formats::image::RootMode;
 use rigboot_formats::wire::{Event, Stage};
 use rigboot_formats::{Hash, Mac, Name};
-pub use rigboot_proofs::pog::round::Verdict;
+use rigboot_proofs::pog::messages::Work;
+use rigboot_proofs::pog::round::Judgement;
+pub use rigboot_proofs::pog::round::{Verdict, operations};
+pub use rigboot_proofs::pog::table::Reported;
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -35,6 +38,10 @@ pub struct NodeSummary {
     pub known: bool,
     pub updated_ms: Option<u64>,
     pub gpus: Vec<Gpu>,
+    /// Whether a proof has been asked for, and has given no verdict yet.
+    pub proof_requested: bool,
+    /// Why the last proof gave none.
+    pub proof_put_off: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -48,6 +55,17 @@ pub struct Gpu {
     pub without_driver: bool,
     /// Why not, where that is known.
     pub cause: Option<String>,
+    /// The operator has taken it out of the proofs.
+    pub disabled: bool,
+    pub product: Option<RoundResult>,
+    pub memory: Option<RoundResult>,
+    /// What is amiss and does not fail it, such as a rate far below its model's.
+    pub warning: Option<String>,
+    /// These four are the node's word.
+    pub name: Option<String>,
+    pub backend: Option<String>,
+    pub memory_bytes: Option<u64>,
+    pub reported: Option<Reported>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -61,6 +79,8 @@ pub struct NodeDetail {
     /// Of the boot that the summary describes, as are the proofs.
     pub events: Vec<TimedEvent>,
     pub proofs: Vec<ProofAttempt>,
+    /// From 0 to 1, by the figures that the node reports.
+    pub score: f64,
     /// Newest first.
     pub other_boots: Vec<BootSummary>,
     /// What it would boot now, and why, in sentences.
@@ -93,15 +113,50 @@ pub struct TimedEvent {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ProofAttempt {
     pub at_ms: u64,
+    /// `cpu`, or a PCI address.
     pub device: String,
+    #[serde(flatten)]
+    pub result: RoundResult,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RoundResult {
     pub verdict: Verdict,
     pub cause: Option<String>,
-    pub size: u32,
+    /// N, for a product.
+    pub size: Option<u32>,
+    /// For a memory round.
+    pub memory_bytes: Option<u64>,
     pub seconds: Option<f64>,
     /// `None` where no rate was expected.
     pub deadline_seconds: Option<f64>,
-    /// Only for a correct result.
+    /// Multiplications and additions, or reads of memory. Only for a correct result.
     pub operations_per_second: Option<f64>,
+}
+
+impl From<Judgement> for RoundResult {
+    fn from(judgement: Judgement) -> Self {
+        let (size, memory_bytes) = match judgement.workload.work {
+            Work::Product { size } => (Some(size.get()), None),
+            Work::Memory { mebibytes, .. } => (None, Some(u64::from(mebibytes.get()) << 20)),
+        };
+        Self {
+            operations_per_second: judgement.rate(),
+            verdict: judgement.verdict,
+            cause: judgement.cause,
+            size,
+            memory_bytes,
+            seconds: judgement.took.map(|took| took.as_secs_f64()),
+            deadline_seconds: judgement.workload.deadline.map(|deadline| deadline.as_secs_f64()),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ProofRequest {
+    /// With long rounds and no deadline, to learn what the hardware can do.
+    pub calibrate: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

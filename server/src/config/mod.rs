@@ -3,15 +3,17 @@
 mod environment;
 mod network;
 mod nodes;
+pub mod proof;
 mod source;
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use environment::Environments;
 use ipnet::Ipv4Net;
 pub use network::{AddressRange, Interface, Network};
 pub use nodes::{BootSettings, Loader, Nodes};
+pub use proof::ProofSettings;
 use rigboot_formats::text::TextFile;
 use rigboot_formats::version::V1;
 use serde::Deserialize;
@@ -37,7 +39,7 @@ struct Document {
     #[serde(default)]
     boot: BootSettings,
     #[serde(default)]
-    proof: ProofSettings,
+    proof: proof::Entry,
     #[serde(default)]
     health: HealthSettings,
     #[serde(default)]
@@ -64,12 +66,6 @@ impl Default for Ports {
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct ProofSettings {
-    cpu_gops: Option<Spanned<f64>>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
 struct HealthSettings {
     stall_seconds: Option<u32>,
 }
@@ -84,8 +80,7 @@ pub struct Config {
     pub networks: Vec<Network>,
     pub boot: BootSettings,
     pub nodes: Nodes,
-    /// Operations per second that a CPU must reach.
-    pub expected_cpu_rate: Option<f64>,
+    pub proof: ProofSettings,
     pub environments: Environments,
     pub authorized_keys: Vec<String>,
     pub warnings: Vec<String>,
@@ -104,11 +99,6 @@ impl Config {
         let document: Document = file.toml()?;
         let (interfaces, networks) =
             network::resolve(document.network, overrides, &host_addresses, file)?;
-        if let Some(rate) = &document.proof.cpu_gops {
-            let fault =
-                || file.error_at(rate.span().start, "cpu_gops must lie between 0.01 and 100000");
-            ensure!((0.01..=1e5).contains(rate.get_ref()), fault());
-        }
         Ok(Self {
             stall_seconds: document.health.stall_seconds.unwrap_or(DEFAULT_STALL_SECONDS),
             ports: document.ports,
@@ -116,7 +106,7 @@ impl Config {
             interfaces,
             networks,
             boot: document.boot,
-            expected_cpu_rate: document.proof.cpu_gops.map(|rate| rate.into_inner() * 1e9),
+            proof: ProofSettings::resolve(document.proof, file)?,
             environments: Environments::default(),
             authorized_keys: Vec::new(),
             warnings: Vec::new(),
@@ -190,7 +180,9 @@ pub(crate) mod tests {
                 ":2: kernel argument rigboot.break=top: the steps are",
             ),
             ("[boot]\nzram_percent = 100".into(), ":2: zram_percent must lie in 10..=90"),
-            ("[proof]\ncpu_gops = nan".into(), ":2: cpu_gops must lie between"),
+            ("[proof]\ncpu_gops = nan".into(), ":2: the figure must lie between"),
+            ("[proof.gpu.RTX4090]\ntops = 1".into(), ":1: \"RTX4090\" is no model"),
+            ("[proof]\ninterval_minutes = -1".into(), ":2: interval_minutes must lie"),
             ("format = 2".into(), ":1: this is format 2"),
         ] {
             let error = format!("{:#}", parse(&text).err().unwrap());

@@ -56,6 +56,7 @@ with_boot_settings!(Group {
     name: Name,
     #[serde(default)]
     macs: Vec<MacPattern>,
+    gpus: Option<u8>,
 });
 
 with_boot_settings!(Node {

@@ -15,7 +15,7 @@ use rigboot_formats::text::TextFile;
 use tracing::{info, warn};
 
 use super::environment::{self, Environments};
-use super::{Config, Overrides};
+use super::{Config, Overrides, proof};
 use crate::Head;
 
 pub const TEMPLATE: &str = include_str!("template.toml");
@@ -56,6 +56,7 @@ impl Source {
         config.on_disk = on_disk;
         config.environments =
             Environments::load(&self.directory, &config.nodes, &mut config.warnings)?;
+        config.proof.load_files(&self.directory)?;
         if self.keys_path().exists() {
             config.authorized_keys = parse_authorized_keys(&TextFile::read(&self.keys_path())?)?;
         }
@@ -75,7 +76,9 @@ impl Source {
         let scripts = environment::DIRECTORIES
             .iter()
             .flat_map(|name| environment::files_in(&self.directory.join(name)).unwrap_or_default());
-        for path in scripts.chain([self.settings_path(), self.keys_path()]) {
+        let for_proofs =
+            [proof::RATES_FILE, proof::TABLE_FILE].map(|name| self.directory.join(name));
+        for path in scripts.chain(for_proofs).chain([self.settings_path(), self.keys_path()]) {
             let state = fs::metadata(&path)
                 .ok()
                 .map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec()));
@@ -116,10 +119,12 @@ impl Source {
             "{} is missing",
             self.settings_path().display()
         );
-        let same = config.interfaces == running.interfaces && config.ports == running.ports;
+        let same = config.interfaces == running.interfaces
+            && config.ports == running.ports
+            && config.proof.concurrency == running.proof.concurrency;
         ensure!(
             same,
-            "{}: other interfaces or ports take a restart of the head",
+            "{}: other interfaces, ports or concurrency take a restart of the head",
             self.settings_path().display()
         );
         Ok(config)

@@ -13,22 +13,22 @@ use rigboot_formats::pci::PciDevice;
 use rigboot_formats::wire::{
     Event, FromAgent, HEARTBEAT, Inventory, MAX_MESSAGE_BYTES, Outcome, Stage, ToAgent,
 };
-use rigboot_proofs::pog::messages::ToWorker;
-use rigboot_proofs::pog::{CPU_DEVICE, WORKER_NAME};
-use tokio::sync::mpsc;
+use rigboot_proofs::pog::WORKER_NAME;
+use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep_until, timeout};
 
 use super::Caller;
-use super::links::Probe;
+use super::links::Command;
 use super::registration::tame;
+use crate::Head;
 use crate::http::Peer;
 use crate::store::boots::{self, Boot};
-use crate::store::proofs;
-use crate::validator::{Action, Record, Validator};
-use crate::{Head, unix_ms};
+use crate::validator::{Next, Validator};
 
-/// An honest agent sends two batches of log lines a second, and little else.
-const MAX_MESSAGES_PER_HEARTBEAT: u32 = 500;
+/// Several times what the log and the proof of a node with many GPUs take.
+const MAX_MESSAGES_PER_HEARTBEAT: u32 = 2000;
+/// During a proof the link is timed this often, so that its delays never count against a card.
+const STOPWATCH_PAUSE: Duration = Duration::from_millis(250);
 
 pub async fn open(
     State(head): State<Arc<Head>>,
@@ -41,9 +41,9 @@ pub async fn open(
         .max_frame_size(MAX_MESSAGE_BYTES)
         .read_buffer_size(4096);
     upgrade.on_upgrade(move |socket| async move {
-        let (mac, probes) = (boot.mac, head.links.open(boot.mac, boot.number));
+        let (mac, commands) = (boot.mac, head.links.open(boot.mac, boot.number));
         let Err(error) =
-            async { Session::start(&head, boot, peer.remote, socket).await?.run(probes).await }
+            async { Session::start(&head, boot, peer.remote, socket).await?.run(commands).await }
                 .await;
         tracing::info!("{}: its agent is gone: {error:#}", head.config().nodes.name_of(mac));
     })
@@ -53,7 +53,10 @@ struct Session<'a> {
     head: &'a Head,
     boot: Boot,
     socket: WebSocket,
-    validator: Validator,
+    validator: Validator<'a>,
+    /// When the next timed ping is due. Lag counts from then, so that it includes the head's own.
+    ping_due: Option<Instant>,
+    ping_sent: bool,
 }
 
 impl<'a> Session<'a> {
@@ -65,26 +68,24 @@ impl<'a> Session<'a> {
     ) -> Result<Self> {
         head.follow_address(&boot, address).await?;
         let number = boot.number;
-        let (boot, attempts) = (head.store.run(move |database| {
-            Ok((boots::by_number(database, number)?, proofs::of_boot(database, number)?))
-        }))
-        .await?;
-        let proved = boot.stage == Some(Stage::Proved);
-        let verdicts = attempts.iter().map(|attempt| attempt.verdict).collect();
-        let validator = Validator::resume(
-            &Record { proved, verdicts, picks: boot.picks },
-            head.config().expected_cpu_rate,
-        );
-        let mut session = Self { head, boot, socket, validator };
-        if proved {
-            session.send(ToAgent::StartWork).await?;
-        }
-        Ok(session)
+        let boot = head.store.run(move |database| boots::by_number(database, number)).await?;
+        Ok(Self {
+            head,
+            validator: Validator::new(head, boot.clone()),
+            boot,
+            socket,
+            ping_due: None,
+            ping_sent: false,
+        })
     }
 
-    async fn run(&mut self, mut probes: mpsc::Receiver<Probe>) -> Result<std::convert::Infallible> {
+    async fn run(
+        &mut self,
+        mut commands: mpsc::Receiver<Command>,
+    ) -> Result<std::convert::Infallible> {
         let mut heartbeat = tokio::time::interval(HEARTBEAT);
-        let (mut last_heard, mut messages, mut waiting) = (Instant::now(), 0, Vec::new());
+        let (mut last_heard, mut messages, mut waiting) =
+            (Instant::now(), 0, Vec::<oneshot::Sender<()>>::new());
         loop {
             let wake = self.drive_validator().await?;
             tokio::select! {
@@ -93,22 +94,45 @@ impl<'a> Session<'a> {
                 message = self.socket.recv() => {
                     (last_heard, messages) = (Instant::now(), messages + 1);
                     ensure!(messages <= MAX_MESSAGES_PER_HEARTBEAT, "it sends too much");
-                    waiting.drain(..).for_each(|probe: Probe| probe.send(()).unwrap_or_default());
-                    if let Message::Text(text) = message.context("it hung up")?? {
-                        self.receive(serde_json::from_str(&text).context("it sent nonsense")?, last_heard).await?;
+                    waiting.drain(..).for_each(|probe| probe.send(()).unwrap_or_default());
+                    match message.context("it hung up")?? {
+                        Message::Text(text) => self.receive(serde_json::from_str(&text).context("it sent nonsense")?, last_heard).await?,
+                        Message::Pong(_) => {
+                            self.note_lag();
+                            (self.ping_due, self.ping_sent) = (None, false);
+                        }
+                        _ => {}
                     }
                 }
-                probe = probes.recv() => {
-                    waiting.push(probe.context("it was replaced, or did not answer")?);
-                    self.transmit(Message::Ping(Default::default())).await?;
-                }
+                command = commands.recv() => match command.context("it was replaced, or did not answer")? {
+                    Command::Probe(probe) => {
+                        waiting.push(probe);
+                        self.ping().await?;
+                    }
+                    Command::Prove(request, stored) => {
+                        self.validator.request(request).await?;
+                        let _ = stored.send(());
+                    }
+                },
+                () = self.validator.admission() => {}
                 _ = heartbeat.tick() => {
                     ensure!(last_heard.elapsed() < 3 * HEARTBEAT, "it has gone silent");
                     messages = 0;
-                    self.transmit(Message::Ping(Default::default())).await?;
+                    self.ping().await?;
                 }
                 () = sleep_until(wake.into()) => {}
             }
+        }
+    }
+
+    async fn ping(&mut self) -> Result<()> {
+        self.ping_sent = true;
+        self.transmit(Message::Ping(Default::default())).await
+    }
+
+    fn note_lag(&mut self) {
+        if let Some((trial, due)) = self.validator.trial().zip(self.ping_due) {
+            trial.note_lag(due.elapsed());
         }
     }
 
@@ -164,6 +188,7 @@ impl<'a> Session<'a> {
             );
             self.head.record(&self.boot, Event::new(Stage::Ready, Outcome::Note, detail)).await?;
         }
+        self.validator.set_devices(inventory.pci.clone());
         let number = self.boot.number;
         self.head
             .store
@@ -173,50 +198,21 @@ impl<'a> Session<'a> {
 
     /// Carries out all that is due, and returns when to ask again.
     async fn drive_validator(&mut self) -> Result<Instant> {
-        loop {
-            match self.validator.next(Instant::now())? {
-                Action::WaitUntil(then) => {
-                    return Ok(then.unwrap_or_else(|| Instant::now() + Duration::from_secs(3600)));
-                }
-                Action::Tell(message) => {
-                    if let ToWorker::Pick { .. } = message {
-                        let number = self.boot.number;
-                        self.head
-                            .store
-                            .run(move |database| boots::count_pick(database, number))
-                            .await?;
-                    }
-                    self.send(ToAgent::Worker {
-                        worker: WORKER_NAME.parse()?,
-                        line: serde_json::to_string(&message)?,
-                    })
-                    .await?;
-                }
-                Action::Store { judgement, deadline } => {
-                    let number = self.boot.number;
-                    self.head
-                        .store
-                        .run(move |database| {
-                            proofs::insert(
-                                database,
-                                number,
-                                CPU_DEVICE,
-                                &judgement,
-                                deadline,
-                                unix_ms(),
-                            )
-                        })
-                        .await?;
-                }
-                Action::Announce(outcome, detail) => {
-                    self.head
-                        .record(&self.boot, Event::new(Stage::Proved, outcome, detail))
-                        .await?;
-                    if outcome == Outcome::Reached {
-                        self.send(ToAgent::StartWork).await?;
-                    }
-                }
+        let wake = loop {
+            self.note_lag();
+            match self.validator.next().await? {
+                Next::Send(message) => self.send(message).await?,
+                Next::WaitUntil(then) => break then,
             }
+        };
+        if self.validator.trial().is_none() {
+            self.ping_due = None;
+            return Ok(wake);
         }
+        let due = *self.ping_due.get_or_insert(Instant::now() + STOPWATCH_PAUSE);
+        if !self.ping_sent && Instant::now() >= due {
+            self.ping().await?;
+        }
+        Ok(if self.ping_sent { wake } else { wake.min(due) })
     }
 }

@@ -7,17 +7,22 @@ use std::time::Duration;
 use rigboot_formats::Mac;
 use tokio::sync::{mpsc, oneshot};
 
+use crate::api::types::ProofRequest;
 use crate::store::boots::BootNumber;
 
 const PROBE_TIME: Duration = Duration::from_secs(5);
 
-/// Asks a link to ping its agent. It is answered when the agent is heard.
-pub type Probe = oneshot::Sender<()>;
+pub enum Command {
+    /// Pings the agent, and is answered when that is heard.
+    Probe(oneshot::Sender<()>),
+    /// Is answered when the request is stored.
+    Prove(ProofRequest, oneshot::Sender<()>),
+}
 
 struct Link {
     boot: BootNumber,
     /// The link ends when this is dropped.
-    probes: mpsc::Sender<Probe>,
+    commands: mpsc::Sender<Command>,
 }
 
 #[derive(Default)]
@@ -29,9 +34,9 @@ impl Links {
     }
 
     /// Ends the node's earlier link, so that it never has two.
-    pub fn open(&self, mac: Mac, boot: BootNumber) -> mpsc::Receiver<Probe> {
-        let (probes, receiver) = mpsc::channel(16);
-        self.table().insert(mac, Link { boot, probes });
+    pub fn open(&self, mac: Mac, boot: BootNumber) -> mpsc::Receiver<Command> {
+        let (commands, receiver) = mpsc::channel(16);
+        self.table().insert(mac, Link { boot, commands });
         receiver
     }
 
@@ -41,22 +46,31 @@ impl Links {
 
     /// The boot whose agent is connected.
     pub fn connected(&self, mac: Mac) -> Option<BootNumber> {
-        self.table().get(&mac).filter(|link| !link.probes.is_closed()).map(|link| link.boot)
+        self.table().get(&mac).filter(|link| !link.commands.is_closed()).map(|link| link.boot)
+    }
+
+    /// `None` if the node is not connected.
+    pub async fn request_proof(&self, mac: Mac, request: ProofRequest) -> Option<()> {
+        let (commands, (stored, answer)) =
+            (self.table().get(&mac)?.commands.clone(), oneshot::channel());
+        commands.send(Command::Prove(request, stored)).await.ok()?;
+        answer.await.ok()
     }
 
     /// The boot whose agent answers right now. A link that does not is ended.
     pub async fn answering(&self, mac: Mac) -> Option<BootNumber> {
-        let (boot, probes) = self.table().get(&mac).map(|link| (link.boot, link.probes.clone()))?;
+        let (boot, commands) =
+            self.table().get(&mac).map(|link| (link.boot, link.commands.clone()))?;
         let ask = async {
             let (probe, answer) = oneshot::channel();
-            probes.send(probe).await.ok()?;
+            commands.send(Command::Probe(probe)).await.ok()?;
             answer.await.ok()
         };
         if let Ok(Some(())) = tokio::time::timeout(PROBE_TIME, ask).await {
             return Some(boot);
         }
         let mut table = self.table();
-        if table.get(&mac).is_some_and(|link| link.probes.same_channel(&probes)) {
+        if table.get(&mac).is_some_and(|link| link.commands.same_channel(&commands)) {
             table.remove(&mac);
         }
         // An agent that reconnected meanwhile has answered too.

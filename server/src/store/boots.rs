@@ -14,6 +14,7 @@ use super::columns::{Text, change, get, get_optional, select};
 use crate::api::types::TimedEvent;
 use crate::fleet::Milestone;
 use crate::plan::Plan;
+use crate::validator::Record;
 
 const BOOTS_KEPT: usize = 10;
 /// Firmware that asks again within this time is still in the same boot.
@@ -35,8 +36,7 @@ pub struct Boot {
     pub stage: Option<Stage>,
     /// Why the next is not.
     pub problem: Option<String>,
-    /// How often the validator has named the samples to open.
-    pub picks: usize,
+    pub proof: Record,
     pub milestone: Option<Milestone>,
 }
 
@@ -53,7 +53,7 @@ fn boots(database: &Connection, condition: &str, parameters: impl Params) -> Res
             inventory: get_optional(row, "inventory")?,
             stage: get_optional(row, "stage")?,
             problem: row.get("problem")?,
-            picks: row.get("picks")?,
+            proof: get(row, "proof")?,
             milestone: get_optional(row, "milestone")?,
         })
     })
@@ -166,8 +166,23 @@ pub fn set_inventory(database: &Connection, boot: BootNumber, inventory: &Invent
     .map(drop)
 }
 
-pub fn count_pick(database: &Connection, boot: BootNumber) -> Result<()> {
-    change(database, "UPDATE boots SET picks = picks + 1 WHERE number = ?", [boot]).map(drop)
+pub fn set_proof(database: &Connection, boot: BootNumber, record: &Record) -> Result<()> {
+    change(database, "UPDATE boots SET proof = ? WHERE number = ?", (Text(record), boot)).map(drop)
+}
+
+/// The one way in which a boot goes back a stage.
+pub fn set_verdict(
+    database: &Connection,
+    boot: BootNumber,
+    problem: Option<&String>,
+) -> Result<()> {
+    let stage = if problem.is_some() { Stage::Ready } else { Stage::Proved };
+    change(
+        database,
+        "UPDATE boots SET stage = ?, problem = ? WHERE number = ?",
+        (Text(stage), problem, boot),
+    )
+    .map(drop)
 }
 
 pub fn set_milestone(database: &Connection, boot: BootNumber, milestone: Milestone) -> Result<()> {
@@ -193,10 +208,10 @@ pub fn add_event(
         uptime_ms: event.uptime_ms.map(|ms| ms.min(1 << 50)),
         ..*event
     };
-    // The head's notes stop at a limit, so that they never crowd out its verdict.
+    // The head's notes stop at half its limit, so that they never crowd out its verdicts.
     let insert = "INSERT OR IGNORE INTO events SELECT NULL, ?1, ?2, ?3, ?4, ?5, ?6, ?7 WHERE ?2 IS NOT NULL OR (\
         NOT EXISTS (SELECT 1 FROM events WHERE boot = ?1 AND place IS NULL AND detail = ?6) \
-        AND (?4 = 'proved' AND ?5 != 'note' OR (SELECT count(*) FROM events WHERE boot = ?1 AND place IS NULL) < ?8))";
+        AND (SELECT count(*) FROM events WHERE boot = ?1 AND place IS NULL) < ?8 * iif(?4 = 'proved' AND ?5 != 'note', 2, 1))";
     let values = (
         boot,
         place,
@@ -215,9 +230,6 @@ pub fn add_event(
         Outcome::Reached if Some(event.stage) > stage => {
             (stage, problem) = (Some(event.stage), None)
         }
-        // A verdict that is restated in brief leaves its fuller form in place.
-        Outcome::Failed
-            if problem.as_ref().is_some_and(|known| known.starts_with(&event.detail)) => {}
         Outcome::Failed if Some(event.stage) > stage => problem = Some(event.detail.clone()),
         _ => {}
     }

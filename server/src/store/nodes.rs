@@ -5,6 +5,7 @@ use rusqlite::Connection;
 use super::columns::{Text, change, get, select};
 use crate::fleet::Standing;
 use crate::keys::NodeSecret;
+use crate::validator::hardware::Hardware;
 
 /// Of machines that asked to boot but never registered or were approved, only the newest stay.
 const STRANGERS_KEPT: i64 = 100_000;
@@ -25,6 +26,29 @@ pub fn secret(database: &Connection, mac: Mac) -> Result<Option<NodeSecret>> {
     })?
     .pop()
     .map(NodeSecret))
+}
+
+pub fn hardware(database: &Connection, mac: Mac) -> Result<Hardware> {
+    let mut found =
+        select(database, "SELECT hardware FROM nodes WHERE mac = ?", [Text(mac)], |row| {
+            get(row, "hardware")
+        })?;
+    Ok(found.pop().unwrap_or_default())
+}
+
+pub fn change_hardware<T>(
+    database: &Connection,
+    mac: Mac,
+    edit: impl FnOnce(&mut Hardware) -> Result<T>,
+) -> Result<T> {
+    let mut hardware = hardware(database, mac)?;
+    let result = edit(&mut hardware)?;
+    change(
+        database,
+        "UPDATE nodes SET hardware = ?1 WHERE mac = ?2 AND hardware IS NOT ?1",
+        (Text(hardware), Text(mac)),
+    )?;
+    Ok(result)
 }
 
 pub fn standings(database: &Connection) -> Result<Vec<(Mac, Standing)>> {

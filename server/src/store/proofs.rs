@@ -1,63 +1,52 @@
-use std::time::Duration;
-
 use anyhow::Result;
-use rigboot_proofs::pog::round::{Judgement, Verdict};
-use rigboot_proofs::pog::task::Size;
+use rigboot_formats::Mac;
+use rigboot_proofs::pog::round::Judgement;
 use rusqlite::Connection;
 
 use super::boots::BootNumber;
 use super::columns::{Text, change, get, select};
 use crate::api::types::ProofAttempt;
 
+const ATTEMPTS_KEPT_PER_BOOT: usize = 200;
+/// Of fewer cards, the median says nothing.
+const CARDS_FOR_A_MEDIAN: usize = 3;
+
 pub fn insert(
     database: &Connection,
     boot: BootNumber,
     device: &str,
     judgement: &Judgement,
-    deadline: Option<Duration>,
     now_ms: u64,
 ) -> Result<()> {
-    let microseconds = |time: Option<Duration>| time.map(|time| time.as_micros() as u64);
-    let Judgement { verdict, cause, size, took } = judgement;
-    let insert = "INSERT INTO proofs VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)";
     change(
         database,
-        insert,
-        (
-            boot,
-            now_ms,
-            device,
-            Text(verdict),
-            cause,
-            size.get(),
-            microseconds(*took),
-            microseconds(deadline),
-        ),
-    )
-    .map(drop)
+        "INSERT INTO proofs VALUES (NULL, ?, ?, ?, ?)",
+        (boot, now_ms, device, Text(judgement)),
+    )?;
+    let prune = "DELETE FROM proofs WHERE number IN (SELECT number FROM proofs WHERE boot = ? ORDER BY number DESC LIMIT -1 OFFSET ?)";
+    change(database, prune, (boot, ATTEMPTS_KEPT_PER_BOOT)).map(drop)
 }
 
 /// Oldest first.
 pub fn of_boot(database: &Connection, boot: BootNumber) -> Result<Vec<ProofAttempt>> {
     select(database, "SELECT * FROM proofs WHERE boot = ? ORDER BY number", [boot], |row| {
-        let seconds = |column| {
-            Ok::<_, rusqlite::Error>(
-                row.get::<_, Option<u64>>(column)?.map(|time| time as f64 / 1e6),
-            )
-        };
-        let (verdict, size, took) = (get(row, "verdict")?, row.get("size")?, seconds("took_us")?);
-        let correct = matches!(verdict, Verdict::Pass | Verdict::Slow);
         Ok(ProofAttempt {
             at_ms: row.get("at_ms")?,
             device: row.get("device")?,
-            verdict,
-            cause: row.get("cause")?,
-            size,
-            seconds: took,
-            deadline_seconds: seconds("deadline_us")?,
-            operations_per_second: took
-                .filter(|&took| correct && took > 0.0)
-                .map(|took| Size::at_most(size).operations() / took),
+            result: get::<Judgement>(row, "judgement")?.into(),
         })
     })
+}
+
+pub fn replace_rates(database: &Connection, mac: Mac, rates: &[(String, f64)]) -> Result<()> {
+    change(database, "DELETE FROM rates WHERE mac = ?", [Text(mac)])?;
+    rates.iter().try_for_each(|(kind, rate)| {
+        change(database, "INSERT INTO rates VALUES (?, ?, ?)", (Text(mac), kind, rate)).map(drop)
+    })
+}
+
+pub fn median_rate(database: &Connection, kind: &str) -> Result<Option<f64>> {
+    let middle = "WITH own (cards) AS (SELECT count(*) FROM rates WHERE kind = ?1) \
+        SELECT rate FROM rates WHERE kind = ?1 AND (SELECT cards FROM own) >= ?2 ORDER BY rate LIMIT 1 OFFSET (SELECT cards / 2 FROM own)";
+    Ok(select(database, middle, (kind, CARDS_FOR_A_MEDIAN), |row| row.get(0))?.pop())
 }

@@ -14,7 +14,7 @@ fn problem(node: &Value) -> &str {
 #[test]
 fn a_damaged_plugin_holds_the_boot_until_it_is_mended_and_a_cheating_worker_is_wrong() {
     let site = Site::start("cheat", "[[group]]\nname = 'suspects'\nmacs = ['52:54:00:00:00:04']");
-    let worker = program("row-skipping-worker");
+    let worker = program("faulty-worker");
     let recipe = format!(
         "name = 'cheat'\nversion = '1'\ndepends = ['pog-miner']\n[[files]]\npath = '/usr/bin/rigboot-pog'\nsource = {worker:?}"
     );

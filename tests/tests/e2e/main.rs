@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod back_ends;
 mod boots;
 mod builders;
 mod coinboot;
@@ -11,6 +12,7 @@ mod container_images;
 mod diagnosis;
 mod drivers;
 mod failed_boots;
+mod gpus;
 mod matrix;
 mod networks;
 mod protocols;

@@ -1,33 +1,89 @@
-//! How much work a round asks for. Only the operator's figure sets a deadline, never the node's.
+//! How much work a round asks for. Only the operator's figures set a deadline, never the node's.
 
+use std::num::NonZeroU32;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
+use super::messages::Work;
 use super::task::{K, Size};
+use super::vram::{MEBIBYTE, READS_PER_MEBIBYTE};
 
 const TARGET_SECONDS: f64 = 10.0;
-/// Below this, the network's delay would dominate the measured rate.
-const LONG_ENOUGH: Duration = Duration::from_secs(1);
+const WALK_SECONDS: f64 = 2.0;
+/// Keeps the roots within one message.
+const MAX_EPOCHS: f64 = 5000.0;
+const MAX_MEBIBYTES: u64 = 1 << 20;
+/// Enough reads that the network's delay does not matter to their rate.
+const READS_TO_CALIBRATE: f64 = 1e10;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What the operator expects of a model, from trusted hardware.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Expected {
+    pub operations_per_second: Option<f64>,
+    pub memory_bytes: Option<u64>,
+    pub reads_per_second: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Workload {
-    pub size: Size,
+    pub work: Work,
     /// `None` where the operator expects no particular rate.
     pub deadline: Option<Duration>,
 }
 
+impl Work {
+    /// Multiplications and additions, or reads of memory.
+    pub fn operations(self) -> f64 {
+        match self {
+            Self::Product { size } => size.operations(),
+            Self::Memory { mebibytes, epochs } => {
+                READS_PER_MEBIBYTE * f64::from(mebibytes.get()) * f64::from(epochs.get())
+            }
+        }
+    }
+}
+
 impl Workload {
-    /// `expected_rate` is in operations per second.
-    pub fn first(expected_rate: Option<f64>) -> Self {
-        let Some(rate) = expected_rate else { return Self { size: Size::MIN, deadline: None } };
-        let size = Size::at_most((rate * TARGET_SECONDS / (2.0 * K as f64)).sqrt() as u32);
-        let deadline = Duration::try_from_secs_f64(1.25 * size.operations() / rate + 0.5).ok();
-        Self { size, deadline }
+    fn timed(work: Work, slack: f64, rate: Option<f64>) -> Self {
+        let deadline = rate.and_then(|rate| {
+            Duration::try_from_secs_f64(slack * work.operations() / rate + 0.5).ok()
+        });
+        Self { work, deadline }
     }
 
-    /// The larger round that must follow a pass which was too quick to measure.
-    pub fn after_pass(self, took: Duration) -> Option<Self> {
-        (self.deadline.is_none() && took < LONG_ENOUGH && self.size < Size::MAX)
-            .then(|| Self { size: Size::at_most(self.size.get() * 2), deadline: None })
+    pub fn product(rate: Option<f64>) -> Self {
+        let side = (rate.unwrap_or(0.0) * TARGET_SECONDS / (2.0 * K as f64)).sqrt();
+        Self::timed(Work::Product { size: Size::at_most(side as u32) }, 1.25, rate)
+    }
+
+    /// Leaves a share of `capacity` to the driver and the work buffers.
+    pub fn memory(capacity: u64, rate: Option<f64>, calibrating: bool) -> Option<Self> {
+        let bytes = capacity - (capacity / 4).min(4 << 30);
+        let mebibytes = NonZeroU32::new((bytes / MEBIBYTE).min(MAX_MEBIBYTES) as u32)?;
+        let reads = rate
+            .map_or(if calibrating { READS_TO_CALIBRATE } else { 0.0 }, |rate| WALK_SECONDS * rate);
+        let epochs = (reads / (READS_PER_MEBIBYTE * f64::from(mebibytes.get())))
+            .ceil()
+            .clamp(2.0, MAX_EPOCHS);
+        Some(Self::timed(
+            Work::Memory { mebibytes, epochs: NonZeroU32::new(epochs as u32)? },
+            1.5,
+            rate,
+        ))
+    }
+
+    /// The larger round that must follow a pass which was too quick to measure. N doubles, and
+    /// skips the sizes that would surely be too quick as well.
+    pub fn after_pass(self, took: Duration, long_enough: Duration) -> Option<Self> {
+        let Work::Product { size } = self.work else { return None };
+        (self.deadline.is_none() && took < long_enough && size < Size::MAX).then(|| {
+            let doublings = long_enough.div_duration_f64(took).log(4.0).clamp(1.0, 4.0) as u32;
+            Self {
+                work: Work::Product { size: Size::at_most(size.get() << doublings) },
+                deadline: None,
+            }
+        })
     }
 }
 
@@ -35,19 +91,37 @@ impl Workload {
 mod tests {
     use super::*;
 
+    const SECOND: Duration = Duration::from_secs(1);
+
     #[test]
     fn an_expected_rate_gives_ten_seconds_of_work() {
-        let workload = Workload::first(Some(500e12));
-        assert_eq!(workload.size.get(), 390_400);
+        let workload = Workload::product(Some(500e12));
+        assert_eq!(workload.work, Work::Product { size: Size::at_most(390_400) });
         assert_eq!(workload.deadline.unwrap().as_millis(), 12_985);
-        assert_eq!(workload.after_pass(Duration::ZERO), None);
+        assert_eq!(workload.after_pass(Duration::ZERO, SECOND), None);
     }
 
     #[test]
     fn without_one_the_size_doubles_until_a_round_takes_a_second() {
-        let first = Workload::first(None);
-        let quick = |workload: &Workload| workload.after_pass(Duration::from_millis(999));
-        assert_eq!(std::iter::successors(Some(first), quick).count(), 13);
-        assert_eq!(first.after_pass(LONG_ENOUGH), None);
+        let first = Workload::product(None);
+        let rounds =
+            |took| std::iter::successors(Some(first), |last| last.after_pass(took, SECOND)).count();
+        assert_eq!([SECOND, SECOND / 2, Duration::ZERO].map(rounds), [1, 13, 4]);
+    }
+
+    #[test]
+    fn memory_is_walked_for_two_seconds_or_two_epochs() {
+        let shape = |capacity: u64, rate| {
+            let Workload { work: Work::Memory { mebibytes, epochs }, deadline } =
+                Workload::memory(capacity << 30, rate, false).unwrap()
+            else {
+                panic!()
+            };
+            (mebibytes.get(), epochs.get(), deadline.map(|deadline| deadline.as_millis()))
+        };
+        assert_eq!(
+            [shape(8, None), shape(80, Some(1e10))],
+            [(6144, 2, None), (77_824, 63, Some(3512))]
+        );
     }
 }

@@ -107,11 +107,17 @@ pub(super) fn draws(key: &Key) -> impl FnMut() -> u64 + use<> {
 
 /// Row `index` of A or column `index` of B, according to the key. Entries lie in −32..=31.
 pub fn entries(key: &Key, index: usize) -> [i8; K] {
+    let mut line = [0; K];
+    write_entries(key, index, &mut line);
+    line
+}
+
+pub fn write_entries(key: &Key, index: usize, line: &mut [i8; K]) {
     let mut generator = ChaCha8Rng::from_seed(*key);
     generator.set_stream(index as u64);
-    let mut bytes = [0; K];
-    generator.fill_bytes(&mut bytes);
-    bytes.map(|byte| (byte & 63).cast_signed() - 32)
+    let bytes: &mut [u8] = bytemuck::cast_slice_mut(line);
+    generator.fill_bytes(bytes);
+    bytes.iter_mut().for_each(|byte| *byte = (*byte & 63).wrapping_sub(32));
 }
 
 impl Task {
@@ -125,8 +131,18 @@ impl Task {
     /// One cell of the product, computed from the seed alone.
     pub fn cell(&self, cell: Cell) -> i32 {
         let (row, column) = (entries(&self.a_key, cell.row), entries(&self.b_key, cell.column));
-        // The sum stays within 2^24. Wrapping only spares the check, so that this vectorises.
-        row.iter().zip(column).fold(0, |sum, (&a, b)| sum.wrapping_add(i32::from(a) * i32::from(b)))
+        // Sixteen products fit 16 bits. Wrapping only spares the checks, so that this vectorises.
+        let mut total = 0;
+        for (row, column) in row.as_chunks::<1024>().0.iter().zip(column.as_chunks::<1024>().0) {
+            let mut sums = [0_i16; 64];
+            for (a, b) in row.as_chunks::<64>().0.iter().zip(column.as_chunks::<64>().0) {
+                for ((sum, &a), &b) in sums.iter_mut().zip(a).zip(b) {
+                    *sum = sum.wrapping_add(i16::from(a) * i16::from(b));
+                }
+            }
+            total += sums.into_iter().fold(0_i32, |total, sum| total.wrapping_add(sum.into()));
+        }
+        total
     }
 
     pub fn leaf(&self, tile: &Tile) -> Hash {

@@ -1,15 +1,19 @@
 //! The arithmetic of the memory proof: cells that are slow to make, and walks that read them.
 
+use std::num::NonZeroU32;
+
 use rigboot_formats::{Hash, Hex};
 
 use super::task::{Seed, derive_key, draws};
-use crate::tree::Key;
+use crate::tree::{self, Key};
 
 pub const SAMPLES: usize = 32;
-const MEBIBYTE: u64 = 1 << 20;
-const CELL_BYTES: u64 = 64;
+pub const MEBIBYTE: u64 = 1 << 20;
+pub const CELL_BYTES: u64 = 64;
 const CELLS_PER_WALK: u64 = 64;
 const STEPS: usize = 16;
+/// In one epoch.
+pub const READS_PER_MEBIBYTE: f64 = (MEBIBYTE / CELL_BYTES / CELLS_PER_WALK) as f64 * STEPS as f64;
 /// Making a cell costs this many times what a step of a walk does.
 const FILL_ROUNDS: usize = 256;
 
@@ -43,7 +47,9 @@ pub fn to_bytes(words: Words) -> Hex<64> {
     Hex(std::array::from_fn(|byte| words[byte / 4].to_le_bytes()[byte % 4]))
 }
 
+#[derive(Clone, Debug)]
 pub struct MemoryTask {
+    pub epochs: NonZeroU32,
     index: u32,
     bytes: u64,
     pub fill_key: Key,
@@ -52,17 +58,11 @@ pub struct MemoryTask {
 }
 
 impl MemoryTask {
-    /// `None` unless `bytes` is a positive number of mebibytes.
-    pub fn new(seed: &Seed, index: u32, bytes: u64) -> Option<Self> {
+    pub fn new(seed: &Seed, index: u32, mebibytes: NonZeroU32, epochs: NonZeroU32) -> Self {
+        let bytes = u64::from(mebibytes.get()) * MEBIBYTE;
         let [fill_key, leaf_key, node_key] = ["vram fill", "vram leaf", "vram node"]
             .map(|label| derive_key(label, seed, index, bytes));
-        (bytes > 0 && bytes.is_multiple_of(MEBIBYTE)).then_some(Self {
-            index,
-            bytes,
-            fill_key,
-            leaf_key,
-            node_key,
-        })
+        Self { epochs, index, bytes, fill_key, leaf_key, node_key }
     }
 
     pub fn cells(&self) -> u64 {
@@ -98,8 +98,43 @@ impl MemoryTask {
     }
 
     /// Pairs of epoch and walk.
-    pub fn samples(&self, pick: &Seed, epochs: std::num::NonZeroU64) -> [(u64, u64); SAMPLES] {
+    pub fn samples(&self, pick: &Seed) -> [(usize, u64); SAMPLES] {
         let mut draw = draws(&derive_key("vram pick", pick, self.index, self.bytes));
-        std::array::from_fn(|_| (draw() % epochs, draw() % self.walks_per_epoch()))
+        std::array::from_fn(|_| {
+            ((draw() % u64::from(self.epochs.get())) as usize, draw() % self.walks_per_epoch())
+        })
+    }
+
+    /// Takes each sampled walk again, from the seed alone, and names the fault if there is one.
+    pub fn check(
+        &self,
+        nonce: &Seed,
+        roots: &[Hash],
+        pick: &Seed,
+        paths: &[Vec<Hash>],
+    ) -> Result<(), String> {
+        if roots.len() != self.epochs.get() as usize || paths.len() != SAMPLES {
+            return Err(format!(
+                "it sent {} roots and {} paths, not {} and {SAMPLES}",
+                roots.len(),
+                paths.len(),
+                self.epochs
+            ));
+        }
+        let advance = |key: &mut Key, root: &Hash| {
+            Some(std::mem::replace(key, Self::next_epoch_key(key, *root)))
+        };
+        let keys = Vec::from_iter(roots.iter().scan(self.first_epoch_key(nonce), advance));
+        for ((epoch, walk), path) in self.samples(pick).into_iter().zip(paths) {
+            let leaf = self.leaf(self.walk(&keys[epoch], walk, |address| self.cell(address)));
+            if tree::root_from_path(&self.node_key, leaf, walk, self.walks_per_epoch(), path)
+                != Some(roots[epoch])
+            {
+                return Err(format!(
+                    "walk {walk} of epoch {epoch} did not read what the memory should hold"
+                ));
+            }
+        }
+        Ok(())
     }
 }

@@ -3,22 +3,21 @@
 pub mod kernel;
 mod self_check;
 
-use std::collections::BTreeSet;
 use std::sync::{Mutex, PoisonError};
 
-use anyhow::{Context, Result};
-use kernel::{Block, Panel};
+use anyhow::{Context, Result, anyhow, ensure};
+use kernel::Kernel;
 use rigboot_formats::{Hash, Hex};
-use rigboot_proofs::pog::CPU_DEVICE;
-use rigboot_proofs::pog::messages::{Opening, Openings, Tile};
-use rigboot_proofs::pog::task::{BLOCK_SIDE, Cell, K, TILE_SIDE, TILES_PER_BLOCK, Task, entries};
+use rigboot_proofs::pog::messages::{Facts, Openings};
+use rigboot_proofs::pog::task::{BLOCK_SIDE, Cell, K, Size, Task, write_entries};
 use rigboot_proofs::tree::{Key, Tree};
 use self_check::SelfCheck;
 
-use crate::Device;
+use crate::block::{self, Block, Samples};
+use crate::device::Device;
 
-/// Multiplies 256 rows by 256 columns.
-pub type Kernel = fn(&Panel, &Panel) -> Block;
+/// A thread holds this many panels of A, of 4 MiB each, and makes each panel of B once for them.
+const ROW_PANELS: usize = 4;
 
 pub struct Cpu {
     kernel: Kernel,
@@ -31,15 +30,30 @@ struct Commitment {
     self_check: SelfCheck,
 }
 
-impl Default for Cpu {
-    fn default() -> Self {
-        Self::with_kernel(kernel::multiply)
-    }
+/// The first `count` lines of panel `index`.
+pub fn panel(key: &Key, index: usize, count: usize) -> Vec<[i8; K]> {
+    let mut lines = vec![[0; K]; count];
+    fill_panel(&mut lines, key, index);
+    lines
+}
+
+fn fill_panel(lines: &mut [[i8; K]], key: &Key, index: usize) {
+    (index * BLOCK_SIDE..).zip(lines).for_each(|(number, line)| write_entries(key, number, line));
 }
 
 impl Cpu {
     pub fn with_kernel(kernel: Kernel) -> Self {
         Self { kernel, commitment: None }
+    }
+
+    pub fn tested() -> Result<Self> {
+        let task = Task::new(&Hex::random()?, 0, Size::MIN);
+        let (mut rows, mut columns) = (panel(&task.a_key, 0, 4), panel(&task.b_key, 0, 4));
+        (rows[0], columns[0]) = ([-32; K], [-32; K]);
+        let block = kernel::multiply(&rows, &columns);
+        let right = [1 << 24, task.cell(Cell { row: 3, column: 2 })];
+        ensure!([block[0][0], block[3][2]] == right, "it fails its test at the start");
+        Ok(Self::with_kernel(kernel::multiply))
     }
 
     /// Computes the listed blocks on all cores, and hands each to `take` with its tree.
@@ -48,54 +62,52 @@ impl Cpu {
         task: &Task,
         blocks: &[usize],
         take: impl FnMut(usize, &Block, Tree) + Send,
-    ) {
+    ) -> Result<()> {
         let threads = std::thread::available_parallelism().map_or(1, usize::from);
-        let (side, take) = (task.size.blocks_per_side(), Mutex::new(take));
-        let compute = |share: &[usize]| {
-            let (mut rows, mut columns) = (vec![[0; K]; BLOCK_SIDE], vec![[0; K]; BLOCK_SIDE]);
-            for same_rows in share.chunk_by(|a, b| a / side == b / side) {
-                fill_panel(&mut rows, &task.a_key, same_rows[0] / side);
-                for &index in same_rows {
-                    fill_panel(&mut columns, &task.b_key, index % side);
-                    let block = (self.kernel)(&rows, &columns);
-                    let leaves = (0..TILES_PER_BLOCK).map(|place| task.leaf(&tile(&block, place)));
-                    if let Some(tree) = Tree::new(&task.node_key, leaves.collect()) {
-                        take.lock().unwrap_or_else(PoisonError::into_inner)(index, &block, tree);
-                    }
+        let (side, take, kernel) = (task.size.blocks_per_side(), Mutex::new(take), self.kernel);
+        let compute = |share: &[usize]| -> Result<()> {
+            // Each panel in hand, with its index.
+            let mut rows: [(Option<usize>, Vec<[i8; K]>); ROW_PANELS] = Default::default();
+            let mut columns = (None, Vec::new());
+            let hold = |(held, lines): &mut (Option<usize>, Vec<[i8; K]>), key, index| {
+                if held.replace(index) != Some(index) {
+                    lines.resize(BLOCK_SIDE, [0; K]);
+                    fill_panel(lines, key, index);
                 }
+            };
+            for &index in share {
+                let rows = &mut rows[index / side % ROW_PANELS];
+                hold(rows, &task.a_key, index / side);
+                hold(&mut columns, &task.b_key, index % side);
+                let block = kernel(&rows.1, &columns.1);
+                let tree = block::tree_of(&block, task)?;
+                take.lock().unwrap_or_else(PoisonError::into_inner)(index, &block, tree);
             }
+            Ok(())
         };
+        let mut order = blocks.to_vec();
+        order.sort_by_key(|index| (index / side / ROW_PANELS, index % side));
         std::thread::scope(|scope| {
-            for share in blocks.chunks(blocks.len().div_ceil(threads).max(1)) {
-                scope.spawn(|| compute(share));
-            }
-        });
+            let shares = order.chunks(order.len().div_ceil(threads).max(1));
+            let workers = Vec::from_iter(shares.map(|share| scope.spawn(|| compute(share))));
+            workers
+                .into_iter()
+                .try_for_each(|worker| worker.join().map_err(|_| anyhow!("a thread panicked"))?)
+        })
     }
-}
-
-fn fill_panel(panel: &mut Panel, key: &Key, panel_index: usize) {
-    for (index, line) in (panel_index * BLOCK_SIDE..).zip(panel) {
-        line.iter_mut().zip(entries(key, index)).for_each(|(wide, entry)| *wide = entry.into());
-    }
-}
-
-fn tile(block: &Block, place: usize) -> Tile {
-    let tiles_per_side = BLOCK_SIDE / TILE_SIDE;
-    let rows = &block[place / tiles_per_side * TILE_SIDE..][..TILE_SIDE];
-    let cells = rows.iter().flat_map(|row| &row[place % tiles_per_side * TILE_SIDE..][..TILE_SIDE]);
-    let mut tile = Hex([0; _]);
-    tile.0
-        .as_chunks_mut()
-        .0
-        .iter_mut()
-        .zip(cells)
-        .for_each(|(bytes, cell)| *bytes = cell.to_le_bytes());
-    tile
 }
 
 impl Device for Cpu {
-    fn id(&self) -> &str {
-        CPU_DEVICE
+    fn facts(&self) -> Facts {
+        let text = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+        let name = text
+            .lines()
+            .find_map(|line| Some(line.strip_prefix("model name")?.split_once(':')?.1.trim()));
+        Facts {
+            name: name.unwrap_or("CPU").into(),
+            backend: format!("cpu {}", kernel::available()[0].0),
+            ..Facts::default()
+        }
     }
 
     fn commit(&mut self, task: &Task) -> Result<Hash> {
@@ -105,7 +117,7 @@ impl Device for Cpu {
         self.each_block(task, &Vec::from_iter(0..side * side), |index, block, tree| {
             roots[index] = tree.root();
             self_check.add_block(index / side, index % side, block);
-        });
+        })?;
         let block_roots = Tree::new(&task.node_key, roots).context("the product is empty")?;
         let root = block_roots.root();
         self.commitment = Some(Commitment { task: task.clone(), block_roots, self_check });
@@ -115,19 +127,12 @@ impl Device for Cpu {
     fn open(&mut self, cells: &[Cell]) -> Result<Openings> {
         let Commitment { task, block_roots, self_check } =
             self.commitment.take().context("there is no commitment to open")?;
-        let blocks: BTreeSet<usize> = cells.iter().map(|cell| cell.block(task.size)).collect();
-        let mut samples = vec![None; cells.len()];
-        self.each_block(&task, &Vec::from_iter(blocks), |index, block, tree| {
-            for (cell, sample) in cells.iter().zip(&mut samples) {
-                if cell.block(task.size) == index {
-                    let place = cell.tile_in_block();
-                    let path = [tree.path(place), block_roots.path(index)].concat();
-                    *sample = Some(Opening { tile: tile(block, place), path });
-                }
-            }
-        });
+        let mut samples = Samples::new(&task, cells);
+        self.each_block(&task, &samples.blocks(), |index, block, tree| {
+            samples.add(index, block, &tree, &block_roots.path(index))
+        })?;
         Ok(Openings {
-            samples: samples.into_iter().flatten().collect(),
+            samples: samples.finish(),
             bad_rows: self_check.bad_rows(&task),
             bad_columns: self_check.bad_columns(&task),
         })

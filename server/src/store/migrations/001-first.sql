@@ -25,7 +25,9 @@ CREATE TABLE nodes (
     secret TEXT NOT NULL,
     first_seen_ms INTEGER NOT NULL,
     approved INTEGER NOT NULL DEFAULT 0,
-    ipxe_pending INTEGER NOT NULL DEFAULT 0
+    ipxe_pending INTEGER NOT NULL DEFAULT 0,
+    -- JSON: the GPUs that it should have, and its last results.
+    hardware TEXT NOT NULL DEFAULT '{}'
 ) STRICT;
 
 CREATE TABLE environments (
@@ -46,7 +48,8 @@ CREATE TABLE boots (
     -- Set on the node's last registered boot alone.
     token_hash TEXT UNIQUE,
     milestone TEXT,
-    picks INTEGER NOT NULL DEFAULT 0,
+    -- JSON: where its proofs stand.
+    proof TEXT NOT NULL DEFAULT '{}',
     -- These three sum up the boot's events.
     stage TEXT,
     problem TEXT,
@@ -72,10 +75,16 @@ CREATE TABLE proofs (
     boot INTEGER NOT NULL REFERENCES boots ON DELETE CASCADE,
     at_ms INTEGER NOT NULL,
     device TEXT NOT NULL,
-    verdict TEXT NOT NULL,
-    cause TEXT,
-    size INTEGER NOT NULL,
-    took_us INTEGER,
-    deadline_us INTEGER
+    -- JSON.
+    judgement TEXT NOT NULL
 ) STRICT;
 CREATE INDEX proofs_by_boot ON proofs (boot);
+
+-- The last proved rate of each GPU, for the fleet's medians.
+CREATE TABLE rates (
+    mac TEXT NOT NULL REFERENCES nodes (mac) ON DELETE CASCADE,
+    kind TEXT NOT NULL,
+    rate REAL NOT NULL
+) STRICT;
+CREATE INDEX rates_by_node ON rates (mac);
+CREATE INDEX rates_by_kind ON rates (kind, rate);

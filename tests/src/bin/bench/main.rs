@@ -4,6 +4,7 @@
 
 mod boot;
 mod head;
+mod pog;
 mod table;
 mod transfer;
 
@@ -14,9 +15,11 @@ fn main() -> ExitCode {
     let table = match name.as_str() {
         "boot" => boot::run(),
         "head" => head::run(),
+        "pog" => pog::run(),
+        "gpu" => pog::run_on_gpus(),
         "transfer" => transfer::run(),
         _ => {
-            eprintln!("usage: make bench NAME=boot|head|transfer");
+            eprintln!("usage: make bench NAME=boot|head|transfer|pog|gpu");
             return ExitCode::from(2);
         }
     };

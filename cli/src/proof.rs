@@ -1,0 +1,294 @@
+//! The `rigboot node` commands about proofs, and how their results are shown.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, bail, ensure};
+use clap::Subcommand;
+use rigboot_formats::wire::Stage;
+use rigboot_formats::{Mac, Name, megabytes};
+use rigboot_server::api::types::{
+    Gpu, NodeDetail, NodeSummary, ProofAttempt, ProofRequest, RoundResult, operations,
+};
+use rigboot_server::config::proof::{Figure, MeasuredRates, Model, RATES_FILE, Rates};
+
+use crate::context::Context;
+use crate::node::{NODES, detail, node_name};
+use crate::output::{ago, columns};
+
+const ATTEMPTS_SHOWN: usize = 40;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Prove nodes now, and wait for the verdicts; exit 1 unless all pass
+    Prove {
+        /// Names or MACs
+        #[arg(required = true, value_parser = node_name)]
+        nodes: Vec<Name>,
+    },
+    /// Measure a node that you trust, and expect its rates of every card of the same model
+    Calibrate {
+        /// Its name or MAC
+        #[arg(value_parser = node_name)]
+        node: Name,
+        /// Expect them only in its group, as where cards of several speeds share one PCI ID
+        #[arg(long)]
+        group: bool,
+        /// Also expect the size and speed of its cards' memory, so that this round can fail a node
+        #[arg(long)]
+        memory: bool,
+    },
+    /// Take a GPU out of a node's proofs, or put it back
+    #[command(subcommand)]
+    Gpu(GpuCommand),
+    /// Expect of nodes just the GPUs that they have now
+    AcceptHardware {
+        /// Names or MACs
+        #[arg(required = true, value_parser = node_name)]
+        nodes: Vec<Name>,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum GpuCommand {
+    /// Let the node pass without it; the node's programs can still use it
+    Disable(Card),
+    /// Prove it again
+    Enable(Card),
+}
+
+#[derive(clap::Args)]
+pub struct Card {
+    /// Its node's name or MAC
+    #[arg(value_parser = node_name)]
+    node: Name,
+    /// Its PCI address, as `node show` prints it
+    #[arg(value_parser = pci_address)]
+    address: String,
+}
+
+fn pci_address(text: &str) -> Result<String> {
+    ensure!(
+        text.contains(':')
+            && text.bytes().all(|byte| byte.is_ascii_hexdigit() || b":.".contains(&byte)),
+        "write it as 0000:01:00.0"
+    );
+    Ok(text.into())
+}
+
+pub async fn run(context: &Context, command: Command) -> Result<()> {
+    let (nodes, action) = match command {
+        Command::Prove { nodes } => {
+            let proved = prove(context, &nodes, ProofRequest::default()).await?;
+            context.report(&proved, |all| {
+                Vec::from_iter(all.iter().map(describe_verdict)).join("\n\n")
+            })?;
+            return proved.iter().try_for_each(require_pass);
+        }
+        Command::Calibrate { node, group, memory } => {
+            return calibrate(context, node, group, memory).await;
+        }
+        Command::AcceptHardware { nodes } => (nodes, "accept-hardware".into()),
+        Command::Gpu(GpuCommand::Disable(Card { node, address })) => {
+            (vec![node], format!("gpus/{address}/disable"))
+        }
+        Command::Gpu(GpuCommand::Enable(Card { node, address })) => {
+            (vec![node], format!("gpus/{address}/enable"))
+        }
+    };
+    let head = context.head().await?;
+    for node in nodes {
+        let _: Mac = head.post(&format!("{NODES}/{node}/{action}"), &()).await?;
+        eprintln!("this holds from {node}'s next proof on, which starts now if it is connected");
+    }
+    Ok(())
+}
+
+async fn prove(
+    context: &Context,
+    nodes: &[Name],
+    request: ProofRequest,
+) -> Result<Vec<NodeDetail>> {
+    let (head, mut proved) = (context.head().await?, Vec::new());
+    for node in nodes {
+        let _: Mac = head.post(&format!("{NODES}/{node}/prove"), &request).await?;
+    }
+    for node in nodes {
+        eprintln!("waiting for {node}");
+        let waits = |node: &NodeSummary| {
+            node.online
+                && node.proof_requested
+                && node.proof_put_off.is_none()
+                && node.stage >= Some(Stage::Ready)
+        };
+        while waits(&head.get::<NodeDetail>(&format!("{NODES}/{node}")).await?.summary) {
+            tokio::time::sleep(Duration::from_millis(500)).await;
+        }
+        proved.push(detail(context, node).await?);
+    }
+    Ok(proved)
+}
+
+fn require_pass(NodeDetail { summary: node, .. }: &NodeDetail) -> Result<()> {
+    match (&node.proof_put_off, &node.problem) {
+        (Some(why), _) => bail!("{} has no verdict, and will be tried again: {why}", node.name),
+        (None, Some(problem)) => bail!("{} failed: {problem}", node.name),
+        _ if node.proof_requested || !node.online => {
+            bail!("{} has no verdict: it is not ready, or not connected", node.name)
+        }
+        _ => Ok(()),
+    }
+}
+
+async fn calibrate(
+    context: &Context,
+    node: Name,
+    for_group: bool,
+    with_memory: bool,
+) -> Result<()> {
+    let trusted = prove(context, &[node], ProofRequest { calibrate: true }).await?.remove(0);
+    require_pass(&trusted)?;
+    let mut by_model: BTreeMap<String, Vec<&Gpu>> = BTreeMap::new();
+    for gpu in trusted.summary.gpus.iter().filter(|gpu| !gpu.disabled && gpu.product.is_some()) {
+        let group = if for_group { format!("@{}", trusted.summary.group) } else { String::new() };
+        by_model.entry(format!("{}{group}", gpu.id)).or_default().push(gpu);
+    }
+    ensure!(
+        !by_model.is_empty(),
+        "{} has no GPU to measure; for CPUs, set proof.cpu_gops",
+        trusted.summary.name
+    );
+    let (config, mut lines) = (context.data.join("config"), Vec::new());
+    let mut measured = MeasuredRates::load(&config)?;
+    for (model, cards) in by_model {
+        // Every card of a trusted node must pass, so the slowest sets the bar.
+        let least = |what: &str, figure: fn(&Gpu) -> Option<f64>, unit: f64| -> Result<Figure> {
+            let all = cards
+                .iter()
+                .map(|gpu| figure(gpu))
+                .collect::<Option<Vec<f64>>>()
+                .with_context(|| format!("the {what} of {model} was not proved"))?;
+            let least = all.into_iter().fold(f64::MAX, f64::min);
+            Figure::try_from((least / unit * 1e3).floor() / 1e3).map_err(anyhow::Error::msg)
+        };
+        let rates = Rates {
+            tops: Some(least("rate", |gpu| gpu.product.as_ref()?.operations_per_second, 1e12)?),
+            memory_mb: with_memory
+                .then(|| least("memory", |gpu| Some(gpu.memory_bytes? as f64), 1e6))
+                .transpose()?,
+            giga_reads: with_memory
+                .then(|| least("memory", |gpu| gpu.memory.as_ref()?.operations_per_second, 1e9))
+                .transpose()?,
+        };
+        measured.gpu.insert(Model::try_from(model.clone())?, rates);
+        lines.push(model);
+    }
+    measured.save(&config)?;
+    context.report(&measured, |_| {
+        format!(
+            "{}\n\nconfig/{RATES_FILE} now has the rates of {}",
+            describe_verdict(&trusted),
+            lines.join(", ")
+        )
+    })
+}
+
+fn because(cause: Option<&String>) -> String {
+    cause.map(|cause| format!(": {cause}")).unwrap_or_default()
+}
+
+/// For a line of `node list`.
+pub fn warnings(node: &NodeSummary) -> Vec<String> {
+    let idle = Vec::from_iter(node.gpus.iter().filter(|gpu| gpu.without_driver && !gpu.disabled));
+    let cause = because(idle.iter().find_map(|gpu| gpu.cause.as_ref()));
+    let driverless = (!idle.is_empty())
+        .then(|| format!("{} of {} GPUs without a driver{cause}", idle.len(), node.gpus.len()));
+    let flagged = node
+        .gpus
+        .iter()
+        .filter(|gpu| !gpu.disabled)
+        .filter_map(|gpu| Some(format!("{}: {}", gpu.address, gpu.warning.as_ref()?)));
+    let put_off = node
+        .proof_put_off
+        .iter()
+        .filter(|why| node.problem.as_ref() != Some(why))
+        .map(|why| format!("proof put off: {why}"));
+    driverless.into_iter().chain(flagged).chain(put_off).collect()
+}
+
+/// The verdict, the work, and how it went.
+fn describe_round(round: &RoundResult) -> [String; 3] {
+    let work = round.size.map(|size| format!("N = {size}")).or(round.memory_bytes.map(megabytes));
+    let allowed = round
+        .deadline_seconds
+        .map_or("no expectation set".into(), |limit| format!("{limit:.1} s allowed"));
+    let rate = |rate: f64| {
+        if round.size.is_some() { operations(rate) } else { format!("{:.3} G reads/s", rate / 1e9) }
+    };
+    let speed = round
+        .operations_per_second
+        .zip(round.seconds)
+        .map(|(per_second, took)| format!("{} in {took:.2} s, {allowed}", rate(per_second)));
+    [
+        round.verdict.to_string(),
+        work.unwrap_or_default(),
+        round.cause.clone().or(speed).unwrap_or_default(),
+    ]
+}
+
+pub fn describe_gpus(node: &NodeSummary) -> String {
+    let lines = |gpu: &Gpu| {
+        let driver = match &gpu.driver {
+            Some(driver) => format!("driver {driver}"),
+            None if gpu.without_driver => {
+                format!("NO DRIVER took it{}", because(gpu.cause.as_ref()))
+            }
+            None => "no driver yet".into(),
+        };
+        let name = gpu
+            .name
+            .as_ref()
+            .zip(gpu.backend.as_ref())
+            .map(|(name, backend)| format!(", {name:?} by {backend}"));
+        let round = |kind: &str, round: &Option<RoundResult>| {
+            Some(format!("{kind}: {}", describe_round(round.as_ref()?).join(", ")))
+        };
+        let remarks = [
+            gpu.disabled.then(|| "DISABLED".into()),
+            round("product", &gpu.product).or(Some("not proved".into())),
+            round("memory", &gpu.memory),
+            gpu.reported.as_ref().map(ToString::to_string),
+            gpu.warning.as_ref().map(|warning| format!("WARNING: {warning}")),
+        ];
+        let title = [
+            gpu.address.clone(),
+            format!("{} {}{}; {driver}", gpu.vendor, gpu.id, name.unwrap_or_default()),
+        ];
+        std::iter::once(title)
+            .chain(remarks.into_iter().flatten().map(|remark| [String::new(), remark]))
+    };
+    columns("  ", node.gpus.iter().flat_map(lines))
+}
+
+/// `--json` has them all.
+pub fn describe_attempts(attempts: &[ProofAttempt]) -> String {
+    let row = |ProofAttempt { at_ms, device, result }: &ProofAttempt| {
+        let [verdict, work, outcome] = describe_round(result);
+        [
+            ago(*at_ms),
+            format!("{device}{}", if device == "cpu" { " (no GPU credit)" } else { "" }),
+            verdict,
+            work,
+            outcome,
+        ]
+    };
+    columns("  ", attempts[attempts.len().saturating_sub(ATTEMPTS_SHOWN)..].iter().map(row))
+}
+
+fn describe_verdict(node: &NodeDetail) -> String {
+    let title = require_pass(node)
+        .map_or_else(|error| error.to_string(), |()| format!("{} passed", node.summary.name));
+    let cpu = node.proofs.iter().rfind(|attempt| attempt.device == "cpu").map(std::slice::from_ref);
+    let parts = [title, describe_gpus(&node.summary), describe_attempts(cpu.unwrap_or_default())];
+    Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join("\n")
+}

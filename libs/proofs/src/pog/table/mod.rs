@@ -1,0 +1,212 @@
+//! Names a card by its figures, and scores nodes. The figures are the node's word.
+
+mod built_in;
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use anyhow::{Context, Result, ensure};
+use rigboot_formats::text::TextFile;
+use serde::de::{MapAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
+
+use super::messages::Figures;
+
+const MAX_MODELS: usize = 2000;
+const GPUS_SCORED: usize = 8;
+
+#[derive(Clone, Debug, PartialEq)]
+struct Model {
+    name: String,
+    /// FP16, FP32 and usable VRAM.
+    figures: [f64; 3],
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Table {
+    /// The earlier wins a tie.
+    models: Vec<Model>,
+    tolerance_pairs: Vec<(String, String)>,
+    scores: Vec<(String, f64)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Identity {
+    pub model: String,
+    /// The mean relative distance of the figures from that model's.
+    pub deviation: f64,
+}
+
+/// A card's figures, and the model that they are nearest to.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Reported {
+    #[serde(flatten)]
+    pub figures: Figures,
+    /// `None` without an FP16 figure.
+    pub nearest: Option<Identity>,
+}
+
+impl fmt::Display for Reported {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Figures { fp16_tflops, fp32_tflops, usable_vram_gb, by_cublas } = self.figures;
+        let fp16 = fp16_tflops.map_or("no FP16".into(), |rate| format!("{rate:.1} TFLOPS in FP16"));
+        write!(
+            out,
+            "as reported by the node, {fp16}, {fp32_tflops:.1} TFLOPS in FP32, {usable_vram_gb:.2} GB usable"
+        )?;
+        if let Some(Identity { model, deviation }) = &self.nearest {
+            let doubt = if by_cublas { "" } else { ", but the table assumes cuBLAS" };
+            write!(out, "; nearest to {model} ({:.0}% off{doubt})", 100.0 * deviation)?;
+        }
+        Ok(())
+    }
+}
+
+pub fn require_positive(figure: f64) -> Result<()> {
+    ensure!(figure.is_finite() && figure > 0.0, "{figure} is no figure; it must be above zero");
+    Ok(())
+}
+
+/// A mapping in the order of its file.
+struct Ordered<T>(Vec<(String, T)>);
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Ordered<T> {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        struct Entries<T>(PhantomData<T>);
+        impl<'de, T: Deserialize<'de>> Visitor<'de> for Entries<T> {
+            type Value = Ordered<T>;
+
+            fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+                out.write_str("lines of MODEL: VALUE")
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Ordered<T>, A::Error> {
+                let entries: Vec<_> = std::iter::from_fn(|| map.next_entry().transpose())
+                    .take(MAX_MODELS + 1)
+                    .collect::<Result<_, _>>()?;
+                if entries.len() > MAX_MODELS {
+                    return Err(serde::de::Error::custom(format!(
+                        "a table is limited to {MAX_MODELS} models"
+                    )));
+                }
+                Ok(Ordered(entries))
+            }
+        }
+        from.deserialize_map(Entries(PhantomData))
+    }
+}
+
+#[derive(Deserialize)]
+struct Document {
+    gpu_performance: Performance,
+}
+
+#[derive(Deserialize)]
+struct Performance {
+    #[serde(rename = "GPU_TFLOPS_FP16")]
+    fp16: Ordered<f64>,
+    #[serde(rename = "GPU_TFLOPS_FP32")]
+    fp32: Ordered<f64>,
+    #[serde(rename = "GPU_AVRAM")]
+    vram: Ordered<f64>,
+    gpu_tolerance_pairs: Option<Ordered<String>>,
+    gpu_scores: Option<Ordered<f64>>,
+}
+
+fn look_up<'a, T>(entries: &'a [(String, T)], model: &str) -> Option<&'a T> {
+    entries.iter().find(|(name, _)| name == model).map(|(_, value)| value)
+}
+
+impl Default for Table {
+    fn default() -> Self {
+        Self {
+            models: built_in::MODELS
+                .map(|(name, figures, _)| Model { name: name.into(), figures })
+                .into(),
+            tolerance_pairs: built_in::TOLERANCE_PAIRS
+                .map(|(one, other)| (one.into(), other.into()))
+                .into(),
+            scores: built_in::MODELS.map(|(name, _, score)| (name.into(), score)).into(),
+        }
+    }
+}
+
+impl Table {
+    /// Reads the `gpu_performance` part of a `config.yaml`.
+    pub fn parse(file: &TextFile) -> Result<Self> {
+        let Document { gpu_performance: given } =
+            serde_saphyr::from_str(&file.text).map_err(|error| {
+                let line = error.location().map_or(1, |place| place.line() as usize);
+                file.error_on_line(
+                    line,
+                    format!("not a table of GPUs: {}", error.without_snippet()),
+                )
+            })?;
+        let fault = |section: &str, model: &str, why: anyhow::Error| {
+            let start = file.text.find(section).unwrap_or(0);
+            let offset = start + file.text[start..].find(&format!("{model}:")).unwrap_or(0);
+            file.error_at(offset, format!("{section} of {model:?}: {why}"))
+        };
+        let model = |(name, _): &(String, f64)| {
+            let figure = |section, entries: &Ordered<f64>| {
+                let figure = look_up(&entries.0, name).copied().context("it is missing; add it");
+                figure
+                    .and_then(|figure| require_positive(figure).map(|()| figure))
+                    .map_err(|why| fault(section, name, why))
+            };
+            let figures = [
+                figure("GPU_TFLOPS_FP16", &given.fp16)?,
+                figure("GPU_TFLOPS_FP32", &given.fp32)?,
+                figure("GPU_AVRAM", &given.vram)?,
+            ];
+            Ok(Model { name: name.clone(), figures })
+        };
+        let models: Vec<Model> = given.fp16.0.iter().map(model).collect::<Result<_>>()?;
+        ensure!(!models.is_empty(), file.error_on_line(1, "GPU_TFLOPS_FP16 lists no model"));
+        let scores = given.gpu_scores.map(|scores| scores.0).unwrap_or_default();
+        for (name, score) in scores.iter().filter(|(_, score)| *score != 0.0) {
+            require_positive(*score).map_err(|why| fault("gpu_scores", name, why))?;
+        }
+        Ok(Self {
+            models,
+            scores,
+            tolerance_pairs: given.gpu_tolerance_pairs.map(|pairs| pairs.0).unwrap_or_default(),
+        })
+    }
+
+    /// The nearest model, however far that is. `figures` are FP16, FP32 and usable VRAM.
+    pub fn identify(&self, figures: [f64; 3], reported: &str) -> Result<Identity> {
+        figures.into_iter().try_for_each(require_positive)?;
+        let identity = |model: &Model| {
+            let distances = figures
+                .iter()
+                .zip(model.figures)
+                .map(|(measured, listed)| (measured - listed).abs() / listed);
+            Identity { model: model.name.clone(), deviation: distances.sum::<f64>() / 3.0 }
+        };
+        let nearest =
+            self.models.iter().map(identity).min_by(|a, b| a.deviation.total_cmp(&b.deviation));
+        let nearest = nearest.context("the table lists no model")?;
+        let maps = |from: &str, to: &str| {
+            look_up(&self.tolerance_pairs, from).is_some_and(|partner| partner == to)
+        };
+        if reported.is_empty()
+            || !(maps(&nearest.model, reported) || maps(reported, &nearest.model))
+        {
+            return Ok(nearest);
+        }
+        let listed = self.models.iter().find(|model| model.name == reported).map(identity);
+        Ok(listed.unwrap_or(Identity { model: reported.into(), ..nearest }))
+    }
+
+    /// From 0 to 1, for a node with these GPUs. Its best eight count.
+    pub fn score<'a>(&self, models: impl IntoIterator<Item = &'a str>) -> f64 {
+        let mut scores = Vec::from_iter(
+            models.into_iter().filter_map(|model| look_up(&self.scores, model).copied()),
+        );
+        scores.sort_by(|a, b| b.total_cmp(a));
+        let largest = self.scores.iter().map(|(_, score)| *score).fold(f64::MIN_POSITIVE, f64::max);
+        scores.iter().take(GPUS_SCORED).fold(0.0, |sum, score| sum + score)
+            / (GPUS_SCORED as f64 * largest)
+    }
+}

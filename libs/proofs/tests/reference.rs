@@ -1,0 +1,310 @@
+//! The reference protocol and the table of models, against the original's own values.
+
+#![allow(clippy::unwrap_used)]
+
+use std::path::Path;
+
+use proptest::prelude::*;
+use rigboot_formats::text::TextFile;
+use rigboot_formats::{Hash, Hex};
+use rigboot_proofs::pog::reference::output::{Benchmark, Computed, Seeds, parse_challenges};
+use rigboot_proofs::pog::reference::responses::{self, Response};
+use rigboot_proofs::pog::reference::verify::{self, Examination, Outcome};
+use rigboot_proofs::pog::reference::{self, sha256};
+use rigboot_proofs::pog::table::Table;
+use serde_json::{Value, json};
+
+fn vectors(key: &str) -> Value {
+    serde_json::from_str::<Value>(include_str!("data/reference.json")).unwrap()[key].take()
+}
+
+fn cases(list: &Value) -> Vec<Value> {
+    Some(list.as_array().unwrap().clone()).filter(|cases| !cases.is_empty()).unwrap()
+}
+
+fn read<T: serde::de::DeserializeOwned>(value: &Value) -> T {
+    serde_json::from_value(value.clone()).unwrap()
+}
+
+/// Seeds, NaN and infinity are written as text.
+fn number<T: std::str::FromStr<Err: std::fmt::Debug>>(value: &Value) -> T {
+    value.as_str().map_or(value.to_string(), String::from).parse().unwrap()
+}
+
+fn bytes(value: &Value) -> Vec<u8> {
+    hex::decode(value.as_str().unwrap()).unwrap()
+}
+
+fn file(text: &str) -> TextFile {
+    TextFile::decode(Path::new("t"), text.as_bytes()).unwrap()
+}
+
+fn figures(case: &Value) -> [f64; 3] {
+    ["fp16", "fp32", "avram"].map(|key| number(&case[key]))
+}
+
+#[test]
+fn entries_and_sizes_match() {
+    for case in cases(&vectors("xorshift32_one_round")) {
+        assert_eq!(case["out"], reference::xorshift(read(&case["in"])));
+    }
+    for case in cases(&vectors("prng_entries")) {
+        let (seed, diagonal) =
+            (number(&case["seed"]), read::<usize>(&case["i"]) + read::<usize>(&case["j"]));
+        assert_eq!(case["state_after_10_rounds"], reference::state(seed, diagonal));
+        assert_eq!(
+            bytes(&case["validator_f32_bits_hex"]),
+            reference::validator_entry(seed, diagonal).to_be_bytes()
+        );
+        assert_eq!(
+            bytes(&case["worker_f32_bits_hex"]),
+            reference::worker_entry(seed, diagonal).to_be_bytes()
+        );
+    }
+    for case in cases(&vectors("matrix_sizes")) {
+        let vram = number(&case["vram_gb"]);
+        let [fp16, fp32] = reference::benchmark_sides(vram);
+        assert_eq!(
+            case,
+            json!({"vram_gb": vram, "fp16_size": fp16, "fp32_size": fp32, "proof_n": reference::proof_side(vram)})
+        );
+    }
+    for case in cases(&vectors("vram_estimate")) {
+        let free = number::<f64>(&case["simulated_free_gib"]) * f64::from(1 << 30);
+        assert_eq!(case["printed_vram_gb"], format!("{:.2}", reference::usable_vram(free as u64)));
+    }
+}
+
+#[test]
+fn trees_and_paths_match_but_for_an_index_past_the_end() {
+    for case in cases(&vectors("merkle_trees")) {
+        let (rows, count) = (cases(&case["rows_hex"]), read(&case["n"]));
+        let nodes = reference::tree(rows.iter().map(|row| sha256(&bytes(row))).collect());
+        assert_eq!(
+            (&case["nodes_leaves_first_hex"], &case["root_hex"]),
+            (&json!(nodes), &json!(nodes.last()))
+        );
+        assert_eq!(
+            case["proof_of_each_row_hex"],
+            Value::from_iter((0..count).map(|row| json!(reference::path(&nodes, count, row))))
+        );
+    }
+    for case in cases(&vectors("merkle_proof_checks")) {
+        let (index, count, path): (_, _, Vec<Hash>) =
+            (read(&case["index"]), read(&case["total_leaves"]), read(&case["proof_hex"]));
+        let valid = reference::leads_to(
+            read(&case["root_hex"]),
+            &bytes(&case["row_hex"]),
+            index,
+            count,
+            &path,
+        );
+        assert_eq!(valid, case["valid"] == true && index < count, "{case}");
+    }
+}
+
+#[test]
+fn tolerance_and_quorum_match() {
+    for case in cases(&vectors("cell_tolerance")) {
+        let seeds = [&case["seed_a"], &case["seed_b"]].map(number);
+        let value =
+            verify::cell_value(seeds, read(&case["n"]), (read(&case["i"]), read(&case["j"])));
+        assert_eq!(case["validator_value"], f64::from(value));
+        assert_eq!(
+            case["accepted"],
+            verify::is_close(number(&case["worker_value"]), value),
+            "{case}"
+        );
+    }
+    for case in cases(&vectors("quorum")) {
+        let roots = read(&case["roots"]);
+        assert_eq!(case["most_failed_gpus_still_accepted"], roots - verify::quorum(roots));
+    }
+}
+
+#[test]
+fn output_parses_as_it_does_there_and_senseless_figures_are_refused() {
+    for case in cases(&vectors("benchmark_lines")) {
+        let Ok(line) = Benchmark::parse(case["stdout"].as_str().unwrap()) else {
+            assert_eq!(case["error"], "parse");
+            continue;
+        };
+        let parsed = |key: &str| number::<f64>(&case["parsed"][key]).to_string();
+        let keys = ["num_gpus", "vram", "size_fp16", "time_fp16", "size_fp32", "time_fp32"];
+        let fields = [
+            line.gpus as f64,
+            line.vram_gb,
+            line.fp16.0 as f64,
+            line.fp16.1,
+            line.fp32.0 as f64,
+            line.fp32.1,
+        ];
+        assert_eq!(keys.map(parsed), fields.map(|field| field.to_string()));
+        let sound = fields.iter().all(|field| field.is_finite() && *field > 0.0);
+        assert_eq!(line.figures().is_ok(), sound, "{case}");
+        if let Ok(figures) = line.figures() {
+            assert_eq!(
+                [&case["fp16_tflops"], &case["fp32_tflops"]],
+                [figures[0], figures[1]].each_ref()
+            );
+            assert_eq!(case["identified"], Table::default().identify(figures, "").unwrap().model);
+        }
+    }
+    for case in cases(&vectors("compute_output_parsing")) {
+        let parsed = Computed::parse(case["stdout"].as_str().unwrap())
+            .map(|found| json!([found.roots, found.timings]));
+        assert_eq!(
+            parsed.ok(),
+            case["error"].is_null().then(|| json!([case["roots"], case["timings"]]))
+        );
+    }
+}
+
+#[test]
+fn models_and_scores_match() {
+    let identify = |table: &Table, case: &Value| {
+        table.identify(figures(case), case["reported"].as_str().unwrap_or_default())
+    };
+    let table = Table::default();
+    for case in cases(&vectors("identify_gpu")) {
+        assert_eq!(case["expect"], identify(&table, &case).unwrap().model, "{case}");
+    }
+    for case in cases(&vectors("identify_gpu_degenerate")["cases"]) {
+        assert!(identify(&table, &case).is_err(), "{case}");
+    }
+    let one_way = "gpu_performance:
+      GPU_TFLOPS_FP16: {NVIDIA L40: 116, NVIDIA RTX 6000 Ada Generation: 112}
+      GPU_TFLOPS_FP32: {NVIDIA L40: 27, NVIDIA RTX 6000 Ada Generation: 26}
+      GPU_AVRAM: {NVIDIA L40: 17.18, NVIDIA RTX 6000 Ada Generation: 17.18}
+      gpu_tolerance_pairs: {NVIDIA L40: NVIDIA RTX 6000 Ada Generation}";
+    for case in cases(&vectors("identify_gpu_one_way_pair_table")["cases"]) {
+        assert_eq!(
+            case["expect"],
+            identify(&Table::parse(&file(one_way)).unwrap(), &case).unwrap().model,
+            "{case}"
+        );
+    }
+    for case in cases(&vectors("scores")) {
+        let score = table.score(vec![case["gpu_name"].as_str().unwrap(); read(&case["num_gpus"])]);
+        assert!((score - number::<f64>(&case["score"])).abs() < 1e-12, "{case}: {score}");
+    }
+}
+
+#[test]
+fn a_faulty_table_is_refused_with_its_line() {
+    let good = "gpu_performance:\r\n  GPU_TFLOPS_FP16:\r\n    B: 1\r\n    A: 1\r\n  GPU_TFLOPS_FP32:\r\n    A: 2\r\n    B: 2\r\n  GPU_AVRAM: {A: 3, B: 3}";
+    assert_eq!(
+        Table::parse(&file(good)).unwrap().identify([1.0, 2.0, 3.0], "").unwrap().model,
+        "B"
+    );
+    for (from, to, cause) in [
+        ("B: 2", "B: 0", "t:7: GPU_TFLOPS_FP32 of \"B\": 0 is no figure"),
+        ("A: 1", "A: -1", "t:4: GPU_TFLOPS_FP16 of \"A\": -1 is no figure"),
+        ("A: 2", "A: .nan", "t:6: "),
+        ("A: 3, ", "", "t:8: GPU_AVRAM of \"A\": it is missing"),
+        ("B: 1", "B: fast", "t:3: not a table of GPUs"),
+        ("B: 1", "A: 1", "t:4: not a table of GPUs"),
+    ] {
+        let error = Table::parse(&file(&good.replace(from, to))).unwrap_err().to_string();
+        assert!(error.starts_with(cause), "{error}");
+    }
+}
+
+fn recorded_responses(gpu: usize) -> Vec<Response> {
+    let case = &vectors("full_run_n32")["responses"][gpu];
+    let response = |at| Response {
+        cell: read(&case["indices"][at]),
+        row: bytes(&case["rows_hex"][at]),
+        path: read(&case["proofs_hex"][at]),
+    };
+    (0..cases(&case["indices"]).len()).map(response).collect()
+}
+
+/// Judges the recorded run, after an edit of its printed output and one of GPU 1's responses.
+fn judge((from, to): (&str, &str), edit: fn(&mut Vec<Response>)) -> Outcome {
+    let run = vectors("full_run_n32");
+    let text = |key: &str| run[key].as_str().unwrap();
+    let seeds = Seeds::parse(&file(text("seeds_file"))).unwrap();
+    let examination = Examination {
+        challenges: &parse_challenges(&file(text("challenge_file")), seeds.side).unwrap(),
+        seeds: &seeds,
+        benchmark: &Benchmark::parse(&"2 0.0001 128 1.5 64 0.5".replace(from, to)).unwrap(),
+        computed: &Computed::parse(&text("compute_stdout").replace(from, to)).unwrap(),
+        seconds: 5.9,
+    };
+    let mut second = recorded_responses(1);
+    edit(&mut second);
+    examination.judge(|gpu| {
+        Ok(if gpu == 0 {
+            bytes(&run["responses_gpu_0_npy_hex"])
+        } else {
+            responses::write(&second)
+        })
+    })
+}
+
+#[test]
+fn a_recorded_run_passes_and_each_repairable_hole_is_closed() {
+    assert_eq!(judge(("", ""), |_| {}).credited_gpus, 2);
+    let refused = |outcome: Outcome, cause: &str| {
+        assert!(outcome.credited_gpus == 0 && format!("{outcome:?}").contains(cause), "{outcome:?}")
+    };
+    refused(judge(("Timings:", "Root hashes: []\nTimings:"), |_| {}), "it lists 0 roots");
+    refused(judge(("\"n\": 32", "\"n\": 1"), |_| {}), "did not use the side 32");
+    refused(judge(("[[1, \"2c", "[[0, \"2c"), |_| {}), "it has 2 roots");
+    refused(judge((" 1.5 ", " nan "), |_| {}), "NaN is no figure");
+    refused(judge((" 64 0.5", " 64 0.4"), |_| {}), "it took 5.9 s of 5.80");
+    refused(judge(("2 0.0001 ", "2 34.36 "), |_| {}), "calls for the side 20704");
+    refused(judge(("", ""), |responses| responses[0].row.truncate(4)), "has 4 bytes, not 128");
+    refused(judge(("", ""), |responses| responses[1].path.truncate(4)), "not what it committed to");
+    refused(judge(("", ""), |responses| responses.truncate(1)), "other cells");
+}
+
+#[test]
+fn a_hash_that_lost_its_last_zero_is_padded() {
+    let case = vectors("honest_run_with_truncated_sibling");
+    let given = Vec::from_iter(cases(&case["proof_hex"]).iter().map(bytes));
+    let path = given
+        .iter()
+        .map(|hash| Hex(std::array::from_fn(|at| hash.get(at).copied().unwrap_or(0))))
+        .collect();
+    let mut file =
+        responses::write(&[Response { cell: (6, 0), row: bytes(&case["row_hex"]), path }]);
+    let short = given.iter().find(|hash| hash.len() == 31).unwrap();
+    let at = file.windows(31).position(|window| window == short).unwrap();
+    (file[at - 4], _) = (31, file.remove(at + 31));
+    let Response { row, path, .. } = responses::read(&file).unwrap().remove(0);
+    assert!(reference::leads_to(read(&case["root_hex"]), &row, 6, 8, &path));
+}
+
+#[test]
+fn a_pickle_that_would_run_code_is_refused() {
+    let file =
+        [responses::npy_header("|O", "()"), b"cos\nsystem\nX\x02\x00\x00\x00id\x85R.".to_vec()]
+            .concat();
+    assert_eq!(responses::read(&file).unwrap_err().to_string(), "it would call os.system");
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn whatever_a_mangled_file_yields_survives_writing(edits: [(prop::sample::Index, u8); 2]) {
+        let mut file = bytes(&vectors("full_run_n32")["responses_gpu_0_npy_hex"]);
+        prop_assert_eq!(responses::read(&file).unwrap(), recorded_responses(0));
+        for (at, byte) in edits {
+            *at.get_mut(&mut file) = byte;
+        }
+        if let Ok(found) = responses::read(&file) {
+            prop_assert_eq!(responses::read(&responses::write(&found)).unwrap(), found);
+        }
+    }
+
+    #[test]
+    fn every_refusal_of_text_names_its_file(text in "([0-9é,;:{ -]{0,8}\n){0,3}") {
+        let file = file(&text);
+        for error in [Seeds::parse(&file).err(), parse_challenges(&file, 50).err(), Table::parse(&file).err()].into_iter().flatten() {
+            prop_assert!(error.to_string().starts_with("t:"));
+        }
+    }
+}

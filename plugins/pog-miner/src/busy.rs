@@ -1,0 +1,175 @@
+//! Keeps other work out of a proof: freezes what may be frozen, and notices the rest.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+
+use rigboot_formats::node_paths;
+use rigboot_proofs::pog::CPU_DEVICE;
+use rigboot_proofs::pog::messages::Setup;
+
+use crate::sensors::{self, Reading};
+
+const BUSY_PERCENT: f64 = 10.0;
+/// What the panels and the driver's context take.
+const NEEDED_BYTES: f64 = 1.2e9;
+/// Kernels that were under way must end, and the driver's average must follow.
+const LOOKS: usize = 6;
+const LOOK_PAUSE: Duration = Duration::from_millis(500);
+
+fn systemctl(arguments: &[&str]) -> Option<String> {
+    let output = Command::new("systemctl").args(arguments).output().ok()?;
+    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+/// Frozen units keep their state, and their memory on the cards. Dropping this thaws them.
+pub struct Pause(Vec<String>);
+
+impl Pause {
+    pub fn begin(units: &[String]) -> Self {
+        let members = |unit: &String| match unit.ends_with(".target") {
+            true => systemctl(&["show", "--value", "--property=Wants,Requires", "--", unit])
+                .unwrap_or_default(),
+            false => unit.clone(),
+        };
+        let mut units = Vec::from_iter(
+            units
+                .iter()
+                .map(members)
+                .flat_map(|list| Vec::from_iter(list.split_whitespace().map(String::from))),
+        );
+        units.retain(|unit| systemctl(&["is-active", "--", unit]).is_some());
+        if !units.is_empty() {
+            // Our own unit thaws these if we die.
+            let _ = fs::write(node_paths::PAUSED_UNITS, units.join("\n"));
+        }
+        // One that will not freeze shows up as busy.
+        units.iter().for_each(|unit| drop(systemctl(&["freeze", "--", unit])));
+        Self(units)
+    }
+}
+
+impl Drop for Pause {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|unit| drop(systemctl(&["thaw", "--", unit])));
+        if !self.0.is_empty() {
+            let _ = fs::remove_file(node_paths::PAUSED_UNITS);
+        }
+    }
+}
+
+/// Another program that has a GPU open.
+struct User {
+    name: String,
+    frozen: bool,
+}
+
+fn user(process: &Path) -> Option<User> {
+    let is_gpu = |file: std::path::PathBuf| {
+        ["/dev/nvidia", "/dev/kfd", "/dev/dri/"]
+            .iter()
+            .any(|start| file.to_string_lossy().starts_with(start))
+    };
+    let name = fs::read_to_string(process.join("comm")).ok()?.trim().to_owned();
+    if ["rigboot-pog", "nvidia-persiste"].contains(&name.as_str()) {
+        return None;
+    }
+    fs::read_dir(process.join("fd"))
+        .ok()?
+        .flatten()
+        .flat_map(|entry| fs::read_link(entry.path()))
+        .any(is_gpu)
+        .then_some(())?;
+    let groups = fs::read_to_string(process.join("cgroup")).unwrap_or_default();
+    let events = groups.lines().find_map(|line| {
+        fs::read_to_string(format!("/sys/fs/cgroup{}/cgroup.events", line.strip_prefix("0::")?))
+            .ok()
+    });
+    Some(User { name, frozen: events.is_some_and(|events| events.contains("frozen 1")) })
+}
+
+/// Whether others hold much of the card's memory, or why it is too busy to prove. A card that
+/// looks busy with no program on it has hung, and must be judged.
+fn judge(reading: &Reading, users: &[User]) -> Result<bool, String> {
+    let loaded = reading.busy_percent.is_some_and(|percent| percent > BUSY_PERCENT);
+    if let Some(user) = users.iter().find(|user| loaded && !user.frozen) {
+        return Err(format!("busy, perhaps with {}", user.name));
+    }
+    let Some(((used, total), user)) = reading.used_and_total_bytes.zip(users.first()) else {
+        return Ok(false);
+    };
+    let in_use = used > (total / 8.0).min(2e9);
+    if in_use && total - used < NEEDED_BYTES {
+        return Err(format!("nearly full, perhaps with {}", user.name));
+    }
+    Ok(in_use)
+}
+
+/// The time that all cores have spent working, and in all.
+fn cpu_ticks() -> (u64, u64) {
+    let text = fs::read_to_string("/proc/stat").unwrap_or_default();
+    let ticks = Vec::from_iter(
+        text.split_whitespace().skip(1).take(8).filter_map(|field| field.parse::<u64>().ok()),
+    );
+    let (all, idle): (u64, u64) = (ticks.iter().sum(), ticks.iter().skip(3).take(2).sum());
+    (all - idle, all)
+}
+
+fn look(setup: &Setup) -> Result<Vec<bool>, String> {
+    if setup.cpu_is_timed {
+        let before = cpu_ticks();
+        std::thread::sleep(LOOK_PAUSE);
+        let after = cpu_ticks();
+        if after.0.saturating_sub(before.0) as f64
+            > 1.5 * BUSY_PERCENT / 100.0 * after.1.saturating_sub(before.1) as f64
+        {
+            return Err("the CPU is busy".into());
+        }
+    }
+    let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let has_gpus = setup.devices.iter().any(|id| id != CPU_DEVICE);
+    let users = Vec::from_iter(
+        processes.take_while(|_| has_gpus).filter_map(|process| user(&process.path())),
+    );
+    let each = |id: &String| match users.is_empty() {
+        true => Ok(false),
+        false => judge(&sensors::read(id), &users).map_err(|why| format!("{id} is {why}")),
+    };
+    setup.devices.iter().map(each).collect()
+}
+
+/// For each device, whether others hold much of its memory; or why the proof must wait.
+pub fn survey(setup: &Setup) -> Result<Vec<bool>, String> {
+    let again = |_| {
+        std::thread::sleep(LOOK_PAUSE);
+        look(setup)
+    };
+    (1..LOOKS).fold(look(setup), |outcome, _| outcome.or_else(again))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_another_programs_work_makes_a_card_busy() {
+        let verdict = |percent, used_gb: f64, users: &[bool]| {
+            let reading = Reading {
+                busy_percent: Some(percent),
+                used_and_total_bytes: Some((used_gb * 1e9, 8e9)),
+                ..Reading::default()
+            };
+            judge(
+                &reading,
+                &Vec::from_iter(users.iter().map(|&frozen| User { name: "miner".into(), frozen })),
+            )
+        };
+        assert_eq!(verdict(99.0, 5.0, &[false]), Err("busy, perhaps with miner".into()));
+        assert_eq!(verdict(0.0, 7.5, &[true]), Err("nearly full, perhaps with miner".into()));
+        assert_eq!(
+            [verdict(99.0, 5.0, &[true]), verdict(0.0, 0.3, &[false]), verdict(100.0, 7.5, &[])],
+            [Ok(true), Ok(false), Ok(false)]
+        );
+    }
+}

@@ -1,0 +1,221 @@
+//! `rigboot-pog check`: the head's validator and the worker, on one machine.
+
+use std::path::PathBuf;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use rigboot_formats::text::columns;
+use rigboot_proofs::pog::CPU_DEVICE;
+use rigboot_proofs::pog::messages::Work;
+use rigboot_proofs::pog::round::{Judgement, Secrets, Verdict};
+use rigboot_proofs::pog::sizing::Expected;
+use rigboot_proofs::pog::table::{Reported, Table};
+use rigboot_proofs::pog::trial::{Plan, Standing, Step, Trial};
+use serde::Serialize;
+
+use crate::crew::Crew;
+use crate::device::SOFTWARE_VULKAN;
+use crate::{discovery, sensors};
+
+const SENSOR_PAUSE: Duration = Duration::from_secs(1);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// How long to keep multiplying, such as 90s or 2h
+    #[arg(long, default_value = "60s", value_parser = duration)]
+    duration: Duration,
+    /// Only this device: cpu, a PCI address, or vulkan-software [default: the CPU and all GPUs]
+    #[arg(long = "device", value_name = "ID")]
+    devices: Vec<String>,
+    /// Fail if there are fewer GPUs
+    #[arg(long, default_value_t = 0, value_name = "N")]
+    gpus: usize,
+    /// A config.yaml with a gpu_performance table [default: the built-in one]
+    #[arg(long, value_name = "FILE")]
+    table: Option<PathBuf>,
+    /// Report as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+fn duration(text: &str) -> Result<Duration> {
+    let duration =
+        text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text))?;
+    ensure!(duration <= Duration::from_hours(24 * 365), "the limit is a year");
+    Ok(duration)
+}
+
+#[derive(Default, Serialize)]
+struct Finding {
+    device: String,
+    /// The CPU and software devices are none.
+    is_gpu: bool,
+    name: Option<String>,
+    backend: Option<String>,
+    /// `None` if it was too busy to prove.
+    verdict: Option<Verdict>,
+    cause: Option<String>,
+    rounds: usize,
+    /// In the last round.
+    operations_per_second: Option<f64>,
+    /// `None` where that round was left out.
+    memory_bytes_proved: Option<u64>,
+    reported: Option<Reported>,
+    peak_celsius: Option<f64>,
+    peak_watts: Option<f64>,
+    throttled_by: Vec<&'static str>,
+}
+
+impl Finding {
+    fn sense(&mut self) {
+        let reading = sensors::read(&self.device);
+        let peak =
+            |known: Option<f64>, now: Option<f64>| known.into_iter().chain(now).reduce(f64::max);
+        (self.peak_celsius, self.peak_watts) =
+            (peak(self.peak_celsius, reading.celsius), peak(self.peak_watts, reading.watts));
+        self.throttled_by
+            .extend(reading.throttled_by.filter(|reason| !self.throttled_by.contains(reason)));
+    }
+
+    /// A burn-in forgives nothing: its first failure stands, whatever a retry does.
+    fn count(&mut self, judgement: &Judgement) {
+        self.rounds += 1;
+        match (judgement.workload.work, judgement.rate()) {
+            (Work::Product { .. }, rate) => self.operations_per_second = rate,
+            (Work::Memory { mebibytes, .. }, rate) => {
+                self.memory_bytes_proved = rate.map(|_| u64::from(mebibytes.get()) << 20)
+            }
+        }
+        if self.cause.is_none() {
+            (self.verdict, self.cause) = (Some(judgement.verdict), judgement.cause.clone());
+        }
+    }
+
+    fn conclude(&mut self, standing: &Standing, table: &Table) {
+        (self.name, self.backend) =
+            standing.facts.clone().map(|facts| (facts.name, facts.backend)).unzip();
+        self.reported = standing.reported(table);
+        if let Some(warning) = standing.warning().filter(|_| self.cause.is_none()) {
+            (self.verdict, self.cause) = (Some(Verdict::Error), Some(warning));
+        }
+    }
+}
+
+fn prove(device: &str, duration: Duration, table: &Table) -> Result<Finding> {
+    let (outbox, inbox) = mpsc::channel();
+    let mut crew =
+        Crew::of_own(Arc::new(move |message| drop(outbox.send((message, Instant::now())))));
+    let plan = Plan {
+        devices: vec![(device.into(), Expected::default())],
+        long_enough: (duration / 20).clamp(Duration::from_millis(200), Duration::from_secs(3)),
+        burn_in: duration,
+        measure: true,
+        ..Plan::default()
+    };
+    let mut trial = Trial::new(plan, Instant::now());
+    let mut finding = Finding {
+        device: device.into(),
+        is_gpu: ![CPU_DEVICE, SOFTWARE_VULKAN].contains(&device),
+        ..Finding::default()
+    };
+    loop {
+        inbox.try_iter().for_each(|(message, arrived)| trial.hear(message, arrived));
+        match trial.next(Instant::now(), Secrets::fresh)? {
+            Step::Send(message) => crew.handle(&message)?,
+            Step::Record { judgement, .. } => finding.count(&judgement),
+            Step::WaitUntil(then) => match inbox
+                .recv_timeout(SENSOR_PAUSE.min(then.saturating_duration_since(Instant::now())))
+            {
+                Ok((message, arrived)) => trial.hear(message, arrived),
+                Err(_) => finding.sense(),
+            },
+            Step::Judged(standings) => {
+                finding.sense();
+                standings.iter().for_each(|standing| finding.conclude(standing, table));
+                return Ok(finding);
+            }
+            Step::PutOff(why) if finding.cause.is_none() => {
+                return Ok(Finding { verdict: None, cause: Some(why), ..finding });
+            }
+            Step::PutOff(_) => return Ok(finding),
+        }
+    }
+}
+
+fn describe(findings: &[Finding]) -> String {
+    let or_dash = |text: Option<String>| text.unwrap_or("-".into());
+    let row = |finding: &Finding| {
+        [
+            format!("{}{}", finding.device, if finding.is_gpu { "" } else { " (no GPU)" }),
+            or_dash(finding.name.clone()),
+            or_dash(finding.backend.clone()),
+            finding.verdict.map_or("not proved".into(), |verdict| verdict.to_string()),
+            finding.rounds.to_string(),
+            or_dash(finding.operations_per_second.map(rigboot_proofs::pog::round::operations)),
+            or_dash(finding.memory_bytes_proved.map(rigboot_formats::megabytes)),
+            or_dash(finding.peak_celsius.map(|celsius| format!("{celsius:.0} °C"))),
+            or_dash(finding.peak_watts.map(|watts| format!("{watts:.0} W"))),
+            or_dash(Some(finding.throttled_by.join(", ")).filter(|reasons| !reasons.is_empty())),
+        ]
+    };
+    let titles = [
+        "DEVICE",
+        "NAME",
+        "BACK END",
+        "VERDICT",
+        "ROUNDS",
+        "RATE",
+        "MEMORY",
+        "PEAK",
+        "POWER",
+        "THROTTLED",
+    ];
+    let notes = findings.iter().flat_map(|finding| {
+        let remarks = finding
+            .cause
+            .clone()
+            .into_iter()
+            .chain(finding.reported.as_ref().map(Reported::to_string));
+        remarks.map(|remark| format!("\n{}: {remark}", finding.device))
+    });
+    columns("", std::iter::once(titles.map(String::from)).chain(findings.iter().map(row)))
+        + &notes.collect::<String>()
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let table = crate::table_in(options.table.as_ref())?;
+    let mut devices = Vec::from_iter(options.devices.iter().map(|id| id.to_lowercase()));
+    if devices.is_empty() {
+        devices = discovery::gpus();
+        if devices.is_empty() {
+            eprintln!("no GPU is found, so only the CPU is checked");
+        }
+        devices.push(CPU_DEVICE.into());
+    }
+    eprintln!(
+        "checking {} for {}",
+        devices.join(", "),
+        humantime::format_duration(options.duration)
+    );
+    // Each at its own pace, so that no card waits for another.
+    let findings: Vec<Finding> = std::thread::scope(|scope| {
+        let threads = Vec::from_iter(
+            devices.iter().map(|device| scope.spawn(|| prove(device, options.duration, &table))),
+        );
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .collect::<Result<_>>()
+    })?;
+    crate::print(if options.json {
+        serde_json::to_string_pretty(&findings)?
+    } else {
+        describe(&findings)
+    })?;
+    let failed = findings.iter().filter(|finding| finding.verdict != Some(Verdict::Pass)).count();
+    ensure!(failed == 0, "{failed} of {} devices did not pass", findings.len());
+    let gpus = findings.iter().filter(|finding| finding.is_gpu).count();
+    ensure!(gpus >= options.gpus, "{gpus} GPUs are found, and {} expected", options.gpus);
+    Ok(())
+}

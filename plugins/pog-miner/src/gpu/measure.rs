@@ -1,0 +1,118 @@
+//! What the reference protocol times: FP16 and FP32 throughput, and its own product.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use rigboot_formats::Hex;
+use rigboot_proofs::pog::messages::Figures;
+use rigboot_proofs::pog::reference;
+use rigboot_proofs::pog::task::{Size, Task};
+
+use super::accelerator::{Accelerator, Arguments, Arithmetic, Step};
+use super::product::Panels;
+use crate::device::TakeRows;
+
+const LONG_ENOUGH: Duration = Duration::from_secs(1);
+
+fn timed(
+    device: &mut dyn Accelerator,
+    work: impl FnOnce(&mut dyn Accelerator) -> Result<()>,
+) -> Result<Duration> {
+    device.finish()?;
+    let started = Instant::now();
+    work(device)?;
+    device.finish()?;
+    Ok(started.elapsed())
+}
+
+fn by_cublas(device: &mut dyn Accelerator, arithmetic: Arithmetic, side: usize) -> Result<f64> {
+    device.free_all()?;
+    let bytes = side.pow(2) as u64 * if arithmetic == Arithmetic::Fp16 { 2 } else { 4 };
+    let [a, b, c] = [device.allocate(bytes)?, device.allocate(bytes)?, device.allocate(bytes)?];
+    for a in [a, b] {
+        device.launch(
+            Step::MakeNoise,
+            Arguments {
+                key: Hex::random()?.0,
+                a,
+                count: (bytes / 64).try_into()?,
+                ..Arguments::default()
+            },
+        )?;
+    }
+    let matrices = Arguments { a, b, c, n: side.try_into()?, ..Arguments::default() };
+    // The first call loads the library's kernels.
+    device.multiply_by_cublas(arithmetic, Arguments { n: 32, ..matrices })?;
+    let took = timed(device, |device| device.multiply_by_cublas(arithmetic, matrices))?;
+    Ok(2.0 * (side as f64).powi(3) / took.as_secs_f64() / 1e12)
+}
+
+fn by_own_kernel(device: &mut dyn Accelerator, arithmetic: Arithmetic) -> Result<f64> {
+    let lines = device.description().panel_lines;
+    let (panels, task) = (
+        Panels::allocate(device, lines, arithmetic)?,
+        Task::new(&Hex::random()?, 0, Size::at_most(lines)),
+    );
+    panels.fill(device, &task, (0, lines), (0, lines))?;
+    // The first run of a shader may compile it.
+    panels.first_block(device)?;
+    let (mut operations, mut took) = (0.0, Duration::ZERO);
+    while took < LONG_ENOUGH {
+        took += timed(device, |device| panels.multiply(device, lines, lines))?;
+        operations += task.size.operations();
+    }
+    Ok(operations / took.as_secs_f64() / 1e12)
+}
+
+pub fn figures(device: &mut dyn Accelerator) -> Result<Figures> {
+    device.free_all()?;
+    let (usable_vram_gb, has_cublas) =
+        (reference::usable_vram(device.free_bytes()?), device.has_cublas());
+    ensure!(usable_vram_gb > 0.0, "no memory is free");
+    let has_fp16 = has_cublas || device.description().has_fp16;
+    let [fp16_side, fp32_side] = reference::benchmark_sides(usable_vram_gb);
+    let mut rate = |arithmetic, side| {
+        if has_cublas {
+            by_cublas(device, arithmetic, side)
+        } else {
+            by_own_kernel(device, arithmetic)
+        }
+    };
+    Ok(Figures {
+        fp16_tflops: has_fp16.then(|| rate(Arithmetic::Fp16, fp16_side)).transpose()?,
+        fp32_tflops: rate(Arithmetic::Fp32, fp32_side)?,
+        usable_vram_gb,
+        by_cublas: has_cublas,
+    })
+}
+
+/// The reference protocol's product, some rows at a time. Returns the seconds spent multiplying.
+pub fn reference_product(
+    device: &mut dyn Accelerator,
+    side: usize,
+    factors: [&[f32]; 2],
+    take: &mut TakeRows<'_>,
+) -> Result<f64> {
+    device.free_all()?;
+    // The threads at the edge read a little past it.
+    let [a, b] = factors.map(|entries| device.upload(&[entries, &[0.0; 16]].concat()));
+    let rows_at_once =
+        ((device.description().panel_lines as usize).pow(2) / 4 / side).next_multiple_of(8).max(8);
+    let (a, b, c) = (a?, b?, device.allocate((4 * side * rows_at_once) as u64)?);
+    let mut took = Duration::ZERO;
+    for top in (0..side).step_by(rows_at_once) {
+        let (m, n) = (rows_at_once.min(side - top) as u32, side as u32);
+        let strip = Arguments {
+            a: a + 4 * top as u64,
+            b,
+            c,
+            m,
+            n,
+            count: m.div_ceil(8) * n.div_ceil(8),
+            ..Arguments::default()
+        };
+        took += timed(device, |device| device.launch(Step::ReferenceProduct, strip))?;
+        take(&device.read_vector(c, 4 * side * m as usize)?)?;
+    }
+    Ok(took.as_secs_f64())
+}

@@ -1,0 +1,128 @@
+//! A GPU as a device, the same under CUDA and Vulkan.
+
+pub mod accelerator;
+mod measure;
+mod memory;
+mod product;
+mod tree;
+
+use accelerator::{Accelerator, Arithmetic};
+use anyhow::{Context, Result, ensure};
+use memory::Memory;
+use product::{Panels, Product};
+use rigboot_formats::{Hash, Hex};
+use rigboot_proofs::pog::messages::{Facts, Figures, Openings};
+use rigboot_proofs::pog::task::{BLOCK_SIDE, Cell, K, Seed, Size, Task};
+use rigboot_proofs::pog::vram::MemoryTask;
+
+use crate::cpu;
+use crate::device::{Device, TakeRows};
+
+/// Names an exact multiplication to use in place of the fastest.
+const CHOICE: &str = "RIGBOOT_POG_ARITHMETIC";
+
+pub struct Gpu {
+    device: Box<dyn Accelerator>,
+    arithmetic: Arithmetic,
+    /// Whatever allocates anew ends both of these.
+    product: Option<Product>,
+    memory: Option<Memory>,
+}
+
+impl Gpu {
+    /// That tensor cores are exact is an argument, so each device shows it before it is used.
+    pub fn tested(mut device: Box<dyn Accelerator>) -> Result<Self> {
+        let (exact, wish) =
+            (&device.description().exact, std::env::var(CHOICE).unwrap_or_default().to_lowercase());
+        let arithmetic = *exact
+            .iter()
+            .find(|arithmetic| wish.is_empty() || arithmetic.to_string() == wish)
+            .with_context(|| {
+                format!(
+                    "{CHOICE} is {wish}, and it has {}",
+                    Vec::from_iter(exact.iter().map(Arithmetic::to_string)).join(", ")
+                )
+            })?;
+        let (task, index) = (Task::new(&Hex::random()?, 0, Size::MAX), fastrand::usize(..1 << 24));
+        let side = task.size.blocks_per_side();
+        let right = cpu::kernel::multiply(
+            &cpu::panel(&task.a_key, index / side, BLOCK_SIDE),
+            &cpu::panel(&task.b_key, index % side, BLOCK_SIDE),
+        );
+        let panels = Panels::allocate(&mut *device, BLOCK_SIDE as u32, arithmetic)?;
+        ensure!(
+            panels.block(&mut *device, &task, index)? == right,
+            "in {arithmetic} it gets a block wrong at the start"
+        );
+        for panel in [panels.a, panels.b] {
+            device.set_words(
+                panel,
+                (BLOCK_SIDE * K / 4) as u32,
+                u32::from_ne_bytes([(-32_i8).cast_unsigned(); 4]),
+            )?;
+        }
+        let largest = panels.first_block(&mut *device)?;
+        ensure!(
+            largest.as_flattened().iter().all(|&cell| cell == 1 << 24),
+            "in {arithmetic} it gets the largest sum wrong"
+        );
+        Ok(Self { device, arithmetic, product: None, memory: None })
+    }
+
+    fn cleared(&mut self) -> &mut dyn Accelerator {
+        (self.product, self.memory) = (None, None);
+        &mut *self.device
+    }
+}
+
+impl Device for Gpu {
+    fn facts(&self) -> Facts {
+        let about = self.device.description();
+        Facts {
+            name: about.name.clone(),
+            backend: format!("{} {}", about.backend, self.arithmetic),
+            memory_bytes: about.memory_bytes,
+            memory_in_use: false,
+        }
+    }
+
+    fn commit(&mut self, task: &Task) -> Result<Hash> {
+        let arithmetic = self.arithmetic;
+        let (product, root) = Product::commit(self.cleared(), task, arithmetic)?;
+        self.product = Some(product);
+        Ok(root)
+    }
+
+    fn open(&mut self, cells: &[Cell]) -> Result<Openings> {
+        self.product
+            .take()
+            .context("there is no commitment to open")?
+            .open(&mut *self.device, cells)
+    }
+
+    fn fill(&mut self, task: &MemoryTask) -> Result<()> {
+        self.memory = Some(Memory::fill(self.cleared(), task)?);
+        Ok(())
+    }
+
+    fn walk(&mut self, nonce: &Seed) -> Result<Vec<Hash>> {
+        self.memory.as_mut().context("the memory is not filled")?.walk(&mut *self.device, nonce)
+    }
+
+    fn open_walks(&mut self, samples: &[(usize, u64)]) -> Result<Vec<Vec<Hash>>> {
+        self.memory.take().context("the memory is not filled")?.open(&mut *self.device, samples)
+    }
+
+    fn measure(&mut self) -> Result<Figures> {
+        measure::figures(self.cleared())
+    }
+
+    fn reference_product(
+        &mut self,
+        side: usize,
+        factors: [&[f32]; 2],
+        take: &mut TakeRows<'_>,
+    ) -> Result<f64> {
+        measure::reference_product(self.cleared(), side, factors, take)
+    }
+}

@@ -1,0 +1,168 @@
+//! The GPUs that a node is expected to have, and its last results. Both outlast its boots.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, ensure};
+use rigboot_formats::pci::PciDevice;
+use rigboot_formats::text::printable;
+use rigboot_proofs::pog::table::Table;
+use rigboot_proofs::pog::trial::Standing;
+use serde::{Deserialize, Serialize};
+
+const RESULTS_KEPT: usize = 4;
+/// More than any machine holds.
+pub const MAX_GPUS: usize = 64;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Hardware {
+    /// The addresses, when it showed the most.
+    most: BTreeSet<String>,
+    /// The operator has let `most` stand in for the group's setting.
+    accepted: bool,
+    pub disabled: BTreeSet<String>,
+    /// Oldest first: the GPUs of a node that passed, or `None`.
+    results: Vec<Option<Vec<Standing>>>,
+}
+
+pub fn gpus_among(devices: &[PciDevice]) -> impl Iterator<Item = &PciDevice> {
+    devices.iter().filter(|device| device.can_compute()).take(MAX_GPUS)
+}
+
+fn addresses(devices: &[PciDevice]) -> BTreeSet<String> {
+    gpus_among(devices).map(|gpu| gpu.address.clone()).collect()
+}
+
+impl Hardware {
+    pub fn see(&mut self, devices: &[PciDevice]) {
+        let present = addresses(devices);
+        if present.len() >= self.most.len() {
+            self.most = present;
+        }
+    }
+
+    /// It goes by counts, since a card that drops out may give the others new addresses.
+    pub fn shortfall(&self, devices: &[PciDevice], setting: Option<usize>) -> Option<String> {
+        let present = addresses(devices);
+        let expected = setting.filter(|_| !self.accepted).unwrap_or(self.most.len());
+        let missing = expected.saturating_sub(present.union(&self.disabled).count());
+        let gone = self
+            .most
+            .iter()
+            .filter(|address| !present.contains(*address) && !self.disabled.contains(*address));
+        let named: String = gone.map(|address| format!("; there was one at {address}")).collect();
+        (missing > 0).then(|| format!("{missing} of {expected} GPUs missing{named}"))
+    }
+
+    pub fn set_disabled(
+        &mut self,
+        typed: &str,
+        disabled: bool,
+        devices: &[PciDevice],
+    ) -> Result<()> {
+        // lspci leaves the domain out.
+        let address = format!(
+            "{}{}",
+            if typed.matches(':').count() == 1 { "0000:" } else { "" },
+            typed.trim().to_lowercase()
+        );
+        let known = &(&self.most | &addresses(devices)) | &self.disabled;
+        ensure!(
+            known.contains(&address),
+            "it has no GPU at {}; see `rigboot node show`",
+            printable(typed, 40)
+        );
+        if disabled {
+            self.disabled.insert(address);
+        } else {
+            self.disabled.remove(&address);
+        }
+        Ok(())
+    }
+
+    pub fn accept(&mut self, devices: &[PciDevice]) {
+        (self.most, self.accepted) = (addresses(devices), true);
+        self.disabled = &self.disabled & &self.most;
+    }
+
+    pub fn add_result(&mut self, gpus: Option<&[Standing]>) {
+        let figures_only = |gpu: &Standing| Standing { product: None, memory: None, ..gpu.clone() };
+        self.results.push(gpus.map(|gpus| gpus.iter().map(figures_only).collect()));
+        self.results.drain(..self.results.len().saturating_sub(RESULTS_KEPT));
+    }
+
+    /// From the newest success among its last results.
+    pub fn score(&self, table: &Table) -> f64 {
+        let gpus = self.results.iter().flatten().last().into_iter().flatten();
+        let models =
+            Vec::from_iter(gpus.filter_map(|gpu| Some(gpu.reported(table)?.nearest?.model)));
+        table.score(models.iter().map(String::as_str))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rigboot_proofs::pog::messages::{Facts, Figures};
+
+    use super::*;
+
+    fn rig(buses: &[u8]) -> Vec<PciDevice> {
+        let card = |bus| PciDevice {
+            address: format!("0000:{bus:02x}:00.0"),
+            vendor: 0x10de,
+            device: 1,
+            class: 0x0300,
+            driver: None,
+            fault: None,
+        };
+        buses.iter().map(card).collect()
+    }
+
+    #[test]
+    fn a_card_that_drops_out_is_missed_until_the_operator_lets_it_go() {
+        let (mut hardware, fewer) = (Hardware::default(), rig(&[1, 3]));
+        hardware.see(&rig(&[1, 2, 3]));
+        hardware.see(&fewer);
+        assert_eq!(hardware.shortfall(&rig(&[4, 5, 6]), None), None);
+        assert_eq!(
+            hardware.shortfall(&fewer, None).unwrap(),
+            "1 of 3 GPUs missing; there was one at 0000:02:00.0"
+        );
+        assert!(hardware.set_disabled("09:00.0", true, &fewer).is_err());
+        hardware.set_disabled("02:00.0", true, &fewer).unwrap();
+        assert_eq!(
+            [None, Some(6)].map(|setting| hardware.shortfall(&fewer, setting)),
+            [None, Some("3 of 6 GPUs missing".into())]
+        );
+        hardware.accept(&fewer);
+        assert_eq!(
+            (
+                hardware.shortfall(&fewer, Some(6)),
+                hardware.shortfall(&rig(&[1]), Some(6)).is_some()
+            ),
+            (None, true)
+        );
+    }
+
+    #[test]
+    fn a_score_outlasts_three_failures_and_not_four() {
+        let figures = Figures {
+            fp16_tflops: Some(610.0),
+            fp32_tflops: 49.6,
+            usable_vram_gb: 68.72,
+            by_cublas: true,
+        };
+        let h200 = Standing {
+            facts: Some(Facts::default()),
+            figures: Some(Ok(figures)),
+            ..Standing::default()
+        };
+        let mut hardware = Hardware::default();
+        hardware.add_result(Some(&[h200.clone(), h200]));
+        let scores = [(); 4].map(|()| {
+            hardware.add_result(None);
+            hardware.score(&Table::default())
+        });
+        assert_eq!(scores, [0.2, 0.2, 0.2, 0.0]);
+    }
+}

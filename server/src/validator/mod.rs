@@ -1,0 +1,324 @@
+//! Proves one node for as long as its link lasts: when trials run, and what they add up to.
+
+pub mod hardware;
+mod record;
+
+use std::pin::Pin;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use hardware::gpus_among;
+pub use record::Record;
+use rigboot_formats::Hex;
+use rigboot_formats::pci::PciDevice;
+use rigboot_formats::text::printable;
+use rigboot_formats::wire::{Event, MAX_DETAIL_CHARS, Outcome, Stage, ToAgent};
+use rigboot_proofs::pog::messages::{FromWorker, ToWorker};
+use rigboot_proofs::pog::round::Secrets;
+use rigboot_proofs::pog::trial::{Standing, Step, Trial};
+use rigboot_proofs::pog::{CPU_DEVICE, WORKER_NAME};
+use tokio::sync::{AcquireError, OwnedSemaphorePermit};
+
+use crate::api::types::ProofRequest;
+use crate::store::boots::{self, Boot};
+use crate::store::{nodes, proofs};
+use crate::{Head, unix_ms};
+
+const WORKER_PATIENCE: Duration = Duration::from_secs(120);
+/// So that a change of the schedule applies without a message.
+const LONGEST_SLEEP: Duration = Duration::from_secs(20);
+
+pub type Turn = Result<OwnedSemaphorePermit, AcquireError>;
+
+enum State {
+    Idle,
+    /// Holds the node's place among those that wait.
+    Queued(Pin<Box<dyn Future<Output = Turn> + Send + Sync>>),
+    Admitted(Turn),
+    Running {
+        trial: Box<Trial>,
+        _turn: Turn,
+    },
+}
+
+pub enum Next {
+    Send(ToAgent),
+    WaitUntil(Instant),
+}
+
+pub struct Validator<'a> {
+    head: &'a Head,
+    boot: Boot,
+    devices: Vec<PciDevice>,
+    record: Record,
+    state: State,
+    /// Until then, systemd's start would slow the rounds.
+    ready_since: Option<Instant>,
+    worker_present: bool,
+    complained: bool,
+    /// Whether the trial under way began after the request in the record.
+    serves_request: bool,
+    /// The record's count, when that trial began.
+    earlier_picks: usize,
+    /// Last first.
+    outgoing: Vec<ToAgent>,
+}
+
+fn to_worker(message: &ToWorker) -> Result<ToAgent> {
+    Ok(ToAgent::Worker { worker: WORKER_NAME.parse()?, line: serde_json::to_string(message)? })
+}
+
+fn work_order(passed: bool) -> ToAgent {
+    if passed { ToAgent::StartWork } else { ToAgent::StopWork }
+}
+
+impl<'a> Validator<'a> {
+    pub fn new(head: &'a Head, boot: Boot) -> Self {
+        Self {
+            head,
+            devices: boot.inventory.clone().map(|inventory| inventory.pci).unwrap_or_default(),
+            record: boot.proof.clone(),
+            state: State::Idle,
+            ready_since: None,
+            worker_present: false,
+            complained: false,
+            serves_request: false,
+            earlier_picks: 0,
+            // The link may have been lost between the verdict and its order.
+            outgoing: boot.proof.passed.map(work_order).into_iter().collect(),
+            boot,
+        }
+    }
+
+    pub fn node_is_ready(&mut self, now: Instant) {
+        self.ready_since.get_or_insert(now);
+    }
+
+    pub fn set_devices(&mut self, devices: Vec<PciDevice>) {
+        self.devices = devices;
+    }
+
+    pub fn trial(&mut self) -> Option<&mut Trial> {
+        if let State::Running { trial, .. } = &mut self.state { Some(trial) } else { None }
+    }
+
+    pub fn hear(&mut self, line: &str, arrived: Instant) {
+        let message = serde_json::from_str(line);
+        self.worker_present |= matches!(message, Ok(FromWorker::Ready));
+        match (self.trial(), message) {
+            (Some(trial), Ok(message)) => trial.hear(message, arrived),
+            (Some(trial), Err(_)) => trial.hear_nonsense(),
+            (None, _) => {}
+        }
+    }
+
+    pub fn worker_is_gone(&mut self) {
+        self.worker_present = false;
+        if let Some(trial) = self.trial() {
+            trial.put_off("the worker ended");
+        }
+    }
+
+    pub async fn request(&mut self, request: ProofRequest) -> Result<()> {
+        (self.record.request, self.record.put_off, self.serves_request) =
+            (Some(request), None, false);
+        self.save().await
+    }
+
+    /// Ends when the node's turn has come. It may be dropped and called again.
+    pub async fn admission(&mut self) {
+        match &mut self.state {
+            State::Queued(waiting) => self.state = State::Admitted(waiting.await),
+            _ => std::future::pending().await,
+        }
+    }
+
+    /// Carries out all that is due, up to the next message or wait.
+    pub async fn next(&mut self) -> Result<Next> {
+        loop {
+            if let Some(message) = self.outgoing.pop() {
+                return Ok(Next::Send(message));
+            }
+            let now = Instant::now();
+            match self.trial().map(|trial| trial.next(now, Secrets::fresh)).transpose()? {
+                Some(Step::WaitUntil(then)) => return Ok(Next::WaitUntil(then)),
+                Some(step) => self.take(step).await?,
+                None => {
+                    if let Some(pause) = self.begin_if_due(now).await? {
+                        return Ok(Next::WaitUntil(now + pause.min(LONGEST_SLEEP)));
+                    }
+                }
+            }
+        }
+    }
+
+    /// Returns how long there is nothing to do.
+    async fn begin_if_due(&mut self, now: Instant) -> Result<Option<Duration>> {
+        let Some((ready_since, due_ms)) =
+            self.ready_since.zip(self.record.due_ms(&self.head.config().proof))
+        else {
+            return Ok(Some(LONGEST_SLEEP));
+        };
+        if due_ms > unix_ms() {
+            return Ok(Some(Duration::from_millis(due_ms.saturating_sub(unix_ms()))));
+        }
+        if !self.worker_present {
+            self.state = State::Idle;
+            if now > ready_since + WORKER_PATIENCE && !std::mem::replace(&mut self.complained, true)
+            {
+                let cause =
+                    format!("no proof worker has started; is {WORKER_NAME} in the release?");
+                self.head
+                    .record(&self.boot, Event::new(Stage::Proved, Outcome::Failed, &cause))
+                    .await?;
+                self.record.put_off = Some((unix_ms(), cause));
+                self.save().await?;
+            }
+            return Ok(Some(LONGEST_SLEEP));
+        }
+        match std::mem::replace(&mut self.state, State::Idle) {
+            State::Admitted(turn) => return self.begin(turn).await.map(|()| None),
+            State::Idle => {
+                self.state = State::Queued(Box::pin(self.head.proof_turns.clone().acquire_owned()))
+            }
+            waiting => self.state = waiting,
+        }
+        Ok(Some(LONGEST_SLEEP))
+    }
+
+    async fn begin(&mut self, turn: Turn) -> Result<()> {
+        let (mac, devices, config) = (self.boot.mac, self.devices.clone(), self.head.config());
+        let seen = move |database: &_| {
+            nodes::change_hardware(database, mac, |hardware| {
+                hardware.see(&devices);
+                Ok(hardware.disabled.clone())
+            })
+        };
+        self.record.disabled = self.head.store.run(seen).await?;
+        let plan = self.record.plan(&self.devices, &config.nodes.group_of(mac).0, &config.proof);
+        (self.serves_request, self.earlier_picks) = (true, self.record.unanswered_picks);
+        if plan.devices.is_empty() || self.record.evasion().is_some() {
+            return self.conclude(Vec::new()).await;
+        }
+        self.state =
+            State::Running { trial: Box::new(Trial::new(plan, Instant::now())), _turn: turn };
+        Ok(())
+    }
+
+    async fn take(&mut self, step: Step) -> Result<()> {
+        // Stored before a pick leaves.
+        let unanswered =
+            self.earlier_picks + self.trial().map_or(0, |trial| trial.unanswered_picks());
+        if std::mem::replace(&mut self.record.unanswered_picks, unanswered) != unanswered {
+            self.save().await?;
+        }
+        match step {
+            Step::Send(message) => self.outgoing.push(to_worker(&message)?),
+            Step::Record { device, judgement } => {
+                let (boot, is_wrong) = (self.boot.number, self.record.note(&device, &judgement));
+                self.head
+                    .store
+                    .run(move |database| {
+                        proofs::insert(database, boot, &device, &judgement, unix_ms())
+                    })
+                    .await?;
+                if is_wrong {
+                    self.announce(self.record.failures().collect()).await?;
+                }
+            }
+            Step::Judged(standings) => {
+                self.record.unanswered_picks = 0;
+                self.conclude(standings).await?;
+                self.outgoing.push(to_worker(&ToWorker::Finish)?);
+            }
+            Step::PutOff(why) => {
+                self.head
+                    .record(
+                        &self.boot,
+                        Event::new(
+                            Stage::Proved,
+                            Outcome::Note,
+                            format!("the proof is put off: {why}"),
+                        ),
+                    )
+                    .await?;
+                (self.state, self.record.put_off, self.record.delay) =
+                    (State::Idle, Some((unix_ms(), why)), random_share()?);
+                self.save().await?;
+                self.outgoing.push(to_worker(&ToWorker::Finish)?);
+            }
+            Step::WaitUntil(_) => {}
+        }
+        Ok(())
+    }
+
+    async fn conclude(&mut self, standings: Vec<Standing>) -> Result<()> {
+        self.state = State::Idle;
+        self.record.update(standings);
+        let mut faults =
+            Vec::from_iter(self.record.evasion().into_iter().chain(self.record.failures()));
+        let (mac, devices) = (self.boot.mac, self.devices.clone());
+        let setting = self.head.config().nodes.group_of(mac).1.and_then(|group| group.gpus);
+        let gpus = Vec::from_iter(
+            self.record.in_use().filter(|standing| standing.device != CPU_DEVICE).cloned(),
+        );
+        let rates = Vec::from_iter(
+            gpus_among(&devices)
+                .filter_map(|gpu| kind_and_rate(gpu, self.record.standing(&gpu.address)?)),
+        );
+        let judge = move |database: &_| {
+            proofs::replace_rates(database, mac, &rates)?;
+            nodes::change_hardware(database, mac, |hardware| {
+                faults.extend(hardware.shortfall(&devices, setting.map(usize::from)));
+                hardware.add_result(faults.is_empty().then_some(&gpus));
+                Ok(faults)
+            })
+        };
+        let faults = self.head.store.run(judge).await?;
+        let record = &mut self.record;
+        (record.concluded_ms, record.delay, record.put_off, record.unanswered_picks) =
+            (Some(unix_ms()), random_share()?, None, 0);
+        record.request.take_if(|_| self.serves_request);
+        self.announce(faults).await
+    }
+
+    /// The node passes if there is no fault.
+    async fn announce(&mut self, faults: Vec<String>) -> Result<()> {
+        let passed = faults.is_empty();
+        let result = |standing: &Standing| {
+            Some(format!("{}: {}", standing.device, standing.product.as_ref()?))
+        };
+        let results = Vec::from_iter(self.record.in_use().filter_map(result));
+        let detail = printable(&if passed { results } else { faults }.join("; "), MAX_DETAIL_CHARS);
+        let changed = self.record.passed.replace(passed) != Some(passed);
+        if changed {
+            let outcome = if passed { Outcome::Reached } else { Outcome::Failed };
+            self.head.record(&self.boot, Event::new(Stage::Proved, outcome, &detail)).await?;
+            self.outgoing.push(work_order(passed));
+        }
+        let (number, record) = (self.boot.number, self.record.clone());
+        let store = move |database: &_| {
+            boots::set_proof(database, number, &record)?;
+            boots::set_verdict(database, number, (!passed).then_some(&detail))
+        };
+        self.head.store.run(store).await
+    }
+
+    async fn save(&mut self) -> Result<()> {
+        let (number, record) = (self.boot.number, self.record.clone());
+        self.head.store.run(move |database| boots::set_proof(database, number, &record)).await
+    }
+}
+
+/// What a card is compared by across the fleet. Several AMD models share one PCI ID, so its name
+/// counts too.
+pub fn kind_and_rate(gpu: &PciDevice, standing: &Standing) -> Option<(String, f64)> {
+    Some((
+        format!("{} {}", gpu.model(), standing.facts.as_ref()?.name),
+        standing.product.as_ref()?.rate()?,
+    ))
+}
+
+fn random_share() -> Result<f64> {
+    Ok(f64::from(u16::from_le_bytes(Hex::random()?.0)) / 65_536.0)
+}

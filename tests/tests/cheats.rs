@@ -1,0 +1,365 @@
+//! Dishonest and faulty workers against the real validator, on a clock that the test turns.
+
+#![allow(clippy::unwrap_used)]
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use rigboot_formats::{Hash, Hex};
+use rigboot_pog_miner::cpu::kernel::{self, Kernel};
+use rigboot_pog_miner::cpu::panel;
+use rigboot_pog_miner::device::Device;
+use rigboot_pog_miner::responder::Responder;
+use rigboot_proofs::pog::messages::{Answer, FromWorker, Opening, Openings, ToWorker, Work};
+use rigboot_proofs::pog::round::{Ignored, Next, Round, Secrets, Verdict};
+use rigboot_proofs::pog::sizing::{Expected, Workload};
+use rigboot_proofs::pog::task::{K, Size, Task};
+use rigboot_proofs::pog::trial::{Plan, Standing, Step, Trial};
+use rigboot_proofs::tree::Tree;
+use rigboot_tests::assert_contains;
+use rigboot_tests::cards::{Card, Fault};
+
+const SECOND: Duration = Duration::from_secs(1);
+/// The smallest product takes ten seconds, and two epochs of the smallest memory take two.
+const EXPECTED: Expected = Expected {
+    operations_per_second: Some(214_748_365.0),
+    memory_bytes: None,
+    reads_per_second: None,
+};
+const WITH_MEMORY: Expected = Expected { reads_per_second: Some(4096.0), ..EXPECTED };
+
+fn secrets(number: u32) -> Secrets {
+    let [seed, nonce, pick] =
+        ["seed", "nonce", "pick"].map(|name| Hash::of(format!("{name} {number}").as_bytes()));
+    Secrets { id: Hex(u64::from(number).to_le_bytes()), seed, nonce, pick }
+}
+
+struct Scene {
+    cards: Vec<Box<dyn Device>>,
+    expected: Expected,
+    to_card: fn(&mut ToWorker),
+    /// Takes the card's place. Returns when the answer arrives, if it does.
+    from_card: fn(u32, &mut Answer) -> Option<Duration>,
+    lag: Duration,
+    /// From its second `Prepare` on.
+    busy: bool,
+}
+
+fn on_time(_: u32, answer: &mut Answer) -> Option<Duration> {
+    Some(if matches!(answer, Answer::Root(_)) { 10 * SECOND } else { 2 * SECOND })
+}
+
+fn scene(faults: &[Fault]) -> Scene {
+    let cards = faults.iter().map(|&fault| Card::with(fault).unwrap()).collect();
+    Scene {
+        cards,
+        expected: EXPECTED,
+        to_card: |_| {},
+        from_card: on_time,
+        lag: Duration::ZERO,
+        busy: false,
+    }
+}
+
+fn honest() -> Scene {
+    scene(&[Fault::None])
+}
+
+/// The verdicts of all attempts, and the standings or why there are none.
+fn play(scene: Scene) -> (Vec<Verdict>, Result<Vec<Standing>, String>) {
+    let ids = Vec::from_iter((0..scene.cards.len()).map(|place| format!("card {place}")));
+    let facts = Vec::from_iter(scene.cards.iter().map(|card| Ok(card.facts())));
+    let mut responders =
+        Vec::from_iter(ids.iter().zip(scene.cards).map(|(id, card)| Responder::new(id, card)));
+    let (mut now, mut draws, mut prepared) = (Instant::now(), 0.., false);
+    let mut trial = Trial::new(
+        Plan {
+            devices: ids.iter().map(|id| (id.clone(), scene.expected)).collect(),
+            ..Plan::default()
+        },
+        now,
+    );
+    let (mut attempts, mut under_way) = (Vec::new(), BTreeMap::new());
+    loop {
+        trial.note_lag(scene.lag);
+        match trial.next(now, || draws.next().map(secrets).ok_or(())).unwrap() {
+            Step::Send(ToWorker::Prepare { round, .. })
+                if std::mem::replace(&mut prepared, true) && scene.busy =>
+            {
+                trial.hear(FromWorker::Busy { round, why: "busy".into() }, now);
+            }
+            Step::Send(ToWorker::Prepare { round, .. }) => {
+                trial.hear(FromWorker::Prepared { round, devices: facts.clone() }, now)
+            }
+            Step::Send(mut message) => {
+                (scene.to_card)(&mut message);
+                for mut reply in
+                    responders.iter_mut().filter_map(|responder| responder.answer(&message))
+                {
+                    let FromWorker::Answer { index, answer, .. } = &mut reply else { panic!() };
+                    if let Some(delay) = (scene.from_card)(*index, answer) {
+                        under_way.insert((now + delay, *index), reply);
+                    }
+                }
+            }
+            Step::WaitUntil(then) => {
+                match under_way.first_entry().filter(|entry| entry.key().0 < then) {
+                    Some(entry) => {
+                        now = entry.key().0;
+                        trial.hear(entry.remove(), now);
+                    }
+                    None => now = then,
+                }
+            }
+            Step::Record { judgement, .. } => attempts.push(judgement.verdict),
+            Step::Judged(standings) => return (attempts, Ok(standings)),
+            Step::PutOff(why) => return (attempts, Err(why)),
+        }
+    }
+}
+
+/// Each card's failure, or `pass`.
+fn outcomes(scene: Scene) -> Vec<String> {
+    let standings = play(scene).1.unwrap();
+    standings
+        .iter()
+        .map(|standing| standing.failure().map_or("pass".into(), ToString::to_string))
+        .collect()
+}
+
+#[track_caller]
+fn assert_wrong_at_once(scene: Scene, cause: &str) {
+    let (attempts, standings) = play(scene);
+    assert_eq!(attempts, [Verdict::Wrong]);
+    assert_contains(&standings.unwrap()[0].failure().unwrap().to_string(), cause);
+}
+
+fn edit_openings(answer: &mut Answer, edit: fn(&mut Vec<Opening>)) -> Option<Duration> {
+    if let Answer::Openings(openings) = answer {
+        edit(&mut openings.samples);
+    }
+    on_time(0, answer)
+}
+
+#[test]
+fn honest_cards_pass_at_the_rate_that_the_validator_measured() {
+    let (attempts, standings) = play(Scene { expected: WITH_MEMORY, ..scene(&[Fault::None; 2]) });
+    assert_eq!(attempts, [Verdict::Pass; 4]);
+    let Standing { product, memory, .. } = standings.unwrap().remove(1);
+    assert_eq!(
+        [product, memory].map(|round| round.unwrap().rate().unwrap().ceil()),
+        [214_748_365.0, 4096.0]
+    );
+}
+
+#[test]
+fn skipped_cells_are_caught_as_often_as_the_odds_say() {
+    const PICKS: u32 = 300;
+    let (task, now) = (Task::new(&secrets(0).seed, 0, Size::MIN), Instant::now());
+    let right = kernel::multiply(&panel(&task.a_key, 0, 256), &panel(&task.b_key, 0, 256));
+    for (share, junk) in [(0.0, 0), (0.01, 0), (0.01, 77), (0.05, 0), (0.5, 77)] {
+        let mut cells = right.clone();
+        cells.as_flattened_mut()[..(share * 65_536.0) as usize].fill(junk);
+        let tile = |place: usize| {
+            Hex(std::array::from_fn(|byte| {
+                cells[place / 16 * 16 + byte / 64][place % 16 * 16 + byte / 4 % 16].to_le_bytes()
+                    [byte % 4]
+            }))
+        };
+        let tiles = Vec::from_iter((0..256).map(tile));
+        let tree =
+            Tree::new(&task.node_key, tiles.iter().map(|tile| task.leaf(tile)).collect()).unwrap();
+        let is_caught = |&number: &u32| {
+            let secrets = Secrets { seed: secrets(0).seed, ..secrets(number) };
+            let (mut round, _) = Round::start(secrets, &[("card", Workload::product(None))], now);
+            round.receive(secrets.id, 0, Answer::Root(tree.root()), now).unwrap();
+            let Next::Send(ToWorker::Pick { pick, .. }) = round.next(now) else { panic!() };
+            let samples = task.samples(&pick).map(|cell| Opening {
+                tile: tiles[cell.tile_in_block()],
+                path: tree.path(cell.tile_in_block()),
+            });
+            round
+                .receive(
+                    secrets.id,
+                    0,
+                    Answer::Openings(Openings {
+                        samples: samples.into(),
+                        bad_rows: vec![],
+                        bad_columns: vec![],
+                    }),
+                    now,
+                )
+                .unwrap();
+            let Next::Done(judgements) = round.next(now) else { panic!() };
+            judgements[0].verdict == Verdict::Wrong
+        };
+        let (caught, odds) = (
+            (0..PICKS).filter(is_caught).count() as f64 / f64::from(PICKS),
+            1.0 - (1.0_f64 - share).powi(128),
+        );
+        let three_deviations = 3.0 * (odds * (1.0 - odds) / f64::from(PICKS)).sqrt();
+        assert!((caught - odds).abs() <= three_deviations, "{caught} caught at a share of {share}");
+    }
+    assert_wrong_at_once(scene(&[Fault::SkipsHalfTheRows]), "is 0, and should be");
+}
+
+#[test]
+fn computing_the_samples_after_the_commitment_is_wrong() {
+    let from_card = |_, answer: &mut Answer| {
+        if let Answer::Root(root) = answer {
+            *root = Hex([0; 32]);
+        }
+        on_time(0, answer)
+    };
+    assert_wrong_at_once(Scene { from_card, ..honest() }, "committed to");
+}
+
+#[test]
+fn work_on_another_seed_place_or_size_is_wrong() {
+    let tricks: [fn(&mut ToWorker); 2] = [
+        |message| {
+            if let ToWorker::Challenge { seed, .. } = message {
+                *seed = secrets(0).seed;
+            }
+        },
+        |message| {
+            if let ToWorker::Challenge { devices, .. } = message {
+                devices[0].work = Work::Product { size: Size::at_most(512) };
+            }
+        },
+    ];
+    tricks
+        .into_iter()
+        .for_each(|to_card| assert_wrong_at_once(Scene { to_card, ..honest() }, "committed to"));
+
+    static FIRST_CARDS: std::sync::Mutex<Option<Answer>> = std::sync::Mutex::new(None);
+    let from_card = |place, answer: &mut Answer| {
+        let mut first = FIRST_CARDS.lock().unwrap();
+        *answer = first.take().filter(|_| place == 1).unwrap_or(answer.clone());
+        *first = Some(answer.clone());
+        on_time(0, answer)
+    };
+    let copied = outcomes(Scene { from_card, ..scene(&[Fault::None; 2]) });
+    assert!(copied[0] == "pass" && copied[1].starts_with("wrong"), "{copied:?}");
+}
+
+#[test]
+fn only_the_first_root_of_this_round_counts() {
+    let (Secrets { id, .. }, now, root) =
+        (secrets(1), Instant::now(), || Answer::Root(Hex([0; 32])));
+    let (mut round, _) = Round::start(secrets(1), &[("card", Workload::product(None))], now);
+    assert_eq!(round.receive(secrets(0).id, 0, root(), now), Err(Ignored::StaleRound));
+    assert_eq!(round.receive(id, 1, root(), now), Err(Ignored::UnknownDevice));
+    assert_eq!(round.receive(id, 0, root(), now), Ok(()));
+    assert_eq!(round.receive(id, 0, root(), now), Err(Ignored::OutOfTurn));
+}
+
+#[test]
+fn one_device_cannot_answer_for_six() {
+    let from_card = |place, answer: &mut Answer| {
+        Some(if matches!(answer, Answer::Root(_)) { (place + 1) * 10 * SECOND } else { SECOND })
+    };
+    let passed = outcomes(Scene { from_card, ..scene(&[Fault::None; 6]) })
+        .into_iter()
+        .filter(|outcome| outcome == "pass");
+    assert_eq!(passed.count(), 1);
+}
+
+#[test]
+fn half_the_rate_is_slow_three_times_unless_the_link_or_other_work_explains_it() {
+    let slow = || Scene { from_card: |_, answer| Some(2 * on_time(0, answer)?), ..honest() };
+    assert_eq!(play(slow()).0, [Verdict::Slow; 3]);
+    assert_eq!(play(Scene { lag: SECOND, ..slow() }).0, [Verdict::Slow; 3]);
+    assert_eq!(
+        play(Scene { lag: 4 * SECOND, ..slow() }),
+        (vec![], Err("the link to the head lagged by 4.0s in a round".into()))
+    );
+    assert_eq!(play(Scene { busy: true, ..slow() }), (vec![], Err("busy".into())));
+}
+
+#[test]
+fn a_shortened_or_low_rank_product_is_wrong() {
+    fn with_terms<const KEPT: usize>(
+        rows: &kernel::Panel,
+        columns: &kernel::Panel,
+    ) -> kernel::Block {
+        let mut rows = rows.to_vec();
+        rows.iter_mut().for_each(|row| row[KEPT..].fill(0));
+        kernel::multiply(&rows, columns)
+    }
+    for kernel in [with_terms::<{ K - 1 }>, with_terms::<255>] as [Kernel; 2] {
+        assert_wrong_at_once(
+            Scene { cards: vec![Box::new(Card::cheating_by(kernel))], ..honest() },
+            "and should be",
+        );
+    }
+}
+
+#[test]
+fn misshapen_answers_never_pass() {
+    let with = |from_card| Scene { from_card, ..honest() };
+    assert_wrong_at_once(
+        with(|_, answer| edit_openings(answer, |samples| samples.truncate(127))),
+        "127 samples",
+    );
+    assert_wrong_at_once(
+        with(|_, answer| edit_openings(answer, |samples| samples[127].path.truncate(7))),
+        "committed to",
+    );
+    assert_wrong_at_once(
+        with(|_, answer| edit_openings(answer, |samples| samples[0].path.push(Hex([0; 32])))),
+        "committed to",
+    );
+    assert_eq!(outcomes(with(|_, _| None)), ["silent: no root within 26s"]);
+    assert_eq!(
+        outcomes(with(|_, answer| matches!(answer, Answer::Root(_)).then_some(SECOND))),
+        ["silent: no openings within 30s"]
+    );
+    let from_card = |_, answer: &mut Answer| {
+        if let Answer::Roots(roots) = answer {
+            roots.pop();
+        }
+        on_time(0, answer)
+    };
+    assert_contains(
+        &outcomes(Scene { expected: WITH_MEMORY, ..with(from_card) })[0],
+        "wrong: it sent 1 roots",
+    );
+    assert!(play(scene(&[])).1.is_err());
+}
+
+#[test]
+fn memory_that_is_lost_made_on_demand_or_not_there_fails_where_a_rate_is_set() {
+    // Half of the reads cost 256 times as much in the last card.
+    let from_card = |place, answer: &mut Answer| {
+        Some(
+            on_time(0, answer)?
+                * if place == 3 && matches!(answer, Answer::Roots(_)) { 128 } else { 1 },
+        )
+    };
+    let faults = [Fault::None, Fault::LosesHalfItsMemory, Fault::CannotAllocate];
+    let judged = outcomes(Scene { expected: WITH_MEMORY, ..scene(&faults) });
+    assert!(
+        judged[0] == "pass"
+            && judged[1].starts_with("wrong: walk")
+            && judged[2] == "error: out of memory",
+        "{judged:?}"
+    );
+    assert_eq!(
+        outcomes(Scene { expected: WITH_MEMORY, from_card, ..scene(&[Fault::None; 4]) })[2..],
+        ["pass", "silent: no root within 7s"]
+    );
+
+    let advised = play(scene(&faults[1..2])).1.unwrap().remove(0);
+    assert!(advised.failure().is_none() && advised.warning().unwrap().starts_with("memory: wrong"));
+}
+
+#[test]
+fn a_flipped_bit_is_located_and_a_hung_card_holds_up_no_verdict() {
+    assert_wrong_at_once(scene(&[Fault::FlipsOneBit]), "rows [17], columns [200]");
+    let from_card = |place, answer: &mut Answer| on_time(0, answer).filter(|_| place == 1);
+    assert_eq!(
+        outcomes(Scene { from_card, ..scene(&[Fault::None; 2]) }),
+        ["silent: no root within 26s", "pass"]
+    );
+}
