@@ -249,7 +249,7 @@ pub fn describe_gpus(node: &NodeSummary) -> String {
             .name
             .as_ref()
             .zip(gpu.backend.as_ref())
-            .map(|(name, backend)| format!(", {name:?} by {backend}"));
+            .map(|(name, backend)| format!(", \"{name}\" by {backend}"));
         let round = |kind: &str, round: &Option<RoundResult>| {
             Some(format!("{kind}: {}", describe_round(round.as_ref()?).join(", ")))
         };

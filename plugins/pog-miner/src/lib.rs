@@ -37,7 +37,7 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Prove every local device, over and over; exit 1 if any fails or none is found
+    /// Prove every GPU and the CPU, over and over; exit 1 if any fails
     Check(check::Options),
     /// Print the model that is nearest to these figures
     Identify {

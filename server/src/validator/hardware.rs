@@ -50,7 +50,8 @@ impl Hardware {
             .most
             .iter()
             .filter(|address| !present.contains(*address) && !self.disabled.contains(*address));
-        let named: String = gone.map(|address| format!("; there was one at {address}")).collect();
+        let gone = Vec::from_iter(gone.map(String::as_str)).join(", ");
+        let named = if gone.is_empty() { gone } else { format!(", last seen at {gone}") };
         (missing > 0).then(|| format!("{missing} of {expected} GPUs missing{named}"))
     }
 
@@ -126,7 +127,7 @@ mod tests {
         assert_eq!(hardware.shortfall(&rig(&[4, 5, 6]), None), None);
         assert_eq!(
             hardware.shortfall(&fewer, None).unwrap(),
-            "1 of 3 GPUs missing; there was one at 0000:02:00.0"
+            "1 of 3 GPUs missing, last seen at 0000:02:00.0"
         );
         assert!(hardware.set_disabled("09:00.0", true, &fewer).is_err());
         hardware.set_disabled("02:00.0", true, &fewer).unwrap();

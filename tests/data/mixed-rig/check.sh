@@ -18,7 +18,8 @@ systemctl show --value -p After basic.target | grep nvidia-devices.service
 modprobe amdgpu
 [ -s /usr/lib/firmware/amdgpu/polaris10_smc.bin ]
 [ ! -e /usr/lib/firmware/amdgpu/navi10_smc.bin ]
-RADV_FORCE_FAMILY=polaris10 vulkaninfo --summary | grep 'RADV POLARIS10'
+# RADV's stand-in for a card has this address.
+RADV_FORCE_FAMILY=polaris10 rigboot-pog offered | grep -x 0000:00:00.0
 dpkg -l 'libllvm*' | grep '^ii'
 clinfo --list | grep rusticl
 systemctl show-environment | grep -x RUSTICL_ENABLE=radeonsi

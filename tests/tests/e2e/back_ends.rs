@@ -220,8 +220,8 @@ fn the_reference_protocols_modes_satisfy_its_verifier_until_a_row_is_altered() {
     let write = |name: &str, bytes: &[u8]| {
         rigboot_delivery::files::replace(directory.join(name), 0o644, bytes).unwrap()
     };
-    write("seeds.txt", b"101\r\n0 18446744073709551615 7\r\n");
-    write("challenge_indices.txt", b"0 100,3;5,99\n");
+    write("seeds.txt", b"352\r\n0 18446744073709551615 7\r\n");
+    write("challenge_indices.txt", b"0 351,3;5,99\n");
     for mode in ["gpu_info", "benchmark", "compute", "proof"] {
         let output = under_lavapipe()
             .args(["--mode", mode, "--device", SOFTWARE_VULKAN, "--directory", "/reference"])
@@ -232,10 +232,12 @@ fn the_reference_protocols_modes_satisfy_its_verifier_until_a_row_is_altered() {
     }
     let verify =
         || output_of(on_host().arg("verify-reference").arg(&directory).args(["--seconds", "1"]));
+    assert_contains(&verify().unwrap_err().to_string(), "not 352");
+    write("benchmark.out", b"1 0.01 1568 60 768 60");
     assert_contains(&verify().unwrap(), "passed, unverified");
     let mut responses = fs::read(directory.join("responses_gpu_0.npy")).unwrap();
-    let row = fs::read(directory.join("C_gpu_0.npy")).unwrap().split_off(128 + 100 * 404);
-    let at = responses.windows(404).position(|bytes| bytes == row).unwrap();
+    let row = fs::read(directory.join("C_gpu_0.npy")).unwrap().split_off(128 + 351 * 1408);
+    let at = responses.windows(1408).position(|bytes| bytes == row).unwrap();
     responses[at] ^= 1;
     write("responses_gpu_0.npy", &responses);
     assert!(verify().is_err());

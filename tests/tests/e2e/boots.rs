@@ -18,6 +18,14 @@ const DISKLESS_ON_ZRAM: &str = r#"
     [ "$(stat -c %a /run/rigboot/credentials.json /run/rigboot/agent.sock /tmp / | xargs)" = '600 600 1777 755' ]
 "#;
 
+const START_WATCHED_WORK: &str = r#"
+    printf '[Service]\nExecStart=sleep infinity\n' >/run/systemd/system/miner.service
+    systemctl add-wants --runtime rigboot-work.target miner.service
+    systemctl start miner
+    systemd-run sh -c 'until grep -q "frozen 1" /sys/fs/cgroup/system.slice/miner.service/cgroup.events
+        do sleep 0.2; done; touch /run/was-frozen'
+"#;
+
 fn reached(node: &Value) -> Vec<&str> {
     let events =
         node["events"].as_array().unwrap().iter().filter(|event| event["outcome"] == "reached");
@@ -130,10 +138,8 @@ fn a_bios_node_boots_an_overlay_root_and_is_the_same_node_after_an_interrupted_s
 
 #[test]
 fn a_uefi_node_boots_a_zram_root_from_its_second_nic_and_gets_the_driver_for_its_card() {
-    let site = Site::start(
-        "uefi",
-        "[[group]]\nname = 'copied'\nmacs = ['52:54:00:00:00:02']\nroot = 'zram'",
-    );
+    let settings = "[[group]]\nname = 'copied'\nmacs = ['52:54:00:00:00:02']\nroot = 'zram'";
+    let site = Site::start("uefi", settings);
     let unplugged_nic =
         ["-device", "e1000,addr=0x3,romfile=,mac=52:54:00:00:01:02"].map(String::from).into();
     let guest = site.power_on(&MachineSpec {
@@ -181,6 +187,20 @@ fn a_uefi_node_boots_a_zram_root_from_its_second_nic_and_gets_the_driver_for_its
         echo recovered >/root/after
     "#,
     );
+
+    site.run_in(&guest, START_WATCHED_WORK);
+    site.data.rigboot(&["node", "prove", "rig-525400000002"]);
+    site.run_in(&guest, "[ -e /run/was-frozen ]");
+    let await_work = |state: &str| {
+        let test = format!("systemctl show miner | grep -qx {state}");
+        site.run_in(&guest, &format!("timeout 120 sh -c 'until {test}; do sleep 1; done'"))
+    };
+    await_work("FreezerState=running");
+    site.configure(&format!("{settings}\ngpus = 1"));
+    let refused =
+        || output_of(&mut site.data.command(&["node", "prove", "rig-525400000002"])).err();
+    assert_contains(&eventually(PATIENCE, refused).unwrap().to_string(), "1 of 1 GPUs missing");
+    await_work("ActiveState=inactive");
 }
 
 #[test]

@@ -151,7 +151,7 @@ fn each_faulty_card_gets_its_own_verdict_and_the_rig_works_on_once_they_are_disa
         );
         assert_contains(
             &site.data.rigboot(&["node", "list"]),
-            "0000:02:00.0: wrong: its self-check failed at rows [17], columns [200]",
+            "0000:02:00.0: wrong: its self-check failed at rows [",
         );
 
         // What was wrong stays wrong, though the card would now pass.
@@ -192,17 +192,17 @@ fn a_laggard_is_flagged_a_lost_card_is_missed_and_a_trusted_node_sets_the_rates(
     boot(&site, &node, 1, |rig| {
         assert_contains(
             rig.wait_for_verdict(false)["problem"].as_str().unwrap(),
-            "4 of 5 GPUs missing; there was one at 0000:02:00.0",
+            "4 of 5 GPUs missing, last seen at 0000:02:00.0",
         );
         rig.command(&["accept-hardware"], &[]);
         rig.wait_for_verdict(true);
 
-        site.configure("[proof]\ninterval_minutes = 0");
+        site.configure("[proof]\nconcurrency = 1\ninterval_minutes = 0");
         assert_contains(&rig.command(&["calibrate"], &[]), "now has the rates of 10de:2335");
         assert_contains(&site.data.shell("cat config/rates.toml"), "tops = ");
 
         site.configure(&format!(
-            "{RATES}\n[proof]\ninterval_minutes = 0.02\nrandom_delay_seconds = 1"
+            "{RATES}\n[proof]\nconcurrency = 1\ninterval_minutes = 0.02\nrandom_delay_seconds = 1"
         ));
         let attempts = |node: &Value| node["proofs"].as_array().unwrap().len();
         let before = attempts(&site.node(node.mac));

@@ -1,8 +1,8 @@
 //! All the rounds that judge a node once: products, then memory, then the node's own figures.
 //!
 //! A failure counts only once the link and the node have been cleared: the link by its lag, and
-//! the node by preparing again without being busy. Every round holds all devices still in the
-//! running, so one device cannot answer for others in turn.
+//! the node by preparing again without being busy. Every round holds all GPUs still in the
+//! running, so one cannot answer for others in turn.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -124,6 +124,8 @@ pub struct Trial {
     started: Instant,
     /// Whether the last round leaves another to run in this stage.
     goes_on: bool,
+    /// The CPU earns no credit, so it can go on alone.
+    cpu_goes_on: bool,
     worst_lag: Duration,
     unanswered_picks: usize,
     records: VecDeque<Step>,
@@ -150,6 +152,7 @@ impl Trial {
             stage: Stage::Products,
             started: now,
             goes_on: true,
+            cpu_goes_on: false,
             worst_lag: Duration::ZERO,
             unanswered_picks: 0,
             records: VecDeque::new(),
@@ -211,8 +214,7 @@ impl Trial {
             if let Some(record) = self.records.pop_front() {
                 return Ok(record);
             }
-            let stage_is_over =
-                self.stage != Stage::Figures && !(self.goes_on && self.running().next().is_some());
+            let stage_is_over = self.stage != Stage::Figures && self.running().next().is_none();
             match &mut self.state {
                 State::ToPrepare => return Ok(self.prepare(draw()?.id, now)),
                 State::Preparing(_, until) if now < *until => return Ok(Step::WaitUntil(*until)),
@@ -260,7 +262,11 @@ impl Trial {
     }
 
     fn running(&self) -> impl Iterator<Item = (usize, Workload)> {
-        self.slots.iter().enumerate().filter_map(|(index, slot)| Some((index, slot.workload?)))
+        let goes_on =
+            |slot: &Slot| self.goes_on || (self.cpu_goes_on && slot.standing.device == CPU_DEVICE);
+        self.slots.iter().enumerate().filter_map(move |(index, slot)| {
+            Some((index, slot.workload.filter(|_| goes_on(slot))?))
+        })
     }
 
     fn prepare(&mut self, round: RoundId, now: Instant) -> Step {
@@ -377,6 +383,7 @@ impl Trial {
         results.extend(self.running().filter_map(unstarted));
         let lagged = results.iter().any(|(_, judgement)| self.lag_explains(judgement));
         self.goes_on = self.stage == Stage::Products && now < self.started + self.plan.burn_in;
+        self.cpu_goes_on = false;
         self.state = State::ToRun;
         for (index, judgement) in results {
             if matches!(judgement.verdict, Verdict::Pass | Verdict::Wrong) {
@@ -395,17 +402,22 @@ impl Trial {
 
     fn count(&mut self, index: usize, judgement: Judgement) {
         let slot = &mut self.slots[index];
+        let (goes_on, long_enough) = match slot.standing.device.as_str() {
+            CPU_DEVICE => {
+                (&mut self.cpu_goes_on, self.plan.long_enough.min(Duration::from_secs(1)))
+            }
+            _ => (&mut self.goes_on, self.plan.long_enough),
+        };
         if judgement.verdict == Verdict::Pass {
-            let larger = judgement
-                .took
-                .and_then(|took| judgement.workload.after_pass(took, self.plan.long_enough));
+            let larger =
+                judgement.took.and_then(|took| judgement.workload.after_pass(took, long_enough));
             slot.workload = larger.or(slot.workload);
-            self.goes_on |= larger.is_some();
+            *goes_on |= larger.is_some();
         } else {
             slot.failures += 1;
             slot.workload
                 .take_if(|_| judgement.verdict == Verdict::Wrong || slot.failures >= ATTEMPTS);
-            self.goes_on |= slot.workload.is_some();
+            *goes_on |= slot.workload.is_some();
         }
         let place = if self.stage == Stage::Products {
             &mut slot.standing.product

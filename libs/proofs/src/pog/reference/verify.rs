@@ -29,9 +29,10 @@ pub struct Outcome {
     pub cause: Option<String>,
 }
 
-/// In FP32, term by term.
+/// Summed in f64, since the errors of a long FP32 sum could by themselves exceed the tolerance.
 pub fn cell_value([a, b]: [u64; 2], side: usize, (row, column): (usize, usize)) -> f32 {
-    (0..side).map(|k| validator_entry(a, row + k) * validator_entry(b, k + column)).sum()
+    let term = |k| f64::from(validator_entry(a, row + k) * validator_entry(b, k + column));
+    (0..side).map(term).sum::<f64>() as f32
 }
 
 pub fn is_close(given: f32, right: f32) -> bool {
