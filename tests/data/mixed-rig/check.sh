@@ -15,6 +15,8 @@ modprobe --showconfig | grep -x 'blacklist nouveau'
 [ -z "$(ls -A /usr/src)" ]
 systemctl show --value -p After basic.target | grep nvidia-devices.service
 
+[ -z "$(modinfo nouveau || true)" ]
+
 modprobe amdgpu
 [ -s /usr/lib/firmware/amdgpu/polaris10_smc.bin ]
 [ ! -e /usr/lib/firmware/amdgpu/navi10_smc.bin ]

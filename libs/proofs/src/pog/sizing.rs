@@ -59,7 +59,8 @@ impl Workload {
 
     /// Leaves a share of `capacity` to the driver and the work buffers.
     pub fn memory(capacity: u64, rate: Option<f64>, calibrating: bool) -> Option<Self> {
-        let bytes = capacity - (capacity / 4).min(4 << 30);
+        // The tree alone takes a 64th, which outgrows 4 GiB on the very largest cards.
+        let bytes = capacity - (capacity / 4).min(4 << 30).max(capacity / 40);
         let mebibytes = NonZeroU32::new((bytes / MEBIBYTE).min(MAX_MEBIBYTES) as u32)?;
         let reads = rate
             .map_or(if calibrating { READS_TO_CALIBRATE } else { 0.0 }, |rate| WALK_SECONDS * rate);
