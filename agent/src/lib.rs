@@ -3,8 +3,11 @@
 
 mod driver_faults;
 mod link;
+mod orders;
+mod sensors;
 mod startup;
 mod system_log;
+mod units;
 mod workers;
 
 use std::convert::Infallible;
@@ -32,14 +35,17 @@ async fn run() -> Result<Infallible> {
     let listener = workers::listen()?;
     let status = watch::Sender::new(startup::Status { report: journal::load(), devices: None });
     tokio::spawn(startup::watch(status.clone()));
-    let (batches, mut log) = mpsc::channel(1);
-    tokio::spawn(system_log::forward(batches, status.subscribe()));
+    let (news, mut to_tell) = mpsc::channel(2);
+    tokio::spawn(system_log::forward(news.clone(), status.subscribe()));
+    tokio::spawn(sensors::watch(news, status.subscribe()));
+    let units = watch::Sender::default();
+    tokio::spawn(units::watch(units.clone(), status.subscribe()));
 
     let (mut backoff, mut last_complaint) = (Backoff::default(), String::new());
     loop {
         let started = Instant::now();
-        let Err(error) =
-            link::serve(&credentials.into(), status.subscribe(), &listener, &mut log).await;
+        let watched = (status.subscribe(), units.subscribe());
+        let Err(error) = link::serve(&credentials.into(), watched, &listener, &mut to_tell).await;
         if started.elapsed() > HEARTBEAT {
             (backoff, last_complaint) = Default::default();
         }

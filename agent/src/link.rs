@@ -6,33 +6,29 @@ use anyhow::{Context, Result, bail};
 use futures_util::{SinkExt, StreamExt};
 use rigboot_delivery::client::Endpoint;
 use rigboot_delivery::link;
-use rigboot_formats::node_paths::WORK_TARGET;
-use rigboot_formats::wire::{FromAgent, HEARTBEAT, ToAgent};
+use rigboot_formats::wire::{FromAgent, HEARTBEAT, ToAgent, Unit};
 use tokio::net::UnixListener;
 use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_tungstenite::tungstenite::Message;
 
-use crate::startup::{Status, output_of};
+use crate::orders;
+use crate::startup::Status;
 use crate::workers::Workers;
-
-/// A target does not stop what it merely wants, and systemd does not stop what a proof has frozen.
-const STOP_WORK: &str = r#"systemctl --quiet is-active "$0" || exit 0
-units=$(systemctl show --value --property=Wants,Requires "$0")
-for unit in $units; do systemctl thaw -- "$unit" 2>/dev/null; done
-systemctl stop --no-block -- "$0" $units"#;
 
 pub async fn serve(
     head: &Endpoint,
-    mut status: watch::Receiver<Status>,
+    (mut status, mut units): (watch::Receiver<Status>, watch::Receiver<Vec<Unit>>),
     listener: &UnixListener,
-    log: &mut mpsc::Receiver<String>,
+    news: &mut mpsc::Receiver<FromAgent>,
 ) -> Result<Infallible> {
     let mut socket = link::connect(head).await?;
     // Dropping this hangs up on the workers, so that each starts afresh on the next link.
     let mut workers = Workers::default();
-    let mut last_heard = Instant::now();
+    let (mut last_heard, mut applying) = (Instant::now(), JoinSet::new());
     status.mark_changed();
+    units.mark_changed();
     loop {
         let mut outgoing = Vec::new();
         tokio::select! {
@@ -43,11 +39,13 @@ pub async fn serve(
                 outgoing.push(FromAgent::Report(report));
             }
             message = workers.next(listener) => outgoing.push(message),
-            Some(text) = log.recv() => outgoing.push(FromAgent::Log { text }),
+            Ok(()) = units.changed() => outgoing.push(FromAgent::Units { units: units.borrow_and_update().clone() }),
+            Some(message) = news.recv() => outgoing.push(message),
+            Some(answer) = applying.join_next() => outgoing.push(answer?),
             message = socket.next() => {
                 last_heard = Instant::now();
                 if let Message::Text(text) = message.context("the head hung up")?? {
-                    obey(serde_json::from_str(&text)?, &workers).await;
+                    obey(serde_json::from_str(&text)?, &workers, &mut applying).await;
                 }
             }
             () = sleep_until(last_heard + 3 * HEARTBEAT) => bail!("the head has gone silent"),
@@ -59,13 +57,15 @@ pub async fn serve(
     }
 }
 
-async fn obey(command: ToAgent, workers: &Workers) {
+async fn obey(command: ToAgent, workers: &Workers, applying: &mut JoinSet<FromAgent>) {
     match command {
         ToAgent::Worker { worker, line } => workers.send(&worker, line),
-        ToAgent::StartWork => {
-            drop(output_of("systemctl", &["start", "--no-block", WORK_TARGET]).await)
-        }
-        ToAgent::StopWork => drop(output_of("sh", &["-c", STOP_WORK, WORK_TARGET]).await),
+        ToAgent::StartWork => orders::start_work().await,
+        ToAgent::StopWork => orders::stop_work().await,
+        // The head waits for one answer before it asks again.
+        ToAgent::Apply { restart } => drop(applying.spawn(orders::apply(restart))),
+        ToAgent::Reboot => orders::shut_down("reboot").await,
+        ToAgent::PowerOff => orders::shut_down("poweroff").await,
         ToAgent::Unknown => {}
     }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rigboot_formats::node_paths;
+use rigboot_formats::wire::FromAgent;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::process::Command;
 use tokio::sync::{mpsc, watch};
@@ -17,14 +18,14 @@ const BATCH_PAUSE: Duration = Duration::from_millis(500);
 /// A boot that takes longer is one whose log is wanted now.
 const MAX_DELAY: Duration = Duration::from_secs(60);
 
-pub async fn forward(batches: mpsc::Sender<String>, mut status: watch::Receiver<Status>) {
+pub async fn forward(batches: mpsc::Sender<FromAgent>, mut status: watch::Receiver<Status>) {
     // The journal keeps what it has, and reading it now would slow the boot.
     let _ = timeout(MAX_DELAY, status.wait_for(|status| status.devices.is_some())).await;
     let Err(error) = follow(&batches).await;
     eprintln!("the head gets no more of the journal: {error:#}");
 }
 
-async fn follow(batches: &mpsc::Sender<String>) -> Result<std::convert::Infallible> {
+async fn follow(batches: &mpsc::Sender<FromAgent>) -> Result<std::convert::Infallible> {
     let mut journalctl = Command::new("journalctl")
         .args(["--follow", "--no-tail", "--quiet", "--no-hostname", "--output=short-monotonic"])
         .arg(format!("--cursor-file={}/journal-cursor", node_paths::RUN_DIR))
@@ -39,7 +40,7 @@ async fn follow(batches: &mpsc::Sender<String>) -> Result<std::convert::Infallib
         if batch.last().context("journalctl has ended")? != &b'\n' {
             (&mut output).take(4096).read_until(b'\n', &mut batch).await?;
         }
-        batches.send(String::from_utf8_lossy(&batch).into_owned()).await?;
+        batches.send(FromAgent::Log { text: String::from_utf8_lossy(&batch).into_owned() }).await?;
         sleep(BATCH_PAUSE).await;
     }
 }

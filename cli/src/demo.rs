@@ -11,13 +11,16 @@ use rigboot_formats::plugin::Origin;
 use rigboot_formats::wire::Stage;
 use rigboot_image_builder::{image, plugin};
 use rigboot_lab::{Boot, Machine, MachineSpec, Network, Process, output_of};
-use rigboot_server::api::types::{NodeDetail, NodeSummary};
+use rigboot_server::api::types::{IssuedToken, NewToken, NodeDetail, NodeSummary};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::time::sleep;
 
 use crate::context::Context;
-use crate::node::{self, NODES};
+use crate::node::NODES;
+use crate::node_text;
 
 const FIRST_LINE: &str = "# Written by `rigboot demo`, anew each time that it starts.";
+const DASHBOARD: (&str, u16) = ("127.0.0.1", 8473);
 const POLL: Duration = Duration::from_millis(250);
 const TIME_PER_NODE: Duration = Duration::from_secs(400);
 
@@ -56,8 +59,10 @@ pub async fn run(context: &Context, options: &Options) -> Result<()> {
         demo.head.require_running()?;
         sleep(POLL).await;
     }
+    let (door, dashboard) = open_dashboard(context).await?;
+    eprintln!("\nThe head is up, and its dashboard is at\n  {dashboard}");
     eprintln!(
-        "\nThe head is up. Powering on {} diskless machines; consoles are in {}\n",
+        "Powering on {} diskless machines; consoles are in {}\n",
         specs.len(),
         logs.display()
     );
@@ -65,8 +70,36 @@ pub async fn run(context: &Context, options: &Options) -> Result<()> {
         demo.machines.push((Machine::power_on(&network, spec, &logs)?, 0, 0));
     }
     tokio::select! {
-        outcome = demo.follow(options.once, &key) => outcome,
+        outcome = demo.follow(options.once, &key, &dashboard) => outcome,
+        outcome = forward(door, &network) => outcome,
         _ = tokio::signal::ctrl_c() => if options.once { bail!("interrupted") } else { Ok(()) },
+    }
+}
+
+/// Returns a port on this machine's loopback, and the address that logs in there.
+async fn open_dashboard(context: &Context) -> Result<(TcpListener, String)> {
+    let door = match TcpListener::bind(DASHBOARD).await {
+        Ok(door) => door,
+        Err(_) => TcpListener::bind((DASHBOARD.0, 0)).await?,
+    };
+    let issued: IssuedToken = context
+        .api()
+        .post("/api/v1/tokens", &NewToken { name: "demo".parse()?, admin: true })
+        .await?;
+    let address = format!("http://{}/#token={}", door.local_addr()?, issued.token);
+    Ok((door, address))
+}
+
+/// The head's own loopback lies inside the private network.
+async fn forward(door: TcpListener, network: &Network) -> Result<()> {
+    loop {
+        let (mut browser, _) = door.accept().await?;
+        let Ok(head) = network.inside(|| std::net::TcpStream::connect(DASHBOARD))? else {
+            continue;
+        };
+        head.set_nonblocking(true)?;
+        let mut head = TcpStream::from_std(head)?;
+        tokio::spawn(async move { tokio::io::copy_bidirectional(&mut browser, &mut head).await });
     }
 }
 
@@ -134,10 +167,10 @@ struct Demo<'a> {
 }
 
 impl Demo<'_> {
-    async fn follow(&mut self, once: bool, key: &Path) -> Result<()> {
+    async fn follow(&mut self, once: bool, key: &Path, dashboard: &str) -> Result<()> {
         let nodes = self.wait_for_proofs().await?;
         eprintln!();
-        self.context.report(&nodes, |nodes| node::describe_all(nodes))?;
+        self.context.report(&nodes, |nodes| node_text::describe_all(nodes))?;
         eprintln!("\nEvery node booted from the network and proved its CPU.");
         if nodes.iter().any(|node| !node.gpus.is_empty()) {
             eprintln!(
@@ -152,7 +185,8 @@ impl Demo<'_> {
             std::env::current_exe()?.display(),
             self.context.data.display()
         );
-        eprintln!("\nIn another terminal, try:\n  {rigboot} node show bios1");
+        eprintln!("\nThe dashboard is at\n  {dashboard}");
+        eprintln!("In another terminal, try:\n  {rigboot} node show bios1");
         eprintln!("  {rigboot} node ssh -i {} bios1\nCtrl-C powers everything off.", key.display());
         loop {
             self.show_news().await?;
@@ -191,8 +225,8 @@ impl Demo<'_> {
                 eprintln!(
                     "[{seconds:>3} s] {:<7} {:<8} {}",
                     node.summary.name,
-                    node::label(&timed.event),
-                    timed.event.detail
+                    node_text::label(timed),
+                    timed.detail
                 );
             }
             *shown = node.events.len();

@@ -1,12 +1,15 @@
 //! `rigboot import`.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context as _, Result, ensure};
 use clap::Subcommand;
 use rigboot_formats::Name;
 use rigboot_image_builder::image;
+use rigboot_importer::spreadsheet::Sheet;
 use rigboot_importer::{Item, Outcome, Site};
+use rigboot_server::config::{NodeList, Overrides, Source};
 
 use crate::context::Context;
 
@@ -24,13 +27,66 @@ pub enum Command {
         #[arg(long, default_value_t, value_name = "NAME")]
         image: Name,
     },
+    /// Add the nodes in a spreadsheet's export to rigboot.toml, or none if any row is at fault
+    Nodes {
+        /// With a column `mac`, and any of name, address, group, switch and outlet
+        #[arg(value_name = "FILE.csv")]
+        file: PathBuf,
+        /// Let the file's values replace those that rigboot.toml has
+        #[arg(long)]
+        overwrite: bool,
+    },
 }
 
-pub async fn run(
+pub async fn run(context: &Context, command: Command) -> Result<()> {
+    match command {
+        Command::Coinboot { directory, interface, image } => {
+            coinboot(context, &directory, interface, image).await
+        }
+        Command::Nodes { file, overwrite } => nodes(context, &file, overwrite),
+    }
+}
+
+fn nodes(context: &Context, file: &Path, overwrite: bool) -> Result<()> {
+    let Sheet { rows, mut faults, ignored_columns } = Sheet::read(file)?;
+    let source = Source::new(&context.data, Overrides::default());
+    let (mut list, mut changed) = (NodeList::open(&source)?, 0);
+    for row in &rows {
+        match list.merge(row.mac, &row.values, overwrite) {
+            Ok(is_new) => changed += usize::from(is_new),
+            Err(error) => faults.push((row.line, error.to_string())),
+        }
+    }
+    let lines = HashMap::<_, _>::from_iter(rows.iter().map(|row| (row.mac, row.line)));
+    for (mac, error) in list.faults(&Vec::from_iter(rows.iter().map(|row| row.mac)))? {
+        let line = lines
+            .get(&mac)
+            .with_context(|| format!("mend the entry of {mac} in rigboot.toml first: {error}"))?;
+        faults.push((*line, error.to_string()));
+    }
+    faults.sort();
+    faults.iter().for_each(|(line, fault)| eprintln!("{}:{line}: {fault}", file.display()));
+    ensure!(faults.is_empty(), "nothing is imported; mend the rows above");
+    ensure!(!rows.is_empty(), "{} lists no node", file.display());
+    if changed > 0 {
+        list.save()?;
+    }
+    if !ignored_columns.is_empty() {
+        eprintln!("these columns are left out: {}", ignored_columns.join(", "));
+    }
+    let unchanged = rows.len() - changed;
+    context.report(&serde_json::json!({"changed": changed, "unchanged": unchanged}), |_| {
+        format!("{changed} nodes added or changed, and {unchanged} listed so already")
+    })
+}
+
+async fn coinboot(
     context: &Context,
-    Command::Coinboot { directory, interface, image }: Command,
+    directory: &Path,
+    interface: Option<String>,
+    image: Name,
 ) -> Result<()> {
-    let site = Site::open(&directory, &context.data)?;
+    let site = Site::open(directory, &context.data)?;
     let shop = context.workshop(false)?;
     if image == Name::default() && shop.artifacts.images()?.iter().all(|built| built.name != image)
     {

@@ -1,15 +1,22 @@
 //! The `rigboot` command: arguments and output only.
 
+mod access;
+mod backup;
 mod checks;
 mod context;
 mod demo;
+mod events;
+mod exec;
 mod image;
 mod import;
 mod node;
+mod node_text;
 mod output;
 mod plugin;
 mod proof;
 mod release;
+mod rollout;
+mod selection;
 mod ssh;
 
 use std::path::PathBuf;
@@ -50,15 +57,43 @@ enum Command {
     /// Build what nodes add to the image
     #[command(subcommand)]
     Plugin(plugin::Command),
-    /// Move over from another system
+    /// Move over from another system, or from a spreadsheet
     #[command(subcommand)]
     Import(import::Command),
-    /// Choose what nodes boot next
+    /// Choose what nodes boot, and roll it out
     #[command(subcommand)]
     Release(release::Command),
-    /// Look at nodes, and log in to them
+    /// Look at nodes, switch them, and log in to them
     #[command(subcommand)]
     Node(node::Command),
+    /// Keep what only trusted nodes may have
+    #[command(subcommand)]
+    Secret(access::SecretCommand),
+    /// Let people and programs into the dashboard and the API
+    #[command(subcommand)]
+    Token(access::TokenCommand),
+    /// Print what happens in the fleet, as it happens
+    Events {
+        /// Start behind the event with this id; 0 is the oldest on record [default: now]
+        #[arg(long, value_name = "ID")]
+        after: Option<u64>,
+    },
+    /// Show who changed what
+    Audit {
+        /// How many of the last entries
+        #[arg(short = 'n', long, default_value_t = 50, value_name = "N")]
+        count: usize,
+    },
+    /// Save configuration, keys, database, logs and artifacts, also while the head serves
+    Backup {
+        /// `-` is the standard output
+        file: PathBuf,
+    },
+    /// Fill an empty data directory from a backup
+    Restore {
+        /// `-` is the standard input
+        file: PathBuf,
+    },
 }
 
 #[derive(clap::Args)]
@@ -103,6 +138,12 @@ async fn run(Arguments { data, json, command }: Arguments) -> Result<()> {
         Command::Plugin(command) => plugin::run(&context, command).await,
         Command::Release(command) => release::run(&context, command).await,
         Command::Node(command) => node::run(&context, command).await,
+        Command::Secret(command) => access::secret(&context, command).await,
+        Command::Token(command) => access::token(&context, command).await,
+        Command::Events { after } => events::follow(&context, after).await,
+        Command::Audit { count } => access::audit(&context, count).await,
+        Command::Backup { file } => backup::write(&context, &file),
+        Command::Restore { file } => backup::restore(&context, &file),
     }
 }
 

@@ -1,23 +1,32 @@
 //! `rigboot node`.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use clap::Subcommand;
-use rigboot_formats::wire::{Event, Outcome, Stage};
-use rigboot_formats::{Mac, Name, megabytes};
-use rigboot_server::api::types::{LogPage, NodeDetail, NodeSummary};
+use rigboot_formats::{Mac, Name, host_list};
+use rigboot_server::api::types::{
+    APPLYING, Application, LogPage, NodeDetail, NodeId, NodeSummary, Succession,
+};
+use rigboot_server::config::{NodeList, Overrides, Source};
 
 use crate::context::Context;
-use crate::output::{ago, columns, or_dash, table};
-use crate::{proof, ssh};
+use crate::selection::{self, Selection};
+use crate::{exec, node_text, output, proof, ssh};
 
 pub const NODES: &str = "/api/v1/nodes";
 
 #[derive(Subcommand)]
 pub enum Command {
     /// Show how far each node has come
-    List,
+    List {
+        #[command(flatten)]
+        nodes: Selection,
+        /// With each node's hardware, for a spreadsheet
+        #[arg(long)]
+        csv: bool,
+    },
     /// Show a node's boot, its proofs, and what it would boot next
     Show {
         /// Its name or MAC
@@ -36,17 +45,32 @@ pub enum Command {
         #[arg(long, default_value_t = 0, value_name = "N", conflicts_with = "follow")]
         previous: usize,
     },
-    /// Let machines boot on a network that takes known ones only
-    Approve {
-        /// Names or MACs
-        #[arg(required = true, value_parser = node_name)]
-        nodes: Vec<Name>,
+    /// Bring changed environment, files, keys and secrets to running nodes
+    Apply {
+        #[command(flatten)]
+        nodes: Selection,
+        /// A unit to restart afterwards, if it runs or has failed
+        #[arg(long, value_name = "UNIT", value_delimiter = ',')]
+        restart: Vec<String>,
     },
-    /// Drop all that the head knows of machines: approval, identity, boots and logs
-    Forget {
-        /// Names or MACs
-        #[arg(required = true, value_parser = node_name)]
-        nodes: Vec<Name>,
+    /// Reboot nodes, also those that are stuck in their boot or held for looping
+    Reboot(Selection),
+    /// Power nodes off, and have the head leave them off
+    Poweroff(Selection),
+    /// Switch nodes on by Wake-on-LAN, one after another
+    Wake(Selection),
+    /// Have the PDU hook switch nodes' outlets off and on, one after another
+    Cycle(Selection),
+    /// Let machines have secrets, and boot on a network that takes known ones only
+    Approve(Selection),
+    /// Drop all that the head knows of machines: approval, identity, secrets, boots and logs
+    Forget(Selection),
+    /// Give a node's name, address, identity and secrets to a new mainboard
+    Replace {
+        /// The name in its [[node]] entry
+        node: Name,
+        /// The new mainboard's
+        mac: Mac,
     },
     #[command(flatten)]
     Proof(proof::Command),
@@ -61,6 +85,8 @@ pub enum Command {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         command: Vec<String>,
     },
+    /// Run a command on many nodes over SSH, and fold equal output together
+    Exec(exec::Options),
     /// What `node ssh` has ssh run to reach the node
     #[command(hide = true)]
     Tunnel { node: Name },
@@ -71,30 +97,83 @@ pub fn node_name(text: &str) -> Result<Name> {
 }
 
 pub async fn run(context: &Context, command: Command) -> Result<()> {
-    match command {
-        Command::List => context
-            .report(&context.head().await?.get::<Vec<NodeSummary>>(NODES).await?, |nodes| {
-                describe_all(nodes)
-            }),
-        Command::Show { node } => context.report(&detail(context, &node).await?, describe),
-        Command::Ssh { identity, node, command } => {
-            ssh::log_in(context, &detail(context, &node).await?, identity, &command)
+    let (nodes, action, done) = match command {
+        Command::List { nodes, csv } => {
+            let nodes: Vec<NodeSummary> = nodes.fetch(&context.head().await?, "nodes").await?;
+            return match csv {
+                true => output::print(node_text::as_csv(&nodes)?.trim_end()),
+                false => context.report(&nodes, |nodes| node_text::describe_all(nodes)),
+            };
         }
-        Command::Proof(command) => proof::run(context, command).await,
-        Command::Tunnel { node } => ssh::tunnel(context, &node).await,
-        Command::Logs { node, follow, previous } => logs(context, &node, follow, previous).await,
-        Command::Approve { nodes } => change_each(context, &nodes, "approve", "approved").await,
-        Command::Forget { nodes } => change_each(context, &nodes, "forget", "forgot").await,
-    }
+        Command::Show { node } => {
+            return context.report(&detail(context, &node).await?, node_text::describe);
+        }
+        Command::Ssh { identity, node, command } => {
+            return ssh::log_in(
+                context,
+                &detail(context, &node).await?,
+                identity.as_deref(),
+                &command,
+            );
+        }
+        Command::Exec(options) => return exec::run(context, options).await,
+        Command::Proof(command) => return proof::run(context, command).await,
+        Command::Tunnel { node } => return ssh::tunnel(context, &node).await,
+        Command::Logs { node, follow, previous } => {
+            return logs(context, &node, follow, previous).await;
+        }
+        Command::Apply { nodes, restart } => {
+            return apply(context, &nodes, Application { restart }).await;
+        }
+        Command::Replace { node, mac } => return replace(context, &node, mac).await,
+        Command::Approve(nodes) => (nodes, "approve", "approved"),
+        Command::Forget(nodes) => (nodes, "forget", "forgotten"),
+        Command::Reboot(nodes) => (nodes, "reboot", "told to reboot"),
+        Command::Poweroff(nodes) => (nodes, "poweroff", "told to power off"),
+        Command::Wake(nodes) => (nodes, "wake", "queued for waking"),
+        Command::Cycle(nodes) => {
+            (nodes, "cycle", "queued for cycling; `rigboot events` tells how it goes")
+        }
+    };
+    let head = context.head().await?;
+    // A machine can be approved before the head has ever seen it.
+    let unseen = (action == "approve" && nodes.is_by_name_alone())
+        .then(|| host_list::expand(&nodes.lists.join(",")));
+    let names = match unseen {
+        Some(names) => names?.iter().map(|name| node_name(name)).collect::<Result<_>>()?,
+        None => nodes.names(&head).await?,
+    };
+    selection::order(context, names, (action, &()), done).await
 }
 
-async fn change_each(context: &Context, nodes: &[Name], action: &str, done: &str) -> Result<()> {
+async fn apply(context: &Context, nodes: &Selection, request: Application) -> Result<()> {
     let head = context.head().await?;
-    for node in nodes {
-        let mac: Mac = head.post(&format!("{NODES}/{node}/{action}"), &()).await?;
-        eprintln!("{done} {mac}");
-    }
-    Ok(())
+    let apply = async |node: &Name| {
+        let _: NodeId = head.post(&format!("{NODES}/{node}/apply"), &request).await?;
+        loop {
+            let node: NodeDetail = head.get(&format!("{NODES}/{node}")).await?;
+            match node.unapplied {
+                None => return Ok(()),
+                Some(why) if why != APPLYING || !node.summary.online => bail!(why),
+                Some(_) => tokio::time::sleep(Duration::from_secs(1)).await,
+            }
+        }
+    };
+    selection::for_each(context, nodes.names(&head).await?, "applied", apply).await
+}
+
+async fn replace(context: &Context, node: &Name, successor: Mac) -> Result<()> {
+    let (head, source) = (context.head().await?, Source::new(&context.data, Overrides::default()));
+    let mut list = NodeList::open(&source)?;
+    let old = list.hand_over(node, successor)?;
+    // Should the file not be saved, this can be run again.
+    let _: NodeId = head
+        .post(&format!("{NODES}/{}/hand-over", old.dashed()), &Succession { successor })
+        .await?;
+    list.save()?;
+    context.report(&NodeId { name: node.clone(), mac: successor }, |_| {
+        format!("{successor} is {node} from its next boot on, and {old} is forgotten")
+    })
 }
 
 async fn logs(context: &Context, node: &Name, follow: bool, previous: usize) -> Result<()> {
@@ -115,103 +194,4 @@ async fn logs(context: &Context, node: &Name, follow: bool, previous: usize) -> 
 
 pub async fn detail(context: &Context, node: &Name) -> Result<NodeDetail> {
     context.head().await?.get(&format!("{NODES}/{node}")).await
-}
-
-fn state(node: &NodeSummary) -> &'static str {
-    match (node.stage, &node.problem, node.online) {
-        (None, Some(_), _) => "REFUSED",
-        (_, Some(_), _) => "FAILED",
-        _ if node.stalled.is_some() => "STALLED",
-        (None, _, _) if node.updated_ms.is_some() => "booting",
-        (None, _, _) => "unseen",
-        (Some(Stage::Proved), _, true) => "up",
-        (Some(Stage::Ready), _, true) => "proving",
-        (Some(Stage::Ready | Stage::Proved), _, false) => "OFFLINE",
-        _ => "booting",
-    }
-}
-
-pub fn describe_all(nodes: &[NodeSummary]) -> String {
-    let row = |node: &NodeSummary| {
-        [
-            node.name.to_string(),
-            node.mac.to_string(),
-            or_dash(node.address),
-            node.group.to_string(),
-            or_dash(node.release),
-            state(node).into(),
-            or_dash(node.stage),
-            or_dash(node.updated_ms.map(ago)),
-            Vec::from_iter(
-                node.problem
-                    .clone()
-                    .or(node.stalled.clone())
-                    .into_iter()
-                    .chain(proof::warnings(node)),
-            )
-            .join("; "),
-        ]
-    };
-    table(
-        ["NODE", "MAC", "ADDRESS", "GROUP", "RELEASE", "STATE", "STAGE", "LAST NEWS", "PROBLEM"],
-        nodes.iter().map(row),
-    )
-}
-
-/// The word that stands before an event's detail.
-pub fn label(event: &Event) -> String {
-    match event.outcome {
-        Outcome::Reached => event.stage.to_string(),
-        Outcome::Note => String::new(),
-        Outcome::Failed => "FAILED".into(),
-    }
-}
-
-fn describe(node: &NodeDetail) -> String {
-    let summary = &node.summary;
-    let facts = [
-        ("state", Some(format!("{}, last stage {}", state(summary), or_dash(summary.stage)))),
-        ("problem", summary.problem.clone().or(summary.stalled.clone())),
-        ("proof put off", summary.proof_put_off.clone()),
-        ("address", summary.address.map(|address| address.to_string())),
-        ("group", Some(summary.group.to_string())),
-        (
-            "release",
-            summary.release.zip(node.root).map(|(release, root)| format!("{release}, {root} root")),
-        ),
-        ("CPU", node.cpu.clone()),
-        ("RAM", node.memory_bytes.map(megabytes)),
-        (
-            "score",
-            (!summary.gpus.is_empty())
-                .then(|| format!("{:.3}, by the figures that it reports", node.score)),
-        ),
-    ];
-    let facts = facts.into_iter().filter_map(|(name, value)| Some([name.to_owned(), value?]));
-    let started = node.events.first().map_or(0, |event| event.at_ms);
-    let events = node.events.iter().map(|timed| {
-        [
-            format!("{:>6.1} s", timed.at_ms.saturating_sub(started) as f64 / 1000.0),
-            label(&timed.event),
-            timed.event.detail.clone(),
-        ]
-    });
-    let others = node.other_boots.iter().map(|boot| {
-        [
-            ago(boot.started_ms),
-            format!("release {}", or_dash(boot.release)),
-            or_dash(boot.stage),
-            boot.problem.clone().unwrap_or_default(),
-        ]
-    });
-    let sections = [
-        (format!("{} ({})", summary.name, summary.mac), columns("  ", facts)),
-        ("GPUs".into(), proof::describe_gpus(summary)),
-        (format!("This boot, begun {}", ago(started)), columns("  ", events)),
-        ("Proofs".into(), proof::describe_attempts(&node.proofs)),
-        ("Next boot".into(), columns("  ", node.next_boot.iter().map(|line| [line.clone()]))),
-        ("Other boots".into(), columns("  ", others)),
-    ];
-    let filled = sections.iter().filter(|(_, body)| !body.is_empty());
-    Vec::from_iter(filled.map(|(title, body)| format!("{title}\n{body}"))).join("\n\n")
 }

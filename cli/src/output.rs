@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 use std::io::{ErrorKind, Write};
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
 pub use rigboot_formats::text::columns;
@@ -48,4 +48,8 @@ pub fn ago(unix_ms: u64) -> String {
         seconds @ ..172_800 => format!("{} h ago", seconds / 3600),
         seconds => format!("{} d ago", seconds / 86_400),
     }
+}
+
+pub fn timestamp(unix_ms: u64) -> String {
+    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_millis(unix_ms)).to_string()
 }

@@ -5,27 +5,25 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use clap::Subcommand;
+use rigboot_delivery::client::Refused;
 use rigboot_formats::wire::Stage;
-use rigboot_formats::{Mac, Name, megabytes};
+use rigboot_formats::{Name, megabytes};
 use rigboot_server::api::types::{
-    Gpu, NodeDetail, NodeSummary, ProofAttempt, ProofRequest, RoundResult, operations,
+    Gpu, NodeDetail, NodeId, NodeSummary, ProofAttempt, ProofRequest, RoundResult, operations,
 };
 use rigboot_server::config::proof::{Figure, MeasuredRates, Model, RATES_FILE, Rates};
 
 use crate::context::Context;
 use crate::node::{NODES, detail, node_name};
 use crate::output::{ago, columns};
+use crate::selection::{self, Selection};
 
 const ATTEMPTS_SHOWN: usize = 40;
 
 #[derive(Subcommand)]
 pub enum Command {
     /// Prove nodes now, and wait for the verdicts; exit 1 unless all pass
-    Prove {
-        /// Names or MACs
-        #[arg(required = true, value_parser = node_name)]
-        nodes: Vec<Name>,
-    },
+    Prove(Selection),
     /// Measure a node that you trust, and expect its rates of every card of the same model
     Calibrate {
         /// Its name or MAC
@@ -42,11 +40,7 @@ pub enum Command {
     #[command(subcommand)]
     Gpu(GpuCommand),
     /// Expect of nodes just the GPUs that they have now
-    AcceptHardware {
-        /// Names or MACs
-        #[arg(required = true, value_parser = node_name)]
-        nodes: Vec<Name>,
-    },
+    AcceptHardware(Selection),
 }
 
 #[derive(Subcommand)]
@@ -77,9 +71,10 @@ fn pci_address(text: &str) -> Result<String> {
 }
 
 pub async fn run(context: &Context, command: Command) -> Result<()> {
-    let (nodes, action) = match command {
-        Command::Prove { nodes } => {
-            let proved = prove(context, &nodes, ProofRequest::default()).await?;
+    let (names, action) = match command {
+        Command::Prove(nodes) => {
+            let names = nodes.names(&context.head().await?).await?;
+            let proved = prove(context, &names, ProofRequest::default()).await?;
             context.report(&proved, |all| {
                 Vec::from_iter(all.iter().map(describe_verdict)).join("\n\n")
             })?;
@@ -88,7 +83,9 @@ pub async fn run(context: &Context, command: Command) -> Result<()> {
         Command::Calibrate { node, group, memory } => {
             return calibrate(context, node, group, memory).await;
         }
-        Command::AcceptHardware { nodes } => (nodes, "accept-hardware".into()),
+        Command::AcceptHardware(nodes) => {
+            (nodes.names(&context.head().await?).await?, "accept-hardware".into())
+        }
         Command::Gpu(GpuCommand::Disable(Card { node, address })) => {
             (vec![node], format!("gpus/{address}/disable"))
         }
@@ -96,12 +93,9 @@ pub async fn run(context: &Context, command: Command) -> Result<()> {
             (vec![node], format!("gpus/{address}/enable"))
         }
     };
-    let head = context.head().await?;
-    for node in nodes {
-        let _: Mac = head.post(&format!("{NODES}/{node}/{action}"), &()).await?;
-        eprintln!("this holds from {node}'s next proof on, which starts now if it is connected");
-    }
-    Ok(())
+    context.head().await?;
+    let done = "this holds from the next proof on, which starts now if connected";
+    selection::order(context, names, (&action, &()), done).await
 }
 
 async fn prove(
@@ -111,7 +105,13 @@ async fn prove(
 ) -> Result<Vec<NodeDetail>> {
     let (head, mut proved) = (context.head().await?, Vec::new());
     for node in nodes {
-        let _: Mac = head.post(&format!("{NODES}/{node}/prove"), &request).await?;
+        // One that is not connected shows below, and must not keep the others from their proofs.
+        let asked: Result<NodeId> = head.post(&format!("{NODES}/{node}/prove"), &request).await;
+        if let Err(error) = asked
+            && error.downcast_ref().is_none_or(|refused: &Refused| refused.status != 409)
+        {
+            return Err(error);
+        }
     }
     for node in nodes {
         eprintln!("waiting for {node}");
@@ -131,11 +131,10 @@ async fn prove(
 
 fn require_pass(NodeDetail { summary: node, .. }: &NodeDetail) -> Result<()> {
     match (&node.proof_put_off, &node.problem) {
+        _ if !node.online => bail!("{} is not connected", node.name),
         (Some(why), _) => bail!("{} has no verdict, and will be tried again: {why}", node.name),
         (None, Some(problem)) => bail!("{} failed: {problem}", node.name),
-        _ if node.proof_requested || !node.online => {
-            bail!("{} has no verdict: it is not ready, or not connected", node.name)
-        }
+        _ if node.proof_requested => bail!("{} has no verdict: it is not ready", node.name),
         _ => Ok(()),
     }
 }
@@ -195,25 +194,6 @@ async fn calibrate(
 
 fn because(cause: Option<&String>) -> String {
     cause.map(|cause| format!(": {cause}")).unwrap_or_default()
-}
-
-/// For a line of `node list`.
-pub fn warnings(node: &NodeSummary) -> Vec<String> {
-    let idle = Vec::from_iter(node.gpus.iter().filter(|gpu| gpu.without_driver && !gpu.disabled));
-    let cause = because(idle.iter().find_map(|gpu| gpu.cause.as_ref()));
-    let driverless = (!idle.is_empty())
-        .then(|| format!("{} of {} GPUs without a driver{cause}", idle.len(), node.gpus.len()));
-    let flagged = node
-        .gpus
-        .iter()
-        .filter(|gpu| !gpu.disabled)
-        .filter_map(|gpu| Some(format!("{}: {}", gpu.address, gpu.warning.as_ref()?)));
-    let put_off = node
-        .proof_put_off
-        .iter()
-        .filter(|why| node.problem.as_ref() != Some(why))
-        .map(|why| format!("proof put off: {why}"));
-    driverless.into_iter().chain(flagged).chain(put_off).collect()
 }
 
 /// The verdict, the work, and how it went.

@@ -1,7 +1,7 @@
 //! `rigboot node ssh`: the user's own ssh, with the head as its path and its source of host keys.
 
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context as _, Result};
@@ -15,12 +15,23 @@ use crate::node::NODES;
 pub fn log_in(
     context: &Context,
     node: &NodeDetail,
-    identity: Option<PathBuf>,
+    identity: Option<&Path>,
     command: &[String],
 ) -> Result<()> {
+    Err(prepare(context, node, identity, &[])?.args(command).exec()).context(MISSING)
+}
+
+pub const MISSING: &str = "cannot run ssh; install openssh-client";
+
+/// All but the remote command.
+pub fn prepare(
+    context: &Context,
+    node: &NodeDetail,
+    identity: Option<&Path>,
+    options: &[&str],
+) -> Result<Command> {
     let name = &node.summary.name;
-    let host_key =
-        node.ssh_host_key.as_ref().with_context(|| format!("{name} has never booted"))?;
+    let host_key = node.ssh_host_key.as_ref().context("it has never booted")?;
     let mut ssh = Command::new("ssh");
     // Paths travel in the environment, where neither ssh nor its shell can misread them.
     ssh.env("RIGBOOT_PROGRAM", std::env::current_exe()?).env("RIGBOOT_DATA", &context.data);
@@ -37,8 +48,8 @@ pub fn log_in(
     if let Some(identity) = identity {
         ssh.arg("-i").arg(identity);
     }
-    let error = ssh.args(["--", &format!("root@{name}")]).args(command).exec();
-    Err(error).context("cannot run ssh; install openssh-client")
+    ssh.args(options).args(["--", &format!("root@{name}")]);
+    Ok(ssh)
 }
 
 pub async fn tunnel(context: &Context, node: &Name) -> Result<()> {

@@ -6,6 +6,7 @@ mod kernel_args;
 mod plugins;
 mod report;
 mod settings;
+pub mod spreadsheet;
 
 use std::fs;
 use std::io::ErrorKind;

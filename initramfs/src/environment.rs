@@ -5,13 +5,13 @@ use std::io::{Seek, Write};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use rigboot_delivery::files;
 use rigboot_formats::environment::{
     Content, Environment, EnvironmentFile, MAX_ENVIRONMENT_BYTES, is_variable_name, parse_literal,
 };
 use rigboot_formats::text::TextFile;
 
-use crate::{identity, machine};
+use crate::machine;
+use crate::placement::Placement;
 
 type Variables = BTreeMap<String, String>;
 
@@ -21,8 +21,10 @@ const SCRIPT_SECONDS: &str = "30";
 const SHELL_OWN: [&str; 4] = ["_", "OLDPWD", "PWD", "SHLVL"];
 
 /// What is in `/etc/environment` already. Alone, that file would not reach units.
-pub fn of_image_and_plugins() -> Option<EnvironmentFile> {
-    let pairs = parse_literal(&TextFile::read(PAM_FILE.as_ref()).ok()?).ok()?;
+pub fn of_image_and_plugins(placement: &Placement) -> Option<EnvironmentFile> {
+    let pairs =
+        parse_literal(&TextFile::decode(PAM_FILE.as_ref(), &placement.read(PAM_FILE)).ok()?)
+            .ok()?;
     Some(EnvironmentFile { name: PAM_FILE.into(), content: Content::Literal(pairs) })
 }
 
@@ -107,10 +109,10 @@ fn for_systemd(variables: &Variables) -> String {
     format!("[Manager]\n{}", variables.iter().map(line).collect::<String>())
 }
 
-pub fn install(variables: &Variables) -> Result<()> {
-    identity::append(PAM_FILE, 0o644, &for_pam(variables))?;
-    files::replace("/etc/profile.d/rigboot.sh", 0o644, for_shells(variables))?;
-    files::replace("/etc/systemd/system.conf.d/rigboot.conf", 0o644, for_systemd(variables))
+pub fn install(variables: &Variables, placement: &mut Placement) -> Result<()> {
+    placement.append(PAM_FILE, 0o644, &for_pam(variables))?;
+    placement.write("/etc/profile.d/rigboot.sh", 0o644, for_shells(variables))?;
+    placement.write("/etc/systemd/system.conf.d/rigboot.conf", 0o644, for_systemd(variables))
 }
 
 #[cfg(test)]
@@ -120,7 +122,7 @@ mod tests {
     fn evaluate_all(contents: Vec<Content>) -> Result<Variables> {
         let file = |content| EnvironmentFile { name: "env/site.sh".into(), content };
         evaluate(
-            &Environment { files: contents.into_iter().map(file).collect() },
+            &Environment { files: contents.into_iter().map(file).collect(), placed: Vec::new() },
             &[("NODE", "rig1")],
         )
     }

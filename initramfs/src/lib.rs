@@ -1,5 +1,5 @@
-//! The two-stage init. One program is `/init` in the initramfs, `init2` in the root, and the
-//! `modprobe` that the kernel calls during stage 1.
+//! The two-stage init. One program is `/init` in the initramfs, `init2` in the root, the
+//! `modprobe` that the kernel calls during stage 1, and what applies settings to a running node.
 
 mod console;
 mod environment;
@@ -9,9 +9,11 @@ mod loop_device;
 mod machine;
 mod modules;
 mod network;
+mod placement;
 mod plugins;
 mod reporter;
 mod root;
+mod settings;
 mod stage1;
 mod stage2;
 
@@ -30,6 +32,13 @@ pub fn main() -> ExitCode {
     match arguments.as_slice() {
         [program, ..] if std::process::id() == 1 => run_as_init(program == node_paths::STAGE2),
         [program, .., request] if program.ends_with("/modprobe") => modules::answer_kernel(request),
+        [_, only] if only == node_paths::APPLY_ARGUMENT => match settings::apply_anew() {
+            Ok(()) => ExitCode::SUCCESS,
+            Err(error) => {
+                eprintln!("{error:#}");
+                ExitCode::FAILURE
+            }
+        },
         _ => {
             eprintln!("this is a node's init; `rigboot image build` puts it into images");
             ExitCode::from(2)

@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use rigboot_formats::kernel_args::KernelArgs;
-use rigboot_formats::megabytes;
 use rigboot_formats::pci::{PciDevice, SYSFS_DEVICES};
 use rigboot_formats::wire::Inventory;
+use rigboot_formats::{Mac, megabytes};
 
 pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// What must stay free for systemd and the agent to start.
@@ -65,10 +65,19 @@ impl MemoryPeak {
     }
 }
 
-pub fn inventory() -> Result<Inventory> {
+fn link_mbps(mac: Mac) -> Option<u32> {
+    let read = |nic: &Path, name| fs::read_to_string(nic.join(name)).ok();
+    let mut nics = fs::read_dir("/sys/class/net").ok()?.flatten().map(|entry| entry.path());
+    let nic =
+        nics.find(|nic| read(nic, "address").and_then(|text| text.parse().ok()) == Some(mac))?;
+    read(&nic, "speed")?.trim().parse().ok()
+}
+
+pub fn inventory(mac: Mac) -> Result<Inventory> {
     Ok(Inventory {
         cpu: proc_field("/proc/cpuinfo", "model name").unwrap_or_default(),
         memory_bytes: total_memory()?,
+        nic_mbps: link_mbps(mac),
         pci: PciDevice::scan(Path::new(SYSFS_DEVICES)),
     })
 }

@@ -1,7 +1,6 @@
 //! `init2`: registration, plugins, identity, environment, systemd.
 
 use std::convert::Infallible;
-use std::io::BufReader;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
@@ -10,14 +9,13 @@ use anyhow::{Context, Result};
 use nix::time::ClockId;
 use rigboot_delivery::client::Endpoint;
 use rigboot_delivery::files;
-use rigboot_formats::environment::Environment;
 use rigboot_formats::kernel_args::{KernelArgs, Step};
 use rigboot_formats::wire::{self, Credentials, Registration, Stage, Welcome};
 use rigboot_formats::{Mac, node_paths};
 
 use crate::head::Head;
 use crate::reporter::Reporter;
-use crate::{console, environment, identity, machine, network, plugins};
+use crate::{console, identity, machine, network, plugins, settings};
 
 pub async fn run(reporter: &Reporter) -> Result<Infallible> {
     let arguments = machine::kernel_args()?;
@@ -50,7 +48,7 @@ async fn join(
     console::shell_if_asked(arguments, Step::Register);
     let (address, pin) = (head.arguments.tls(), head.arguments.tls_pin);
     let registration =
-        Registration { boot: head.arguments.boot, mac, inventory: machine::inventory()? };
+        Registration { boot: head.arguments.boot, mac, inventory: machine::inventory(mac)? };
     let anonymous = Endpoint::Pinned { address, pin, token: None };
     let welcome: Welcome = head
         .persist("registration", async || anonymous.post(wire::REGISTER_PATH, &registration).await)
@@ -69,13 +67,10 @@ async fn join(
 
     // After the plugins, so that none can give all nodes one key or one name.
     identity::adopt(&welcome)?;
-    let path = wire::environment_path(welcome.environment.hash);
-    let file = head.download_to_memory("the environment", welcome.environment, &path).await?;
-    let built_in =
-        [("RIGBOOT_NODE", welcome.name.as_str()), ("RIGBOOT_GROUP", welcome.group.as_str())];
-    let mut environment: Environment = serde_json::from_reader(BufReader::new(file))?;
-    environment.files.splice(..0, environment::of_image_and_plugins());
-    environment::install(&environment::evaluate(&environment, &built_in)?)?;
+    let own = Endpoint::from(credentials);
+    settings::apply(
+        head.persist("the settings", async || own.get(wire::SETTINGS_PATH).await).await,
+    )?;
 
     let names = Vec::from_iter(plugins.iter().map(|plugin| plugin.info.name.as_str()));
     let summary = if names.is_empty() { "no plugins".into() } else { names.join(", ") };

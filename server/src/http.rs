@@ -24,9 +24,9 @@ use tower::ServiceExt;
 
 const MAX_CONNECTIONS: usize = 100_000;
 const MAX_CONNECTIONS_PER_ADDRESS: usize = 300;
-const MAX_BODY_BYTES: usize = 256 << 10;
+pub const MAX_BODY_BYTES: usize = 256 << 10;
 /// For the handshake, for the headers, and again for the body.
-const REQUEST_TIME: Duration = Duration::from_secs(30);
+pub const REQUEST_TIME: Duration = Duration::from_secs(30);
 /// How long a peer may leave sent bytes unread.
 const STALL_TIME: Duration = Duration::from_secs(120);
 
@@ -44,6 +44,10 @@ pub struct Failure(pub StatusCode, pub String);
 impl Failure {
     pub fn not_found(what: impl std::fmt::Display) -> Self {
         Self(StatusCode::NOT_FOUND, format!("the head knows no {what}"))
+    }
+
+    pub fn bad_request(error: anyhow::Error) -> Self {
+        Self(StatusCode::BAD_REQUEST, format!("{error:#}"))
     }
 
     pub fn conflict(error: anyhow::Error) -> Self {
@@ -105,7 +109,7 @@ pub fn listen(
     let socket = TcpSocket::new_v4()?;
     socket.set_reuseaddr(true)?;
     socket.bind(address.into()).with_context(|| {
-        format!("cannot listen on {address}; choose another port under [ports]")
+        format!("cannot listen on {address}; choose another port in rigboot.toml")
     })?;
     let listener = socket.listen(8192)?;
     let routes = routes.layer(DefaultBodyLimit::max(MAX_BODY_BYTES));

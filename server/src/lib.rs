@@ -1,6 +1,7 @@
 //! The head: one process that leases addresses, serves boots, registers nodes and judges proofs.
 
 pub mod api;
+pub mod backup;
 mod boot;
 pub mod config;
 mod dhcp;
@@ -11,13 +12,19 @@ pub mod fuzzing;
 mod http;
 mod keys;
 mod logs;
+mod overview;
 mod plan;
+mod power;
 mod releases;
+mod rollout;
+mod secrets;
 mod serve;
 mod store;
 mod tftp;
 mod throttle;
 mod validator;
+mod web;
+mod webhook;
 
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -28,6 +35,8 @@ use tokio::sync::watch;
 
 /// What all services share.
 struct Head {
+    started_ms: u64,
+    source: config::Source,
     config: watch::Sender<Arc<config::Config>>,
     /// Why the files on disk are not the configuration in force.
     config_fault: watch::Sender<Option<String>>,
@@ -37,6 +46,11 @@ struct Head {
     releases: releases::Releases,
     links: fleet::Links,
     roster: fleet::Roster,
+    overview: overview::Overview,
+    secrets: secrets::Secrets,
+    power: power::Queue,
+    rollouts: rollout::Rollouts,
+    dhcp: std::sync::OnceLock<Arc<dhcp::Service>>,
     logs: logs::Logs,
     /// Several times what a whole site says as it boots.
     news: throttle::Throttle<20_000>,
@@ -49,6 +63,11 @@ struct Head {
 impl Head {
     fn config(&self) -> Arc<config::Config> {
         self.config.borrow().clone()
+    }
+
+    /// Until then, a node without a link may just not have noticed that the head is back.
+    fn reconnected_ms(&self) -> u64 {
+        self.started_ms + 4 * rigboot_formats::wire::HEARTBEAT.as_millis() as u64
     }
 }
 

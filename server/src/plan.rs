@@ -3,36 +3,65 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use rigboot_formats::environment::Environment;
 use rigboot_formats::image::{RootMode, SHIM, UEFI_LOADER, UEFI_LOADER_WITH_DRIVERS};
 use rigboot_formats::{Blob, Mac, Name};
 use serde::{Deserialize, Serialize};
 
 use crate::Head;
-use crate::config::{BootSettings, Config, Loader};
-use crate::fleet::Standing;
+use crate::api::types::Staleness;
+use crate::config::{BootSettings, Config, Loader, Membership, Subject};
+use crate::fleet::{History, Standing};
 use crate::releases::{Catalog, StoredRelease};
 
-/// The init's messages show, and the kernel's chatter does not. The last console gets the shell.
-const USUAL_KERNEL_ARGS: [&str; 2] = ["console=tty0", "loglevel=6"];
+const USUAL_KERNEL_ARGS: [&str; 4] = [
+    // The init's messages show, and the kernel's chatter does not. The last console gets the shell.
+    "console=tty0",
+    "loglevel=6",
+    // Nobody is there to press reset.
+    "panic=10",
+    "systemd.watchdog_sec=60",
+];
 
-/// The snapshot that a boot takes, and keeps.
+/// The snapshot that a boot takes. Only `node apply` changes it, and only its settings.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Plan {
-    pub name: Name,
     pub group: Name,
     pub release: u32,
+    /// The release that it should have had, and could not boot.
+    pub failed_release: Option<u32>,
     pub root: RootMode,
     pub zram_percent: Option<u8>,
     pub kernel_args: Vec<String>,
+    #[serde(flatten)]
+    pub settings: PlannedSettings,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PlannedSettings {
+    pub name: Name,
     pub authorized_keys: Vec<String>,
     pub environment: Blob,
+    /// Their numbers, which change with their values.
+    pub secrets: Vec<i64>,
+}
+
+impl Plan {
+    /// What it takes to get from this plan to the one that is `wanted`.
+    pub fn staleness(&self, wanted: &Self) -> Option<Staleness> {
+        let but_for_settings =
+            Self { settings: wanted.settings.clone(), failed_release: None, ..self.clone() };
+        if but_for_settings != *wanted {
+            Some(Staleness::Reboot)
+        } else {
+            (self.settings != wanted.settings).then_some(Staleness::Apply)
+        }
+    }
 }
 
 pub struct Decision {
     pub plan: Plan,
     pub release: Arc<StoredRelease>,
-    /// What `plan.environment` names.
+    /// What `plan.settings.environment` names.
     pub environment: Vec<u8>,
     pub reasons: Vec<String>,
 }
@@ -46,25 +75,17 @@ pub struct Loaders {
 }
 
 /// From the widest to the narrowest, each with its name for people.
-fn layers(mac: Mac, config: &Config) -> [(&'static str, BootSettings); 3] {
+fn layers(mac: Mac, config: &Config, group: &Membership<'_>) -> [(&'static str, BootSettings); 3] {
     [
         ("[boot]", config.boot.clone()),
-        ("its group", config.nodes.group_of(mac).1.map(|group| group.boot()).unwrap_or_default()),
+        ("its group", group.entry.map(|group| group.boot()).unwrap_or_default()),
         ("its [[node]] entry", config.nodes.get(mac).map(|node| node.boot()).unwrap_or_default()),
     ]
 }
 
-fn release_for(group: &Name, catalog: &Catalog) -> Result<(Arc<StoredRelease>, Name)> {
-    catalog.current_for(group).context(
-        "no release is promoted; build an image, then run `rigboot release create --promote`",
-    )
-}
-
-pub fn choose_loaders(mac: Mac, config: &Config, standing: Standing) -> Loaders {
-    let set = layers(mac, config)
-        .into_iter()
-        .rev()
-        .find_map(|(source, settings)| Some((settings.loader?, source)));
+fn choose_loaders(layers: [(&'static str, BootSettings); 3], standing: Standing) -> Loaders {
+    let set =
+        layers.into_iter().rev().find_map(|(source, settings)| Some((settings.loader?, source)));
     let (loader, source) = set.unwrap_or((Loader::Auto, "default"));
     let (uefi, why) = match loader {
         // Secure Boot looks like any UEFI in DHCP. It fetches iPXE, and refuses to start it.
@@ -81,55 +102,105 @@ pub fn choose_loaders(mac: Mac, config: &Config, standing: Standing) -> Loaders 
     Loaders { uefi, replace_ipxe_rom, reason: format!("loader under UEFI is {uefi}: {why}") }
 }
 
-pub fn decide(mac: Mac, config: &Config, catalog: &Catalog) -> Result<Decision> {
-    let (group, _, why_group) = config.nodes.group_of(mac);
-    let (release, owner) = release_for(&group, catalog)?;
-    let layers = layers(mac, config);
-    let chosen_root =
-        layers.iter().rev().find_map(|(source, settings)| Some((settings.root?, *source)));
-    let (root, root_source) =
-        chosen_root.unwrap_or((release.contents.image.root_mode, "the image"));
-    let extra_args = layers
-        .iter()
-        .flat_map(|(_, settings)| &settings.kernel_args)
-        .flat_map(|args| args.0.clone());
-    let files: Environment = config.environments.for_node(mac, &group);
-    let environment = serde_json::to_vec(&files)?;
-
-    let mut reasons = vec![
-        format!("group {group}: {why_group}"),
-        format!("release {}: current for group {owner}", release.number),
-        format!("{root} root: set by {root_source}"),
-    ];
-    reasons.extend(files.files.iter().map(|file| format!("environment from {}", file.name)));
-    let plan = Plan {
-        name: config.nodes.name_of(mac),
-        group,
-        release: release.number,
-        root,
-        zram_percent: layers.iter().rev().find_map(|(_, settings)| Some(settings.zram_percent?.0)),
-        kernel_args: USUAL_KERNEL_ARGS.map(String::from).into_iter().chain(extra_args).collect(),
-        authorized_keys: config.authorized_keys.clone(),
-        environment: Blob::of(&environment),
-    };
-    Ok(Decision { plan, release, environment, reasons })
-}
-
 impl Head {
     pub fn loaders_for(&self, mac: Mac) -> Loaders {
-        choose_loaders(mac, &self.config(), self.roster.standing(mac))
+        let config = self.config();
+        let group = config.nodes.group_of(mac, &self.roster.traits(mac));
+        choose_loaders(layers(mac, &config, &group), self.roster.standing(mac))
     }
 
     pub fn require_release(&self, mac: Mac) -> Result<()> {
         self.release_for(mac).map(drop)
     }
 
-    pub fn release_for(&self, mac: Mac) -> Result<Arc<StoredRelease>> {
-        Ok(release_for(&self.config().nodes.group_of(mac).0, &self.releases.catalog())?.0)
+    pub fn group_of(&self, mac: Mac) -> Name {
+        self.config().nodes.group_of(mac, &self.roster.traits(mac)).name
     }
 
-    /// What the node would boot now.
-    pub fn decide(&self, mac: Mac) -> Result<Decision> {
-        decide(mac, &self.config(), &self.releases.catalog())
+    pub fn release_for(&self, mac: Mac) -> Result<Arc<StoredRelease>> {
+        Ok(self.wanted_release(mac, &self.group_of(mac), &self.releases.catalog())?.0)
+    }
+
+    fn wanted_release(
+        &self,
+        mac: Mac,
+        group: &Name,
+        catalog: &Catalog,
+    ) -> Result<(Arc<StoredRelease>, String)> {
+        if let Some(release) =
+            self.rollouts.release_for(mac).and_then(|number| catalog.releases.get(&number))
+        {
+            return Ok((release.clone(), "a rollout has reached this node".into()));
+        }
+        let (release, owner) = catalog.current_for(group).context(
+            "no release is promoted; build an image, then run `rigboot release create --promote`",
+        )?;
+        Ok((release, format!("current for group {owner}")))
+    }
+
+    /// What the node would boot now, after these boots. With none, it is what the node should run.
+    pub fn decide(&self, mac: Mac, history: &History) -> Result<Decision> {
+        let (config, catalog, traits) =
+            (self.config(), self.releases.catalog(), self.roster.traits(mac));
+        let group = config.nodes.group_of(mac, &traits);
+        let (mut release, mut why_release) = self.wanted_release(mac, &group.name, &catalog)?;
+        let fallback =
+            history.fallback_from(release.number).and_then(|number| catalog.releases.get(&number));
+        let failed_release =
+            fallback.map(|fallback| std::mem::replace(&mut release, fallback.clone()).number);
+        if let Some(failed) = failed_release {
+            why_release = format!("its last good one, since release {failed} did not boot");
+        }
+        let layers = layers(mac, &config, &group);
+        let chosen_root =
+            layers.iter().rev().find_map(|(source, settings)| Some((settings.root?, *source)));
+        let (root, root_source) =
+            chosen_root.unwrap_or((release.contents.image.root_mode, "the image"));
+        let extra_args = layers
+            .iter()
+            .flat_map(|(_, settings)| &settings.kernel_args)
+            .flat_map(|args| args.0.clone());
+        let subject = Subject {
+            mac,
+            name: config.nodes.name_of(mac),
+            group: group.name.clone(),
+            address: traits.address,
+        };
+        let files = config.environment_for(&subject)?;
+        let environment = serde_json::to_vec(&files)?;
+        let vault = self.secrets.vault();
+        let share = vault.share_of(mac, self.is_known(mac), &group);
+
+        let mut reasons = vec![
+            format!("group {}: {}", group.name, group.reason),
+            format!("release {}: {why_release}", release.number),
+            format!("{root} root: set by {root_source}"),
+        ];
+        reasons.extend(files.files.iter().map(|file| format!("environment from {}", file.name)));
+        reasons.extend(files.placed.iter().map(|file| format!("file {}", file.path)));
+        reasons.extend(share.granted.keys().map(|name| format!("secret {name}")));
+        reasons.extend(share.withheld.map(String::from));
+        let plan = Plan {
+            group: subject.group,
+            release: release.number,
+            failed_release,
+            root,
+            zram_percent: layers
+                .iter()
+                .rev()
+                .find_map(|(_, settings)| Some(settings.zram_percent?.0)),
+            kernel_args: USUAL_KERNEL_ARGS
+                .map(String::from)
+                .into_iter()
+                .chain(extra_args)
+                .collect(),
+            settings: PlannedSettings {
+                name: subject.name,
+                authorized_keys: config.authorized_keys.clone(),
+                environment: Blob::of(&environment),
+                secrets: share.granted.values().map(|secret| secret.number).collect(),
+            },
+        };
+        Ok(Decision { plan, release, environment, reasons })
     }
 }

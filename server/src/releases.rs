@@ -12,7 +12,7 @@ use rusqlite::Connection;
 use tokio::sync::{Mutex, watch};
 use tracing::info;
 
-use crate::api::types::{NewRelease, PluginChoice};
+use crate::api::types::{NewRelease, PluginChoice, Pruned, Pruning};
 use crate::store::{self, Store};
 use crate::{Head, unix_ms};
 
@@ -64,6 +64,12 @@ impl Catalog {
             .get_key_value(group)
             .or_else(|| self.pointers.get_key_value(&Name::default()))?;
         Some((self.releases.get(&pointer.current)?.clone(), owner.clone()))
+    }
+
+    pub fn get(&self, number: u32) -> Result<&Arc<StoredRelease>> {
+        self.releases
+            .get(&number)
+            .with_context(|| format!("there is no release {number}; see `rigboot release list`"))
     }
 
     pub fn by_id(&self, id: Hash) -> Option<&StoredRelease> {
@@ -149,7 +155,7 @@ impl Head {
         Ok(release)
     }
 
-    fn require_group(&self, group: &Name) -> Result<()> {
+    pub fn require_group(&self, group: &Name) -> Result<()> {
         ensure!(
             self.config().nodes.has_group(group),
             "rigboot.toml has no [[group]] named {group}"
@@ -160,10 +166,7 @@ impl Head {
     pub async fn promote(self: &Arc<Self>, group: Name, number: u32) -> Result<()> {
         self.require_group(&group)?;
         self.change_releases(move |database, catalog| {
-            ensure!(
-                catalog.releases.contains_key(&number),
-                "there is no release {number}; see `rigboot release list`"
-            );
+            catalog.get(number)?;
             let previous = match catalog.pointers.get(&group) {
                 Some(pointer) if pointer.current == number => pointer.previous,
                 pointer => pointer.map(|pointer| pointer.current),
@@ -187,6 +190,45 @@ impl Head {
                 );
             }
             store::releases::point(database, &group, next)
+        })
+        .await
+    }
+
+    /// Drops the releases that nothing uses, but for the newest `keep`. Returns their numbers, and
+    /// the blobs of all others.
+    pub async fn prune_releases(
+        self: &Arc<Self>,
+        Pruning { keep, dry_run }: Pruning,
+    ) -> Result<Pruned> {
+        self.change_releases(move |database, catalog| {
+            let mut spared = HashSet::<u32>::from_iter(store::releases::held_by_nodes(database)?);
+            spared.extend(catalog.releases.keys().rev().take(keep as usize));
+            spared.extend(
+                catalog
+                    .pointers
+                    .values()
+                    .flat_map(|pointer| pointer.previous.into_iter().chain([pointer.current])),
+            );
+            let rollouts = store::rollouts::all(database)?;
+            spared.extend(
+                rollouts
+                    .iter()
+                    .filter(|(_, course)| course.ended_ms.is_none())
+                    .map(|(_, course)| course.release),
+            );
+            let (kept, removed): (Vec<_>, Vec<_>) =
+                catalog.releases.values().partition(|release| spared.contains(&release.number));
+            for release in removed.iter().filter(|_| !dry_run) {
+                store::releases::remove(database, release.number)?;
+            }
+            Ok(Pruned {
+                removed: removed.iter().map(|release| release.number).collect(),
+                blobs_in_use: kept
+                    .iter()
+                    .flat_map(|release| release.contents.blobs())
+                    .map(|blob| blob.hash)
+                    .collect(),
+            })
         })
         .await
     }

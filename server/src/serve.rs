@@ -17,16 +17,19 @@ use crate::config::{self, Overrides};
 use crate::keys::Keys;
 use crate::logs::{self, Logs, lines};
 use crate::releases::Releases;
+use crate::rollout::Rollouts;
+use crate::secrets::Secrets;
 use crate::store::{self, Store};
-use crate::{Head, api, boot, dhcp, doctor, fleet, http, tftp};
+use crate::{
+    Head, api, boot, dhcp, doctor, fleet, http, overview, power, rollout, tftp, web, webhook,
+};
 
 pub async fn serve(data: &Path, overrides: Overrides) -> Result<()> {
-    let source = config::Source::new(data, overrides);
+    let mut source = config::Source::new(data, overrides);
     if let Err(error) = source.create_if_missing() {
         warn!("{error:#}");
     }
-    let stamp = source.stamp();
-    let config = source.load()?;
+    let config = source.load_first()?;
     config.require_interface()?;
     config.warnings.iter().for_each(|warning| warn!("{warning}"));
 
@@ -43,6 +46,13 @@ pub async fn serve(data: &Path, overrides: Overrides) -> Result<()> {
     futures_util::future::try_join_all(probes).await?;
     let store = Store::open(&state.join("rigboot.db"))?;
     let head = Arc::new(Head {
+        started_ms: crate::unix_ms(),
+        source,
+        overview: Default::default(),
+        secrets: Secrets::load(&store).await?,
+        power: Default::default(),
+        rollouts: Rollouts::load(&store).await?,
+        dhcp: Default::default(),
         artifacts: Artifacts::in_data_dir(data),
         keys: Keys::load_or_create(&state.join("keys"))?,
         releases: Releases::load(&store).await?,
@@ -68,6 +78,7 @@ pub async fn serve(data: &Path, overrides: Overrides) -> Result<()> {
 
     let mut services = JoinSet::new();
     let leases = dhcp::Service::load(head.clone()).await?;
+    head.dhcp.get_or_init(|| leases.clone());
     for interface in head.config().interfaces.clone() {
         let address = interface.address.addr();
         for port in [dhcproto::v4::SERVER_PORT, dhcp::PROXY_PORT] {
@@ -99,10 +110,21 @@ pub async fn serve(data: &Path, overrides: Overrides) -> Result<()> {
         info!("serving {} at {}", interface.name, interface.address);
     }
     head.config().networks.iter().for_each(|network| info!("{network}"));
+    services.spawn(store::tidy_hourly(head.store.clone()));
+    services.spawn(overview::keep_fresh(head.clone()));
+    services.spawn(power::switch_in_turn(head.clone()));
+    services.spawn(power::recover(head.clone()));
+    services.spawn(rollout::drive(head.clone()));
+    services.spawn(webhook::deliver(head.clone()));
+    let (address, routes) = (head.config().api.listen, api::routes(head.clone()));
+    let listener =
+        http::listen((*address.ip(), address.port()), routes.clone().merge(web::routes()), None);
+    services.spawn(listener.context("the dashboard and the API need api.listen")?);
+    info!("the dashboard is at http://{address}; `rigboot token create` lets you in");
     // Last, so that whoever gets an answer here knows that the rest is up.
     let socket = api::socket_path(data);
-    services.spawn(http::listen_unix(&socket, api::routes(head.clone()))?);
-    services.spawn(source.follow(stamp, head.clone()));
+    services.spawn(http::listen_unix(&socket, routes)?);
+    services.spawn(config::Source::follow(head.clone()));
 
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);

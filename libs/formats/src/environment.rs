@@ -1,4 +1,4 @@
-//! A node's environment: the operator's files in the order that they apply.
+//! A node's environment: the operator's variables in the order that they apply, and files.
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -11,6 +11,16 @@ pub const MAX_ENVIRONMENT_BYTES: usize = 100_000;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Environment {
     pub files: Vec<EnvironmentFile>,
+    pub placed: Vec<PlacedFile>,
+}
+
+/// A file of the operator's for the node's root, with its template filled in.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PlacedFile {
+    /// Absolute.
+    pub path: String,
+    pub executable: bool,
+    pub text: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

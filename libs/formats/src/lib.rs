@@ -4,6 +4,7 @@
 pub mod dpkg;
 pub mod environment;
 mod hex_bytes;
+pub mod host_list;
 pub mod image;
 pub mod kernel_args;
 mod mac;

@@ -5,6 +5,8 @@ pub const STAGE1_SETTINGS: &str = "/stage1.json";
 pub const STAGE1_ROOT: &str = "/root.squashfs";
 
 pub const STAGE2: &str = "/usr/lib/rigboot/init2";
+/// Has [`STAGE2`] bring a running node up to date with its settings.
+pub const APPLY_ARGUMENT: &str = "--apply-settings";
 pub const AGENT: &str = "/usr/lib/rigboot/rigboot-agent";
 
 pub const RUN_DIR: &str = "/run/rigboot";
@@ -16,6 +18,8 @@ pub const REPORT: &str = "/run/rigboot/report.json";
 pub const HOLDS: &str = "/run/rigboot/not-ready";
 /// The units that a proof has frozen, one to a line.
 pub const PAUSED_UNITS: &str = "/run/rigboot/paused";
+/// One file for each of the node's secrets, readable by root only.
+pub const SECRETS: &str = "/run/rigboot/secrets";
 pub const WORKER_SOCKET: &str = "/run/rigboot/agent.sock";
 
 /// The operator's own units belong to this, and run only while the node is proved.

@@ -2,13 +2,15 @@
 //!
 //! Old releases keep booting from newer heads, so fields are only ever added, with defaults.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
+use crate::environment::Environment;
 use crate::pci::PciDevice;
-use crate::{Blob, BootId, Hash, Hex, Mac, Name, Token};
+use crate::{BootId, Hash, Hex, Mac, Name, Token};
 
 pub const MAX_EVENTS_PER_BOOT: usize = 100;
 pub const MAX_DETAIL_CHARS: usize = 500;
@@ -19,6 +21,7 @@ pub const HEARTBEAT: std::time::Duration = std::time::Duration::from_secs(20);
 
 pub const REGISTER_PATH: &str = "/node/v1/register";
 pub const REPORT_PATH: &str = "/node/v1/report";
+pub const SETTINGS_PATH: &str = "/node/v1/settings";
 pub const LINK_PATH: &str = "/node/v1/link";
 
 pub fn blob_path(hash: impl fmt::Display) -> String {
@@ -27,10 +30,6 @@ pub fn blob_path(hash: impl fmt::Display) -> String {
 
 pub fn release_path(id: impl fmt::Display) -> String {
     format!("/boot/v1/releases/{id}")
-}
-
-pub fn environment_path(hash: impl fmt::Display) -> String {
-    format!("/boot/v1/environments/{hash}")
 }
 
 /// Takes reports until the boot has registered; from then on they need the token.
@@ -113,10 +112,12 @@ pub struct ReportReply {
     pub superseded: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Inventory {
     pub cpu: String,
     pub memory_bytes: u64,
+    /// The speed of the link that it booted from, if the driver tells.
+    pub nic_mbps: Option<u32>,
     pub pci: Vec<PciDevice>,
 }
 
@@ -136,9 +137,37 @@ pub struct Welcome {
     pub machine_id: Hex<16>,
     /// A private key in OpenSSH's format.
     pub ssh_host_key: String,
-    pub authorized_keys: Vec<String>,
-    pub environment: Blob,
     pub unix_time_ms: u64,
+}
+
+/// All of the operator's that a node takes on as it boots, and again when told to.
+#[derive(Serialize, Deserialize)]
+pub struct Settings {
+    pub name: Name,
+    pub group: Name,
+    pub authorized_keys: Vec<String>,
+    pub environment: Environment,
+    pub secrets: BTreeMap<Name, Vec<u8>>,
+}
+
+/// A systemd unit of Rigboot's or of the operator's work.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Unit {
+    pub name: String,
+    /// systemd's `SubState`, such as `running`.
+    pub state: String,
+    pub restarts: u32,
+    /// It has failed for good, or again and again of late.
+    pub crash_looping: bool,
+}
+
+/// What a device's sensors say.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Reading {
+    /// `cpu`, or a PCI address.
+    pub device: String,
+    pub celsius: Option<f32>,
+    pub watts: Option<f32>,
 }
 
 /// What stage 2 leaves for the agent.
@@ -168,6 +197,16 @@ pub enum FromAgent {
     Log {
         text: String,
     },
+    Units {
+        units: Vec<Unit>,
+    },
+    Readings {
+        readings: Vec<Reading>,
+    },
+    /// Answers [`ToAgent::Apply`].
+    Applied {
+        error: Option<String>,
+    },
     #[serde(other)]
     Unknown,
 }
@@ -183,6 +222,12 @@ pub enum ToAgent {
     StartWork,
     /// It has failed.
     StopWork,
+    /// Fetch the settings anew, and then restart these units.
+    Apply {
+        restart: Vec<String>,
+    },
+    Reboot,
+    PowerOff,
     #[serde(other)]
     Unknown,
 }

@@ -69,6 +69,9 @@ enum Command {
     /// Prints the GPUs that the drivers offer
     #[command(hide = true)]
     Offered,
+    /// Prints each device's temperature and power, for the agent
+    #[command(hide = true)]
+    Sensors,
 }
 
 fn table_in(path: Option<&PathBuf>) -> Result<Table> {
@@ -96,6 +99,7 @@ fn run(arguments: Arguments, open: Opener) -> Result<()> {
         Some(Command::Worker { socket }) => worker::run(&socket),
         Some(Command::Device { id }) => responder::serve(&id, open),
         Some(Command::Offered) => discovery::offered_here().into_iter().try_for_each(print),
+        Some(Command::Sensors) => print(serde_json::to_string(&sensors::of_all_devices())?),
     }
 }
 

@@ -7,7 +7,8 @@ use std::time::Duration;
 use nvml_wrapper::Nvml;
 use nvml_wrapper::bitmasks::device::ThrottleReasons as Reasons;
 use nvml_wrapper::enum_wrappers::device::TemperatureSensor;
-use rigboot_formats::pci::SYSFS_DEVICES;
+use rigboot_formats::pci::{PciDevice, SYSFS_DEVICES};
+use rigboot_formats::wire;
 use rigboot_proofs::pog::CPU_DEVICE;
 
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -33,6 +34,17 @@ pub fn read(id: &str) -> Reading {
         answer.send(reading)
     });
     answered.recv_timeout(PATIENCE).unwrap_or_default()
+}
+
+/// Leaves out those that have no sensor.
+pub fn of_all_devices() -> Vec<wire::Reading> {
+    let gpus = PciDevice::scan(Path::new(SYSFS_DEVICES)).into_iter().filter(PciDevice::can_compute);
+    let reading = |device: String| {
+        let Reading { celsius, watts, .. } = read(&device);
+        let [celsius, watts] = [celsius, watts].map(|value| Some(value? as f32));
+        celsius.or(watts).map(|_| wire::Reading { device, celsius, watts })
+    };
+    gpus.map(|gpu| gpu.address).chain([CPU_DEVICE.into()]).filter_map(reading).collect()
 }
 
 fn by_nvml(address: &str) -> Option<Reading> {

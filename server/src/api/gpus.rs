@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use axum::Json;
 use axum::extract::{Path, State};
 use rigboot_formats::Mac;
@@ -10,12 +10,13 @@ use rigboot_formats::pci::{self, PciDevice};
 use rigboot_formats::text::printable;
 use rigboot_formats::wire::Stage;
 use rusqlite::Connection;
+use serde::Deserialize;
+use utoipa::IntoParams;
 
 use super::Shared;
-use super::nodes::identify;
-use super::types::{Gpu, ProofRequest};
+use super::nodes::{Acted, NodePath, act};
+use super::types::{Gpu, NodeId, ProofRequest};
 use crate::Head;
-use crate::http::Failure;
 use crate::store::boots::{self, Boot};
 use crate::store::{nodes, proofs};
 use crate::validator::hardware::Hardware;
@@ -96,24 +97,26 @@ pub fn describe(head: &Head, boot: &Boot, medians: &Medians) -> Vec<Gpu> {
     devices(boot).filter_map(gpu).collect()
 }
 
+/// Asks for a proof. The node's `proof_requested` is true until its verdict.
+#[utoipa::path(post, path = "/nodes/{node}/prove", params(NodePath), responses((status = OK, body = NodeId)))]
 pub async fn prove(
     State(head): Shared,
-    Path(node): Path<String>,
+    Path(path): Path<NodePath>,
     Json(request): Json<ProofRequest>,
-) -> Result<Json<Mac>, Failure> {
-    let mac = identify(&head, &node).await?;
-    let offline =
-        || Failure::conflict(anyhow!("{} is not connected", head.config().nodes.name_of(mac)));
-    head.links.request_proof(mac, request).await.map(|()| Json(mac)).ok_or_else(offline)
+) -> Acted {
+    let links = &head.links;
+    act(&head, &path, async |mac| {
+        links.request_proof(mac, request).await.context("it is not connected")
+    })
+    .await
 }
 
 /// A node that is connected is then proved anew.
 async fn change(
     head: &Head,
-    node: &str,
+    mac: Mac,
     edit: impl FnOnce(&mut Hardware, &[PciDevice]) -> Result<()> + Send + 'static,
-) -> Result<Json<Mac>, Failure> {
-    let mac = identify(head, node).await?;
+) -> Result<()> {
     let job = move |database: &Connection| {
         let inventory = boots::of_node(database, mac)?
             .into_iter()
@@ -121,25 +124,45 @@ async fn change(
             .context("it has never booted")?;
         nodes::change_hardware(database, mac, |hardware| edit(hardware, &inventory.pci))
     };
-    head.store.run(job).await.map_err(Failure::conflict)?;
+    head.store.run(job).await?;
     head.links.request_proof(mac, ProofRequest::default()).await;
-    Ok(Json(mac))
+    Ok(())
 }
 
-pub async fn accept(State(head): Shared, Path(node): Path<String>) -> Result<Json<Mac>, Failure> {
+/// Expects of a node just the GPUs that it has now.
+#[utoipa::path(post, path = "/nodes/{node}/accept-hardware", params(NodePath), responses((status = OK, body = NodeId)))]
+pub async fn accept_hardware(State(head): Shared, Path(path): Path<NodePath>) -> Acted {
     let edit = |hardware: &mut Hardware, devices: &[PciDevice]| {
         hardware.accept(devices);
         Ok(())
     };
-    change(&head, &node, edit).await
+    act(&head, &path, |mac| change(&head, mac, edit)).await
 }
 
-pub async fn set_disabled<const DISABLED: bool>(
-    State(head): Shared,
-    Path((node, address)): Path<(String, String)>,
-) -> Result<Json<Mac>, Failure> {
-    change(&head, &node, move |hardware, devices| {
-        hardware.set_disabled(&address, DISABLED, devices)
-    })
-    .await
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Path)]
+pub struct GpuPath {
+    /// Its node's name or MAC.
+    node: String,
+    /// Its PCI address.
+    address: String,
+}
+
+async fn set_disabled(head: &Head, GpuPath { node, address }: GpuPath, disabled: bool) -> Acted {
+    let edit = move |hardware: &mut Hardware, devices: &[PciDevice]| {
+        hardware.set_disabled(&address, disabled, devices)
+    };
+    act(head, &NodePath { node }, |mac| change(head, mac, edit)).await
+}
+
+/// Takes a GPU out of its node's proofs.
+#[utoipa::path(post, path = "/nodes/{node}/gpus/{address}/disable", params(GpuPath), responses((status = OK, body = NodeId)))]
+pub async fn disable_gpu(State(head): Shared, Path(path): Path<GpuPath>) -> Acted {
+    set_disabled(&head, path, true).await
+}
+
+/// Puts a GPU back into its node's proofs.
+#[utoipa::path(post, path = "/nodes/{node}/gpus/{address}/enable", params(GpuPath), responses((status = OK, body = NodeId)))]
+pub async fn enable_gpu(State(head): Shared, Path(path): Path<GpuPath>) -> Acted {
+    set_disabled(&head, path, false).await
 }

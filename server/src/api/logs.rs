@@ -1,13 +1,15 @@
 use axum::Json;
 use axum::extract::{Path, Query, State};
 use serde::Deserialize;
+use utoipa::IntoParams;
 
+use super::nodes::NodePath;
 use super::types::LogPage;
 use super::{Shared, nodes};
 use crate::http::Failure;
 use crate::store::boots;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
 pub struct Selection {
     /// How many boots to go back.
     #[serde(default)]
@@ -16,12 +18,14 @@ pub struct Selection {
     after: Option<String>,
 }
 
+/// What a node's loader, kernel and journal said in one boot.
+#[utoipa::path(get, path = "/nodes/{node}/logs", operation_id = "read_logs", params(NodePath, Selection), responses((status = OK, body = LogPage)))]
 pub async fn read(
     State(head): Shared,
-    Path(node): Path<String>,
+    Path(path): Path<NodePath>,
     Query(selection): Query<Selection>,
 ) -> Result<Json<LogPage>, Failure> {
-    let mac = nodes::identify(&head, &node).await?;
+    let mac = nodes::identify(&head, &path.node).await?;
     let all = head.store.run(move |database| boots::of_node(database, mac)).await?;
     let running = head.links.connected(mac).filter(|_| selection.previous == 0);
     let Some(boot) = running.or(all.get(selection.previous).map(|boot| boot.number)) else {

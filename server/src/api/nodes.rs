@@ -1,7 +1,6 @@
-use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use axum::Json;
 use axum::extract::{Path, Request, State};
 use axum::http::StatusCode;
@@ -10,79 +9,73 @@ use axum::response::IntoResponse;
 use hyper_util::rt::TokioIo;
 use rigboot_formats::Mac;
 use rigboot_formats::text::printable;
+use rigboot_formats::wire::Reading;
 use rusqlite::Connection;
+use serde::Deserialize;
 use tokio::net::TcpStream;
+use utoipa::IntoParams;
 
-use super::Shared;
-use super::gpus::{self, Medians};
-use super::types::{BootSummary, NodeDetail, NodeSummary};
+use super::types::{
+    Application, BootSummary, NodeDetail, NodeHistory, NodeId, NodeSummary, Succession,
+    TimedReading,
+};
+use super::{Shared, gpus};
+use crate::fleet::History;
 use crate::http::Failure;
+use crate::overview::summarise;
 use crate::store::boots::{self, Boot};
-use crate::store::{nodes, proofs};
-use crate::{Head, fleet, unix_ms};
+use crate::store::{nodes, proofs, readings};
+use crate::{Head, unix_ms};
 
 const SSH_PORT: u16 = 22;
+const MAX_UNITS_TO_RESTART: usize = 32;
+/// Within the time that a request may take. The node's `unapplied` tells of what takes longer.
+const APPLY_WAIT: Duration = Duration::from_secs(20);
+/// Saving a file takes less.
+const SAVE_TIME: Duration = Duration::from_millis(200);
 
-fn summarise(head: &Head, mac: Mac, boot: Option<&Boot>, medians: &Medians) -> NodeSummary {
-    let (config, stage) = (head.config(), boot.and_then(|boot| boot.stage));
-    let release = boot.and_then(|boot| Some(boot.plan.as_ref()?.release));
-    let online = head.links.connected(mac).is_some();
-    let silent = |boot: &&Boot| {
-        boot.problem.is_none()
-            && !online
-            && unix_ms() > boot.updated_ms + u64::from(config.stall_seconds) * 1000
-    };
-    NodeSummary {
-        stalled: boot
-            .filter(silent)
-            .and_then(|boot| fleet::likely_cause(stage, boot.milestone))
-            .map(String::from),
-        known: head.is_known(mac),
-        name: config.nodes.name_of(mac),
-        mac,
-        group: config.nodes.group_of(mac).0,
-        address: boot.and_then(|boot| boot.address),
-        online,
-        release,
-        stage,
-        problem: boot.and_then(|boot| boot.problem.clone()),
-        updated_ms: boot.map(|boot| boot.updated_ms),
-        gpus: boot.map(|boot| gpus::describe(head, boot, medians)).unwrap_or_default(),
-        proof_requested: boot.is_some_and(|boot| boot.proof.request.is_some()),
-        proof_put_off: boot.and_then(|boot| Some(boot.proof.put_off.clone()?.1)),
-    }
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Path)]
+pub struct NodePath {
+    /// Its name or MAC.
+    pub node: String,
 }
 
-/// A boot whose agent is connected outranks a later one, which may be a forged MAC's.
-fn running_or(latest: Boot, head: &Head, database: &Connection) -> Result<Boot> {
-    match head.links.connected(latest.mac) {
-        Some(number) if number != latest.number => boots::by_number(database, number),
-        _ => Ok(latest),
-    }
+pub type Acted = Result<Json<NodeId>, Failure>;
+
+pub fn unknown(node: &str) -> Failure {
+    Failure::not_found(format!("node {}; see `rigboot node list`", printable(node, 80)))
 }
 
-pub async fn list(State(head): Shared) -> Result<Json<Vec<NodeSummary>>, Failure> {
-    let shared = head.clone();
-    let read = head.store.run(move |database| {
-        let latest = boots::latest_of_each_node(database)?.into_iter();
-        let boots =
-            latest.map(|boot| running_or(boot, &shared, database)).collect::<Result<Vec<_>>>()?;
-        Ok((gpus::medians(database, &boots)?, boots))
-    });
-    let (medians, boots) = read.await?;
-    let mut nodes = BTreeMap::from_iter(
-        head.config().nodes.listed().chain(head.roster.approved()).map(|mac| (mac, None)),
-    );
-    nodes.extend(boots.into_iter().map(|boot| (boot.mac, Some(boot))));
-    let mut summaries = Vec::from_iter(
-        nodes.iter().map(|(mac, boot)| summarise(&head, *mac, boot.as_ref(), &medians)),
-    );
-    summaries.sort_by(|a, b| a.name.cmp(&b.name));
-    Ok(Json(summaries))
+/// Takes a MAC that has never been seen, too.
+pub fn find(head: &Head, node: &str) -> Result<Mac, Failure> {
+    head.config().nodes.find(node).ok_or_else(|| unknown(node))
 }
 
-fn next_boot(head: &Head, mac: Mac, boot: Option<&Boot>) -> Vec<String> {
-    let decision = match head.decide(mac) {
+/// The MAC of a node that is listed, approved or has been seen.
+pub async fn identify(head: &Head, node: &str) -> Result<Mac, Failure> {
+    let mac = find(head, node)?;
+    let exists = head.is_known(mac)
+        || head.store.run(move |database| boots::latest(database, mac)).await?.is_some();
+    exists.then_some(mac).ok_or_else(|| unknown(node))
+}
+
+fn acted(head: &Head, mac: Mac) -> Acted {
+    Ok(Json(NodeId { name: head.config().nodes.name_of(mac), mac }))
+}
+
+pub async fn act<F: Future<Output = Result<()>>>(
+    head: &Head,
+    path: &NodePath,
+    action: impl FnOnce(Mac) -> F,
+) -> Acted {
+    let mac = identify(head, &path.node).await?;
+    action(mac).await.map_err(Failure::conflict)?;
+    acted(head, mac)
+}
+
+fn next_boot(head: &Head, mac: Mac, boot: Option<&Boot>, history: &History) -> Vec<String> {
+    let decision = match head.decide(mac, history) {
         Ok(decision) => decision,
         Err(error) => return vec![format!("{error:#}")],
     };
@@ -99,21 +92,25 @@ fn next_boot(head: &Head, mac: Mac, boot: Option<&Boot>) -> Vec<String> {
 }
 
 fn describe(head: &Head, mac: Mac, database: &Connection) -> Result<NodeDetail> {
-    let all = boots::of_node(database, mac)?;
-    let boot = all.first().map(|latest| running_or(latest.clone(), head, database)).transpose()?;
+    let (all, boot) =
+        (boots::of_node(database, mac)?, boots::current(database, mac, head.links.connected(mac))?);
     let (boot, number) = (boot.as_ref(), boot.as_ref().map(|boot| boot.number));
-    let inventory = boot.and_then(|boot| boot.inventory.as_ref());
     let others = all.iter().filter(|other| Some(other.number) != number).map(|other| BootSummary {
         started_ms: other.started_ms,
         release: other.plan.as_ref().map(|plan| plan.release),
         stage: other.stage,
         problem: other.problem.clone(),
     });
+    let (config, traits, history) =
+        (head.config(), head.roster.traits(mac), History::read(database, mac, None, unix_ms())?);
+    let entry = config.nodes.get(mac);
     Ok(NodeDetail {
-        summary: summarise(head, mac, boot, &gpus::medians(database, boot)?),
-        score: nodes::hardware(database, mac)?.score(&head.config().proof.table),
-        cpu: inventory.map(|inventory| inventory.cpu.clone()),
-        memory_bytes: inventory.map(|inventory| inventory.memory_bytes),
+        summary: summarise(head, mac, boot, &gpus::medians(database, boot)?, unix_ms()),
+        score: nodes::hardware(database, mac)?.score(&config.proof.table),
+        switch: entry.and_then(|entry| entry.switch.clone()).or(traits.relay_switch.clone()),
+        relay_port: traits.relay_port.clone(),
+        outlet: entry.and_then(|entry| entry.outlet.clone()),
+        unapplied: boot.and_then(|boot| boot.unapplied.clone()),
         root: boot.and_then(|boot| Some(boot.plan.as_ref()?.root)),
         ssh_host_key: nodes::secret(database, mac)?
             .map(|secret| secret.ssh_host_key().public_key().to_openssh())
@@ -127,47 +124,126 @@ fn describe(head: &Head, mac: Mac, database: &Connection) -> Result<NodeDetail> 
             .transpose()?
             .unwrap_or_default(),
         other_boots: others.collect(),
-        next_boot: next_boot(head, mac, all.iter().find(|boot| boot.inventory.is_some())),
+        next_boot: next_boot(head, mac, all.iter().find(|boot| boot.inventory.is_some()), &history),
     })
 }
 
-fn unknown(node: &str) -> Failure {
-    Failure::not_found(format!("node {}; see `rigboot node list`", printable(node, 80)))
-}
-
-/// The MAC of a node that is listed, approved or has been seen.
-pub async fn identify(head: &Head, node: &str) -> Result<Mac, Failure> {
-    let mac = head.config().nodes.find(node).ok_or_else(|| unknown(node))?;
-    let exists = head.is_known(mac)
-        || head.store.run(move |database| boots::latest(database, mac)).await?.is_some();
-    exists.then_some(mac).ok_or_else(|| unknown(node))
-}
-
+/// A node's boot, its proofs, and what it would boot next.
+#[utoipa::path(get, path = "/nodes/{node}", operation_id = "show_node", params(NodePath), responses((status = OK, body = NodeDetail)))]
 pub async fn show(
     State(head): Shared,
-    Path(node): Path<String>,
+    Path(path): Path<NodePath>,
 ) -> Result<Json<NodeDetail>, Failure> {
-    let (mac, shared) = (identify(&head, &node).await?, head.clone());
+    let (mac, shared) = (identify(&head, &path.node).await?, head.clone());
     Ok(Json(head.store.run(move |database| describe(&shared, mac, database)).await?))
 }
 
-/// Takes a MAC that has never been seen, too.
-pub async fn approve(State(head): Shared, Path(node): Path<String>) -> Result<Json<Mac>, Failure> {
-    let mac = head.config().nodes.find(&node).ok_or_else(|| unknown(&node))?;
+/// A node's proofs, temperatures and power over time.
+#[utoipa::path(get, path = "/nodes/{node}/history", params(NodePath), responses((status = OK, body = NodeHistory)))]
+pub async fn history(
+    State(head): Shared,
+    Path(path): Path<NodePath>,
+) -> Result<Json<NodeHistory>, Failure> {
+    let mac = identify(&head, &path.node).await?;
+    let read = head.store.run(move |database| {
+        let all = boots::of_node(database, mac)?
+            .into_iter()
+            .rev()
+            .map(|boot| proofs::of_boot(database, boot.number));
+        Ok((all.collect::<Result<Vec<_>>>()?, readings::of_last_day(database, mac, unix_ms())?))
+    });
+    let (proofs, mut stored) = read.await?;
+    let latest = head
+        .links
+        .readings(mac)
+        .filter(|(at_ms, _)| stored.last().is_none_or(|(last_ms, _)| last_ms < at_ms));
+    stored.extend(latest.map(|(at_ms, readings)| (at_ms, readings.to_vec())));
+    let timed = |(at_ms, readings): (u64, Vec<Reading>)| {
+        readings.into_iter().map(move |Reading { device, celsius, watts }| TimedReading {
+            at_ms,
+            device,
+            celsius,
+            watts,
+        })
+    };
+    Ok(Json(NodeHistory {
+        proofs: proofs.into_iter().flatten().collect(),
+        readings: stored.into_iter().flat_map(timed).collect(),
+    }))
+}
+
+/// Lets a machine boot where only known ones may, and have secrets. It need not have been seen.
+#[utoipa::path(post, path = "/nodes/{node}/approve", params(NodePath), responses((status = OK, body = NodeId)))]
+pub async fn approve(State(head): Shared, Path(path): Path<NodePath>) -> Acted {
+    let mac = find(&head, &path.node)?;
     head.approve(mac).await?;
-    Ok(Json(mac))
+    acted(&head, mac)
 }
 
-pub async fn forget(State(head): Shared, Path(node): Path<String>) -> Result<Json<Mac>, Failure> {
-    let mac = identify(&head, &node).await?;
-    head.forget(mac).await.map_err(Failure::conflict)?;
-    Ok(Json(mac))
+/// Drops a machine's approval, identity, secrets, boots and logs.
+#[utoipa::path(post, path = "/nodes/{node}/forget", params(NodePath), responses((status = OK, body = NodeId)))]
+pub async fn forget(State(head): Shared, Path(path): Path<NodePath>) -> Acted {
+    act(&head, &path, |mac| head.forget(mac)).await
 }
 
-/// Carries SSH through the head, so that it works from wherever the API does.
+/// Moves a node's identity and secrets to another MAC. Its `[[node]]` entry is the caller's to edit.
+#[utoipa::path(post, path = "/nodes/{node}/hand-over", params(NodePath), responses((status = OK, body = NodeId)))]
+pub async fn hand_over(
+    State(head): Shared,
+    Path(path): Path<NodePath>,
+    Json(request): Json<Succession>,
+) -> Acted {
+    head.hand_over(find(&head, &path.node)?, request.successor).await.map_err(Failure::conflict)?;
+    acted(&head, request.successor)
+}
+
+fn check_units(units: &[String]) -> Result<()> {
+    ensure!(units.len() <= MAX_UNITS_TO_RESTART, "name at most {MAX_UNITS_TO_RESTART} units");
+    for unit in units {
+        let is_plain =
+            unit.bytes().all(|byte| byte.is_ascii_alphanumeric() || b":-_.@\\".contains(&byte));
+        ensure!(
+            is_plain && (1..=255).contains(&unit.len()),
+            "{:?} names no systemd unit",
+            printable(unit, 80)
+        );
+    }
+    Ok(())
+}
+
+/// Brings today's environment, files, keys and secrets to a running node, and restarts units.
+#[utoipa::path(post, path = "/nodes/{node}/apply", params(NodePath), responses(
+    (status = OK, body = NodeId),
+    (status = ACCEPTED, body = NodeId, description = "It takes over 20 s; the node's `unapplied` says how it ends"),
+))]
+pub async fn apply(
+    State(head): Shared,
+    Path(path): Path<NodePath>,
+    Json(request): Json<Application>,
+) -> Result<impl IntoResponse, Failure> {
+    check_units(&request.restart).map_err(Failure::bad_request)?;
+    // Whoever has just saved a file means that one.
+    head.source.catch_up(&head, SAVE_TIME).await;
+    if let Some(fault) = head.config_fault.borrow().clone() {
+        return Err(Failure(
+            StatusCode::CONFLICT,
+            format!("mend the configuration first: {fault}"),
+        ));
+    }
+    let mac = identify(&head, &path.node).await?;
+    let status =
+        match tokio::time::timeout(APPLY_WAIT, head.apply_settings(mac, request.restart)).await {
+            Ok(outcome) => outcome.map(|()| StatusCode::OK).map_err(Failure::conflict)?,
+            Err(_) => StatusCode::ACCEPTED,
+        };
+    Ok((status, acted(&head, mac)))
+}
+
+/// Carries SSH through the head, so that it works from wherever the API does. For admins.
+#[utoipa::path(get, path = "/nodes/{node}/ssh", params(NodePath), responses((status = SWITCHING_PROTOCOLS, description = "A raw stream to port 22")))]
 pub async fn tunnel(
     head: Shared,
-    node: Path<String>,
+    node: Path<NodePath>,
     request: Request,
 ) -> Result<impl IntoResponse, Failure> {
     let NodeSummary { name, address, .. } = show(head, node).await?.0.summary;

@@ -24,6 +24,10 @@ type Identity = (u64, u64);
 pub struct Mappings(Mutex<HashMap<PathBuf, (Identity, Bytes)>>);
 
 impl Mappings {
+    pub fn clear(&self) {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).clear();
+    }
+
     pub fn open(&self, path: &Path) -> io::Result<Bytes> {
         let file = File::open(path)?;
         let identity = file.metadata().map(|metadata| (metadata.ino(), metadata.len()))?;

@@ -22,12 +22,12 @@ use rigboot_formats::wire::{self, Event, Outcome, Report, ReportReply, Stage};
 use rigboot_formats::{BootId, Hash, Mac};
 use script::Dialect;
 
+use crate::Head;
 use crate::config::Network;
 use crate::fleet::Milestone;
 use crate::http::{Failure, Peer};
 use crate::plan::Decision;
 use crate::store::boots;
-use crate::{Head, unix_ms};
 
 const LOADERS: &str = "/boot/v1/loaders";
 
@@ -56,7 +56,6 @@ pub fn routes(head: Arc<Head>) -> Router {
         .route("/grub/{*name}", get(loader))
         .route(&wire::blob_path("{hash}"), get(blob))
         .route(&wire::release_path("{id}"), get(release))
-        .route(&wire::environment_path("{hash}"), get(environment))
         .route(&wire::early_report_path("{boot}"), post(early_report))
         .route(&loader_error_path("{boot}", "{number}"), get(loader_error))
         .with_state(head)
@@ -89,22 +88,9 @@ async fn begin_boot(
     dialect: Dialect,
 ) -> Result<String> {
     head.admit(mac, network)?;
-    let Decision { plan, release, environment, .. } = head.decide(mac)?;
-    let snapshot = plan.clone();
-    let boot = head.store.run(move |database| {
-        // GRUB opens each file twice, and that is still one boot.
-        let repeated = |boot: &boots::Boot| {
-            matches!(dialect, Dialect::Grub) && boot.milestone == Some(Milestone::FetchedScript)
-        };
-        let boot = match boots::latest(database, mac)?.filter(repeated) {
-            Some(boot) => boot,
-            None => boots::in_firmware(database, mac, Some(peer.remote), unix_ms())?,
-        };
-        boots::set_plan(database, boot.number, &snapshot, &environment)?;
-        boots::set_milestone(database, boot.number, Milestone::FetchedScript)?;
-        Ok(boot)
-    });
-    let boot = boot.await?;
+    // GRUB opens each file twice.
+    let snapshot = head.take_snapshot(mac, peer.remote, matches!(dialect, Dialect::Grub));
+    let (boot, Decision { plan, release, .. }) = snapshot.await?;
     head.logs.expect_from(peer.remote, mac, boot.number);
     let detail = format!("{} is loading release {}", dialect.name(), plan.release);
     head.record(&boot, Event::new(Stage::Loader, Outcome::Reached, detail)).await?;
@@ -185,11 +171,6 @@ async fn release(
     signed.map(Json).ok_or_else(|| Failure::not_found(format!("release {}", id.short())))
 }
 
-async fn environment(State(head): Shared, Path(hash): Path<Hash>) -> Result<Vec<u8>, Failure> {
-    let body = head.store.run(move |database| boots::environment(database, hash)).await?;
-    body.ok_or_else(|| Failure::not_found("such environment"))
-}
-
 async fn unregistered_boot(head: &Head, id: BootId) -> Result<boots::Boot, Failure> {
     let boot = Some(head.boot_by_id(id).await?).filter(|boot| boot.inventory.is_none());
     boot.ok_or_else(|| {
@@ -213,18 +194,17 @@ async fn early_report(
     {
         head.follow_address(&boot, peer.remote).await?;
     }
-    Ok(Json(head.take_report(&boot, report, Stage::Plugins).await?))
+    Ok(Json(head.answer_report(&boot, report, Stage::Plugins).await?))
 }
 
+/// Answers with a script, since the loader's own would try the same kernel for ever.
 async fn loader_error(
     State(head): Shared,
     Path((id, number)): Path<(BootId, String)>,
-) -> Result<(), Failure> {
+) -> Result<&'static str, Failure> {
     let detail = format!("iPXE failed with error {}, and tries again", printable(&number, 12));
-    Ok(head
-        .record(
-            &unregistered_boot(&head, id).await?,
-            Event::new(Stage::Kernel, Outcome::Note, detail),
-        )
-        .await?)
+    let boot = unregistered_boot(&head, id).await?;
+    head.record(&boot, Event::new(Stage::Kernel, Outcome::Note, detail)).await?;
+    // In a storm a download can time out, and that says nothing against the release.
+    Ok(if head.is_superseded(&boot, false).await? { "#!ipxe\nreboot\n" } else { "#!ipxe\n" })
 }

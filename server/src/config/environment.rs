@@ -3,22 +3,49 @@
 use std::collections::HashMap;
 use std::fs;
 use std::io::ErrorKind;
+use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use rigboot_formats::environment::{
-    self, Content, Environment, EnvironmentFile, MAX_ENVIRONMENT_BYTES,
-};
+use rigboot_formats::environment::{self, Content, EnvironmentFile, MAX_ENVIRONMENT_BYTES};
 use rigboot_formats::text::TextFile;
 use rigboot_formats::{Mac, Name};
 
 use super::Nodes;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-enum Scope {
+pub enum Scope {
     All,
     Group(Name),
     Node(Mac),
+}
+
+impl Scope {
+    pub fn group(name: &str, nodes: &Nodes) -> Option<Self> {
+        name.parse().ok().filter(|group| nodes.has_group(group)).map(Self::Group)
+    }
+}
+
+/// The node that an environment is for.
+pub struct Subject {
+    pub mac: Mac,
+    pub name: Name,
+    pub group: Name,
+    pub address: Option<Ipv4Addr>,
+}
+
+impl Subject {
+    /// From the widest to the narrowest.
+    pub(super) fn scopes(&self) -> [Scope; 3] {
+        [Scope::All, Scope::Group(self.group.clone()), Scope::Node(self.mac)]
+    }
+}
+
+/// What editors and file managers leave about.
+pub fn is_clutter(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    ["#", ".#", "._", ".DS_Store"].iter().any(|start| name.starts_with(start))
+        || ["~", ".swp"].iter().any(|end| name.ends_with(end))
 }
 
 #[derive(Default)]
@@ -34,7 +61,7 @@ pub fn files_in(directory: &Path) -> Result<Vec<PathBuf>> {
     for entry in entries {
         let entry = entry?;
         let name = entry.file_name().to_string_lossy().into_owned();
-        if !name.starts_with(['.', '#']) && !name.ends_with('~') && !entry.path().is_dir() {
+        if !name.starts_with('.') && !is_clutter(&entry.path()) && !entry.path().is_dir() {
             paths.push(entry.path());
         }
     }
@@ -53,9 +80,7 @@ impl Environments {
                 let file_name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
                 let owner = file_name.split('.').next().unwrap_or_default();
                 let scope = match directory {
-                    "env/groups" => {
-                        owner.parse().ok().filter(|group| nodes.has_group(group)).map(Scope::Group)
-                    }
+                    "env/groups" => Scope::group(owner, nodes),
                     "env/nodes" => nodes.find(owner).map(Scope::Node),
                     _ => Some(Scope::All),
                 };
@@ -92,10 +117,11 @@ impl Environments {
         Ok(all)
     }
 
-    pub fn for_node(&self, mac: Mac, group: &Name) -> Environment {
-        let scopes = [Scope::All, Scope::Group(group.clone()), Scope::Node(mac)];
-        Environment {
-            files: scopes.iter().filter_map(|scope| self.0.get(scope)).flatten().cloned().collect(),
-        }
+    pub(super) fn has_own(&self, scope: &Scope) -> bool {
+        self.0.contains_key(scope)
+    }
+
+    pub(super) fn for_node(&self, node: &Subject) -> Vec<EnvironmentFile> {
+        node.scopes().iter().filter_map(|scope| self.0.get(scope)).flatten().cloned().collect()
     }
 }

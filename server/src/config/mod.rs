@@ -1,21 +1,33 @@
 //! The operator's `config/` directory, checked as a whole. `docs/configuration.md` lists the keys.
 
 mod environment;
+mod files;
+mod matching;
 mod network;
+mod node_list;
 mod nodes;
+mod operations;
 pub mod proof;
 mod source;
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, bail};
-use environment::Environments;
+use anyhow::{Context, Result, bail};
+pub(crate) use environment::Subject;
+use environment::{Environments, Scope};
+use files::Files;
 use ipnet::Ipv4Net;
+pub use matching::Traits;
 pub use network::{AddressRange, Interface, Network};
-pub use nodes::{BootSettings, Loader, Nodes};
+pub use node_list::NodeList;
+pub use nodes::{BootSettings, Loader, Membership, Nodes};
+pub use operations::Recovery;
+use operations::{ApiSettings, HealthSettings, PowerSettings};
 pub use proof::ProofSettings;
+use rigboot_formats::environment::Environment;
 use rigboot_formats::text::TextFile;
 use rigboot_formats::version::V1;
+use rigboot_formats::{Mac, Name};
 use serde::Deserialize;
 pub use source::Source;
 use toml::Spanned;
@@ -43,6 +55,10 @@ struct Document {
     #[serde(default)]
     health: HealthSettings,
     #[serde(default)]
+    power: PowerSettings,
+    #[serde(default)]
+    api: ApiSettings,
+    #[serde(default)]
     network: Vec<Spanned<network::Entry>>,
     #[serde(default)]
     group: Vec<Spanned<nodes::Group>>,
@@ -64,24 +80,18 @@ impl Default for Ports {
     }
 }
 
-#[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct HealthSettings {
-    stall_seconds: Option<u32>,
-}
-
-const DEFAULT_STALL_SECONDS: u32 = 120;
-
 pub struct Config {
-    /// A boot that is silent for this long is shown as stalled.
-    pub stall_seconds: u32,
+    pub health: HealthSettings,
+    pub power: PowerSettings,
+    pub api: ApiSettings,
     pub ports: Ports,
     pub interfaces: Vec<Interface>,
     pub networks: Vec<Network>,
     pub boot: BootSettings,
     pub nodes: Nodes,
     pub proof: ProofSettings,
-    pub environments: Environments,
+    environments: Environments,
+    files: Files,
     pub authorized_keys: Vec<String>,
     pub warnings: Vec<String>,
     host_addresses: BTreeMap<String, Ipv4Net>,
@@ -100,7 +110,10 @@ impl Config {
         let (interfaces, networks) =
             network::resolve(document.network, overrides, &host_addresses, file)?;
         Ok(Self {
-            stall_seconds: document.health.stall_seconds.unwrap_or(DEFAULT_STALL_SECONDS),
+            health: document.health,
+            power: document.power,
+            api: document.api,
+            files: Files::default(),
             ports: document.ports,
             nodes: Nodes::resolve(document.group, document.node, &networks, &interfaces, file)?,
             interfaces,
@@ -112,6 +125,39 @@ impl Config {
             warnings: Vec::new(),
             host_addresses,
             on_disk: true,
+        })
+    }
+
+    pub(crate) fn environment_for(&self, node: &Subject) -> Result<Environment> {
+        let files = self.environments.for_node(node);
+        Ok(Environment { placed: self.files.render(node, &files)?, files })
+    }
+
+    /// Fills in the templates for a node of each group and for each node with files of its own, so
+    /// that a fault shows now and not at some boot.
+    fn try_templates(&self) -> Result<()> {
+        let address = Some(std::net::Ipv4Addr::UNSPECIFIED);
+        let (mac, mut subjects) = (Mac([0; 6]), Vec::new());
+        for group in self.nodes.group_names() {
+            subjects.push((
+                format!("group {group}"),
+                Subject { mac, name: Name::for_unnamed_node(mac), group, address },
+            ));
+        }
+        for mac in self.nodes.listed() {
+            if self.files.has_own(&Scope::Node(mac)) || self.environments.has_own(&Scope::Node(mac))
+            {
+                let traits = Traits {
+                    address: self.nodes.get(mac).and_then(|node| node.address),
+                    ..Traits::default()
+                };
+                let (name, group) =
+                    (self.nodes.name_of(mac), self.nodes.group_of(mac, &traits).name);
+                subjects.push((name.to_string(), Subject { mac, name, group, address }));
+            }
+        }
+        subjects.iter().try_for_each(|(who, subject)| {
+            self.environment_for(subject).map(drop).with_context(|| format!("the files of {who}"))
         })
     }
 
@@ -183,6 +229,10 @@ pub(crate) mod tests {
             ("[proof]\ncpu_gops = nan".into(), ":2: the figure must lie between"),
             ("[proof.gpu.RTX4090]\ntops = 1".into(), ":1: \"RTX4090\" is no model"),
             ("[proof]\ninterval_minutes = -1".into(), ":2: interval_minutes must lie"),
+            ("[health]\nboots_per_hour = 10".into(), ":2: the number must lie between 0 and 9"),
+            ("[health]\nwebhook = 'file:///x'".into(), ":2: a webhook is an http"),
+            ("[power]\nrecover = 'soon'".into(), ":2: \"soon\" is no time to recover"),
+            (format!("{node}outlet = '$(reboot)'"), ":1: \"$(reboot)\" cannot name an outlet"),
             ("format = 2".into(), ":1: this is format 2"),
         ] {
             let error = format!("{:#}", parse(&text).err().unwrap());

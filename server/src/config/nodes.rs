@@ -4,13 +4,16 @@ use std::collections::{HashMap, HashSet};
 use std::net::Ipv4Addr;
 
 use anyhow::{Result, bail, ensure};
+use ipnet::Ipv4Net;
 use rigboot_formats::image::RootMode;
 use rigboot_formats::kernel_args::{KernelArgs, ZRAM_PERCENT};
+use rigboot_formats::pci::PciMatch;
 use rigboot_formats::text::TextFile;
 use rigboot_formats::{Mac, Name};
 use serde::Deserialize;
 use toml::Spanned;
 
+use super::matching::{MacPattern, TextPattern, Traits};
 use super::network::{Interface, Network, is_host_in};
 
 /// For each of site, group and node. With the head's own, all stay under the kernel's 2,047.
@@ -56,6 +59,17 @@ with_boot_settings!(Group {
     name: Name,
     #[serde(default)]
     macs: Vec<MacPattern>,
+    #[serde(default)]
+    subnets: Vec<Ipv4Net>,
+    #[serde(default)]
+    relay_switches: Vec<TextPattern>,
+    #[serde(default)]
+    relay_ports: Vec<TextPattern>,
+    #[serde(default)]
+    gpu_models: Vec<PciMatch>,
+    #[serde(default)]
+    cpus: Vec<TextPattern>,
+    min_memory_mb: Option<u32>,
     gpus: Option<u8>,
 });
 
@@ -64,7 +78,16 @@ with_boot_settings!(Node {
     name: Option<Name>,
     address: Option<Ipv4Addr>,
     group: Option<Name>,
+    switch: Option<String>,
+    outlet: Option<String>,
 });
+
+pub struct Membership<'a> {
+    pub name: Name,
+    pub entry: Option<&'a Group>,
+    pub reason: &'static str,
+    pub by_hardware: bool,
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
@@ -140,31 +163,11 @@ impl TryFrom<String> for ExtraArgs {
     }
 }
 
-/// A whole MAC, or its first bytes and a `*`.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(try_from = "String")]
-pub struct MacPattern(String);
-
-impl MacPattern {
-    fn matches(&self, digits: &str) -> bool {
-        digits.starts_with(&self.0)
-    }
-}
-
-impl TryFrom<String> for MacPattern {
-    type Error = anyhow::Error;
-
-    fn try_from(text: String) -> Result<Self> {
-        let Some(start) = text.trim().strip_suffix('*') else {
-            return Ok(Self(text.parse::<Mac>()?.joined("")));
-        };
-        let digits = start.replace([':', '-', '.'], "").to_ascii_lowercase();
-        ensure!(
-            digits.len() < 12 && digits.bytes().all(|byte| byte.is_ascii_hexdigit()),
-            "{text:?} is not the start of a MAC address; write it as 52:54:00:*"
-        );
-        Ok(Self(digits))
-    }
+/// Neither a shell nor a spreadsheet acts on such a text, and no program takes it for an option.
+fn is_label(text: &str) -> bool {
+    text.len() <= 100
+        && text.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b" .:/_-".contains(&byte))
 }
 
 #[derive(Default)]
@@ -173,6 +176,7 @@ pub struct Nodes {
     by_mac: HashMap<Mac, Node>,
     by_name: HashMap<Name, Mac>,
     fixed_addresses: HashSet<Ipv4Addr>,
+    outlets: HashSet<String>,
     infrastructure: HashSet<Ipv4Addr>,
     /// DNS and NTP servers, which a node with a fixed address may be.
     servers: HashSet<Ipv4Addr>,
@@ -210,7 +214,7 @@ impl Nodes {
         Ok(all)
     }
 
-    fn add(&mut self, node: Node, networks: &[Network]) -> Result<()> {
+    pub(super) fn add(&mut self, node: Node, networks: &[Network]) -> Result<()> {
         ensure!(
             !self.by_mac.contains_key(&node.mac),
             "{} is listed twice; merge the entries",
@@ -238,6 +242,18 @@ impl Nodes {
             ensure!(
                 self.fixed_addresses.insert(address),
                 "{address} is given to two nodes; choose another"
+            );
+        }
+        for label in node.outlet.iter().chain(&node.switch) {
+            ensure!(
+                is_label(label),
+                "{label:?} cannot name an outlet or a switch; use up to 100 letters, digits, spaces and . : / _ -"
+            );
+        }
+        if let Some(outlet) = &node.outlet {
+            ensure!(
+                self.outlets.insert(outlet.clone()),
+                "outlet {outlet} is given to two nodes, and cycling it would stop both; give it to neither"
             );
         }
         if let Some(group) = node.group.as_ref().filter(|group| !self.has_group(group)) {
@@ -271,21 +287,22 @@ impl Nodes {
         named.or_else(|| text.to_ascii_lowercase().trim_start_matches("rig-").parse().ok())
     }
 
-    /// The node's group, its settings if it has an entry, and why the node is in it.
-    pub fn group_of(&self, mac: Mac) -> (Name, Option<&Group>, &'static str) {
-        let digits = mac.joined("");
-        let matching = || {
-            self.groups
-                .iter()
-                .find(|group| group.macs.iter().any(|pattern| pattern.matches(&digits)))
-        };
-        let (name, reason) = match (self.get(mac).and_then(|node| node.group.clone()), matching()) {
-            (Some(name), _) => (name, "its [[node]] entry says so"),
-            (None, Some(group)) => (group.name.clone(), "the first whose `macs` match"),
-            (None, None) => (Name::default(), "no [[group]] matches"),
+    pub fn group_of(&self, mac: Mac, traits: &Traits) -> Membership<'_> {
+        let listed = self.get(mac).and_then(|node| node.group.clone());
+        let matching = || self.groups.iter().find(|group| group.takes(mac, traits));
+        let (name, reason, by_hardware) = match listed.ok_or_else(matching) {
+            Ok(name) => (name, "its [[node]] entry says so", false),
+            Err(Some(group)) => {
+                (group.name.clone(), "the first that matches", group.goes_by_hardware())
+            }
+            Err(None) => (Name::default(), "no [[group]] matches", false),
         };
         let entry = self.groups.iter().find(|group| group.name == name);
-        (name, entry, reason)
+        Membership { name, entry, reason, by_hardware }
+    }
+
+    pub fn group_names(&self) -> impl Iterator<Item = Name> {
+        self.groups.iter().map(|group| group.name.clone()).chain([Name::default()])
     }
 
     /// Whether the pool must leave this address alone.

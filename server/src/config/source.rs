@@ -15,6 +15,7 @@ use rigboot_formats::text::TextFile;
 use tracing::{info, warn};
 
 use super::environment::{self, Environments};
+use super::files::{Files, paths_below};
 use super::{Config, Overrides, proof};
 use crate::Head;
 
@@ -23,15 +24,17 @@ const POLL: Duration = Duration::from_secs(1);
 
 pub struct Source {
     directory: PathBuf,
-    overrides: Overrides,
+    pub(super) overrides: Overrides,
+    /// The stamp of the files when they were last read.
+    read_at: tokio::sync::Mutex<u64>,
 }
 
 impl Source {
     pub fn new(data: &Path, overrides: Overrides) -> Self {
-        Self { directory: data.join("config"), overrides }
+        Self { directory: data.join("config"), overrides, read_at: 0.into() }
     }
 
-    fn settings_path(&self) -> PathBuf {
+    pub(super) fn settings_path(&self) -> PathBuf {
         self.directory.join("rigboot.toml")
     }
 
@@ -56,6 +59,17 @@ impl Source {
         config.on_disk = on_disk;
         config.environments =
             Environments::load(&self.directory, &config.nodes, &mut config.warnings)?;
+        config.files = Files::load(&self.directory, &config.nodes, &mut config.warnings)?;
+        config.try_templates()?;
+        if let Some(hook) = &mut config.power.hook {
+            *hook = self.directory.join(&hook);
+            if !fs::metadata(&hook).is_ok_and(|file| file.mode() & 0o111 != 0) {
+                let hook = hook.display();
+                config
+                    .warnings
+                    .push(format!("no outlet can be cycled: {hook} is no executable file"));
+            }
+        }
         config.proof.load_files(&self.directory)?;
         if self.keys_path().exists() {
             config.authorized_keys = parse_authorized_keys(&TextFile::read(&self.keys_path())?)?;
@@ -71,14 +85,18 @@ impl Source {
     }
 
     /// Changes when any file does. Polling sees through bind mounts and replaced directories.
-    pub(crate) fn stamp(&self) -> u64 {
+    fn stamp(&self) -> u64 {
         let mut hasher = DefaultHasher::new();
         let scripts = environment::DIRECTORIES
             .iter()
             .flat_map(|name| environment::files_in(&self.directory.join(name)).unwrap_or_default());
         let for_proofs =
             [proof::RATES_FILE, proof::TABLE_FILE].map(|name| self.directory.join(name));
-        for path in scripts.chain(for_proofs).chain([self.settings_path(), self.keys_path()]) {
+        for path in scripts
+            .chain(paths_below(&self.directory).flatten())
+            .chain(for_proofs)
+            .chain([self.settings_path(), self.keys_path()])
+        {
             let state = fs::metadata(&path)
                 .ok()
                 .map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec()));
@@ -87,29 +105,42 @@ impl Source {
         hasher.finish()
     }
 
-    pub(crate) async fn follow(self, mut applied: u64, head: Arc<Head>) {
-        let mut seen = applied;
+    pub(crate) async fn follow(head: Arc<Head>) {
         loop {
             tokio::time::sleep(POLL).await;
-            let stamp = tokio::task::block_in_place(|| self.stamp());
-            // An editor may empty a file before it writes it, so a change must hold still first.
-            if std::mem::replace(&mut seen, stamp) != stamp || stamp == applied {
-                continue;
+            head.source.catch_up(&head, POLL).await;
+        }
+    }
+
+    /// An editor may empty a file before it writes it, so a change must hold still for a `pause`.
+    pub(crate) async fn catch_up(&self, head: &Head, pause: Duration) {
+        let stamp = tokio::task::block_in_place(|| self.stamp());
+        if stamp == *self.read_at.lock().await {
+            return;
+        }
+        tokio::time::sleep(pause).await;
+        let mut read_at = self.read_at.lock().await;
+        if stamp == *read_at || stamp != tokio::task::block_in_place(|| self.stamp()) {
+            return;
+        }
+        *read_at = stamp;
+        match tokio::task::block_in_place(|| self.reload(&head.config())) {
+            Ok(config) => {
+                info!("configuration applied");
+                config.warnings.iter().for_each(|warning| warn!("{warning}"));
+                head.config.send_replace(Arc::new(config));
+                head.config_fault.send_replace(None);
             }
-            applied = stamp;
-            match tokio::task::block_in_place(|| self.reload(&head.config())) {
-                Ok(config) => {
-                    info!("configuration applied");
-                    config.warnings.iter().for_each(|warning| warn!("{warning}"));
-                    head.config.send_replace(Arc::new(config));
-                    head.config_fault.send_replace(None);
-                }
-                Err(error) => {
-                    warn!("{error:#}; the last good configuration stays");
-                    head.config_fault.send_replace(Some(format!("{error:#}")));
-                }
+            Err(error) => {
+                warn!("{error:#}; the last good configuration stays");
+                head.config_fault.send_replace(Some(format!("{error:#}")));
             }
         }
+    }
+
+    pub(crate) fn load_first(&mut self) -> Result<Config> {
+        *self.read_at.get_mut() = self.stamp();
+        self.load()
     }
 
     fn reload(&self, running: &Config) -> Result<Config> {
@@ -121,6 +152,7 @@ impl Source {
         );
         let same = config.interfaces == running.interfaces
             && config.ports == running.ports
+            && config.api.listen == running.api.listen
             && config.proof.concurrency == running.proof.concurrency;
         ensure!(
             same,
@@ -132,7 +164,7 @@ impl Source {
 }
 
 /// Each interface's first IPv4 address.
-fn host_addresses() -> Result<BTreeMap<String, Ipv4Net>> {
+pub(super) fn host_addresses() -> Result<BTreeMap<String, Ipv4Net>> {
     let mut addresses = BTreeMap::new();
     for entry in nix::ifaddrs::getifaddrs()? {
         let ipv4 = |address: Option<nix::sys::socket::SockaddrStorage>| {
@@ -165,8 +197,10 @@ fn parse_authorized_keys(file: &TextFile) -> Result<Vec<String>> {
 #[cfg(test)]
 mod tests {
     use rigboot_formats::Name;
+    use rigboot_formats::environment::Environment;
 
     use super::*;
+    use crate::config::Subject;
 
     fn load(extra: &[(&str, &str)]) -> Result<Config> {
         let data = tempfile::tempdir()?;
@@ -175,6 +209,52 @@ mod tests {
             files::replace(data.path().join("config").join(path), 0o644, text)?;
         }
         Source::new(data.path(), Overrides::default()).load()
+    }
+
+    fn environment_of(config: &Config, mac: &str, group: Name) -> Environment {
+        let mac = mac.parse().unwrap();
+        let subject = Subject { mac, name: config.nodes.name_of(mac), group, address: None };
+        config.environment_for(&subject).unwrap()
+    }
+
+    #[test]
+    fn the_narrowest_file_is_placed_and_a_template_is_filled_in() {
+        let config = load(&[
+            ("env/site.env", "POOL=<a&b>"),
+            ("files/all/etc/x.html", "{{ all }}"),
+            ("files/all/root/.bashrc", "hidden"),
+            ("files/all/root/.bashrc~", "backup"),
+            (
+                "files/groups/lab/etc/x.html.j2",
+                "\u{feff}{{ node }} {{ env.POOL }} {{ env.NO | default(7) }}\r\n",
+            ),
+            ("files/etc/stray", ""),
+        ])
+        .unwrap();
+        let placed = |group: &str| {
+            let placed =
+                environment_of(&config, "02:00:00:00:00:01", group.parse().unwrap()).placed;
+            Vec::from_iter(placed.iter().map(|file| format!("{}={}", file.path, file.text)))
+        };
+        assert_eq!(placed("lab"), ["/etc/x.html=one <a&b> 7\n", "/root/.bashrc=hidden"]);
+        assert_eq!(placed("default")[0], "/etc/x.html={{ all }}");
+        assert!(config.warnings[0].contains("files/etc/stray is ignored"));
+    }
+
+    #[test]
+    fn a_faulty_template_is_named_with_its_line() {
+        for (text, cause) in [
+            ("\n{% if %}", "a.j2:2: syntax error"),
+            ("\n\n{{ env.POOL }}", "a.j2:3: undefined value"),
+            (
+                "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}",
+                "fuel",
+            ),
+            ("{% for a in range(2000) %}{{ 'x' * 1000 }}{% endfor %}", "over 1000000 bytes"),
+        ] {
+            let error = format!("{:#}", load(&[("files/nodes/one/a.j2", text)]).err().unwrap());
+            assert!(error.contains(cause), "{error}");
+        }
     }
 
     #[test]
@@ -192,12 +272,7 @@ mod tests {
                 .unwrap();
         let names = |mac: &str, group: Name| {
             Vec::from_iter(
-                config
-                    .environments
-                    .for_node(mac.parse().unwrap(), &group)
-                    .files
-                    .into_iter()
-                    .map(|file| file.name),
+                environment_of(&config, mac, group).files.into_iter().map(|file| file.name),
             )
         };
         assert_eq!(names("02:00:00:00:00:01", "lab".parse().unwrap()), paths);

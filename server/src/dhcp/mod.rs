@@ -97,6 +97,16 @@ impl Service {
         Ok(Arc::new(Self { head, state, complaints: Throttle::default() }))
     }
 
+    /// For a machine that is gone for good.
+    pub fn end_lease(&self, mac: Mac) {
+        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(address) = state.leases.address_of(mac) {
+            let lease = Lease { mac, address, expires: 0 };
+            state.leases.acknowledge(lease);
+            drop(self.head.store.run(move |database| store::leases::save(database, lease)));
+        }
+    }
+
     pub fn listen(
         self: Arc<Self>,
         interface: Interface,
@@ -264,11 +274,30 @@ impl Service {
     /// `None` for an operating system, and for firmware that is not to boot, which is reported.
     fn boot_file(&self, exchange: &Exchange<'_>, address: Option<Ipv4Addr>) -> Option<BootFile> {
         let (firmware, mac) = (exchange.firmware?, exchange.request.mac);
-        let name = self.boot_file_name(firmware, mac, exchange);
+        let name = self.head.admit(mac, exchange.network).and_then(|()| {
+            self.note_place(exchange, address);
+            self.boot_file_name(firmware, mac, exchange)
+        });
         let name = name.inspect_err(|error| {
             self.head.firmware_failed(mac, address, Stage::Loader, &format!("{error:#}"))
         });
         Some(BootFile { name: name.ok()?, firmware, as_proxy: exchange.network.proxy })
+    }
+
+    fn note_place(
+        &self,
+        Exchange { request, network, .. }: &Exchange<'_>,
+        address: Option<Ipv4Addr>,
+    ) {
+        self.head.note_traits(request.mac, |traits| {
+            // A proxy learns the address only later, and until then the subnet stands in for it.
+            let earlier = traits.address.filter(|earlier| network.subnet.contains(earlier));
+            traits.address =
+                address.or(request.client_address).or(earlier).or(Some(network.subnet.network()));
+            if let Some([port, switch]) = request.relay_port_and_switch() {
+                (traits.relay_port, traits.relay_switch) = (port, switch);
+            }
+        });
     }
 
     fn boot_file_name(
@@ -277,7 +306,6 @@ impl Service {
         mac: Mac,
         exchange: &Exchange<'_>,
     ) -> Result<String> {
-        self.head.admit(mac, exchange.network)?;
         let http = SocketAddrV4::new(exchange.server, self.head.ports.http);
         let loaders = self.head.loaders_for(mac);
         Ok(match firmware {

@@ -96,6 +96,19 @@ impl Request {
         self.options.get(code)
     }
 
+    /// Option 82's circuit ID and remote ID: as text where they are text, or else in hexadecimal.
+    pub fn relay_port_and_switch(&self) -> Option<[Option<String>; 2]> {
+        let mut parts = Options::default();
+        parts.read(self.option(OptionCode::RelayAgentInformation)?);
+        let readable = |bytes: &[u8]| match bytes.iter().all(|byte| (b' '..=b'~').contains(byte)) {
+            true => bytes.iter().map(|&byte| char::from(byte)).take(100).collect(),
+            false => {
+                Vec::from_iter(bytes.iter().take(32).map(|byte| format!("{byte:02x}"))).join(":")
+            }
+        };
+        Some([1_u8, 2].map(|code| parts.get(code).map(readable)))
+    }
+
     pub fn address_option(&self, code: OptionCode) -> Option<Ipv4Addr> {
         Some(<[u8; 4]>::try_from(self.option(code)?).ok()?.into())
     }

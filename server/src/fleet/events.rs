@@ -79,6 +79,7 @@ impl Head {
     pub async fn follow_address(&self, boot: &Boot, address: Ipv4Addr) -> Result<()> {
         let number = boot.number;
         self.logs.expect_from(address, boot.mac, number);
+        self.note_traits(boot.mac, |traits| traits.address = Some(address));
         self.store.run(move |database| boots::set_address(database, number, address)).await
     }
 
@@ -116,12 +117,7 @@ impl Head {
 
     /// A node may speak of the stages from its kernel's start up to `last`. That it is proved is
     /// never its own to say.
-    pub async fn take_report(
-        &self,
-        boot: &Boot,
-        report: Report,
-        last: Stage,
-    ) -> Result<ReportReply> {
+    pub async fn take_report(&self, boot: &Boot, report: Report, last: Stage) -> Result<()> {
         let number = boot.number;
         let added = self.store.run(move |database| {
             let events = report.events.iter().take(MAX_EVENTS_PER_BOOT).enumerate();
@@ -132,8 +128,17 @@ impl Head {
                 .collect::<Result<Vec<Event>>>()
         });
         self.log(boot, added.await?);
-        Ok(ReportReply {
-            superseded: self.decide(boot.mac).is_ok_and(|now| Some(now.plan) != boot.plan),
-        })
+        Ok(())
+    }
+
+    pub async fn answer_report(
+        &self,
+        boot: &Boot,
+        report: Report,
+        last: Stage,
+    ) -> Result<ReportReply> {
+        let stuck = report.events.last().is_some_and(|event| event.outcome == Outcome::Failed);
+        self.take_report(boot, report, last).await?;
+        Ok(ReportReply { superseded: stuck && self.is_superseded(boot, true).await? })
     }
 }

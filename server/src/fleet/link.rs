@@ -10,8 +10,10 @@ use axum::extract::State;
 use axum::extract::ws::{Message, WebSocket, WebSocketUpgrade};
 use axum::response::Response;
 use rigboot_formats::pci::PciDevice;
+use rigboot_formats::text::printable;
 use rigboot_formats::wire::{
-    Event, FromAgent, HEARTBEAT, Inventory, MAX_MESSAGE_BYTES, Outcome, Stage, ToAgent,
+    Event, FromAgent, HEARTBEAT, Inventory, MAX_DETAIL_CHARS, MAX_MESSAGE_BYTES, Outcome, Reading,
+    Stage, ToAgent, Unit,
 };
 use rigboot_proofs::pog::WORKER_NAME;
 use tokio::sync::{mpsc, oneshot};
@@ -20,13 +22,16 @@ use tokio::time::{sleep_until, timeout};
 use super::Caller;
 use super::links::Command;
 use super::registration::tame;
-use crate::Head;
 use crate::http::Peer;
 use crate::store::boots::{self, Boot};
+use crate::store::readings::SLOT_MS;
+use crate::validator::hardware::MAX_GPUS;
 use crate::validator::{Next, Validator};
+use crate::{Head, store, unix_ms};
 
 /// Several times what the log and the proof of a node with many GPUs take.
 const MAX_MESSAGES_PER_HEARTBEAT: u32 = 2000;
+const MAX_UNITS: usize = 64;
 /// During a proof the link is timed this often, so that its delays never count against a card.
 const STOPWATCH_PAUSE: Duration = Duration::from_millis(250);
 
@@ -39,12 +44,15 @@ pub async fn open(
     let upgrade = upgrade
         .max_message_size(MAX_MESSAGE_BYTES)
         .max_frame_size(MAX_MESSAGE_BYTES)
-        .read_buffer_size(4096);
+        .read_buffer_size(4096)
+        .write_buffer_size(0);
     upgrade.on_upgrade(move |socket| async move {
         let (mac, commands) = (boot.mac, head.links.open(boot.mac, boot.number));
+        head.overview.touch(mac);
         let Err(error) =
             async { Session::start(&head, boot, peer.remote, socket).await?.run(commands).await }
                 .await;
+        head.overview.touch(mac);
         tracing::info!("{}: its agent is gone: {error:#}", head.config().nodes.name_of(mac));
     })
 }
@@ -57,6 +65,7 @@ struct Session<'a> {
     /// When the next timed ping is due. Lag counts from then, so that it includes the head's own.
     ping_due: Option<Instant>,
     ping_sent: bool,
+    applying: Option<oneshot::Sender<Result<(), String>>>,
 }
 
 impl<'a> Session<'a> {
@@ -76,6 +85,7 @@ impl<'a> Session<'a> {
             socket,
             ping_due: None,
             ping_sent: false,
+            applying: None,
         })
     }
 
@@ -86,6 +96,9 @@ impl<'a> Session<'a> {
         let mut heartbeat = tokio::time::interval(HEARTBEAT);
         let (mut last_heard, mut messages, mut waiting) =
             (Instant::now(), 0, Vec::<oneshot::Sender<()>>::new());
+        if let Some(ending) = self.boot.ending.filter(|ending| ending.is_due(unix_ms())) {
+            self.send(ending.how.into()).await?;
+        }
         loop {
             let wake = self.drive_validator().await?;
             tokio::select! {
@@ -113,6 +126,14 @@ impl<'a> Session<'a> {
                         self.validator.request(request).await?;
                         let _ = stored.send(());
                     }
+                    Command::Apply(_, reply) if self.applying.is_some() => {
+                        let _ = reply.send(Err("it is still applying the settings before these".into()));
+                    }
+                    Command::Apply(restart, reply) => {
+                        self.applying = Some(reply);
+                        self.send(ToAgent::Apply { restart }).await?;
+                    }
+                    Command::ShutDown(how) => self.send(how.into()).await?,
                 },
                 () = self.validator.admission() => {}
                 _ = heartbeat.tick() => {
@@ -162,6 +183,9 @@ impl<'a> Session<'a> {
                 self.head.logs.append(self.boot.mac, self.boot.number, "journal", &text)
             }
             FromAgent::Devices { pci } => self.update_devices(pci).await?,
+            FromAgent::Units { units } => self.update_units(units).await?,
+            FromAgent::Readings { readings } => self.keep_readings(readings),
+            FromAgent::Applied { error } => self.finish_applying(error).await?,
             FromAgent::Worker { worker, line } if worker.as_str() == WORKER_NAME => {
                 self.validator.hear(&line, arrived)
             }
@@ -170,6 +194,49 @@ impl<'a> Session<'a> {
             }
             _ => {}
         }
+        Ok(())
+    }
+
+    async fn update_units(&mut self, mut units: Vec<Unit>) -> Result<()> {
+        units.truncate(MAX_UNITS);
+        for unit in &mut units {
+            (unit.name, unit.state) = (printable(&unit.name, 100), printable(&unit.state, 30));
+        }
+        let number = self.boot.number;
+        self.head.store.run(move |database| boots::set_units(database, number, &units)).await
+    }
+
+    fn keep_readings(&self, mut readings: Vec<Reading>) {
+        readings.truncate(MAX_GPUS + 1);
+        for reading in &mut readings {
+            reading.device = printable(&reading.device, 20);
+            for value in [&mut reading.celsius, &mut reading.watts] {
+                value.take_if(|value| !(-100.0..=10_000.0).contains(value));
+            }
+        }
+        let (mac, now_ms, readings) = (self.boot.mac, unix_ms(), Arc::<[Reading]>::from(readings));
+        let before = self.head.links.set_readings(mac, (now_ms, readings.clone()));
+        if !readings.is_empty()
+            && before.is_none_or(|(then_ms, _)| then_ms / SLOT_MS != now_ms / SLOT_MS)
+        {
+            drop(
+                self.head
+                    .store
+                    .run(move |database| store::readings::save(database, mac, &readings, now_ms)),
+            );
+        }
+    }
+
+    async fn finish_applying(&mut self, error: Option<String>) -> Result<()> {
+        let Some(reply) = self.applying.take() else { return Ok(()) };
+        let (number, error) =
+            (self.boot.number, error.map(|error| printable(&error, MAX_DETAIL_CHARS)));
+        let stored = error.clone();
+        self.head
+            .store
+            .run(move |database| boots::set_unapplied(database, number, stored.as_deref()))
+            .await?;
+        let _ = reply.send(error.map_or(Ok(()), Err));
         Ok(())
     }
 

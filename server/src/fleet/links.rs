@@ -1,13 +1,16 @@
 //! Which nodes have an agent connected.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use anyhow::{Context, Result};
 use rigboot_formats::Mac;
+use rigboot_formats::wire::Reading;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::api::types::ProofRequest;
+use crate::power::Shutdown;
 use crate::store::boots::BootNumber;
 
 const PROBE_TIME: Duration = Duration::from_secs(5);
@@ -17,12 +20,19 @@ pub enum Command {
     Probe(oneshot::Sender<()>),
     /// Is answered when the request is stored.
     Prove(ProofRequest, oneshot::Sender<()>),
+    /// With the units to restart. Is answered when the agent has done so.
+    Apply(Vec<String>, oneshot::Sender<Result<(), String>>),
+    ShutDown(Shutdown),
 }
+
+/// The last that a node sent, and when.
+pub type Readings = (u64, Arc<[Reading]>);
 
 struct Link {
     boot: BootNumber,
     /// The link ends when this is dropped.
     commands: mpsc::Sender<Command>,
+    readings: Option<Readings>,
 }
 
 #[derive(Default)]
@@ -36,7 +46,7 @@ impl Links {
     /// Ends the node's earlier link, so that it never has two.
     pub fn open(&self, mac: Mac, boot: BootNumber) -> mpsc::Receiver<Command> {
         let (commands, receiver) = mpsc::channel(16);
-        self.table().insert(mac, Link { boot, commands });
+        self.table().insert(mac, Link { boot, commands, readings: None });
         receiver
     }
 
@@ -49,12 +59,42 @@ impl Links {
         self.table().get(&mac).filter(|link| !link.commands.is_closed()).map(|link| link.boot)
     }
 
+    pub fn readings(&self, mac: Mac) -> Option<Readings> {
+        self.table().get(&mac).filter(|link| !link.commands.is_closed())?.readings.clone()
+    }
+
+    /// Returns those before.
+    pub fn set_readings(&self, mac: Mac, readings: Readings) -> Option<Readings> {
+        self.table().get_mut(&mac)?.readings.replace(readings)
+    }
+
+    async fn ask<T>(
+        &self,
+        mac: Mac,
+        command: impl FnOnce(oneshot::Sender<T>) -> Command,
+    ) -> Option<T> {
+        let (commands, (reply, answer)) =
+            (self.table().get(&mac)?.commands.clone(), oneshot::channel());
+        commands.send(command(reply)).await.ok()?;
+        drop(commands);
+        answer.await.ok()
+    }
+
     /// `None` if the node is not connected.
     pub async fn request_proof(&self, mac: Mac, request: ProofRequest) -> Option<()> {
-        let (commands, (stored, answer)) =
-            (self.table().get(&mac)?.commands.clone(), oneshot::channel());
-        commands.send(Command::Prove(request, stored)).await.ok()?;
-        answer.await.ok()
+        self.ask(mac, |stored| Command::Prove(request, stored)).await
+    }
+
+    pub async fn apply(&self, mac: Mac, restart: Vec<String>) -> Result<()> {
+        let answer = self.ask(mac, |reply| Command::Apply(restart, reply)).await;
+        answer.context("its link was lost before it answered")?.map_err(anyhow::Error::msg)
+    }
+
+    /// A link that opens later finds the order in the boot's record.
+    pub fn shut_down(&self, mac: Mac, how: Shutdown) {
+        if let Some(link) = self.table().get(&mac) {
+            let _ = link.commands.try_send(Command::ShutDown(how));
+        }
     }
 
     /// The boot whose agent answers right now. A link that does not is ended.

@@ -1,10 +1,12 @@
 //! `/node/v1`: registration, reports and the agents' links, over TLS.
 
 mod events;
+mod history;
 mod link;
 mod links;
 mod registration;
 mod roster;
+mod snapshot;
 mod stall;
 
 use std::sync::Arc;
@@ -15,6 +17,7 @@ use axum::http::header::AUTHORIZATION;
 use axum::http::request::Parts;
 use axum::routing::{get, post};
 use axum::{Json, Router};
+pub use history::History;
 pub use links::Links;
 use rigboot_formats::wire::{self, Report, ReportReply, Stage};
 use rigboot_formats::{Hash, Token};
@@ -29,6 +32,7 @@ pub fn routes(head: Arc<Head>) -> Router {
     Router::new()
         .route(wire::REGISTER_PATH, post(registration::register))
         .route(wire::REPORT_PATH, post(report))
+        .route(wire::SETTINGS_PATH, get(snapshot::settings))
         .route(wire::LINK_PATH, get(link::open))
         .with_state(head)
 }
@@ -63,5 +67,5 @@ async fn report(
     Caller(boot): Caller,
     Json(report): Json<Report>,
 ) -> Result<Json<ReportReply>, Failure> {
-    Ok(Json(head.take_report(&boot, report, Stage::Ready).await?))
+    Ok(Json(head.answer_report(&boot, report, Stage::Ready).await?))
 }

@@ -29,6 +29,7 @@ pub fn tame(inventory: Inventory) -> Inventory {
     Inventory {
         cpu: printable(&inventory.cpu, 100),
         memory_bytes: inventory.memory_bytes,
+        nic_mbps: inventory.nic_mbps,
         pci: inventory.pci.into_iter().take(MAX_PCI_DEVICES).map(device).collect(),
     }
 }
@@ -61,10 +62,11 @@ pub async fn register(
         return Err(Failure(StatusCode::CONFLICT, cause));
     }
 
-    let token = Token::random()?;
+    let (token, inventory) = (Token::random()?, tame(request.inventory));
+    head.note_traits(boot.mac, |traits| traits.take_hardware(&inventory));
     let secret = head.store.run(move |database| {
         boots::set_token(database, &boot, Hash::of(&token.0))?;
-        boots::set_inventory(database, boot.number, &tame(request.inventory))?;
+        boots::set_inventory(database, boot.number, &inventory)?;
         store::nodes::secret(database, boot.mac)?.context("the node is no longer on record")
     });
     let secret = secret.await?;
@@ -74,12 +76,10 @@ pub async fn register(
         .context("cannot write the host key")?;
     Ok(Json(Welcome {
         token,
-        name: plan.name,
+        name: plan.settings.name,
         group: plan.group,
         machine_id: secret.machine_id(),
         ssh_host_key: ssh_host_key.to_string(),
-        authorized_keys: plan.authorized_keys,
-        environment: plan.environment,
         unix_time_ms: unix_ms(),
     }))
 }

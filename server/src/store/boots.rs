@@ -5,15 +5,17 @@ use std::net::Ipv4Addr;
 use anyhow::{Context, Result};
 use rigboot_formats::text::printable;
 use rigboot_formats::wire::{
-    Event, Inventory, MAX_DETAIL_CHARS, MAX_EVENTS_PER_BOOT, Outcome, Stage,
+    Event, Inventory, MAX_DETAIL_CHARS, MAX_EVENTS_PER_BOOT, Outcome, Stage, Unit,
 };
 use rigboot_formats::{BootId, Hash, Mac};
 use rusqlite::{Connection, Params};
 
 use super::columns::{Text, change, get, get_optional, select};
-use crate::api::types::TimedEvent;
+use super::feed::{self, News};
+use crate::api::types::{EventKind, TimedEvent};
 use crate::fleet::Milestone;
 use crate::plan::Plan;
+use crate::power::Ending;
 use crate::validator::Record;
 
 const BOOTS_KEPT: usize = 10;
@@ -38,6 +40,10 @@ pub struct Boot {
     pub problem: Option<String>,
     pub proof: Record,
     pub milestone: Option<Milestone>,
+    pub units: Vec<Unit>,
+    /// Why it may not have the settings of its plan.
+    pub unapplied: Option<String>,
+    pub ending: Option<Ending>,
 }
 
 fn boots(database: &Connection, condition: &str, parameters: impl Params) -> Result<Vec<Boot>> {
@@ -55,6 +61,9 @@ fn boots(database: &Connection, condition: &str, parameters: impl Params) -> Res
             problem: row.get("problem")?,
             proof: get(row, "proof")?,
             milestone: get_optional(row, "milestone")?,
+            units: get(row, "units")?,
+            unapplied: row.get("unapplied")?,
+            ending: get_optional(row, "ending")?,
         })
     })
 }
@@ -82,6 +91,23 @@ pub fn latest_of_each_node(database: &Connection) -> Result<Vec<Boot>> {
 
 pub fn latest(database: &Connection, mac: Mac) -> Result<Option<Boot>> {
     Ok(boots(database, "mac = ? ORDER BY number DESC LIMIT 1", [Text(mac)])?.pop())
+}
+
+/// A boot whose agent is `connected` outranks a later one, which may be a forged MAC's.
+pub fn current(
+    database: &Connection,
+    mac: Mac,
+    connected: Option<BootNumber>,
+) -> Result<Option<Boot>> {
+    match connected {
+        Some(number) => Ok(boots(database, "number = ?", [number])?.pop()),
+        None => latest(database, mac),
+    }
+}
+
+pub fn has_registered(database: &Connection, mac: Mac) -> Result<bool> {
+    let query = "SELECT 1 FROM boots WHERE mac = ? AND token_hash IS NOT NULL";
+    Ok(!select(database, query, [Text(mac)], |_| Ok(()))?.is_empty())
 }
 
 /// The boot that the node's firmware is in, or a new one. The first enrols the node.
@@ -128,7 +154,7 @@ pub fn set_plan(
     change(
         database,
         "INSERT OR IGNORE INTO environments VALUES (?, ?)",
-        (Text(plan.environment.hash), environment),
+        (Text(plan.settings.environment.hash), environment),
     )?;
     change(database, "UPDATE boots SET plan = ? WHERE number = ?", (Text(plan), boot)).map(drop)
 }
@@ -164,6 +190,23 @@ pub fn set_inventory(database: &Connection, boot: BootNumber, inventory: &Invent
         (Text(inventory), boot),
     )
     .map(drop)
+}
+
+pub fn set_units(database: &Connection, boot: BootNumber, units: &[Unit]) -> Result<()> {
+    change(
+        database,
+        "UPDATE boots SET units = ?1 WHERE number = ?2 AND units != ?1",
+        (Text(units), boot),
+    )
+    .map(drop)
+}
+
+pub fn set_unapplied(database: &Connection, boot: BootNumber, why: Option<&str>) -> Result<()> {
+    change(database, "UPDATE boots SET unapplied = ? WHERE number = ?", (why, boot)).map(drop)
+}
+
+pub fn set_ending(database: &Connection, boot: BootNumber, ending: Option<Ending>) -> Result<()> {
+    change(database, "UPDATE boots SET ending = ? WHERE number = ?", (Text(ending), boot)).map(drop)
 }
 
 pub fn set_proof(database: &Connection, boot: BootNumber, record: &Record) -> Result<()> {
@@ -225,7 +268,12 @@ pub fn add_event(
     if change(database, insert, values)? == 0 {
         return Ok(None);
     }
-    let Boot { mut stage, mut problem, .. } = by_number(database, boot)?;
+    let Boot { mut stage, mut problem, mac, .. } = by_number(database, boot)?;
+    let what = if event.outcome == Outcome::Note { "note".into() } else { event.stage.to_string() };
+    let failure = event.outcome == Outcome::Failed;
+    let news =
+        News { kind: EventKind::Boot, mac: Some(mac), what: &what, detail: &event.detail, failure };
+    feed::add(database, &news, now_ms)?;
     match event.outcome {
         Outcome::Reached if Some(event.stage) > stage => {
             (stage, problem) = (Some(event.stage), None)
@@ -243,12 +291,12 @@ pub fn add_event(
 
 pub fn events(database: &Connection, boot: BootNumber) -> Result<Vec<TimedEvent>> {
     select(database, "SELECT * FROM events WHERE boot = ? ORDER BY number", [boot], |row| {
-        let event = Event {
+        Ok(TimedEvent {
+            at_ms: row.get("at_ms")?,
             stage: get(row, "stage")?,
             outcome: get(row, "outcome")?,
             detail: row.get("detail")?,
             uptime_ms: row.get("uptime_ms")?,
-        };
-        Ok(TimedEvent { at_ms: row.get("at_ms")?, event })
+        })
     })
 }

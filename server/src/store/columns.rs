@@ -22,7 +22,7 @@ impl<T: Serialize> ToSql for Text<T> {
 impl<T: DeserializeOwned> FromSql for Text<T> {
     fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
         let text = value.as_str()?;
-        let parsed = if text.starts_with('{') {
+        let parsed = if text.starts_with(['{', '[']) {
             serde_json::from_str(text)
         } else {
             T::deserialize(text.into_deserializer())

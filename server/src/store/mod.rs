@@ -1,12 +1,18 @@
 //! The SQLite file. One thread owns it, and commits all waiting jobs with one sync, so a storm of
 //! leases costs few.
 
+pub mod access;
 pub mod boots;
 mod columns;
+pub mod feed;
 pub mod leases;
 pub mod nodes;
 pub mod proofs;
+pub mod readings;
 pub mod releases;
+pub mod rollouts;
+pub mod secrets;
+pub mod touched;
 
 use std::path::Path;
 use std::sync::mpsc;
@@ -103,22 +109,39 @@ fn work(database: &Connection, queue: &mpsc::Receiver<Job>) {
     }
 }
 
-fn open_and_migrate(path: &Path) -> Result<Connection> {
-    let mut database = Connection::open(path)?;
+pub fn known_version(database: &Connection) -> Result<usize> {
     let version: usize = database.pragma_query_value(None, "user_version", |row| row.get(0))?;
     ensure!(
         version <= MIGRATIONS.len(),
         "a newer Rigboot wrote it (schema {version}); upgrade this one"
     );
+    Ok(version)
+}
+
+/// Keeps what grows with time within its limits.
+pub async fn tidy_hourly(store: Store) {
+    loop {
+        for chore in [boots::drop_unused_environments, feed::prune, access::prune_audit] {
+            if let Err(error) = store.run(chore).await {
+                tracing::warn!("cannot tidy the database: {error:#}");
+            }
+        }
+        tokio::time::sleep(std::time::Duration::from_secs(3600)).await;
+    }
+}
+
+fn open_and_migrate(path: &Path) -> Result<Connection> {
+    let mut database = Connection::open(path)?;
+    let version = known_version(&database)?;
     database.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; PRAGMA temp_store = MEMORY")?;
-    database.set_prepared_statement_cache_capacity(64);
+    database.set_prepared_statement_cache_capacity(128);
     for (done, migration) in MIGRATIONS.iter().enumerate().skip(version) {
         let transaction = database.transaction()?;
         transaction.execute_batch(migration)?;
         transaction.pragma_update(None, "user_version", done + 1)?;
         transaction.commit()?;
     }
-    boots::drop_unused_environments(&database)?;
+    touched::follow(&database)?;
     Ok(database)
 }
 

@@ -2,7 +2,10 @@ use anyhow::Result;
 use rigboot_formats::{Hex, Mac};
 use rusqlite::Connection;
 
+use super::boots::BootNumber;
 use super::columns::{Text, change, get, select};
+use crate::api::types::NodeState;
+use crate::config::Traits;
 use crate::fleet::Standing;
 use crate::keys::NodeSecret;
 use crate::validator::hardware::Hardware;
@@ -74,4 +77,43 @@ pub fn approve(database: &Connection, mac: Mac, now_ms: u64) -> Result<()> {
 
 pub fn forget(database: &Connection, mac: Mac) -> Result<()> {
     change(database, "DELETE FROM nodes WHERE mac = ?", [Text(mac)]).map(drop)
+}
+
+pub fn all_traits(database: &Connection) -> Result<Vec<(Mac, Traits)>> {
+    select(database, "SELECT * FROM nodes WHERE traits != '{}'", [], |row| {
+        Ok((get(row, "mac")?, get(row, "traits")?))
+    })
+}
+
+pub fn set_traits(database: &Connection, mac: Mac, traits: &Traits, now_ms: u64) -> Result<()> {
+    enrol(database, mac, now_ms)?;
+    change(database, "UPDATE nodes SET traits = ? WHERE mac = ?", (Text(traits), Text(mac)))
+        .map(drop)
+}
+
+pub fn forgiven_boot(database: &Connection, mac: Mac) -> Result<BootNumber> {
+    let query = "SELECT forgiven_boot FROM nodes WHERE mac = ?";
+    Ok(select(database, query, [Text(mac)], |row| row.get(0))?.pop().unwrap_or(0))
+}
+
+/// All of its boots that have had a plan.
+pub fn forgive(database: &Connection, mac: Mac) -> Result<()> {
+    let update = "UPDATE nodes SET forgiven_boot = \
+        (SELECT coalesce(max(number), 0) FROM boots WHERE mac = ?1 AND plan IS NOT NULL) WHERE mac = ?1";
+    change(database, update, [Text(mac)]).map(drop)
+}
+
+/// Returns whether that is news.
+pub fn set_announced(database: &Connection, mac: Mac, state: NodeState) -> Result<bool> {
+    let update = "UPDATE nodes SET announced = ?1 WHERE mac = ?2 AND announced != ?1";
+    Ok(change(database, update, (Text(state), Text(mac)))? > 0)
+}
+
+/// The successor gets the identity, and is expected to have as many GPUs. Its own boots stay.
+pub fn hand_over(database: &Connection, old: Mac, successor: Mac, now_ms: u64) -> Result<()> {
+    enrol(database, successor, now_ms)?;
+    let copy = "UPDATE nodes SET secret = old.secret, hardware = old.hardware \
+        FROM nodes AS old WHERE old.mac = ? AND nodes.mac = ?";
+    change(database, copy, (Text(old), Text(successor)))?;
+    forget(database, old)
 }

@@ -50,3 +50,7 @@ pub fn median_rate(database: &Connection, kind: &str) -> Result<Option<f64>> {
         SELECT rate FROM rates WHERE kind = ?1 AND (SELECT cards FROM own) >= ?2 ORDER BY rate LIMIT 1 OFFSET (SELECT cards / 2 FROM own)";
     Ok(select(database, middle, (kind, CARDS_FOR_A_MEDIAN), |row| row.get(0))?.pop())
 }
+
+pub fn kinds(database: &Connection) -> Result<Vec<String>> {
+    select(database, "SELECT DISTINCT kind FROM rates", [], |row| row.get(0))
+}

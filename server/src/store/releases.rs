@@ -64,3 +64,17 @@ pub fn point(database: &Connection, group: &Name, pointer: Option<Pointer>) -> R
     }
     .map(drop)
 }
+
+pub fn remove(database: &Connection, number: u32) -> Result<()> {
+    change(database, "DELETE FROM releases WHERE number = ?", [number]).map(drop)
+}
+
+/// Those that nodes run or would fall back on: of each node's last boot, its last that registered,
+/// its last that became ready, and its last that was proved.
+pub fn held_by_nodes(database: &Connection) -> Result<Vec<u32>> {
+    let query = "SELECT DISTINCT plan ->> '$.release' FROM boots WHERE number IN (\
+        SELECT max(number) FROM boots WHERE plan IS NOT NULL GROUP BY mac \
+        UNION SELECT number FROM boots WHERE token_hash IS NOT NULL \
+        UNION SELECT max(number) FROM boots WHERE stage IN ('ready', 'proved') GROUP BY mac, stage)";
+    select(database, query, [], |row| row.get(0))
+}

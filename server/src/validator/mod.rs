@@ -195,7 +195,7 @@ impl<'a> Validator<'a> {
             })
         };
         self.record.disabled = self.head.store.run(seen).await?;
-        let plan = self.record.plan(&self.devices, &config.nodes.group_of(mac).0, &config.proof);
+        let plan = self.record.plan(&self.devices, &self.head.group_of(mac), &config.proof);
         (self.serves_request, self.earlier_picks) = (true, self.record.unanswered_picks);
         if plan.devices.is_empty() || self.record.evasion().is_some() {
             return self.conclude(Vec::new()).await;
@@ -258,7 +258,13 @@ impl<'a> Validator<'a> {
         let mut faults =
             Vec::from_iter(self.record.evasion().into_iter().chain(self.record.failures()));
         let (mac, devices) = (self.boot.mac, self.devices.clone());
-        let setting = self.head.config().nodes.group_of(mac).1.and_then(|group| group.gpus);
+        let setting = self
+            .head
+            .config()
+            .nodes
+            .group_of(mac, &self.head.roster.traits(mac))
+            .entry
+            .and_then(|group| group.gpus);
         let gpus = Vec::from_iter(
             self.record.in_use().filter(|standing| standing.device != CPU_DEVICE).cloned(),
         );

@@ -41,7 +41,8 @@ fn shown(site: &Site, number: u8, cards: &[Card]) -> Value {
     let boot = begin_boot(&node);
     let pci = Vec::from_iter(cards.iter().copied().map(device));
     play(&node, async {
-        let inventory = Inventory { cpu: String::new(), memory_bytes: 0, pci: pci.clone() };
+        let inventory =
+            Inventory { cpu: String::new(), memory_bytes: 0, nic_mbps: None, pci: pci.clone() };
         let registration = Registration { boot: boot.boot, mac: node.mac, inventory };
         let welcome: Welcome =
             tls(&boot, None).post(wire::REGISTER_PATH, &registration).await.unwrap();

@@ -47,8 +47,7 @@ async fn relay(
         driver: Some("nvidia".into()),
         fault: None,
     };
-    let inventory =
-        Inventory { cpu: String::new(), memory_bytes: 0, pci: (1..=cards).map(card).collect() };
+    let inventory = Inventory { pci: (1..=cards).map(card).collect(), ..Inventory::default() };
     let welcome: Welcome = tls(&boot, None)
         .post(wire::REGISTER_PATH, &Registration { boot: boot.boot, mac: node.mac, inventory })
         .await

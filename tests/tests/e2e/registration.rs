@@ -17,7 +17,8 @@ async fn register(node: &StandIn, boot: &HeadArgs) -> Result<Welcome, String> {
 }
 
 async fn register_by(head: &Endpoint, node: &StandIn, boot: &HeadArgs) -> Result<Welcome, String> {
-    let inventory = Inventory { cpu: "\x1b[2Jcpu".into(), memory_bytes: u64::MAX, pci: vec![] };
+    let inventory =
+        Inventory { cpu: "\x1b[2Jcpu".into(), memory_bytes: u64::MAX, ..Inventory::default() };
     let registration = Registration { boot: boot.boot, mac: node.mac, inventory };
     head.post(wire::REGISTER_PATH, &registration).await.map_err(|error| format!("{error:#}"))
 }

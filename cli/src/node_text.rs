@@ -1,0 +1,197 @@
+//! Nodes as tables, for people and for spreadsheets.
+
+use anyhow::Result;
+use rigboot_formats::megabytes;
+use rigboot_formats::wire::Outcome;
+use rigboot_server::api::types::{NodeDetail, NodeState, NodeSummary, Staleness, TimedEvent};
+
+use crate::output::{ago, columns, or_dash, table};
+use crate::proof;
+
+/// What needs the operator stands out.
+fn state(node: &NodeSummary) -> String {
+    let name = node.state.name();
+    if node.state.is_failure() || node.state == NodeState::Refused {
+        name.to_uppercase()
+    } else {
+        name.into()
+    }
+}
+
+pub fn describe_all(nodes: &[NodeSummary]) -> String {
+    let row = |node: &NodeSummary| {
+        [
+            node.name.to_string(),
+            node.mac.to_string(),
+            or_dash(node.address),
+            node.group.to_string(),
+            or_dash(node.release),
+            or_dash(node.stale.map(Staleness::name)),
+            state(node),
+            or_dash(node.stage),
+            or_dash(node.updated_ms.map(ago)),
+            node.causes(),
+        ]
+    };
+    table(
+        [
+            "NODE",
+            "MAC",
+            "ADDRESS",
+            "GROUP",
+            "RELEASE",
+            "STALE",
+            "STATE",
+            "STAGE",
+            "LAST NEWS",
+            "PROBLEM",
+        ],
+        nodes.iter().map(row),
+    )
+}
+
+/// The word that stands before an event's detail.
+pub fn label(event: &TimedEvent) -> String {
+    match event.outcome {
+        Outcome::Reached => event.stage.to_string(),
+        Outcome::Note => String::new(),
+        Outcome::Failed => "FAILED".into(),
+    }
+}
+
+pub fn describe(node: &NodeDetail) -> String {
+    let summary = &node.summary;
+    let facts = [
+        ("state", Some(format!("{}, last stage {}", state(summary), or_dash(summary.stage)))),
+        ("problem", summary.problem.clone().or(summary.stalled.clone())),
+        ("warning", Some(summary.warnings.join("; ")).filter(|all| !all.is_empty())),
+        ("stale", summary.stale.map(|stale| format!("it needs `rigboot node {}`", stale.name()))),
+        ("last apply", node.unapplied.clone()),
+        ("proof put off", summary.proof_put_off.clone()),
+        ("address", summary.address.map(|address| address.to_string())),
+        ("group", Some(summary.group.to_string())),
+        (
+            "release",
+            summary.release.zip(node.root).map(|(release, root)| format!("{release}, {root} root")),
+        ),
+        ("CPU", summary.cpu.clone()),
+        ("RAM", summary.memory_bytes.map(megabytes)),
+        ("link", summary.nic_mbps.map(|mbps| format!("{mbps} Mbit/s"))),
+        ("switch", node.switch.clone()),
+        ("relay port", node.relay_port.clone()),
+        ("outlet", node.outlet.clone()),
+        (
+            "score",
+            (!summary.gpus.is_empty())
+                .then(|| format!("{:.3}, by the figures that it reports", node.score)),
+        ),
+    ];
+    let facts = facts.into_iter().filter_map(|(name, value)| Some([name.to_owned(), value?]));
+    let started = node.events.first().map_or(0, |event| event.at_ms);
+    let events = node.events.iter().map(|timed| {
+        [
+            format!("{:>6.1} s", timed.at_ms.saturating_sub(started) as f64 / 1000.0),
+            label(timed),
+            timed.detail.clone(),
+        ]
+    });
+    let others = node.other_boots.iter().map(|boot| {
+        [
+            ago(boot.started_ms),
+            format!("release {}", or_dash(boot.release)),
+            or_dash(boot.stage),
+            boot.problem.clone().unwrap_or_default(),
+        ]
+    });
+    let workers = summary.workers.iter().map(|worker| {
+        let remark = if worker.crash_looping { "CRASH-LOOPING" } else { "" };
+        [
+            worker.unit.clone(),
+            worker.state.clone(),
+            format!("{} restarts", worker.restarts),
+            remark.into(),
+        ]
+    });
+    let sections = [
+        (format!("{} ({})", summary.name, summary.mac), columns("  ", facts)),
+        ("GPUs".into(), proof::describe_gpus(summary)),
+        ("Workers".into(), columns("  ", workers)),
+        (format!("This boot, begun {}", ago(started)), columns("  ", events)),
+        ("Proofs".into(), proof::describe_attempts(&node.proofs)),
+        ("Next boot".into(), columns("  ", node.next_boot.iter().map(|line| [line.clone()]))),
+        ("Other boots".into(), columns("  ", others)),
+    ];
+    let filled = sections.iter().filter(|(_, body)| !body.is_empty());
+    Vec::from_iter(filled.map(|(title, body)| format!("{title}\n{body}"))).join("\n\n")
+}
+
+/// A spreadsheet would run a cell that starts like a formula, also behind a separator of its own.
+fn inert(cell: String) -> String {
+    let mut starts_cell = true;
+    let mut text = String::new();
+    for character in cell.chars() {
+        if starts_cell && "=+-@".contains(character) {
+            text.push('\'');
+        }
+        starts_cell = ",;".contains(character)
+            || (starts_cell && (character == '"' || character.is_whitespace()));
+        text.push(character);
+    }
+    text
+}
+
+/// Its addresses are not headed `address`, so that importing it does not make them fixed ones.
+pub fn as_csv(nodes: &[NodeSummary]) -> Result<String> {
+    fn cell(value: Option<impl ToString>) -> String {
+        value.map(|value| value.to_string()).unwrap_or_default()
+    }
+    let mut out = csv::Writer::from_writer(Vec::new());
+    out.write_record([
+        "name",
+        "mac",
+        "current address",
+        "current group",
+        "release",
+        "stale",
+        "state",
+        "cpu",
+        "memory MB",
+        "link Mbit/s",
+        "gpus",
+        "gpu models",
+        "problem",
+    ])?;
+    for node in nodes {
+        let mut models =
+            Vec::from_iter(node.gpus.iter().map(|gpu| gpu.name.as_deref().unwrap_or(&gpu.id)));
+        models.sort_unstable();
+        models.dedup();
+        let cells = [
+            node.name.to_string(),
+            node.mac.to_string(),
+            cell(node.address),
+            node.group.to_string(),
+            cell(node.release),
+            cell(node.stale.map(Staleness::name)),
+            node.state.name().into(),
+            cell(node.cpu.as_ref()),
+            cell(node.memory_bytes.map(|bytes| bytes / 1_000_000)),
+            cell(node.nic_mbps),
+            node.gpus.len().to_string(),
+            models.join(" / "),
+            node.causes(),
+        ];
+        out.write_record(cells.map(inert))?;
+    }
+    Ok(String::from_utf8(out.into_inner()?)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_formula_stays_text_whatever_the_spreadsheets_separator() {
+        assert_eq!(inert(" =1+1; \"@x,-2 a-b".into()), " '=1+1; \"'@x,'-2 a-b");
+    }
+}

@@ -1,0 +1,42 @@
+//! The bodies of `/api/v1`, which `--json` also prints. Fields are only ever added.
+
+mod nodes;
+mod operations;
+mod proofs;
+mod releases;
+
+pub use nodes::*;
+pub use operations::*;
+pub use proofs::*;
+pub use releases::*;
+
+/// Declares an enum whose variants are words in JSON, in queries and on the command line.
+macro_rules! words {
+    ($(#[$about:meta])* $name:ident { $($(#[$own:meta])* $variant:ident = $word:literal,)* }) => {
+        $(#[$about])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize, utoipa::ToSchema)]
+        pub enum $name {
+            $($(#[$own])* #[serde(rename = $word)] $variant,)*
+        }
+
+        impl $name {
+            pub const ALL: &[Self] = &[$(Self::$variant,)*];
+
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $word,)*
+                }
+            }
+        }
+
+        impl std::str::FromStr for $name {
+            type Err = anyhow::Error;
+
+            fn from_str(text: &str) -> anyhow::Result<Self> {
+                let found = Self::ALL.iter().find(|own| own.name().eq_ignore_ascii_case(text.trim()));
+                found.copied().ok_or_else(|| anyhow::anyhow!("use one of {}", [$($word,)*].join(", ")))
+            }
+        }
+    };
+}
+use words;

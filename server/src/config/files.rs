@@ -1,0 +1,169 @@
+//! The files under `config/files/`, which go into the nodes' roots.
+
+use std::collections::{BTreeMap, HashMap};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use minijinja::syntax::SyntaxConfig;
+use minijinja::{AutoEscape, UndefinedBehavior, Value};
+use rigboot_formats::environment::{Content, EnvironmentFile, PlacedFile};
+use rigboot_formats::text::TextFile;
+use walkdir::WalkDir;
+
+use super::Nodes;
+use super::environment::{Scope, Subject, is_clutter};
+
+/// For one node's files together, once they are filled in.
+const MAX_BYTES: usize = 1_000_000;
+const MAX_DEPTH: usize = 20;
+const MAX_TEMPLATE_STEPS: u64 = 100_000;
+const TEMPLATE_ENDING: &str = ".j2";
+
+enum Body {
+    Plain(String),
+    /// Its name among the templates, which is its path.
+    Template(String),
+}
+
+#[derive(Default)]
+pub struct Files {
+    /// By their paths on the node, each with whether it is executable.
+    by_scope: HashMap<Scope, BTreeMap<String, (Body, bool)>>,
+    templates: minijinja::Environment<'static>,
+}
+
+pub fn paths_below(config: &Path) -> impl Iterator<Item = walkdir::Result<PathBuf>> {
+    let top = Some(config.join("files")).filter(|top| top.exists());
+    let walk = |top| WalkDir::new(top).follow_links(true).max_depth(MAX_DEPTH).sort_by_file_name();
+    // Hidden files are wanted here: `.bashrc` is one.
+    (top.into_iter().flat_map(walk))
+        .filter(|entry| {
+            !entry
+                .as_ref()
+                .is_ok_and(|entry| entry.file_type().is_dir() && entry.depth() < MAX_DEPTH)
+        })
+        .map(|entry| entry.map(walkdir::DirEntry::into_path))
+        .filter(|path| !path.as_ref().is_ok_and(|path| is_clutter(path)))
+}
+
+fn explain(error: minijinja::Error) -> anyhow::Error {
+    let (name, line) = (error.name().unwrap_or_default(), error.line().unwrap_or(1));
+    let remedy = match error.kind() {
+        minijinja::ErrorKind::UndefinedError => {
+            "; templates know node, mac, group, address and env.NAME"
+        }
+        _ => "",
+    };
+    let detail = error.detail().map(|detail| format!(": {detail}")).unwrap_or_default();
+    anyhow!("{name}:{line}: {}{detail}{remedy}", error.kind())
+}
+
+impl Files {
+    pub(super) fn load(config: &Path, nodes: &Nodes, warnings: &mut Vec<String>) -> Result<Self> {
+        let mut all = Self::default();
+        all.templates.set_syntax(SyntaxConfig::builder().keep_trailing_newline(true).build()?);
+        all.templates.set_undefined_behavior(UndefinedBehavior::SemiStrict);
+        all.templates.set_auto_escape_callback(|_| AutoEscape::None);
+        all.templates.set_fuel(Some(MAX_TEMPLATE_STEPS));
+        for path in paths_below(config) {
+            let path = path?;
+            let relative = path.strip_prefix(config.join("files"))?;
+            let relative = relative
+                .to_str()
+                .with_context(|| format!("{}: give it a UTF-8 name", path.display()))?;
+            let place = match relative.split('/').collect::<Vec<_>>().as_slice() {
+                ["all", rest @ ..] => Some((Some(Scope::All), rest.join("/"))),
+                ["groups", owner, rest @ ..] => Some((Scope::group(owner, nodes), rest.join("/"))),
+                ["nodes", owner, rest @ ..] => {
+                    Some((nodes.find(owner).map(Scope::Node), rest.join("/")))
+                }
+                _ => None,
+            };
+            match place.filter(|(_, target)| !target.is_empty()) {
+                Some((Some(scope), target)) => all.add(scope, &target, &path)?,
+                Some(_) => warnings.push(format!(
+                    "{} is ignored: rigboot.toml names no such group or node",
+                    path.display()
+                )),
+                None => warnings.push(format!(
+                    "{} is ignored: put it below files/all, files/groups/GROUP or files/nodes/NODE",
+                    path.display()
+                )),
+            }
+        }
+        Ok(all)
+    }
+
+    fn add(&mut self, scope: Scope, target: &str, path: &Path) -> Result<()> {
+        ensure!(
+            path.is_file(),
+            "{}: no plain file, or over {MAX_DEPTH} folders deep",
+            path.display()
+        );
+        let (text, executable) =
+            (TextFile::read(path)?.text, path.metadata()?.permissions().mode() & 0o100 != 0);
+        let (target, body) = match target.strip_suffix(TEMPLATE_ENDING) {
+            Some(target) => {
+                let name = path.display().to_string();
+                self.templates.add_template_owned(name.clone(), text).map_err(explain)?;
+                (target, Body::Template(name))
+            }
+            None => (target, Body::Plain(text)),
+        };
+        let earlier = self
+            .by_scope
+            .entry(scope)
+            .or_default()
+            .insert(format!("/{target}"), (body, executable));
+        ensure!(
+            earlier.is_none(),
+            "{}: another file there also makes /{target}; remove one",
+            path.display()
+        );
+        Ok(())
+    }
+
+    pub(super) fn has_own(&self, scope: &Scope) -> bool {
+        self.by_scope.contains_key(scope)
+    }
+
+    /// Of files with one path, the narrowest scope's is placed.
+    pub(super) fn render(
+        &self,
+        node: &Subject,
+        environment: &[EnvironmentFile],
+    ) -> Result<Vec<PlacedFile>> {
+        let chosen = BTreeMap::from_iter(
+            node.scopes().iter().filter_map(|scope| self.by_scope.get(scope)).flatten(),
+        );
+        if chosen.is_empty() {
+            return Ok(Vec::new());
+        }
+        let literal = environment.iter().flat_map(|file| match &file.content {
+            Content::Literal(pairs) => pairs.as_slice(),
+            Content::Shell(_) => &[],
+        });
+        let variables = BTreeMap::from_iter(literal.map(|(name, value)| (name, value)));
+        let context = Value::from(minijinja::value::Serde(serde_json::json!({
+            "node": node.name, "mac": node.mac, "group": node.group, "env": variables,
+            "address": node.address.map(|address| address.to_string()).unwrap_or_default(),
+        })));
+        let mut size = 0;
+        let render = |(path, (body, executable)): (&String, &(Body, bool))| {
+            let text = match body {
+                Body::Plain(text) => text.clone(),
+                Body::Template(name) => (self.templates.get_template(name))
+                    .and_then(|template| template.render(context.clone()))
+                    .map_err(explain)?,
+            };
+            size += text.len();
+            ensure!(
+                size <= MAX_BYTES,
+                "with {path}, a node's files are over {MAX_BYTES} bytes; put large ones into a plugin"
+            );
+            Ok(PlacedFile { path: path.clone(), executable: *executable, text })
+        };
+        chosen.into_iter().map(render).collect()
+    }
+}

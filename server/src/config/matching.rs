@@ -1,0 +1,164 @@
+//! The conditions by which a `[[group]]` takes its nodes.
+
+use std::net::Ipv4Addr;
+
+use anyhow::{Result, ensure};
+use rigboot_formats::Mac;
+use rigboot_formats::pci::{self, PciDevice};
+use rigboot_formats::wire::Inventory;
+use serde::{Deserialize, Serialize};
+
+use super::nodes::Group;
+
+/// What the head has learnt of a node, beside its MAC.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Traits {
+    pub address: Option<Ipv4Addr>,
+    /// Option 82's remote ID.
+    pub relay_switch: Option<String>,
+    /// Its circuit ID.
+    pub relay_port: Option<String>,
+    /// These three are from the last boot, and are the node's word.
+    pub cpu: Option<String>,
+    pub memory_bytes: Option<u64>,
+    /// One of each model.
+    pub gpus: Vec<PciDevice>,
+}
+
+impl Traits {
+    pub fn take_hardware(&mut self, inventory: &Inventory) {
+        let model = |gpu: &PciDevice| PciDevice {
+            address: String::new(),
+            driver: None,
+            fault: None,
+            ..*gpu
+        };
+        self.gpus =
+            inventory.pci.iter().filter(|gpu| gpu.gpu_vendor().is_some()).map(model).collect();
+        self.gpus.sort_by_key(|gpu| (gpu.vendor, gpu.device));
+        self.gpus.dedup();
+        (self.cpu, self.memory_bytes) = (Some(inventory.cpu.clone()), Some(inventory.memory_bytes));
+    }
+}
+
+impl Group {
+    /// A node could lie its way into such a group.
+    pub fn goes_by_hardware(&self) -> bool {
+        !self.gpu_models.is_empty() || !self.cpus.is_empty() || self.min_memory_mb.is_some()
+    }
+
+    /// Every condition that is set must hold, and one must be set.
+    pub(super) fn takes(&self, mac: Mac, traits: &Traits) -> bool {
+        fn any<T>(choices: &[T], fits: impl Fn(&T) -> bool) -> Option<bool> {
+            (!choices.is_empty()).then(|| choices.iter().any(fits))
+        }
+        let text = |patterns: &[TextPattern], text: &Option<String>| {
+            any(patterns, |pattern| text.as_ref().is_some_and(|text| pattern.matches(text)))
+        };
+        let has_gpu = || traits.gpus.iter().any(|gpu| pci::covers(&self.gpu_models, gpu));
+        let conditions = [
+            any(&self.macs, |pattern| pattern.matches(mac)),
+            any(&self.subnets, |subnet| traits.address.is_some_and(|own| subnet.contains(&own))),
+            text(&self.relay_switches, &traits.relay_switch),
+            text(&self.relay_ports, &traits.relay_port),
+            text(&self.cpus, &traits.cpu),
+            (!self.gpu_models.is_empty()).then(has_gpu),
+            self.min_memory_mb
+                .map(|least| traits.memory_bytes >= Some(u64::from(least) * 1_000_000)),
+        ];
+        conditions.contains(&Some(true)) && !conditions.contains(&Some(false))
+    }
+}
+
+/// A shell's pattern, in either case.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct TextPattern(glob::Pattern);
+
+impl TextPattern {
+    fn matches(&self, text: &str) -> bool {
+        self.0
+            .matches_with(text, glob::MatchOptions { case_sensitive: false, ..Default::default() })
+    }
+}
+
+impl TryFrom<String> for TextPattern {
+    type Error = glob::PatternError;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        glob::Pattern::new(text.trim()).map(Self)
+    }
+}
+
+/// A whole MAC, or its first bytes and a `*`.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct MacPattern(String);
+
+impl MacPattern {
+    fn matches(&self, mac: Mac) -> bool {
+        let nibble = |place: usize| u32::from(mac.0[place / 2] >> (4 - place % 2 * 4) & 15);
+        self.0.chars().enumerate().all(|(place, digit)| digit.to_digit(16) == Some(nibble(place)))
+    }
+}
+
+impl TryFrom<String> for MacPattern {
+    type Error = anyhow::Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        let Some(start) = text.trim().strip_suffix('*') else {
+            return Ok(Self(text.parse::<Mac>()?.joined("")));
+        };
+        let digits = start.replace([':', '-', '.'], "").to_ascii_lowercase();
+        ensure!(
+            digits.len() < 12 && digits.bytes().all(|byte| byte.is_ascii_hexdigit()),
+            "{text:?} is not the start of a MAC address; write it as 52:54:00:*"
+        );
+        Ok(Self(digits))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::tests::parse;
+
+    #[test]
+    fn the_first_group_whose_conditions_all_hold_takes_the_node() {
+        let config = parse(
+            "[[group]]\nname = 'listed'
+            [[group]]\nname = 'port'\nrelay_switches = ['Rack7']\nrelay_ports = ['ge-0/0/[1-4]']
+            [[group]]\nname = 'big'\ngpu_models = ['10de:26*']\nmin_memory_mb = 7000\ncpus = ['*celeron*']
+            [[group]]\nname = 'hall'\nsubnets = ['10.1.0.0/16']\nmacs = ['02:0*']",
+        )
+        .unwrap();
+        let group = |mac: u8, traits: &Traits| {
+            let membership = config.nodes.group_of(Mac([2, mac, 0, 0, 0, 1]), traits);
+            format!("{} {}", membership.name, membership.by_hardware)
+        };
+        let mut traits = Traits { address: "10.1.2.3".parse().ok(), ..Traits::default() };
+        assert_eq!([group(0x0f, &traits), group(0x10, &traits)], ["hall false", "default false"]);
+
+        let gpu = PciDevice {
+            address: "1".into(),
+            vendor: 0x10de,
+            device: 0x2684,
+            class: 0x300,
+            driver: None,
+            fault: None,
+        };
+        let mut inventory =
+            Inventory { cpu: "Intel Celeron G3930".into(), pci: vec![gpu], ..Inventory::default() };
+        traits.take_hardware(&inventory);
+        assert_eq!(group(0, &traits), "hall false");
+        inventory.memory_bytes = 8 << 30;
+        traits.take_hardware(&inventory);
+        assert_eq!(group(0, &traits), "big true");
+
+        (traits.relay_switch, traits.relay_port) = (Some("rack7".into()), Some("ge-0/0/5".into()));
+        assert_eq!(group(0, &traits), "big true");
+        traits.relay_port = Some("ge-0/0/4".into());
+        assert_eq!(group(0, &traits), "port false");
+    }
+}
