@@ -198,22 +198,21 @@ fn because(cause: Option<&String>) -> String {
 
 /// The verdict, the work, and how it went.
 fn describe_round(round: &RoundResult) -> [String; 3] {
-    let work = round.size.map(|size| format!("N = {size}")).or(round.memory_bytes.map(megabytes));
+    let plots = round.plots.zip(round.k).map(|(plots, k)| format!("{plots} × K = {k}"));
+    let sizes =
+        [round.size.map(|size| format!("N = {size}")), round.memory_bytes.map(megabytes), plots];
+    let work = Vec::from_iter(sizes.into_iter().flatten()).join(" in ");
     let allowed = round
         .deadline_seconds
         .map_or("no expectation set".into(), |limit| format!("{limit:.1} s allowed"));
-    let rate = |rate: f64| {
-        if round.size.is_some() { operations(rate) } else { format!("{:.3} G reads/s", rate / 1e9) }
+    let rate = match (round.operations_per_second, round.size, round.plots) {
+        (None, ..) => "answered".into(),
+        (Some(rate), Some(_), _) => operations(rate),
+        (Some(rate), _, Some(_)) => format!("{rate:.2} plots/s"),
+        (Some(rate), ..) => format!("{:.3} G reads/s", rate / 1e9),
     };
-    let speed = round
-        .operations_per_second
-        .zip(round.seconds)
-        .map(|(per_second, took)| format!("{} in {took:.2} s, {allowed}", rate(per_second)));
-    [
-        round.verdict.to_string(),
-        work.unwrap_or_default(),
-        round.cause.clone().or(speed).unwrap_or_default(),
-    ]
+    let speed = round.seconds.map(|took| format!("{rate} in {took:.2} s, {allowed}"));
+    [round.verdict.to_string(), work, round.cause.clone().or(speed).unwrap_or_default()]
 }
 
 pub fn describe_gpus(node: &NodeSummary) -> String {
@@ -268,7 +267,13 @@ pub fn describe_attempts(attempts: &[ProofAttempt]) -> String {
 fn describe_verdict(node: &NodeDetail) -> String {
     let title = require_pass(node)
         .map_or_else(|error| error.to_string(), |()| format!("{} passed", node.summary.name));
-    let cpu = node.proofs.iter().rfind(|attempt| attempt.device == "cpu").map(std::slice::from_ref);
-    let parts = [title, describe_gpus(&node.summary), describe_attempts(cpu.unwrap_or_default())];
+    let last = |(device, of_memory)| {
+        node.proofs.iter().rfind(|attempt| {
+            attempt.device == device && attempt.result.memory_bytes.is_some() == of_memory
+        })
+    };
+    let others = [("space", false), ("space", true), ("cpu", false)].into_iter().filter_map(last);
+    let parts =
+        [title, describe_gpus(&node.summary), describe_attempts(&Vec::from_iter(others.cloned()))];
     Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join("\n")
 }

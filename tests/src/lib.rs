@@ -4,6 +4,7 @@
 
 mod builds;
 pub mod cards;
+pub mod chia;
 pub mod crowd;
 pub mod peers;
 mod site;

@@ -4,6 +4,16 @@ use rigboot_formats::Hash;
 
 pub type Key = [u8; 32];
 
+/// The endless numbers that a key stands for, from which samples are picked.
+pub(crate) fn draws(key: &Key) -> impl FnMut() -> u64 + use<> {
+    let mut output = blake3::Hasher::new_keyed(key).finalize_xof();
+    move || {
+        let mut bytes = [0; 8];
+        output.fill(&mut bytes);
+        u64::from_le_bytes(bytes)
+    }
+}
+
 fn parent(key: &Key, left: Hash, right: Hash) -> Hash {
     blake3::keyed_hash(key, [left.0, right.0].as_flattened()).into()
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use rigboot_formats::{Hash, Hex};
-use rigboot_proofs::pog::messages::{Opening, Tile};
+use rigboot_proofs::messages::{Opening, Tile};
 use rigboot_proofs::pog::task::{BLOCK_SIDE, Cell, TILE_SIDE, TILES_PER_BLOCK, Task};
 use rigboot_proofs::tree::Tree;
 

@@ -6,17 +6,17 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use rigboot_formats::text::columns;
+use rigboot_proofs::plan::Plan;
 use rigboot_proofs::pog::CPU_DEVICE;
-use rigboot_proofs::pog::messages::Work;
-use rigboot_proofs::pog::round::{Judgement, Secrets, Verdict};
-use rigboot_proofs::pog::sizing::Expected;
 use rigboot_proofs::pog::table::{Reported, Table};
-use rigboot_proofs::pog::trial::{Plan, Standing, Step, Trial};
+use rigboot_proofs::round::{Judgement, Secrets, Verdict};
+use rigboot_proofs::sizing::Expected;
+use rigboot_proofs::standing::Standing;
+use rigboot_proofs::trial::{Step, Trial};
 use serde::Serialize;
 
-use crate::crew::Crew;
 use crate::device::SOFTWARE_VULKAN;
-use crate::{discovery, sensors};
+use crate::{discovery, prover, sensors};
 
 const SENSOR_PAUSE: Duration = Duration::from_secs(1);
 
@@ -81,11 +81,9 @@ impl Finding {
     /// A burn-in forgives nothing: its first failure stands, whatever a retry does.
     fn count(&mut self, judgement: &Judgement) {
         self.rounds += 1;
-        match (judgement.workload.work, judgement.rate()) {
-            (Work::Product { .. }, rate) => self.operations_per_second = rate,
-            (Work::Memory { mebibytes, .. }, rate) => {
-                self.memory_bytes_proved = rate.map(|_| u64::from(mebibytes.get()) << 20)
-            }
+        match judgement.workload.work.proved_bytes() {
+            Some(bytes) => self.memory_bytes_proved = judgement.rate().map(|_| bytes),
+            None => self.operations_per_second = judgement.rate(),
         }
         if self.cause.is_none() {
             (self.verdict, self.cause) = (Some(judgement.verdict), judgement.cause.clone());
@@ -105,7 +103,7 @@ impl Finding {
 fn prove(device: &str, duration: Duration, table: &Table) -> Result<Finding> {
     let (outbox, inbox) = mpsc::channel();
     let mut crew =
-        Crew::of_own(Arc::new(move |message| drop(outbox.send((message, Instant::now())))));
+        prover::crew(Arc::new(move |message| drop(outbox.send((message, Instant::now())))));
     let plan = Plan {
         devices: vec![(device.into(), Expected::default())],
         long_enough: (duration / 20).clamp(Duration::from_millis(200), Duration::from_secs(3)),
@@ -152,7 +150,7 @@ fn describe(findings: &[Finding]) -> String {
             or_dash(finding.backend.clone()),
             finding.verdict.map_or("not proved".into(), |verdict| verdict.to_string()),
             finding.rounds.to_string(),
-            or_dash(finding.operations_per_second.map(rigboot_proofs::pog::round::operations)),
+            or_dash(finding.operations_per_second.map(rigboot_proofs::round::operations)),
             or_dash(finding.memory_bytes_proved.map(rigboot_formats::megabytes)),
             or_dash(finding.peak_celsius.map(|celsius| format!("{celsius:.0} °C"))),
             or_dash(finding.peak_watts.map(|watts| format!("{watts:.0} W"))),

@@ -2,9 +2,10 @@
 
 use anyhow::{Context, Result, bail};
 use rigboot_formats::Hash;
+use rigboot_proofs::Seed;
+use rigboot_proofs::messages::{Facts, Figures, Openings};
 use rigboot_proofs::pog::CPU_DEVICE;
-use rigboot_proofs::pog::messages::{Facts, Figures, Openings};
-use rigboot_proofs::pog::task::{Cell, Seed, Task};
+use rigboot_proofs::pog::task::{Cell, Task};
 use rigboot_proofs::pog::vram::MemoryTask;
 
 use crate::cpu::Cpu;

@@ -4,16 +4,14 @@ mod block;
 mod busy;
 mod check;
 pub mod cpu;
-pub mod crew;
 mod cuda;
 pub mod device;
 mod discovery;
 mod gpu;
+mod prover;
 mod reference;
-pub mod responder;
 mod sensors;
 mod vulkan;
-mod worker;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -23,7 +21,9 @@ use clap::{Parser, Subcommand};
 use device::Opener;
 use rigboot_formats::node_paths;
 use rigboot_formats::text::TextFile;
+use rigboot_proofs::Worker;
 use rigboot_proofs::pog::table::Table;
+use rigboot_worker::{conversation, exit_code, print, responder};
 
 /// Proves that this machine's GPUs and CPU compute correctly.
 #[derive(Parser)]
@@ -78,11 +78,6 @@ fn table_in(path: Option<&PathBuf>) -> Result<Table> {
     path.map_or(Ok(Table::default()), |path| Table::parse(&TextFile::read(path)?))
 }
 
-fn print(text: impl std::fmt::Display) -> Result<()> {
-    use std::io::Write;
-    Ok(writeln!(std::io::stdout(), "{text}")?)
-}
-
 fn run(arguments: Arguments, open: Opener) -> Result<()> {
     match arguments.command {
         None => reference::run(&arguments.reference, open),
@@ -96,7 +91,7 @@ fn run(arguments: Arguments, open: Opener) -> Result<()> {
             print(identity.model)
         }
         Some(Command::VerifyReference(evidence)) => reference::verify(&evidence),
-        Some(Command::Worker { socket }) => worker::run(&socket),
+        Some(Command::Worker { socket }) => conversation::run(Worker::Gpu, &socket, prover::crew),
         Some(Command::Device { id }) => responder::serve(&id, open),
         Some(Command::Offered) => discovery::offered_here().into_iter().try_for_each(print),
         Some(Command::Sensors) => print(serde_json::to_string(&sensors::of_all_devices())?),
@@ -105,11 +100,5 @@ fn run(arguments: Arguments, open: Opener) -> Result<()> {
 
 /// `open` is [`device::open`], unless a test brings faulty devices.
 pub fn main(open: Opener) -> ExitCode {
-    match run(Arguments::parse(), open) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("rigboot-pog: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+    exit_code("rigboot-pog", run(Arguments::parse(), open))
 }

@@ -90,7 +90,7 @@ pub fn describe(head: &Head, boot: &Boot, medians: &Medians) -> Vec<Gpu> {
             name: standing.facts.as_ref().map(|facts| facts.name.clone()),
             memory_bytes: standing.facts.as_ref().and_then(|facts| facts.memory_bytes),
             backend: standing.facts.map(|facts| facts.backend),
-            product: standing.product.map(Into::into),
+            product: standing.speed.map(Into::into),
             memory: standing.memory.map(Into::into),
         })
     };

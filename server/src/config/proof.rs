@@ -2,14 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use rigboot_formats::Name;
 use rigboot_formats::node_paths::WORK_TARGET;
 use rigboot_formats::text::TextFile;
 use rigboot_formats::version::V1;
-use rigboot_proofs::pog::sizing::Expected;
 use rigboot_proofs::pog::table::Table;
+use rigboot_proofs::pos::K;
+use rigboot_proofs::sizing::{Expected, SpaceSettings};
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
@@ -26,6 +28,48 @@ pub(super) struct Entry {
     concurrency: std::num::NonZeroU16,
     pause: Vec<String>,
     gpu: BTreeMap<Model, Rates>,
+    space: SpaceEntry,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct SpaceEntry {
+    k: K,
+    memory_percent: Option<Spanned<i64>>,
+    memory_mb: Option<Figure>,
+    plots_per_second: Option<Figure>,
+    answer_seconds: Option<Spanned<f64>>,
+}
+
+impl SpaceEntry {
+    fn settings(&self, file: &TextFile) -> Result<SpaceSettings> {
+        let mut settings = SpaceSettings { k: self.k, ..SpaceSettings::default() };
+        if let Some(percent) = &self.memory_percent {
+            let fault = "memory_percent must lie between 1 and 95";
+            ensure!(
+                (1..=95).contains(percent.get_ref()),
+                file.error_at(percent.span().start, fault)
+            );
+            settings.memory_percent = *percent.get_ref() as u8;
+        }
+        if let Some(seconds) = &self.answer_seconds {
+            let fault = "answer_seconds must lie between 0.01 and 60";
+            ensure!(
+                (0.01..=60.0).contains(seconds.get_ref()),
+                file.error_at(seconds.span().start, fault)
+            );
+            settings.answer_time = Duration::from_secs_f64(*seconds.get_ref());
+        }
+        Ok(settings)
+    }
+
+    fn expected(&self) -> Expected {
+        Expected {
+            operations_per_second: self.plots_per_second.map(|rate| rate.0),
+            memory_bytes: self.memory_mb.map(|size| (size.0 * 1e6) as u64),
+            ..Expected::default()
+        }
+    }
 }
 
 impl Default for Entry {
@@ -37,6 +81,7 @@ impl Default for Entry {
             concurrency: std::num::NonZeroU16::MIN.saturating_add(255),
             pause: vec![WORK_TARGET.into()],
             gpu: BTreeMap::new(),
+            space: SpaceEntry::default(),
         }
     }
 }
@@ -114,6 +159,8 @@ impl MeasuredRates {
 #[derive(Default)]
 pub struct ProofSettings {
     pub expected_of_cpu: Expected,
+    pub expected_of_space: Expected,
+    pub space: SpaceSettings,
     /// `None`: only after a boot and on request.
     pub interval_ms: Option<u64>,
     pub random_delay_ms: u64,
@@ -138,6 +185,8 @@ impl ProofSettings {
                 operations_per_second: entry.cpu_gops.map(|rate| rate.0 * 1e9),
                 ..Expected::default()
             },
+            expected_of_space: entry.space.expected(),
+            space: entry.space.settings(file)?,
             interval_ms: (minutes > 0.0).then_some((minutes * 60e3) as u64),
             random_delay_ms: u64::from(entry.random_delay_seconds) * 1000,
             concurrency: entry.concurrency.get().into(),
@@ -168,6 +217,34 @@ impl ProofSettings {
             operations_per_second: scaled(|rates| rates.tops, 1e12),
             memory_bytes: scaled(|rates| rates.memory_mb, 1e6).map(|bytes| bytes as u64),
             reads_per_second: scaled(|rates| rates.giga_reads, 1e9),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::tests::parse;
+
+    #[test]
+    fn the_proof_of_space_takes_its_settings_and_refuses_those_out_of_range() {
+        let with =
+            |lines: &str| parse(&format!("[proof.space]\n{lines}")).map(|config| config.proof);
+        let proof = with(
+            "k = 22\nmemory_percent = 70\nanswer_seconds = 2\nmemory_mb = 8000\nplots_per_second = 3",
+        )
+        .unwrap();
+        let (k, answer_time) = (22.try_into().unwrap(), Duration::from_secs(2));
+        assert_eq!(proof.space, SpaceSettings { k, memory_percent: 70, answer_time });
+        let Expected { operations_per_second, memory_bytes, .. } = proof.expected_of_space;
+        assert_eq!((operations_per_second, memory_bytes), (Some(3.0), Some(8_000_000_000)));
+        for (line, wanted) in [
+            ("k = 26", ":2: K must be a whole number from 15 to 25"),
+            ("memory_percent = 96", ":2: memory_percent must lie between 1 and 95"),
+            ("answer_seconds = nan", ":2: answer_seconds must lie between 0.01 and 60"),
+        ] {
+            let refusal = format!("{:#}", with(line).err().unwrap());
+            assert!(refusal.contains(wanted), "{refusal}");
         }
     }
 }

@@ -15,7 +15,6 @@ use rigboot_formats::wire::{
     Event, FromAgent, HEARTBEAT, Inventory, MAX_DETAIL_CHARS, MAX_MESSAGE_BYTES, Outcome, Reading,
     Stage, ToAgent, Unit,
 };
-use rigboot_proofs::pog::WORKER_NAME;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep_until, timeout};
 
@@ -152,8 +151,8 @@ impl<'a> Session<'a> {
     }
 
     fn note_lag(&mut self) {
-        if let Some((trial, due)) = self.validator.trial().zip(self.ping_due) {
-            trial.note_lag(due.elapsed());
+        if let Some((series, due)) = self.validator.series().zip(self.ping_due) {
+            series.note_lag(due.elapsed());
         }
     }
 
@@ -186,12 +185,8 @@ impl<'a> Session<'a> {
             FromAgent::Units { units } => self.update_units(units).await?,
             FromAgent::Readings { readings } => self.keep_readings(readings),
             FromAgent::Applied { error } => self.finish_applying(error).await?,
-            FromAgent::Worker { worker, line } if worker.as_str() == WORKER_NAME => {
-                self.validator.hear(&line, arrived)
-            }
-            FromAgent::WorkerGone { worker } if worker.as_str() == WORKER_NAME => {
-                self.validator.worker_is_gone()
-            }
+            FromAgent::Worker { worker, line } => self.validator.hear(&worker, &line, arrived),
+            FromAgent::WorkerGone { worker } => self.validator.worker_is_gone(&worker),
             _ => {}
         }
         Ok(())
@@ -272,7 +267,7 @@ impl<'a> Session<'a> {
                 Next::WaitUntil(then) => break then,
             }
         };
-        if self.validator.trial().is_none() {
+        if self.validator.series().is_none() {
             self.ping_due = None;
             return Ok(wake);
         }

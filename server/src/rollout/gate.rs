@@ -25,7 +25,7 @@ impl Baseline {
         Self {
             passed: boot.proof.passed == Some(true),
             devices: good
-                .filter_map(|own| Some((own.device.clone(), own.product.as_ref()?.rate())))
+                .filter_map(|own| Some((own.device.clone(), own.speed.as_ref()?.rate())))
                 .collect(),
             looping: boot
                 .units
@@ -120,10 +120,8 @@ impl Attempt<'_> {
             if let Some(failure) = standing.failure() {
                 return Some(Finding::Failed(format!("{device}: {failure}")));
             }
-            let share = standing
-                .product
-                .as_ref()
-                .and_then(|round| Some(100.0 * round.rate()? / (*earlier)?));
+            let share =
+                standing.speed.as_ref().and_then(|round| Some(100.0 * round.rate()? / (*earlier)?));
             if let Some(share) =
                 share.filter(|share| *share < 100.0 - f64::from(options.slower_percent))
             {
@@ -157,7 +155,7 @@ mod tests {
     /// A boot whose devices pass in these many seconds, or with none are wrong.
     fn proved(release: u32, devices: &[(&str, Option<u64>)]) -> Boot {
         let standing = |(device, seconds): &(&str, Option<u64>)| {
-            json!({"device": device, "product": {
+            json!({"device": device, "speed": {
                 "verdict": if seconds.is_some() { "pass" } else { "wrong" }, "cause": seconds.is_none().then_some("a cell is off"),
                 "workload": {"work": {"product": {"size": 256}}}, "took": {"secs": seconds.unwrap_or(1), "nanos": 0}}})
         };

@@ -1,6 +1,6 @@
 use anyhow::Result;
 use rigboot_formats::Mac;
-use rigboot_proofs::pog::round::Judgement;
+use rigboot_proofs::round::Judgement;
 use rusqlite::Connection;
 
 use super::boots::BootNumber;

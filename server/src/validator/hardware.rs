@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use rigboot_formats::pci::PciDevice;
 use rigboot_formats::text::printable;
 use rigboot_proofs::pog::table::Table;
-use rigboot_proofs::pog::trial::Standing;
+use rigboot_proofs::standing::Standing;
 use serde::{Deserialize, Serialize};
 
 const RESULTS_KEPT: usize = 4;
@@ -87,7 +87,7 @@ impl Hardware {
     }
 
     pub fn add_result(&mut self, gpus: Option<&[Standing]>) {
-        let figures_only = |gpu: &Standing| Standing { product: None, memory: None, ..gpu.clone() };
+        let figures_only = |gpu: &Standing| Standing { speed: None, memory: None, ..gpu.clone() };
         self.results.push(gpus.map(|gpus| gpus.iter().map(figures_only).collect()));
         self.results.drain(..self.results.len().saturating_sub(RESULTS_KEPT));
     }
@@ -103,7 +103,7 @@ impl Hardware {
 
 #[cfg(test)]
 mod tests {
-    use rigboot_proofs::pog::messages::{Facts, Figures};
+    use rigboot_proofs::messages::{Facts, Figures};
 
     use super::*;
 

@@ -2,22 +2,28 @@
 
 pub mod hardware;
 mod record;
+mod workers;
 
 use std::pin::Pin;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use hardware::gpus_among;
 pub use record::Record;
-use rigboot_formats::Hex;
 use rigboot_formats::pci::PciDevice;
 use rigboot_formats::text::printable;
 use rigboot_formats::wire::{Event, MAX_DETAIL_CHARS, Outcome, Stage, ToAgent};
-use rigboot_proofs::pog::messages::{FromWorker, ToWorker};
-use rigboot_proofs::pog::round::Secrets;
-use rigboot_proofs::pog::trial::{Standing, Step, Trial};
-use rigboot_proofs::pog::{CPU_DEVICE, WORKER_NAME};
+use rigboot_formats::{Hex, Name};
+use rigboot_proofs::Worker;
+use rigboot_proofs::messages::{FromWorker, ToWorker};
+use rigboot_proofs::pog::CPU_DEVICE;
+use rigboot_proofs::pos::SPACE_DEVICE;
+use rigboot_proofs::round::Secrets;
+use rigboot_proofs::series::Series;
+use rigboot_proofs::standing::Standing;
+use rigboot_proofs::trial::Step;
 use tokio::sync::{AcquireError, OwnedSemaphorePermit};
+use workers::Workers;
 
 use crate::api::types::ProofRequest;
 use crate::store::boots::{self, Boot};
@@ -36,7 +42,7 @@ enum State {
     Queued(Pin<Box<dyn Future<Output = Turn> + Send + Sync>>),
     Admitted(Turn),
     Running {
-        trial: Box<Trial>,
+        series: Box<Series>,
         _turn: Turn,
     },
 }
@@ -54,18 +60,18 @@ pub struct Validator<'a> {
     state: State,
     /// Until then, systemd's start would slow the rounds.
     ready_since: Option<Instant>,
-    worker_present: bool,
+    workers: Workers,
     complained: bool,
-    /// Whether the trial under way began after the request in the record.
+    /// Whether the proof under way began after the request in the record.
     serves_request: bool,
-    /// The record's count, when that trial began.
+    /// The record's count, when that proof began.
     earlier_picks: usize,
     /// Last first.
     outgoing: Vec<ToAgent>,
 }
 
-fn to_worker(message: &ToWorker) -> Result<ToAgent> {
-    Ok(ToAgent::Worker { worker: WORKER_NAME.parse()?, line: serde_json::to_string(message)? })
+fn to_worker(worker: Worker, message: &ToWorker) -> Result<ToAgent> {
+    Ok(ToAgent::Worker { worker: worker.name().parse()?, line: serde_json::to_string(message)? })
 }
 
 fn work_order(passed: bool) -> ToAgent {
@@ -74,13 +80,14 @@ fn work_order(passed: bool) -> ToAgent {
 
 impl<'a> Validator<'a> {
     pub fn new(head: &'a Head, boot: Boot) -> Self {
+        let devices = boot.inventory.clone().map(|inventory| inventory.pci).unwrap_or_default();
         Self {
             head,
-            devices: boot.inventory.clone().map(|inventory| inventory.pci).unwrap_or_default(),
+            workers: Workers::of(head, &boot, &devices),
+            devices,
             record: boot.proof.clone(),
             state: State::Idle,
             ready_since: None,
-            worker_present: false,
             complained: false,
             serves_request: false,
             earlier_picks: 0,
@@ -98,24 +105,26 @@ impl<'a> Validator<'a> {
         self.devices = devices;
     }
 
-    pub fn trial(&mut self) -> Option<&mut Trial> {
-        if let State::Running { trial, .. } = &mut self.state { Some(trial) } else { None }
+    pub fn series(&mut self) -> Option<&mut Series> {
+        if let State::Running { series, .. } = &mut self.state { Some(series) } else { None }
     }
 
-    pub fn hear(&mut self, line: &str, arrived: Instant) {
-        let message = serde_json::from_str(line);
-        self.worker_present |= matches!(message, Ok(FromWorker::Ready));
-        match (self.trial(), message) {
-            (Some(trial), Ok(message)) => trial.hear(message, arrived),
-            (Some(trial), Err(_)) => trial.hear_nonsense(),
-            (None, _) => {}
+    /// Workers that prove nothing are not heard.
+    pub fn hear(&mut self, worker: &Name, line: &str, arrived: Instant) {
+        let Some(worker) = Worker::named(worker.as_str()) else { return };
+        let message = serde_json::from_str(line).ok();
+        if message == Some(FromWorker::Ready) {
+            self.workers.connected.insert(worker);
+        }
+        if let Some(series) = self.series() {
+            series.hear(worker, message, arrived);
         }
     }
 
-    pub fn worker_is_gone(&mut self) {
-        self.worker_present = false;
-        if let Some(trial) = self.trial() {
-            trial.put_off("the worker ended");
+    pub fn worker_is_gone(&mut self, worker: &Name) {
+        self.workers.connected.retain(|connected| connected.name() != worker.as_str());
+        if let Some((_, series)) = self.workers.absence(&self.devices).zip(self.series()) {
+            series.put_off(&format!("the worker {worker} ended"));
         }
     }
 
@@ -140,7 +149,7 @@ impl<'a> Validator<'a> {
                 return Ok(Next::Send(message));
             }
             let now = Instant::now();
-            match self.trial().map(|trial| trial.next(now, Secrets::fresh)).transpose()? {
+            match self.series().map(|series| series.next(now, Secrets::fresh)).transpose()? {
                 Some(Step::WaitUntil(then)) => return Ok(Next::WaitUntil(then)),
                 Some(step) => self.take(step).await?,
                 None => {
@@ -162,12 +171,10 @@ impl<'a> Validator<'a> {
         if due_ms > unix_ms() {
             return Ok(Some(Duration::from_millis(due_ms.saturating_sub(unix_ms()))));
         }
-        if !self.worker_present {
+        if let Some(cause) = self.workers.absence(&self.devices) {
             self.state = State::Idle;
             if now > ready_since + WORKER_PATIENCE && !std::mem::replace(&mut self.complained, true)
             {
-                let cause =
-                    format!("no proof worker has started; is {WORKER_NAME} in the release?");
                 self.head
                     .record(&self.boot, Event::new(Stage::Proved, Outcome::Failed, &cause))
                     .await?;
@@ -195,25 +202,30 @@ impl<'a> Validator<'a> {
             })
         };
         self.record.disabled = self.head.store.run(seen).await?;
-        let plan = self.record.plan(&self.devices, &self.head.group_of(mac), &config.proof);
+        let group = self.head.group_of(mac);
+        let plan =
+            |worker| (worker, self.record.plan(worker, &self.devices, &group, &config.proof));
+        let plans = self.workers.required(&self.devices).into_iter().map(plan).collect();
         (self.serves_request, self.earlier_picks) = (true, self.record.unanswered_picks);
-        if plan.devices.is_empty() || self.record.evasion().is_some() {
-            return self.conclude(Vec::new()).await;
+        match Series::new(plans, Instant::now()).filter(|_| self.record.evasion().is_none()) {
+            Some(series) => self.state = State::Running { series: Box::new(series), _turn: turn },
+            None => self.conclude(Vec::new()).await?,
         }
-        self.state =
-            State::Running { trial: Box::new(Trial::new(plan, Instant::now())), _turn: turn };
         Ok(())
     }
 
     async fn take(&mut self, step: Step) -> Result<()> {
         // Stored before a pick leaves.
         let unanswered =
-            self.earlier_picks + self.trial().map_or(0, |trial| trial.unanswered_picks());
+            self.earlier_picks + self.series().map_or(0, |series| series.unanswered_picks());
         if std::mem::replace(&mut self.record.unanswered_picks, unanswered) != unanswered {
             self.save().await?;
         }
         match step {
-            Step::Send(message) => self.outgoing.push(to_worker(&message)?),
+            Step::Send(message) => {
+                let worker = self.series().context("no proof is under way")?.worker();
+                self.outgoing.push(to_worker(worker, &message)?);
+            }
             Step::Record { device, judgement } => {
                 let (boot, is_wrong) = (self.boot.number, self.record.note(&device, &judgement));
                 self.head
@@ -229,7 +241,7 @@ impl<'a> Validator<'a> {
             Step::Judged(standings) => {
                 self.record.unanswered_picks = 0;
                 self.conclude(standings).await?;
-                self.outgoing.push(to_worker(&ToWorker::Finish)?);
+                self.dismiss_workers()?;
             }
             Step::PutOff(why) => {
                 self.head
@@ -245,9 +257,17 @@ impl<'a> Validator<'a> {
                 (self.state, self.record.put_off, self.record.delay) =
                     (State::Idle, Some((unix_ms(), why)), random_share()?);
                 self.save().await?;
-                self.outgoing.push(to_worker(&ToWorker::Finish)?);
+                self.dismiss_workers()?;
             }
             Step::WaitUntil(_) => {}
+        }
+        Ok(())
+    }
+
+    /// All together at the end, so that the operator's work stays frozen from one trial to the next.
+    fn dismiss_workers(&mut self) -> Result<()> {
+        for &worker in &self.workers.connected {
+            self.outgoing.push(to_worker(worker, &ToWorker::Finish)?);
         }
         Ok(())
     }
@@ -266,7 +286,10 @@ impl<'a> Validator<'a> {
             .entry
             .and_then(|group| group.gpus);
         let gpus = Vec::from_iter(
-            self.record.in_use().filter(|standing| standing.device != CPU_DEVICE).cloned(),
+            self.record
+                .in_use()
+                .filter(|own| ![CPU_DEVICE, SPACE_DEVICE].contains(&own.device.as_str()))
+                .cloned(),
         );
         let rates = Vec::from_iter(
             gpus_among(&devices)
@@ -292,7 +315,7 @@ impl<'a> Validator<'a> {
     async fn announce(&mut self, faults: Vec<String>) -> Result<()> {
         let passed = faults.is_empty();
         let result = |standing: &Standing| {
-            Some(format!("{}: {}", standing.device, standing.product.as_ref()?))
+            Some(format!("{}: {}", standing.device, standing.speed.as_ref()?))
         };
         let results = Vec::from_iter(self.record.in_use().filter_map(result));
         let detail = printable(&if passed { results } else { faults }.join("; "), MAX_DETAIL_CHARS);
@@ -321,7 +344,7 @@ impl<'a> Validator<'a> {
 pub fn kind_and_rate(gpu: &PciDevice, standing: &Standing) -> Option<(String, f64)> {
     Some((
         format!("{} {}", gpu.model(), standing.facts.as_ref()?.name),
-        standing.product.as_ref()?.rate()?,
+        standing.speed.as_ref()?.rate()?,
     ))
 }
 

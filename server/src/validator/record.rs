@@ -5,11 +5,13 @@ use std::time::Duration;
 
 use rigboot_formats::Name;
 use rigboot_formats::pci::PciDevice;
+use rigboot_proofs::Worker;
+use rigboot_proofs::plan::Plan;
 use rigboot_proofs::pog::CPU_DEVICE;
-use rigboot_proofs::pog::messages::Work;
-use rigboot_proofs::pog::round::{Judgement, Verdict};
-use rigboot_proofs::pog::sizing::Expected;
-use rigboot_proofs::pog::trial::{Plan, Standing};
+use rigboot_proofs::pos::SPACE_DEVICE;
+use rigboot_proofs::round::{Judgement, Verdict};
+use rigboot_proofs::sizing::Expected;
+use rigboot_proofs::standing::Standing;
 use serde::{Deserialize, Serialize};
 
 use super::hardware::gpus_among;
@@ -66,13 +68,22 @@ impl Record {
     }
 
     /// A device that was wrong is not asked again in this boot.
-    pub fn plan(&self, devices: &[PciDevice], group: &Name, settings: &ProofSettings) -> Plan {
+    pub fn plan(
+        &self,
+        worker: Worker,
+        devices: &[PciDevice],
+        group: &Name,
+        settings: &ProofSettings,
+    ) -> Plan {
         let calibrating = self.request.is_some_and(|request| request.calibrate);
         let gpus = gpus_among(devices).filter(|gpu| !self.disabled.contains(&gpu.address));
-        let mut devices = Vec::from_iter(
-            gpus.map(|gpu| (gpu.address.clone(), settings.expected_of(&gpu.model(), group))),
-        );
-        devices.push((CPU_DEVICE.into(), settings.expected_of_cpu));
+        let mut devices = match worker {
+            Worker::Space => vec![(SPACE_DEVICE.into(), settings.expected_of_space)],
+            Worker::Gpu => gpus
+                .map(|gpu| (gpu.address.clone(), settings.expected_of(&gpu.model(), group)))
+                .chain([(CPU_DEVICE.into(), settings.expected_of_cpu)])
+                .collect(),
+        };
         devices.retain(|(device, _)| !self.standing(device).is_some_and(is_wrong));
         devices
             .iter_mut()
@@ -80,23 +91,20 @@ impl Record {
             .for_each(|(_, expected)| *expected = Expected::default());
         Plan {
             devices,
+            space: (worker == Worker::Space).then_some(settings.space),
             pause: settings.pause.clone(),
             long_enough: LONG_ENOUGH[usize::from(calibrating)],
             burn_in: Duration::ZERO,
             insist_on_memory: self.passed != Some(true),
-            measure: self.passed != Some(true) || self.request.is_some(),
+            measure: worker == Worker::Gpu && (self.passed != Some(true) || self.request.is_some()),
             calibrating,
         }
     }
 
     /// Returns whether this is a `wrong` that fails the node at once.
     pub fn note(&mut self, device: &str, judgement: &Judgement) -> bool {
-        let (mut standing, own) =
-            (Standing { device: device.into(), ..Standing::default() }, Some(judgement.clone()));
-        match judgement.workload.work {
-            Work::Product { .. } => standing.product = own,
-            Work::Memory { .. } => standing.memory = own,
-        }
+        let mut standing = Standing { device: device.into(), ..Standing::default() };
+        standing.note(judgement.clone());
         let wrong = is_wrong(&standing);
         if wrong {
             self.devices.retain(|earlier| earlier.device != device);

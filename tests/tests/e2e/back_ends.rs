@@ -8,15 +8,13 @@ use std::sync::{Arc, OnceLock, mpsc};
 
 use rigboot_formats::Hex;
 use rigboot_lab::output_of;
-use rigboot_pog_miner::crew::Crew;
 use rigboot_pog_miner::device::SOFTWARE_VULKAN;
-use rigboot_pog_miner::responder::Responder;
-use rigboot_proofs::pog::messages::{
-    Answer, Assignment, FromWorker, Setup, ToWorker, VERSION, Work,
-};
+use rigboot_proofs::messages::{Answer, Assignment, FromWorker, Setup, ToWorker, VERSION, Work};
 use rigboot_proofs::pog::task::Size;
 use rigboot_tests::cards::{Card, Fault};
 use rigboot_tests::{Data, PATIENCE, assert_contains, program};
+use rigboot_worker::crew::{Crew, unshared};
+use rigboot_worker::responder::Responder;
 use serde_json::{Value, json};
 
 /// Debian's backport of Mesa, whose lavapipe has cooperative matrices.
@@ -53,13 +51,16 @@ fn answers_as_the_cpu_does(
     work: Work,
 ) -> bool {
     let (outbox, inbox) = mpsc::channel();
-    let launcher = move || {
+    let launcher = move |_: &str| {
         let mut command = launch();
         command.env("RIGBOOT_POG_ARITHMETIC", arithmetic);
         Ok(command)
     };
-    let mut crew =
-        Crew::new(Box::new(launcher), Arc::new(move |message| drop(outbox.send(message))));
+    let mut crew = Crew::new(
+        Box::new(launcher),
+        unshared,
+        Arc::new(move |message| drop(outbox.send(message))),
+    );
     let mut ask = |message: &ToWorker| {
         crew.handle(message).unwrap();
         inbox.recv_timeout(PATIENCE).unwrap()

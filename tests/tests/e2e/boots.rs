@@ -37,10 +37,18 @@ fn reached(node: &Value) -> Vec<&str> {
 fn assert_proved(node: &Value) {
     assert_eq!(reached(node), ["dhcp", "loader", "kernel", "root", "plugins", "ready", "proved"]);
     let proofs = node["proofs"].as_array().unwrap();
-    assert!(
-        !proofs.is_empty()
-            && proofs.iter().all(|proof| proof["device"] == "cpu" && proof["verdict"] == "pass")
-    );
+    assert!(proofs.iter().any(|proof| proof["device"] == "cpu"));
+    assert!(proofs.iter().all(|proof| proof["verdict"] == "pass"), "{proofs:#?}");
+}
+
+/// Its last two rounds: one of speed, and one that fills 2% of the RAM.
+fn assert_proved_space(node: &Value) {
+    let proofs = node["proofs"].as_array().unwrap();
+    let rounds = Vec::from_iter(proofs.iter().filter(|proof| proof["device"] == "space"));
+    let [.., speed, memory] = rounds[..] else { panic!("{proofs:#?}") };
+    assert!(speed["k"] == 15 && speed["operations_per_second"].as_f64().unwrap() > 0.0);
+    let share = memory["memory_bytes"].as_f64().unwrap() / node["memory_bytes"].as_f64().unwrap();
+    assert!((0.018..=0.02).contains(&share), "{memory:#}");
 }
 
 fn identity(site: &Site, guest: &Machine) -> String {
@@ -138,8 +146,11 @@ fn a_bios_node_boots_an_overlay_root_and_is_the_same_node_after_an_interrupted_s
 
 #[test]
 fn a_uefi_node_boots_a_zram_root_from_its_second_nic_and_gets_the_driver_for_its_card() {
-    let settings = "[[group]]\nname = 'copied'\nmacs = ['52:54:00:00:00:02']\nroot = 'zram'";
-    let site = Site::start("uefi", settings);
+    let settings = "[proof.space]\nk = 15\nmemory_percent = 2\nanswer_seconds = 30
+        [[group]]\nname = 'copied'\nmacs = ['52:54:00:00:00:02']\nroot = 'zram'";
+    let mut site = Site::new(Data::new("uefi"), settings);
+    site.data.rigboot(&["plugin", "build", "pos-worker"]);
+    site.start_head();
     let unplugged_nic =
         ["-device", "e1000,addr=0x3,romfile=,mac=52:54:00:00:01:02"].map(String::from).into();
     let guest = site.power_on(&MachineSpec {
@@ -149,6 +160,7 @@ fn a_uefi_node_boots_a_zram_root_from_its_second_nic_and_gets_the_driver_for_its
     });
     let node = site.wait_for_stage(&guest, "proved");
     assert_proved(&node);
+    assert_proved_space(&node);
     assert_contains(&node["events"].to_string(), "fetched snponly.efi by TFTP");
     assert_eq!(
         (&node["gpus"][0]["id"], &node["gpus"][0]["without_driver"]),
@@ -189,7 +201,7 @@ fn a_uefi_node_boots_a_zram_root_from_its_second_nic_and_gets_the_driver_for_its
     );
 
     site.run_in(&guest, START_WATCHED_WORK);
-    site.data.rigboot(&["node", "prove", "rig-525400000002"]);
+    assert_contains(&site.data.rigboot(&["node", "prove", "rig-525400000002"]), "plots/s");
     site.run_in(&guest, "[ -e /run/was-frozen ]");
     let await_work = |state: &str| {
         let test = format!("systemctl show miner | grep -qx {state}");

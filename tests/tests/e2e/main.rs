@@ -18,5 +18,6 @@ mod networks;
 mod protocols;
 mod registration;
 mod releases;
+mod space;
 mod stand_in;
 mod storms;

@@ -2,11 +2,12 @@
 
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{Rng, SeedableRng};
-use rigboot_formats::{Hash, Hex};
+use rigboot_formats::Hash;
 use serde::{Deserialize, Serialize};
 
-use super::messages::{Opening, Tile};
-use crate::tree::{self, Key};
+use crate::Seed;
+use crate::messages::{Opening, Openings, Tile};
+use crate::tree::{self, Key, draws};
 
 /// The inner dimension: A is N×K and B is K×N.
 pub const K: usize = 16_384;
@@ -14,8 +15,6 @@ pub const BLOCK_SIDE: usize = 256;
 pub const TILE_SIDE: usize = 16;
 pub const TILES_PER_BLOCK: usize = (BLOCK_SIDE / TILE_SIDE).pow(2);
 pub const SAMPLES: usize = 128;
-
-pub type Seed = Hex<32>;
 
 /// N, the side of the product.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -95,16 +94,6 @@ pub(super) fn derive_key(label: &str, random: &Seed, index: u32, size: u64) -> K
     blake3::derive_key(&format!("pog/1 {label}"), &material)
 }
 
-/// The endless numbers that a key stands for.
-pub(super) fn draws(key: &Key) -> impl FnMut() -> u64 + use<> {
-    let mut output = blake3::Hasher::new_keyed(key).finalize_xof();
-    move || {
-        let mut bytes = [0; 8];
-        output.fill(&mut bytes);
-        u64::from_le_bytes(bytes)
-    }
-}
-
 /// Row `index` of A or column `index` of B, according to the key. Entries lie in −32..=31.
 pub fn entries(key: &Key, index: usize) -> [i8; K] {
     let mut line = [0; K];
@@ -170,5 +159,21 @@ impl Task {
             (got, right) if got == right => Ok(()),
             (got, right) => Err(format!("cell ({row}, {column}) is {got}, and should be {right}")),
         }
+    }
+
+    /// Checks all samples, and what the device found itself.
+    pub fn check_all(&self, root: Hash, pick: &Seed, openings: &Openings) -> Result<(), String> {
+        let Openings { samples, bad_rows, bad_columns } = openings;
+        if !bad_rows.is_empty() || !bad_columns.is_empty() {
+            let [rows, columns] = [bad_rows, bad_columns].map(|list| &list[..list.len().min(8)]);
+            return Err(format!("its self-check failed at rows {rows:?}, columns {columns:?}"));
+        }
+        if samples.len() != SAMPLES {
+            return Err(format!("it opened {} samples, not {SAMPLES}", samples.len()));
+        }
+        self.samples(pick)
+            .into_iter()
+            .zip(samples)
+            .try_for_each(|(cell, opening)| self.check(root, cell, opening))
     }
 }

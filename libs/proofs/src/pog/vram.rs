@@ -4,8 +4,9 @@ use std::num::NonZeroU32;
 
 use rigboot_formats::{Hash, Hex};
 
-use super::task::{Seed, derive_key, draws};
-use crate::tree::{self, Key};
+use super::task::derive_key;
+use crate::Seed;
+use crate::tree::{self, Key, draws};
 
 pub const SAMPLES: usize = 32;
 pub const MEBIBYTE: u64 = 1 << 20;

@@ -8,7 +8,7 @@ use std::sync::{Mutex, PoisonError};
 use anyhow::{Context, Result, anyhow, ensure};
 use kernel::Kernel;
 use rigboot_formats::{Hash, Hex};
-use rigboot_proofs::pog::messages::{Facts, Openings};
+use rigboot_proofs::messages::{Facts, Openings};
 use rigboot_proofs::pog::task::{BLOCK_SIDE, Cell, K, Size, Task, write_entries};
 use rigboot_proofs::tree::{Key, Tree};
 use self_check::SelfCheck;

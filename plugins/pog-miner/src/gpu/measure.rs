@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use rigboot_formats::Hex;
-use rigboot_proofs::pog::messages::Figures;
+use rigboot_proofs::messages::Figures;
 use rigboot_proofs::pog::reference;
 use rigboot_proofs::pog::task::{Size, Task};
 

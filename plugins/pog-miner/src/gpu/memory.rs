@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use rigboot_formats::{Hash, megabytes};
-use rigboot_proofs::pog::task::Seed;
+use rigboot_proofs::Seed;
 use rigboot_proofs::pog::vram::{CELL_BYTES, MemoryTask};
 use rigboot_proofs::tree::Key;
 

@@ -11,8 +11,9 @@ use anyhow::{Context, Result, ensure};
 use memory::Memory;
 use product::{Panels, Product};
 use rigboot_formats::{Hash, Hex};
-use rigboot_proofs::pog::messages::{Facts, Figures, Openings};
-use rigboot_proofs::pog::task::{BLOCK_SIDE, Cell, K, Seed, Size, Task};
+use rigboot_proofs::Seed;
+use rigboot_proofs::messages::{Facts, Figures, Openings};
+use rigboot_proofs::pog::task::{BLOCK_SIDE, Cell, K, Size, Task};
 use rigboot_proofs::pog::vram::MemoryTask;
 
 use crate::cpu;
@@ -82,7 +83,7 @@ impl Device for Gpu {
             name: about.name.clone(),
             backend: format!("{} {}", about.backend, self.arithmetic),
             memory_bytes: about.memory_bytes,
-            memory_in_use: false,
+            ..Facts::default()
         }
     }
 

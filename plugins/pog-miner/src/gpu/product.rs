@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use rigboot_formats::Hash;
-use rigboot_proofs::pog::messages::Openings;
+use rigboot_proofs::messages::Openings;
 use rigboot_proofs::pog::task::{BLOCK_SIDE, Cell, K, TILE_SIDE, TILES_PER_BLOCK, Task};
 use rigboot_proofs::tree::Key;
 

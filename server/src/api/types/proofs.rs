@@ -1,7 +1,7 @@
-use rigboot_proofs::pog::messages::Work;
-use rigboot_proofs::pog::round::Judgement;
-pub use rigboot_proofs::pog::round::{Verdict, operations};
+use rigboot_proofs::messages::Work;
 pub use rigboot_proofs::pog::table::Reported;
+use rigboot_proofs::round::Judgement;
+pub use rigboot_proofs::round::{Verdict, operations};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -30,10 +30,10 @@ pub struct Gpu {
     pub reported: Option<Reported>,
 }
 
-#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct ProofAttempt {
     pub at_ms: u64,
-    /// `cpu`, or a PCI address.
+    /// `cpu`, `space`, or a PCI address.
     pub device: String,
     #[serde(flatten)]
     pub result: RoundResult,
@@ -46,27 +46,29 @@ pub struct RoundResult {
     pub cause: Option<String>,
     /// N, for a product.
     pub size: Option<u32>,
+    /// These two are for the proof of space.
+    pub plots: Option<u32>,
+    pub k: Option<u32>,
     /// For a memory round.
     pub memory_bytes: Option<u64>,
     pub seconds: Option<f64>,
     /// `None` where no rate was expected.
     pub deadline_seconds: Option<f64>,
-    /// Multiplications and additions, or reads of memory. Only for a correct result.
+    /// Multiplications and additions, reads of a GPU's memory, or plots built. Only for a correct result.
     pub operations_per_second: Option<f64>,
 }
 
 impl From<Judgement> for RoundResult {
     fn from(judgement: Judgement) -> Self {
-        let (size, memory_bytes) = match judgement.workload.work {
-            Work::Product { size } => (Some(size.get()), None),
-            Work::Memory { mebibytes, .. } => (None, Some(u64::from(mebibytes.get()) << 20)),
-        };
+        let work = judgement.workload.work;
         Self {
             operations_per_second: judgement.rate(),
             verdict: judgement.verdict,
             cause: judgement.cause,
-            size,
-            memory_bytes,
+            size: if let Work::Product { size } = work { Some(size.get()) } else { None },
+            plots: work.plots().map(|plots| plots.count()),
+            k: work.plots().map(|plots| plots.k().get()),
+            memory_bytes: work.proved_bytes(),
             seconds: judgement.took.map(|took| took.as_secs_f64()),
             deadline_seconds: judgement.workload.deadline.map(|deadline| deadline.as_secs_f64()),
         }

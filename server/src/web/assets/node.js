@@ -61,18 +61,21 @@ function device(address, node, history) {
   const gpu = node.gpus.find((card) => card.address === address);
   const [attempts, readings] = [history.proofs.filter(own), history.readings.filter(own)];
   const latest = (ofMemory) => node.proofs.findLast((round) => own(round) && isOfMemory(round) === ofMemory);
-  const rounds = (ofMemory) => attempts.filter((round) => isOfMemory(round) === ofMemory).map((round) => ({
-    at: round.at_ms, value: round.operations_per_second, failure: round.verdict === "pass" ? null : `${round.verdict}: ${round.cause}`,
+  const rounds = (ofMemory, key = "operations_per_second") => attempts.filter((round) => isOfMemory(round) === ofMemory).map((round) => ({
+    at: round.at_ms, value: round[key], failure: round.verdict === "pass" ? null : `${round.verdict}: ${round.cause}`,
   }));
+  const isSpace = address === "space";
+  const model = isSpace ? "CPU and RAM" : gpu && `${gpu.name ?? gpu.vendor} (${gpu.id})`;
   const sensor = (key) => readings.map((reading) => ({ at: reading.at_ms, value: reading[key] }));
   const remarks = [gpu?.disabled && "disabled", gpu?.without_driver && `no driver took it${gpu.cause ? `: ${gpu.cause}` : ""}`, gpu?.warning];
   return html("div", { class: "device" },
     html("div", { class: "row" },
-      html("h3", {}, address, gpu && html("span", { class: "faint" }, ` · ${gpu.name ?? gpu.vendor} (${gpu.id})`)),
+      html("h3", {}, address, model && html("span", { class: "faint" }, ` · ${model}`)),
       verdict("speed", latest(false)), verdict("memory", latest(true)),
       remarks.filter(Boolean).map((remark) => html("span", {}, badge("warn", "!"), ` ${remark}`))),
     html("div", { class: "plots" },
-      plot("Rate", "op/s", rounds(false)), plot("Memory", "/s", rounds(true)),
+      plot("Rate", isSpace ? "plots/s" : "op/s", rounds(false)),
+      isSpace ? plot("RAM filled", "B", rounds(true, "memory_bytes")) : plot("Memory", "/s", rounds(true)),
       plot("Temperature", "°C", sensor("celsius")), plot("Power", "W", sensor("watts"))));
 }
 

@@ -5,6 +5,7 @@
 mod boot;
 mod head;
 mod pog;
+mod pos;
 mod table;
 mod transfer;
 
@@ -16,10 +17,11 @@ fn main() -> ExitCode {
         "boot" => boot::run(),
         "head" => head::run(),
         "pog" => pog::run(),
+        "pos" => pos::run(),
         "gpu" => pog::run_on_gpus(),
         "transfer" => transfer::run(),
         _ => {
-            eprintln!("usage: make bench NAME=boot|head|transfer|pog|gpu");
+            eprintln!("usage: make bench NAME=boot|head|transfer|pog|pos|gpu");
             return ExitCode::from(2);
         }
     };

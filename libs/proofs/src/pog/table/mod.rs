@@ -10,7 +10,7 @@ use rigboot_formats::text::TextFile;
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::messages::Figures;
+use crate::messages::Figures;
 
 const MAX_MODELS: usize = 2000;
 const GPUS_SCORED: usize = 8;

@@ -1,21 +1,26 @@
-//! The validator's side of one round, of either kind, for all of a node's devices at once.
+//! The validator's side of one round, of any kind, for all of a node's devices at once.
 
 use std::fmt;
 use std::time::{Duration, Instant};
 
 use rigboot_formats::text::printable;
-use rigboot_formats::{Hash, Hex};
+use rigboot_formats::{Hash, Hex, megabytes};
 use serde::{Deserialize, Serialize};
 
-use super::messages::{Answer, Assignment, Openings, RoundId, ToWorker, VERSION, Work};
-use super::sizing::Workload;
-use super::task::{SAMPLES, Seed, Task};
-use super::vram::MemoryTask;
+use crate::Seed;
+use crate::messages::{Answer, Assignment, RoundId, ToWorker, VERSION, Work};
+use crate::problem::Problem;
+use crate::sizing::Workload;
 
 const OPENING_TIME: Duration = Duration::from_secs(30);
+/// The worker hashes all plots that it holds before it opens any. Any one core does this many bytes
+/// a second.
+const SELF_CHECK_RATE: u64 = 200_000_000;
 const FILL_TIME: Duration = Duration::from_secs(300);
 /// How long a device without a deadline may take to commit.
 const PATIENCE: Duration = Duration::from_secs(120);
+/// However short its deadline. A link that delays an answer past this shows its lag clearly.
+const LEAST_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -48,11 +53,11 @@ impl Judgement {
         Self { verdict, cause: Some(printable(cause, 200)), workload, took: None }
     }
 
-    /// Operations or reads a second, for a correct result.
+    /// Operations, reads or plots a second, for a correct result.
     pub fn rate(&self) -> Option<f64> {
         let correct = matches!(self.verdict, Verdict::Pass | Verdict::Slow);
         let took = self.took.filter(|took| correct && !took.is_zero())?;
-        Some(self.workload.work.operations() / took.as_secs_f64())
+        Some(self.workload.work.operations()? / took.as_secs_f64())
     }
 }
 
@@ -72,6 +77,10 @@ impl fmt::Display for Judgement {
             (Some(cause), _) => write!(out, "{}: {cause}", self.verdict),
             (None, Work::Product { .. }) => write!(out, "pass at {}", operations(rate)),
             (None, Work::Memory { mebibytes, .. }) => write!(out, "pass over {mebibytes} MiB"),
+            (None, Work::Plots(_)) => write!(out, "pass at {rate:.2} plots/s"),
+            (None, Work::HeldPlots(plots)) => {
+                write!(out, "pass over {}", megabytes(plots.held_bytes()))
+            }
         }
     }
 }
@@ -114,11 +123,6 @@ enum Phase {
     Opening,
 }
 
-enum Problem {
-    Product(Task),
-    Memory(MemoryTask),
-}
-
 struct Entry {
     problem: Problem,
     workload: Workload,
@@ -149,15 +153,8 @@ impl Round {
     pub fn start(secrets: Secrets, devices: &[(&str, Workload)], now: Instant) -> (Self, ToWorker) {
         let Secrets { id, seed, .. } = secrets;
         let entry = |(index, &(_, workload)): (u32, &(&str, Workload))| {
-            let (problem, owes) = match workload.work {
-                Work::Product { size } => {
-                    (Problem::Product(Task::new(&seed, index, size)), Phase::Computing)
-                }
-                Work::Memory { mebibytes, epochs } => (
-                    Problem::Memory(MemoryTask::new(&seed, index, mebibytes, epochs)),
-                    Phase::Filling,
-                ),
-            };
+            let problem = Problem::new(&seed, index, workload.work);
+            let owes = if workload.work.fills_memory() { Phase::Filling } else { Phase::Computing };
             Entry { problem, workload, owes, roots: Vec::new(), took: None, judgement: None }
         };
         let entries = Vec::from_iter((0..).zip(devices).map(entry));
@@ -186,26 +183,21 @@ impl Round {
         let entry = self.entries.get_mut(index as usize).ok_or(Ignored::UnknownDevice)?;
         let (Secrets { nonce, pick, .. }, took) =
             (&self.secrets, arrived.duration_since(self.since));
-        match (self.phase, &entry.problem, answer) {
+        match (self.phase, answer) {
             _ if entry.judgement.is_some() => return Err(Ignored::OutOfTurn),
-            (_, _, Answer::Error(reason)) => {
+            (_, Answer::Error(reason)) => {
                 entry.judge(Verdict::Error, Some(printable(&reason, 200)))
             }
             _ if entry.owes != self.phase => return Err(Ignored::OutOfTurn),
-            (Phase::Filling, _, Answer::Filled) => entry.owes = Phase::Computing,
-            (Phase::Computing, Problem::Product(_), Answer::Root(root)) => {
-                entry.commit(vec![root], took)
+            (Phase::Filling, Answer::Filled) => entry.owes = Phase::Computing,
+            (Phase::Filling, _) => return Err(Ignored::OutOfTurn),
+            (Phase::Computing, answer) => {
+                entry.commit(entry.problem.roots_in(answer).ok_or(Ignored::OutOfTurn)?, took)
             }
-            (Phase::Computing, Problem::Memory(_), Answer::Roots(roots)) => {
-                entry.commit(roots, took)
+            (Phase::Opening, answer) => {
+                let checked = entry.problem.check(nonce, &entry.roots, pick, &answer);
+                entry.conclude(checked.ok_or(Ignored::OutOfTurn)?);
             }
-            (Phase::Opening, Problem::Product(task), Answer::Openings(openings)) => {
-                entry.conclude(check_product(task, entry.roots[0], pick, &openings));
-            }
-            (Phase::Opening, Problem::Memory(task), Answer::Paths(paths)) => {
-                entry.conclude(task.check(nonce, &entry.roots, pick, &paths));
-            }
-            _ => return Err(Ignored::OutOfTurn),
         }
         Ok(())
     }
@@ -227,9 +219,10 @@ impl Round {
             let (allowed, awaited) = match self.phase {
                 Phase::Filling => (FILL_TIME, "filled memory"),
                 Phase::Computing => {
-                    (entry.workload.deadline.map_or(PATIENCE, |deadline| 2 * deadline), "root")
+                    let twice = |deadline: Duration| LEAST_PATIENCE.max(2 * deadline);
+                    (entry.workload.deadline.map_or(PATIENCE, twice), "root")
                 }
-                Phase::Opening => (OPENING_TIME, "openings"),
+                Phase::Opening => (opening_time(entry.workload.work), "openings"),
             };
             if now < self.since + allowed {
                 waits.push(self.since + allowed);
@@ -255,6 +248,11 @@ impl Round {
     }
 }
 
+fn opening_time(work: Work) -> Duration {
+    let Work::HeldPlots(plots) = work else { return OPENING_TIME };
+    FILL_TIME.min(OPENING_TIME + Duration::from_secs(plots.held_bytes() / SELF_CHECK_RATE))
+}
+
 impl Entry {
     fn commit(&mut self, roots: Vec<Hash>, took: Duration) {
         (self.roots, self.took, self.owes) = (roots, Some(took), Phase::Opening);
@@ -277,19 +275,4 @@ impl Entry {
         self.judgement =
             Some(Judgement { verdict, cause, workload: self.workload, took: self.took });
     }
-}
-
-fn check_product(task: &Task, root: Hash, pick: &Seed, openings: &Openings) -> Result<(), String> {
-    let Openings { samples, bad_rows, bad_columns } = openings;
-    if !bad_rows.is_empty() || !bad_columns.is_empty() {
-        let [rows, columns] = [bad_rows, bad_columns].map(|list| &list[..list.len().min(8)]);
-        return Err(format!("its self-check failed at rows {rows:?}, columns {columns:?}"));
-    }
-    if samples.len() != SAMPLES {
-        return Err(format!("it opened {} samples, not {SAMPLES}", samples.len()));
-    }
-    task.samples(pick)
-        .into_iter()
-        .zip(samples)
-        .try_for_each(|(cell, opening)| task.check(root, cell, opening))
 }

@@ -1,25 +1,22 @@
-//! Dishonest and faulty workers against the real validator, on a clock that the test turns.
+//! Cards that cheat or fail.
 
-#![allow(clippy::unwrap_used)]
-
-use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use rigboot_formats::{Hash, Hex};
+use rigboot_formats::Hex;
 use rigboot_pog_miner::cpu::kernel::{self, Kernel};
 use rigboot_pog_miner::cpu::panel;
 use rigboot_pog_miner::device::Device;
-use rigboot_pog_miner::responder::Responder;
-use rigboot_proofs::pog::messages::{Answer, FromWorker, Opening, Openings, ToWorker, Work};
-use rigboot_proofs::pog::round::{Ignored, Next, Round, Secrets, Verdict};
-use rigboot_proofs::pog::sizing::{Expected, Workload};
+use rigboot_proofs::messages::{Answer, Opening, Openings, ToWorker, Work};
 use rigboot_proofs::pog::task::{K, Size, Task};
-use rigboot_proofs::pog::trial::{Plan, Standing, Step, Trial};
+use rigboot_proofs::round::{Ignored, Next, Round, Secrets, Verdict};
+use rigboot_proofs::sizing::{Expected, Workload};
+use rigboot_proofs::standing::Standing;
 use rigboot_proofs::tree::Tree;
 use rigboot_tests::assert_contains;
 use rigboot_tests::cards::{Card, Fault};
 
-const SECOND: Duration = Duration::from_secs(1);
+use crate::{SECOND, Scene, outcomes, play, secrets};
+
 /// The smallest product takes ten seconds, and two epochs of the smallest memory take two.
 const EXPECTED: Expected = Expected {
     operations_per_second: Some(214_748_365.0),
@@ -28,107 +25,24 @@ const EXPECTED: Expected = Expected {
 };
 const WITH_MEMORY: Expected = Expected { reads_per_second: Some(4096.0), ..EXPECTED };
 
-fn secrets(number: u32) -> Secrets {
-    let [seed, nonce, pick] =
-        ["seed", "nonce", "pick"].map(|name| Hash::of(format!("{name} {number}").as_bytes()));
-    Secrets { id: Hex(u64::from(number).to_le_bytes()), seed, nonce, pick }
-}
-
-struct Scene {
-    cards: Vec<Box<dyn Device>>,
-    expected: Expected,
-    to_card: fn(&mut ToWorker),
-    /// Takes the card's place. Returns when the answer arrives, if it does.
-    from_card: fn(u32, &mut Answer) -> Option<Duration>,
-    lag: Duration,
-    /// From its second `Prepare` on.
-    busy: bool,
-}
-
 fn on_time(_: u32, answer: &mut Answer) -> Option<Duration> {
     Some(if matches!(answer, Answer::Root(_)) { 10 * SECOND } else { 2 * SECOND })
 }
 
-fn scene(faults: &[Fault]) -> Scene {
-    let cards = faults.iter().map(|&fault| Card::with(fault).unwrap()).collect();
-    Scene {
-        cards,
-        expected: EXPECTED,
-        to_card: |_| {},
-        from_card: on_time,
-        lag: Duration::ZERO,
-        busy: false,
-    }
+fn with_cards(cards: Vec<Box<dyn Device>>) -> Scene<Box<dyn Device>> {
+    Scene { expected: EXPECTED, from_device: on_time, ..Scene::of(cards) }
 }
 
-fn honest() -> Scene {
+fn scene(faults: &[Fault]) -> Scene<Box<dyn Device>> {
+    with_cards(faults.iter().map(|&fault| Card::with(fault).unwrap()).collect())
+}
+
+fn honest() -> Scene<Box<dyn Device>> {
     scene(&[Fault::None])
 }
 
-/// The verdicts of all attempts, and the standings or why there are none.
-fn play(scene: Scene) -> (Vec<Verdict>, Result<Vec<Standing>, String>) {
-    let ids = Vec::from_iter((0..scene.cards.len()).map(|place| format!("card {place}")));
-    let facts = Vec::from_iter(scene.cards.iter().map(|card| Ok(card.facts())));
-    let mut responders =
-        Vec::from_iter(ids.iter().zip(scene.cards).map(|(id, card)| Responder::new(id, card)));
-    let (mut now, mut draws, mut prepared) = (Instant::now(), 0.., false);
-    let mut trial = Trial::new(
-        Plan {
-            devices: ids.iter().map(|id| (id.clone(), scene.expected)).collect(),
-            ..Plan::default()
-        },
-        now,
-    );
-    let (mut attempts, mut under_way) = (Vec::new(), BTreeMap::new());
-    loop {
-        trial.note_lag(scene.lag);
-        match trial.next(now, || draws.next().map(secrets).ok_or(())).unwrap() {
-            Step::Send(ToWorker::Prepare { round, .. })
-                if std::mem::replace(&mut prepared, true) && scene.busy =>
-            {
-                trial.hear(FromWorker::Busy { round, why: "busy".into() }, now);
-            }
-            Step::Send(ToWorker::Prepare { round, .. }) => {
-                trial.hear(FromWorker::Prepared { round, devices: facts.clone() }, now)
-            }
-            Step::Send(mut message) => {
-                (scene.to_card)(&mut message);
-                for mut reply in
-                    responders.iter_mut().filter_map(|responder| responder.answer(&message))
-                {
-                    let FromWorker::Answer { index, answer, .. } = &mut reply else { panic!() };
-                    if let Some(delay) = (scene.from_card)(*index, answer) {
-                        under_way.insert((now + delay, *index), reply);
-                    }
-                }
-            }
-            Step::WaitUntil(then) => {
-                match under_way.first_entry().filter(|entry| entry.key().0 < then) {
-                    Some(entry) => {
-                        now = entry.key().0;
-                        trial.hear(entry.remove(), now);
-                    }
-                    None => now = then,
-                }
-            }
-            Step::Record { judgement, .. } => attempts.push(judgement.verdict),
-            Step::Judged(standings) => return (attempts, Ok(standings)),
-            Step::PutOff(why) => return (attempts, Err(why)),
-        }
-    }
-}
-
-/// Each card's failure, or `pass`.
-fn outcomes(scene: Scene) -> Vec<String> {
-    let standings = play(scene).1.unwrap();
-    standings
-        .iter()
-        .map(|standing| standing.failure().map_or("pass".into(), ToString::to_string))
-        .collect()
-}
-
 #[track_caller]
-fn assert_wrong_at_once(scene: Scene, cause: &str) {
+fn assert_wrong_at_once(scene: Scene<Box<dyn Device>>, cause: &str) {
     let (attempts, standings) = play(scene);
     assert_eq!(attempts, [Verdict::Wrong]);
     assert_contains(&standings.unwrap()[0].failure().unwrap().to_string(), cause);
@@ -145,9 +59,9 @@ fn edit_openings(answer: &mut Answer, edit: fn(&mut Vec<Opening>)) -> Option<Dur
 fn honest_cards_pass_at_the_rate_that_the_validator_measured() {
     let (attempts, standings) = play(Scene { expected: WITH_MEMORY, ..scene(&[Fault::None; 2]) });
     assert_eq!(attempts, [Verdict::Pass; 4]);
-    let Standing { product, memory, .. } = standings.unwrap().remove(1);
+    let Standing { speed, memory, .. } = standings.unwrap().remove(1);
     assert_eq!(
-        [product, memory].map(|round| round.unwrap().rate().unwrap().ceil()),
+        [speed, memory].map(|round| round.unwrap().rate().unwrap().ceil()),
         [214_748_365.0, 4096.0]
     );
 }
@@ -205,13 +119,13 @@ fn skipped_cells_are_caught_as_often_as_the_odds_say() {
 
 #[test]
 fn computing_the_samples_after_the_commitment_is_wrong() {
-    let from_card = |_, answer: &mut Answer| {
+    let from_device = |_, answer: &mut Answer| {
         if let Answer::Root(root) = answer {
             *root = Hex([0; 32]);
         }
         on_time(0, answer)
     };
-    assert_wrong_at_once(Scene { from_card, ..honest() }, "committed to");
+    assert_wrong_at_once(Scene { from_device, ..honest() }, "committed to");
 }
 
 #[test]
@@ -228,18 +142,18 @@ fn work_on_another_seed_place_or_size_is_wrong() {
             }
         },
     ];
-    tricks
-        .into_iter()
-        .for_each(|to_card| assert_wrong_at_once(Scene { to_card, ..honest() }, "committed to"));
+    tricks.into_iter().for_each(|to_device| {
+        assert_wrong_at_once(Scene { to_device, ..honest() }, "committed to")
+    });
 
     static FIRST_CARDS: std::sync::Mutex<Option<Answer>> = std::sync::Mutex::new(None);
-    let from_card = |place, answer: &mut Answer| {
+    let from_device = |place, answer: &mut Answer| {
         let mut first = FIRST_CARDS.lock().unwrap();
         *answer = first.take().filter(|_| place == 1).unwrap_or(answer.clone());
         *first = Some(answer.clone());
         on_time(0, answer)
     };
-    let copied = outcomes(Scene { from_card, ..scene(&[Fault::None; 2]) });
+    let copied = outcomes(Scene { from_device, ..scene(&[Fault::None; 2]) });
     assert!(copied[0] == "pass" && copied[1].starts_with("wrong"), "{copied:?}");
 }
 
@@ -256,10 +170,10 @@ fn only_the_first_root_of_this_round_counts() {
 
 #[test]
 fn one_device_cannot_answer_for_six() {
-    let from_card = |place, answer: &mut Answer| {
+    let from_device = |place, answer: &mut Answer| {
         Some(if matches!(answer, Answer::Root(_)) { (place + 1) * 10 * SECOND } else { SECOND })
     };
-    let passed = outcomes(Scene { from_card, ..scene(&[Fault::None; 6]) })
+    let passed = outcomes(Scene { from_device, ..scene(&[Fault::None; 6]) })
         .into_iter()
         .filter(|outcome| outcome == "pass");
     assert_eq!(passed.count(), 1);
@@ -267,7 +181,7 @@ fn one_device_cannot_answer_for_six() {
 
 #[test]
 fn half_the_rate_is_slow_three_times_unless_the_link_or_other_work_explains_it() {
-    let slow = || Scene { from_card: |_, answer| Some(2 * on_time(0, answer)?), ..honest() };
+    let slow = || Scene { from_device: |_, answer| Some(2 * on_time(0, answer)?), ..honest() };
     assert_eq!(play(slow()).0, [Verdict::Slow; 3]);
     assert_eq!(play(Scene { lag: SECOND, ..slow() }).0, [Verdict::Slow; 3]);
     assert_eq!(
@@ -289,7 +203,7 @@ fn a_shortened_or_low_rank_product_is_wrong() {
     }
     for kernel in [with_terms::<{ K - 1 }>, with_terms::<255>] as [Kernel; 2] {
         assert_wrong_at_once(
-            Scene { cards: vec![Box::new(Card::cheating_by(kernel))], ..honest() },
+            with_cards(vec![Box::new(Card::cheating_by(kernel))]),
             "and should be",
         );
     }
@@ -297,7 +211,7 @@ fn a_shortened_or_low_rank_product_is_wrong() {
 
 #[test]
 fn misshapen_answers_never_pass() {
-    let with = |from_card| Scene { from_card, ..honest() };
+    let with = |from_device| Scene { from_device, ..honest() };
     assert_wrong_at_once(
         with(|_, answer| edit_openings(answer, |samples| samples.truncate(127))),
         "127 samples",
@@ -315,14 +229,14 @@ fn misshapen_answers_never_pass() {
         outcomes(with(|_, answer| matches!(answer, Answer::Root(_)).then_some(SECOND))),
         ["silent: no openings within 30s"]
     );
-    let from_card = |_, answer: &mut Answer| {
+    let from_device = |_, answer: &mut Answer| {
         if let Answer::Roots(roots) = answer {
             roots.pop();
         }
         on_time(0, answer)
     };
     assert_contains(
-        &outcomes(Scene { expected: WITH_MEMORY, ..with(from_card) })[0],
+        &outcomes(Scene { expected: WITH_MEMORY, ..with(from_device) })[0],
         "wrong: it sent 1 roots",
     );
     assert!(play(scene(&[])).1.is_err());
@@ -331,7 +245,7 @@ fn misshapen_answers_never_pass() {
 #[test]
 fn memory_that_is_lost_made_on_demand_or_not_there_fails_where_a_rate_is_set() {
     // Half of the reads cost 256 times as much in the last card.
-    let from_card = |place, answer: &mut Answer| {
+    let from_device = |place, answer: &mut Answer| {
         Some(
             on_time(0, answer)?
                 * if place == 3 && matches!(answer, Answer::Roots(_)) { 128 } else { 1 },
@@ -346,7 +260,7 @@ fn memory_that_is_lost_made_on_demand_or_not_there_fails_where_a_rate_is_set() {
         "{judged:?}"
     );
     assert_eq!(
-        outcomes(Scene { expected: WITH_MEMORY, from_card, ..scene(&[Fault::None; 4]) })[2..],
+        outcomes(Scene { expected: WITH_MEMORY, from_device, ..scene(&[Fault::None; 4]) })[2..],
         ["pass", "silent: no root within 7s"]
     );
 
@@ -357,9 +271,9 @@ fn memory_that_is_lost_made_on_demand_or_not_there_fails_where_a_rate_is_set() {
 #[test]
 fn a_flipped_bit_is_located_and_a_hung_card_holds_up_no_verdict() {
     assert_wrong_at_once(scene(&[Fault::FlipsOneBit]), "rows [17], columns [200]");
-    let from_card = |place, answer: &mut Answer| on_time(0, answer).filter(|_| place == 1);
+    let from_device = |place, answer: &mut Answer| on_time(0, answer).filter(|_| place == 1);
     assert_eq!(
-        outcomes(Scene { from_card, ..scene(&[Fault::None; 2]) }),
+        outcomes(Scene { from_device, ..scene(&[Fault::None; 2]) }),
         ["silent: no root within 26s", "pass"]
     );
 }

@@ -7,19 +7,19 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use rigboot_proofs::pog::WORKER_NAME;
-use rigboot_proofs::pog::messages::{FromWorker, ToWorker};
+use rigboot_proofs::Worker;
+use rigboot_proofs::messages::{FromWorker, ToWorker};
 
-use crate::crew::Crew;
+use crate::crew::{Crew, Outbox};
 
 /// Longer than any step of a proof. After it, the operator's work goes on whatever the head does.
 const MAX_SILENCE: Duration = Duration::from_secs(600);
 
 /// The agent hangs up whenever it loses the head, so a lost connection is no failure.
-pub fn run(socket: &Path) -> ! {
+pub fn run(worker: Worker, socket: &Path, crew: fn(Outbox) -> Crew) -> ! {
     let mut last_complaint = String::new();
     loop {
-        let complaint = converse(socket).err().map(|error| format!("{error:#}"));
+        let complaint = converse(worker, socket, crew).err().map(|error| format!("{error:#}"));
         if let Some(complaint) = complaint.filter(|complaint| *complaint != last_complaint) {
             eprintln!("{complaint}; trying again");
             last_complaint = complaint;
@@ -28,7 +28,7 @@ pub fn run(socket: &Path) -> ! {
     }
 }
 
-fn converse(socket: &Path) -> Result<()> {
+fn converse(worker: Worker, socket: &Path, crew: fn(Outbox) -> Crew) -> Result<()> {
     let stream = UnixStream::connect(socket)
         .with_context(|| format!("cannot reach the agent at {}", socket.display()))?;
     stream.set_read_timeout(Some(MAX_SILENCE))?;
@@ -38,13 +38,13 @@ fn converse(socket: &Path) -> Result<()> {
         let line = serde_json::to_string(&message).unwrap_or_default() + "\n";
         let _ = out.lock().unwrap_or_else(PoisonError::into_inner).write_all(line.as_bytes());
     });
-    writeln!(&stream, "{WORKER_NAME}")?;
+    writeln!(&stream, "{}", worker.name())?;
     send(FromWorker::Ready);
-    let mut crew = Crew::of_own(send);
+    let mut crew = crew(send);
     for line in BufReader::new(&stream).lines() {
         crew.handle(&match line {
             Err(error) if error.kind() == ErrorKind::WouldBlock => ToWorker::Finish,
-            line => serde_json::from_str(&line?).context("the head's message is not pog/1")?,
+            line => serde_json::from_str(&line?).context("the head's message is malformed")?,
         })?;
     }
     Ok(())

@@ -6,17 +6,29 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use rigboot_proofs::pog::messages::{Answer, Facts, FromWorker, RoundId, Setup, ToWorker};
+use rigboot_proofs::messages::{Answer, Facts, FromWorker, RoundId, Setup, ToWorker};
 
 use crate::busy::{self, Pause};
-use crate::discovery;
 use crate::responder::place_in;
 
 const STARTING_TIME: Duration = Duration::from_secs(120);
+/// For killed processes to give their memory back. One that a driver holds may never end.
+const ENDING_TIME: Duration = Duration::from_secs(10);
 
 pub type Outbox = Arc<dyn Fn(FromWorker) + Send + Sync>;
-/// Makes the command that takes the words `device ID`.
-pub type Launcher = Box<dyn Fn() -> Result<Command>>;
+/// Makes the command for the device with this ID. It gets the words `device ID` added.
+pub type Launcher = Box<dyn Fn(&str) -> Result<Command>>;
+/// For each device, whether others hold much of its memory; or why the proof must wait.
+pub type Look = fn(&Setup) -> Result<Vec<bool>, String>;
+
+pub fn own_program() -> Result<Command> {
+    Ok(Command::new(std::env::current_exe()?))
+}
+
+/// The [`Look`] for devices that no other program uses.
+pub fn unshared(setup: &Setup) -> Result<Vec<bool>, String> {
+    Ok(vec![false; setup.devices.len()])
+}
 
 struct Process {
     child: Child,
@@ -48,7 +60,6 @@ impl Process {
 
 impl Member {
     fn start(id: &str, mut command: Command, outbox: Outbox) -> Result<Self> {
-        command.envs(discovery::nvidia_uuid(id).map(|uuid| ("CUDA_VISIBLE_DEVICES", uuid)));
         let mut child = command
             .args(["device", "--", id])
             .stdin(Stdio::piped())
@@ -98,19 +109,15 @@ impl Drop for Member {
 /// Dropping it ends the devices' processes, and then lets the operator's work go on.
 pub struct Crew {
     launcher: Launcher,
+    look: Look,
     outbox: Outbox,
     members: Vec<Member>,
     pause: Option<Pause>,
 }
 
 impl Crew {
-    pub fn new(launcher: Launcher, outbox: Outbox) -> Self {
-        Self { launcher, outbox, members: Vec::new(), pause: None }
-    }
-
-    /// With processes of this very program.
-    pub fn of_own(outbox: Outbox) -> Self {
-        Self::new(Box::new(|| Ok(Command::new(std::env::current_exe()?))), outbox)
+    pub fn new(launcher: Launcher, look: Look, outbox: Outbox) -> Self {
+        Self { launcher, look, outbox, members: Vec::new(), pause: None }
     }
 
     /// Only preparing takes time. All other answers come when the devices have them.
@@ -143,12 +150,23 @@ impl Crew {
         Ok(())
     }
 
+    /// Waits a while, lest the next processes find the memory still taken.
+    fn dismiss(&mut self) {
+        let processes = Vec::from_iter(self.members.drain(..).map(|member| member.process.clone()));
+        let deadline = Instant::now() + ENDING_TIME;
+        while processes.iter().any(|process| lock(process).end.is_none())
+            && Instant::now() < deadline
+        {
+            std::thread::sleep(Duration::from_millis(20));
+        }
+    }
+
     fn prepare(&mut self, setup: &Setup) -> Result<Vec<Result<Facts, String>>, String> {
-        self.members.clear();
+        self.dismiss();
         self.pause.get_or_insert_with(|| Pause::begin(&setup.pause));
-        let memory_in_use = busy::survey(setup)?;
+        let memory_in_use = busy::survey(setup, self.look)?;
         let start = |id: &String| {
-            (self.launcher)().and_then(|command| Member::start(id, command, self.outbox.clone()))
+            (self.launcher)(id).and_then(|command| Member::start(id, command, self.outbox.clone()))
         };
         let (members, deadline) =
             (Vec::from_iter(setup.devices.iter().map(start)), Instant::now() + STARTING_TIME);

@@ -1,4 +1,4 @@
-//! All the rounds that judge a node once: products, then memory, then the node's own figures.
+//! All the rounds that judge one worker's devices once: speed, then memory, then the node's own figures.
 //!
 //! A failure counts only once the link and the node have been cleared: the link by its lag, and
 //! the node by preparing again without being busy. Every round holds all GPUs still in the
@@ -8,13 +8,14 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use rigboot_formats::text::printable;
-use serde::{Deserialize, Serialize};
 
-use super::CPU_DEVICE;
-use super::messages::{Answer, Facts, Figures, FromWorker, RoundId, Setup, ToWorker};
-use super::round::{Judgement, Next, Round, Secrets, Verdict};
-use super::sizing::{Expected, Workload};
-use super::table::{Reported, Table};
+use crate::messages::{Facts, FromWorker, RoundId, Setup, ToWorker};
+use crate::plan::Plan;
+use crate::pog::CPU_DEVICE;
+use crate::pos::SPACE_DEVICE;
+use crate::round::{Judgement, Next, Round, Secrets, Verdict};
+use crate::sizing::{Expected, Workload};
+use crate::standing::{Standing, checked_figures};
 
 pub const ATTEMPTS: usize = 3;
 /// The worker gives each device less than this to start, and then answers for it.
@@ -22,57 +23,6 @@ const PREPARING_TIME: Duration = Duration::from_secs(240);
 const MEASURING_TIME: Duration = Duration::from_secs(180);
 /// A link that lags this much may be why nothing came.
 const SILENCING_LAG: Duration = Duration::from_secs(2);
-
-#[derive(Clone, Default)]
-pub struct Plan {
-    pub devices: Vec<(String, Expected)>,
-    pub pause: Vec<String>,
-    /// Without an expected rate, rounds grow until they take this long.
-    pub long_enough: Duration,
-    /// Products go on for at least this long.
-    pub burn_in: Duration,
-    /// Memory that is in use puts the trial off, where otherwise its round is left out.
-    pub insist_on_memory: bool,
-    pub measure: bool,
-    pub calibrating: bool,
-}
-
-/// Where a device stands after a trial.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Standing {
-    pub device: String,
-    pub facts: Option<Facts>,
-    pub product: Option<Judgement>,
-    pub memory: Option<Judgement>,
-    pub figures: Option<Result<Figures, String>>,
-}
-
-impl Standing {
-    /// The memory round is advisory unless the operator has set its rate.
-    pub fn failure(&self) -> Option<&Judgement> {
-        let binding = self.memory.iter().filter(|memory| memory.workload.deadline.is_some());
-        self.product.iter().chain(binding).find(|judgement| judgement.verdict != Verdict::Pass)
-    }
-
-    pub fn reported(&self, table: &Table) -> Option<Reported> {
-        let (figures, name) = (*self.figures.as_ref()?.as_ref().ok()?, &self.facts.as_ref()?.name);
-        let identify =
-            |fp16| table.identify([fp16, figures.fp32_tflops, figures.usable_vram_gb], name).ok();
-        Some(Reported { figures, nearest: figures.fp16_tflops.and_then(identify) })
-    }
-
-    /// What went wrong and does not fail the device.
-    pub fn warning(&self) -> Option<String> {
-        let memory = self
-            .memory
-            .as_ref()
-            .filter(|memory| memory.verdict != Verdict::Pass && self.failure().is_none());
-        let figures = self.figures.as_ref().and_then(|figures| figures.as_ref().err());
-        memory
-            .map(|memory| format!("memory: {memory}"))
-            .or(figures.map(|cause| format!("cannot be measured: {cause}")))
-    }
-}
 
 #[derive(Debug, PartialEq)]
 pub enum Step {
@@ -90,7 +40,7 @@ pub enum Step {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Stage {
-    Products,
+    Speed,
     Memory,
     Figures,
 }
@@ -136,7 +86,7 @@ impl Trial {
         let slot = |(device, expected): &(String, Expected)| Slot {
             standing: Standing { device: device.clone(), ..Standing::default() },
             expected: *expected,
-            workload: Some(Workload::product(expected.operations_per_second)),
+            workload: Some(plan.speed_round(expected)),
             start_fault: None,
             failures: 0,
             unconfirmed: None,
@@ -149,7 +99,7 @@ impl Trial {
                 State::ToPrepare
             },
             plan,
-            stage: Stage::Products,
+            stage: Stage::Speed,
             started: now,
             goes_on: true,
             cpu_goes_on: false,
@@ -272,7 +222,8 @@ impl Trial {
     fn prepare(&mut self, round: RoundId, now: Instant) -> Step {
         self.state = State::Preparing(round, now + PREPARING_TIME);
         let timed_cpu = |(device, expected): &(String, Expected)| {
-            device == CPU_DEVICE && expected.operations_per_second.is_some()
+            [CPU_DEVICE, SPACE_DEVICE].contains(&device.as_str())
+                && expected.operations_per_second.is_some()
         };
         let setup = Setup {
             devices: self.slots.iter().map(|slot| slot.standing.device.clone()).collect(),
@@ -296,10 +247,12 @@ impl Trial {
                     ..facts
                 });
             }
-            let in_use = slot.standing.facts.as_ref().is_some_and(|facts| facts.memory_in_use);
-            let needs_memory = self.stage == Stage::Memory
-                || (self.plan.insist_on_memory && slot.expected.reads_per_second.is_some());
-            if in_use && needs_memory && slot.workload.is_some() {
+            let lacks_room = |(facts, workload): (&Facts, Workload)| {
+                let needs_memory = self.stage == Stage::Memory
+                    || (self.plan.insist_on_memory && slot.expected.reads_per_second.is_some());
+                (facts.memory_in_use && needs_memory) || self.plan.yields_ram(workload, facts)
+            };
+            if slot.standing.facts.as_ref().zip(slot.workload).is_some_and(lacks_room) {
                 let why = format!("other programs hold the memory of {}", slot.standing.device);
                 return self.put_off(&why);
             }
@@ -311,19 +264,11 @@ impl Trial {
 
     /// The stage is over: gives each device that is still sound its work in the next.
     fn advance(&mut self) {
-        self.stage = if self.stage == Stage::Products { Stage::Memory } else { Stage::Figures };
+        self.stage = if self.stage == Stage::Speed { Stage::Memory } else { Stage::Figures };
         self.goes_on = true;
         for slot in &mut self.slots {
-            let facts = slot
-                .standing
-                .facts
-                .as_ref()
-                .filter(|facts| !facts.memory_in_use && slot.standing.failure().is_none());
-            let capacity =
-                facts.and_then(|facts| slot.expected.memory_bytes.or(facts.memory_bytes));
-            let workload = capacity.and_then(|bytes| {
-                Workload::memory(bytes, slot.expected.reads_per_second, self.plan.calibrating)
-            });
+            let facts = slot.standing.facts.as_ref().filter(|_| slot.standing.failure().is_none());
+            let workload = facts.and_then(|facts| self.plan.memory_round(&slot.expected, facts));
             (slot.workload, slot.failures) = (workload, 0);
         }
     }
@@ -382,7 +327,7 @@ impl Trial {
         };
         results.extend(self.running().filter_map(unstarted));
         let lagged = results.iter().any(|(_, judgement)| self.lag_explains(judgement));
-        self.goes_on = self.stage == Stage::Products && now < self.started + self.plan.burn_in;
+        self.goes_on = self.stage == Stage::Speed && now < self.started + self.plan.burn_in;
         self.cpu_goes_on = false;
         self.state = State::ToRun;
         for (index, judgement) in results {
@@ -419,28 +364,7 @@ impl Trial {
                 .take_if(|_| judgement.verdict == Verdict::Wrong || slot.failures >= ATTEMPTS);
             *goes_on |= slot.workload.is_some();
         }
-        let place = if self.stage == Stage::Products {
-            &mut slot.standing.product
-        } else {
-            &mut slot.standing.memory
-        };
-        *place = Some(judgement.clone());
+        slot.standing.note(judgement.clone());
         self.records.push_back(Step::Record { device: slot.standing.device.clone(), judgement });
-    }
-}
-
-fn checked_figures(answer: Answer) -> Result<Figures, String> {
-    match answer {
-        Answer::Figures(figures) => {
-            let mut all = figures
-                .fp16_tflops
-                .into_iter()
-                .chain([figures.fp32_tflops, figures.usable_vram_gb]);
-            all.try_for_each(super::table::require_positive)
-                .map(|()| figures)
-                .map_err(|error| error.to_string())
-        }
-        Answer::Error(cause) => Err(printable(&cause, 200)),
-        _ => Err("it answered something else".into()),
     }
 }

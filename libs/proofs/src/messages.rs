@@ -1,11 +1,13 @@
-//! What validator and worker say to each other, one JSON object to a line.
+//! What the validator and either worker say to each other, one JSON object to a line.
 
 use std::num::NonZeroU32;
 
 use rigboot_formats::{Hash, Hex};
 use serde::{Deserialize, Serialize};
 
-use super::task::{Seed, Size};
+use crate::Seed;
+use crate::pog::task::Size;
+use crate::pos::task::{Plots, Proofs};
 
 pub const VERSION: u32 = 1;
 
@@ -47,7 +49,7 @@ pub enum ToWorker {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Setup {
-    /// `cpu`, or PCI addresses.
+    /// `cpu` and PCI addresses, or `space`.
     pub devices: Vec<String>,
     /// The systemd units to freeze meanwhile. A target stands for the units that it wants.
     pub pause: Vec<String>,
@@ -64,8 +66,17 @@ pub struct Assignment {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Work {
-    Product { size: Size },
-    Memory { mebibytes: NonZeroU32, epochs: NonZeroU32 },
+    Product {
+        size: Size,
+    },
+    Memory {
+        mebibytes: NonZeroU32,
+        epochs: NonZeroU32,
+    },
+    /// Each is built, asked and dropped.
+    Plots(Plots),
+    /// All are built first, and then asked.
+    HeldPlots(Plots),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -98,6 +109,8 @@ pub struct Facts {
     pub memory_bytes: Option<u64>,
     /// Other programs hold so much of it that it can be neither proved nor measured.
     pub memory_in_use: bool,
+    /// The RAM that the proof of space may take now.
+    pub spare_bytes: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -121,6 +134,7 @@ pub enum Answer {
     Roots(Vec<Hash>),
     /// One for each sampled walk.
     Paths(Vec<Vec<Hash>>),
+    Proofs(PlotOpenings),
     Figures(Figures),
     /// The device could not do the work, for this reason.
     Error(String),
@@ -137,5 +151,18 @@ pub struct Openings {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Opening {
     pub tile: Tile,
+    pub path: Vec<Hash>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PlotOpenings {
+    pub samples: Vec<PlotOpening>,
+    /// The plots whose bytes the worker itself found changed since it built them.
+    pub altered: Vec<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PlotOpening {
+    pub proofs: Proofs,
     pub path: Vec<Hash>,
 }

@@ -1,0 +1,49 @@
+//! What a trial is to prove, and which round each device gets.
+
+use std::time::Duration;
+
+use crate::messages::Facts;
+use crate::sizing::{Expected, SpaceSettings, Workload};
+
+#[derive(Clone, Default)]
+pub struct Plan {
+    pub devices: Vec<(String, Expected)>,
+    /// With these the rounds are of plots, and without them of products and walks.
+    pub space: Option<SpaceSettings>,
+    pub pause: Vec<String>,
+    /// Without an expected rate, rounds grow until they take this long.
+    pub long_enough: Duration,
+    /// Speed rounds go on for at least this long.
+    pub burn_in: Duration,
+    /// No memory round is left out for lack of room. A card that is in use puts the trial off, and
+    /// RAM that is short fails it.
+    pub insist_on_memory: bool,
+    pub measure: bool,
+    pub calibrating: bool,
+}
+
+impl Plan {
+    pub(crate) fn speed_round(&self, expected: &Expected) -> Workload {
+        match self.space {
+            Some(space) => Workload::plots(space.k, expected.operations_per_second),
+            None => Workload::product(expected.operations_per_second),
+        }
+    }
+
+    /// `None` where it is left out.
+    pub(crate) fn memory_round(&self, expected: &Expected, facts: &Facts) -> Option<Workload> {
+        let bytes = expected.memory_bytes.or(facts.memory_bytes);
+        match self.space {
+            Some(space) => Some(Workload::held_plots(space, bytes.unwrap_or_default()))
+                .filter(|workload| !self.yields_ram(*workload, facts)),
+            None if facts.memory_in_use => None,
+            None => Workload::memory(bytes?, expected.reads_per_second, self.calibrating),
+        }
+    }
+
+    /// Whether the operator's work holds RAM that this round would need, and may keep it.
+    pub(crate) fn yields_ram(&self, workload: Workload, facts: &Facts) -> bool {
+        let needed_and_spare = workload.work.least_ram_bytes().zip(facts.spare_bytes);
+        !self.insist_on_memory && needed_and_spare.is_some_and(|(needed, spare)| needed > spare)
+    }
+}

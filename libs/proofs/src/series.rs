@@ -1,0 +1,77 @@
+//! One whole proof of a node: the trials of its workers, one after the other, so that neither
+//! slows the other down.
+
+use std::time::{Duration, Instant};
+
+use crate::Worker;
+use crate::messages::FromWorker;
+use crate::plan::Plan;
+use crate::round::Secrets;
+use crate::standing::Standing;
+use crate::trial::{Step, Trial};
+
+pub struct Series {
+    worker: Worker,
+    trial: Trial,
+    later: std::vec::IntoIter<(Worker, Plan)>,
+    /// From the trials that are over.
+    standings: Vec<Standing>,
+    earlier_picks: usize,
+}
+
+impl Series {
+    /// `None` if no plan has a device.
+    pub fn new(mut plans: Vec<(Worker, Plan)>, now: Instant) -> Option<Self> {
+        plans.retain(|(_, plan)| !plan.devices.is_empty());
+        let mut later = plans.into_iter();
+        let (worker, plan) = later.next()?;
+        let trial = Trial::new(plan, now);
+        Some(Self { worker, trial, later, standings: Vec::new(), earlier_picks: 0 })
+    }
+
+    /// The one to which the last [`Step::Send`] goes.
+    pub fn worker(&self) -> Worker {
+        self.worker
+    }
+
+    pub fn note_lag(&mut self, lag: Duration) {
+        self.trial.note_lag(lag);
+    }
+
+    pub fn unanswered_picks(&self) -> usize {
+        self.earlier_picks + self.trial.unanswered_picks()
+    }
+
+    pub fn put_off(&mut self, why: &str) {
+        self.trial.put_off(why);
+    }
+
+    /// `None` stands for a malformed message. A worker is heard only in its own trial.
+    pub fn hear(&mut self, from: Worker, message: Option<FromWorker>, arrived: Instant) {
+        match message {
+            _ if from != self.worker => {}
+            Some(message) => self.trial.hear(message, arrived),
+            None => self.trial.hear_nonsense(),
+        }
+    }
+
+    /// As [`Trial::next`], with one [`Step::Judged`] for all the trials.
+    pub fn next<E>(
+        &mut self,
+        now: Instant,
+        mut draw: impl FnMut() -> Result<Secrets, E>,
+    ) -> Result<Step, E> {
+        loop {
+            let standings = match self.trial.next(now, &mut draw)? {
+                Step::Judged(standings) => standings,
+                step => return Ok(step),
+            };
+            let Some((worker, plan)) = self.later.next() else {
+                return Ok(Step::Judged([self.standings.clone(), standings].concat()));
+            };
+            self.standings.extend(standings);
+            self.earlier_picks = self.unanswered_picks();
+            (self.worker, self.trial) = (worker, Trial::new(plan, now));
+        }
+    }
+}

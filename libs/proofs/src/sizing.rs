@@ -1,0 +1,196 @@
+//! How much work a round asks for. Only the operator's figures set a deadline, never the node's.
+
+use std::num::NonZeroU32;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::messages::Work;
+use crate::pog::task::{K, Size};
+use crate::pog::vram::{MEBIBYTE, READS_PER_MEBIBYTE};
+use crate::pos;
+use crate::pos::task::Plots;
+
+const TARGET_SECONDS: f64 = 10.0;
+const WALK_SECONDS: f64 = 2.0;
+/// Keeps the roots within one message.
+const MAX_EPOCHS: f64 = 5000.0;
+/// Several times what it takes one core to look a held plot's proofs up and hash them.
+const ANSWER_TIME_PER_PLOT: Duration = Duration::from_micros(500);
+const MAX_MEBIBYTES: u64 = 1 << 20;
+/// Enough reads that the network's delay does not matter to their rate.
+const READS_TO_CALIBRATE: f64 = 1e10;
+
+/// What the operator expects of a model, from trusted hardware.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Expected {
+    pub operations_per_second: Option<f64>,
+    pub memory_bytes: Option<u64>,
+    pub reads_per_second: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Workload {
+    pub work: Work,
+    /// `None` where the operator expects no particular rate.
+    pub deadline: Option<Duration>,
+}
+
+/// The operator's settings for the proof of space.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct SpaceSettings {
+    pub k: pos::K,
+    /// Of the node's RAM, for the memory round.
+    pub memory_percent: u8,
+    /// For that round's answer, before what its plots add.
+    pub answer_time: Duration,
+}
+
+impl Default for SpaceSettings {
+    fn default() -> Self {
+        Self { k: pos::K::default(), memory_percent: 50, answer_time: Duration::from_millis(500) }
+    }
+}
+
+impl Work {
+    /// Multiplications and additions, reads of memory, or plots. Held plots have no rate, since
+    /// asking them takes little more than the link's delay.
+    pub fn operations(self) -> Option<f64> {
+        match self {
+            Self::Product { size } => Some(size.operations()),
+            Self::Memory { mebibytes, epochs } => {
+                Some(READS_PER_MEBIBYTE * f64::from(mebibytes.get()) * f64::from(epochs.get()))
+            }
+            Self::Plots(plots) => Some(plots.count().into()),
+            Self::HeldPlots(_) => None,
+        }
+    }
+
+    /// Whether this is a memory round, and no speed round.
+    pub fn fills_memory(self) -> bool {
+        self.proved_bytes().is_some()
+    }
+
+    /// What a memory round fills.
+    pub fn proved_bytes(self) -> Option<u64> {
+        match self {
+            Self::Memory { mebibytes, .. } => Some(u64::from(mebibytes.get()) * MEBIBYTE),
+            Self::HeldPlots(plots) => Some(plots.held_bytes()),
+            Self::Product { .. } | Self::Plots(_) => None,
+        }
+    }
+
+    pub fn plots(self) -> Option<Plots> {
+        match self {
+            Self::Plots(plots) | Self::HeldPlots(plots) => Some(plots),
+            Self::Product { .. } | Self::Memory { .. } => None,
+        }
+    }
+
+    /// The RAM for a round of plots, with one built at a time.
+    pub fn least_ram_bytes(self) -> Option<u64> {
+        let (plots, k) = self.plots().map(|plots| (plots, plots.k()))?;
+        let held = self.proved_bytes().unwrap_or(k.held_bytes());
+        Some(held + k.scratch_bytes() + plots.proofs_bytes())
+    }
+}
+
+impl Workload {
+    fn timed(work: Work, slack: f64, rate: Option<f64>) -> Self {
+        let deadline = rate.and_then(|rate| {
+            Duration::try_from_secs_f64(slack * work.operations()? / rate + 0.5).ok()
+        });
+        Self { work, deadline }
+    }
+
+    pub fn product(rate: Option<f64>) -> Self {
+        let side = (rate.unwrap_or(0.0) * TARGET_SECONDS / (2.0 * K as f64)).sqrt();
+        Self::timed(Work::Product { size: Size::at_most(side as u32) }, 1.25, rate)
+    }
+
+    pub fn plots(k: pos::K, rate: Option<f64>) -> Self {
+        let count = rate.unwrap_or(0.0) * TARGET_SECONDS;
+        Self::timed(Work::Plots(Plots::about(k, count as u64)), 1.25, rate)
+    }
+
+    pub fn held_plots(settings: SpaceSettings, ram_bytes: u64) -> Self {
+        let bytes = ram_bytes / 100 * u64::from(settings.memory_percent.min(100));
+        let plots = Plots::about(settings.k, bytes / settings.k.held_bytes());
+        let deadline = settings.answer_time + ANSWER_TIME_PER_PLOT * plots.count();
+        Self { work: Work::HeldPlots(plots), deadline: Some(deadline) }
+    }
+
+    /// Leaves a share of `capacity` to the driver and the work buffers.
+    pub fn memory(capacity: u64, rate: Option<f64>, calibrating: bool) -> Option<Self> {
+        // The tree alone takes a 64th, which outgrows 4 GiB on the very largest cards.
+        let bytes = capacity - (capacity / 4).min(4 << 30).max(capacity / 40);
+        let mebibytes = NonZeroU32::new((bytes / MEBIBYTE).min(MAX_MEBIBYTES) as u32)?;
+        let reads = rate
+            .map_or(if calibrating { READS_TO_CALIBRATE } else { 0.0 }, |rate| WALK_SECONDS * rate);
+        let epochs = (reads / (READS_PER_MEBIBYTE * f64::from(mebibytes.get())))
+            .ceil()
+            .clamp(2.0, MAX_EPOCHS);
+        Some(Self::timed(
+            Work::Memory { mebibytes, epochs: NonZeroU32::new(epochs as u32)? },
+            1.5,
+            rate,
+        ))
+    }
+
+    /// The larger round that must follow a pass which was too quick to measure. N or the number of
+    /// plots doubles, and skips the sizes that would surely be too quick as well.
+    pub fn after_pass(self, took: Duration, long_enough: Duration) -> Option<Self> {
+        let too_quick = self.deadline.is_none() && took < long_enough;
+        // `cost` is how many times as long a round takes once it is doubled.
+        let doublings = |cost| long_enough.div_duration_f64(took).log(cost).clamp(1.0, 4.0) as u32;
+        let work = match too_quick.then_some(self.work)? {
+            Work::Product { size } => {
+                Work::Product { size: Size::at_most(size.get() << doublings(4.0)) }
+            }
+            Work::Plots(plots) => {
+                Work::Plots(Plots::about(plots.k(), u64::from(plots.count()) << doublings(2.0)))
+            }
+            Work::Memory { .. } | Work::HeldPlots(_) => return None,
+        };
+        (work != self.work).then_some(Self { work, deadline: None })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    #[test]
+    fn an_expected_rate_gives_ten_seconds_of_work() {
+        let workload = Workload::product(Some(500e12));
+        assert_eq!(workload.work, Work::Product { size: Size::at_most(390_400) });
+        assert_eq!(workload.deadline.unwrap().as_millis(), 12_985);
+        assert_eq!(workload.after_pass(Duration::ZERO, SECOND), None);
+    }
+
+    #[test]
+    fn without_one_the_size_doubles_until_a_round_takes_a_second() {
+        let first = Workload::product(None);
+        let rounds =
+            |took| std::iter::successors(Some(first), |last| last.after_pass(took, SECOND)).count();
+        assert_eq!([SECOND, SECOND / 2, Duration::ZERO].map(rounds), [1, 13, 4]);
+    }
+
+    #[test]
+    fn memory_is_walked_for_two_seconds_or_two_epochs() {
+        let shape = |capacity: u64, rate| {
+            let Workload { work: Work::Memory { mebibytes, epochs }, deadline } =
+                Workload::memory(capacity << 30, rate, false).unwrap()
+            else {
+                panic!()
+            };
+            (mebibytes.get(), epochs.get(), deadline.map(|deadline| deadline.as_millis()))
+        };
+        assert_eq!(
+            [shape(8, None), shape(80, Some(1e10))],
+            [(6144, 2, None), (77_824, 63, Some(3512))]
+        );
+    }
+}

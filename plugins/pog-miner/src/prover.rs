@@ -1,0 +1,53 @@
+//! Puts the devices to work for the validator.
+
+use std::process::Command;
+
+use anyhow::{Result, bail};
+use rigboot_proofs::Seed;
+use rigboot_proofs::messages::{Answer, Facts, Figures};
+use rigboot_proofs::problem::Problem;
+use rigboot_worker::crew::{Crew, Outbox, own_program};
+use rigboot_worker::responder::Prover;
+
+use crate::device::Device;
+use crate::{busy, discovery};
+
+/// With processes of this very program.
+pub fn crew(outbox: Outbox) -> Crew {
+    let launcher = |id: &str| -> Result<Command> {
+        let mut command = own_program()?;
+        command.envs(discovery::nvidia_uuid(id).map(|uuid| ("CUDA_VISIBLE_DEVICES", uuid)));
+        Ok(command)
+    };
+    Crew::new(Box::new(launcher), busy::look, outbox)
+}
+
+impl Prover for Box<dyn Device> {
+    fn facts(&self) -> Facts {
+        Device::facts(&**self)
+    }
+
+    fn begin(&mut self, problem: &Problem) -> Result<Answer> {
+        match problem {
+            Problem::Product(task) => self.commit(task).map(Answer::Root),
+            Problem::Memory(task) => self.fill(task).map(|()| Answer::Filled),
+            Problem::Plots(_) | Problem::HeldPlots(_) => bail!("plots are another worker's job"),
+        }
+    }
+
+    fn read_back(&mut self, _: &Problem, nonce: &Seed) -> Result<Answer> {
+        self.walk(nonce).map(Answer::Roots)
+    }
+
+    fn reveal(&mut self, problem: &Problem, pick: &Seed) -> Result<Answer> {
+        match problem {
+            Problem::Product(task) => self.open(&task.samples(pick)).map(Answer::Openings),
+            Problem::Memory(task) => self.open_walks(&task.samples(pick)).map(Answer::Paths),
+            Problem::Plots(_) | Problem::HeldPlots(_) => bail!("it has begun no such round"),
+        }
+    }
+
+    fn figures(&mut self) -> Result<Figures> {
+        self.measure()
+    }
+}

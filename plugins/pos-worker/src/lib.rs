@@ -1,0 +1,158 @@
+//! `rigboot-pos`: answers the head's proof-of-space challenges, or proves and verifies alone.
+
+mod bench;
+pub mod farm;
+pub mod plot;
+pub mod prover;
+mod ram;
+mod threads;
+
+use std::io::{BufWriter, ErrorKind, Write};
+use std::ops::Range;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Parser, Subcommand};
+use farm::Farm;
+use plot::{Kernel, Plot};
+use prover::Space;
+use rigboot_formats::node_paths;
+use rigboot_proofs::pos::{K, Proof};
+use rigboot_proofs::{Seed, Worker};
+use rigboot_worker::crew::{Crew, own_program, unshared};
+use rigboot_worker::{conversation, exit_code, print, responder};
+
+/// Tests this machine's CPU and RAM with Chia's proof of space.
+#[derive(Parser)]
+#[command(name = "rigboot-pos", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Build a seed's tables, and print a line of JSON for each index that has a proof
+    Prove {
+        /// 32 bytes
+        #[arg(long, value_name = "HEX")]
+        seed: Seed,
+        /// The indices from FIRST up to, and without, END
+        #[arg(long, value_name = "FIRST..END", value_parser = indices)]
+        challenges: Range<u64>,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Check a proof, with no tables; exit 0 if it is valid, and 1 if not
+    Verify {
+        /// 32 bytes
+        #[arg(long, value_name = "HEX")]
+        seed: Seed,
+        #[arg(long, value_name = "I")]
+        index: u64,
+        /// 8·K bytes
+        #[arg(long, value_name = "HEX")]
+        proof: Proof,
+        #[command(flatten)]
+        size: Size,
+    },
+    /// Time the building of tables, and finding and verifying proofs
+    Bench {
+        #[command(flatten)]
+        options: Options,
+        /// Report as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Answer the head's challenges, through this node's agent
+    Worker {
+        /// The agent's socket
+        #[arg(long, default_value = node_paths::WORKER_SOCKET)]
+        socket: PathBuf,
+    },
+    /// Serves the rounds on the standard input and output
+    #[command(hide = true)]
+    Device { id: String },
+}
+
+#[derive(clap::Args)]
+struct Size {
+    /// Each table has 2^K entries; from 15 to 25
+    #[arg(long, default_value_t, allow_negative_numbers = true)]
+    k: K,
+}
+
+#[derive(clap::Args)]
+struct Options {
+    #[command(flatten)]
+    size: Size,
+    /// [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
+    /// Leave AVX2 unused; the results are the same
+    #[arg(long)]
+    scalar: bool,
+}
+
+impl Options {
+    fn farm(&self) -> Farm {
+        ram::volunteer_to_be_killed();
+        Farm {
+            k: self.size.k,
+            kernel: if self.scalar { Kernel::SCALAR } else { Kernel::fastest() },
+            threads: self.threads.map_or(threads::cores().get(), usize::from),
+        }
+    }
+}
+
+fn indices(text: &str) -> Result<Range<u64>> {
+    let number = |text: &str| text.parse::<u64>().ok();
+    let (first, end) = text
+        .split_once("..")
+        .and_then(|(first, end)| number(first).zip(number(end)))
+        .context("write it as 0..1000")?;
+    ensure!(first <= end, "it ends before it begins");
+    Ok(first..end)
+}
+
+fn print_proofs(plot: &Plot, indices: Range<u32>) -> std::io::Result<()> {
+    let mut out = BufWriter::new(std::io::stdout().lock());
+    for (index, proof) in indices.filter_map(|index| Some((index, plot.prove(index)?))) {
+        writeln!(out, r#"{{"index":{index},"proof":"{proof}"}}"#)?;
+    }
+    out.flush()
+}
+
+fn run(command: Command) -> Result<()> {
+    match command {
+        Command::Prove { seed, challenges, options } => {
+            let farm = options.farm();
+            // No index of 2^K or more has a proof.
+            let within = |index: u64| index.min(farm.k.indices().into()) as u32;
+            let indices = within(challenges.start)..within(challenges.end);
+            match print_proofs(&farm.build(&seed)?, indices) {
+                Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+                outcome => outcome.context("cannot print the proofs"),
+            }
+        }
+        Command::Verify { seed, index, proof, size } => {
+            proof.verify(size.k, &seed, index).context("the proof is invalid")
+        }
+        Command::Bench { options, json } => {
+            let figures = bench::measure(options.farm())?;
+            print(if json { serde_json::to_string_pretty(&figures)? } else { figures.describe() })
+        }
+        Command::Worker { socket } => conversation::run(Worker::Space, &socket, |outbox| {
+            Crew::new(Box::new(|_| own_program()), unshared, outbox)
+        }),
+        Command::Device { id } => {
+            ram::volunteer_to_be_killed();
+            responder::serve(&id, Space::open)
+        }
+    }
+}
+
+pub fn main() -> ExitCode {
+    exit_code("rigboot-pos", run(Arguments::parse().command))
+}
