@@ -20,7 +20,7 @@ lint:
 	scripts/install-missing build lint
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
-	find . -name target -prune -o -type f \( -name '*.sh' -o -path './scripts/*' -o -path ./.ci/run -o -path ./rigboot \) \
+	find . -name target -prune -o -type f \( -name '*.sh' -o -path './scripts/*' -o -path ./.ci/run -o -path ./rigboot -o -path ./examples/worker/my-worker \) \
 		-exec shellcheck {} +
 
 test: lint build

@@ -67,6 +67,17 @@ services:
       - artifacts:/var/lib/rigboot/artifacts:ro
       - state:/var/lib/rigboot/state
 
+  # What `./rigboot` starts for the commands that need more than the head may touch.
+  tools:
+    <<: *rigboot
+    profiles: [tools]
+    network_mode: none
+    volumes:
+      - ${CONFIG_DIR:-./config}:/var/lib/rigboot/config
+      - artifacts:/var/lib/rigboot/artifacts
+      - cache:/var/lib/rigboot/cache
+      - state:/var/lib/rigboot/state
+
 volumes:
   artifacts:
   cache:

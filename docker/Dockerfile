@@ -8,7 +8,8 @@ RUN cargo install --locked --path /source/cli --root /installed --target-dir /tm
 
 FROM ${DEBIAN_IMAGE}
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends ca-certificates mmdebstrap mount openssl squashfs-tools \
+    && apt-get install --yes --no-install-recommends ca-certificates curl mmdebstrap mount \
+        openssh-client openssl squashfs-tools \
     && rm -rf /var/lib/apt/lists/*
 COPY --from=build /installed/bin/ /usr/local/bin/
 COPY docker/entrypoint.sh /usr/local/bin/entrypoint

@@ -19,6 +19,10 @@ pub fn program(name: &str) -> PathBuf {
     path
 }
 
+pub fn project_file(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(path)
+}
+
 pub fn test_data(name: &str) -> String {
     format!("{}/data/{name}", env!("CARGO_MANIFEST_DIR"))
 }

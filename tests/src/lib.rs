@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used, reason = "a failure here is a failed test")]
 
+pub mod browser;
 mod builds;
 pub mod cards;
 pub mod chia;
@@ -11,7 +12,7 @@ mod site;
 
 use std::time::{Duration, Instant};
 
-pub use builds::{Data, driver_builds, program, shared_builds, test_data};
+pub use builds::{Data, driver_builds, program, project_file, shared_builds, test_data};
 pub use site::{HEAD_ADDRESS, Site};
 
 /// Only stops a hung test. No test measures time.

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 
 const MAX_NAMES: usize = 200_000;
+const MAX_DIGITS: usize = 9;
 const MAX_NAME_BYTES: usize = 100;
 
 /// The list's items, which commas outside brackets separate.
@@ -53,7 +54,7 @@ fn numbers(ranges: &str, room: usize) -> Result<Vec<String>> {
     for range in ranges.split(',') {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
         let number = |text: &str| {
-            let digits = Some(text.trim()).filter(|digits| digits.len() <= 9);
+            let digits = Some(text.trim()).filter(|digits| digits.len() <= MAX_DIGITS);
             digits.and_then(|digits| digits.parse::<usize>().ok())
         };
         let (from, to) = number(first).zip(number(last)).context("write it as rig[001-240,300]")?;
@@ -69,8 +70,8 @@ pub fn fold<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
     let mut by_stem: BTreeMap<(&str, usize), Vec<u32>> = BTreeMap::new();
     for name in names {
         let stem = name.trim_end_matches(|character: char| character.is_ascii_digit());
-        let digits = &name[stem.len()..];
-        match digits.parse().ok().filter(|_| digits.len() <= 9) {
+        let (stem, digits) = name.split_at(stem.len().max(name.len().saturating_sub(MAX_DIGITS)));
+        match digits.parse().ok() {
             Some(number) => by_stem.entry((stem, digits.len())).or_default().push(number),
             None => drop(by_stem.entry((name, 0)).or_default()),
         }

@@ -94,6 +94,8 @@ impl Machine {
         } else {
             ["-accel", "tcg", "-cpu", "qemu64"]
         });
+        // Else the chipset's watchdog runs out and resets nothing.
+        qemu.args(["-global", "ICH9-LPC.noreboot=off"]);
         // A dead clock battery, as in the field.
         qemu.args([
             "-m",

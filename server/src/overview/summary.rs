@@ -45,7 +45,12 @@ fn warnings(node: &NodeSummary, boot: &Boot) -> Vec<String> {
     all.extend(
         node.workers.iter().filter(|worker| worker.crash_looping).map(Worker::describe_loop),
     );
-    let failed_release = boot.plan.as_ref().and_then(|plan| plan.failed_release);
+    // It is no news once the fleet has gone back too.
+    let failed_release = boot
+        .plan
+        .as_ref()
+        .and_then(|plan| plan.failed_release)
+        .filter(|_| node.stale == Some(Staleness::Reboot));
     all.extend(
         failed_release.map(|failed| format!("it fell back, since release {failed} did not boot")),
     );

@@ -70,11 +70,12 @@ pub fn remove(database: &Connection, number: u32) -> Result<()> {
 }
 
 /// Those that nodes run or would fall back on: of each node's last boot, its last that registered,
-/// its last that became ready, and its last that was proved.
+/// and its last good one.
 pub fn held_by_nodes(database: &Connection) -> Result<Vec<u32>> {
     let query = "SELECT DISTINCT plan ->> '$.release' FROM boots WHERE number IN (\
         SELECT max(number) FROM boots WHERE plan IS NOT NULL GROUP BY mac \
         UNION SELECT number FROM boots WHERE token_hash IS NOT NULL \
-        UNION SELECT max(number) FROM boots WHERE stage IN ('ready', 'proved') GROUP BY mac, stage)";
+        UNION SELECT coalesce(max(number) FILTER (WHERE stage = 'proved'), max(number)) \
+        FROM boots WHERE stage IN ('ready', 'proved') GROUP BY mac)";
     select(database, query, [], |row| row.get(0))
 }

@@ -1,8 +1,12 @@
 //! Guests that boot well. A boot is slow, so each test asserts much.
 
 use rigboot_lab::{Boot, Machine, MachineSpec, output_of};
-use rigboot_tests::{Data, PATIENCE, Site, assert_contains, eventually, shared_builds, test_data};
+use rigboot_tests::{
+    Data, PATIENCE, Site, assert_contains, eventually, project_file, shared_builds, test_data,
+};
 use serde_json::{Value, json};
+
+use crate::inventory::set_secret;
 
 const AWKWARD: &str = r#"it's "50%" #1 $HOME \n é"#;
 
@@ -58,6 +62,50 @@ fn identity(site: &Site, guest: &Machine) -> String {
     )
 }
 
+/// The example's worker runs, takes new settings without a reboot, and is seen to crash.
+fn assert_operable(site: &Site, guest: &Machine) {
+    let logs = || site.data.rigboot(&["node", "logs", "rig1"]);
+    let wait_for_log = |text: &str| {
+        assert!(
+            eventually(PATIENCE / 5, || logs().contains(text).then_some(())).is_some(),
+            "{}",
+            logs()
+        )
+    };
+    wait_for_log("rig1 works for pool, with a key of 5 bytes");
+    site.run_in(
+        guest,
+        r#"
+        [ "$(cat /etc/issue)" = 'rig1 of pool' ]
+        [ "$(stat -c %a /run/rigboot/secrets /run/rigboot/secrets/pool-key | xargs)" = '700 600' ]
+        [ "$(cat /sys/class/watchdog/watchdog0/state /proc/sys/kernel/panic | xargs)" = 'active 10' ]
+    "#,
+    );
+
+    site.data
+        .shell("rm -r config/files; echo 'ssh-ed25519 AAAAC3 second' >>config/authorized_keys");
+    site.data.write("config/env/z.env", "POOL=other");
+    set_secret(&site.data, &["pool-key", "--node", "rig1"], "the second");
+    assert_eq!(site.node(guest.mac)["stale"], "apply");
+    site.data.rigboot(&["node", "apply", "--group", "rack", "--restart", "my-worker"]);
+    wait_for_log("rig1 works for other, with a key of 10 bytes");
+    assert!(site.node(guest.mac)["stale"].is_null());
+    site.run_in(guest, "grep Debian /etc/issue; [ $(grep -c ssh- .ssh/authorized_keys) = 2 ]; [ $(grep -c ^POOL= /etc/environment) = 1 ]");
+    assert_contains(
+        &site.data.refusal(&["node", "apply", "rig1", "--restart", "absent"]),
+        "rig1: it has no unit absent",
+    );
+
+    let key = site.data.path("key").display().to_string();
+    let kill = "for _ in 1 2 3; do until systemctl -q is-active my-worker; do sleep 1; done; systemctl kill my-worker; sleep 2; done; printf 'a\\033[2J'";
+    assert_eq!(
+        site.data.rigboot(&["node", "exec", "-i", &key, "--timeout", "300", "--all", "--", kill]),
+        "rig1 (1)\n  a\\u{1b}[2J\n"
+    );
+    let node = site.wait_for_node(guest, |node| node["state"] == "degraded");
+    assert_eq!(node["warnings"], json!(["my-worker.service is crash-looping"]));
+}
+
 #[test]
 fn a_bios_node_boots_an_overlay_root_and_is_the_same_node_after_an_interrupted_second_boot() {
     let settings =
@@ -76,7 +124,10 @@ fn a_bios_node_boots_an_overlay_root_and_is_the_same_node_after_an_interrupted_s
     );
     site.data.write("config/env/nodes/rig1.env", "SCOPE=node");
     site.data.write("config/env/nodes/52-54-00-00-00-09.env", "SCOPE=another node");
+    site.data.rigboot(&["plugin", "build", &project_file("examples/worker").display().to_string()]);
+    site.data.write("config/files/groups/rack/etc/issue.j2", "{{ node }} of {{ env.POOL }}");
     site.start_head();
+    set_secret(&site.data, &["pool-key", "--group", "rack"], "first");
     let spec = MachineSpec::new(1, Boot::Bios);
     let guest = site.power_on(&spec);
     let node = site.wait_for_stage(&guest, "proved");
@@ -118,6 +169,8 @@ fn a_bios_node_boots_an_overlay_root_and_is_the_same_node_after_an_interrupted_s
     }
     let first = identity(&site, &guest);
     assert!(first.starts_with("rig1\n"), "{first}");
+
+    assert_operable(&site, &guest);
 
     let expiry = || {
         let database = rusqlite::Connection::open(site.data.path("state/rigboot.db")).unwrap();

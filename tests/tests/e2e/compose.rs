@@ -1,11 +1,10 @@
 //! The real `docker-compose.yml`, with local base images and a lab network in the host's place.
 
-use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use rigboot_lab::{Boot, Machine, MachineSpec, Network, output_of};
 use rigboot_tests::peers::DEBIAN_IMAGE;
-use rigboot_tests::{Data, PATIENCE, assert_contains, eventually, peers, program};
+use rigboot_tests::{Data, PATIENCE, assert_contains, eventually, peers, program, project_file};
 
 const HOST: &str = "rigboot-test-host";
 const RUST_IMAGE: &str = "localhost/rigboot-test-rust";
@@ -25,10 +24,6 @@ const IMPORT_RUST: &str = r#"
     rm -rf tree
 "#;
 
-fn project_root() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap().into()
-}
-
 fn docker(line: &str) -> anyhow::Result<String> {
     output_of(Command::new("docker").args(line.split_whitespace()))
 }
@@ -40,7 +35,7 @@ impl Project {
         let mut command = Command::new(program);
         let files = format!(
             "{}:{}",
-            project_root().join("docker-compose.yml").display(),
+            project_file("docker-compose.yml").display(),
             self.0.path("lab.yml").display()
         );
         command
@@ -70,7 +65,7 @@ impl Project {
     }
 
     fn rigboot(&self, arguments: &[&str]) -> String {
-        output_of(self.command(project_root().join("rigboot"), "lan0").args(arguments)).unwrap()
+        output_of(self.command(project_file("rigboot"), "lan0").args(arguments)).unwrap()
     }
 
     fn clear(&self) {
@@ -112,7 +107,7 @@ fn import_base_images(data: &Data) {
 fn the_containers_entrypoint_turns_env_settings_into_flags() {
     let (data, network) = (Data::empty("entrypoint"), Network::new(Some("10.77.0.1/24")).unwrap());
     let check = |settings: &[(&str, &str)]| {
-        let mut entrypoint = network.command(project_root().join("docker/entrypoint.sh"));
+        let mut entrypoint = network.command(project_file("docker/entrypoint.sh"));
         let path = format!("{}:/usr/bin:/bin", program("rigboot").parent().unwrap().display());
         entrypoint
             .env_clear()
@@ -197,6 +192,15 @@ fn compose_up_builds_everything_and_boots_a_guest() {
         "plain values",
     );
     assert!(data.path("config/env/coinboot-default.env").exists());
+    data.write("nodes.csv", "mac,name\n52:54:00:00:00:09,spare");
+    project.rigboot(&["import", "nodes", "nodes.csv"]);
+    project.rigboot(&["node", "replace", "spare", "52:54:00:00:00:0a"]);
+    assert_eq!(
+        project.rigboot(&["node", "exec", "-i", "key", "--state", "up", "--", "echo", "here"]),
+        "rig-525400000001 (1)\n  here\n"
+    );
+    assert_contains(&project.rigboot(&["release", "gc"]), "dropped no release");
+    project.rigboot(&["backup", "head.tar.zst"]);
     assert_contains(&project.rigboot(&["doctor"]), "no other DHCP server answers on lan0");
 
     // A later start has no network to build with, and the running node comes back to it.
@@ -207,6 +211,13 @@ fn compose_up_builds_everything_and_boots_a_guest() {
             "services:\n  check: {in_lab}\n  head: {in_lab}\n  builder: {{ network_mode: none }}\n"
         ),
     );
+    project.compose("lan0", "up --detach").unwrap();
+    eventually(PATIENCE / 5, healthy).unwrap();
+    eventually(PATIENCE / 5, proved).unwrap();
+
+    project.compose("lan0", "down --volumes").unwrap();
+    data.shell("mv config config-before");
+    project.rigboot(&["restore", "head.tar.zst"]);
     project.compose("lan0", "up --detach").unwrap();
     eventually(PATIENCE / 5, healthy).unwrap();
     eventually(PATIENCE / 5, proved).unwrap();

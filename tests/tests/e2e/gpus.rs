@@ -1,97 +1,43 @@
 //! The real head and the real worker, with pretend cards and no guest.
 
-use std::process::Command;
+use std::ops::ControlFlow;
 use std::sync::Mutex;
 
-use futures_util::{SinkExt, StreamExt};
-use rigboot_delivery::link;
-use rigboot_formats::pci::PciDevice;
-use rigboot_formats::wire::{
-    self, Event, FromAgent, Inventory, MAX_MESSAGE_BYTES, Outcome, Registration, Report, Stage,
-    ToAgent, Welcome,
-};
-use rigboot_lab::Process;
-use rigboot_tests::{PATIENCE, Site, assert_contains, eventually, program};
+use rigboot_formats::wire::{FromAgent, MAX_MESSAGE_BYTES, ToAgent};
+use rigboot_tests::{PATIENCE, Site, assert_contains, eventually};
 use serde_json::{Value, json};
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::sync::mpsc;
 
-use crate::stand_in::{StandIn, begin_boot, play, tls};
+use crate::agent::{Agent, register, with_cards};
+use crate::stand_in::{StandIn, begin_boot, play};
 
 struct Rig<'a> {
     site: &'a Site,
     node: &'a StandIn,
     /// What the head last said of the operator's work.
     may_work: &'a Mutex<Option<bool>>,
-    /// Takes lines to send as the worker's. Dropping it switches the rig off.
-    forge: mpsc::UnboundedSender<String>,
+    /// Takes messages to send as the agent's. Dropping it switches the rig off.
+    forge: mpsc::UnboundedSender<FromAgent>,
 }
 
 fn set_faults(site: &Site, faults: Value) {
     site.data.write("faults.json", faults.to_string());
 }
 
-async fn relay(
-    site: &Site,
-    node: &StandIn,
-    cards: u8,
-    may_work: &Mutex<Option<bool>>,
-    mut forged: mpsc::UnboundedReceiver<String>,
-    boot: rigboot_formats::kernel_args::HeadArgs,
-) {
-    let card = |bus| PciDevice {
-        address: format!("0000:0{bus}:00.0"),
-        vendor: 0x10de,
-        device: 0x2335,
-        class: 0x0302,
-        driver: Some("nvidia".into()),
-        fault: None,
-    };
-    let inventory = Inventory { pci: (1..=cards).map(card).collect(), ..Inventory::default() };
-    let welcome: Welcome = tls(&boot, None)
-        .post(wire::REGISTER_PATH, &Registration { boot: boot.boot, mac: node.mac, inventory })
-        .await
-        .unwrap();
-    let mut head = link::connect(&tls(&boot, Some(welcome.token))).await.unwrap();
-    let socket = site.data.path(format!("{}.sock", &boot.boot.to_string()[..8]));
-    let listener = tokio::net::UnixListener::bind(&socket).unwrap();
-    let mut worker = Command::new(program("faulty-worker"));
-    worker.env("FAULTS", site.data.path("faults.json")).args(["worker", "--socket"]).arg(&socket);
-    let _worker = Process::start(&mut worker, &socket.with_extension("log")).unwrap();
-    let (from_worker, mut to_worker) = listener.accept().await.unwrap().0.into_split();
-    let mut lines = BufReader::new(from_worker).lines();
-    let name: rigboot_formats::Name = lines.next_line().await.unwrap().unwrap().parse().unwrap();
-    let mut next = Some(FromAgent::Report(Report {
-        events: vec![Event::new(Stage::Ready, Outcome::Reached, "")],
-    }));
-    loop {
-        if let Some(message) = next.take() {
-            let _ = head.send(serde_json::to_string(&message).unwrap().into()).await;
-        }
-        let line = tokio::select! {
-            line = lines.next_line() => line.unwrap(),
-            line = forged.recv() => line,
-            message = head.next() => {
-                let Some(Ok(message)) = message else { return };
-                match serde_json::from_slice(&message.into_data()) {
-                    Ok(ToAgent::Worker { line, .. }) => to_worker.write_all(format!("{line}\n").as_bytes()).await.unwrap(),
-                    Ok(order) => *may_work.lock().unwrap() = Some(matches!(order, ToAgent::StartWork)),
-                    Err(_) => {}
-                }
-                continue;
-            }
-        };
-        let Some(line) = line else { return };
-        next = Some(FromAgent::Worker { worker: name.clone(), line });
-    }
-}
-
 /// One boot of a rig, which lasts as long as `scene`.
-fn boot(site: &Site, node: &StandIn, cards: u8, scene: impl FnOnce(&Rig<'_>)) {
-    let (boot, may_work, (forge, forged)) =
+fn boot(site: &Site, node: &StandIn, cards: usize, scene: impl FnOnce(&Rig<'_>)) {
+    let (boot, may_work, (forge, mut forged)) =
         (begin_boot(node), Mutex::new(None), mpsc::unbounded_channel());
+    let relay = async {
+        let head = register(node, &boot, with_cards(&vec![0x2335; cards])).await;
+        let obey = |order| {
+            *may_work.lock().unwrap() = Some(matches!(order, ToAgent::StartWork));
+            ControlFlow::Continue(None)
+        };
+        Agent::start(head, &boot, &site.data.path("faults.json")).link(&mut forged, obey).await;
+    };
     std::thread::scope(|scope| {
-        scope.spawn(|| play(node, relay(site, node, cards, &may_work, forged, boot)));
+        scope.spawn(|| play(node, relay));
         scene(&Rig { site, node, may_work: &may_work, forge });
     });
     eventually(PATIENCE, || (site.node(node.mac)["online"] == false).then_some(())).unwrap();
@@ -206,7 +152,7 @@ fn a_laggard_is_flagged_a_lost_card_is_missed_and_a_trusted_node_sets_the_rates(
         let attempts = |node: &Value| node["proofs"].as_array().unwrap().len();
         let before = attempts(&site.node(node.mac));
         rig.wait_for(|node| attempts(node) > before);
-        rig.forge.send("x".repeat(MAX_MESSAGE_BYTES)).unwrap();
+        rig.forge.send(FromAgent::Log { text: "x".repeat(MAX_MESSAGE_BYTES) }).unwrap();
         assert!(rig.wait_for(|node| node["online"] == false)["problem"].is_null());
     });
 }

@@ -2,22 +2,29 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod agent;
 mod back_ends;
+mod backups;
 mod boots;
 mod builders;
 mod coinboot;
 mod compose;
 mod composition;
 mod container_images;
+mod dashboard;
 mod diagnosis;
 mod drivers;
 mod failed_boots;
 mod gpus;
+mod inventory;
 mod matrix;
 mod networks;
+mod operations;
+mod power;
 mod protocols;
 mod registration;
 mod releases;
 mod space;
+mod rollouts;
 mod stand_in;
 mod storms;

@@ -8,6 +8,7 @@ use rigboot_lab::{Network, Process, output_of};
 use rigboot_tests::{Data, HEAD_ADDRESS, Site, crowd, peers};
 
 use crate::table::{Table, median};
+use crate::usage::{cpu_seconds, kilobytes};
 
 const POOL: (&str, &str) = ("10.77.1.0", "10.77.250.0");
 const CLIENTS: u32 = 5000;
@@ -38,21 +39,6 @@ struct Bench {
     peer: Option<Process>,
     table: Table,
     head_peak_megabytes: f64,
-}
-
-fn cpu_seconds(pid: u32) -> f64 {
-    let status = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
-    let fields = status.rsplit(')').next().unwrap().split_whitespace();
-    fields.skip(11).take(2).map(|ticks| ticks.parse::<f64>().unwrap() / 100.0).sum()
-}
-
-fn anonymous_kilobytes(pid: u32) -> u64 {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    // A peer that has crashed under the load has none.
-    status
-        .split("RssAnon:")
-        .nth(1)
-        .map_or(0, |rest| rest.split_whitespace().next().unwrap().parse().unwrap())
 }
 
 impl Bench {
@@ -95,7 +81,7 @@ impl Bench {
         let (result, seconds) = std::thread::scope(|scope| {
             scope.spawn(|| {
                 while !done.load(Ordering::Relaxed) {
-                    peak.fetch_max(anonymous_kilobytes(pid), Ordering::Relaxed);
+                    peak.fetch_max(kilobytes(pid, "RssAnon"), Ordering::Relaxed);
                     std::thread::sleep(Duration::from_millis(20));
                 }
             });

@@ -3,11 +3,14 @@
 #![allow(clippy::unwrap_used, reason = "a failure here is a failed benchmark")]
 
 mod boot;
+mod fleet;
+mod fleet_node;
 mod head;
 mod pog;
 mod pos;
 mod table;
 mod transfer;
+mod usage;
 
 use std::process::ExitCode;
 
@@ -15,13 +18,14 @@ fn main() -> ExitCode {
     let name = std::env::args().nth(1).unwrap_or_default();
     let table = match name.as_str() {
         "boot" => boot::run(),
+        "fleet" => fleet::run(),
         "head" => head::run(),
         "pog" => pog::run(),
         "pos" => pos::run(),
         "gpu" => pog::run_on_gpus(),
         "transfer" => transfer::run(),
         _ => {
-            eprintln!("usage: make bench NAME=boot|head|transfer|pog|pos|gpu");
+            eprintln!("usage: make bench NAME=boot|fleet|head|transfer|pog|pos|gpu");
             return ExitCode::from(2);
         }
     };

@@ -1,0 +1,108 @@
+//! The dashboard in Chromium, by the keyboard alone. It leaves screenshots beside its logs.
+
+use rigboot_formats::wire::{FromAgent, Reading};
+use rigboot_tests::browser::{Browser, ENTER, RIGHT};
+use rigboot_tests::{Site, assert_contains};
+
+use crate::agent::{QUICK_PROOFS, Rig, with_cards};
+use crate::operations::new_token;
+
+const MARKUP: &str = "<img src=x onerror=\"document.title='run'\"><b>bold</b>";
+
+#[test]
+fn an_operator_logs_in_finds_a_failed_node_reads_why_and_reboots_it() {
+    let nodes: String = (1..=3)
+        .map(|n| format!("[[node]]\nmac = '02:00:00:00:00:0{n}'\nname = 'rig{n}'\n"))
+        .collect();
+    let site = Site::start("dashboard", &format!("allow_other_dhcp = true\n{nodes}{QUICK_PROOFS}"));
+    let healthy = Rig::switch_on(&site, 1, with_cards(&[0x2335]));
+    healthy.wait_for_state(&site, "up");
+    site.data.build_plugin("computes-wrongly", "delete = ['/etc/motd']");
+    site.data.rigboot(&["release", "create", "--promote", "--note", MARKUP]);
+    let failed = Rig::switch_on(
+        &site,
+        2,
+        rigboot_formats::wire::Inventory { cpu: MARKUP.into(), ..with_cards(&[0x2335; 2]) },
+    );
+    failed.says.send(FromAgent::Log { text: MARKUP.into() }).unwrap();
+    let reading =
+        Reading { device: "0000:01:00.0".into(), celsius: Some(93.0), watts: Some(187.0) };
+    failed.says.send(FromAgent::Readings { readings: vec![reading] }).unwrap();
+    failed.wait_for(&site, |node| {
+        node["state"] == "failed" && node["gpus"][1]["product"].is_object()
+    });
+    site.data.rigboot(&["release", "rollback"]);
+
+    let browser = Browser::open(&site.network, &site.data.0);
+    let look = |name: &str| browser.screenshot(&site.data.path(format!("{name}.png")));
+    browser.go_to("http://127.0.0.1:8473/");
+    browser.wait_for_text("Log in");
+    browser.press(&format!("{}{ENTER}", "0".repeat(64)));
+    browser.wait_for_text("That token is not valid");
+    look("login");
+    browser.press(&format!("{}{ENTER}", new_token(&site, &["operator", "--admin"])));
+    browser.wait_for_text("0000:01:00.0: wrong");
+    let cells = "[...document.querySelectorAll('.cells a')].map((cell) => cell.innerText).join()";
+    assert_eq!(browser.evaluate(cells), "✓ rig1,✕ rig2,? rig3");
+    look("fleet");
+
+    browser.tab_to("rig1: up");
+    browser.press(RIGHT);
+    browser.wait_for_text("rig2: failed, needs reboot");
+    browser.press("/wrong");
+    browser.wait_until(&format!("{cells} == '✕ rig2'"));
+    browser.tab_to("rig2: failed");
+    browser.press(ENTER);
+    browser.wait_until("document.querySelector('pre')?.innerText.includes('<b>bold</b>')");
+    assert_contains(
+        browser.evaluate("document.querySelector('#cause').innerText").as_str().unwrap(),
+        "0000:01:00.0: wrong: its self-check failed",
+    );
+    [
+        "✕ proved",
+        "✕ speed: wrong",
+        "✓ speed: pass",
+        "Rate: last ",
+        "Temperature: last 93 °C",
+        "Power: last 187 W",
+    ]
+    .iter()
+    .for_each(|text| browser.wait_for_text(text));
+    assert_eq!(browser.evaluate("document.querySelectorAll('main img, main b').length"), 0);
+    look("node");
+
+    browser.tab_to("Reboot");
+    browser.press(ENTER);
+    browser.wait_for_text("Reboot rig2? Running work is lost.");
+    browser.tab_to("Reboot");
+    browser.press(ENTER);
+    browser.wait_for_text("rig2: told to reboot");
+    browser.wait_for_text("✓ up");
+    assert_contains(&site.data.rigboot(&["audit"]), "POST /api/v1/nodes/rig2/reboot");
+    for (button, answer) in
+        [("Prove", "rig2: asked for a proof"), ("Wake", "rig2: queued for waking")]
+    {
+        browser.tab_to(button);
+        browser.press(ENTER);
+        browser.wait_for_text(answer);
+    }
+
+    let background = || browser.evaluate("getComputedStyle(document.body).backgroundColor");
+    let light = background();
+    browser.tab_to("Dark theme");
+    browser.press(ENTER);
+    assert_ne!(background(), light);
+    look("node-dark");
+    browser.tab_to("Releases");
+    browser.press(ENTER);
+    browser.wait_for_text(MARKUP);
+    site.data.rigboot(&["release", "rollout", "2", "--canaries", "1", "--detach"]);
+    browser.wait_for_text("✕ rolled back");
+    browser.wait_for_text("0000:01:00.0: wrong");
+    look("releases");
+
+    browser.go_to(&format!("http://127.0.0.1:8473/#token={}", new_token(&site, &["guest"])));
+    browser.wait_for_text("live, read-only");
+    assert_eq!(browser.evaluate("[location.hash, document.cookie, document.querySelector('[data-key=reboot]').disabled].join()"), "#/,,true");
+    assert_eq!(browser.errors(), [""; 0]);
+}
