@@ -29,6 +29,8 @@ pub enum Fault {
     MeasuresZero,
     /// Takes 3 s more for each product.
     Dawdles,
+    /// Takes a second, so that a round without an expected rate does not grow.
+    Naps,
 }
 
 pub struct Card {
@@ -70,13 +72,18 @@ impl Card {
 
 impl Device for Card {
     fn facts(&self) -> Facts {
-        Facts { name: "Pretend\x1b[2J".into(), memory_bytes: Some(2 << 20), ..self.cpu.facts() }
+        Facts {
+            name: "Pretend\x1b[2J".into(),
+            memory_bytes: (self.fault != Fault::Naps).then_some(2 << 20),
+            ..self.cpu.facts()
+        }
     }
 
     fn commit(&mut self, task: &Task) -> Result<Hash> {
         match self.fault {
             Fault::Hangs => std::thread::sleep(std::time::Duration::MAX),
             Fault::Dawdles => std::thread::sleep(std::time::Duration::from_secs(3)),
+            Fault::Naps => std::thread::sleep(std::time::Duration::from_secs(1)),
             Fault::Dies => std::process::exit(0),
             _ => {}
         }

@@ -11,10 +11,10 @@ use rigboot_tests::cards::{Card, Fault};
 
 fn open(id: &str) -> Result<Box<dyn Device>> {
     let Some(path) = std::env::var_os("FAULTS") else { return Card::with(Fault::SkipsHalfTheRows) };
-    if id == CPU_DEVICE {
+    let faults: HashMap<String, Fault> = rigboot_delivery::files::read_json(path)?;
+    if id == CPU_DEVICE && !faults.contains_key(id) {
         return device::open(id);
     }
-    let faults: HashMap<String, Fault> = rigboot_delivery::files::read_json(path)?;
     Card::with(faults.get(id).copied().unwrap_or_default())
 }
 

@@ -23,8 +23,9 @@ use tokio::sync::mpsc;
 
 use crate::stand_in::{StandIn, begin_boot, play, tls};
 
-/// Rounds of some milliseconds, for every device that these tests pretend.
-pub const QUICK_PROOFS: &str = "[proof]\ncpu_gops = 0.3\n[proof.gpu.'10de:2335']\ntops = 0.001\n[proof.gpu.'10de:2684']\ntops = 0.001";
+/// Rounds of some milliseconds, for every card that these tests pretend.
+pub const QUICK_PROOFS: &str =
+    "[proof.gpu.'10de:2335']\ntops = 0.001\n[proof.gpu.'10de:2684']\ntops = 0.001";
 
 /// NVIDIA cards with these device IDs.
 pub fn with_cards(models: &[u16]) -> Inventory {
@@ -146,7 +147,8 @@ impl Rig {
                     .iter()
                     .find(|(plugin, _)| release.contains(plugin))
                     .map_or("None", |(_, fault)| fault);
-                std::fs::write(&faults, format!(r#"{{"0000:01:00.0": "{fault}"}}"#)).unwrap();
+                std::fs::write(&faults, format!(r#"{{"0000:01:00.0": "{fault}", "cpu": "Naps"}}"#))
+                    .unwrap();
                 play(&node, async {
                     let head = register(&node, &boot, inventory.clone()).await;
                     let at_root =

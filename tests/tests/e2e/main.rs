@@ -24,7 +24,7 @@ mod power;
 mod protocols;
 mod registration;
 mod releases;
-mod space;
 mod rollouts;
+mod space;
 mod stand_in;
 mod storms;

@@ -17,8 +17,8 @@ use rigboot_formats::wire::{
     self, Event, FromAgent, Inventory, Outcome, Reading, Registration, Report, Stage, ToAgent,
     Unit, Welcome,
 };
-use rigboot_proofs::pog::WORKER_NAME;
-use rigboot_proofs::pog::messages::{FromWorker, ToWorker};
+use rigboot_proofs::Worker;
+use rigboot_proofs::messages::{FromWorker, ToWorker};
 use rigboot_tests::HEAD_ADDRESS;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpSocket, TcpStream};
@@ -58,7 +58,10 @@ fn gpus() -> impl Iterator<Item = String> {
 }
 
 fn from_worker(message: &FromWorker) -> Result<FromAgent> {
-    Ok(FromAgent::Worker { worker: WORKER_NAME.parse()?, line: serde_json::to_string(message)? })
+    Ok(FromAgent::Worker {
+        worker: Worker::Gpu.name().parse()?,
+        line: serde_json::to_string(message)?,
+    })
 }
 
 pub struct Node(WebSocketStream<Box<dyn Stream>>);
