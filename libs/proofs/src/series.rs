@@ -75,3 +75,40 @@ impl Series {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::messages::ToWorker;
+    use crate::sizing::Expected;
+
+    #[test]
+    fn each_worker_has_its_turn_and_cannot_spoil_the_others() {
+        let plan = |worker: Worker| {
+            let devices = vec![(worker.name().into(), Expected::default())];
+            (worker, Plan { devices, ..Plan::default() })
+        };
+        let now = Instant::now();
+        let mut series = Series::new(Worker::ALL.map(plan).into(), now).unwrap();
+        let mut asked = Vec::new();
+        let standings = loop {
+            match series.next(now, Secrets::fresh).unwrap() {
+                Step::Send(ToWorker::Prepare { round, .. }) => {
+                    let (own, devices) = (series.worker(), vec![Err("it does not start".into())]);
+                    asked.push(own);
+                    for other in Worker::ALL.into_iter().filter(|&other| other != own) {
+                        series.hear(other, None, now);
+                    }
+                    series.hear(own, Some(FromWorker::Prepared { round, devices }), now);
+                }
+                Step::Record { .. } => {}
+                Step::Judged(standings) => break standings,
+                step => panic!("{step:?}"),
+            }
+        };
+        asked.dedup();
+        assert_eq!(asked, [Worker::Space, Worker::Gpu]);
+        let failed = standings.iter().filter(|standing| standing.failure().is_some());
+        assert!(failed.map(|standing| &standing.device).eq(["pos-worker", "pog-miner"]));
+    }
+}

@@ -42,7 +42,8 @@ impl Space {
         let farm = Farm { k: task.plots.k(), kernel: Kernel::fastest(), threads: self.threads };
         let (ram, least) = (Ram::now()?, work.least_ram_bytes().unwrap_or_default());
         let setting = if work.fills_memory() { "memory_percent" } else { "k" };
-        ram.require(least).with_context(|| format!("proof.space.{setting} is too high"))?;
+        ram.require(least)
+            .with_context(|| format!("this node cannot meet proof.space.{setting}"))?;
         let at_once = 1 + (ram.spare_bytes - least) / farm.peak_bytes();
         farm.build_all(task.plots.count(), at_once as usize, |plot| task.seed_of(plot), harvest)
     }

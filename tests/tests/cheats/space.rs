@@ -246,5 +246,5 @@ fn ram_that_the_operators_work_holds_is_left_to_it_and_ram_that_is_not_there_is_
 fn a_round_that_would_not_fit_is_refused_with_the_setting_to_change() {
     let task = PlotTask::new(&secrets(0).seed, 0, Plots::about(K::MAX, u64::MAX));
     let refusal = trickster().real.begin(&Problem::HeldPlots(task)).unwrap_err();
-    assert_contains(&format!("{refusal:#}"), "proof.space.memory_percent is too high: it needs ");
+    assert_contains(&format!("{refusal:#}"), "cannot meet proof.space.memory_percent: it needs ");
 }

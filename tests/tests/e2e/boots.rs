@@ -239,6 +239,7 @@ fn a_uefi_node_boots_a_zram_root_from_its_second_nic_and_gets_the_driver_for_its
         [ ! -e /usr/lib/firmware/amdgpu/polaris10_smc.bin ]
         dpkg -l firmware-amd-graphics | grep '^ii'
         [ "$(dpkg -l | grep -c libllvm)" = 0 ]
+        { systemd-run --scope -p MemoryMax=50M rigboot-pos bench 2>&1 || true; } | grep 'does not fit'
 
         # Filling the root with what will not compress ends in ENOSPC, and deleting frees the RAM.
         held() { sync; awk '{ print $3 }' /sys/block/zram0/mm_stat; }

@@ -1,6 +1,7 @@
 //! `rigboot-pos` on one machine, and beside Chia's own code.
 
-use std::process::Command;
+use std::io::Read;
+use std::process::{Command, Stdio};
 
 use rigboot_lab::output_of;
 use rigboot_tests::chia::{self, SEED};
@@ -82,4 +83,17 @@ fn a_size_that_would_not_fit_is_refused() {
     let refusal = prove_at("24").unwrap_err().to_string();
     assert_contains(&refusal, "a plot of K = 24 does not fit: it needs 1");
     assert_contains(&refusal, "and 652.8 MB can be spared");
+}
+
+#[test]
+fn the_prover_is_the_first_to_go_when_ram_runs_out_and_ends_quietly_with_its_reader() {
+    let mut prover = Command::new(program("rigboot-pos"));
+    prover.args(["prove", "--seed", SEED, "--challenges", "0..30000", "--k", "15"]);
+    let mut prover = prover.stdout(Stdio::piped()).spawn().unwrap();
+    let mut proofs = prover.stdout.take().unwrap();
+    proofs.read_exact(&mut [0]).unwrap();
+    let adjustment = std::fs::read_to_string(format!("/proc/{}/oom_score_adj", prover.id()));
+    drop(proofs);
+    assert!(prover.wait().unwrap().success());
+    assert_eq!(adjustment.unwrap(), "1000\n");
 }

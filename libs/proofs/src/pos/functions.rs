@@ -35,8 +35,11 @@ pub(super) fn read_bits(bytes: &[u8], first: u32, count: u32) -> u128 {
 
 /// Into bits that are still zero. `count` is from 1 to 120.
 pub(super) fn write_bits(bytes: &mut [u8], first: u32, count: u32, value: u128) {
-    let window = (value << (128 - count) >> (first % 8)).to_be_bytes();
-    bytes[first as usize / 8..].iter_mut().zip(window).for_each(|(byte, bits)| *byte |= bits);
+    let (rest, bits) = (&mut bytes[first as usize / 8..], value << (128 - count) >> (first % 8));
+    match rest.first_chunk_mut() {
+        Some(window) => *window = (u128::from_be_bytes(*window) | bits).to_be_bytes(),
+        None => rest.iter_mut().zip(bits.to_be_bytes()).for_each(|(byte, bits)| *byte |= bits),
+    }
 }
 
 /// ChaCha8's keystream, which has K bits for each x.

@@ -13,7 +13,7 @@ use crate::table::{Table, median};
 
 const RUNS: usize = 5;
 /// Ours is so short that one run of it says little.
-const OWN_RUNS_IN_EACH: usize = 3;
+const OWN_RUNS_IN_EACH: usize = 7;
 const PROVE: [&str; 5] = ["prove", "--seed", SEED, "--challenges", "0..1"];
 
 /// The whole process, from its start to its end.
