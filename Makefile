@@ -39,4 +39,4 @@ test-gpu: build
 
 bench: build
 	scripts/install-missing demo test bench
-	$(AS_ROOT) target/release/bench $(NAME)
+	$(AS_ROOT) target/release/bench $(NAME) $(CASES)

@@ -1,5 +1,6 @@
 //! The two-stage init. One program is `/init` in the initramfs, `init2` in the root, the
-//! `modprobe` that the kernel calls during stage 1, and what applies settings to a running node.
+//! `modprobe` that the kernel calls during stage 1, what applies settings to a running node, and
+//! the relay that serves other nodes.
 
 mod console;
 mod environment;
@@ -11,6 +12,7 @@ mod modules;
 mod network;
 mod placement;
 mod plugins;
+mod relay;
 mod reporter;
 mod root;
 mod settings;
@@ -39,6 +41,11 @@ pub fn main() -> ExitCode {
                 ExitCode::FAILURE
             }
         },
+        [_, mode, program, rest @ ..] if mode == root::IN_IMAGE => {
+            root::exec_in_image(program, rest)
+        }
+        [_, mode] if mode == relay::WHILE_BOOTING => relay::main(false),
+        [_, mode] if mode == relay::ONCE_BOOTED => relay::main(true),
         _ => {
             eprintln!("this is a node's init; `rigboot image build` puts it into images");
             ExitCode::from(2)

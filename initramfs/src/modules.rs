@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::ffi::CStr;
 use std::fs::{self, File};
+use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
@@ -19,6 +20,8 @@ const KERNEL_DECOMPRESSES: ModuleInitFlags = ModuleInitFlags::from_bits_retain(4
 
 pub struct Loader<'a> {
     modules: &'a [Module],
+    /// Where their paths start.
+    top: &'a str,
     loaded_files: HashSet<&'a str>,
     seen_devices: HashSet<String>,
 }
@@ -33,6 +36,11 @@ fn serves(module: &Module, request: &str) -> bool {
     module.name == request.replace('-', "_") || module.aliases.iter().any(matches)
 }
 
+/// A small stage 1 lists all boot modules, and holds the files of few.
+fn is_under(top: &str, module: &Module) -> bool {
+    module.files.iter().all(|path| Path::new(&format!("{top}{path}")).exists())
+}
+
 fn insert(path: &str, parameters: &CStr) -> Result<()> {
     let flags = if path.ends_with(".ko") { ModuleInitFlags::empty() } else { KERNEL_DECOMPRESSES };
     match finit_module(File::open(path)?, parameters, flags) {
@@ -43,7 +51,15 @@ fn insert(path: &str, parameters: &CStr) -> Result<()> {
 
 impl<'a> Loader<'a> {
     pub fn new(modules: &'a [Module]) -> Self {
-        Self { modules, loaded_files: HashSet::new(), seen_devices: HashSet::new() }
+        Self::under("", modules)
+    }
+
+    pub fn under(top: &'a str, modules: &'a [Module]) -> Self {
+        Self { modules, top, loaded_files: HashSet::new(), seen_devices: HashSet::new() }
+    }
+
+    pub fn has_all_drivers(&self) -> bool {
+        self.modules.iter().all(|module| is_under(self.top, module))
     }
 
     /// Loads whatever serves a name or an alias.
@@ -52,9 +68,14 @@ impl<'a> Loader<'a> {
     }
 
     pub fn load_with(&mut self, request: &str, parameters: &CStr) -> Result<()> {
-        for module in self.modules.iter().filter(|module| serves(module, request)) {
+        for module in self
+            .modules
+            .iter()
+            .filter(|module| serves(module, request) && is_under(self.top, module))
+        {
             for path in module.files.iter().filter(|path| self.loaded_files.insert(path)) {
                 let file = path.rsplit('/').next().unwrap_or_default().replace('-', "_");
+                let path = &format!("{}{path}", self.top);
                 if file.starts_with(&format!("{}.", module.name)) {
                     insert(path, parameters)?;
                 } else {

@@ -17,7 +17,7 @@ use rtnetlink::{Handle, LinkUnspec, RouteMessageBuilder};
 use tokio::time::{sleep, timeout};
 
 use crate::modules::Loader;
-use crate::reporter::Reporter;
+use crate::reporter::{Reporter, restart};
 
 /// The uptime, in milliseconds, at which the lease is due for renewal.
 const RENEWAL_FILE: &str = "/run/rigboot/renewal.json";
@@ -58,12 +58,18 @@ async fn wait_for<T>(mut look: impl FnMut() -> Option<T>) -> Option<T> {
 /// looks for the NIC anew, since a USB one may come back under another name. Other ports stay
 /// down, so they cannot hold up the boot.
 pub async fn bring_up(mac: Mac, drivers: &mut Loader<'_>, reporter: &Reporter) -> String {
+    let started = Instant::now();
     let mut attempt = async || -> Result<String> {
         let look = || {
             drivers.probe();
             Nic::find(mac)
         };
-        let nic = (wait_for(look).await).with_context(|| {
+        let nic = wait_for(look).await;
+        // The head gives all drivers to a node whose last kernel never called.
+        if nic.is_none() && started.elapsed() > ATTEMPT * 2 && !drivers.has_all_drivers() {
+            restart(&format!("the driver for the card that iPXE named finds no NIC {mac}"));
+        }
+        let nic = nic.with_context(|| {
             format!("the NIC {mac}; is its driver in the profile's modules.boot?")
         })?;
         (netlink()?.link().set(LinkUnspec::new_with_index(nic.index).up().build()).execute().await)

@@ -6,12 +6,12 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use rigboot_formats::plugin::{Member, Plugin, archive};
-use rigboot_formats::{Hash, megabytes, wire};
+use rigboot_formats::{Hash, megabytes};
 use rigboot_plugins::Applied;
 
 use crate::head::Head;
-use crate::machine;
 use crate::reporter::Reporter;
+use crate::{machine, relay};
 
 fn check_fit(plugin: &Plugin, kernel_release: &str, base: Hash, root: &Path) -> Result<()> {
     plugin.info.needs.check(kernel_release, base)?;
@@ -34,15 +34,18 @@ pub async fn install(
     let (mut applied, peak) = (Vec::new(), machine::MemoryPeak::watch());
     for plugin in plugins {
         let what = format!("plugin {}", plugin.info.name);
-        check_fit(plugin, &kernel_release, base, root).context(what.clone())?;
-        let archive = head
-            .download_to_memory(&what, plugin.archive, &wire::blob_path(plugin.archive.hash))
-            .await?;
+        let check = || check_fit(plugin, &kernel_release, base, root);
+        // The node's own boot comes before the archives that it keeps for others.
+        if check().is_err() {
+            relay::shelf().clear();
+            check().context(what.clone())?;
+        }
+        let (archive, origins) = head.artifact(&what, plugin.archive).await?;
         applied.push(
             rigboot_plugins::apply(BufReader::new(archive), &plugin.info, root)
                 .context(what.clone())?,
         );
-        reporter.note(format!("{what} verified and in place, {}", megabytes(plugin.archive.size)));
+        reporter.note(format!("{what} verified and in place: {origins}"));
     }
     if !plugins.is_empty() {
         reporter.note(format!("RAM in use peaked at {} while unpacking", megabytes(peak.bytes())));

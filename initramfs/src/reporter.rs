@@ -104,7 +104,7 @@ impl Reporter {
 }
 
 /// A rig has no BMC, so a node that cannot finish this boot must start the next by itself.
-fn restart(reason: &str) {
+pub fn restart(reason: &str) {
     console::alert(&format!("{reason}; rebooting"));
     let Err(error) = reboot(RebootMode::RB_AUTOBOOT);
     console::alert(&format!("cannot reboot: {error}"));

@@ -1,8 +1,10 @@
 //! Builds the root on zram out of the SquashFS, and switches to it.
 
 use std::fs::{self, File};
+use std::os::fd::AsRawFd;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result};
 use nix::mount::{MsFlags, umount};
@@ -13,10 +15,12 @@ use crate::loop_device::LoopDevice;
 use crate::machine;
 
 // systemd leaves mounts under /run/initramfs alone, also at shutdown.
-const IMAGE: &str = "/run/initramfs/image";
+pub const IMAGE: &str = "/run/initramfs/image";
 const WRITABLE: &str = "/run/initramfs/writable";
 const NEW_ROOT: &str = "/new-root";
 const ZRAM: &str = "/dev/zram0";
+/// The init's first argument, when it is to run a program of the image.
+pub const IN_IMAGE: &str = "in-image";
 
 pub fn mount(source: &str, target: &str, kind: &str, flags: MsFlags, options: &str) -> Result<()> {
     fs::create_dir_all(target)?;
@@ -24,12 +28,14 @@ pub fn mount(source: &str, target: &str, kind: &str, flags: MsFlags, options: &s
         .with_context(|| format!("cannot mount {source} on {target}"))
 }
 
-pub fn build(mode: RootMode, unpacked_size: u64, zram_percent: u8) -> Result<()> {
-    let squashfs = LoopDevice::attach(&File::open(node_paths::STAGE1_ROOT)?)?;
+pub fn mount_image(file: File) -> Result<()> {
+    let read_only = File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
+    let squashfs = LoopDevice::attach(&read_only)?;
     mount(&squashfs.path, IMAGE, "squashfs", MsFlags::MS_RDONLY, "")?;
-    squashfs.release_when_unused()?;
-    fs::remove_file(node_paths::STAGE1_ROOT)?;
+    squashfs.release_when_unused()
+}
 
+pub fn build(mode: RootMode, unpacked_size: u64, zram_percent: u8) -> Result<()> {
     // Bounded by size and not by mem_limit: a full file system recovers, a failed write does not.
     let size = machine::total_memory()? / 100 * u64::from(zram_percent);
     fs::write("/sys/block/zram0/comp_algorithm", "zstd").context("zram does not take zstd")?;
@@ -68,13 +74,17 @@ pub fn build(mode: RootMode, unpacked_size: u64, zram_percent: u8) -> Result<()>
 fn run_from_image(lent: &str, over: &str, command: &str) -> Result<()> {
     let target = format!("{IMAGE}/{over}");
     mount(lent, &target, "none", MsFlags::MS_BIND, "")?;
-    machine::run(
-        Command::new("busybox")
-            .env("PATH", machine::PATH)
-            .args(["chroot", IMAGE])
-            .args(command.split(' ')),
-    )?;
+    machine::run(Command::new("/init").arg(IN_IMAGE).args(command.split(' ')))?;
     Ok(umount(target.as_str())?)
+}
+
+/// What `chroot` does, which a small stage 1 lacks.
+pub fn exec_in_image(program: &str, arguments: &[String]) -> ExitCode {
+    let error = std::os::unix::fs::chroot(IMAGE).err().unwrap_or_else(|| {
+        Command::new(program).args(arguments).env("PATH", machine::PATH).current_dir("/").exec()
+    });
+    eprintln!("cannot run {program}: {error}");
+    ExitCode::FAILURE
 }
 
 pub fn switch() -> Result<()> {

@@ -3,22 +3,21 @@
 use std::convert::Infallible;
 use std::fs::File;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
 use nix::mount::MsFlags;
 use rigboot_delivery::files;
-use rigboot_formats::image::{ROOT_MODULES, RootMode, Stage1Settings};
+use rigboot_formats::image::{RootMode, SQUASHFS_MODULES, Stage1Settings, WRITABLE_ROOT_MODULES};
 use rigboot_formats::kernel_args::Step;
-use rigboot_formats::wire::{self, Stage};
-use rigboot_formats::{megabytes, node_paths};
+use rigboot_formats::node_paths;
+use rigboot_formats::wire::Stage;
 
 use crate::head::Head;
 use crate::modules::Loader;
 use crate::reporter::Reporter;
 use crate::root::{self, mount};
-use crate::{console, machine, network};
+use crate::{console, machine, network, relay};
 
 const DEFAULT_ZRAM_PERCENT: u8 = 50;
 
@@ -51,6 +50,12 @@ pub async fn run(reporter: &Reporter) -> Result<Infallible> {
                     "the kernel's log will reach the head only through the journal: {error:#}"
                 ));
             }
+            if head.arguments.peers.is_some() {
+                relay::mount_shelf()?;
+                if let Err(error) = relay::start() {
+                    reporter.note(format!("this node cannot serve others: {error:#}"));
+                }
+            }
             Some((head, root))
         }
         None => {
@@ -61,18 +66,27 @@ pub async fn run(reporter: &Reporter) -> Result<Infallible> {
 
     console::shell_if_asked(&arguments, Step::Root);
     let copy_size = if mode == RootMode::Zram { settings.root_unpacked_size } else { 0 };
-    if Path::new(node_paths::STAGE1_ROOT).exists() {
+    let squashfs = if let Ok(appended) = File::open(node_paths::STAGE1_ROOT) {
         machine::require_memory(copy_size).context("the root")?;
+        std::fs::remove_file(node_paths::STAGE1_ROOT)?;
+        appended
     } else {
         let (head, root) =
             head.context("this initramfs holds no root, and rigboot.head= names no head")?;
         machine::require_memory(root.size.saturating_add(copy_size)).context("the root")?;
-        let file = File::create(node_paths::STAGE1_ROOT)?;
-        head.download("the root", root, &wire::blob_path(root.hash), &file).await?;
-        reporter.note(format!("fetched and verified the root, {}", megabytes(root.size)));
-    }
-    ROOT_MODULES.iter().try_for_each(|name| modules.load(name))?;
-    root::build(mode, copy_size, arguments.zram_percent.unwrap_or(DEFAULT_ZRAM_PERCENT))?;
+        if mode == RootMode::Overlay && head.arguments.peers.is_some() {
+            relay::shelf().pin(root.hash)?;
+        }
+        let (file, origins) = head.artifact("the root", root).await?;
+        reporter.note(format!("fetched and verified the root: {origins}"));
+        file
+    };
+    SQUASHFS_MODULES.iter().try_for_each(|name| modules.load(name))?;
+    root::mount_image(squashfs)?;
+    let mut root_modules = Loader::under(root::IMAGE, &settings.root_modules);
+    WRITABLE_ROOT_MODULES.iter().try_for_each(|name| root_modules.load(name))?;
+    let zram_percent = arguments.zram_percent.unwrap_or(DEFAULT_ZRAM_PERCENT);
+    root::build(mode, copy_size, zram_percent)?;
     root::switch()?;
     reporter.reached(Stage::Root, format!("switched to the {mode} root, zstd-compressed in RAM"));
     let error = Command::new(node_paths::STAGE2).args(std::env::args_os().skip(1)).exec();

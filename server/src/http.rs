@@ -25,6 +25,8 @@ use tower::ServiceExt;
 const MAX_CONNECTIONS: usize = 100_000;
 const MAX_CONNECTIONS_PER_ADDRESS: usize = 300;
 pub const MAX_BODY_BYTES: usize = 256 << 10;
+/// Keeps a socket from taking a whole file at once, which would end its turn before it was sent.
+const MAX_UNSENT_BYTES: u32 = 64 << 10;
 /// For the handshake, for the headers, and again for the body.
 pub const REQUEST_TIME: Duration = Duration::from_secs(30);
 /// How long a peer may leave sent bytes unread.
@@ -138,6 +140,7 @@ pub fn listen(
 async fn prepare(stream: TcpStream, tls: Option<TlsAcceptor>) -> Result<Box<dyn Stream>> {
     stream.set_nodelay(true)?;
     SockRef::from(&stream).set_tcp_user_timeout(Some(STALL_TIME))?;
+    SockRef::from(&stream).set_tcp_notsent_lowat(MAX_UNSENT_BYTES)?;
     match tls {
         Some(tls) => Ok(Box::new(timeout(REQUEST_TIME, tls.accept(stream)).await??)),
         None => Ok(Box::new(stream)),

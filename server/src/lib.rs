@@ -13,6 +13,7 @@ mod http;
 mod keys;
 mod logs;
 mod overview;
+mod peers;
 mod plan;
 mod power;
 mod releases;
@@ -55,6 +56,8 @@ struct Head {
     /// Several times what a whole site says as it boots.
     news: throttle::Throttle<20_000>,
     blobs: boot::blobs::Mappings,
+    gates: boot::turns::Gates,
+    peers: peers::Peers,
     loaders: boot::loaders::Cache,
     ports: config::Ports,
     proof_turns: Arc<tokio::sync::Semaphore>,

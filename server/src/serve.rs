@@ -61,6 +61,8 @@ pub async fn serve(data: &Path, overrides: Overrides) -> Result<()> {
         logs: Logs::open(state.join("logs"))?,
         news: Default::default(),
         blobs: Default::default(),
+        gates: Default::default(),
+        peers: Default::default(),
         loaders: boot::loaders::Cache::default(),
         ports: config.ports,
         proof_turns: Arc::new(tokio::sync::Semaphore::new(config.proof.concurrency)),

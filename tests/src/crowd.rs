@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use dhcproto::v4::{DhcpOption, Message, MessageType};
 use dhcproto::{Decodable, Encodable};
+use rigboot_formats::Mac;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
@@ -16,8 +17,13 @@ use crate::HEAD_ADDRESS;
 pub const ADDRESS: &str = "10.77.0.2";
 const RESEND_AFTER: Duration = Duration::from_secs(1);
 
+pub fn mac(client: u32) -> Mac {
+    let [a, b, c, d] = client.to_be_bytes();
+    Mac([2, 1, a, b, c, d])
+}
+
 fn dhcp_packet(client: u32, offered: Option<Ipv4Addr>) -> Vec<u8> {
-    let (unset, mac) = (Ipv4Addr::UNSPECIFIED, [&[2, 1][..], &client.to_be_bytes()].concat());
+    let (unset, mac) = (Ipv4Addr::UNSPECIFIED, mac(client).0);
     let mut message =
         Message::new_with_id(client, unset, unset, unset, ADDRESS.parse().unwrap(), &mac);
     let options = message.set_hops(1).opts_mut();

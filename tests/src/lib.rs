@@ -9,6 +9,7 @@ pub mod chia;
 pub mod crowd;
 pub mod peers;
 mod site;
+pub mod swarm;
 
 use std::time::{Duration, Instant};
 

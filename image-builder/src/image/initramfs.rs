@@ -1,4 +1,4 @@
-//! Stage 1 as a cpio archive: the init, its libraries, the boot modules and a rescue shell.
+//! Stage 1's cpio archives: the init, its libraries, the boot modules and a rescue shell.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -7,11 +7,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use cpio::newc;
-use rigboot_formats::image::{ROOT_MODULES, Stage1Settings};
+use rigboot_formats::image::Stage1Settings;
 use rigboot_formats::node_paths;
 
-use crate::compression;
 use crate::tool::Tool;
+
+/// The head sends this to every node itself, so each byte counts.
+const ZSTD_LEVEL: i32 = 19;
 
 const DIRECTORY: u32 = 0o040_755;
 const SYMLINK: u32 = 0o120_777;
@@ -60,16 +62,36 @@ impl<W: Write> Archive<W> {
     }
 }
 
-pub fn write_stage1(
+type Compressed = Archive<zstd::Encoder<'static, File>>;
+
+impl Compressed {
+    fn add_libraries(&mut self, root: &Path, libraries: BTreeSet<(String, String)>) -> Result<()> {
+        libraries
+            .iter()
+            .try_for_each(|(path, file)| self.add_file(path, PROGRAM, &root.join(&file[1..])))
+    }
+
+    fn finish_with(mut self, root: &Path, files: &BTreeSet<String>) -> Result<()> {
+        files.iter().try_for_each(|path| self.add_file(path, FILE, &root.join(&path[1..])))?;
+        self.finish()?.finish()?;
+        Ok(())
+    }
+}
+
+fn compressed(out: &Path) -> Result<Compressed> {
+    let mut encoder = zstd::Encoder::new(File::create(out)?, ZSTD_LEVEL)?;
+    encoder.include_checksum(true)?;
+    Ok(Archive::new(encoder))
+}
+
+/// What every boot needs. `files` are paths in the root.
+pub fn write_core(
     root: &Path,
-    mut settings: Stage1Settings,
-    firmware: &BTreeSet<String>,
-    busybox: &Path,
+    settings: &Stage1Settings,
+    files: &BTreeSet<String>,
     out: &Path,
 ) -> Result<()> {
-    let mut encoder = zstd::Encoder::new(File::create(out)?, 15)?;
-    encoder.include_checksum(true)?;
-    let mut archive = Archive::new(encoder);
+    let mut archive = compressed(out)?;
     for directory in ["/dev", "/proc", "/sys", "/run", "/usr/bin", "/usr/sbin"] {
         archive.add_bytes(directory, DIRECTORY, b"")?;
     }
@@ -79,53 +101,39 @@ pub fn write_stage1(
     archive.add_file("/init", PROGRAM, &root.join(&node_paths::STAGE2[1..]))?;
     // The kernel runs this when a driver asks for a further module.
     archive.add_bytes("/usr/sbin/modprobe", SYMLINK, b"/init")?;
-    archive.add_file("/usr/bin/busybox", PROGRAM, busybox)?;
-    for (path, source) in libraries(root, busybox)? {
-        archive.add_file(&path, PROGRAM, &source)?;
-    }
-    for module in &mut settings.modules {
-        let always_loaded = ROOT_MODULES.contains(&module.name.as_str());
-        for path in &mut module.files {
-            let source = root.join(&path[1..]);
-            // Every boot loads these, and the archive's zstd unpacks faster than their xz.
-            if let Some(plain) = path.strip_suffix(".xz").filter(|_| always_loaded) {
-                let mut bytes = Vec::new();
-                compression::open(&source)?.read_to_end(&mut bytes)?;
-                archive.add_bytes(plain, FILE, &bytes)?;
-                path.truncate(plain.len());
-            } else {
-                archive.add_file(path, FILE, &source)?;
-            }
-        }
-    }
-    for path in firmware {
-        archive.add_file(path, FILE, &root.join(&path[1..]))?;
-    }
-    archive.add_bytes(node_paths::STAGE1_SETTINGS, FILE, &serde_json::to_vec(&settings)?)?;
-    archive.finish()?.finish()?;
-    Ok(())
+    archive.add_libraries(root, libraries(root, node_paths::STAGE2)?)?;
+    archive.add_bytes(node_paths::STAGE1_SETTINGS, FILE, &serde_json::to_vec(settings)?)?;
+    archive.finish_with(root, files)
 }
 
-/// The image's shared libraries that the init and BusyBox load: each one's path, and its file.
-fn libraries(root: &Path, busybox: &Path) -> Result<Vec<(String, PathBuf)>> {
+/// An archive to follow the core.
+pub fn write_drivers(root: &Path, files: &BTreeSet<String>, out: &Path) -> Result<()> {
+    compressed(out)?.finish_with(root, files)
+}
+
+/// Another, with BusyBox and those of its libraries that the core lacks.
+pub fn write_shell(root: &Path, busybox: &Path, out: &Path) -> Result<()> {
     let borrowed = root.join("tmp/busybox");
     fs::copy(busybox, &borrowed)?;
-    let listing = Tool::in_root(root, "ldd").args([node_paths::STAGE2, "/tmp/busybox"]).lines();
+    let needed = libraries(root, "/tmp/busybox");
     fs::remove_file(borrowed)?;
-    let listing = listing?;
+    let mut archive = compressed(out)?;
+    archive.add_file("/usr/bin/busybox", PROGRAM, busybox)?;
+    archive.add_libraries(root, &needed? - &libraries(root, node_paths::STAGE2)?)?;
+    archive.finish_with(root, &BTreeSet::new())
+}
+
+/// The image's shared libraries that a program in it loads: each one's path, and its file's.
+fn libraries(root: &Path, program: &str) -> Result<BTreeSet<(String, String)>> {
+    let listing = Tool::in_root(root, "ldd").arg(program).lines()?;
     let words = listing
         .iter()
         .filter(|line| line.starts_with('\t'))
         .flat_map(|line| line.split_whitespace());
     let paths: BTreeSet<&str> = words.filter(|word| word.starts_with('/')).collect();
     let targets = Tool::in_root(root, "realpath").args(&paths).lines()?;
-    let pair = |(path, target): (&str, String)| {
-        (
-            format!("/usr{}", path.trim_start_matches("/usr")),
-            root.join(target.trim_start_matches('/')),
-        )
-    };
-    Ok(paths.into_iter().zip(targets).map(pair).collect())
+    let paths = paths.into_iter().map(|path| format!("/usr{}", path.trim_start_matches("/usr")));
+    Ok(paths.zip(targets).collect())
 }
 
 /// Stage 1, and after it a second archive with the root. The kernel unpacks both.

@@ -8,6 +8,7 @@ mod modules;
 mod profile;
 mod root;
 mod source;
+mod stage1;
 
 use std::fmt;
 use std::fs::{self, File};
@@ -112,17 +113,17 @@ fn assemble(profile: &Profile, base: &Base, shop: &Workshop, scratch: &Scratch) 
     let usage = Usage::measure(&tree)?;
 
     shop.say("packing stage 1");
-    let (stage1, squashfs) = (scratch.join("stage1"), scratch.join("root.squashfs"));
+    let (root_modules, boot_modules) = (modules.for_stage1(&profile.modules)?.into_iter())
+        .partition(|module| image::WRITABLE_ROOT_MODULES.contains(&module.name.as_str()));
     let settings = Stage1Settings {
         root_mode: profile.root,
         root_unpacked_size: usage.total,
-        modules: modules.for_stage1(&profile.modules)?,
+        modules: boot_modules,
+        root_modules,
     };
-    let module_files = settings.modules.iter().flat_map(|module| &module.files);
-    let (firmware, absent) = modules.firmware_for(module_files)?;
-    shop.warn_of_firmware("the boot modules", &absent);
-    initramfs::write_stage1(&tree, settings, &firmware, &base.extra("usr/bin/busybox"), &stage1)?;
+    let stage1 = stage1::pack(&modules, &settings, &base.extra("usr/bin/busybox"), shop, scratch)?;
     shop.say("compressing the root");
+    let squashfs = scratch.join("root.squashfs");
     root::pack(&tree, &squashfs)?;
 
     let store = &shop.artifacts;
@@ -135,7 +136,9 @@ fn assemble(profile: &Profile, base: &Base, shop: &Workshop, scratch: &Scratch) 
         base: Hash::of(&base_inputs),
         root_mode: profile.root,
         kernel: store.add_file(&base.extra(&format!("boot/vmlinuz-{}", base.kernel_release)))?,
-        stage1: store.add_file(&stage1)?,
+        stage1: stage1.whole,
+        stage1_core: stage1.core,
+        nic_drivers: stage1.nic_drivers,
         root: store.add_file(&squashfs)?,
         root_unpacked_size: usage.total,
         loaders: LOADERS.into_iter().map(loader).collect::<Result<_>>()?,
@@ -165,7 +168,8 @@ impl fmt::Display for Built {
         };
         write!(out, "image {}, kernel {}", image.name, image.kernel_release)?;
         row(out, image.kernel.size, "kernel")?;
-        row(out, image.stage1.size, "stage 1")?;
+        let core = megabytes(image.stage1_core.size);
+        row(out, image.stage1.size, &format!("stage 1, or {core} and one NIC's driver"))?;
         row(out, image.root.size, "root")?;
         row(out, image.boot_size(), "in all")?;
         write!(out, "\nthe root unpacks to {}; its largest parts:", megabytes(usage.total))?;

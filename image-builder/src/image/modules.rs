@@ -1,13 +1,15 @@
 //! Chooses among the kernel's modules, with the image's own `modprobe` as the authority.
 
 use std::collections::BTreeSet;
-use std::fs;
+use std::ffi::OsStr;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use rigboot_formats::image::{Module, NETCONSOLE_MODULE, ROOT_MODULES};
+use rigboot_formats::image::{Module, NETCONSOLE_MODULE, SQUASHFS_MODULES, WRITABLE_ROOT_MODULES};
 
 use super::profile::Modules;
+use crate::compression;
 use crate::exclusions::Glob;
 use crate::kernel_module::{firmware_paths, module_name};
 use crate::tool::Tool;
@@ -22,7 +24,8 @@ fn boot_names(wanted: &Modules) -> BTreeSet<String> {
         .boot
         .iter()
         .map(|word| word.0.as_str())
-        .chain(ROOT_MODULES)
+        .chain(SQUASHFS_MODULES)
+        .chain(WRITABLE_ROOT_MODULES)
         .chain([NETCONSOLE_MODULE])
         .map(module_name)
         .collect()
@@ -35,19 +38,23 @@ impl ModuleTree<'_> {
 
     /// The files to load, in order, as paths on the node. Soft dependencies count: without
     /// `realtek`, for one, `r8169` finds no PHY.
-    fn load_order(
-        &self,
-        names: impl IntoIterator<Item: AsRef<std::ffi::OsStr>>,
-    ) -> Result<Vec<String>> {
-        let lines = Tool::in_root(self.root, "modprobe")
-            .args(["--show-depends", "--ignore-install", "--all", "--set-version", self.release])
-            .args(names)
-            .lines()?;
+    fn load_order(&self, names: impl IntoIterator<Item: AsRef<OsStr>>) -> Result<Vec<String>> {
+        let names = Vec::from_iter(names);
+        let list = |options: &[&str]| {
+            Tool::in_root(self.root, "modprobe")
+                .args(["--show-depends", "--all", "--set-version", self.release])
+                .args(options)
+                .args(&names)
+                .lines()
+        };
+        // An `install` rule hides a module's file, and ignoring it hides the soft dependencies.
+        let lines = [list(&[])?, list(&["--ignore-install"])?].concat();
         let file = |line: &String| {
             let path = line.strip_prefix("insmod ")?.split_whitespace().next()?;
             Some(format!("/usr{}", path.trim_start_matches("/usr")))
         };
-        Ok(lines.iter().filter_map(file).collect())
+        let mut seen = BTreeSet::new();
+        Ok(lines.iter().filter_map(file).filter(|path| seen.insert(path.clone())).collect())
     }
 
     /// Deletes every module that is not wanted, or needed by one that is.
@@ -80,6 +87,21 @@ impl ModuleTree<'_> {
             fs::remove_file(self.directory().join(path))?;
         }
         Tool::new("find").arg(self.directory()).args(["-type", "d", "-empty", "-delete"]).run()
+    }
+
+    /// Every boot loads these, and zstd, which takes the place of their xz, unpacks faster.
+    pub fn decompress_those_for_stage1(&self) -> Result<()> {
+        let names =
+            SQUASHFS_MODULES.iter().chain(&WRITABLE_ROOT_MODULES).chain([&NETCONSOLE_MODULE]);
+        for path in BTreeSet::from_iter(self.load_order(names)?) {
+            let path = self.root.join(&path[1..]);
+            if path.extension().is_some_and(|extension| extension != "ko") {
+                let mut plain = File::create(path.with_extension(""))?;
+                std::io::copy(&mut compression::open(&path)?, &mut plain)?;
+                fs::remove_file(path)?;
+            }
+        }
+        Ok(())
     }
 
     pub fn reindex(&self) -> Result<()> {

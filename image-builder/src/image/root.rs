@@ -63,6 +63,7 @@ pub fn customise(
             .with_context(|| format!("the script that starts with {first_line:?}"))?;
     }
     Tool::in_root(root, "sh").args(["-ec", SCRUB]).run()?;
+    modules.decompress_those_for_stage1()?;
     remove_where(root, |path| exclusions::excludes(&profile.exclude, path))?;
     modules.reindex()
 }

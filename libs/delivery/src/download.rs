@@ -28,6 +28,13 @@ pub enum DownloadError {
     Storage(#[from] io::Error),
 }
 
+impl DownloadError {
+    /// Sorts what [`Endpoint::send`] failed with.
+    pub(crate) fn of_request(error: anyhow::Error) -> Self {
+        error.downcast().map_or_else(Self::Interrupted, Self::Refused)
+    }
+}
+
 pub struct Download<'a> {
     blob: Blob,
     file: &'a File,
@@ -55,9 +62,7 @@ impl<'a> Download<'a> {
         if (1..self.blob.size).contains(&self.hasher.count()) {
             request = request.header(RANGE, format!("bytes={}-", self.hasher.count()));
         }
-        let response = source.send(request, Vec::new()).await.map_err(|error| {
-            error.downcast().map_or_else(DownloadError::Interrupted, DownloadError::Refused)
-        })?;
+        let response = source.send(request, Vec::new()).await.map_err(DownloadError::of_request)?;
         if response.status() != StatusCode::PARTIAL_CONTENT {
             self.hasher.reset();
         }

@@ -6,6 +6,8 @@ pub mod download;
 pub mod files;
 pub mod journal;
 pub mod link;
+pub mod peers;
 pub mod pinned_tls;
+pub mod ranges;
 pub mod retry;
 pub mod store;

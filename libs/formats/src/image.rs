@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
 use crate::version::V1;
-use crate::{Blob, Hash, Name};
+use crate::{Blob, Hash, Hex, Name};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Image {
@@ -20,7 +20,11 @@ pub struct Image {
     pub base: Hash,
     pub root_mode: RootMode,
     pub kernel: Blob,
+    /// With all boot modules.
     pub stage1: Blob,
+    /// Stage 1 without the drivers and the rescue shell.
+    pub stage1_core: Blob,
+    pub nic_drivers: Vec<NicDriver>,
     /// The SquashFS.
     pub root: Blob,
     pub root_unpacked_size: u64,
@@ -29,6 +33,17 @@ pub struct Image {
     /// Versions by package name.
     pub packages: BTreeMap<String, String>,
 }
+
+/// An initramfs archive with one driver and its firmware, to follow stage 1's core.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NicDriver {
+    pub name: String,
+    pub devices: Vec<DeviceId>,
+    pub archive: Blob,
+}
+
+/// A PCI vendor and device, two bytes each.
+pub type DeviceId = Hex<4>;
 
 pub const BIOS_LOADER: &str = "undionly.kpxe";
 /// Uses the firmware's NIC driver. `ipxe.efi` brings its own, which hang on some cards.
@@ -40,10 +55,21 @@ pub const GRUB: &str = "grubx64.efi";
 
 impl Image {
     pub fn blobs(&self) -> impl Iterator<Item = Blob> {
-        [self.kernel, self.stage1, self.root].into_iter().chain(self.loaders.values().copied())
+        [self.kernel, self.stage1, self.stage1_core, self.root]
+            .into_iter()
+            .chain(self.nic_drivers.iter().map(|driver| driver.archive))
+            .chain(self.loaders.values().copied())
     }
 
-    /// What a node fetches before its plugins.
+    /// The archives that, joined, are the smallest stage 1 that is sure to drive this NIC.
+    pub fn stage1_for(&self, nic: Option<DeviceId>) -> Vec<Blob> {
+        let fits = |driver: &&NicDriver| nic.is_some_and(|nic| driver.devices.contains(&nic));
+        let drivers = self.nic_drivers.iter().filter(fits).map(|driver| driver.archive);
+        let parts = Vec::from_iter([self.stage1_core].into_iter().chain(drivers));
+        if parts.len() > 1 { parts } else { vec![self.stage1] }
+    }
+
+    /// The most that a node fetches before its plugins.
     pub fn boot_size(&self) -> u64 {
         self.kernel.size.saturating_add(self.stage1.size).saturating_add(self.root.size)
     }
@@ -87,6 +113,8 @@ pub struct Stage1Settings {
     pub root_mode: RootMode,
     pub root_unpacked_size: u64,
     pub modules: Vec<Module>,
+    /// Their files are in the SquashFS.
+    pub root_modules: Vec<Module>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -99,5 +127,7 @@ pub struct Module {
 }
 
 pub const NETCONSOLE_MODULE: &str = "netconsole";
-/// What stage 1 loads by name to build the root.
-pub const ROOT_MODULES: [&str; 5] = ["loop", "squashfs", "zram", "ext4", "overlay"];
+/// What stage 1 loads by name to mount the SquashFS.
+pub const SQUASHFS_MODULES: [&str; 2] = ["loop", "squashfs"];
+/// What it then loads from there, so that the head need not send them.
+pub const WRITABLE_ROOT_MODULES: [&str; 3] = ["zram", "ext4", "overlay"];

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::net::{SocketAddr, SocketAddrV4};
+use std::num::NonZeroU32;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
@@ -33,6 +34,18 @@ pub struct HeadArgs {
     pub signing_key: PublicKey,
     pub release: Hash,
     pub boot: BootId,
+    /// `None` if nodes fetch from the head alone.
+    pub peers: Option<PeerArgs>,
+}
+
+/// How the node serves other nodes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PeerArgs {
+    pub port: u16,
+    /// Holds once the node has booted.
+    pub upload_mbit: NonZeroU32,
+    /// For files that it keeps only to serve them.
+    pub memory_mb: u32,
 }
 
 impl HeadArgs {
@@ -104,6 +117,14 @@ impl FromStr for KernelArgs {
     fn from_str(line: &str) -> Result<Self> {
         let words =
             Words(line.split_whitespace().filter_map(|word| word.split_once('=')).collect());
+        let peers = match words.optional("rigboot.peer_port")? {
+            Some(port) => Some(PeerArgs {
+                port,
+                upload_mbit: words.required("rigboot.peer_mbit")?,
+                memory_mb: words.required("rigboot.peer_mb")?,
+            }),
+            None => None,
+        };
         let head = match words.optional("rigboot.head")? {
             Some(http) => Some(HeadArgs {
                 http,
@@ -113,6 +134,7 @@ impl FromStr for KernelArgs {
                 signing_key: words.required("rigboot.key")?,
                 release: words.required("rigboot.release")?,
                 boot: words.required("rigboot.boot")?,
+                peers,
             }),
             None => None,
         };
@@ -157,6 +179,13 @@ impl fmt::Display for KernelArgs {
                 format!("rigboot.boot={}", head.boot),
             ]);
         }
+        if let Some(peers) = self.head.and_then(|head| head.peers) {
+            words.extend([
+                format!("rigboot.peer_port={}", peers.port),
+                format!("rigboot.peer_mbit={}", peers.upload_mbit),
+                format!("rigboot.peer_mb={}", peers.memory_mb),
+            ]);
+        }
         words.extend(self.root_mode.map(|mode| format!("rigboot.root={mode}")));
         words.extend(self.zram_percent.map(|percent| format!("rigboot.zram_percent={percent}")));
         words.extend(self.breaks.iter().map(|step| format!("rigboot.break={}", step.name())));
@@ -182,6 +211,7 @@ mod tests {
                 signing_key: Hex([2; 32]),
                 release: Hex([3; 32]),
                 boot: Hex([4; 16]),
+                peers: Some(PeerArgs { port: 8473, upload_mbit: NonZeroU32::MIN, memory_mb: 0 }),
             }),
             boot_mac: Some(Mac([1, 2, 3, 4, 5, 6])),
             root_mode: Some(RootMode::Zram),

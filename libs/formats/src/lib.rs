@@ -11,6 +11,7 @@ mod mac;
 mod name;
 pub mod node_paths;
 pub mod pci;
+pub mod peers;
 pub mod plugin;
 pub mod release;
 pub mod text;

@@ -87,6 +87,11 @@ impl Release {
     pub fn blobs(&self) -> impl Iterator<Item = Blob> {
         self.image.blobs().chain(self.plugins.iter().map(|entry| entry.plugin.archive))
     }
+
+    /// What nodes may pass to each other.
+    pub fn shared_blobs(&self) -> impl Iterator<Item = Blob> {
+        [self.image.root].into_iter().chain(self.plugins.iter().map(|entry| entry.plugin.archive))
+    }
 }
 
 impl ReleasedPlugin {
@@ -150,6 +155,8 @@ mod tests {
             root_mode: Default::default(),
             kernel: Blob::of(b"kernel"),
             stage1: Blob::of(b"stage1"),
+            stage1_core: Blob::of(b"core"),
+            nic_drivers: Vec::new(),
             root: Blob::of(b"root"),
             root_unpacked_size: 0,
             loaders: Default::default(),

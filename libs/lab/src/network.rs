@@ -11,6 +11,10 @@ use nix::sched::{CloneFlags, setns};
 
 use crate::process::{bound_to_us, output_of};
 
+/// What a shaped link may send at once. A larger batch of packets is cut up, which costs CPU.
+const BURST_MS: u64 = 28;
+const TWO_FRAMES_BYTES: u64 = 3200;
+
 pub struct Network {
     /// The namespace has no name, and lasts as long as this process.
     holder: Child,
@@ -96,6 +100,24 @@ impl Network {
         self.run(&format!("ip link set {port} master {} up", Self::BRIDGE))?;
         other.run(&format!("ip link set {interface} up"))?;
         Ok(port)
+    }
+
+    /// Limits what leaves through an interface. A cable needs this at both ends.
+    pub fn shape(&self, interface: &str, bits_per_second: u64) -> Result<()> {
+        let burst = (bits_per_second / 8 * BURST_MS / 1000).max(TWO_FRAMES_BYTES);
+        let limits = format!("rate {bits_per_second}bit burst {burst} latency 100ms");
+        self.run(&format!("tc qdisc replace dev {interface} root handle 1: tbf {limits}")).map(drop)
+    }
+
+    /// The bytes that an interface has received and sent, with packet headers.
+    pub fn traffic(&self, interface: &str) -> Result<(u64, u64)> {
+        let table = std::fs::read_to_string(format!("/proc/{}/net/dev", self.holder.id()))?;
+        let row = |line: &str| {
+            let counters = line.trim_start().strip_prefix(interface)?.strip_prefix(':')?;
+            let mut counters = counters.split_whitespace().flat_map(str::parse);
+            counters.next().zip(counters.nth(7))
+        };
+        table.lines().find_map(row).with_context(|| format!("there is no interface {interface}"))
     }
 }
 

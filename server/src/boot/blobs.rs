@@ -10,9 +10,6 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
-use axum::http::header::{ACCEPT_RANGES, CONTENT_RANGE, RANGE};
-use axum::http::{HeaderMap, StatusCode};
-use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 
 const MAX_MAPPINGS: usize = 200;
@@ -43,60 +40,5 @@ impl Mappings {
         }
         mappings.insert(path.into(), (identity, bytes.clone()));
         Ok(bytes)
-    }
-}
-
-/// One range gets that range. Anything that HTTP lets a server ignore gets the whole.
-pub fn respond(file: Bytes, request: &HeaderMap) -> Response {
-    let size = file.len() as u64;
-    let asked = request
-        .get(RANGE)
-        .and_then(|value| http_range_header::parse_range_header(value.to_str().ok()?).ok());
-    let Some(asked) = asked.filter(|asked| asked.ranges.len() == 1 && size > 0) else {
-        return ([(ACCEPT_RANGES, "bytes")], file).into_response();
-    };
-    match asked
-        .validate(size)
-        .ok()
-        .and_then(|mut ranges| ranges.pop())
-        .filter(|range| !range.is_empty() && *range.end() < size)
-    {
-        Some(range) => {
-            let (first, last) = range.into_inner();
-            let part = file.slice(first as usize..=last as usize);
-            (
-                StatusCode::PARTIAL_CONTENT,
-                [(CONTENT_RANGE, format!("bytes {first}-{last}/{size}"))],
-                part,
-            )
-                .into_response()
-        }
-        None => (StatusCode::RANGE_NOT_SATISFIABLE, [(CONTENT_RANGE, format!("bytes */{size}"))])
-            .into_response(),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn ranges_are_clipped_refused_or_ignored() {
-        for (asked, status, range) in [
-            ("bytes=2-4", 206, Some("bytes 2-4/10")),
-            ("bytes=7-", 206, Some("bytes 7-9/10")),
-            ("bytes=-3", 206, Some("bytes 7-9/10")),
-            ("bytes=8-18446744073709551615", 206, Some("bytes 8-9/10")),
-            ("bytes=10-", 416, Some("bytes */10")),
-            ("bytes=0-1,4-5", 200, None),
-            ("lines=1-2", 200, None),
-        ] {
-            let response = respond(
-                Bytes::from_static(b"0123456789"),
-                &HeaderMap::from_iter([(RANGE, asked.parse().unwrap())]),
-            );
-            let sent = response.headers().get(CONTENT_RANGE).map(|value| value.to_str().unwrap());
-            assert_eq!((response.status().as_u16(), sent), (status, range), "{asked}");
-        }
     }
 }

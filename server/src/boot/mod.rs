@@ -1,8 +1,11 @@
 //! `/boot/v1`: what firmware and stage 1 fetch over plain HTTP. None of it is secret.
 
+mod admission;
 pub mod blobs;
+mod files;
 pub mod loaders;
 mod script;
+pub mod turns;
 
 use std::fmt::Display;
 use std::net::SocketAddrV4;
@@ -11,7 +14,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use axum::extract::{Path, State};
 use axum::http::header::CONTENT_TYPE;
-use axum::http::{HeaderMap, Method, StatusCode};
+use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
@@ -24,7 +27,6 @@ use script::Dialect;
 
 use crate::Head;
 use crate::config::Network;
-use crate::fleet::Milestone;
 use crate::http::{Failure, Peer};
 use crate::plan::Decision;
 use crate::store::boots;
@@ -54,7 +56,8 @@ pub fn routes(head: Arc<Head>) -> Router {
         .route(&format!("{LOADERS}/{{*name}}"), get(loader))
         // Debian's signed GRUB has this path built in.
         .route("/grub/{*name}", get(loader))
-        .route(&wire::blob_path("{hash}"), get(blob))
+        .merge(files::routes())
+        .merge(crate::peers::routes())
         .route(&wire::release_path("{id}"), get(release))
         .route(&wire::early_report_path("{boot}"), post(early_report))
         .route(&loader_error_path("{boot}", "{number}"), get(loader_error))
@@ -92,6 +95,7 @@ async fn begin_boot(
     let snapshot = head.take_snapshot(mac, peer.remote, matches!(dialect, Dialect::Grub));
     let (boot, Decision { plan, release, .. }) = snapshot.await?;
     head.logs.expect_from(peer.remote, mac, boot.number);
+    head.peers.note_new_boot(peer.remote);
     let detail = format!("{} is loading release {}", dialect.name(), plan.release);
     head.record(&boot, Event::new(Stage::Loader, Outcome::Reached, detail)).await?;
     let http = SocketAddrV4::new(peer.local, head.ports.http);
@@ -104,16 +108,21 @@ async fn begin_boot(
             signing_key: head.keys.public_key(),
             release: release.id,
             boot: boot.id,
+            peers: head.config().peers.for_node(head.ports.peers),
         }),
         boot_mac: Some(mac),
         root_mode: Some(plan.root),
         zram_percent: plan.zram_percent,
         breaks: Vec::new(),
     };
+    // Only the whole stage 1 has a shell, and a keyboard's drivers.
+    let all_drivers = plan.kernel_args.iter().any(|word| word.starts_with("rigboot.break="))
+        || head.last_kernel_fell_silent(mac).await?;
     Ok(dialect.boot(
         http,
         (mac, boot.id),
         &release.contents.image,
+        all_drivers,
         &format!("{own} {}", plan.kernel_args.join(" ")),
     ))
 }
@@ -137,30 +146,6 @@ async fn loader(
     }
     let kind = if name.ends_with(".efi") { "application/efi" } else { "application/octet-stream" };
     Ok(([(CONTENT_TYPE, kind)], file).into_response())
-}
-
-async fn blob(
-    State(head): Shared,
-    Extension(peer): Extension<Peer>,
-    Path(hash): Path<Hash>,
-    headers: HeaderMap,
-) -> Result<Response, Failure> {
-    let catalog = head.releases.catalog();
-    let file = catalog
-        .publishes(hash)
-        .then(|| head.blobs.open(&head.artifacts.blob_path(hash)).ok())
-        .flatten();
-    let file = file.ok_or_else(|| Failure::not_found(format!("file {}", hash.short())))?;
-    if let Some((_, boot)) = head.logs.boot_at(peer.remote)
-        && catalog.releases.values().any(|release| release.contents.image.stage1.hash == hash)
-    {
-        drop(
-            head.store.run(move |database| {
-                boots::set_milestone(database, boot, Milestone::AskedForStage1)
-            }),
-        );
-    }
-    Ok(blobs::respond(file, &headers))
 }
 
 async fn release(

@@ -7,6 +7,7 @@ use rigboot_formats::wire::blob_path;
 use rigboot_formats::{BootId, Mac};
 use serde::Deserialize;
 
+use super::files::small_stage1_path;
 use super::{loader_error_path, script_path, script_url};
 
 #[derive(Clone, Copy, Deserialize)]
@@ -64,15 +65,24 @@ done
         head: SocketAddrV4,
         (mac, boot): (Mac, BootId),
         image: &Image,
+        all_drivers: bool,
         kernel_args: &str,
     ) -> String {
-        let (kernel, stage1) = (blob_path(image.kernel.hash), blob_path(image.stage1.hash));
+        let kernel = blob_path(image.kernel.hash);
+        // GRUB cannot name its NIC.
+        let stage1 = match self {
+            Self::Ipxe if !all_drivers => {
+                small_stage1_path(image.stage1.hash, "${netX/busid:hexhyp}")
+            }
+            _ => blob_path(image.stage1.hash),
+        };
         // Loaders have no random numbers, so the MAC spreads a rack's retries.
         let pause = 2 + mac.0[5] % 5;
         let error_path = loader_error_path(boot, "${errno}");
         match self {
             // Under UEFI, the kernel finds its initramfs only if `initrd=` names it. Debian's
-            // iPXE has no syslog, so it reports an error by fetching its number.
+            // iPXE has no syslog, so it reports an error by fetching its number. The answer is a
+            // script, which reboots a node whose plan has changed.
             Self::Ipxe => format!(
                 "#!ipxe
 :fetch
@@ -81,22 +91,19 @@ kernel --name vmlinuz --timeout 60000 http://{head}{kernel} initrd=stage1 {kerne
 initrd --name stage1 --timeout 60000 http://{head}{stage1} || goto wait
 boot ||
 :wait
-imgfetch --timeout 3000 http://{head}{error_path} ||
+chain --autofree --timeout 3000 http://{head}{error_path} ||
 echo Rigboot: waiting for the head at {head}
 sleep {pause}
 goto fetch
 "
             ),
+            // After a failure, the entry script asks again.
             Self::Grub => {
                 let quoted = kernel_args.replace(' ', "' '");
                 format!(
-                    "while true; do
-  if linux (http,{head}){kernel} '{quoted}'; then
-    if initrd (http,{head}){stage1}; then boot; fi
-  fi
-  echo Rigboot: waiting for the head at {head}
-  sleep {pause}
-done
+                    "if linux (http,{head}){kernel} '{quoted}'; then
+  if initrd (http,{head}){stage1}; then boot; fi
+fi
 "
                 )
             }

@@ -7,6 +7,7 @@ mod network;
 mod node_list;
 mod nodes;
 mod operations;
+mod peers;
 pub mod proof;
 mod source;
 
@@ -51,6 +52,8 @@ struct Document {
     #[serde(default)]
     boot: BootSettings,
     #[serde(default)]
+    peers: peers::PeerSettings,
+    #[serde(default)]
     proof: proof::Entry,
     #[serde(default)]
     health: HealthSettings,
@@ -72,11 +75,13 @@ pub struct Ports {
     pub http: u16,
     pub tls: u16,
     pub netconsole: u16,
+    /// On the nodes.
+    pub peers: u16,
 }
 
 impl Default for Ports {
     fn default() -> Self {
-        Self { http: 8470, tls: 8471, netconsole: 8472 }
+        Self { http: 8470, tls: 8471, netconsole: 8472, peers: 8473 }
     }
 }
 
@@ -88,6 +93,7 @@ pub struct Config {
     pub interfaces: Vec<Interface>,
     pub networks: Vec<Network>,
     pub boot: BootSettings,
+    pub peers: peers::PeerSettings,
     pub nodes: Nodes,
     pub proof: ProofSettings,
     environments: Environments,
@@ -119,6 +125,7 @@ impl Config {
             interfaces,
             networks,
             boot: document.boot,
+            peers: document.peers,
             proof: ProofSettings::resolve(document.proof, file)?,
             environments: Environments::default(),
             authorized_keys: Vec::new(),

@@ -20,6 +20,7 @@ mod inventory;
 mod matrix;
 mod networks;
 mod operations;
+mod peers;
 mod power;
 mod protocols;
 mod registration;

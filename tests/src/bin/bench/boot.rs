@@ -116,8 +116,7 @@ fn let_settle(site: &Site, guest: &Machine) {
 }
 
 pub fn bytes_sent_to(site: &Site, guest: &Machine) -> f64 {
-    let link = site.network.run(&format!("ip -json -statistics link show {}", guest.port)).unwrap();
-    serde_json::from_str::<Value>(&link).unwrap()[0]["stats64"]["tx"]["bytes"].as_f64().unwrap()
+    site.network.traffic(&guest.port).unwrap().1 as f64
 }
 
 fn from_network(site: &Site, number: u8) -> Figures {

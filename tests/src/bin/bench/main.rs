@@ -8,6 +8,7 @@ mod fleet_node;
 mod head;
 mod pog;
 mod pos;
+mod storm;
 mod table;
 mod transfer;
 mod usage;
@@ -23,9 +24,10 @@ fn main() -> ExitCode {
         "pog" => pog::run(),
         "pos" => pos::run(),
         "gpu" => pog::run_on_gpus(),
+        "storm" => storm::run(std::env::args().skip(2).collect()),
         "transfer" => transfer::run(),
         _ => {
-            eprintln!("usage: make bench NAME=boot|fleet|head|transfer|pog|pos|gpu");
+            eprintln!("usage: make bench NAME=boot|fleet|head|storm|transfer|pog|pos|gpu");
             return ExitCode::from(2);
         }
     };

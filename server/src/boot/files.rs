@@ -1,0 +1,110 @@
+//! The routes for a release's files.
+
+use std::fmt::Display;
+use std::sync::Arc;
+
+use anyhow::Result;
+use axum::extract::{Path, State};
+use axum::http::HeaderMap;
+use axum::http::header::CONTENT_LENGTH;
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use axum::{Extension, Router};
+use bytes::Bytes;
+use rigboot_delivery::ranges;
+use rigboot_formats::image::DeviceId;
+use rigboot_formats::wire::{self, Event, Outcome, Stage};
+use rigboot_formats::{Hash, Mac};
+
+use super::admission::Cargo;
+use crate::Head;
+use crate::fleet::Milestone;
+use crate::http::{Failure, Peer};
+use crate::store::boots::{self, BootNumber};
+
+/// `stage1` is the hash of the whole one, and `nic` is iPXE's `busid`.
+pub fn small_stage1_path(stage1: impl Display, nic: &str) -> String {
+    format!("/boot/v1/stage1/{stage1}/nic-{nic}")
+}
+
+pub fn routes() -> Router<Arc<Head>> {
+    Router::new()
+        .route(&wire::blob_path("{hash}"), get(blob))
+        .route("/boot/v1/stage1/{stage1}/{nic}", get(small_stage1))
+}
+
+impl Head {
+    pub fn released_file(&self, hash: Hash) -> Result<Bytes, Failure> {
+        let open = || self.blobs.open(&self.artifacts.blob_path(hash)).ok();
+        let file = self.releases.catalog().publishes(hash).then(open).flatten();
+        file.ok_or_else(|| Failure::not_found(format!("file {}", hash.short())))
+    }
+
+    /// Whether the boot before the present one fetched its kernel and was never heard of again.
+    /// iPXE may have named another card than the one that it used.
+    pub(super) async fn last_kernel_fell_silent(&self, mac: Mac) -> Result<bool> {
+        let history = self.store.run(move |database| boots::of_node(database, mac)).await?;
+        Ok(history.iter().skip(1).find(|boot| boot.plan.is_some()).is_some_and(|boot| {
+            boot.milestone == Some(Milestone::AskedForStage1) && boot.stage < Some(Stage::Kernel)
+        }))
+    }
+
+    pub async fn note(&self, boot: BootNumber, detail: String) -> Result<()> {
+        let boot = self.store.run(move |database| boots::by_number(database, boot)).await?;
+        let stage = boot.stage.unwrap_or(Stage::Dhcp);
+        self.record(&boot, Event::new(stage, Outcome::Note, detail)).await
+    }
+
+    fn note_stage1_request(&self, peer: Peer) {
+        if let Some((_, boot)) = self.logs.boot_at(peer.remote) {
+            drop(self.store.run(move |database| {
+                boots::set_milestone(database, boot, Milestone::AskedForStage1)
+            }));
+        }
+    }
+}
+
+async fn blob(
+    State(head): State<Arc<Head>>,
+    Extension(peer): Extension<Peer>,
+    Path(hash): Path<Hash>,
+    headers: HeaderMap,
+) -> Result<Response, Failure> {
+    let (file, catalog) = (head.released_file(hash)?, head.releases.catalog());
+    let images = || catalog.releases.values().map(|release| &release.contents.image);
+    let cargo = if images().any(|image| image.kernel.hash == hash) {
+        Some(Cargo::Kernel)
+    } else if images().any(|image| image.stage1.hash == hash) {
+        head.note_stage1_request(peer);
+        Some(Cargo::Stage1)
+    } else {
+        // Many nodes wait behind a seed.
+        (!head.peers.is_seed(peer.remote, hash)).then_some(Cargo::RootOrPlugin)
+    };
+    Ok(ranges::answer(file.len() as u64, &headers).map(|part| {
+        head.send_in_turn(peer, vec![file.slice(part.start as usize..part.end as usize)], cargo)
+    }))
+}
+
+async fn small_stage1(
+    State(head): State<Arc<Head>>,
+    Extension(peer): Extension<Peer>,
+    Path((whole, nic)): Path<(Hash, String)>,
+) -> Result<Response, Failure> {
+    let catalog = head.releases.catalog();
+    let mut images = catalog.releases.values().map(|release| &release.contents.image);
+    let image = images.find(|image| image.stage1.hash == whole);
+    let image = image.ok_or_else(|| Failure::not_found(format!("stage 1 {}", whole.short())))?;
+    let parts =
+        image.stage1_for(pci_device(&nic)).into_iter().map(|blob| head.released_file(blob.hash));
+    let parts = parts.collect::<Result<Vec<_>, _>>()?;
+    head.note_stage1_request(peer);
+    let size: usize = parts.iter().map(Bytes::len).sum();
+    Ok(([(CONTENT_LENGTH, size)], head.send_in_turn(peer, parts, Some(Cargo::Stage1)))
+        .into_response())
+}
+
+/// iPXE gives the bus, where 1 is PCI, then vendor and device.
+fn pci_device(nic: &str) -> Option<DeviceId> {
+    nic.strip_prefix("nic-01-")?.replace('-', "").parse().ok()
+}

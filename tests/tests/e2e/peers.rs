@@ -1,0 +1,158 @@
+//! Nodes that fetch from each other: a swarm of namespaces, and real guests.
+
+use rigboot_formats::image::Image;
+use rigboot_lab::{Boot, MachineSpec, Network, output_of};
+use rigboot_tests::swarm::{Layout, Swarm};
+use rigboot_tests::{Data, PATIENCE, Site, assert_contains, eventually};
+use serde_json::{Value, json};
+
+use crate::stand_in::StandIn;
+
+/// A copy takes three seconds.
+const SMALL: Layout = Layout { nodes: 12, switches: 2, bits_per_second: 20_000_000, scale: 20.0 };
+
+#[test]
+fn a_swarm_gets_the_right_bytes_past_a_liar_a_power_cut_and_a_restart_of_the_head() {
+    let mut swarm = Swarm::new("swarm", SMALL);
+    swarm.prepare_nodes(|number| if number == 0 { "liar" } else { "node" });
+    swarm.power_on(1..SMALL.nodes);
+    swarm.site.wait_for_log("n0: served wrong bytes");
+    swarm.cut_power(1);
+    swarm.site.kill_head();
+    swarm.site.start_head();
+    swarm.wait_for("done", 2..SMALL.nodes, PATIENCE);
+    assert!((2..SMALL.nodes).all(|number| swarm.has_the_right_bytes(number)));
+    assert_contains(
+        &(2..SMALL.nodes).map(|number| swarm.log(number)).collect::<String>(),
+        "n0 sent wrong bytes",
+    );
+    // The liar took one copy too.
+    let copies = swarm.bytes_from_head() / swarm.copy_bytes();
+    assert!(copies < 7.0, "{copies}");
+}
+
+#[test]
+fn an_accused_source_is_still_used_until_peer_delivery_is_switched_off() {
+    let mut swarm = Swarm::new("accused", Layout { nodes: 4, switches: 1, ..SMALL });
+    swarm.prepare_nodes(|_| "node");
+    swarm.power_on([0]);
+    swarm.wait_for("done", [0], PATIENCE);
+    let accused = json!({"node": format!("{}:8473", swarm.members[0].address)});
+    let report = |swarm: &Swarm, host: &Network, offset: u64| {
+        let report = json!({"port": 8473, "blob": swarm.blobs[0].hash, "offset": offset, "source": accused, "failed": true});
+        let mut curl = host.command("curl");
+        curl.args(["--silent", "--noproxy", "*", "--json", &report.to_string()]);
+        output_of(curl.arg("http://10.77.0.1:8470/boot/v1/peers/progress")).unwrap()
+    };
+    for offset in 0..5 {
+        assert_contains(
+            &report(&swarm, &swarm.members[1].host, offset * 100_000),
+            r#""source":"head""#,
+        );
+    }
+    assert_contains(&report(&swarm, &swarm.dhcp_relay, 0), "no node booted at 10.77.0.2");
+    swarm.power_on([2]);
+    swarm.wait_for("done", [2], PATIENCE);
+    assert_contains(&swarm.log(2), "from n0");
+    assert!(!swarm.site.head.as_ref().unwrap().log().contains("wrong bytes"));
+
+    swarm.site.configure("[peers]\nenabled = false");
+    let is_off = || report(&swarm, &swarm.members[1].host, 0).contains("is off").then_some(());
+    eventually(PATIENCE, is_off).unwrap();
+    swarm.power_on([3]);
+    swarm.wait_for("done", [3], PATIENCE);
+    assert_eq!(
+        (swarm.log(3).matches(" from ").count(), swarm.log(3).matches("from the head").count()),
+        (3, 3)
+    );
+}
+
+#[test]
+fn ipxe_gets_only_the_driver_for_its_nic_unless_that_has_failed() {
+    let site = Site::start("small-stage1", "[peers]\nenabled = false");
+    let image: Image = serde_json::from_value(site.data.manifest("images/default")).unwrap();
+    let client = StandIn::join(&site, 1, &[]);
+    let script = client.script();
+    assert!(!script.contains("rigboot.peer"), "{script}");
+    let stage1 = |script: &str, nic| {
+        let line = script.lines().find(|line| line.starts_with("initrd")).unwrap();
+        let path = line.split(":8470").nth(1).unwrap().split(' ').next().unwrap();
+        let file = site.data.path("stage1");
+        client.curl(
+            &["--fail", "-o", file.to_str().unwrap()],
+            &path.replace("${netX/busid:hexhyp}", nic),
+        );
+        (
+            file.metadata().unwrap().len(),
+            site.data.shell(
+                "zstd -dc stage1 | grep -aoE '[a-z0-9_-]+\\.(ko\\.xz|fw)\\b[^\"]' | tr -d '\\0'",
+            ),
+        )
+    };
+    let (size, files) = stage1(&script, "01-10-ec-81-68");
+    assert!(image.kernel.size + size < 16_400_000, "{size}");
+    ["r8169.ko", "realtek.ko", "rtl8168h-2.fw"]
+        .iter()
+        .for_each(|file| assert_contains(&files, file));
+    assert!(!files.contains("e1000"), "{files}");
+    assert_contains(&stage1(&script, "01-15-b3-10-03").1, "mlx4_en.ko");
+    for unknown in ["01-ff-ff-00-01", "07-10-ec-81-68", ""] {
+        assert_eq!(stage1(&script, unknown).0, image.stage1.size);
+    }
+    // That boot's kernel never called.
+    assert_eq!(stage1(&client.script(), "01-10-ec-81-68").0, image.stage1.size);
+}
+
+const RELAY_IS_CONFINED: &str = r#"
+    timeout 60 sh -c 'while grep -qa relay-while-bootin[g] /proc/[0-9]*/cmdline; do sleep 1; done'
+    relay=/proc/$(systemctl show --property MainPID --value rigboot-relay)
+    [ "$(awk '/^Uid/ { print $3 }' "$relay/status")" = 65534 ]
+    [ "$(readlink "$relay/root")" = /run/initramfs/relay/shelf ]
+    [ "$(ls "$relay/root/" | grep -Ev '^[0-9a-f]{64}(\.tree|\.pinned)?$' | xargs)" = 'bell relay' ]
+    # The root that it serves is the one that is mounted, and no copy.
+    root=$(echo /run/initramfs/relay/shelf/*.pinned)
+    [ "$(losetup -nO BACK-INO | xargs)" = "$(stat -c %i "${root%.pinned}")" ]
+"#;
+
+fn event<'a>(node: &'a Value, start: &str) -> Option<&'a str> {
+    let mut details =
+        node["events"].as_array()?.iter().filter_map(|event| event["detail"].as_str());
+    details.find(|detail| detail.starts_with(start))
+}
+
+#[test]
+fn a_guest_boots_from_another_and_goes_on_from_the_head_when_that_one_loses_power() {
+    let names = "[[node]]\nmac = '52:54:00:00:00:01'\nname = 'first'";
+    let mut site =
+        Site::new(Data::new("guest-to-guest"), &format!("[peers]\nupload_mbit = 50\n{names}"));
+    site.data.shell("head -c 30M /dev/urandom >noise");
+    site.data.build_plugin(
+        "bulk",
+        "depends = ['pog-miner']\n[[files]]\npath = '/opt/noise'\nsource = 'noise'",
+    );
+    site.start_head();
+    // Were the head much faster than an emulated guest, it would rightly take over.
+    site.network.shape(Network::BRIDGE, 50_000_000).unwrap();
+    let first = site.power_on(&MachineSpec::new(1, Boot::Bios));
+    let node = site.wait_for_stage(&first, "ready");
+    assert!(event(&node, "fetched and verified the root").unwrap().ends_with("MB from the head"));
+    site.run_in(&first, RELAY_IS_CONFINED);
+
+    let from_first = |port: &str| site.network.traffic(port).unwrap().0;
+    let second = site.power_on(&MachineSpec::new(2, Boot::UefiPxe));
+    site.wait_for_console(&second, "plugin pog-miner verified");
+    let so_far = from_first(&first.port);
+    eventually(PATIENCE, || (from_first(&first.port) > so_far + 2_000_000).then_some(())).unwrap();
+    drop(first);
+
+    let node = site.wait_for_stage(&second, "plugins");
+    for whole in ["fetched and verified the root", "plugin pog-miner verified"] {
+        assert_contains(event(&node, whole).unwrap(), "MB from first");
+    }
+    let bulk = event(&node, "plugin bulk verified").unwrap();
+    assert!(bulk.contains("MB from first, ") && bulk.ends_with("MB from the head"), "{bulk}");
+    assert_contains(&site.data.rigboot(&["node", "show", "rig-525400000002"]), bulk);
+    site.wait_for_stage(&second, "ready");
+    let sum = site.data.shell("md5sum <noise");
+    assert_eq!(site.run_in(&second, "md5sum </opt/noise"), sum);
+}
