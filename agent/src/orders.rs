@@ -21,6 +21,9 @@ systemctl stop --no-block -- "$0" $units"#;
 const RESTART: &str = r#"for unit; do
     [ "$(systemctl show --value --property=LoadState -- "$unit")" = loaded ] || { echo "it has no unit $unit" >&2; exit 1; }
     if systemctl --quiet is-failed -- "$unit"; then verb=restart; else verb=try-restart; fi
+    case " $(systemctl show --value --property=WantedBy,RequiredBy -- "$unit" | xargs) " in
+    *" $0 "*) systemctl --quiet is-active "$0" || verb=try-restart ;;
+    esac
     systemctl reset-failed -- "$unit" 2>/dev/null
     systemctl "$verb" -- "$unit" || exit
 done"#;
@@ -43,7 +46,7 @@ pub async fn apply(restart: Vec<String>) -> FromAgent {
     let steps = async {
         run(Command::new(STAGE2).arg(APPLY_ARGUMENT)).await?;
         run(Command::new("systemctl").arg("daemon-reload")).await?;
-        run(Command::new("sh").args(["-c", RESTART, "sh"]).args(restart)).await
+        run(Command::new("sh").args(["-c", RESTART, WORK_TARGET]).args(restart)).await
     };
     FromAgent::Applied { error: steps.await.err().map(|error| format!("{error:#}")) }
 }

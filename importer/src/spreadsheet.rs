@@ -224,15 +224,24 @@ fn read_mac(cell: &str) -> Result<Mac> {
     Ok(mac)
 }
 
+/// A formula that failed leaves `#N/A`, `#REF!` or `#NAME?`, in the spreadsheet's language.
+fn is_comment(cell: &str) -> bool {
+    let is_error = |word: &str| {
+        word.starts_with(char::is_uppercase)
+            && word.chars().all(|letter| letter.is_uppercase() || "/!?.0".contains(letter))
+    };
+    cell.strip_prefix('#').is_some_and(|rest| !is_error(rest))
+}
+
 /// `None` for a comment, and for a row with nothing in our columns.
 fn read_row(line: u64, cells: &[String], columns: &Columns) -> Result<Option<Row>> {
     let filled = columns.iter().filter_map(|(key, place)| {
         Some((*key, cells.get(*place).filter(|cell| !cell.is_empty())?))
     });
     let filled = Vec::from_iter(filled);
-    if cells.first().is_some_and(|cell| cell.starts_with('#') && cell[1..].parse::<u64>().is_err())
-        || filled.is_empty()
-    {
+    // In a column that is not ours, `#12` may be a label.
+    let is_first_ours = columns.iter().any(|(_, place)| *place == 0);
+    if filled.is_empty() || (is_first_ours && cells.first().is_some_and(|cell| is_comment(cell))) {
         return Ok(None);
     }
     let [("mac", mac), others @ ..] = &filled[..] else {
@@ -293,7 +302,7 @@ mod tests {
 
     #[test]
     fn every_faulty_row_is_named_by_its_line() {
-        let text = "mac,name,note\n\n5.254E+11,a\n,b\n525400000001,=cmd|x,\"two\nlines\"\n525400000002,c\n\n525400000002,d\nff:ff:ff:ff:ff:ff,e";
+        let text = "mac,name,note\n\n5.254E+11,a\n,b\n525400000001,=cmd|x,\"two\nlines\"\n525400000002,c\n\n525400000002,d\nff:ff:ff:ff:ff:ff,e\n#N/A,f\n#525400000003,g";
         let faults = parse(text).unwrap().faults;
         let expected = [
             (3, "into the number"),
@@ -301,6 +310,7 @@ mod tests {
             (5, "not a valid name"),
             (9, "also on line 7"),
             (10, "typing error"),
+            (11, "#N/A"),
         ];
         assert_eq!(faults.len(), expected.len(), "{faults:?}");
         for ((line, fault), (wanted_line, wanted)) in faults.iter().zip(expected) {

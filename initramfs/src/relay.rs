@@ -4,12 +4,13 @@
 use std::io::{BufRead, BufReader};
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, UdpSocket};
 use std::process::{Command, ExitCode, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::mount::MsFlags;
 use nix::unistd::{Gid, Uid};
 use rigboot_delivery::client::Endpoint;
-use rigboot_delivery::peers::{Relay, Shelf};
+use rigboot_delivery::peers::{Relay, Shelf, UploadLimit};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{machine, root};
@@ -21,6 +22,8 @@ pub const ONCE_BOOTED: &str = "relay";
 /// It holds the mounted SquashFS, so it lies where systemd leaves mounts alone.
 const MOUNT_POINT: &str = "/run/initramfs/relay";
 const SHELF: &str = "/run/initramfs/relay/shelf";
+/// The first relay stays for good on a node whose unit is masked.
+const BOOT_TIME: Duration = Duration::from_secs(120);
 const NOBODY: u32 = 65534;
 const LISTENING: &str = "serving other nodes";
 
@@ -74,10 +77,11 @@ async fn serve(booted: bool) -> Result<()> {
 
     let (shelf, head) = (Shelf::at("/"), Endpoint::Plain(head.http.into()));
     // A node that is still booting has no work to disturb.
-    let upload_mbit = booted.then_some(limits.upload_mbit);
+    let after = if booted { Duration::ZERO } else { BOOT_TIME };
+    let limit = UploadLimit { mbit: limits.upload_mbit, after };
     let memory_bytes = u64::from(limits.memory_mb) * 1_000_000;
     tokio::select! {
-        outcome = relay.run(shelf.clone(), head, upload_mbit, memory_bytes) => outcome,
+        outcome = relay.run(shelf.clone(), head, limit, memory_bytes) => outcome,
         _ = stop.recv() => {
             shelf.clear();
             Ok(())

@@ -13,6 +13,8 @@ use rusqlite::{Connection, OpenFlags};
 use serde::{Deserialize, Serialize};
 use walkdir::WalkDir;
 
+use crate::api::types::RolloutState;
+use crate::rollout::Course;
 use crate::store;
 
 const MANIFEST: &str = "backup.json";
@@ -117,7 +119,10 @@ pub fn restore(data: &Path, backup: impl Read) -> Result<()> {
     let drafts = PARTS.map(|part| data.join(part).join(DRAFT));
     let clear = || drafts.iter().for_each(|draft| drop(fs::remove_dir_all(draft)));
     clear();
-    let outcome = unpack(data, backup).and_then(|()| check(data)).context("nothing is restored");
+    let outcome = unpack(data, backup)
+        .and_then(|()| check(data))
+        .and_then(|()| end_rollout(data))
+        .context("nothing is restored");
     let outcome = outcome.and_then(|()| drafts.iter().try_for_each(|draft| publish(draft)));
     clear();
     outcome
@@ -169,6 +174,23 @@ fn check(data: &Path) -> Result<()> {
         {
             eprintln!("warning: release {} cannot boot: {error:#}", release.number);
         }
+    }
+    Ok(())
+}
+
+/// It knows nothing of what its nodes did after the backup, and would reboot them for that.
+fn end_rollout(data: &Path) -> Result<()> {
+    let database = Connection::open(drafted(data, Path::new(DATABASE)).context("no such part")?)?;
+    let mut rollouts = store::rollouts::all(&database)?;
+    rollouts.retain(|(_, course)| course.ended_ms.is_none());
+    for (number, course) in rollouts {
+        eprintln!(
+            "warning: the rollout of release {} was under way, and is ended; the nodes that it reached are stale",
+            course.release
+        );
+        let cause = Some("the head was restored from a backup, and rebooted no node".into());
+        let (state, ended_ms) = (RolloutState::RolledBack, Some(crate::unix_ms()));
+        store::rollouts::update(&database, number, &Course { state, cause, ended_ms, ..course })?;
     }
     Ok(())
 }

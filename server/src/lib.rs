@@ -49,7 +49,7 @@ struct Head {
     roster: fleet::Roster,
     overview: overview::Overview,
     secrets: secrets::Secrets,
-    power: power::Queue,
+    power: power::Switchboard,
     rollouts: rollout::Rollouts,
     dhcp: std::sync::OnceLock<Arc<dhcp::Service>>,
     logs: logs::Logs,

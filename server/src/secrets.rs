@@ -80,9 +80,9 @@ impl Vault {
             let Some(secrets) = self.0.get(&audience) else { continue };
             if !known {
                 share.withheld = Some("it gets no secrets until it is listed or approved");
-            } else if group.by_hardware && matches!(audience, Audience::Group(_)) {
+            } else if group.by_own_word && matches!(audience, Audience::Group(_)) {
                 share.withheld = Some(
-                    "it gets none of its group's secrets, since only its hardware puts it there",
+                    "it gets none of its group's secrets, since its own word on its hardware or port decides its group; name the group in its [[node]] entry",
                 );
             } else {
                 share.granted.extend(secrets.iter().map(|secret| (&secret.name, secret)));

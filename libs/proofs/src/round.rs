@@ -17,6 +17,10 @@ const OPENING_TIME: Duration = Duration::from_secs(30);
 /// a second.
 const SELF_CHECK_RATE: u64 = 200_000_000;
 const FILL_TIME: Duration = Duration::from_secs(300);
+/// A fraction of the bytes of plots that one core without AVX2 builds in a second.
+const PLOTTING_RATE: u64 = 10_000_000;
+/// No step of a proof takes longer.
+pub const LONGEST_STEP: Duration = Duration::from_secs(3600);
 /// How long a device without a deadline may take to commit.
 const PATIENCE: Duration = Duration::from_secs(120);
 /// However short its deadline. A link that delays an answer past this shows its lag clearly.
@@ -217,7 +221,7 @@ impl Round {
             .filter(|entry| entry.judgement.is_none() && entry.owes == self.phase)
         {
             let (allowed, awaited) = match self.phase {
-                Phase::Filling => (FILL_TIME, "filled memory"),
+                Phase::Filling => (filling_time(entry.workload.work), "filled memory"),
                 Phase::Computing => {
                     let twice = |deadline: Duration| LEAST_PATIENCE.max(2 * deadline);
                     (entry.workload.deadline.map_or(PATIENCE, twice), "root")
@@ -246,6 +250,11 @@ impl Round {
         self.since = now;
         Next::Send(message)
     }
+}
+
+fn filling_time(work: Work) -> Duration {
+    let Work::HeldPlots(plots) = work else { return FILL_TIME };
+    LONGEST_STEP.min(FILL_TIME + Duration::from_secs(plots.held_bytes() / PLOTTING_RATE))
 }
 
 fn opening_time(work: Work) -> Duration {

@@ -9,11 +9,12 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use rigboot_proofs::Worker;
 use rigboot_proofs::messages::{FromWorker, ToWorker};
+use rigboot_proofs::round::LONGEST_STEP;
 
 use crate::crew::{Crew, Outbox};
 
 /// Longer than any step of a proof. After it, the operator's work goes on whatever the head does.
-const MAX_SILENCE: Duration = Duration::from_secs(600);
+const MAX_SILENCE: Duration = LONGEST_STEP.saturating_add(Duration::from_secs(60));
 
 /// The agent hangs up whenever it loses the head, so a lost connection is no failure.
 pub fn run(worker: Worker, socket: &Path, crew: fn(Outbox) -> Crew) -> ! {

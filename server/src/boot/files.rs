@@ -34,33 +34,31 @@ pub fn routes() -> Router<Arc<Head>> {
 }
 
 impl Head {
-    pub fn released_file(&self, hash: Hash) -> Result<Bytes, Failure> {
-        let open = || self.blobs.open(&self.artifacts.blob_path(hash)).ok();
+    pub fn open_released<T>(
+        &self,
+        hash: Hash,
+        open: impl FnOnce(&std::path::Path) -> std::io::Result<T>,
+    ) -> Result<T, Failure> {
+        let open = || open(&self.artifacts.blob_path(hash)).ok();
         let file = self.releases.catalog().publishes(hash).then(open).flatten();
         file.ok_or_else(|| Failure::not_found(format!("file {}", hash.short())))
     }
 
-    /// Whether the boot before the present one fetched its kernel and was never heard of again.
-    /// iPXE may have named another card than the one that it used.
-    pub(super) async fn last_kernel_fell_silent(&self, mac: Mac) -> Result<bool> {
+    fn released_file(&self, hash: Hash) -> Result<Bytes, Failure> {
+        self.open_released(hash, |path| self.blobs.open(path))
+    }
+
+    /// Whether a kernel of late was never heard of. iPXE may have named another card than the one
+    /// that it used.
+    pub(super) async fn needs_all_drivers(&self, mac: Mac) -> Result<bool> {
         let history = self.store.run(move |database| boots::of_node(database, mac)).await?;
-        Ok(history.iter().skip(1).find(|boot| boot.plan.is_some()).is_some_and(|boot| {
-            boot.milestone == Some(Milestone::AskedForStage1) && boot.stage < Some(Stage::Kernel)
-        }))
+        Ok(history.iter().any(|boot| boot.fell_silent_at(Milestone::FetchedSmallStage1)))
     }
 
     pub async fn note(&self, boot: BootNumber, detail: String) -> Result<()> {
         let boot = self.store.run(move |database| boots::by_number(database, boot)).await?;
         let stage = boot.stage.unwrap_or(Stage::Dhcp);
         self.record(&boot, Event::new(stage, Outcome::Note, detail)).await
-    }
-
-    fn note_stage1_request(&self, peer: Peer) {
-        if let Some((_, boot)) = self.logs.boot_at(peer.remote) {
-            drop(self.store.run(move |database| {
-                boots::set_milestone(database, boot, Milestone::AskedForStage1)
-            }));
-        }
     }
 }
 
@@ -75,14 +73,15 @@ async fn blob(
     let cargo = if images().any(|image| image.kernel.hash == hash) {
         Some(Cargo::Kernel)
     } else if images().any(|image| image.stage1.hash == hash) {
-        head.note_stage1_request(peer);
         Some(Cargo::Stage1)
     } else {
         // Many nodes wait behind a seed.
         (!head.peers.is_seed(peer.remote, hash)).then_some(Cargo::RootOrPlugin)
     };
     Ok(ranges::answer(file.len() as u64, &headers).map(|part| {
-        head.send_in_turn(peer, vec![file.slice(part.start as usize..part.end as usize)], cargo)
+        let milestone = (cargo == Some(Cargo::Stage1)).then_some(Milestone::FetchedStage1);
+        let part = file.slice(part.start as usize..part.end as usize);
+        head.send_in_turn(peer, vec![part], cargo, milestone)
     }))
 }
 
@@ -95,13 +94,14 @@ async fn small_stage1(
     let mut images = catalog.releases.values().map(|release| &release.contents.image);
     let image = images.find(|image| image.stage1.hash == whole);
     let image = image.ok_or_else(|| Failure::not_found(format!("stage 1 {}", whole.short())))?;
-    let parts =
-        image.stage1_for(pci_device(&nic)).into_iter().map(|blob| head.released_file(blob.hash));
+    let blobs = image.stage1_for(pci_device(&nic));
+    let is_whole = blobs == [image.stage1];
+    let milestone = if is_whole { Milestone::FetchedStage1 } else { Milestone::FetchedSmallStage1 };
+    let parts = blobs.into_iter().map(|blob| head.released_file(blob.hash));
     let parts = parts.collect::<Result<Vec<_>, _>>()?;
-    head.note_stage1_request(peer);
     let size: usize = parts.iter().map(Bytes::len).sum();
-    Ok(([(CONTENT_LENGTH, size)], head.send_in_turn(peer, parts, Some(Cargo::Stage1)))
-        .into_response())
+    let body = head.send_in_turn(peer, parts, Some(Cargo::Stage1), Some(milestone));
+    Ok(([(CONTENT_LENGTH, size)], body).into_response())
 }
 
 /// iPXE gives the bus, where 1 is PCI, then vendor and device.

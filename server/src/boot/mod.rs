@@ -117,7 +117,7 @@ async fn begin_boot(
     };
     // Only the whole stage 1 has a shell, and a keyboard's drivers.
     let all_drivers = plan.kernel_args.iter().any(|word| word.starts_with("rigboot.break="))
-        || head.last_kernel_fell_silent(mac).await?;
+        || head.needs_all_drivers(mac).await?;
     Ok(dialect.boot(
         http,
         (mac, boot.id),

@@ -14,7 +14,9 @@ use tokio::time::timeout;
 
 use super::admission::{Admission, Cargo, Ticket};
 use crate::Head;
+use crate::fleet::Milestone;
 use crate::http::Peer;
+use crate::store::boots;
 
 /// A smaller answer is not worth a wait.
 const SMALL_BYTES: usize = 128 << 10;
@@ -42,6 +44,7 @@ struct Sending {
     call: Option<oneshot::Receiver<()>>,
     parts: VecDeque<Bytes>,
     chunk_bytes: usize,
+    milestone: Option<Milestone>,
 }
 
 fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -49,12 +52,13 @@ fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Head {
-    /// The parts, joined. With no `cargo` they go at once.
+    /// The parts, joined. With no `cargo` they go at once. The `milestone` is reached with the last.
     pub(super) fn send_in_turn(
         self: &Arc<Self>,
         peer: Peer,
         parts: Vec<Bytes>,
         cargo: Option<Cargo>,
+        milestone: Option<Milestone>,
     ) -> Body {
         let (now, size) = (Instant::now(), parts.iter().map(Bytes::len).sum::<usize>());
         let new_gate = || Gate { admission: Admission::new(now), calls: HashMap::new() };
@@ -81,6 +85,7 @@ impl Head {
             call,
             parts: parts.into(),
             chunk_bytes,
+            milestone,
         };
         Body::from_stream(stream::unfold(sending, async |mut sending| {
             Some((Ok::<_, Infallible>(sending.next_chunk().await?), sending))
@@ -110,6 +115,15 @@ impl Sending {
         let most = if self.call.is_some() { TRICKLE_BYTES } else { self.chunk_bytes };
         let part = self.parts.front_mut()?;
         let chunk = part.split_to(most.min(part.len()));
+        if let Some(milestone) = self.milestone.filter(|_| self.parts.iter().all(Bytes::is_empty))
+            && let Some((_, boot)) = self.head.logs.boot_at(self.client)
+        {
+            drop(
+                self.head
+                    .store
+                    .run(move |database| boots::set_milestone(database, boot, milestone)),
+            );
+        }
         let (mut gate, now) = (lock(&self.gate), Instant::now());
         gate.admission.sent(self.ticket, chunk.len() as u64, now);
         gate.call_next(now);

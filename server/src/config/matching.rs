@@ -43,13 +43,21 @@ impl Traits {
 }
 
 impl Group {
-    /// A node could lie its way into such a group.
-    pub fn goes_by_hardware(&self) -> bool {
-        !self.gpu_models.is_empty() || !self.cpus.is_empty() || self.min_memory_mb.is_some()
+    /// Whether what this node says could bring it into the group, or keep it out. It reports its
+    /// hardware itself, and can write option 82 into its own requests.
+    pub(super) fn hangs_on_word_of(&self, mac: Mac, traits: &Traits) -> bool {
+        let (seen, said) = self.conditions(mac, traits);
+        !seen.contains(&Some(false)) && said.iter().any(Option::is_some)
     }
 
     /// Every condition that is set must hold, and one must be set.
     pub(super) fn takes(&self, mac: Mac, traits: &Traits) -> bool {
+        let (seen, said) = self.conditions(mac, traits);
+        seen.into_iter().chain(said).flatten().min() == Some(true)
+    }
+
+    /// Those that the head sees for itself, and those that the node says. `None` is not set.
+    fn conditions(&self, mac: Mac, traits: &Traits) -> ([Option<bool>; 2], [Option<bool>; 5]) {
         fn any<T>(choices: &[T], fits: impl Fn(&T) -> bool) -> Option<bool> {
             (!choices.is_empty()).then(|| choices.iter().any(fits))
         }
@@ -57,9 +65,11 @@ impl Group {
             any(patterns, |pattern| text.as_ref().is_some_and(|text| pattern.matches(text)))
         };
         let has_gpu = || traits.gpus.iter().any(|gpu| pci::covers(&self.gpu_models, gpu));
-        let conditions = [
+        let seen = [
             any(&self.macs, |pattern| pattern.matches(mac)),
             any(&self.subnets, |subnet| traits.address.is_some_and(|own| subnet.contains(&own))),
+        ];
+        let said = [
             text(&self.relay_switches, &traits.relay_switch),
             text(&self.relay_ports, &traits.relay_port),
             text(&self.cpus, &traits.cpu),
@@ -67,7 +77,7 @@ impl Group {
             self.min_memory_mb
                 .map(|least| traits.memory_bytes >= Some(u64::from(least) * 1_000_000)),
         ];
-        conditions.contains(&Some(true)) && !conditions.contains(&Some(false))
+        (seen, said)
     }
 }
 
@@ -128,6 +138,8 @@ mod tests {
     fn the_first_group_whose_conditions_all_hold_takes_the_node() {
         let config = parse(
             "[[group]]\nname = 'listed'
+            [[group]]\nname = 'elsewhere'\nmacs = ['04:*']\ncpus = ['*']
+            [[group]]\nname = 'first'\nmacs = ['02:20*']
             [[group]]\nname = 'port'\nrelay_switches = ['Rack7']\nrelay_ports = ['ge-0/0/[1-4]']
             [[group]]\nname = 'big'\ngpu_models = ['10de:26*']\nmin_memory_mb = 7000\ncpus = ['*celeron*']
             [[group]]\nname = 'hall'\nsubnets = ['10.1.0.0/16']\nmacs = ['02:0*']",
@@ -135,10 +147,11 @@ mod tests {
         .unwrap();
         let group = |mac: u8, traits: &Traits| {
             let membership = config.nodes.group_of(Mac([2, mac, 0, 0, 0, 1]), traits);
-            format!("{} {}", membership.name, membership.by_hardware)
+            format!("{} {}", membership.name, membership.by_own_word)
         };
         let mut traits = Traits { address: "10.1.2.3".parse().ok(), ..Traits::default() };
-        assert_eq!([group(0x0f, &traits), group(0x10, &traits)], ["hall false", "default false"]);
+        assert_eq!([group(0x0f, &traits), group(0x10, &traits)], ["hall true", "default true"]);
+        assert_eq!(group(0x20, &traits), "first false");
 
         let gpu = PciDevice {
             address: "1".into(),
@@ -151,7 +164,7 @@ mod tests {
         let mut inventory =
             Inventory { cpu: "Intel Celeron G3930".into(), pci: vec![gpu], ..Inventory::default() };
         traits.take_hardware(&inventory);
-        assert_eq!(group(0, &traits), "hall false");
+        assert_eq!(group(0, &traits), "hall true");
         inventory.memory_bytes = 8 << 30;
         traits.take_hardware(&inventory);
         assert_eq!(group(0, &traits), "big true");
@@ -159,6 +172,6 @@ mod tests {
         (traits.relay_switch, traits.relay_port) = (Some("rack7".into()), Some("ge-0/0/5".into()));
         assert_eq!(group(0, &traits), "big true");
         traits.relay_port = Some("ge-0/0/4".into());
-        assert_eq!(group(0, &traits), "port false");
+        assert_eq!(group(0, &traits), "port true");
     }
 }

@@ -86,7 +86,8 @@ pub struct Membership<'a> {
     pub name: Name,
     pub entry: Option<&'a Group>,
     pub reason: &'static str,
-    pub by_hardware: bool,
+    /// By saying something else, the node could have landed in another group.
+    pub by_own_word: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -289,16 +290,17 @@ impl Nodes {
 
     pub fn group_of(&self, mac: Mac, traits: &Traits) -> Membership<'_> {
         let listed = self.get(mac).and_then(|node| node.group.clone());
-        let matching = || self.groups.iter().find(|group| group.takes(mac, traits));
-        let (name, reason, by_hardware) = match listed.ok_or_else(matching) {
-            Ok(name) => (name, "its [[node]] entry says so", false),
-            Err(Some(group)) => {
-                (group.name.clone(), "the first that matches", group.goes_by_hardware())
+        let matching = || self.groups.iter().position(|group| group.takes(mac, traits));
+        let (name, reason, tried) = match listed.ok_or_else(matching) {
+            Ok(name) => (name, "its [[node]] entry says so", &[][..]),
+            Err(Some(place)) => {
+                (self.groups[place].name.clone(), "the first that matches", &self.groups[..=place])
             }
-            Err(None) => (Name::default(), "no [[group]] matches", false),
+            Err(None) => (Name::default(), "no [[group]] matches", &self.groups[..]),
         };
+        let by_own_word = tried.iter().any(|group| group.hangs_on_word_of(mac, traits));
         let entry = self.groups.iter().find(|group| group.name == name);
-        Membership { name, entry, reason, by_hardware }
+        Membership { name, entry, reason, by_own_word }
     }
 
     pub fn group_names(&self) -> impl Iterator<Item = Name> {

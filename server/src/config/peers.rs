@@ -22,6 +22,10 @@ impl Default for PeerSettings {
 }
 
 impl PeerSettings {
+    pub fn upload_bytes_per_second(self) -> f64 {
+        f64::from(self.upload_mbit.get()) * 1e6 / 8.0
+    }
+
     pub fn for_node(self, port: u16) -> Option<PeerArgs> {
         let Self { enabled, upload_mbit, memory_mb } = self;
         enabled.then_some(PeerArgs { port, upload_mbit, memory_mb })

@@ -36,11 +36,11 @@ impl History {
     ) -> Result<Self> {
         let forgiven = nodes::forgiven_boot(database, mac)?;
         let attempt = |boot: Boot| {
-            let lost_script = boot.milestone == Some(Milestone::FetchedScript)
-                && boot.stage < Some(Stage::Kernel)
+            let lost_script = boot.fell_silent_at(Milestone::FetchedScript)
                 && now_ms < boot.updated_ms + LOST_SCRIPT_MS;
+            let was_no_try = lost_script || boot.fell_silent_at(Milestone::FetchedSmallStage1);
             let release =
-                boot.plan.filter(|_| Some(boot.number) != beginning && !lost_script)?.release;
+                boot.plan.filter(|_| Some(boot.number) != beginning && !was_no_try)?.release;
             Some(Attempt {
                 release,
                 stage: boot.stage,

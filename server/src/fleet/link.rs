@@ -95,8 +95,17 @@ impl<'a> Session<'a> {
         let mut heartbeat = tokio::time::interval(HEARTBEAT);
         let (mut last_heard, mut messages, mut waiting) =
             (Instant::now(), 0, Vec::<oneshot::Sender<()>>::new());
-        if let Some(ending) = self.boot.ending.filter(|ending| ending.is_due(unix_ms())) {
-            self.send(ending.how.into()).await?;
+        match self.boot.ending {
+            Some(ending) if ending.is_due(unix_ms()) => self.send(ending.how.into()).await?,
+            // The order has lapsed, and the node runs on.
+            Some(_) => {
+                let number = self.boot.number;
+                self.head
+                    .store
+                    .run(move |database| boots::set_ending(database, number, None))
+                    .await?;
+            }
+            None => {}
         }
         loop {
             let wake = self.drive_validator().await?;

@@ -4,14 +4,15 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use axum::Json;
 use axum::extract::State;
+use axum::{Extension, Json};
 use rigboot_formats::Mac;
 use rigboot_formats::wire::Settings;
 
 use super::{Caller, History, Milestone};
 use crate::api::types::APPLYING;
-use crate::http::Failure;
+use crate::config::Traits;
+use crate::http::{Failure, Peer};
 use crate::plan::{Decision, Plan};
 use crate::store::boots::{self, Boot};
 use crate::{Head, unix_ms};
@@ -89,6 +90,7 @@ impl Head {
 
 pub async fn settings(
     State(head): State<Arc<Head>>,
+    Extension(peer): Extension<Peer>,
     Caller(boot): Caller,
 ) -> Result<Json<Settings>, Failure> {
     let Plan { group, settings, .. } = boot.plan.context("this boot has no plan")?;
@@ -100,7 +102,10 @@ pub async fn settings(
         serde_json::from_slice(&body.unwrap_or_default()).context("its environment is lost")?;
     // Secrets go by today's entitlement, so that no snapshot outlasts a withdrawal.
     let (config, vault) = (head.config(), head.secrets.vault());
-    let membership = config.nodes.group_of(boot.mac, &head.roster.traits(boot.mac));
+    // A DHCP request can name any subnet, and a TCP connection cannot.
+    let traits =
+        Traits { address: Some(peer.remote), ..Traits::clone(&head.roster.traits(boot.mac)) };
+    let membership = config.nodes.group_of(boot.mac, &traits);
     let share = vault.share_of(boot.mac, head.is_known(boot.mac), &membership);
     Ok(Json(Settings {
         name: settings.name,

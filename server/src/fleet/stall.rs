@@ -14,7 +14,9 @@ pub enum Milestone {
     FetchedIpxe,
     FetchedShim,
     FetchedScript,
-    AskedForStage1,
+    /// One with a single NIC's driver.
+    FetchedSmallStage1,
+    FetchedStage1,
 }
 
 /// `None` where silence is no stall.
@@ -52,7 +54,10 @@ pub fn likely_cause(stage: Option<Stage>, milestone: Option<Milestone>) -> Optio
             Milestone::FetchedScript => {
                 "got its script, never fetched the kernel whole; is the link slow or losing packets?"
             }
-            Milestone::AskedForStage1 => {
+            Milestone::FetchedSmallStage1 => {
+                "fetched its kernel, which never reached the network; its next boot gets all NIC drivers"
+            }
+            Milestone::FetchedStage1 => {
                 "fetched its kernel, which never reached the network; is the NIC's driver in modules.boot?"
             }
         },

@@ -5,7 +5,10 @@
 mod tracker;
 
 use std::collections::{HashMap, HashSet};
+use std::fs::File;
+use std::io::BufReader;
 use std::net::{Ipv4Addr, SocketAddrV4};
+use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
@@ -26,13 +29,13 @@ use crate::http::{Failure, Peer};
 
 const MAX_TREES: usize = 200;
 
-/// A tree, and the mapping that it was made from. A mended blob gets a new mapping.
-type CachedTree = (Bytes, Arc<OnceCell<Bytes>>);
+type CachedTree = Arc<OnceCell<Bytes>>;
 
 #[derive(Default)]
 pub struct Peers {
     tracker: Mutex<Tracker>,
-    trees: Mutex<HashMap<Hash, CachedTree>>,
+    /// By hash and inode, since a mended blob is a new file.
+    trees: Mutex<HashMap<(Hash, u64), CachedTree>>,
 }
 
 impl Peers {
@@ -50,21 +53,21 @@ impl Peers {
         self.tracker().is_seed(address, blob)
     }
 
-    async fn tree(&self, hash: Hash, contents: Bytes) -> Result<Bytes> {
-        let cell = {
+    /// It reads the file, and no mapping, so that a failing disk is an error and no signal.
+    async fn tree(&self, hash: Hash, file: File) -> Result<Bytes> {
+        let (metadata, cell) = {
             let mut trees = self.trees.lock().unwrap_or_else(PoisonError::into_inner);
             if trees.len() >= MAX_TREES {
                 trees.clear();
             }
-            if trees.get(&hash).is_some_and(|(known, _)| known.as_ptr() != contents.as_ptr()) {
-                trees.remove(&hash);
-            }
-            trees.entry(hash).or_insert_with(|| (contents.clone(), Arc::default())).1.clone()
+            let metadata = file.metadata()?;
+            let cell = trees.entry((hash, metadata.ino())).or_default().clone();
+            (metadata, cell)
         };
+        let encode = move || Tree::encode(BufReader::new(file), metadata.len());
+        let make = async || anyhow::Ok(tokio::task::spawn_blocking(encode).await??.into());
         // A task of its own, so that a large blob's tree is made once, whoever hangs up meanwhile.
-        let make =
-            async || tokio::task::spawn_blocking(move || Tree::encode(&contents).into()).await;
-        Ok(tokio::spawn(async move { cell.get_or_try_init(make).await.cloned() }).await??)
+        tokio::spawn(async move { cell.get_or_try_init(make).await.cloned() }).await?
     }
 }
 
@@ -76,7 +79,7 @@ pub fn routes() -> Router<Arc<Head>> {
 }
 
 async fn tree(State(head): State<Arc<Head>>, Path(hash): Path<Hash>) -> Result<Bytes, Failure> {
-    Ok(head.peers.tree(hash, head.released_file(hash)?).await?)
+    Ok(head.peers.tree(hash, head.open_released(hash, |path| File::open(path))?).await?)
 }
 
 async fn progress(
@@ -123,6 +126,10 @@ impl Head {
         if !config.peers.enabled {
             return Err(Failure(StatusCode::FORBIDDEN, "peer delivery is off".into()));
         }
+        // Else any user of a node could have the head examine a server of that user's own.
+        if port != self.ports.peers {
+            return Err(Failure(StatusCode::FORBIDDEN, "nodes serve on another port".into()));
+        }
         let ((mac, _), network) = (self.logs.boot_at(address).zip(config.network_of(address)))
             .ok_or_else(|| {
                 Failure(StatusCode::FORBIDDEN, format!("no node booted at {address}"))
@@ -130,7 +137,8 @@ impl Head {
         let listed = config.nodes.get(mac).and_then(|node| node.switch.clone());
         let switch = listed.or_else(|| self.roster.traits(mac).relay_switch.clone());
         let place = Place { subnet: network.subnet, routed: network.router.is_some(), switch };
-        Ok(Caller { address: SocketAddrV4::new(address, port), place })
+        let upload_limit = config.peers.upload_bytes_per_second();
+        Ok(Caller { address: SocketAddrV4::new(address, port), place, upload_limit })
     }
 
     /// Only what the head has seen for itself counts against a node.

@@ -1,19 +1,20 @@
 //! Rebooting, powering off, waking, and cycling outlets.
 
+mod queue;
 mod recovery;
 mod switches;
 
-use std::collections::{HashSet, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use queue::{Asker, Order, Queue};
 pub use recovery::recover;
 use rigboot_formats::Mac;
 use rigboot_formats::text::printable;
 use rigboot_formats::wire::{MAX_DETAIL_CHARS, Stage, ToAgent};
 use serde::{Deserialize, Serialize};
-use tokio::sync::{Notify, Semaphore};
+use tokio::sync::Semaphore;
 
 use crate::api::types::EventKind;
 use crate::store::feed::{self, News};
@@ -22,7 +23,8 @@ use crate::{Head, unix_ms};
 
 /// For stopping the work, the firmware's self-test, and a switch's port to come up.
 const SHUTDOWN_MS: u64 = 5 * 60 * 1000;
-const HOOKS_AT_ONCE: usize = 16;
+const HOOKS_AT_ONCE: usize = 64;
+const TICK: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -63,82 +65,72 @@ pub enum Switch {
     Cycle,
 }
 
-#[derive(Default)]
-struct Waiting {
-    /// Each with whether it is dropped should the node return meanwhile.
-    order: VecDeque<(Mac, Switch, bool)>,
-    members: HashSet<(Mac, Switch)>,
-}
-
 /// What switches a machine on waits its turn here, so that a container's fuses hold.
 #[derive(Default)]
-pub struct Queue {
-    waiting: Mutex<Waiting>,
-    added: Notify,
-}
+pub struct Switchboard(Mutex<Queue>);
 
-impl Queue {
-    fn waiting(&self) -> MutexGuard<'_, Waiting> {
-        self.waiting.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn push(&self, mac: Mac, switch: Switch, unless_back: bool) {
-        let mut waiting = self.waiting();
-        if waiting.members.insert((mac, switch)) {
-            waiting.order.push_back((mac, switch, unless_back));
-            self.added.notify_one();
-        }
-    }
-
-    fn pop(&self) -> Option<(Mac, Switch, bool)> {
-        let mut waiting = self.waiting();
-        let next = waiting.order.pop_front()?;
-        waiting.members.remove(&(next.0, next.1));
-        Some(next)
-    }
-
-    fn holds(&self, mac: Mac) -> bool {
-        let waiting = self.waiting();
-        [Switch::Wake, Switch::Cycle].iter().any(|&switch| waiting.members.contains(&(mac, switch)))
+impl Switchboard {
+    fn queue(&self) -> MutexGuard<'_, Queue> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 pub async fn switch_in_turn(head: Arc<Head>) {
     let hooks = Arc::new(Semaphore::new(HOOKS_AT_ONCE));
+    let is_wanted = |order: &Order| {
+        order.asker == Asker::Operator
+            || head.overview.index().get(order.mac).is_some_and(|entry| recovery::is_missing(entry))
+    };
     loop {
         let turn = hooks.clone().acquire_owned().await;
-        let Some((mac, switch, unless_back)) = head.power.pop() else {
-            head.power.added.notified().await;
+        let stagger = Duration::from_millis(head.config().power.stagger_ms.0.into());
+        let next = head.power.queue().pop(stagger, Instant::now(), is_wanted);
+        let Some(order) = next else {
+            tokio::time::sleep(TICK).await;
             continue;
         };
-        if unless_back
-            && !head.overview.index().get(mac).is_some_and(|entry| recovery::is_missing(entry))
-        {
-            continue;
-        }
-        let (own, pause) =
-            (head.clone(), Duration::from_millis(head.config().power.stagger_ms.0.into()));
+        let head = head.clone();
         tokio::spawn(async move {
-            let (what, outcome) = match switch {
-                Switch::Wake => {
-                    ("wake", switches::wake(&own, mac).await.map(|()| "sent Wake-on-LAN"))
-                }
-                Switch::Cycle => {
-                    ("cycle", switches::cycle(&own, mac).await.map(|()| "cycled its outlet"))
-                }
-            };
-            own.tell_of_power(
-                mac,
-                what,
-                outcome.map_err(|error| format!("cannot {what} it: {error:#}")),
-            );
+            head.carry_out(order).await;
             drop(turn);
         });
-        tokio::time::sleep(pause).await;
     }
 }
 
 impl Head {
+    fn queue_switch(&self, mac: Mac, switch: Switch, asker: Asker) {
+        let config = self.config();
+        let network = switches::network_of(self, &config, mac).or(config.networks.first());
+        let subnet = network.map(|network| network.subnet).unwrap_or_default();
+        self.power.queue().push(subnet, Order { mac, switch, asker });
+    }
+
+    async fn carry_out(&self, Order { mac, switch, .. }: Order) {
+        let (what, outcome) = match switch {
+            Switch::Wake => ("wake", switches::wake(self, mac).await.map(|()| "sent Wake-on-LAN")),
+            Switch::Cycle => {
+                ("cycle", switches::cycle(self, mac).await.map(|()| "cycled its outlet"))
+            }
+        };
+        if outcome.is_ok() {
+            // A node that was meant to be off is now on its way back, which is no failure.
+            drop(self.store.run(move |database| match boots::latest(database, mac)? {
+                Some(boot)
+                    if boot.ending.is_some_and(|ending| ending.how == Shutdown::PowerOff) =>
+                {
+                    let ending = Ending { how: Shutdown::Reboot, at_ms: unix_ms() };
+                    boots::set_ending(database, boot.number, Some(ending))
+                }
+                _ => Ok(()),
+            }));
+        }
+        self.tell_of_power(
+            mac,
+            what,
+            outcome.map_err(|error| format!("cannot {what} it: {error:#}")),
+        );
+    }
+
     /// Into the feed, the head's log and the node's.
     fn tell_of_power(&self, mac: Mac, what: &'static str, outcome: Result<&str, String>) {
         let failure = outcome.is_err();
@@ -201,14 +193,7 @@ impl Head {
         if switch == Switch::Cycle {
             switches::outlet_of(&self.config(), mac)?;
         }
-        let clear = self.store.run(move |database| match boots::latest(database, mac)? {
-            Some(boot) if boot.ending.is_some_and(|ending| ending.how == Shutdown::PowerOff) => {
-                boots::set_ending(database, boot.number, None)
-            }
-            _ => Ok(()),
-        });
-        clear.await?;
-        self.power.push(mac, switch, false);
+        self.queue_switch(mac, switch, Asker::Operator);
         Ok(())
     }
 }

@@ -9,6 +9,7 @@ use rigboot_formats::Mac;
 use tokio::net::TcpStream;
 
 use super::Switch;
+use super::queue::Asker;
 use crate::api::types::NodeState;
 use crate::config::Recovery;
 use crate::overview::Entry;
@@ -74,7 +75,7 @@ pub async fn recover(head: Arc<Head>) {
                 Recovery::Always => true,
             };
             let case = cases.entry(mac).or_insert(Case { steps_taken: 0, since_ms: now_ms });
-            if !applies || !is_missing(&entry) || is_talking || head.power.holds(mac) {
+            if !applies || !is_missing(&entry) || is_talking || head.power.queue().holds(mac) {
                 case.since_ms = now_ms;
             } else if let Some(step) =
                 case.next(u64::from(config.power.recover_seconds.0) * 1000, now_ms)
@@ -100,7 +101,7 @@ impl Head {
             Step::Switch(Switch::Cycle) if self.has_outlet(mac) => {
                 self.cycle_unless_alive(mac).await
             }
-            Step::Switch(_) => self.power.push(mac, Switch::Wake, true),
+            Step::Switch(_) => self.queue_switch(mac, Switch::Wake, Asker::Recovery),
             Step::GiveUp => self.tell_of_power(
                 mac,
                 "recover",
@@ -126,17 +127,18 @@ impl Head {
                 Ok("its outlet is left alone, since it answers on the network"),
             );
         } else {
-            self.power.push(mac, Switch::Cycle, true);
+            self.queue_switch(mac, Switch::Cycle, Asker::Recovery);
         }
     }
 
-    /// For a node that a rollout has lost, whatever `power.recover` says.
-    pub fn rescue(&self, mac: Mac) {
-        self.power.push(
-            mac,
-            if self.has_outlet(mac) { Switch::Cycle } else { Switch::Wake },
-            false,
-        );
+    /// For a node that a rollout has lost, whatever `power.recover` says. One that is `stranded` on
+    /// the bad release is cycled even if its kernel answers.
+    pub fn rescue(self: &Arc<Self>, mac: Mac, stranded: bool) {
+        if stranded && self.has_outlet(mac) {
+            self.queue_switch(mac, Switch::Cycle, Asker::Rollout);
+        } else {
+            tokio::spawn(self.clone().take_step(mac, Step::Switch(Switch::Cycle)));
+        }
     }
 }
 

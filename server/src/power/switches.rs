@@ -11,17 +11,20 @@ use tokio::net::UdpSocket;
 use tokio::process::Command;
 
 use crate::Head;
-use crate::config::Config;
+use crate::config::{Config, Network};
 
 const WAKE_PORT: u16 = 9;
 const HOOK_TIME: Duration = Duration::from_secs(60);
 
+pub fn network_of<'a>(head: &Head, config: &'a Config, mac: Mac) -> Option<&'a Network> {
+    let fixed = config.nodes.get(mac).and_then(|node| node.address);
+    config.network_of(fixed.or(head.roster.traits(mac).address)?)
+}
+
 /// Broadcasts on the node's subnet, or on every served one if it has never had an address.
 pub async fn wake(head: &Head, mac: Mac) -> Result<()> {
     let config = head.config();
-    let address =
-        config.nodes.get(mac).and_then(|node| node.address).or(head.roster.traits(mac).address);
-    let own = address.and_then(|address| config.network_of(address));
+    let own = network_of(head, &config, mac);
     let packet = [[0xff; 6]].into_iter().chain([mac.0; 16]).flatten().collect::<Vec<u8>>();
     let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).await?;
     socket.set_broadcast(true)?;

@@ -90,6 +90,7 @@ impl Head {
             let member = self.follow_try(mac, member, &active.course).await?;
             self.save_member(active, mac, member).await?;
         }
+        self.find_relapses(active).await?;
         let failed = active.at(MemberStep::Failed);
         if failed.len() > active.course.options.tolerate as usize
             || failed.iter().any(|(_, member)| member.canary)
@@ -111,6 +112,30 @@ impl Head {
         } else {
             Ok(())
         }
+    }
+
+    /// Some faults take longer to show than a node is watched.
+    async fn find_relapses(&self, active: &mut Active) -> Result<()> {
+        let looks_ill = |entry: &Arc<Entry>| {
+            entry.crash_looping
+                || (entry.state == NodeState::Failed && entry.online)
+                || (entry.state == NodeState::Offline && unix_ms() > self.reconnected_ms())
+        };
+        for (mac, member) in active.at(MemberStep::Passed) {
+            if !self.overview.index().get(mac).is_some_and(looks_ill) {
+                continue;
+            }
+            let (boot, online) = self.current_boot(mac).await?;
+            let Course { release, ref options, .. } = active.course;
+            let attempt =
+                Attempt { release, baseline: &member.baseline, boots: boot.as_slice(), online };
+            if let Some(why) = attempt.relapse(options) {
+                let note = Some(format!("after it had passed, {why}"));
+                self.save_member(active, mac, Member { step: MemberStep::Failed, note, ..member })
+                    .await?;
+            }
+        }
+        Ok(())
     }
 
     async fn follow_try(&self, mac: Mac, mut member: Member, course: &Course) -> Result<Member> {
@@ -188,10 +213,12 @@ impl Head {
         let covered = BTreeSet::from_iter(passed.flat_map(|member| member.models.clone()));
         let number = active.members.values().map(|member| member.wave + 1).max();
         let wave = waves::next(&candidates, number.map(|_| &covered), &active.course.options);
+        let starts_blind = number.is_none() && !candidates.iter().any(|node| node.healthy);
         for Candidate { mac, models, .. } in
             candidates.into_iter().filter(|candidate| wave.nodes.contains(&candidate.mac))
         {
             let (Some(boot), true) = self.current_boot(mac).await? else { continue };
+            let baseline = Baseline::of(&boot);
             let member = Member {
                 wave: number.unwrap_or(1),
                 canary: wave.of_canaries,
@@ -199,7 +226,7 @@ impl Head {
                 note: None,
                 since_ms: unix_ms(),
                 after_boot: boot.number,
-                baseline: Baseline::of(&boot),
+                baseline: if starts_blind { baseline.demanding_a_pass() } else { baseline },
                 models,
                 helped: false,
             };
@@ -229,7 +256,7 @@ impl Head {
         .await
     }
 
-    async fn go_back(&self, active: &mut Active) -> Result<()> {
+    async fn go_back(self: &Arc<Self>, active: &mut Active) -> Result<()> {
         for (mac, member) in active.at(MemberStep::Returning) {
             let member = self.follow_return(mac, member, &active.course).await?;
             self.save_member(active, mac, member).await?;
@@ -270,7 +297,12 @@ impl Head {
         Ok(())
     }
 
-    async fn follow_return(&self, mac: Mac, mut member: Member, course: &Course) -> Result<Member> {
+    async fn follow_return(
+        self: &Arc<Self>,
+        mac: Mac,
+        mut member: Member,
+        course: &Course,
+    ) -> Result<Member> {
         let (Some(boot), online) = self.current_boot(mac).await? else {
             return Ok(Member { step: MemberStep::Lost, ..member });
         };
@@ -286,7 +318,7 @@ impl Head {
         } else if self.is_overdue(&member, course) {
             member.step = MemberStep::Lost;
         } else if is_silent && !online && !std::mem::replace(&mut member.helped, true) {
-            self.rescue(mac);
+            self.rescue(mac, runs(&boot, course.release));
         } else if runs(&boot, course.release) && boot.ending.is_none() {
             // In mid-boot it takes no order, and a later tick tries again.
             let _ = self.shut_down(mac, Shutdown::Reboot).await;

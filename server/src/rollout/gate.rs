@@ -35,6 +35,11 @@ impl Baseline {
                 .collect(),
         }
     }
+
+    /// Where no node is healthy, a release that mends nothing must not pass for want of a comparison.
+    pub fn demanding_a_pass(self) -> Self {
+        Self { passed: self.passed || self.devices.is_empty(), ..self }
+    }
 }
 
 #[derive(Debug, PartialEq)]
@@ -69,13 +74,13 @@ impl Attempt<'_> {
         let Some((boot, earlier)) = self.boots.split_last() else {
             return Finding::Waiting("it has not asked to boot".into());
         };
-        let lost_script = |other: &Boot| {
-            other.milestone == Some(Milestone::FetchedScript)
-                && other.stage < Some(Stage::Kernel)
+        let was_no_try = |other: &Boot| {
+            (other.fell_silent_at(Milestone::FetchedScript)
+                || other.fell_silent_at(Milestone::FetchedSmallStage1))
                 && self.is_of_release(boot)
         };
         if let Some(given_up) =
-            earlier.iter().find(|other| self.is_of_release(other) && !lost_script(other))
+            earlier.iter().find(|other| self.is_of_release(other) && !was_no_try(other))
         {
             return Finding::Failed(format!("it started over after {}", how_far(given_up)));
         }
@@ -97,6 +102,17 @@ impl Attempt<'_> {
         )
     }
 
+    /// For a node that has passed, and whose last boot is the only one given.
+    pub fn relapse(&self, options: &RolloutOptions) -> Option<String> {
+        let boot = self.boots.last().filter(|boot| self.is_of_release(boot))?;
+        let findings = [self.judge_devices(boot, options), self.judge_workers(boot)];
+        let failure = findings.into_iter().find_map(|finding| match finding {
+            Some(Finding::Failed(why)) => Some(why),
+            _ => None,
+        });
+        failure.or((!self.online && boot.ending.is_none()).then(|| "it fell silent".into()))
+    }
+
     fn judge_devices(&self, boot: &Boot, options: &RolloutOptions) -> Option<Finding> {
         let (record, before) = (&boot.proof, self.baseline);
         if before.passed && record.passed == Some(false) {
@@ -104,7 +120,8 @@ impl Attempt<'_> {
                 boot.problem.clone().unwrap_or("its proof failed".into()),
             ));
         }
-        if !before.devices.is_empty() && (record.concluded_ms.is_none() || record.request.is_some())
+        if (before.passed || !before.devices.is_empty())
+            && (record.concluded_ms.is_none() || record.request.is_some())
         {
             let why =
                 record.put_off.as_ref().map(|(_, why)| format!(": {why}")).unwrap_or_default();
@@ -224,7 +241,32 @@ mod tests {
     }
 
     #[test]
-    fn a_boot_that_starts_over_fails_unless_only_its_script_was_lost() {
+    fn a_node_that_has_passed_can_still_fail() {
+        let (good, bad) = (proved(2, &[("cpu", Some(1))]), proved(2, &[("cpu", None)]));
+        let relapse = |boot: &Boot, online| {
+            let (baseline, boots) = (&Baseline::of(&good), std::slice::from_ref(boot));
+            Attempt { release: 2, baseline, boots, online }.relapse(&RolloutOptions::default())
+        };
+        assert_eq!(relapse(&good, true), None);
+        assert_eq!(relapse(&good, false).unwrap(), "it fell silent");
+        assert_eq!(relapse(&bad, true).unwrap(), "its proof failed");
+    }
+
+    #[test]
+    fn where_nothing_passed_before_a_canary_must_pass_now() {
+        let broken = proved(1, &[("cpu", None)]);
+        let baseline = &Baseline::of(&broken).demanding_a_pass();
+        let passes = |boot: Boot| {
+            let attempt = Attempt { release: 2, baseline, boots: &[boot], online: true };
+            attempt.judge(&RolloutOptions::default(), LATER) == Finding::Passed
+        };
+        let unjudged = Boot { proof: Default::default(), ..proved(2, &[]) };
+        let boots = [unjudged, proved(2, &[("cpu", None)]), proved(2, &[("cpu", Some(1))])];
+        assert_eq!(boots.map(passes), [false, false, true]);
+    }
+
+    #[test]
+    fn a_boot_that_starts_over_fails_unless_only_its_script_or_its_nics_driver_was_missing() {
         let (before, good) = (proved(1, &[("cpu", Some(1))]), proved(2, &[("cpu", Some(1))]));
         let at = |stage| Boot {
             stage: Some(stage),
@@ -241,5 +283,9 @@ mod tests {
         );
         assert!(judge(&before, &[at(Stage::Loader), before.clone()], LATER).starts_with("Failed"));
         assert_eq!(judge(&before, &[at(Stage::Loader), good.clone()], LATER), "Passed");
+        let silent =
+            |milestone| [Boot { milestone: Some(milestone), ..at(Stage::Loader) }, good.clone()];
+        assert_eq!(judge(&before, &silent(Milestone::FetchedSmallStage1), LATER), "Passed");
+        assert!(judge(&before, &silent(Milestone::FetchedStage1), LATER).starts_with("Failed"));
     }
 }

@@ -132,7 +132,12 @@ impl Head {
         self.require_group(&group)?;
         let mut active = self.rollouts.active.lock().await;
         require_none(active.as_ref())?;
-        self.releases.catalog().get(release)?;
+        let catalog = self.releases.catalog();
+        catalog.get(release)?;
+        ensure!(
+            catalog.current_for(&group).is_none_or(|(current, _)| current.number != release),
+            "release {release} is promoted already, so there is nothing to go back to; run `rigboot release rollback` first"
+        );
         let course = Course {
             release,
             group,

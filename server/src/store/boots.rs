@@ -46,6 +46,13 @@ pub struct Boot {
     pub ending: Option<Ending>,
 }
 
+impl Boot {
+    /// Whether its kernel never called, and this was the last that its loader did.
+    pub fn fell_silent_at(&self, milestone: Milestone) -> bool {
+        self.milestone == Some(milestone) && self.stage < Some(Stage::Kernel)
+    }
+}
+
 fn boots(database: &Connection, condition: &str, parameters: impl Params) -> Result<Vec<Boot>> {
     select(database, &format!("SELECT * FROM boots WHERE {condition}"), parameters, |row| {
         Ok(Boot {

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use http_body_util::BodyExt;
 use hyper::Method;
 use rigboot_delivery::client::Endpoint;
-use rigboot_delivery::peers::{Fetcher, Relay, Setback, Shelf};
+use rigboot_delivery::peers::{Fetcher, Relay, Setback, Shelf, UploadLimit};
 use rigboot_formats::kernel_args::KernelArgs;
 use rigboot_formats::release::SignedRelease;
 use rigboot_formats::{peers, wire};
@@ -79,7 +79,7 @@ async fn main() {
 
     let port = arguments.peers.unwrap().port;
     let relay = Relay::open(&shelf, SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, port)).unwrap();
-    let relay = tokio::spawn(relay.run(shelf.clone(), head.clone(), None, u64::MAX));
+    let relay = tokio::spawn(relay.run(shelf.clone(), head.clone(), UploadLimit::NONE, u64::MAX));
     if role != "whole-boot" {
         wait_for_power().await;
     }

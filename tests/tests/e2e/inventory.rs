@@ -70,7 +70,7 @@ fn groups_match_by_port_and_hardware_secrets_go_only_where_they_are_due_and_a_ne
     let settings = "allow_other_dhcp = true
         [[group]]\nname = 'port'\nrelay_switches = ['00:ff']\nrelay_ports = ['ge-0/*']
         [[group]]\nname = 'hopper'\ngpu_models = ['10de:2335']
-        [[node]]\nmac = '02:00:00:00:00:03'\nname = 'named'\naddress = '10.77.0.7'";
+        [[node]]\nmac = '02:00:00:00:00:03'\nname = 'named'\ngroup = 'port'\naddress = '10.77.0.7'";
     let site = Site::start("groups", settings);
     for (audience, name, value) in [
         (&["--all"][..], "key", "all"),
@@ -90,16 +90,16 @@ fn groups_match_by_port_and_hardware_secrets_go_only_where_they_are_due_and_a_ne
     assert_eq!(identity(&relayed, Inventory::default()), "rig-020000000001 port");
     assert_eq!(identity(&liar, with_cards(&[0x2335])), "rig-020000000002 default");
     site.data.rigboot(&["node", "approve", "rig-02000000000[1-2]"]);
-    assert_eq!(identity(&relayed, Inventory::default()), "rig-020000000001 port key=port");
+    assert_eq!(identity(&relayed, Inventory::default()), "rig-020000000001 port key=all");
     assert_eq!(identity(&liar, with_cards(&[0x2335])), "rig-020000000002 hopper key=all");
     assert_contains(
         &site.data.rigboot(&["node", "show", "rig-020000000002"]),
-        "only its hardware puts it there",
+        "its own word on its hardware or port decides its group",
     );
-    assert_eq!(identity(&named, Inventory::default()), "named default key=all own=mine");
+    assert_eq!(identity(&named, Inventory::default()), "named port key=port own=mine");
     assert_eq!(
         site.data.json(&["node", "list", "--group", "port,hopper"]).as_array().unwrap().len(),
-        2
+        3
     );
 
     let host_key = site.node(named.mac)["ssh_host_key"].clone();
@@ -112,7 +112,7 @@ fn groups_match_by_port_and_hardware_secrets_go_only_where_they_are_due_and_a_ne
     site.wait_for_log("configuration applied");
     let successor = StandIn::join(&site, 9, &[]);
     assert_eq!(successor.address.to_string(), "10.77.0.7");
-    assert_eq!(identity(&successor, Inventory::default()), "named default key=all own=mine");
+    assert_eq!(identity(&successor, Inventory::default()), "named port key=port own=mine");
     assert_eq!(site.node(successor.mac)["ssh_host_key"], host_key);
     assert_eq!(site.data.json(&["node", "list"]).as_array().unwrap().len(), 3);
 }

@@ -99,8 +99,49 @@ fn ipxe_gets_only_the_driver_for_its_nic_unless_that_has_failed() {
     for unknown in ["01-ff-ff-00-01", "07-10-ec-81-68", ""] {
         assert_eq!(stage1(&script, unknown).0, image.stage1.size);
     }
-    // That boot's kernel never called.
-    assert_eq!(stage1(&client.script(), "01-10-ec-81-68").0, image.stage1.size);
+    // This boot's kernel never calls.
+    assert_eq!(stage1(&client.script(), "01-10-ec-81-68").0, size);
+    for _ in 0..2 {
+        assert_eq!(stage1(&client.script(), "01-10-ec-81-68").0, image.stage1.size);
+    }
+}
+
+#[test]
+fn a_node_is_sent_to_the_holder_on_its_own_switch() {
+    let mut swarm = Swarm::new("own-switch", Layout { nodes: 4, scale: 100.0, ..SMALL });
+    swarm.prepare_nodes(|_| "node");
+    for number in 0..4 {
+        swarm.power_on([number]);
+        swarm.wait_for("done", [number], PATIENCE);
+    }
+    for (asker, holder) in [(2, "from n0\n"), (3, "from n1\n")] {
+        assert_eq!(swarm.log(asker).matches(holder).count(), 3, "{}", swarm.log(asker));
+    }
+}
+
+#[test]
+#[ignore = "slow; make test-full runs it"]
+fn ipxe_and_grub_wait_over_a_minute_for_their_turn_while_dhcp_and_the_api_answer() {
+    let site = Site::start("turns", "[[node]]\nmac = '52:54:00:00:00:02'\nloader = 'shim'");
+    let kernel = serde_json::from_value(site.data.manifest("images/default")["kernel"].clone());
+    site.network.shape(Network::BRIDGE, 100_000_000).unwrap();
+    // Each takes a second of the link.
+    let (host, clients) = (site.crowd_host(), 1..=150);
+    let mut crowd = Vec::from_iter(clients.map(|number| {
+        let address = format!("10.77.255.{number}");
+        host.run(&format!("ip address add {address}/16 dev eth0")).unwrap();
+        let mut curl = host.command("curl");
+        curl.args(["--silent", "--fail", "--noproxy", "*", "-o", "/dev/null", "--interface"]);
+        curl.args([address, Swarm::blob_url(kernel.as_ref().unwrap())]).spawn().unwrap()
+    }));
+    for guest in [1, 2].map(|number| site.power_on(&MachineSpec::new(number, Boot::UefiPxe))) {
+        let node = site.wait_for_stage(&guest, "kernel");
+        assert!(event(&node, "has waited 60 s").is_some(), "{node:#}");
+        let console = guest.console.log();
+        assert!(!console.contains("timed out") && !console.contains("error:"), "{console}");
+        assert_eq!((event(&node, "iPXE failed"), &node["other_boots"]), (None, &json!([])));
+    }
+    assert!(crowd.iter_mut().all(|curl| curl.wait().unwrap().success()));
 }
 
 const RELAY_IS_CONFINED: &str = r#"

@@ -112,7 +112,7 @@ fn after_a_power_cut_the_missing_are_woken_in_turn_and_then_cycled_unless_they_a
     );
     while next_woken(&socket, 0) != 5 {}
     assert!(asked.elapsed() >= Duration::from_secs(1));
-    assert_eq!(site.node(Mac([2, 0, 0, 0, 0, 3]))["state"], "offline");
+    assert_eq!(site.node(Mac([2, 0, 0, 0, 0, 3]))["state"], "rebooting");
 }
 
 #[test]

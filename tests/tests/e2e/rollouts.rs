@@ -76,7 +76,14 @@ fn a_good_release_passes_its_canaries_and_waves_across_a_restart_and_each_bad_on
         "release 2 is being rolled out",
     );
     assert_eq!(current_release(&site), 1);
+    let backup = site.data.path("backup").display().to_string();
+    site.data.rigboot(&["backup", &backup]);
     site.kill_head();
+    let mut restored = Site::new(Data::empty("rollouts-restored"), "");
+    restored.data.shell("rm -r config");
+    restored.data.rigboot(&["restore", &backup]);
+    restored.start_head();
+    assert_contains(&restored.data.rigboot(&["release", "status"]), "restored from a backup");
     site.start_head();
     let done = site.data.json(&["release", "status", "--follow"]);
     assert_eq!(
@@ -112,7 +119,7 @@ fn a_good_release_passes_its_canaries_and_waves_across_a_restart_and_each_bad_on
         &site.data.refusal(&["release", "status", "--follow"]),
         "the operator aborted it",
     );
-    assert_contains(&site.data.refusal(&rollout("2", &[])), "none can try this one");
+    assert_contains(&site.data.refusal(&rollout("2", &[])), "there is nothing to go back to");
 
     // Without a rollout, too, a node that cannot boot a release returns to its last good one.
     let name = rigs[3].mac.to_string();

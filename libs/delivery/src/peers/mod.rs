@@ -14,7 +14,7 @@ mod transfer;
 mod tree;
 
 pub use fetch::{Fetcher, Origins, Setback};
-pub use relay::Relay;
+pub use relay::{Relay, UploadLimit};
 pub use shelf::Shelf;
 pub use transfer::{Finding, examine};
 pub use tree::Tree;

@@ -45,6 +45,17 @@ const TIDY_PERIOD: Duration = Duration::from_secs(1);
 
 type Body = UnsyncBoxBody<Bytes, io::Error>;
 
+#[derive(Clone, Copy)]
+pub struct UploadLimit {
+    pub mbit: NonZeroU32,
+    /// It holds once the relay has run for this long.
+    pub after: Duration,
+}
+
+impl UploadLimit {
+    pub const NONE: Self = Self { mbit: NonZeroU32::MAX, after: Duration::MAX };
+}
+
 pub struct Relay {
     id: u64,
     listener: TcpListener,
@@ -54,7 +65,8 @@ pub struct Relay {
 struct Service {
     shelf: Shelf,
     growth: watch::Sender<()>,
-    upload_mbit: Option<NonZeroU32>,
+    limit: UploadLimit,
+    started: Instant,
     /// When the upload limit lets the next chunk go.
     next_chunk: Mutex<Instant>,
 }
@@ -88,7 +100,7 @@ impl Relay {
         self,
         shelf: Shelf,
         head: Endpoint,
-        upload_mbit: Option<NonZeroU32>,
+        limit: UploadLimit,
         memory_bytes: u64,
     ) -> Result<()> {
         let listener = tokio::net::TcpListener::from_std(self.listener)?;
@@ -97,7 +109,8 @@ impl Relay {
         let service = Arc::new(Service {
             shelf: shelf.clone(),
             growth: watch::Sender::new(()),
-            upload_mbit,
+            limit,
+            started: Instant::now(),
             next_chunk: Mutex::new(Instant::now()),
         });
         let (mut connections, removal) = (JoinSet::new(), Notify::new());
@@ -218,7 +231,10 @@ impl Service {
     }
 
     async fn pace(&self, bytes: usize) {
-        let Some(mbit) = self.upload_mbit else { return };
+        let UploadLimit { mbit, after } = self.limit;
+        if self.started.elapsed() < after {
+            return;
+        }
         let due = {
             let mut next = self.next_chunk.lock().unwrap_or_else(PoisonError::into_inner);
             let due = (*next + BURST_TIME).max(Instant::now()) - BURST_TIME;

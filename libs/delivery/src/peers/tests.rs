@@ -39,7 +39,9 @@ impl Node {
     fn serve(&self, upload_mbit: u32, memory_bytes: u64) -> JoinHandle<anyhow::Result<()>> {
         let relay = Relay::open(&self.shelf(), self.address).unwrap();
         let head = Endpoint::Plain(self.head.local_addr().unwrap());
-        tokio::spawn(relay.run(self.shelf(), head, upload_mbit.try_into().ok(), memory_bytes))
+        let limit = |mbit| super::UploadLimit { mbit, after: std::time::Duration::ZERO };
+        let limit = upload_mbit.try_into().map_or(super::UploadLimit::NONE, limit);
+        tokio::spawn(relay.run(self.shelf(), head, limit, memory_bytes))
     }
 
     fn transfer(&self, blob: Blob) -> Transfer {
@@ -49,7 +51,7 @@ impl Node {
     /// Puts the start of a blob on the shelf.
     fn hold(&self, contents: &[u8], length: usize) -> Transfer {
         let transfer = self.transfer(Blob::of(contents));
-        transfer.slot.put_tree(&Tree::encode(contents)).unwrap();
+        transfer.slot.put_tree(&Tree::encode(contents, contents.len() as u64).unwrap()).unwrap();
         transfer.slot.file.write_all_at(&contents[..length], 0).unwrap();
         transfer
     }

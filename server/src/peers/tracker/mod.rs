@@ -40,6 +40,8 @@ pub struct Caller {
     /// Where it serves.
     pub address: SocketAddrV4,
     pub place: Place,
+    /// What a booted node sends at most, in bytes a second.
+    pub upload_limit: f64,
 }
 
 struct Node {
@@ -120,6 +122,7 @@ impl Tracker {
         now: Instant,
     ) -> (Source, Option<SocketAddrV4>) {
         let (address, subnet) = (*caller.address.ip(), caller.place.subnet);
+        let upload_limit = caller.upload_limit;
         let node = self.hear(caller, now);
         let known = node.fetch.take_if(|fetch| fetch.blob == blob.hash);
         let source = report.source.unwrap_or(Source::Head);
@@ -151,7 +154,8 @@ impl Tracker {
             node.unreached.clear();
         }
         (fetch.offset, fetch.heard) = (report.offset, now);
-        fetch.gauge.mark(report.offset, now, self.norms.entry(subnet).or_default());
+        let ceiling = if source == Source::Head { f64::INFINITY } else { upload_limit };
+        fetch.gauge.mark(report.offset, now, self.norms.entry(subnet).or_default(), ceiling);
         if fetch.gauge.pace == Pace::Good {
             fetch.tries = 0;
         }
@@ -195,7 +199,7 @@ impl Tracker {
         (source, suspect)
     }
 
-    fn hear(&mut self, Caller { address, place }: Caller, now: Instant) -> &mut Node {
+    fn hear(&mut self, Caller { address, place, .. }: Caller, now: Instant) -> &mut Node {
         let node = self.nodes.entry(*address.ip()).or_insert_with(|| Node {
             port: address.port(),
             place: place.clone(),

@@ -47,7 +47,8 @@ impl Gauge {
         Self { pace: Pace::Unknown, start: (now, offset), marks: [(now, offset)].into() }
     }
 
-    pub fn mark(&mut self, offset: u64, now: Instant, norm: &mut Norm) {
+    /// `ceiling` is the rate that its source may keep to.
+    pub fn mark(&mut self, offset: u64, now: Instant, norm: &mut Norm, ceiling: f64) {
         if self.marks.back().is_some_and(|&(then, _)| now - then < PROGRESS_PERIOD / 2) {
             return;
         }
@@ -61,7 +62,7 @@ impl Gauge {
         let rate = rate_since(first, offset, now);
         norm.extend(Some(rate));
         self.pace = match self.pace {
-            _ if rate > norm.best().unwrap_or(0.0) * SLOW_SHARE => Pace::Good,
+            _ if rate > norm.best().unwrap_or(0.0).min(ceiling) * SLOW_SHARE => Pace::Good,
             slow @ Pace::Slow { .. } => slow,
             _ => Pace::Slow { since: now },
         };

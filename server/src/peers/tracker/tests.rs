@@ -39,7 +39,7 @@ fn number_of(source: Source) -> Option<usize> {
 fn caller(number: usize, switch: u8) -> Caller {
     let place =
         Place { subnet: Ipv4Net::default(), routed: false, switch: Some(switch.to_string()) };
-    Caller { address: address(number), place }
+    Caller { address: address(number), place, upload_limit: f64::INFINITY }
 }
 
 fn report(offset: u64, source: Option<Source>, failed: bool) -> Progress {
@@ -189,6 +189,21 @@ fn only_the_heads_own_finding_bars_a_source() {
         tracker.holdings(caller(0, 0), [BLOB.hash].into(), now);
         let (next, _) = tracker.progress(caller(2, 0), BLOB, report(0, None, false), now);
         assert_eq!(next == holder, used, "{finding:?}");
+    }
+}
+
+#[test]
+fn a_source_that_keeps_to_the_upload_limit_is_not_slow() {
+    for (upload_limit, stays) in [(LINK_RATE / 5.0, true), (f64::INFINITY, false)] {
+        let mut storm = Storm::new(1, 1);
+        storm.finish();
+        let holder = Source::Node(address(0));
+        let mut sources = (0..5).map(|seconds| {
+            let now = storm.now() + Duration::from_secs(seconds);
+            let report = report(seconds * LINK_RATE as u64 / 10, Some(holder), false);
+            storm.tracker.progress(Caller { upload_limit, ..caller(1, 0) }, BLOB, report, now).0
+        });
+        assert_eq!(sources.all(|source| source == holder), stays);
     }
 }
 

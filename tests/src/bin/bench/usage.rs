@@ -1,4 +1,4 @@
-//! What a process has spent.
+//! What a process, or the machine, has spent.
 
 use std::fs;
 
@@ -16,4 +16,12 @@ pub fn kilobytes(pid: u32, field: &str) -> u64 {
         .split(&format!("{field}:"))
         .nth(1)
         .map_or(0, |rest| rest.split_whitespace().next().unwrap().parse().unwrap())
+}
+
+/// All that the machine's cores have spent on anything but waiting.
+pub fn machine_cpu_seconds() -> f64 {
+    let table = fs::read_to_string("/proc/stat").unwrap();
+    let ticks = table.split_whitespace().skip(1).take(8).enumerate();
+    let busy = ticks.filter(|(column, _)| ![3, 4].contains(column));
+    busy.map(|(_, ticks)| ticks.parse::<f64>().unwrap() / 100.0).sum()
 }

@@ -3,7 +3,6 @@
 
 mod rivals;
 
-use std::fs;
 use std::time::{Duration, Instant};
 
 use rigboot_lab::{Boot, MachineSpec, Network};
@@ -11,6 +10,7 @@ use rigboot_tests::swarm::{Layout, Swarm, WHOLE_BOOT_MB};
 use rigboot_tests::{Site, crowd};
 
 use crate::table::Table;
+use crate::usage::machine_cpu_seconds;
 
 const FULL: Layout = Layout { nodes: 240, switches: 1, bits_per_second: 10_000_000, scale: 10.0 };
 const GIVE_UP: Duration = Duration::from_secs(3600);
@@ -25,29 +25,15 @@ struct Run {
     copy_bytes: f64,
 }
 
-/// Of the head and the members, and all that the kernel spent on packets. Some of that is in
-/// both, so this errs on the high side.
-fn cpu_seconds(swarm: &Swarm) -> f64 {
-    let ticks = |text: &str, first, count| -> f64 {
-        text.split_whitespace().skip(first).take(count).map(|n| n.parse::<f64>().unwrap()).sum()
-    };
-    let processes = swarm.members.iter().flat_map(|member| &member.process).chain(&swarm.site.head);
-    let own = processes.map(|process| {
-        let status = fs::read_to_string(format!("/proc/{}/stat", process.id())).unwrap();
-        ticks(status.rsplit(')').next().unwrap(), 11, 4)
-    });
-    (own.sum::<f64>() + ticks(&fs::read_to_string("/proc/stat").unwrap(), 7, 1)) / 100.0
-}
-
 /// `storm` returns when the nodes that count are done.
 fn time(swarm: &mut Swarm, storm: impl FnOnce(&mut Swarm)) -> Run {
-    let (cpu, bytes, started) = (cpu_seconds(swarm), swarm.bytes_from_head(), Instant::now());
+    let (cpu, bytes, started) = (machine_cpu_seconds(), swarm.bytes_from_head(), Instant::now());
     storm(swarm);
     let seconds = started.elapsed().as_secs_f64();
     let cores = std::thread::available_parallelism().unwrap().get() as f64;
     Run {
         seconds,
-        cpu_percent: 100.0 * (cpu_seconds(swarm) - cpu) / seconds / cores,
+        cpu_percent: 100.0 * (machine_cpu_seconds() - cpu) / seconds / cores,
         bytes_from_head: swarm.bytes_from_head() - bytes,
         copy_bytes: swarm.copy_bytes(),
     }
@@ -139,7 +125,12 @@ impl Bench {
         let megabytes = run.bytes_from_head * FULL.scale / nodes / 1e6;
         self.table.add(format!("{what}: all from the head for a node, true MB"), megabytes);
         self.table.at_most(format!("{what}: loaders' requests that failed"), retries as f64, 0.0);
-        self.table.add(format!("{what}: slowest lease and `node list`, s"), slowest_answer);
+        // Firmware first asks again after four seconds.
+        self.table.at_most(
+            format!("{what}: slowest lease and `node list`, s"),
+            slowest_answer,
+            4.0,
+        );
     }
 
     /// A real guest that has a booted neighbour.
