@@ -9,6 +9,7 @@ mod events;
 mod exec;
 mod image;
 mod import;
+mod job;
 mod node;
 mod node_text;
 mod output;
@@ -66,6 +67,11 @@ enum Command {
     /// Look at nodes, switch them, and log in to them
     #[command(subcommand)]
     Node(node::Command),
+    /// Run work on proved nodes, and check its results
+    #[command(subcommand)]
+    Job(job::Command),
+    /// Run Slurm's controller beside the head, and drain nodes that may take no jobs
+    Slurm,
     /// Keep what only trusted nodes may have
     #[command(subcommand)]
     Secret(access::SecretCommand),
@@ -138,6 +144,8 @@ async fn run(Arguments { data, json, command }: Arguments) -> Result<()> {
         Command::Plugin(command) => plugin::run(&context, command).await,
         Command::Release(command) => release::run(&context, command).await,
         Command::Node(command) => node::run(&context, command).await,
+        Command::Job(command) => job::run(&context, command).await,
+        Command::Slurm => rigboot_jobs::slurm::keep(&context.data).await,
         Command::Secret(command) => access::secret(&context, command).await,
         Command::Token(command) => access::token(&context, command).await,
         Command::Events { after } => events::follow(&context, after).await,
@@ -151,8 +159,9 @@ fn main() -> ExitCode {
     let arguments = Arguments::parse();
     let outcome = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
         let outcome = runtime.block_on(run(arguments));
-        // A read of the standard input cannot be cancelled, and must not be waited for.
-        runtime.shutdown_background();
+        // Tasks get a moment to end what they have started. A read of the standard input cannot be
+        // cancelled, and must not be waited for.
+        runtime.shutdown_timeout(std::time::Duration::from_millis(200));
         outcome
     });
     match outcome {

@@ -63,6 +63,8 @@ pub enum Command {
     Cycle(Selection),
     /// Let machines have secrets, and boot on a network that takes known ones only
     Approve(Selection),
+    /// Let nodes that returned a wrong result take jobs again
+    Pardon(Selection),
     /// Drop all that the head knows of machines: approval, identity, secrets, boots and logs
     Forget(Selection),
     /// Give a node's name, address, identity and secrets to a new mainboard
@@ -127,6 +129,7 @@ pub async fn run(context: &Context, command: Command) -> Result<()> {
         }
         Command::Replace { node, mac } => return replace(context, &node, mac).await,
         Command::Approve(nodes) => (nodes, "approve", "approved"),
+        Command::Pardon(nodes) => (nodes, "pardon", "pardoned"),
         Command::Forget(nodes) => (nodes, "forget", "forgotten"),
         Command::Reboot(nodes) => (nodes, "reboot", "told to reboot"),
         Command::Poweroff(nodes) => (nodes, "poweroff", "told to power off"),

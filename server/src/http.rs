@@ -10,11 +10,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use axum::extract::{DefaultBodyLimit, Request};
-use axum::http::StatusCode;
+use axum::http::header::AUTHORIZATION;
+use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::{Json, Router};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use rigboot_delivery::client::{Stream, with_short_socket_path};
+use rigboot_formats::Token;
 use rigboot_formats::wire::Refusal;
 use socket2::SockRef;
 use tokio::net::{TcpSocket, TcpStream, UnixListener};
@@ -67,6 +69,11 @@ impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         (self.0, Json(Refusal { error: self.1 })).into_response()
     }
+}
+
+pub fn bearer_token(headers: &HeaderMap) -> Option<Token> {
+    let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    token.trim().parse().ok().filter(|_| scheme.eq_ignore_ascii_case("bearer"))
 }
 
 #[derive(Default)]

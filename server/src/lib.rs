@@ -10,6 +10,7 @@ mod fleet;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod http;
+mod jobs;
 mod keys;
 mod logs;
 mod overview;
@@ -28,9 +29,9 @@ mod web;
 mod webhook;
 
 use std::sync::Arc;
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use rigboot_delivery::store::Artifacts;
+use rigboot_spool::unix_ms;
 pub use serve::serve;
 use tokio::sync::watch;
 
@@ -58,6 +59,7 @@ struct Head {
     blobs: boot::blobs::Mappings,
     gates: boot::turns::Gates,
     peers: peers::Peers,
+    jobs: jobs::Jobs,
     loaders: boot::loaders::Cache,
     ports: config::Ports,
     proof_turns: Arc<tokio::sync::Semaphore>,
@@ -72,10 +74,6 @@ impl Head {
     fn reconnected_ms(&self) -> u64 {
         self.started_ms + 4 * rigboot_formats::wire::HEARTBEAT.as_millis() as u64
     }
-}
-
-fn unix_ms() -> u64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64)
 }
 
 #[cfg(test)]

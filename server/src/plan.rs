@@ -22,6 +22,9 @@ const USUAL_KERNEL_ARGS: [&str; 4] = [
     "systemd.watchdog_sec=60",
 ];
 
+/// The numbers of the operator's secrets start at 1.
+const MUNGE_KEY_NUMBER: i64 = 0;
+
 /// The snapshot that a boot takes. Only `node apply` changes it, and only its settings.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Plan {
@@ -179,6 +182,8 @@ impl Head {
         reasons.extend(files.files.iter().map(|file| format!("environment from {}", file.name)));
         reasons.extend(files.placed.iter().map(|file| format!("file {}", file.path)));
         reasons.extend(share.granted.keys().map(|name| format!("secret {name}")));
+        let munge_key = self.is_owed_munge_key(mac, &release.contents, &group).then_some(MUNGE_KEY_NUMBER);
+        reasons.extend(munge_key.map(|_| "Slurm's munge key, as a secret".into()));
         reasons.extend(share.withheld.map(String::from));
         let plan = Plan {
             group: subject.group,
@@ -198,7 +203,7 @@ impl Head {
                 name: subject.name,
                 authorized_keys: config.authorized_keys.clone(),
                 environment: Blob::of(&environment),
-                secrets: share.granted.values().map(|secret| secret.number).collect(),
+                secrets: share.granted.values().map(|secret| secret.number).chain(munge_key).collect(),
             },
         };
         Ok(Decision { plan, release, environment, reasons })

@@ -21,7 +21,7 @@ use crate::rollout::Rollouts;
 use crate::secrets::Secrets;
 use crate::store::{self, Store};
 use crate::{
-    Head, api, boot, dhcp, doctor, fleet, http, overview, power, rollout, tftp, web, webhook,
+    Head, api, boot, dhcp, doctor, fleet, http, jobs, overview, power, rollout, tftp, web, webhook,
 };
 
 pub async fn serve(data: &Path, overrides: Overrides) -> Result<()> {
@@ -63,6 +63,7 @@ pub async fn serve(data: &Path, overrides: Overrides) -> Result<()> {
         blobs: Default::default(),
         gates: Default::default(),
         peers: Default::default(),
+        jobs: jobs::Jobs::new(data),
         loaders: boot::loaders::Cache::default(),
         ports: config.ports,
         proof_turns: Arc::new(tokio::sync::Semaphore::new(config.proof.concurrency)),
@@ -117,6 +118,7 @@ pub async fn serve(data: &Path, overrides: Overrides) -> Result<()> {
     services.spawn(power::switch_in_turn(head.clone()));
     services.spawn(power::recover(head.clone()));
     services.spawn(rollout::drive(head.clone()));
+    services.spawn(jobs::keep_roll(head.clone()));
     services.spawn(webhook::deliver(head.clone()));
     let (address, routes) = (head.config().api.listen, api::routes(head.clone()));
     let listener =

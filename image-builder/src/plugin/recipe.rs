@@ -18,13 +18,14 @@ use crate::Workshop;
 use crate::exclusions::Rule;
 use crate::files::{FileSpec, Files, merged_usr};
 
-const BUILT_IN: [(&str, &str); 6] = [
+const BUILT_IN: [(&str, &str); 7] = [
     ("amdgpu", include_str!("../../../plugins/amdgpu/recipe.toml")),
     ("amdgpu-opencl", include_str!("../../../plugins/amdgpu-opencl/recipe.toml")),
     ("nvidia", include_str!("../../../plugins/nvidia/recipe.toml")),
     ("nvidia-opencl", include_str!("../../../plugins/nvidia-opencl/recipe.toml")),
     ("pog-miner", include_str!("../../../plugins/pog-miner/recipe.toml")),
     ("pos-worker", include_str!("../../../plugins/pos-worker/recipe.toml")),
+    ("slurm", include_str!("../../../plugins/slurm/recipe.toml")),
 ];
 
 pub fn built_in_recipes() -> String {

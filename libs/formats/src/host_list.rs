@@ -70,8 +70,9 @@ pub fn fold<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
     let mut by_stem: BTreeMap<(&str, usize), Vec<u32>> = BTreeMap::new();
     for name in names {
         let stem = name.trim_end_matches(|character: char| character.is_ascii_digit());
-        let (stem, digits) = name.split_at(stem.len().max(name.len().saturating_sub(MAX_DIGITS)));
-        match digits.parse().ok() {
+        // More digits are a MAC's, and read better whole.
+        let digits = &name[stem.len()..];
+        match digits.parse().ok().filter(|_| digits.len() <= MAX_DIGITS) {
             Some(number) => by_stem.entry((stem, digits.len())).or_default().push(number),
             None => drop(by_stem.entry((name, 0)).or_default()),
         }

@@ -10,7 +10,7 @@ use axum::Json;
 use axum::body::{Body, to_bytes};
 use axum::extract::{Query, Request, State};
 use axum::http::header::{
-    AUTHORIZATION, CACHE_CONTROL, CONTENT_TYPE, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS,
+    CACHE_CONTROL, CONTENT_TYPE, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS,
 };
 use axum::http::{HeaderValue, Method, StatusCode};
 use axum::middleware::Next;
@@ -22,7 +22,7 @@ use utoipa::IntoParams;
 
 use super::Shared;
 use super::types::{AuditEntry, Page, TokenSummary};
-use crate::http::{Failure, MAX_BODY_BYTES, Peer};
+use crate::http::{Failure, MAX_BODY_BYTES, Peer, bearer_token};
 use crate::store::access;
 use crate::{Head, unix_ms};
 
@@ -59,7 +59,7 @@ impl Caller {
 async fn identify(
     head: &Head,
     peer: Option<Peer>,
-    header: Option<&HeaderValue>,
+    token: Option<Token>,
 ) -> Result<Caller, Failure> {
     let Some(peer) = peer else { return Ok(Caller::Socket) };
     let refusal = || {
@@ -68,19 +68,14 @@ async fn identify(
             "this needs a valid token; on the head, run `rigboot token create`".into(),
         )
     };
-    let words = header.and_then(|value| value.to_str().ok()?.split_once(' '));
-    let token = words.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-    let hash = Hash::of(
-        &token.and_then(|(_, token)| token.trim().parse::<Token>().ok()).ok_or_else(refusal)?.0,
-    );
+    let hash = Hash::of(&token.ok_or_else(refusal)?.0);
     let token = head.store.run(move |database| access::token_by_hash(database, hash)).await?;
     Ok(Caller::Token { token: token.ok_or_else(refusal)?, hash, from: peer.remote })
 }
 
 pub async fn guard(State(head): Shared, request: Request, next: Next) -> Response {
-    let (peer, header) =
-        (request.extensions().get().copied(), request.headers().get(AUTHORIZATION).cloned());
-    let mut response = match identify(&head, peer, header.as_ref()).await {
+    let (peer, token) = (request.extensions().get().copied(), bearer_token(request.headers()));
+    let mut response = match identify(&head, peer, token).await {
         // A task of its own, so that a caller who hangs up neither halves a change nor escapes the log.
         Ok(caller) => tokio::spawn(serve(head, caller, request, next))
             .await

@@ -3,6 +3,7 @@
 mod access;
 mod events;
 pub(crate) mod gpus;
+mod jobs;
 mod listing;
 mod logs;
 mod metrics;
@@ -66,6 +67,11 @@ fn described_routes() -> (Router<Arc<Head>>, OpenApi) {
         .routes(routes!(rollouts::list, rollouts::start))
         .routes(routes!(rollouts::show))
         .routes(routes!(rollouts::abort))
+        .routes(routes!(jobs::list))
+        .routes(routes!(jobs::show))
+        .routes(routes!(jobs::cancel))
+        .routes(routes!(jobs::members))
+        .routes(routes!(jobs::pardon))
         .routes(routes!(secrets::list))
         .routes(routes!(secrets::set))
         .routes(routes!(secrets::remove))

@@ -71,6 +71,7 @@ with_boot_settings!(Group {
     cpus: Vec<TextPattern>,
     min_memory_mb: Option<u32>,
     gpus: Option<u8>,
+    trusted: Option<bool>,
 });
 
 with_boot_settings!(Node {
@@ -80,6 +81,7 @@ with_boot_settings!(Node {
     group: Option<Name>,
     switch: Option<String>,
     outlet: Option<String>,
+    trusted: Option<bool>,
 });
 
 pub struct Membership<'a> {

@@ -3,21 +3,8 @@
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::path::PathBuf;
 
+use rigboot_formats::text::Within;
 use serde::Deserialize;
-
-/// A whole number from `LEAST` to `MOST`.
-#[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(try_from = "i64")]
-pub struct Within<const LEAST: u32, const MOST: u32>(pub u32);
-
-impl<const LEAST: u32, const MOST: u32> TryFrom<i64> for Within<LEAST, MOST> {
-    type Error = String;
-
-    fn try_from(number: i64) -> Result<Self, String> {
-        let fitting = u32::try_from(number).ok().filter(|number| (LEAST..=MOST).contains(number));
-        fitting.map(Self).ok_or_else(|| format!("the number must lie between {LEAST} and {MOST}"))
-    }
-}
 
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]

@@ -116,7 +116,7 @@ impl<'a> Session<'a> {
                     (last_heard, messages) = (Instant::now(), messages + 1);
                     ensure!(messages <= MAX_MESSAGES_PER_HEARTBEAT, "it sends too much");
                     waiting.drain(..).for_each(|probe| probe.send(()).unwrap_or_default());
-                    match message.context("it hung up")?? {
+                    match message.context("it hung up")?.ok().context("its connection broke")? {
                         Message::Text(text) => self.receive(serde_json::from_str(&text).context("it sent nonsense")?, last_heard).await?,
                         Message::Pong(_) => {
                             self.note_lag();

@@ -13,20 +13,21 @@ use std::sync::Arc;
 
 use axum::extract::{FromRequestParts, State};
 use axum::http::StatusCode;
-use axum::http::header::AUTHORIZATION;
 use axum::http::request::Parts;
 use axum::routing::{get, post};
 use axum::{Json, Router};
 pub use history::History;
 pub use links::Links;
 use rigboot_formats::wire::{self, Report, ReportReply, Stage};
-use rigboot_formats::{Hash, Token};
+use rigboot_formats::Hash;
 pub use roster::{Roster, Standing};
 pub use stall::{Milestone, likely_cause};
 
 use crate::Head;
-use crate::http::Failure;
+use crate::http::{Failure, bearer_token};
 use crate::store::boots::{self, Boot};
+use crate::store::nodes;
+use crate::validator::hardware::gpus_among;
 
 pub fn routes(head: Arc<Head>) -> Router {
     Router::new()
@@ -34,6 +35,8 @@ pub fn routes(head: Arc<Head>) -> Router {
         .route(wire::REPORT_PATH, post(report))
         .route(wire::SETTINGS_PATH, get(snapshot::settings))
         .route(wire::LINK_PATH, get(link::open))
+        .route(rigboot_spool::cluster::GPUS_PATH, get(usable_gpus))
+        .merge(crate::jobs::routes())
         .with_state(head)
 }
 
@@ -50,10 +53,7 @@ impl FromRequestParts<Arc<Head>> for Caller {
                 "this token is not that of any node's last boot".into(),
             )
         };
-        let header = request.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
-        let token: Token = header
-            .and_then(|value| value.strip_prefix("Bearer ")?.parse().ok())
-            .ok_or_else(refusal)?;
+        let token = bearer_token(&request.headers).ok_or_else(refusal)?;
         let boot = head
             .store
             .run(move |database| boots::by_token_hash(database, Hash::of(&token.0)))
@@ -68,4 +68,12 @@ async fn report(
     Json(report): Json<Report>,
 ) -> Result<Json<ReportReply>, Failure> {
     Ok(Json(head.answer_report(&boot, report, Stage::Ready).await?))
+}
+
+async fn usable_gpus(State(head): State<Arc<Head>>, Caller(boot): Caller) -> Result<Json<Vec<String>>, Failure> {
+    let ready = boot.inventory.filter(|_| boot.stage >= Some(Stage::Ready));
+    let inventory = ready.ok_or_else(|| Failure(StatusCode::CONFLICT, "this node is not ready".into()))?;
+    let disabled = head.store.run(move |database| nodes::hardware(database, boot.mac)).await?.disabled;
+    let addresses = gpus_among(&inventory.pci).map(|gpu| gpu.address.clone());
+    Ok(Json(addresses.filter(|address| !disabled.contains(address)).collect()))
 }

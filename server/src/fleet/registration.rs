@@ -13,6 +13,7 @@ use rigboot_formats::wire::{Event, Inventory, Outcome, Registration, Stage, Welc
 use rigboot_formats::{Hash, Token};
 
 use crate::http::{Failure, Peer};
+use crate::jobs::Purpose;
 use crate::store::{self, boots};
 use crate::{Head, unix_ms};
 
@@ -63,6 +64,7 @@ pub async fn register(
     }
 
     let (token, inventory) = (Token::random()?, tame(request.inventory));
+    head.jobs.end_leave(boot.mac, Purpose::Rollout);
     head.note_traits(boot.mac, |traits| traits.take_hardware(&inventory));
     let secret = head.store.run(move |database| {
         boots::set_token(database, &boot, Hash::of(&token.0))?;

@@ -1,5 +1,6 @@
 //! A boot's snapshot of release and configuration: taking it, serving it, and renewing it.
 
+use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
@@ -8,12 +9,14 @@ use axum::extract::State;
 use axum::{Extension, Json};
 use rigboot_formats::Mac;
 use rigboot_formats::wire::Settings;
+use rigboot_spool::cluster::MUNGE_SECRET;
 
 use super::{Caller, History, Milestone};
 use crate::api::types::APPLYING;
 use crate::config::Traits;
 use crate::http::{Failure, Peer};
-use crate::plan::{Decision, Plan};
+use crate::plan::{Decision, Plan, PlannedSettings};
+use crate::releases::StoredRelease;
 use crate::store::boots::{self, Boot};
 use crate::{Head, unix_ms};
 
@@ -93,7 +96,7 @@ pub async fn settings(
     Extension(peer): Extension<Peer>,
     Caller(boot): Caller,
 ) -> Result<Json<Settings>, Failure> {
-    let Plan { group, settings, .. } = boot.plan.context("this boot has no plan")?;
+    let Plan { group, settings, release, .. } = boot.plan.context("this boot has no plan")?;
     let body = head
         .store
         .run(move |database| boots::environment(database, settings.environment.hash))
@@ -107,15 +110,13 @@ pub async fn settings(
         Traits { address: Some(peer.remote), ..Traits::clone(&head.roster.traits(boot.mac)) };
     let membership = config.nodes.group_of(boot.mac, &traits);
     let share = vault.share_of(boot.mac, head.is_known(boot.mac), &membership);
-    Ok(Json(Settings {
-        name: settings.name,
-        group,
-        authorized_keys: settings.authorized_keys,
-        environment,
-        secrets: share
-            .granted
-            .into_iter()
-            .map(|(name, secret)| (name.clone(), secret.value.clone()))
-            .collect(),
-    }))
+    let is_owed = |own: &Arc<StoredRelease>| head.is_owed_munge_key(boot.mac, &own.contents, &membership);
+    let mut secrets = BTreeMap::from_iter(
+        share.granted.into_iter().map(|(name, secret)| (name.clone(), secret.value.clone())),
+    );
+    if head.releases.catalog().releases.get(&release).is_some_and(is_owed) {
+        secrets.insert(MUNGE_SECRET.parse()?, head.munge_key());
+    }
+    let PlannedSettings { name, authorized_keys, .. } = settings;
+    Ok(Json(Settings { name, group, authorized_keys, environment, secrets }))
 }

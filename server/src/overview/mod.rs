@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use bytes::Bytes;
+use rigboot_formats::wire::Stage;
 use rigboot_formats::{Mac, Name};
 pub use summary::summarise;
 
@@ -46,6 +47,8 @@ pub struct Entry {
     pub stale: Option<Staleness>,
     pub release: Option<u32>,
     pub online: bool,
+    pub proved: bool,
+    pub problem: Option<String>,
     pub updated_ms: Option<u64>,
     /// Those that are in use.
     pub gpus: Vec<Device>,
@@ -95,6 +98,8 @@ impl Entry {
             stale: node.stale,
             release: node.release,
             online: node.online,
+            proved: node.stage == Some(Stage::Proved),
+            problem: node.problem.clone(),
             updated_ms: node.updated_ms,
             name,
             group,

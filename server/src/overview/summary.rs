@@ -112,6 +112,8 @@ pub fn summarise(
     };
     if let Some(boot) = boot {
         node.warnings = warnings(&node, boot);
+        let charge = head.jobs.charge_against(mac);
+        node.warnings.extend(charge.map(|charge| format!("it returned a wrong result: {charge}")));
         node.state = state(&node, boot, now_ms);
     }
     node

@@ -13,6 +13,7 @@ use super::gate::{Attempt, Baseline, Finding};
 use super::waves::{self, Candidate};
 use super::{Active, Course, Member};
 use crate::api::types::{MemberStep, NodeState, ProofRequest, RolloutState};
+use crate::jobs::Purpose;
 use crate::overview::Entry;
 use crate::power::Shutdown;
 use crate::store::boots::{self, Boot};
@@ -75,6 +76,15 @@ impl Head {
         unix_ms()
             > member.since_ms.max(self.started_ms)
                 + u64::from(course.options.timeout_seconds) * 1000
+    }
+
+    /// That time does not count either.
+    fn waits_for_jobs(&self, mac: Mac, member: &mut Member) -> bool {
+        let waits = !self.take_leave(mac, Purpose::Rollout, true);
+        if waits {
+            member.since_ms = unix_ms();
+        }
+        waits
     }
 
     async fn current_boot(&self, mac: Mac) -> Result<(Option<Boot>, bool)> {
@@ -144,6 +154,9 @@ impl Head {
         let running = all.iter().find(|boot| Some(boot.number) == connected);
         let must_reboot =
             running.is_some_and(|boot| !runs(boot, course.release) && boot.ending.is_none());
+        if must_reboot && self.waits_for_jobs(mac, &mut member) {
+            return Ok(Member { note: Some("its Slurm jobs must end first".into()), ..member });
+        }
         let boots = Vec::from_iter(
             all.into_iter()
                 .rev()
@@ -315,6 +328,8 @@ impl Head {
             && boot.stage >= Some(Stage::Ready)
         {
             member.step = MemberStep::Returned;
+        } else if online && boot.ending.is_none() && runs(&boot, course.release) && self.waits_for_jobs(mac, &mut member) {
+            return Ok(member);
         } else if self.is_overdue(&member, course) {
             member.step = MemberStep::Lost;
         } else if is_silent && !online && !std::mem::replace(&mut member.helped, true) {

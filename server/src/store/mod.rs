@@ -12,6 +12,7 @@ pub mod readings;
 pub mod releases;
 pub mod rollouts;
 pub mod secrets;
+pub mod tallies;
 pub mod touched;
 
 use std::path::Path;

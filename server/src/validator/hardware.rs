@@ -92,6 +92,12 @@ impl Hardware {
         self.results.drain(..self.results.len().saturating_sub(RESULTS_KEPT));
     }
 
+    /// Among its last results.
+    pub fn passes_and_failures(&self) -> (u64, u64) {
+        let passes = self.results.iter().flatten().count();
+        (passes as u64, (self.results.len() - passes) as u64)
+    }
+
     /// From the newest success among its last results.
     pub fn score(&self, table: &Table) -> f64 {
         let gpus = self.results.iter().flatten().last().into_iter().flatten();

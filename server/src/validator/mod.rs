@@ -26,6 +26,7 @@ use tokio::sync::{AcquireError, OwnedSemaphorePermit};
 use workers::Workers;
 
 use crate::api::types::ProofRequest;
+use crate::jobs::Purpose;
 use crate::store::boots::{self, Boot};
 use crate::store::{nodes, proofs};
 use crate::{Head, unix_ms};
@@ -33,6 +34,8 @@ use crate::{Head, unix_ms};
 const WORKER_PATIENCE: Duration = Duration::from_secs(120);
 /// So that a change of the schedule applies without a message.
 const LONGEST_SLEEP: Duration = Duration::from_secs(20);
+const LEAVE_PAUSE: Duration = Duration::from_secs(1);
+const JOBS_FIRST_MS: u64 = 24 * 3_600_000;
 
 pub type Turn = Result<OwnedSemaphorePermit, AcquireError>;
 
@@ -149,6 +152,10 @@ impl<'a> Validator<'a> {
                 return Ok(Next::Send(message));
             }
             let now = Instant::now();
+            if self.series().is_some() {
+                // Asking renews it.
+                self.has_leave(0);
+            }
             match self.series().map(|series| series.next(now, Secrets::fresh)).transpose()? {
                 Some(Step::WaitUntil(then)) => return Ok(Next::WaitUntil(then)),
                 Some(step) => self.take(step).await?,
@@ -183,6 +190,10 @@ impl<'a> Validator<'a> {
             }
             return Ok(Some(LONGEST_SLEEP));
         }
+        if !self.has_leave(due_ms) {
+            self.state = State::Idle;
+            return Ok(Some(LEAVE_PAUSE));
+        }
         match std::mem::replace(&mut self.state, State::Idle) {
             State::Admitted(turn) => return self.begin(turn).await.map(|()| None),
             State::Idle => {
@@ -191,6 +202,13 @@ impl<'a> Validator<'a> {
             waiting => self.state = waiting,
         }
         Ok(Some(LONGEST_SLEEP))
+    }
+
+    /// Slurm's jobs come first. A node that is never idle is drained in the end.
+    fn has_leave(&self, due_ms: u64) -> bool {
+        let insists = self.record.request.is_some() || unix_ms() > due_ms + JOBS_FIRST_MS;
+        // Before its first verdict, it has taken no job.
+        self.record.passed.is_none() || self.head.take_leave(self.boot.mac, Purpose::Proof, insists)
     }
 
     async fn begin(&mut self, turn: Turn) -> Result<()> {
@@ -266,6 +284,7 @@ impl<'a> Validator<'a> {
 
     /// All together at the end, so that the operator's work stays frozen from one trial to the next.
     fn dismiss_workers(&mut self) -> Result<()> {
+        self.head.jobs.end_leave(self.boot.mac, Purpose::Proof);
         for &worker in &self.workers.connected {
             self.outgoing.push(to_worker(worker, &ToWorker::Finish)?);
         }

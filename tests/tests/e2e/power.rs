@@ -3,7 +3,6 @@
 use std::net::UdpSocket;
 use std::time::{Duration, Instant};
 
-use rigboot_formats::Mac;
 use rigboot_formats::wire::{self, Inventory};
 use rigboot_lab::Process;
 use rigboot_tests::{PATIENCE, Site, assert_contains, eventually, project_file};
@@ -66,8 +65,10 @@ fn after_a_power_cut_the_missing_are_woken_in_turn_and_then_cycled_unless_they_a
     assert_contains(&site.data.rigboot(&["node", "poweroff", "rig3"]), "rig3: told to power off");
     off.wait_for_state(&site, "off");
 
-    site.kill_head();
+    let mac = dead.mac;
     drop(dead);
+    eventually(PATIENCE, || (site.node(mac)["state"] == "offline").then_some(())).unwrap();
+    site.kill_head();
     socket.set_nonblocking(true).unwrap();
     while socket.recv(&mut [0; 200]).is_ok() {}
     socket.set_nonblocking(false).unwrap();
@@ -110,9 +111,13 @@ fn after_a_power_cut_the_missing_are_woken_in_turn_and_then_cycled_unless_they_a
         &site.data.rigboot(&["node", "wake", "--state", "off,unseen"]),
         "rig[3,5]: queued",
     );
-    while next_woken(&socket, 0) != 5 {}
+    let mut asleep = vec![3, 5];
+    while !asleep.is_empty() {
+        let woken = next_woken(&socket, 0);
+        asleep.retain(|&number| number != woken);
+    }
     assert!(asked.elapsed() >= Duration::from_secs(1));
-    assert_eq!(site.node(Mac([2, 0, 0, 0, 0, 3]))["state"], "rebooting");
+    off.wait_for_state(&site, "rebooting");
 }
 
 #[test]

@@ -136,6 +136,18 @@ CREATE TABLE rollout_members (
     PRIMARY KEY (rollout, mac)
 ) STRICT, WITHOUT ROWID;
 
+-- What a node has done in a job.
+CREATE TABLE tallies (
+    mac TEXT NOT NULL REFERENCES nodes (mac) ON DELETE CASCADE,
+    -- The job's ID.
+    job TEXT NOT NULL,
+    submitted_ms INTEGER NOT NULL,
+    checked INTEGER NOT NULL,
+    caught TEXT,
+    pardoned INTEGER NOT NULL,
+    PRIMARY KEY (mac, job)
+) STRICT, WITHOUT ROWID;
+
 -- All that happens in the fleet, in one order, for the event stream and the webhook.
 CREATE TABLE feed (
     number INTEGER PRIMARY KEY AUTOINCREMENT,

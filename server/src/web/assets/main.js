@@ -3,6 +3,7 @@
 import { LoggedOut, get, session, streamEvents } from "./api.js";
 import { html, update } from "./dom.js";
 import { fleetPage } from "./fleet.js";
+import { jobsPage } from "./jobs.js";
 import { nodePage } from "./node.js";
 import { releasesPage } from "./releases.js";
 
@@ -43,10 +44,11 @@ function showLogin(complaint) {
 function choosePage(refreshSoon) {
   const [path, query] = location.hash.slice(1).split("?");
   const node = path.match(/^\/nodes\/([\w:-]+)$/)?.[1];
-  const section = path === "/releases" ? "#/releases" : "#/";
+  const page = new Map([["/releases", releasesPage], ["/jobs", jobsPage]]).get(path);
+  const section = page ? `#${path}` : "#/";
   for (const link of nav.children) link.ariaCurrent = link.hash === section ? "page" : null;
   if (node) return nodePage(node, refreshSoon);
-  return path === "/releases" ? releasesPage() : fleetPage(new URLSearchParams(query), refreshSoon);
+  return page ? page() : fleetPage(new URLSearchParams(query), refreshSoon);
 }
 
 async function showPage() {

@@ -75,7 +75,7 @@ function device(address, node, history) {
       remarks.filter(Boolean).map((remark) => html("span", {}, badge("warn", "!"), ` ${remark}`))),
     html("div", { class: "plots" },
       plot("Rate", isSpace ? "plots/s" : "op/s", rounds(false)),
-      isSpace ? plot("RAM filled", "B", rounds(true, "memory_bytes")) : plot("Memory", "/s", rounds(true)),
+      isSpace ? plot("RAM filled", "B", rounds(true, "memory_bytes")) : plot("Memory reads", "/s", rounds(true)),
       plot("Temperature", "°C", sensor("celsius")), plot("Power", "W", sensor("watts"))));
 }
 

@@ -1,0 +1,219 @@
+//! Looks at files: their form, the user's verifier, and comparisons.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+
+use anyhow::{Result, bail};
+use rigboot_formats::text::printable;
+use rigboot_spool::orders::{Exit, Files, Input, Returned};
+
+use super::{Failure, Referee};
+use crate::arrays::{Document, Rows};
+use crate::compare::VALUES_TO_CALIBRATE;
+use crate::executor::Executor;
+use crate::process::Workplace;
+use crate::spec::{Argv, Output};
+
+#[derive(Clone)]
+pub enum Flaw {
+    /// The run said that it had failed, which is no cheating.
+    Crash(String),
+    Wrong(String),
+    /// Too weak to blame a node for.
+    Doubt(String),
+}
+
+impl Flaw {
+    pub fn cause(&self) -> &str {
+        let (Self::Crash(cause) | Self::Wrong(cause) | Self::Doubt(cause)) = self;
+        cause
+    }
+
+    pub fn after(mut self, start: &str) -> Self {
+        let (Self::Crash(cause) | Self::Wrong(cause) | Self::Doubt(cause)) = &mut self;
+        cause.insert_str(0, start);
+        self
+    }
+}
+
+/// How a command learns which rows count.
+pub fn variables_for(rows: Rows) -> BTreeMap<String, String> {
+    let numbers = match rows {
+        Rows::All => vec![],
+        Rows::Part { index, of } => vec![("RIGBOOT_PART", index), ("RIGBOOT_PARTS", of)],
+        Rows::First(count) | Rows::Last(count) => vec![("RIGBOOT_OVERLAP", count)],
+    };
+    numbers.into_iter().map(|(name, number)| (name.into(), number.to_string())).collect()
+}
+
+fn last_line(exit: &Exit) -> &str {
+    exit.log.trim_end().lines().last().unwrap_or_default()
+}
+
+fn complaint(who: &str, exit: &Exit) -> String {
+    let said = Some(last_line(exit)).filter(|line| !line.is_empty()).or(exit.failure.as_deref());
+    format!("{who} rejects it: {}", printable(said.unwrap_or_default(), 200))
+}
+
+impl<E: Executor> Referee<'_, E> {
+    /// The outer error is ours, and the inner one the file's.
+    fn read(&self, output: &Output, files: &Files) -> Result<Result<Document, String>> {
+        let (Some(blob), mut bytes) = (files.get(&output.name), Vec::new()) else {
+            return Ok(Err(format!("it wrote no {}", output.name)));
+        };
+        self.job.open_file(blob.hash)?.read_to_end(&mut bytes)?;
+        Ok(output.format().read(bytes).map_err(|error| format!("{}: {error}", output.name)))
+    }
+
+    pub(super) fn describe_form_check(&self) -> String {
+        let has_pattern = self.spec.verify.simple.as_ref().is_some_and(|simple| simple.log.is_some());
+        let more = if has_pattern { ", and the pattern in its log" } else { "" };
+        let trust = if self.spec.verify.trusted.is_some() { "; trusted: by its node" } else { "" };
+        format!("simple: names, sizes and formats{more}{trust}")
+    }
+
+    fn fault_of_form(&self, result: &Returned) -> Result<Option<String>> {
+        for output in self.spec.expected() {
+            let (name, document) = match self.read(&output, &result.files)? {
+                Ok(document) => (&output.name, document),
+                Err(fault) => return Ok(Some(fault)),
+            };
+            if let Some(blob) = result.files.get(name).filter(|blob| blob.size < output.min_bytes) {
+                return Ok(Some(format!("{name} has only {} bytes", blob.size)));
+            }
+            for (wanted, array) in output.shape.iter().zip(document.arrays.values()) {
+                if !array.shape.starts_with(wanted) {
+                    return Ok(Some(format!("{name} has the shape {:?}", array.shape)));
+                }
+            }
+        }
+        let pattern = self.spec.verify.simple.as_ref().and_then(|simple| simple.log.as_ref());
+        let lacking = pattern.filter(|pattern| !pattern.0.is_match(&result.exit.log));
+        Ok(lacking.map(|pattern| format!("its log lacks {:?}", pattern.0.as_str())))
+    }
+
+    /// The `simple` and `command` policies.
+    pub(super) async fn inspect(&self, subtask: u32, result: &Returned) -> Result<Result<(), Flaw>> {
+        if let Some(failure) = &result.exit.failure {
+            return Ok(Err(Flaw::Crash(failure.clone())));
+        }
+        if let Some(fault) = self.fault_of_form(result)? {
+            return Ok(Err(Flaw::Wrong(fault)));
+        }
+        let Some(verifier) = &self.spec.verify.command else { return Ok(Ok(())) };
+        let exit = self.ask(&verifier.run, subtask, Rows::All, &[(".", &result.files)]).await?;
+        Ok(exit.failure.as_ref().map_or(Ok(()), |_| Err(Flaw::Wrong(complaint("the verifier", &exit)))))
+    }
+
+    /// Runs a command of the user's beside the inputs and these folders, whose names it is given.
+    async fn ask(&self, command: &Argv, subtask: u32, rows: Rows, folders: &[(&str, &Files)]) -> Result<Exit> {
+        let (_turn, mut words) = (self.cores.acquire().await?, command.0.clone());
+        let place = Workplace::new_in(&std::env::temp_dir())?;
+        place.fill(self.job, ".", self.task.inputs.iter().map(|(name, input)| (name, *input)))?;
+        for &(folder, files) in folders {
+            let plain = files.iter().map(|(name, &blob)| (name, Input { blob, executable: false }));
+            place.fill(self.job, folder, plain)?;
+            words.extend((folder != ".").then(|| folder.into()));
+        }
+        let mut environment = self.task.environment.clone();
+        environment.extend(self.environment_of(subtask).into_iter().chain(variables_for(rows)));
+        let (exit, code) = place.run(&words, &environment, self.task.seconds).await?;
+        self.helper_seconds.update(|seconds| seconds + exit.cpu_seconds);
+        match (code, &exit.failure) {
+            // Killed, or never started: that says nothing of the result.
+            (None, Some(cause)) => bail!("cannot check subtask {subtask}: {cause}"),
+            _ => Ok(exit),
+        }
+    }
+
+    /// `rows` are the result's. A second sample calibrates the threshold.
+    pub(super) async fn compare(
+        &self,
+        subtask: u32,
+        outputs: &[Output],
+        result: &Files,
+        rows: Rows,
+        samples: &[Files],
+    ) -> Result<Result<(), Flaw>> {
+        if let Some(command) = &self.spec.comparison().run {
+            return self.compare_by(command, subtask, result, rows, samples).await;
+        }
+        let mut has_substance = false;
+        for output in outputs.iter().filter(|output| output.is_compared()) {
+            let documents = [result].into_iter().chain(samples).map(|files| self.read(output, files));
+            let documents = documents.collect::<Result<Result<Vec<_>, _>>>()?;
+            match documents.map_err(Flaw::Wrong).and_then(|all| self.compare_documents(output, all, rows)) {
+                Ok(is_empty) => has_substance |= !is_empty,
+                Err(flaw) => return Ok(Err(flaw)),
+            }
+        }
+        if !has_substance && matches!(rows, Rows::Part { .. }) {
+            let cause = "a part has no rows, so checking it shows nothing; set fewer `parts`".into();
+            bail!(Failure { cause, log: String::new() });
+        }
+        Ok(Ok(()))
+    }
+
+    /// The first is the result. Returns whether there was nothing to compare.
+    fn compare_documents(&self, output: &Output, documents: Vec<Document>, rows: Rows) -> Result<bool, Flaw> {
+        let (settings, name) = (self.spec.comparison(), &output.name);
+        let [whole, samples @ ..] = &documents[..] else { return Ok(true) };
+        let part_of = |sample: &Document| match rows {
+            Rows::First(count) => sample.cut(Rows::Last(count)),
+            Rows::Last(count) => sample.cut(Rows::First(count)),
+            // Some programs write a file of full size, with only the part filled in.
+            Rows::Part { .. } if sample.has_the_shapes_of(whole) => sample.cut(rows),
+            Rows::Part { .. } | Rows::All => sample.cut(Rows::All),
+        };
+        let (own, samples) = (whole.cut(rows), Vec::from_iter(samples.iter().map(part_of)));
+        let Some((first, second)) = samples.split_first() else { return Ok(true) };
+        let wrong = |how| Flaw::Wrong(format!("{name} {how}"));
+        let difference = settings.difference(&own, first).map_err(wrong)?;
+        let spread = second.first().map(|second| settings.difference(second, first)).transpose();
+        let spread = spread.map_err(|how| Flaw::Doubt(format!("a second trusted {name} {how}")))?;
+        let is_weak = spread.is_some() && (1..VALUES_TO_CALIBRATE).contains(&difference.values);
+        if is_weak {
+            self.warnings.borrow_mut().insert(format!(
+                "calibrating is weak on fewer than {VALUES_TO_CALIBRATE} values: it rejects honest results, passes cheats, and blames no node"
+            ));
+        }
+        let verdict = settings.judge(difference, spread.map(|spread| spread.distance));
+        verdict.map_err(|how| if is_weak { Flaw::Doubt(format!("{name} {how}")) } else { wrong(how) })?;
+        Ok(own.arrays.values().all(|array| array.bytes.is_empty()))
+    }
+
+    async fn compare_by(
+        &self,
+        command: &Argv,
+        subtask: u32,
+        result: &Files,
+        rows: Rows,
+        samples: &[Files],
+    ) -> Result<Result<(), Flaw>> {
+        let ask = async |rows, one, other| {
+            // Of two neighbours, the earlier comes first.
+            let (a, b) = if matches!(rows, Rows::First(_)) { (other, one) } else { (one, other) };
+            self.ask(command, subtask, rows, &[("first", a), ("second", b)]).await
+        };
+        let Some((sample, further)) = samples.split_first() else { bail!("there is no sample") };
+        let exit = ask(rows, result, sample).await?;
+        let distance_in = |exit: &Exit| {
+            let number = last_line(exit).trim().parse::<f64>().ok();
+            number.filter(|number| exit.failure.is_none() && *number >= 0.0)
+        };
+        let Some(second) = further.first() else {
+            let flaw = exit.failure.as_ref().map(|_| Flaw::Wrong(complaint("the comparison", &exit)));
+            return Ok(flaw.map_or(Ok(()), Err));
+        };
+        let between = ask(Rows::All, second, sample).await?;
+        let Some(spread) = distance_in(&between) else {
+            let cause = "to calibrate, the comparison must succeed and print a distance last".into();
+            bail!(Failure { cause, log: between.log });
+        };
+        Ok(match distance_in(&exit) {
+            Some(distance) if self.spec.comparison().is_near(distance, spread) => Ok(()),
+            Some(distance) => Err(Flaw::Wrong(format!("it is {distance} away, where a second sample is {spread}"))),
+            None => Err(Flaw::Wrong(complaint("the comparison", &exit))),
+        })
+    }
+}

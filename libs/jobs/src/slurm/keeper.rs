@@ -1,0 +1,196 @@
+//! Runs munged and slurmctld on the head, and drains and resumes nodes as the head's roll says.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::convert::Infallible;
+use std::net::Ipv4Addr;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::{Pid, User};
+use rigboot_delivery::files;
+use rigboot_formats::text::{TextFile, printable};
+use rigboot_formats::version::V1;
+use rigboot_spool::cluster::{self, Member, Occupancy, SlurmReport};
+use rigboot_spool::{Spool, unix_ms};
+use tokio::process::Child;
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::{Node, REASON_MARK, scontrol, shared_settings, tool};
+
+const PERIOD: Duration = Duration::from_secs(2);
+const NODES_PER_COMMAND: usize = 1000;
+
+fn settings(data: &Path, spool: &Spool, address: Ipv4Addr) -> Result<String> {
+    let host = nix::unistd::gethostname()?.to_string_lossy().into_owned();
+    let own_path = data.join("config/slurm.conf");
+    let own = own_path.exists().then(|| TextFile::read(&own_path)).transpose()?;
+    Ok(format!(
+        "# `rigboot slurm` writes this as it starts. Put your own lines into config/slurm.conf.
+{}AuthInfo=socket={}
+StateSaveLocation={}
+SlurmctldPidFile={}
+ReturnToService=2
+MailProg=/bin/true
+DefMemPerCPU=128
+MaxJobCount=200000
+MinJobAge=60
+SchedulerParameters=batch_sched_delay=0,sched_min_interval=50000
+PartitionName=all Nodes=ALL Default=YES MaxTime=INFINITE State=UP
+{}
+",
+        shared_settings(host.split('.').next().unwrap_or_default(), address),
+        spool.munge_socket().display(),
+        data.join("slurm/state").display(),
+        data.join("slurm/state/slurmctld.pid").display(),
+        own.map(|file| file.text).unwrap_or_default()
+    ))
+}
+
+/// Returns when it is told to stop.
+pub async fn keep(data: &Path) -> Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut daemons = Vec::new();
+    let outcome = tokio::select! {
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+        Err(error) = serve(data, &mut daemons) => Err(error),
+    };
+    // slurmctld saves its state as it stops, and needs munged until then.
+    for (_, mut daemon) in daemons.into_iter().rev() {
+        daemon.id().map(|id| kill(Pid::from_raw(id as i32), Signal::SIGTERM));
+        let _ = daemon.wait().await;
+    }
+    outcome
+}
+
+async fn serve(data: &Path, daemons: &mut Vec<(&'static str, Child)>) -> Result<Infallible> {
+    let (spool, mut last_complaint) = (Spool::in_data_dir(data), String::new());
+    let mut complain = |complaint: String| {
+        if std::mem::replace(&mut last_complaint, complaint) != last_complaint && !last_complaint.is_empty() {
+            eprintln!("{last_complaint}");
+        }
+    };
+    let user = User::from_name("slurm")?.context("there is no user slurm; install slurmctld")?;
+    let address = loop {
+        match spool.roll() {
+            Ok(roll) => break roll.address,
+            Err(_) => complain(format!("waiting for a head with the plugin {} in a release", cluster::PLUGIN)),
+        }
+        tokio::time::sleep(PERIOD).await;
+    };
+    let (state, settings_path) = (data.join("slurm/state"), spool.slurm_settings());
+    std::fs::create_dir_all(&state)?;
+    std::os::unix::fs::chown(&state, Some(user.uid.into()), Some(user.gid.into())).context("run this as root")?;
+    let lock = std::fs::File::open(&state)?;
+    lock.try_lock().ok().context("`rigboot slurm` is running already")?;
+    files::replace(&settings_path, 0o644, settings(data, &spool, address)?)?;
+
+    let mut munged = tool("munged", &settings_path);
+    munged.args(["--foreground", "--force", "--num-threads=4", "--socket"]).arg(spool.munge_socket());
+    for (option, file) in [("--pid-file", "munged.pid"), ("--seed-file", "munged.seed")] {
+        munged.arg(option).arg(data.join("slurm").join(file));
+    }
+    munged.arg("--key-file").arg(cluster::munge_key_path(data));
+    daemons.push(("munged", munged.spawn().context("cannot run munged; install munge")?));
+    tokio::time::sleep(PERIOD / 4).await;
+    let slurmctld = tool("slurmctld", &settings_path).arg("-D").spawn();
+    daemons.push(("slurmctld", slurmctld.context("cannot run slurmctld; install it")?));
+    loop {
+        for (name, daemon) in &mut *daemons {
+            if let Some(status) = daemon.try_wait()? {
+                bail!("{name} has ended ({status})");
+            }
+        }
+        complain(reconcile(&spool).await.err().map(|error| format!("{error:#}")).unwrap_or_default());
+        tokio::time::sleep(PERIOD).await;
+    }
+}
+
+async fn reconcile(spool: &Spool) -> Result<()> {
+    let (roll, settings) = (spool.roll()?, spool.slurm_settings());
+    let mut nodes = Node::list(&settings, None).await?;
+    let changes = changes(&roll.members, &nodes);
+    for (words, names) in &changes {
+        for some in Vec::from_iter(names.iter().map(String::as_str)).chunks(NODES_PER_COMMAND) {
+            let which = ["update".into(), format!("NodeName={}", some.join(","))];
+            scontrol(&settings, which.iter().chain(words)).await?;
+        }
+    }
+    if !changes.is_empty() {
+        nodes = Node::list(&settings, None).await?;
+    }
+    let occupancy = |node: Node| {
+        let busy = ["allocated", "mixed", "completing"].iter().any(|state| node.is(state));
+        let drained = node.is("drain");
+        (node.name, Occupancy { busy, drained })
+    };
+    spool.put_slurm_report(&SlurmReport {
+        format: V1,
+        written_ms: unix_ms(),
+        roll_ms: roll.written_ms,
+        nodes: nodes.into_iter().map(occupancy).collect(),
+    })
+}
+
+/// The words for `scontrol update`, each with its nodes.
+fn changes(members: &[Member], nodes: &[Node]) -> BTreeMap<Vec<String>, BTreeSet<String>> {
+    let members = HashMap::<&str, &Member>::from_iter(members.iter().map(|own| (own.name.as_str(), own)));
+    let mut changes = BTreeMap::<_, BTreeSet<String>>::new();
+    for node in nodes.iter().filter(|node| node.feature.is_some()) {
+        let hold = match members.get(node.name.as_str()) {
+            None => Some("the head knows no node of this name with the plugin"),
+            Some(member) if member.hold.is_none() && node.gpus > member.gpus => {
+                Some("it offers a GPU that is disabled; restart rigboot-slurm on it")
+            }
+            Some(member) => member.hold.as_deref(),
+        };
+        // scontrol takes quotes off a reason.
+        let reason = hold.map(|hold| REASON_MARK.to_owned() + printable(hold, 200).replace('"', "'").trim());
+        let is_ours = node.reason.starts_with(REASON_MARK);
+        let words = match (reason, node.is("drain")) {
+            (Some(reason), drained) if !drained || (is_ours && reason != node.reason) => {
+                vec!["State=DRAIN".into(), format!("Reason={reason}")]
+            }
+            (None, true) if is_ours => vec![if node.is("down") { "State=RESUME" } else { "State=UNDRAIN" }.into()],
+            _ => continue,
+        };
+        changes.entry(words).or_default().insert(node.name.clone());
+    }
+    changes
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::executor::Local;
+
+    #[test]
+    fn nodes_follow_the_roll_and_the_operators_own_drains_and_nodes_are_left_alone() {
+        let member = |(name, hold): (&str, Option<&str>)| Member {
+            hold: hold.map(String::from),
+            gpus: 1,
+            ..Local::member(name.parse().unwrap())
+        };
+        let members = [("a", None), ("b", Some("x|y")), ("c", None), ("d", Some("x|y")), ("e", None)].map(member);
+        let nodes = [
+            "a|idle+drain|gpu:1|rigboot-1|rigboot: it has just joined",
+            "b|mixed|(null)|rigboot-1|none",
+            "c|idle+drain|(null)|rigboot-1|a loud fan",
+            "d|idle+drain|(null)|rigboot-1|rigboot: x|y",
+            "e|idle|gpu:2(S:0)|big,rigboot-1|none",
+            "f|idle|(null)|(null)|none",
+        ];
+        let changes = changes(&members, &nodes.map(|line| Node::parse(line).unwrap()));
+        let line = |(words, names): (Vec<String>, _)| format!("{names:?} {}", words.join(" "));
+        assert_eq!(
+            Vec::from_iter(changes.into_iter().map(line)),
+            [
+                r#"{"e"} State=DRAIN Reason=rigboot: it offers a GPU that is disabled; restart rigboot-slurm on it"#,
+                r#"{"b"} State=DRAIN Reason=rigboot: x|y"#,
+                r#"{"a"} State=UNDRAIN"#,
+            ]
+        );
+    }
+}

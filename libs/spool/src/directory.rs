@@ -1,0 +1,273 @@
+//! | below `jobs/` | written by |
+//! |---|---|
+//! | `roll.json`, `N/results/`, and results' files in `N/files/` | the head |
+//! | `slurm.json`, `slurm.conf`, `munge.socket` | Slurm's keeper |
+//! | all else in `N/` | the referee of job N |
+
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, bail, ensure};
+use rigboot_delivery::files;
+use rigboot_formats::version::V1;
+use rigboot_formats::{Blob, Hash, Hex, Name, Token};
+use serde::{Deserialize, Serialize};
+use tempfile::NamedTempFile;
+use tokio::io::{AsyncRead, AsyncReadExt};
+
+use crate::cluster::{Roll, SlurmReport};
+use crate::orders::{Order, Outcome, RunId, Task};
+use crate::progress::{JobState, JobStatus, Progress};
+
+const ENDED_JOBS_KEPT: usize = 200;
+const STALL_TIME: Duration = Duration::from_secs(120);
+/// Whoever looks whether a job has a referee holds its lock for a moment.
+const LOCK_TRIES: u32 = 20;
+
+#[derive(Clone)]
+pub struct Spool(PathBuf);
+
+/// All of a job that never changes.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Ticket {
+    pub format: V1,
+    /// Numbers may come again, as on a restored head.
+    pub id: Hex<16>,
+    /// What a node shows to work on the job.
+    pub key: Token,
+    pub name: Name,
+    pub submitted_ms: u64,
+    pub task: Task,
+}
+
+#[derive(Clone)]
+pub struct Job {
+    pub number: u32,
+    directory: PathBuf,
+}
+
+fn write_json(path: PathBuf, value: &impl Serialize) -> Result<()> {
+    files::replace(path, 0o644, serde_json::to_vec(value)?)
+}
+
+fn names_in<T: std::str::FromStr + Ord>(directory: &Path) -> Vec<T> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    let mut names = Vec::from_iter(entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()));
+    names.sort();
+    names
+}
+
+impl Spool {
+    pub fn at(directory: PathBuf) -> Self {
+        Self(directory)
+    }
+
+    pub fn in_data_dir(data: &Path) -> Self {
+        Self(data.join("jobs"))
+    }
+
+    pub fn slurm_settings(&self) -> PathBuf {
+        self.0.join("slurm.conf")
+    }
+
+    pub fn munge_socket(&self) -> PathBuf {
+        self.0.join("munge.socket")
+    }
+
+    pub fn roll(&self) -> Result<Roll> {
+        files::read_json(self.0.join("roll.json"))
+    }
+
+    pub fn put_roll(&self, roll: &Roll) -> Result<()> {
+        write_json(self.0.join("roll.json"), roll)
+    }
+
+    pub fn slurm_report(&self) -> Option<SlurmReport> {
+        files::read_json(self.0.join("slurm.json")).ok()
+    }
+
+    pub fn put_slurm_report(&self, report: &SlurmReport) -> Result<()> {
+        write_json(self.0.join("slurm.json"), report)
+    }
+
+    fn numbered(&self, number: u32) -> Job {
+        Job { number, directory: self.0.join(number.to_string()) }
+    }
+
+    /// Oldest first.
+    pub fn jobs(&self) -> Vec<Job> {
+        names_in(&self.0).into_iter().map(|number| self.numbered(number)).collect()
+    }
+
+    pub fn job(&self, number: u32) -> Option<Job> {
+        Some(self.numbered(number)).filter(|job| job.path("ticket.json").exists())
+    }
+
+    /// It is no job to anyone else until it has its ticket.
+    pub fn create_job(&self) -> Result<Job> {
+        let ended = |job: &Job| job.status().is_ok_and(|status| status.progress.state.has_ended());
+        let old = self.jobs().into_iter().rev().filter(ended).skip(ENDED_JOBS_KEPT);
+        old.for_each(|job| drop(fs::remove_dir_all(job.directory)));
+        loop {
+            let job = self.numbered(self.jobs().last().map_or(1, |last| last.number + 1));
+            let made = fs::create_dir_all(&self.0)
+                .and_then(|()| DirBuilder::new().mode(0o700).create(&job.directory));
+            match made {
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => continue,
+                made => made.with_context(|| format!("cannot write to {}", self.0.display()))?,
+            }
+            for part in Job::BULK {
+                fs::create_dir(job.path(part))?;
+            }
+            return Ok(job);
+        }
+    }
+}
+
+impl Job {
+    const BULK: [&str; 3] = ["batches", "files", "results"];
+
+    pub fn path(&self, part: &str) -> PathBuf {
+        self.directory.join(part)
+    }
+
+    pub fn ticket(&self) -> Result<Ticket> {
+        files::read_json(self.path("ticket.json"))
+    }
+
+    pub fn put_ticket(&self, ticket: &Ticket) -> Result<()> {
+        write_json(self.path("ticket.json"), ticket)
+    }
+
+    /// The caller is the job's referee for as long as it keeps the file.
+    pub fn claim(&self) -> Result<File> {
+        let lock = File::create(self.path("lock"))?;
+        for _ in 0..LOCK_TRIES {
+            if lock.try_lock().is_ok() {
+                return Ok(lock);
+            }
+            std::thread::sleep(Duration::from_millis(50));
+        }
+        bail!("job {} is running already; see `rigboot job status`", self.number)
+    }
+
+    pub fn has_referee(&self) -> bool {
+        File::open(self.path("lock")).is_ok_and(|lock| lock.try_lock_shared().is_err())
+    }
+
+    pub fn put_progress(&self, progress: &Progress) -> Result<()> {
+        write_json(self.path("progress.json"), progress)
+    }
+
+    pub fn progress_time(&self) -> Option<SystemTime> {
+        fs::metadata(self.path("progress.json")).and_then(|file| file.modified()).ok()
+    }
+
+    pub fn status(&self) -> Result<JobStatus> {
+        // In this order, so that a job which ends meanwhile is not taken for paused.
+        let has_referee = self.has_referee();
+        let mut progress: Progress = files::read_json(self.path("progress.json"))?;
+        if !progress.state.has_ended() && !has_referee {
+            progress.state = if self.is_cancelled() { JobState::Cancelled } else { JobState::Paused };
+        }
+        let Ticket { name, submitted_ms, .. } = self.ticket()?;
+        Ok(JobStatus { number: self.number, name, submitted_ms, progress })
+    }
+
+    pub fn cancel(&self) -> Result<()> {
+        let state = self.status()?.progress.state;
+        ensure!(!state.has_ended(), "job {} is {} already", self.number, state.name());
+        files::replace(self.path("cancel"), 0o644, "")?;
+        if !self.has_referee() {
+            self.drop_bulk();
+        }
+        Ok(())
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.path("cancel").exists()
+    }
+
+    /// From then on, no node gets an order or can hand in a result.
+    pub fn drop_bulk(&self) {
+        Self::BULK.iter().for_each(|part| drop(fs::remove_dir_all(self.path(part))));
+    }
+
+    pub fn batches(&self) -> Vec<u32> {
+        names_in(&self.path("batches"))
+    }
+
+    pub fn batch(&self, number: u32) -> Result<Vec<Order>> {
+        files::read_json(self.path(&format!("batches/{number}")))
+    }
+
+    pub fn put_batch(&self, number: u32, orders: &[&Order]) -> Result<()> {
+        write_json(self.path(&format!("batches/{number}")), &orders)
+    }
+
+    fn result_path(&self, run: RunId) -> PathBuf {
+        self.path(&format!("results/{run}"))
+    }
+
+    pub fn has_result(&self, run: RunId) -> bool {
+        self.result_path(run).exists()
+    }
+
+    pub fn result(&self, run: RunId) -> Result<Outcome> {
+        files::read_json(self.result_path(run))
+    }
+
+    /// The first to come stays. It is on disk when this returns, and so are its files.
+    pub fn put_result(&self, run: RunId, outcome: &Outcome) -> Result<()> {
+        File::open(self.path("files"))?.sync_all()?;
+        let mut draft = NamedTempFile::new_in(self.path("results"))?;
+        draft.write_all(&serde_json::to_vec(outcome)?)?;
+        draft.as_file().sync_all()?;
+        match draft.persist_noclobber(self.result_path(run)) {
+            Err(refusal) if refusal.error.kind() != ErrorKind::AlreadyExists => Err(refusal.into()),
+            _ => Ok(File::open(self.path("results"))?.sync_all()?),
+        }
+    }
+
+    pub fn file_path(&self, hash: Hash) -> PathBuf {
+        self.path(&format!("files/{hash}"))
+    }
+
+    /// It follows no link, which could lead the head to its own keys.
+    pub fn open_file(&self, hash: Hash) -> Result<File> {
+        let mut options = OpenOptions::new();
+        let file = options.read(true).custom_flags(nix::libc::O_NOFOLLOW).open(self.file_path(hash));
+        file.with_context(|| format!("job {} has lost its file {}", self.number, hash.short()))
+    }
+
+    /// Takes exactly `size` bytes.
+    pub async fn add_file(&self, source: impl AsyncRead + Unpin, size: u64) -> Result<Blob> {
+        let mut draft = NamedTempFile::new_in(self.path("files"))?;
+        let (mut source, mut hasher) = (source.take(size), blake3::Hasher::new());
+        let mut chunk = vec![0; size.min(1 << 17) as usize];
+        while hasher.count() < size {
+            let count =
+                tokio::time::timeout(STALL_TIME, source.read(&mut chunk)).await.context("it stalled")??;
+            ensure!(count > 0, "the file is cut short");
+            hasher.update(&chunk[..count]);
+            draft.write_all(&chunk[..count])?;
+        }
+        let hash = hasher.finalize().into();
+        let path = self.file_path(hash);
+        let keep = move || anyhow::Ok(draft.as_file().sync_all().map(|()| draft.persist(path))??);
+        tokio::task::spawn_blocking(keep).await??;
+        Ok(Blob { hash, size })
+    }
+
+    pub async fn copy_in(&self, path: &Path) -> Result<Blob> {
+        let copy = async {
+            let file = tokio::fs::File::open(path).await?;
+            let size = file.metadata().await?.len();
+            self.add_file(file, size).await
+        };
+        copy.await.with_context(|| format!("cannot copy {}", path.display()))
+    }
+}

@@ -1,0 +1,18 @@
+//! The `jobs/` directory, and all that passes through it.
+//!
+//! A job's referee runs the user's commands, so it has no way into the head but this directory. It
+//! leaves orders here. The head hands them to nodes, and leaves their results. Both may restart at
+//! any time, since every file is written whole, and a result only once.
+
+pub mod cluster;
+mod directory;
+pub mod orders;
+pub mod progress;
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+pub use directory::{Job, Spool, Ticket};
+
+pub fn unix_ms() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64)
+}

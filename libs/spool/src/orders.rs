@@ -1,0 +1,156 @@
+//! One run of a job's command: what is asked, and what comes back.
+//!
+//! Old releases keep running jobs for newer heads, so fields are only ever added, with defaults.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::{Context, Result, ensure};
+use rigboot_formats::{Blob, Name, serde_as_string};
+use serde::{Deserialize, Serialize};
+
+pub const MAX_LOG_BYTES: usize = 16 << 10;
+/// The HTTP upgrade by which a node hands in a result: an [`Offer`] on one line, then its files.
+/// The head answers with a line that is empty, or has its reason for refusing.
+pub const RESULT_PROTOCOL: &str = "rigboot-result";
+pub const MAX_OFFER_BYTES: u64 = 1 << 20;
+
+/// Below this lie `files/HASH` and `result`. All take the job's key as their token.
+pub fn run_path(job: impl fmt::Display, run: impl fmt::Display) -> String {
+    format!("/node/v1/jobs/{job}/runs/{run}")
+}
+
+/// A path below the directory that a command runs in.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct FileName(String);
+
+impl FileName {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl FromStr for FileName {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let is_plain = |part: &str| !["", ".", ".."].contains(&part) && !part.starts_with('-');
+        let allowed = |letter: char| letter.is_alphanumeric() || "._-+,= /".contains(letter);
+        ensure!(
+            text.len() <= 200 && text.chars().all(allowed) && text.split('/').all(is_plain),
+            "{text:?} cannot name a job's file; use up to 200 letters, digits, spaces and . _ - + , = in a relative path without `..`"
+        );
+        Ok(Self(text.into()))
+    }
+}
+
+impl fmt::Display for FileName {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.pad(&self.0)
+    }
+}
+
+serde_as_string!(FileName);
+
+pub type Files = BTreeMap<FileName, Blob>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Input {
+    pub blob: Blob,
+    pub executable: bool,
+}
+
+/// What all runs of a job have in common.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Task {
+    pub command: Vec<String>,
+    pub environment: BTreeMap<String, String>,
+    pub inputs: BTreeMap<FileName, Input>,
+    /// The files to bring back, and the most bytes that each may have.
+    pub outputs: BTreeMap<FileName, u64>,
+    pub seconds: u64,
+}
+
+/// What sets one run apart.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Order {
+    pub subtask: u32,
+    /// Counts the subtask's runs.
+    pub serial: u32,
+    pub environment: BTreeMap<String, String>,
+    /// Further inputs.
+    pub given: Files,
+}
+
+/// Orders go out in batches, each a Slurm job array.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RunId {
+    pub batch: u32,
+    pub index: u32,
+}
+
+impl fmt::Display for RunId {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}-{}", self.batch, self.index)
+    }
+}
+
+impl FromStr for RunId {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (batch, index) = text.split_once('-').context("a run is named BATCH-INDEX")?;
+        Ok(Self { batch: batch.parse()?, index: index.parse()? })
+    }
+}
+
+serde_as_string!(RunId);
+
+/// What a node is told.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Assignment {
+    pub task: Task,
+    pub order: Order,
+    pub node: Name,
+}
+
+impl Assignment {
+    pub fn inputs(&self) -> impl Iterator<Item = (&FileName, Input)> {
+        let given = self.order.given.iter();
+        (self.task.inputs.iter().map(|(name, input)| (name, *input)))
+            .chain(given.map(|(name, &blob)| (name, Input { blob, executable: false })))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Exit {
+    /// Why the command did not succeed.
+    pub failure: Option<String>,
+    /// The end of all that it printed.
+    pub log: String,
+    pub cpu_seconds: f64,
+}
+
+/// What a node says of a run, and the sizes of the files that follow.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Offer {
+    pub exit: Exit,
+    pub sizes: BTreeMap<FileName, u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Ended(Returned),
+    /// It left Slurm's queue without a result.
+    Lost,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Returned {
+    /// By the head's own knowledge of who called.
+    pub node: Name,
+    pub exit: Exit,
+    pub files: Files,
+}

@@ -1,0 +1,70 @@
+//! How a job stands. Its referee writes this, and the API passes it on.
+
+use std::collections::BTreeMap;
+
+use rigboot_formats::Name;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum JobState {
+    #[default]
+    Running,
+    /// Its referee has stopped. Submitting it again resumes it.
+    Paused,
+    Done,
+    Failed,
+    Cancelled,
+}
+
+impl JobState {
+    pub fn has_ended(self) -> bool {
+        !matches!(self, Self::Running | Self::Paused)
+    }
+
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}
+
+/// What one node has done in one job.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Tally {
+    /// Its results that stand.
+    pub accepted: u32,
+    /// Those of them that were checked by more than their form.
+    pub checked: u32,
+    /// The wrong result that it returned.
+    pub caught: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Progress {
+    pub state: JobState,
+    /// Why it failed, or what it waits for.
+    pub cause: Option<String>,
+    /// The end of the output of the command that failed it.
+    pub log: Option<String>,
+    pub warnings: Vec<String>,
+    pub subtasks: u32,
+    pub accepted: u32,
+    pub policies: Vec<String>,
+    /// Those that have ended, checks included.
+    pub runs: u32,
+    /// CPU time as the nodes report it: of the accepted results, and of all other runs.
+    pub work_seconds: f64,
+    pub extra_seconds: f64,
+    #[schema(value_type = BTreeMap<String, Tally>)]
+    pub nodes: BTreeMap<Name, Tally>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct JobStatus {
+    pub number: u32,
+    #[schema(value_type = String)]
+    pub name: Name,
+    pub submitted_ms: u64,
+    #[serde(flatten)]
+    pub progress: Progress,
+}

@@ -1,0 +1,50 @@
+//! `rigboot-job`: joins a node to Slurm, and runs subtasks on it.
+
+mod join;
+mod runner;
+
+use std::net::SocketAddr;
+use std::process::ExitCode;
+
+use clap::Parser;
+use rigboot_formats::Hash;
+use rigboot_spool::orders::RunId;
+use serde::{Deserialize, Serialize};
+
+/// A runner is unprivileged, and cannot read the node's credentials.
+const HEAD_FILE: &str = "/etc/slurm/rigboot-head.json";
+
+#[derive(Serialize, Deserialize)]
+struct Head {
+    address: SocketAddr,
+    pin: Hash,
+}
+
+/// Rigboot's part of Slurm on a node. Its units and job arrays run it.
+#[derive(Parser)]
+#[command(name = "rigboot-job", version)]
+enum Command {
+    /// Write Slurm's settings for this node's hardware, and become slurmd
+    Join,
+    /// Fetch one run of a job from the head, carry it out, and hand in its result
+    Run { job: u32, run: RunId },
+}
+
+pub fn main() -> ExitCode {
+    let work = async {
+        match Command::parse() {
+            Command::Join => join::join().await,
+            Command::Run { job, run } => runner::run(job, run).await,
+        }
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let Err(error) = runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(work)) else {
+        return ExitCode::SUCCESS;
+    };
+    // A job's output goes nowhere, and the journal reaches the head.
+    let complaint = format!("rigboot-job: {error:#}");
+    let _ = std::os::unix::net::UnixDatagram::unbound()
+        .and_then(|socket| socket.send_to(format!("<11>{complaint}").as_bytes(), "/dev/log"));
+    eprintln!("{complaint}");
+    ExitCode::FAILURE
+}
