@@ -18,16 +18,29 @@ x-faces-the-nodes: &faces-the-nodes
   cap_add: [NET_BIND_SERVICE]
   security_opt: ["no-new-privileges:true"]
 
+x-slurm: &slurm
+  image: ${RIGBOOT_IMAGE:-localhost/rigboot}-slurm
+  init: true
+  profiles: [slurm]
+  # Nodes call slurmctld, and srun too.
+  network_mode: host
+  restart: unless-stopped
+  logging: &logging
+    driver: json-file
+    options: { max-size: 20m, max-file: "3" }
+
 services:
   # Stops `up` at once, and for good, if no interface is named or the configuration is faulty.
   check:
     <<: *faces-the-nodes
-    build:
+    build: &build
       context: .
       dockerfile: docker/Dockerfile
+      target: head
       args:
         RUST_IMAGE: ${RUST_IMAGE:-rust:1-trixie}
         DEBIAN_IMAGE: ${DEBIAN_IMAGE:-debian:trixie-slim}
+        JOB_PACKAGES: ${JOB_PACKAGES:-}
     command: [check]
     volumes:
       - ${CONFIG_DIR:-./config}:/var/lib/rigboot/config:ro
@@ -59,13 +72,32 @@ services:
       test: [CMD, rigboot, release, list]
       interval: 15s
       start_period: 30s
-    logging:
-      driver: json-file
-      options: { max-size: 20m, max-file: "3" }
+    logging: *logging
     volumes:
       - ${CONFIG_DIR:-./config}:/var/lib/rigboot/config
       - artifacts:/var/lib/rigboot/artifacts:ro
       - state:/var/lib/rigboot/state
+      - jobs:/var/lib/rigboot/jobs
+      - slurm:/var/lib/rigboot/slurm
+
+  # munged and slurmctld.
+  slurm:
+    <<: *slurm
+    build: { <<: *build, target: slurm }
+    depends_on: [head]
+    command: [slurm]
+    volumes:
+      - ${CONFIG_DIR:-./config}:/var/lib/rigboot/config:ro
+      - jobs:/var/lib/rigboot/jobs
+      - slurm:/var/lib/rigboot/slurm
+
+  # What `./rigboot` starts for jobs and Slurm's commands. Users' programs run here, without keys.
+  jobs:
+    <<: *slurm
+    profiles: [tools]
+    restart: "no"
+    volumes:
+      - jobs:/var/lib/rigboot/jobs
 
   # What `./rigboot` starts for the commands that need more than the head may touch.
   tools:
@@ -81,4 +113,6 @@ services:
 volumes:
   artifacts:
   cache:
+  jobs:
+  slurm:
   state:

@@ -6,7 +6,7 @@ COPY . /source
 RUN cargo install --locked --path /source/cli --root /installed --target-dir /tmp/target \
     && rm -rf /tmp/target
 
-FROM ${DEBIAN_IMAGE}
+FROM ${DEBIAN_IMAGE} AS head
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends ca-certificates curl mmdebstrap mount \
         openssh-client openssl squashfs-tools \
@@ -14,3 +14,11 @@ RUN apt-get update \
 COPY --from=build /installed/bin/ /usr/local/bin/
 COPY docker/entrypoint.sh /usr/local/bin/entrypoint
 ENTRYPOINT ["entrypoint"]
+
+# From the same Debian as the nodes, and so at their version of Slurm.
+FROM head AS slurm
+ARG JOB_PACKAGES
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends munge slurm-client slurmctld ${JOB_PACKAGES} \
+    && rm -rf /var/lib/apt/lists/* /etc/munge/munge.key
+ENV SLURM_CONF=/var/lib/rigboot/jobs/slurm.conf

@@ -24,6 +24,7 @@ build-defaults)
     fi
     exit
     ;;
+sbatch | scancel | scontrol | sinfo | squeue | srun) exec "$@" ;;
 serve | check | doctor)
     [ -z "${INTERFACE:-}" ] || set -- "$@" --interface "$INTERFACE"
     [ -z "${RANGE:-}" ] || set -- "$@" --range "$RANGE"

@@ -56,19 +56,35 @@ pub struct Options {
     /// Return once it is submitted
     #[arg(long, conflicts_with = "local")]
     detach: bool,
+    /// Submit it paused, for `./rigboot` to resume in a container of its own
+    #[arg(long, hide = true, conflicts_with_all = ["local", "detach"])]
+    prepare: bool,
 }
 
 pub async fn run(context: &Context, command: Command) -> Result<()> {
     let spool = Spool::in_data_dir(&context.data);
-    let find = |number| spool.job(number).with_context(|| format!("there is no job {number}; see `rigboot job status`"));
+    let find = |number| {
+        spool
+            .job(number)
+            .with_context(|| format!("there is no job {number}; see `rigboot job status`"))
+    };
     match command {
         Command::Submit(options) => submit(context, spool, options).await,
         Command::Status { number: None, .. } => {
             let all = Vec::from_iter(spool.jobs().iter().flat_map(Job::status));
-            context.report(&all, |all| table(["JOB", "NAME", "STATE", "ACCEPTED", "SUBMITTED", "CAUGHT"], all.iter().map(row)))
+            context.report(&all, |all| {
+                table(
+                    ["JOB", "NAME", "STATE", "ACCEPTED", "SUBMITTED", "CAUGHT"],
+                    all.iter().map(row),
+                )
+            })
         }
-        Command::Status { number: Some(number), follow: false } => context.report(&find(number)?.status()?, describe),
-        Command::Status { number: Some(number), follow: true } => conclude(context, &follow(&find(number)?).await?),
+        Command::Status { number: Some(number), follow: false } => {
+            context.report(&find(number)?.status()?, describe)
+        }
+        Command::Status { number: Some(number), follow: true } => {
+            conclude(context, &follow(&find(number)?).await?)
+        }
         Command::Cancel { number } => {
             let job = find(number)?;
             job.cancel()?;
@@ -96,37 +112,63 @@ async fn submit(context: &Context, spool: Spool, options: Options) -> Result<()>
         executor.try_out(&spec).await?;
     }
     let submission = Submission::open(spec, &out, &spool, members).await?;
+    if options.prepare {
+        announce(&submission, &out);
+        return Ok(());
+    }
     if !options.detach {
         return referee(context, submission, executor, &out).await;
     }
     let (job, log) = (submission.job.clone(), File::create(out.join(".job/log"))?);
     drop(submission);
     let mut own = std::process::Command::new(std::env::current_exe()?);
-    own.arg("--data").arg(&context.data).args(["job", "submit", "--out"]).args([&out, Path::new("--"), &options.file]);
-    let mut own = own.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).process_group(0).spawn()?;
+    own.arg("--data").arg(&context.data).args(["job", "submit", "--out"]).args([
+        &out,
+        Path::new("--"),
+        &options.file,
+    ]);
+    let mut own =
+        own.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).process_group(0).spawn()?;
     while !job.has_referee() && own.try_wait()?.is_none() {
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
     context.report(&job.status()?, describe)
 }
 
-async fn referee(context: &Context, submission: Submission, executor: impl Executor, out: &Path) -> Result<()> {
-    let (number, verb) = (submission.job.number, if submission.is_resumed { "resumed" } else { "submitted" });
-    eprintln!("job {number} is {verb}; its results go to {}", out.display());
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+fn announce(submission: &Submission, out: &Path) {
+    let verb = if submission.is_resumed { "resumed" } else { "submitted" };
+    eprintln!("job {} is {verb}; its results go to {}", submission.job.number, out.display());
+}
+
+async fn referee(
+    context: &Context,
+    submission: Submission,
+    executor: impl Executor,
+    out: &Path,
+) -> Result<()> {
+    let number = submission.job.number;
+    announce(&submission, out);
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let outcome = tokio::select! {
         outcome = submission.run(executor, teller()) => outcome,
         _ = terminate.recv() => Err(anyhow::anyhow!("it was told to stop")),
         _ = interrupt.recv() => Err(anyhow::anyhow!("it was interrupted")),
     };
-    conclude(context, &outcome.with_context(|| format!("job {number} is paused, and the same command resumes it"))?)
+    conclude(
+        context,
+        &outcome
+            .with_context(|| format!("job {number} is paused, and the same command resumes it"))?,
+    )
 }
 
 fn conclude(context: &Context, status: &JobStatus) -> Result<()> {
     context.report(status, describe)?;
     match (status.progress.state, &status.progress.cause) {
         (JobState::Done, _) => Ok(()),
-        (JobState::Failed, Some(cause)) => bail!("job {} failed: {}", status.number, printable(cause, 2000)),
+        (JobState::Failed, Some(cause)) => {
+            bail!("job {} failed: {}", status.number, printable(cause, 2000))
+        }
         (state, _) => bail!("job {} is {}", status.number, state.name()),
     }
 }
@@ -137,7 +179,9 @@ fn teller() -> impl FnMut(&Progress) {
     let (mut told, mut last_count) = (Vec::new(), (0, Instant::now()));
     move |progress| {
         let news = remarks(progress);
-        news.iter().filter(|remark| !told.contains(*remark)).for_each(|remark| eprintln!("{remark}"));
+        news.iter()
+            .filter(|remark| !told.contains(*remark))
+            .for_each(|remark| eprintln!("{remark}"));
         told = news;
         if progress.accepted != last_count.0 && last_count.1.elapsed() > period {
             eprintln!("{} of {} accepted", progress.accepted, progress.subtasks);
@@ -159,15 +203,30 @@ async fn follow(job: &Job) -> Result<JobStatus> {
 }
 
 fn remarks(progress: &Progress) -> Vec<String> {
-    let caught = progress.nodes.iter().filter_map(|(node, tally)| Some(format!("CAUGHT {node}: {}", tally.caught.as_ref()?)));
+    let caught = progress
+        .nodes
+        .iter()
+        .filter_map(|(node, tally)| Some(format!("CAUGHT {node}: {}", tally.caught.as_ref()?)));
     let warnings = progress.warnings.iter().map(|warning| format!("warning: {warning}"));
-    caught.chain(warnings).chain(progress.cause.clone()).map(|remark| printable(&remark, 2000)).collect()
+    caught
+        .chain(warnings)
+        .chain(progress.cause.clone())
+        .map(|remark| printable(&remark, 2000))
+        .collect()
 }
 
 fn row(JobStatus { number, name, submitted_ms, progress }: &JobStatus) -> [String; 6] {
-    let caught = progress.nodes.iter().filter(|(_, tally)| tally.caught.is_some()).map(|(node, _)| node);
+    let caught =
+        progress.nodes.iter().filter(|(_, tally)| tally.caught.is_some()).map(|(node, _)| node);
     let accepted = format!("{} of {}", progress.accepted, progress.subtasks);
-    [number.to_string(), name.to_string(), progress.state.name(), accepted, ago(*submitted_ms), list(caught)]
+    [
+        number.to_string(),
+        name.to_string(),
+        progress.state.name(),
+        accepted,
+        ago(*submitted_ms),
+        list(caught),
+    ]
 }
 
 fn describe(JobStatus { number, name, progress, .. }: &JobStatus) -> String {
@@ -175,8 +234,12 @@ fn describe(JobStatus { number, name, progress, .. }: &JobStatus) -> String {
     let checked: u32 = progress.nodes.values().map(|tally| tally.checked).sum();
     let mut lines = vec![
         format!("job {number}, {name}: {}", progress.state.name()),
-        format!("{accepted} of {subtasks} subtasks accepted, {checked} of them checked beyond their form"),
-        format!("{runs} runs; {work_seconds:.1} s of CPU for the results, and {extra_seconds:.1} s more"),
+        format!(
+            "{accepted} of {subtasks} subtasks accepted, {checked} of them checked beyond their form"
+        ),
+        format!(
+            "{runs} runs; {work_seconds:.1} s of CPU for the results, and {extra_seconds:.1} s more"
+        ),
     ];
     lines.extend(remarks(progress));
     let log = Vec::from_iter(progress.log.iter().flat_map(|log| log.lines()));
@@ -190,7 +253,8 @@ fn nodes(context: &Context, spool: &Spool) -> Result<()> {
     let report = spool.slurm_report().filter(|report| report.is_fresh(rigboot_spool::unix_ms()));
     ensure!(report.is_some() || context.json, Arrays::NOT_RUNNING);
     let rows = roll.members.iter().map(|member| {
-        let state = match report.as_ref().and_then(|report| report.nodes.get(member.name.as_str())) {
+        let state = match report.as_ref().and_then(|report| report.nodes.get(member.name.as_str()))
+        {
             None => "not joined",
             Some(node) if node.drained && node.busy => "draining",
             Some(node) if node.drained => "drained",
@@ -198,8 +262,18 @@ fn nodes(context: &Context, spool: &Spool) -> Result<()> {
             Some(_) => "idle",
         };
         let trusted = if member.trusted { "yes" } else { "no" };
-        let (reputation, checks) = (format!("{:.2}", member.reputation), member.checks_passed.to_string());
-        [member.name.to_string(), state.into(), trusted.into(), reputation, checks, or_dash(member.hold.as_ref())]
+        let (reputation, checks) =
+            (format!("{:.2}", member.reputation), member.checks_passed.to_string());
+        [
+            member.name.to_string(),
+            state.into(),
+            trusted.into(),
+            reputation,
+            checks,
+            or_dash(member.hold.as_ref()),
+        ]
     });
-    context.report(&roll.members, |_| table(["NODE", "SLURM", "TRUSTED", "REPUTATION", "CHECKS", "WHY NO JOBS"], rows))
+    context.report(&roll.members, |_| {
+        table(["NODE", "SLURM", "TRUSTED", "REPUTATION", "CHECKS", "WHY NO JOBS"], rows)
+    })
 }

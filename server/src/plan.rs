@@ -182,7 +182,8 @@ impl Head {
         reasons.extend(files.files.iter().map(|file| format!("environment from {}", file.name)));
         reasons.extend(files.placed.iter().map(|file| format!("file {}", file.path)));
         reasons.extend(share.granted.keys().map(|name| format!("secret {name}")));
-        let munge_key = self.is_owed_munge_key(mac, &release.contents, &group).then_some(MUNGE_KEY_NUMBER);
+        let munge_key =
+            self.is_owed_munge_key(mac, &release.contents, &group).then_some(MUNGE_KEY_NUMBER);
         reasons.extend(munge_key.map(|_| "Slurm's munge key, as a secret".into()));
         reasons.extend(share.withheld.map(String::from));
         let plan = Plan {
@@ -203,7 +204,12 @@ impl Head {
                 name: subject.name,
                 authorized_keys: config.authorized_keys.clone(),
                 environment: Blob::of(&environment),
-                secrets: share.granted.values().map(|secret| secret.number).chain(munge_key).collect(),
+                secrets: share
+                    .granted
+                    .values()
+                    .map(|secret| secret.number)
+                    .chain(munge_key)
+                    .collect(),
             },
         };
         Ok(Decision { plan, release, environment, reasons })

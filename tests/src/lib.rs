@@ -2,13 +2,16 @@
 
 #![allow(clippy::unwrap_used, reason = "a failure here is a failed test")]
 
+pub mod agent;
 pub mod browser;
 mod builds;
 pub mod cards;
 pub mod chia;
+pub mod cluster;
 pub mod crowd;
 pub mod peers;
 mod site;
+pub mod stand_in;
 pub mod swarm;
 
 use std::time::{Duration, Instant};

@@ -31,11 +31,16 @@ impl Compare {
     }
 
     /// Fails if the two differ in shape, or in what can only be equal or not.
-    pub fn difference(&self, result: &Document, reference: &Document) -> Result<Difference, String> {
+    pub fn difference(
+        &self,
+        result: &Document,
+        reference: &Document,
+    ) -> Result<Difference, String> {
         if !result.has_the_shapes_of(reference) {
             return Err("differs in size".into());
         }
-        let [absolute, relative] = [self.absolute, self.relative].map(|most| most.map_or(0.0, |most| most.0));
+        let [absolute, relative] =
+            [self.absolute, self.relative].map(|most| most.map_or(0.0, |most| most.0));
         let (mut difference, mut squares) = (Difference::default(), 0.0);
         for (own, other) in result.arrays.values().zip(reference.arrays.values()) {
             if (own.kind, own.item_bytes) != (other.kind, other.item_bytes) {
@@ -58,7 +63,10 @@ impl Compare {
                 difference.outliers += usize::from(gap > absolute + relative * wanted.abs());
             }
         }
-        Ok(Difference { distance: (squares / difference.values.max(1) as f64).sqrt(), ..difference })
+        Ok(Difference {
+            distance: (squares / difference.values.max(1) as f64).sqrt(),
+            ..difference
+        })
     }
 
     /// `spread` is the distance between two trusted samples, where the job calibrates.
@@ -69,7 +77,8 @@ impl Compare {
             None => outliers == 0,
         };
         // Two equal samples leave no room, so only the fixed limit counts then.
-        if is_within_the_fixed_limit || spread.is_some_and(|spread| self.is_near(distance, spread)) {
+        if is_within_the_fixed_limit || spread.is_some_and(|spread| self.is_near(distance, spread))
+        {
             return Ok(());
         }
         Err(match (self.by, spread) {
@@ -79,7 +88,9 @@ impl Compare {
                 decibels(spread)
             ),
             (Method::Psnr, None) => format!("has a PSNR of {:.1} dB", decibels(distance)),
-            (_, Some(spread)) => format!("is {distance:.3e} away, where a second sample is {spread:.3e}"),
+            (_, Some(spread)) => {
+                format!("is {distance:.3e} away, where a second sample is {spread:.3e}")
+            }
             (_, None) => format!("has {outliers} of {values} values outside the tolerance"),
         })
     }
@@ -106,9 +117,13 @@ mod tests {
 
     fn verdict(settings: &str, result: &Document, samples: &[Document]) -> String {
         let compare: Compare = toml::from_str(settings).unwrap();
-        let spread = samples.get(1).map(|second| compare.difference(second, &samples[0]).unwrap().distance);
+        let spread =
+            samples.get(1).map(|second| compare.difference(second, &samples[0]).unwrap().distance);
         let difference = compare.difference(result, &samples[0]);
-        difference.and_then(|difference| compare.judge(difference, spread)).err().unwrap_or_default()
+        difference
+            .and_then(|difference| compare.judge(difference, spread))
+            .err()
+            .unwrap_or_default()
     }
 
     #[test]
@@ -132,7 +147,8 @@ mod tests {
         let fixed = "by = 'psnr'\nmin_db = 40";
         assert_eq!(verdict(fixed, &grey(102), &[grey(100)]), "");
         assert_eq!(verdict(fixed, &grey(103), &[grey(100)]), "has a PSNR of 38.6 dB");
-        let calibrated = |level| verdict("by = 'psnr'\ncalibrate = true", &grey(level), &[grey(100), grey(110)]);
+        let calibrated =
+            |level| verdict("by = 'psnr'\ncalibrate = true", &grey(level), &[grey(100), grey(110)]);
         assert_eq!([calibrated(100), calibrated(112)], ["", ""]);
         assert_eq!(calibrated(113), "has a PSNR of 25.9 dB, where a second sample has 28.1 dB");
     }

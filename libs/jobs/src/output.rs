@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read};
+use std::os::unix::fs::{MetadataExt, lchown};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
@@ -44,10 +45,17 @@ fn write(path: &Path, mut contents: impl Read) -> Result<()> {
     write().map(drop).with_context(|| format!("cannot write {}", path.display()))
 }
 
-pub fn deliver(spec: &Spec, job: &Job, accepted: &BTreeMap<u32, Accepted>, out: &Path) -> Result<()> {
+pub fn deliver(
+    spec: &Spec,
+    job: &Job,
+    accepted: &BTreeMap<u32, Accepted>,
+    out: &Path,
+) -> Result<()> {
     let outputs = spec.delivered();
     for (subtask, result) in accepted {
-        for (name, blob) in outputs.iter().filter_map(|output| result.files.get_key_value(&output.name)) {
+        for (name, blob) in
+            outputs.iter().filter_map(|output| result.files.get_key_value(&output.name))
+        {
             write(&out.join(format!("subtasks/{subtask}/{name}")), job.open_file(blob.hash)?)?;
         }
         if let Outcome::Ended(returned) = job.result(result.run)?
@@ -75,11 +83,23 @@ pub async fn merge(merge: &Merge, job: &Job, out: &Path) -> Result<()> {
     merge.outputs.iter().try_for_each(|name| copy(name.as_str()))
 }
 
+/// In a container, or under sudo, the folder would be root's, and its user could not remove it.
+pub fn hand_over(out: &Path) -> Result<()> {
+    let parent = std::fs::metadata(out.parent().unwrap_or(out))?;
+    if nix::unistd::geteuid().is_root() && parent.uid() != 0 {
+        for entry in walkdir::WalkDir::new(out).contents_first(true) {
+            lchown(entry?.path(), Some(parent.uid()), Some(parent.gid()))?;
+        }
+    }
+    Ok(())
+}
+
 /// Once it is there, all else in the folder is on disk.
 pub fn report(status: &JobStatus, accepted: &BTreeMap<u32, Accepted>, out: &Path) -> Result<()> {
-    let results = accepted.iter().map(|(&subtask, Accepted { node, checks, rejected, files, .. })| {
-        (subtask, Checked { node, checks, rejected, files })
-    });
+    let results =
+        accepted.iter().map(|(&subtask, Accepted { node, checks, rejected, files, .. })| {
+            (subtask, Checked { node, checks, rejected, files })
+        });
     let report = Report { format: V1, status, results: results.collect() };
     nix::unistd::syncfs(File::open(out)?)?;
     files::replace(out.join("report.json"), 0o644, serde_json::to_vec_pretty(&report)?)

@@ -41,7 +41,8 @@ impl Group {
 
     /// Of the command and all that it has waited for. It must have ended, and not been reaped.
     fn cpu_seconds(&self) -> f64 {
-        let status = fs::read_to_string(format!("/proc/{}/stat", self.leader())).unwrap_or_default();
+        let status =
+            fs::read_to_string(format!("/proc/{}/stat", self.leader())).unwrap_or_default();
         let fields = status.rsplit(')').next().unwrap_or_default().split_whitespace();
         fields.skip(11).take(4).flat_map(str::parse::<f64>).sum::<f64>() / 100.0
     }
@@ -121,7 +122,8 @@ impl Workplace {
         }));
         let leader = group.leader();
         let end = move || waitid(Id::Pid(leader), WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT);
-        let end = tokio::time::timeout(Duration::from_secs(seconds), tokio::task::spawn_blocking(end));
+        let end =
+            tokio::time::timeout(Duration::from_secs(seconds), tokio::task::spawn_blocking(end));
         let is_late = tokio::select! {
             end = end => end.is_err(),
             never = async { listen.as_mut().await; std::future::pending().await } => never,
@@ -145,7 +147,8 @@ impl Workplace {
         environment.insert("RIGBOOT_NODE".into(), node.to_string());
         let (mut exit, _) = self.run(&task.command, &environment, task.seconds).await?;
         let mut sizes = BTreeMap::new();
-        for (name, &most) in task.outputs.iter().filter(|(name, _)| !order.given.contains_key(name)) {
+        for (name, &most) in task.outputs.iter().filter(|(name, _)| !order.given.contains_key(name))
+        {
             match fs::metadata(self.path(name.as_str())).ok().filter(fs::Metadata::is_file) {
                 Some(file) if file.len() > most => {
                     exit.failure.get_or_insert(format!("{name} is over its max_bytes of {most}"));

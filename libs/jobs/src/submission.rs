@@ -49,9 +49,14 @@ pub(crate) fn require_a_fit_fleet(spec: &Spec, members: Vec<Member>) -> Result<(
     let crew = crew_for(spec, members);
     let count = |circle| {
         let placement = Placement { circle, avoid: BTreeSet::new() };
-        crew.members.borrow().values().filter(|own| own.sound && crew.admits(&placement, own)).count()
+        crew.members
+            .borrow()
+            .values()
+            .filter(|own| own.sound && crew.admits(&placement, own))
+            .count()
     };
-    let (workers, copies) = (count(Circle::Workers), spec.verify.redundant().map_or(1, |own| own.copies()));
+    let (workers, copies) =
+        (count(Circle::Workers), spec.verify.redundant().map_or(1, |own| own.copies()));
     let trust = if spec.verify.trusted.is_some() { " trusted" } else { "" };
     let gpus = if crew.gpus > 0 { format!(" with {} GPUs", crew.gpus) } else { String::new() };
     ensure!(
@@ -76,7 +81,11 @@ fn task_of(spec: &Spec) -> Result<Task> {
         command: spec.command.0.clone(),
         environment: spec.environment(),
         inputs: inputs.collect::<Result<BTreeMap<_, _>>>()?,
-        outputs: spec.expected().into_iter().map(|output| (output.name, output.max_bytes)).collect(),
+        outputs: spec
+            .expected()
+            .into_iter()
+            .map(|output| (output.name, output.max_bytes))
+            .collect(),
         seconds: 60 * u64::from(spec.resources.minutes.0),
     })
 }
@@ -97,16 +106,26 @@ impl Submission {
         let fingerprint = Hash::of(&serde_json::to_vec(&(&spec.text, &task))?);
         let remedy = || format!("remove {}, or choose another folder with --out", out.display());
         if Self::is_begun(&out) {
-            let Bookmark { number, id, fingerprint: earlier, secret, .. } = files::read_json(bookmark_path(&out))?;
-            let job = spool.job(number).filter(|job| job.ticket().is_ok_and(|ticket| ticket.id == id));
+            let Bookmark { number, id, fingerprint: earlier, secret, .. } =
+                files::read_json(bookmark_path(&out))?;
+            let job =
+                spool.job(number).filter(|job| job.ticket().is_ok_and(|ticket| ticket.id == id));
             let job = job.with_context(|| format!("the folder is another job's; {}", remedy()))?;
             let state = job.status()?.progress.state;
             ensure!(!state.has_ended(), "job {number} is {} already; {}", state.name(), remedy());
-            ensure!(earlier == fingerprint, "the job has changed since it was begun; undo that, or {}", remedy());
+            ensure!(
+                earlier == fingerprint,
+                "the job has changed since it was begun; undo that, or {}",
+                remedy()
+            );
             return Ok(Self { _claim: job.claim()?, spec, out, job, is_resumed: true, secret });
         }
         let mut others = fs::read_dir(&out).into_iter().flatten().flatten();
-        ensure!(others.all(|entry| entry.file_name() == ".job"), "the folder is not empty; {}", remedy());
+        ensure!(
+            others.all(|entry| entry.file_name() == ".job"),
+            "the folder is not empty; {}",
+            remedy()
+        );
         require_a_fit_fleet(&spec, members)?;
         fs::create_dir_all(&out).with_context(|| format!("cannot create {}", out.display()))?;
 
@@ -117,18 +136,30 @@ impl Submission {
         }
         let (id, secret, name) = (Hex::random()?, Hex::random()?, spec.name.clone());
         job.put_progress(&Progress { subtasks: spec.subtasks.count(), ..Progress::default() })?;
-        job.put_ticket(&Ticket { format: V1, id, key: Hex::random()?, name, submitted_ms: unix_ms(), task })?;
+        job.put_ticket(&Ticket {
+            format: V1,
+            id,
+            key: Hex::random()?,
+            name,
+            submitted_ms: unix_ms(),
+            task,
+        })?;
         let bookmark = Bookmark { format: V1, number: job.number, id, fingerprint, secret };
         files::replace(bookmark_path(&out), 0o600, serde_json::to_vec(&bookmark)?)?;
         Ok(Self { spec, out, job, is_resumed: false, secret, _claim: claim })
     }
 
     /// A job that fails is no error. After an error, or if this is dropped, it can be resumed.
-    pub async fn run(self, executor: impl Executor, tell: impl FnMut(&Progress)) -> Result<JobStatus> {
+    pub async fn run(
+        self,
+        executor: impl Executor,
+        tell: impl FnMut(&Progress),
+    ) -> Result<JobStatus> {
         let Self { spec, out, job, .. } = &self;
         let referee = Referee::new(spec, job, self.secret, executor)?;
         let failure_of = |error: anyhow::Error| error.downcast::<Failure>();
-        let mut ending = referee.judge_all(tell).await.map(Ok).or_else(|error| failure_of(error).map(Err))?;
+        let mut ending =
+            referee.judge_all(tell).await.map(Ok).or_else(|error| failure_of(error).map(Err))?;
         referee.stop().await;
         let progress = Progress { cause: None, ..referee.progress() };
         let accepted = referee.ledger.into_inner().accepted;
@@ -149,6 +180,8 @@ impl Submission {
         output::report(&status, &accepted, out)?;
         job.put_progress(&status.progress)?;
         job.drop_bulk();
+        // Some file systems have no owners.
+        let _ = output::hand_over(out);
         Ok(status)
     }
 }

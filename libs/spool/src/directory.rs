@@ -55,7 +55,8 @@ fn write_json(path: PathBuf, value: &impl Serialize) -> Result<()> {
 
 fn names_in<T: std::str::FromStr + Ord>(directory: &Path) -> Vec<T> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
-    let mut names = Vec::from_iter(entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()));
+    let mut names =
+        Vec::from_iter(entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()));
     names.sort();
     names
 }
@@ -171,7 +172,8 @@ impl Job {
         let has_referee = self.has_referee();
         let mut progress: Progress = files::read_json(self.path("progress.json"))?;
         if !progress.state.has_ended() && !has_referee {
-            progress.state = if self.is_cancelled() { JobState::Cancelled } else { JobState::Paused };
+            progress.state =
+                if self.is_cancelled() { JobState::Cancelled } else { JobState::Paused };
         }
         let Ticket { name, submitted_ms, .. } = self.ticket()?;
         Ok(JobStatus { number: self.number, name, submitted_ms, progress })
@@ -239,7 +241,8 @@ impl Job {
     /// It follows no link, which could lead the head to its own keys.
     pub fn open_file(&self, hash: Hash) -> Result<File> {
         let mut options = OpenOptions::new();
-        let file = options.read(true).custom_flags(nix::libc::O_NOFOLLOW).open(self.file_path(hash));
+        let file =
+            options.read(true).custom_flags(nix::libc::O_NOFOLLOW).open(self.file_path(hash));
         file.with_context(|| format!("job {} has lost its file {}", self.number, hash.short()))
     }
 
@@ -249,8 +252,9 @@ impl Job {
         let (mut source, mut hasher) = (source.take(size), blake3::Hasher::new());
         let mut chunk = vec![0; size.min(1 << 17) as usize];
         while hasher.count() < size {
-            let count =
-                tokio::time::timeout(STALL_TIME, source.read(&mut chunk)).await.context("it stalled")??;
+            let count = tokio::time::timeout(STALL_TIME, source.read(&mut chunk))
+                .await
+                .context("it stalled")??;
             ensure!(count > 0, "the file is cut short");
             hasher.update(&chunk[..count]);
             draft.write_all(&chunk[..count])?;

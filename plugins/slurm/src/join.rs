@@ -43,42 +43,67 @@ pub async fn join() -> Result<()> {
 
 /// The file through which programs reach the card at this PCI address.
 fn device_file(root: &Path, address: &str) -> Option<PathBuf> {
-    let information = fs::read_to_string(root.join(format!("proc/driver/nvidia/gpus/{address}/information")));
-    if let Some(minor) = information.unwrap_or_default().lines().find_map(|line| line.strip_prefix("Device Minor:")) {
+    let information =
+        fs::read_to_string(root.join(format!("proc/driver/nvidia/gpus/{address}/information")));
+    if let Some(minor) =
+        information.unwrap_or_default().lines().find_map(|line| line.strip_prefix("Device Minor:"))
+    {
         return Some(root.join(format!("dev/nvidia{}", minor.trim())));
     }
-    let entries = fs::read_dir(root.join(format!("sys/bus/pci/devices/{address}/drm"))).ok()?.flatten();
-    let name = entries.map(|entry| entry.file_name()).find(|name| name.to_string_lossy().starts_with("renderD"))?;
+    let entries =
+        fs::read_dir(root.join(format!("sys/bus/pci/devices/{address}/drm"))).ok()?.flatten();
+    let name = entries
+        .map(|entry| entry.file_name())
+        .find(|name| name.to_string_lossy().starts_with("renderD"))?;
     Some(root.join("dev/dri").join(name))
 }
 
 fn gres_settings(root: &Path, addresses: &[String]) -> Vec<String> {
-    let mut files = Vec::from_iter(addresses.iter().filter_map(|address| device_file(root, address)));
+    let mut files =
+        Vec::from_iter(addresses.iter().filter_map(|address| device_file(root, address)));
     files.retain(|file| file.exists());
     files.sort_by_key(|file| (file.as_os_str().len(), file.clone()));
     // With the others' files closed to a job, each library numbers the cards that are left.
-    files.iter().map(|file| format!("Name=gpu File={} Flags=nvidia_gpu_env\n", file.display())).collect()
+    files
+        .iter()
+        .map(|file| format!("Name=gpu File={} Flags=nvidia_gpu_env\n", file.display()))
+        .collect()
 }
 
 /// Returns the node's line for slurmd.
 async fn prepare() -> Result<String> {
     let credentials: Credentials = files::read_json(node_paths::CREDENTIALS)?;
     let SocketAddr::V4(head) = credentials.head else { bail!("the head has no IPv4 address") };
-    let gpus = gres_settings(Path::new("/"), &Endpoint::from(credentials).get::<Vec<String>>(GPUS_PATH).await?);
-    let site = if Path::new(SITE_SETTINGS).exists() { format!("Include {SITE_SETTINGS}\n") } else { String::new() };
+    let gpus = gres_settings(
+        Path::new("/"),
+        &Endpoint::from(credentials).get::<Vec<String>>(GPUS_PATH).await?,
+    );
+    let site = if Path::new(SITE_SETTINGS).exists() {
+        format!("Include {SITE_SETTINGS}\n")
+    } else {
+        String::new()
+    };
     let own = "ProctrackType=proctrack/cgroup\nTaskPlugin=task/cgroup\nSlurmdSpoolDir=/var/lib/slurm/slurmd\n";
     files::replace(SETTINGS, 0o644, format!("{}{own}{site}", shared_settings("head", *head.ip())))?;
     files::replace("/etc/slurm/gres.conf", 0o644, gpus.concat())?;
-    files::replace(HEAD_FILE, 0o644, serde_json::to_vec(&Head { address: head.into(), pin: credentials.tls_pin })?)?;
+    files::replace(
+        HEAD_FILE,
+        0o644,
+        serde_json::to_vec(&Head { address: head.into(), pin: credentials.tls_pin })?,
+    )?;
 
     let total_mb = nix::sys::sysinfo::sysinfo()?.ram_total() >> 20;
     // Rounded, since the kernel's own share varies from boot to boot.
     let memory_mb = (total_mb - RESERVED_MB.min(total_mb / 2)) / 64 * 64;
     let gres = if gpus.is_empty() { String::new() } else { format!(" Gres=gpu:{}", gpus.len()) };
-    let (hardware, cores) = (format!("RealMemory={memory_mb}{gres}"), std::thread::available_parallelism()?);
+    let (hardware, cores) =
+        (format!("RealMemory={memory_mb}{gres}"), std::thread::available_parallelism()?);
     let socket = std::net::UdpSocket::bind("0.0.0.0:0")?;
     let address = socket.connect(head).and_then(|()| socket.local_addr())?.ip();
-    let feature = format!("{FEATURE_MARK}{}", Hash::of(format!("{hardware} {cores} {address}").as_bytes()).short());
+    let feature = format!(
+        "{FEATURE_MARK}{}",
+        Hash::of(format!("{hardware} {cores} {address}").as_bytes()).short()
+    );
     let reason = format!("{REASON_MARK}it has just joined");
     withdraw_earlier_self(&feature, &reason).await?;
     Ok(format!(r#"{hardware} Feature={feature} State=DRAIN Reason="{reason}""#))
@@ -86,7 +111,8 @@ async fn prepare() -> Result<String> {
 
 /// Slurm keeps a node's state from boot to boot, and takes no change of its hardware.
 async fn withdraw_earlier_self(feature: &str, reason: &str) -> Result<()> {
-    let (settings, name) = (Path::new(SETTINGS), nix::unistd::gethostname()?.to_string_lossy().into_owned());
+    let (settings, name) =
+        (Path::new(SETTINGS), nix::unistd::gethostname()?.to_string_lossy().into_owned());
     let Some(earlier) = Node::list(settings, Some(&name)).await?.pop() else { return Ok(()) };
     let (which, reason) = (format!("NodeName={name}"), format!("Reason={reason}"));
     if earlier.feature.as_deref() != Some(feature) {
@@ -117,8 +143,11 @@ mod tests {
             files::replace(root.path().join(path), 0o644, text).unwrap();
         }
         let addresses = [1, 2, 3, 4].map(|bus| format!("0000:0{bus}:00.0"));
-        let text = gres_settings(root.path(), &addresses).concat().replace(root.path().to_str().unwrap(), "");
-        let files = Vec::from_iter(text.split_whitespace().filter_map(|word| word.strip_prefix("File=")));
+        let text = gres_settings(root.path(), &addresses)
+            .concat()
+            .replace(root.path().to_str().unwrap(), "");
+        let files =
+            Vec::from_iter(text.split_whitespace().filter_map(|word| word.strip_prefix("File=")));
         assert_eq!(files, ["/dev/nvidia2", "/dev/nvidia10", "/dev/dri/renderD129"]);
     }
 }

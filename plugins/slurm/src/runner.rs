@@ -22,7 +22,11 @@ async fn persist<T>(mut attempt: impl AsyncFnMut() -> Result<T>) -> Result<T> {
     let mut backoff = Backoff::default();
     loop {
         match attempt().await {
-            Err(error) if !error.downcast_ref().is_some_and(|own: &Refused| own.status.is_client_error()) => {
+            Err(error)
+                if !error
+                    .downcast_ref()
+                    .is_some_and(|own: &Refused| own.status.is_client_error()) =>
+            {
                 backoff.wait().await;
             }
             outcome => return outcome,
@@ -58,10 +62,16 @@ pub async fn run(job: u32, run: RunId) -> Result<()> {
     }
 }
 
-async fn fetch_inputs(head: &Endpoint, path: &str, assignment: &Assignment, place: &Workplace) -> Result<()> {
+async fn fetch_inputs(
+    head: &Endpoint,
+    path: &str,
+    assignment: &Assignment,
+    place: &Workplace,
+) -> Result<()> {
     for (name, input) in assignment.inputs() {
         let file = place.create(name.as_str(), input.executable)?;
-        let (mut download, path) = (Download::new(input.blob, &file), format!("{path}/files/{}", input.blob.hash));
+        let (mut download, path) =
+            (Download::new(input.blob, &file), format!("{path}/files/{}", input.blob.hash));
         let attempt = async || match download.attempt(head, &path).await {
             Err(DownloadError::Interrupted(error)) => Err(error),
             outcome => Ok(outcome),
@@ -72,8 +82,14 @@ async fn fetch_inputs(head: &Endpoint, path: &str, assignment: &Assignment, plac
 }
 
 /// The inner error is final.
-async fn hand_in(head: &Endpoint, path: &str, offer: &Offer, place: &Workplace) -> Result<Result<()>> {
-    let mut stream = BufReader::new(head.upgrade(&format!("{path}/result"), RESULT_PROTOCOL).await?);
+async fn hand_in(
+    head: &Endpoint,
+    path: &str,
+    offer: &Offer,
+    place: &Workplace,
+) -> Result<Result<()>> {
+    let mut stream =
+        BufReader::new(head.upgrade(&format!("{path}/result"), RESULT_PROTOCOL).await?);
     stream.write_all((serde_json::to_string(offer)? + "\n").as_bytes()).await?;
     for (name, &size) in &offer.sizes {
         let file = match tokio::fs::File::open(place.path(name.as_str())).await {
@@ -85,5 +101,9 @@ async fn hand_in(head: &Endpoint, path: &str, offer: &Offer, place: &Workplace) 
     stream.flush().await?;
     let mut answer = String::new();
     ensure!(stream.read_line(&mut answer).await? > 0, "the head hung up");
-    Ok(if answer == "\n" { Ok(()) } else { Err(anyhow::anyhow!("the head refuses it: {}", answer.trim())) })
+    Ok(if answer == "\n" {
+        Ok(())
+    } else {
+        Err(anyhow::anyhow!("the head refuses it: {}", answer.trim()))
+    })
 }

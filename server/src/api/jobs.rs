@@ -29,7 +29,10 @@ pub async fn list(State(head): Shared) -> Json<Vec<JobStatus>> {
 
 /// How a job stands, and what each node has done in it.
 #[utoipa::path(get, path = "/jobs/{number}", operation_id = "show_job", params(("number" = u32, Path)), responses((status = OK, body = JobStatus)))]
-pub async fn show(State(head): Shared, Path(number): Path<u32>) -> Result<Json<JobStatus>, Failure> {
+pub async fn show(
+    State(head): Shared,
+    Path(number): Path<u32>,
+) -> Result<Json<JobStatus>, Failure> {
     Ok(Json(find(&head, number)?.status()?))
 }
 

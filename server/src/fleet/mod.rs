@@ -18,8 +18,8 @@ use axum::routing::{get, post};
 use axum::{Json, Router};
 pub use history::History;
 pub use links::Links;
-use rigboot_formats::wire::{self, Report, ReportReply, Stage};
 use rigboot_formats::Hash;
+use rigboot_formats::wire::{self, Report, ReportReply, Stage};
 pub use roster::{Roster, Standing};
 pub use stall::{Milestone, likely_cause};
 
@@ -70,10 +70,15 @@ async fn report(
     Ok(Json(head.answer_report(&boot, report, Stage::Ready).await?))
 }
 
-async fn usable_gpus(State(head): State<Arc<Head>>, Caller(boot): Caller) -> Result<Json<Vec<String>>, Failure> {
+async fn usable_gpus(
+    State(head): State<Arc<Head>>,
+    Caller(boot): Caller,
+) -> Result<Json<Vec<String>>, Failure> {
     let ready = boot.inventory.filter(|_| boot.stage >= Some(Stage::Ready));
-    let inventory = ready.ok_or_else(|| Failure(StatusCode::CONFLICT, "this node is not ready".into()))?;
-    let disabled = head.store.run(move |database| nodes::hardware(database, boot.mac)).await?.disabled;
+    let inventory =
+        ready.ok_or_else(|| Failure(StatusCode::CONFLICT, "this node is not ready".into()))?;
+    let disabled =
+        head.store.run(move |database| nodes::hardware(database, boot.mac)).await?.disabled;
     let addresses = gpus_among(&inventory.pci).map(|gpu| gpu.address.clone());
     Ok(Json(addresses.filter(|address| !disabled.contains(address)).collect()))
 }

@@ -110,7 +110,8 @@ pub async fn settings(
         Traits { address: Some(peer.remote), ..Traits::clone(&head.roster.traits(boot.mac)) };
     let membership = config.nodes.group_of(boot.mac, &traits);
     let share = vault.share_of(boot.mac, head.is_known(boot.mac), &membership);
-    let is_owed = |own: &Arc<StoredRelease>| head.is_owed_munge_key(boot.mac, &own.contents, &membership);
+    let is_owed =
+        |own: &Arc<StoredRelease>| head.is_owed_munge_key(boot.mac, &own.contents, &membership);
     let mut secrets = BTreeMap::from_iter(
         share.granted.into_iter().map(|(name, secret)| (name.clone(), secret.value.clone())),
     );

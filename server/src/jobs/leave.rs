@@ -26,16 +26,25 @@ pub struct Leaves {
 }
 
 impl Leaves {
-    pub fn ask(&mut self, (mac, name): (Mac, &Name), purpose: Purpose, insists: bool, now_ms: u64) -> bool {
+    pub fn ask(
+        &mut self,
+        (mac, name): (Mac, &Name),
+        purpose: Purpose,
+        insists: bool,
+        now_ms: u64,
+    ) -> bool {
         let report = self.report.as_ref().filter(|report| report.is_fresh(now_ms));
-        let Some((report, node)) = report.and_then(|own| Some((own, own.nodes.get(name.as_str())?))) else {
+        let Some((report, node)) =
+            report.and_then(|own| Some((own, own.nodes.get(name.as_str())?)))
+        else {
             return true;
         };
         if node.busy && !insists {
             self.all.remove(&(mac, purpose));
             return false;
         }
-        let leave = self.all.entry((mac, purpose)).or_insert(Leave { since_ms: now_ms, asked_ms: now_ms });
+        let leave =
+            self.all.entry((mac, purpose)).or_insert(Leave { since_ms: now_ms, asked_ms: now_ms });
         leave.asked_ms = now_ms;
         // An older report may show a drain that is just being lifted.
         node.drained && !node.busy && report.roll_ms > leave.since_ms
@@ -52,9 +61,12 @@ impl Leaves {
     }
 
     pub fn reason(&self, mac: Mac) -> Option<&'static str> {
-        [(Purpose::Rollout, "a rollout is about to reboot it"), (Purpose::Proof, "its proof is due")]
-            .into_iter()
-            .find_map(|(purpose, reason)| self.all.contains_key(&(mac, purpose)).then_some(reason))
+        [
+            (Purpose::Rollout, "a rollout is about to reboot it"),
+            (Purpose::Proof, "its proof is due"),
+        ]
+        .into_iter()
+        .find_map(|(purpose, reason)| self.all.contains_key(&(mac, purpose)).then_some(reason))
     }
 }
 
@@ -69,9 +81,13 @@ mod tests {
         let (mac, name, mut leaves) = (Mac([1; 6]), Name::default(), Leaves::default());
         let mut ask = |insists, (busy, drained, roll_ms), now_ms| {
             let nodes = [(name.to_string(), Occupancy { busy, drained })].into();
-            leaves.report = Some(SlurmReport { format: Default::default(), written_ms: 0, roll_ms, nodes });
+            leaves.report =
+                Some(SlurmReport { format: Default::default(), written_ms: 0, roll_ms, nodes });
             leaves.tidy(now_ms);
-            (leaves.ask((mac, &name), Purpose::Proof, insists, now_ms), leaves.reason(mac).is_some())
+            (
+                leaves.ask((mac, &name), Purpose::Proof, insists, now_ms),
+                leaves.reason(mac).is_some(),
+            )
         };
         assert_eq!(ask(false, (true, false, 0), 10), (false, false));
         assert_eq!(ask(true, (true, false, 0), 10), (false, true));

@@ -22,7 +22,8 @@ impl Conduct {
     /// From 0 to 1, in hundredths.
     pub fn reputation(&self) -> f64 {
         let good = (self.checks_passed + self.proofs_passed) as f64;
-        let bad = CATCH_WEIGHT * self.catches as f64 + FAILED_PROOF_WEIGHT * self.proofs_failed as f64;
+        let bad =
+            CATCH_WEIGHT * self.catches as f64 + FAILED_PROOF_WEIGHT * self.proofs_failed as f64;
         (100.0 * good / (good + bad + PASSES_FOR_A_HALF)).floor() / 100.0
     }
 }
@@ -36,6 +37,9 @@ mod tests {
         let earned = Conduct { checks_passed: 176, proofs_passed: 4, ..Conduct::default() };
         let caught = Conduct { catches: 1, ..earned.clone() };
         let shaky = Conduct { proofs_failed: 1, ..earned.clone() };
-        assert_eq!([Conduct::default(), earned, caught, shaky].map(|own| own.reputation()), [0.0, 0.9, 0.45, 0.81]);
+        assert_eq!(
+            [Conduct::default(), earned, caught, shaky].map(|own| own.reputation()),
+            [0.0, 0.9, 0.45, 0.81]
+        );
     }
 }

@@ -55,8 +55,12 @@ impl Head {
     pub fn munge_key(&self) -> Vec<u8> {
         let vault = self.secrets.vault();
         let mut all = vault.0.get(&Audience::All).into_iter().flatten();
-        let own = all.find(|secret| secret.name.as_str() == MUNGE_SECRET).map(|secret| secret.value.clone());
-        own.unwrap_or_else(|| blake3::derive_key("rigboot munge key", self.keys.signing.as_bytes()).into())
+        let own = all
+            .find(|secret| secret.name.as_str() == MUNGE_SECRET)
+            .map(|secret| secret.value.clone());
+        own.unwrap_or_else(|| {
+            blake3::derive_key("rigboot munge key", self.keys.signing.as_bytes()).into()
+        })
     }
 
     /// The key is root on every member, so no node may talk its way to it.
@@ -82,20 +86,24 @@ impl Head {
         self.take_verdicts(seen).await?;
         self.refresh_overview().await?;
         let entries = self.overview.entries();
-        let is_new = |entry: &&Arc<Entry>| seen.entries.get(&entry.mac).is_none_or(|old| !Arc::ptr_eq(old, entry));
+        let is_new = |entry: &&Arc<Entry>| {
+            seen.entries.get(&entry.mac).is_none_or(|old| !Arc::ptr_eq(old, entry))
+        };
         self.review_conduct(entries.iter().filter(is_new).map(|entry| entry.mac).collect()).await?;
         seen.entries = entries.iter().map(|entry| (entry.mac, entry.clone())).collect();
 
         let (written_ms, members) = {
             let (mut state, now_ms) = (self.jobs.state(), unix_ms());
             let newest_leave_ms = state.leaves.tidy(now_ms).unwrap_or(0);
-            let members = Vec::from_iter(entries.iter().filter_map(|entry| self.member(entry, &state)));
+            let members =
+                Vec::from_iter(entries.iter().filter_map(|entry| self.member(entry, &state)));
             if members == state.members && newest_leave_ms < seen.roll_ms {
                 return Ok(());
             }
             (now_ms, members)
         };
-        let address = self.config().interfaces.first().context("there is no interface")?.address.addr();
+        let address =
+            self.config().interfaces.first().context("there is no interface")?.address.addr();
         let roll = Roll { format: V1, written_ms, address, members };
         self.jobs.spool.put_roll(&roll)?;
         (self.jobs.state().members, seen.roll_ms) = (roll.members, written_ms);
@@ -106,26 +114,39 @@ impl Head {
         let (mac, config, catalog) = (entry.mac, self.config(), self.releases.catalog());
         let running = entry.release.and_then(|number| catalog.releases.get(&number).cloned());
         let release = running.or_else(|| self.release_for(mac).ok())?;
-        (entry.state != NodeState::Unseen && gives_the_plugin(&release.contents, &entry.group)).then_some(())?;
+        (entry.state != NodeState::Unseen && gives_the_plugin(&release.contents, &entry.group))
+            .then_some(())?;
         let group = config.nodes.group_of(mac, &self.roster.traits(mac));
         let conduct = state.conduct.get(&mac).cloned().unwrap_or_default();
         let may_return = entry.state == NodeState::Offline && unix_ms() < self.reconnected_ms();
         let fault = match (&conduct.charge, &entry.problem) {
             (Some(charge), _) => Some(format!("it returned a wrong result: {charge}")),
-            _ if !self.is_owed_munge_key(mac, &release.contents, &group) => {
-                Some("it gets no munge key; list or approve it, then run `rigboot node apply`".into())
-            }
+            _ if !self.is_owed_munge_key(mac, &release.contents, &group) => Some(
+                "it gets no munge key; list or approve it, then run `rigboot node apply`".into(),
+            ),
             (_, Some(problem)) => Some(format!("it has failed: {problem}")),
-            _ if entry.proved && (may_return || matches!(entry.state, NodeState::Up | NodeState::Degraded)) => None,
+            _ if entry.proved
+                && (may_return || matches!(entry.state, NodeState::Up | NodeState::Degraded)) =>
+            {
+                None
+            }
             _ => Some(format!("it is {}", entry.state.name())),
         };
-        let by_group = group.entry.filter(|_| !group.by_own_word && self.is_known(mac)).and_then(|own| own.trusted);
+        let by_group = group
+            .entry
+            .filter(|_| !group.by_own_word && self.is_known(mac))
+            .and_then(|own| own.trusted);
         Some(Member {
             name: entry.name.clone(),
             sound: fault.is_none(),
             hold: fault.or(state.leaves.reason(mac).map(String::from)),
             caught: conduct.charge.is_some(),
-            trusted: config.nodes.get(mac).and_then(|node| node.trusted).or(by_group).unwrap_or(false),
+            trusted: config
+                .nodes
+                .get(mac)
+                .and_then(|node| node.trusted)
+                .or(by_group)
+                .unwrap_or(false),
             reputation: conduct.reputation(),
             checks_passed: conduct.checks_passed,
             gpus: entry.gpus.len(),
@@ -138,16 +159,26 @@ impl Head {
         seen.jobs.retain(|number, _| jobs.iter().any(|job| job.number == *number));
         for job in jobs {
             let earlier = seen.jobs.get(&job.number);
-            let Some(time) = job.progress_time().filter(|time| earlier.is_none_or(|(then, _)| then != time)) else {
+            let Some(time) =
+                job.progress_time().filter(|time| earlier.is_none_or(|(then, _)| then != time))
+            else {
                 continue;
             };
-            let Ok((ticket, status)) = job.ticket().and_then(|ticket| Ok((ticket, job.status()?))) else { continue };
+            let Ok((ticket, status)) = job.ticket().and_then(|ticket| Ok((ticket, job.status()?)))
+            else {
+                continue;
+            };
             let news = status.progress.nodes.iter().filter(|(name, tally)| {
                 earlier.is_none_or(|(_, before)| before.get(name) != Some(tally))
             });
             let news = Vec::from_iter(news.filter_map(|(name, tally)| {
-                let say = |cause| printable(&format!("job {}, {cause}", job.number), MAX_DETAIL_CHARS);
-                Some((config.nodes.find(name.as_str())?, tally.checked, tally.caught.as_ref().map(say)))
+                let say =
+                    |cause| printable(&format!("job {}, {cause}", job.number), MAX_DETAIL_CHARS);
+                Some((
+                    config.nodes.find(name.as_str())?,
+                    tally.checked,
+                    tally.caught.as_ref().map(say),
+                ))
             }));
             let macs = news.iter().map(|(mac, ..)| *mac).collect();
             let save = move |database: &_| {
@@ -165,7 +196,9 @@ impl Head {
     async fn review_conduct(&self, macs: Vec<Mac>) -> Result<()> {
         for some in macs.chunks(NODES_PER_READ).map(<[Mac]>::to_vec) {
             let read = move |database: &_| {
-                some.into_iter().map(|mac| Ok((mac, tallies::conduct(database, mac)?))).collect::<Result<_>>()
+                some.into_iter()
+                    .map(|mac| Ok((mac, tallies::conduct(database, mac)?)))
+                    .collect::<Result<_>>()
             };
             let all: Vec<(Mac, Conduct)> = self.store.run(read).await?;
             for (mac, conduct) in all {

@@ -20,7 +20,8 @@ use rigboot_formats::text::printable;
 use rigboot_formats::wire::MAX_DETAIL_CHARS;
 use rigboot_spool::Job;
 use rigboot_spool::orders::{
-    Assignment, Exit, Files, MAX_LOG_BYTES, MAX_OFFER_BYTES, Offer, Outcome, RESULT_PROTOCOL, Returned, RunId, run_path,
+    Assignment, Exit, Files, MAX_LOG_BYTES, MAX_OFFER_BYTES, Offer, Outcome, RESULT_PROTOCOL,
+    Returned, RunId, run_path,
 };
 use serde::Deserialize;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -63,9 +64,13 @@ impl FromRequestParts<Arc<Head>> for OpenRun {
         let key = bearer_token(&request.headers).map(|key| Hash::of(&key.0));
         let job = head.jobs.spool.job(path.job).and_then(|job| Some((job.ticket().ok()?, job)));
         let (ticket, job) = (job.filter(|(ticket, _)| Some(Hash::of(&ticket.key.0)) == key))
-            .ok_or_else(|| Failure(StatusCode::UNAUTHORIZED, "this is not the key of that job".into()))?;
+            .ok_or_else(|| {
+                Failure(StatusCode::UNAUTHORIZED, "this is not the key of that job".into())
+            })?;
         let peer = request.extensions.get::<Peer>().and_then(|peer| head.logs.boot_at(peer.remote));
-        let (mac, _) = peer.ok_or_else(|| Failure(StatusCode::FORBIDDEN, "no node booted at this address".into()))?;
+        let (mac, _) = peer.ok_or_else(|| {
+            Failure(StatusCode::FORBIDDEN, "no node booted at this address".into())
+        })?;
         let is_open = !job.has_result(path.run) && !job.is_cancelled();
         let orders = job.batch(path.run.batch).ok().filter(|_| is_open).unwrap_or_default();
         let order = (orders.into_iter().nth(path.run.index as usize))
@@ -79,7 +84,8 @@ impl FromRequestParts<Arc<Head>> for OpenRun {
 async fn file(OpenRun { job, path, assignment }: OpenRun) -> Result<Body, Failure> {
     let is_input = |hash: &Hash| assignment.inputs().any(|(_, input)| input.blob.hash == *hash);
     let hash = path.hash.filter(is_input).ok_or_else(|| Failure::not_found("such input"))?;
-    let file = job.open_file(hash).map_err(|error| Failure(StatusCode::GONE, format!("{error:#}")))?;
+    let file =
+        job.open_file(hash).map_err(|error| Failure(StatusCode::GONE, format!("{error:#}")))?;
     Ok(Body::from_stream(ReaderStream::with_capacity(tokio::fs::File::from(file), 1 << 16)))
 }
 
@@ -88,7 +94,11 @@ async fn result(open: OpenRun, request: Request) -> impl IntoResponse {
     tokio::spawn(async move {
         let mut stream = BufReader::new(TokioIo::new(hyper::upgrade::on(request).await?));
         let mut line = String::new();
-        tokio::time::timeout(REQUEST_TIME, (&mut stream).take(MAX_OFFER_BYTES).read_line(&mut line)).await??;
+        tokio::time::timeout(
+            REQUEST_TIME,
+            (&mut stream).take(MAX_OFFER_BYTES).read_line(&mut line),
+        )
+        .await??;
         match open.check(&line) {
             Ok(offer) => open.take(offer, &mut stream).await?,
             Err(error) => stream.write_all(printable(&error.to_string(), 200).as_bytes()).await?,
@@ -117,7 +127,9 @@ impl OpenRun {
         }
         let exit = Exit {
             failure: exit.failure.map(|failure| printable(&failure, MAX_DETAIL_CHARS)),
-            log: exit.log[exit.log.ceil_char_boundary(exit.log.len().saturating_sub(MAX_LOG_BYTES))..].into(),
+            log: exit.log
+                [exit.log.ceil_char_boundary(exit.log.len().saturating_sub(MAX_LOG_BYTES))..]
+                .into(),
             cpu_seconds: exit.cpu_seconds.clamp(0.0, MAX_CPU_SECONDS),
         };
         let outcome = Outcome::Ended(Returned { node: self.assignment.node, exit, files });

@@ -328,7 +328,11 @@ impl Head {
             && boot.stage >= Some(Stage::Ready)
         {
             member.step = MemberStep::Returned;
-        } else if online && boot.ending.is_none() && runs(&boot, course.release) && self.waits_for_jobs(mac, &mut member) {
+        } else if online
+            && boot.ending.is_none()
+            && runs(&boot, course.release)
+            && self.waits_for_jobs(mac, &mut member)
+        {
             return Ok(member);
         } else if self.is_overdue(&member, course) {
             member.step = MemberStep::Lost;

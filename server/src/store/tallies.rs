@@ -27,19 +27,26 @@ pub fn save(
 
 /// Returns whether there was anything to pardon.
 pub fn pardon(database: &Connection, mac: Mac) -> Result<bool> {
-    let update = "UPDATE tallies SET pardoned = 1 WHERE mac = ? AND caught IS NOT NULL AND NOT pardoned";
+    let update =
+        "UPDATE tallies SET pardoned = 1 WHERE mac = ? AND caught IS NOT NULL AND NOT pardoned";
     Ok(change(database, update, [Text(mac)])? > 0)
 }
 
 pub fn conduct(database: &Connection, mac: Mac) -> Result<Conduct> {
     let (proofs_passed, proofs_failed) = nodes::hardware(database, mac)?.passes_and_failures();
     let mut conduct = Conduct { proofs_passed, proofs_failed, ..Conduct::default() };
-    select(database, "SELECT * FROM tallies WHERE mac = ? ORDER BY submitted_ms", [Text(mac)], |row| {
-        let (caught, pardoned): (Option<String>, bool) = (row.get("caught")?, row.get("pardoned")?);
-        conduct.checks_passed += row.get::<_, u64>("checked")?;
-        conduct.catches += u64::from(caught.is_some());
-        conduct.charge = caught.filter(|_| !pardoned).or(conduct.charge.take());
-        Ok(())
-    })?;
+    select(
+        database,
+        "SELECT * FROM tallies WHERE mac = ? ORDER BY submitted_ms",
+        [Text(mac)],
+        |row| {
+            let (caught, pardoned): (Option<String>, bool) =
+                (row.get("caught")?, row.get("pardoned")?);
+            conduct.checks_passed += row.get::<_, u64>("checked")?;
+            conduct.catches += u64::from(caught.is_some());
+            conduct.charge = caught.filter(|_| !pardoned).or(conduct.charge.take());
+            Ok(())
+        },
+    )?;
     Ok(conduct)
 }

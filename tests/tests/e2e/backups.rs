@@ -1,10 +1,10 @@
 use rigboot_formats::wire::Inventory;
 use rigboot_tests::{Data, Site, assert_contains};
 
-use crate::agent::{QUICK_PROOFS, Rig};
 use crate::inventory::{identity, set_secret};
 use crate::operations::new_token;
-use crate::stand_in::StandIn;
+use rigboot_tests::agent::{QUICK_PROOFS, Rig};
+use rigboot_tests::stand_in::StandIn;
 
 #[test]
 fn a_restored_head_is_the_same_head_and_takes_its_running_nodes_back() {

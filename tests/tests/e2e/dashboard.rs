@@ -4,8 +4,8 @@ use rigboot_formats::wire::{FromAgent, Reading};
 use rigboot_tests::browser::{Browser, ENTER, RIGHT};
 use rigboot_tests::{Site, assert_contains};
 
-use crate::agent::{QUICK_PROOFS, Rig, with_cards};
 use crate::operations::new_token;
+use rigboot_tests::agent::{QUICK_PROOFS, Rig, with_cards};
 
 const MARKUP: &str = "<img src=x onerror=\"document.title='run'\"><b>bold</b>";
 

@@ -5,7 +5,7 @@ use std::net::UdpSocket;
 use rigboot_lab::{Process, output_of};
 use rigboot_tests::{Data, HEAD_ADDRESS, PATIENCE, Site, assert_contains, eventually, program};
 
-use crate::stand_in::StandIn;
+use rigboot_tests::stand_in::StandIn;
 
 fn tftp(client: &StandIn, name: &str) -> bool {
     output_of(client.host.command("atftp").args([

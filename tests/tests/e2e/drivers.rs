@@ -13,7 +13,7 @@ use rigboot_tests::{
 };
 use serde_json::{Value, json};
 
-use crate::stand_in::{StandIn, begin_boot, play, tls};
+use rigboot_tests::stand_in::{StandIn, begin_boot, play, tls};
 
 /// Vendor, device and class.
 type Card = (u16, u16, u16);

@@ -8,8 +8,8 @@ use rigboot_tests::{PATIENCE, Site, assert_contains, eventually};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
-use crate::agent::{Agent, register, with_cards};
-use crate::stand_in::{StandIn, begin_boot, play};
+use rigboot_tests::agent::{Agent, register, with_cards};
+use rigboot_tests::stand_in::{StandIn, begin_boot, play};
 
 struct Rig<'a> {
     site: &'a Site,

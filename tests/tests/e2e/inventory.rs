@@ -7,8 +7,8 @@ use rigboot_formats::wire::{self, Inventory, Settings};
 use rigboot_tests::{Data, PATIENCE, Site, assert_contains, eventually};
 use serde_json::{Value, json};
 
-use crate::agent::{QUICK_PROOFS, Rig, register, with_cards};
-use crate::stand_in::{StandIn, begin_boot, play};
+use rigboot_tests::agent::{QUICK_PROOFS, Rig, register, with_cards};
+use rigboot_tests::stand_in::{StandIn, begin_boot, play};
 
 pub fn set_secret(data: &Data, arguments: &[&str], value: &str) {
     let mut set = data

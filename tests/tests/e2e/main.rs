@@ -2,7 +2,6 @@
 
 #![allow(clippy::unwrap_used)]
 
-mod agent;
 mod back_ends;
 mod backups;
 mod boots;
@@ -17,6 +16,7 @@ mod drivers;
 mod failed_boots;
 mod gpus;
 mod inventory;
+mod jobs;
 mod matrix;
 mod networks;
 mod operations;
@@ -26,6 +26,6 @@ mod protocols;
 mod registration;
 mod releases;
 mod rollouts;
+mod slurm;
 mod space;
-mod stand_in;
 mod storms;

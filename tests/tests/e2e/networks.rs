@@ -9,7 +9,7 @@ use rigboot_formats::Mac;
 use rigboot_lab::{Network, Process};
 use rigboot_tests::{Data, HEAD_ADDRESS, Site, assert_contains, peers, program};
 
-use crate::stand_in::StandIn;
+use rigboot_tests::stand_in::StandIn;
 
 /// An office router at 10.77.0.2 that leases 10.77.9.x.
 pub fn start_router(site: &Site) -> (Network, Process) {

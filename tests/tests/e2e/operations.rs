@@ -9,7 +9,7 @@ use rigboot_lab::{Process, output_of};
 use rigboot_tests::{PATIENCE, Site, assert_contains, eventually, project_file};
 use serde_json::{Value, json};
 
-use crate::agent::{QUICK_PROOFS, Rig, with_cards};
+use rigboot_tests::agent::{QUICK_PROOFS, Rig, with_cards};
 
 const API: &str = "http://127.0.0.1:8473/api/v1";
 

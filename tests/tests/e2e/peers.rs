@@ -6,7 +6,7 @@ use rigboot_tests::swarm::{Layout, Swarm};
 use rigboot_tests::{Data, PATIENCE, Site, assert_contains, eventually};
 use serde_json::{Value, json};
 
-use crate::stand_in::StandIn;
+use rigboot_tests::stand_in::StandIn;
 
 /// A copy takes three seconds.
 const SMALL: Layout = Layout { nodes: 12, switches: 2, bits_per_second: 20_000_000, scale: 20.0 };

@@ -7,8 +7,8 @@ use rigboot_formats::wire::{self, Inventory};
 use rigboot_lab::Process;
 use rigboot_tests::{PATIENCE, Site, assert_contains, eventually, project_file};
 
-use crate::agent::{QUICK_PROOFS, Rig, register};
-use crate::stand_in::{StandIn, begin_boot, play};
+use rigboot_tests::agent::{QUICK_PROOFS, Rig, register};
+use rigboot_tests::stand_in::{StandIn, begin_boot, play};
 
 /// The last byte of the MAC that the next magic packet is for.
 fn next_woken(socket: &UdpSocket, other_than: u8) -> u8 {

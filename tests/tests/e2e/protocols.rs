@@ -7,7 +7,7 @@ use std::time::Duration;
 use rigboot_lab::output_of;
 use rigboot_tests::{Data, HEAD_ADDRESS, Site, assert_contains, program};
 
-use crate::stand_in::StandIn;
+use rigboot_tests::stand_in::StandIn;
 
 #[test]
 fn each_firmware_is_told_its_loader_and_leases_outlive_a_killed_head() {

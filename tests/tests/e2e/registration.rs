@@ -10,7 +10,7 @@ use rigboot_formats::wire::{
 };
 use rigboot_tests::{Site, assert_contains};
 
-use crate::stand_in::{StandIn, begin_boot, play, tls};
+use rigboot_tests::stand_in::{StandIn, begin_boot, play, tls};
 
 async fn register(node: &StandIn, boot: &HeadArgs) -> Result<Welcome, String> {
     register_by(&tls(boot, None), node, boot).await

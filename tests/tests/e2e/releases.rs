@@ -2,7 +2,7 @@ use rigboot_formats::release::SignedRelease;
 use rigboot_formats::wire;
 use rigboot_tests::{Site, assert_contains};
 
-use crate::stand_in::{StandIn, begin_boot};
+use rigboot_tests::stand_in::{StandIn, begin_boot};
 
 /// The plugins of the release that the node would boot, once its signature is checked.
 fn offered(node: &StandIn) -> String {

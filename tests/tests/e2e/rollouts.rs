@@ -4,7 +4,7 @@ use rigboot_lab::{Boot, Machine, MachineSpec, output_of};
 use rigboot_tests::{Data, PATIENCE, Site, assert_contains, eventually, program};
 use serde_json::{Value, json};
 
-use crate::agent::{QUICK_PROOFS, Rig, with_cards};
+use rigboot_tests::agent::{QUICK_PROOFS, Rig, with_cards};
 
 /// Returns the number of a release with `pog-miner` and this plugin.
 fn release_with(data: &Data, plugin: &str, recipe: &str) -> String {

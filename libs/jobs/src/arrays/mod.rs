@@ -32,7 +32,10 @@ impl TryFrom<String> for Format {
     fn try_from(text: String) -> Result<Self, String> {
         use Format::{Bytes, Json, Npy, Png, Safetensors, Text};
         let words = ["bytes", "text", "json", "npy", "safetensors", "png"];
-        choose(&text, &Vec::from_iter(words.into_iter().zip([Bytes, Text, Json, Npy, Safetensors, Png])))
+        choose(
+            &text,
+            &Vec::from_iter(words.into_iter().zip([Bytes, Text, Json, Npy, Safetensors, Png])),
+        )
     }
 }
 
@@ -76,7 +79,8 @@ impl Rows {
         match self {
             Self::All => 0..rows,
             Self::Part { index, of } => {
-                let edge = |index: u32| (rows as u128 * u128::from(index) / u128::from(of)) as usize;
+                let edge =
+                    |index: u32| (rows as u128 * u128::from(index) / u128::from(of)) as usize;
                 edge(index)..edge(index + 1)
             }
             Self::First(count) => 0..rows.min(count as usize),
@@ -111,7 +115,8 @@ impl Array {
         if by_lines {
             let lines = || self.bytes.split_inclusive(|&byte| byte == b'\n');
             let range = rows.among(lines().count());
-            let bytes = Vec::from_iter(lines().skip(range.start).take(range.len()).flatten().copied());
+            let bytes =
+                Vec::from_iter(lines().skip(range.start).take(range.len()).flatten().copied());
             return Self { shape: vec![bytes.len()], bytes, ..*self };
         }
         let Some((&count, others)) = self.shape.split_first() else { return self.clone() };
@@ -135,12 +140,15 @@ impl Format {
             Self::Bytes => plain(bytes),
             Self::Text => plain(String::from_utf8(bytes).context("it is not UTF-8")?.into()),
             Self::Json => {
-                serde_json::from_slice::<serde::de::IgnoredAny>(&bytes).context("it is not JSON")?;
+                serde_json::from_slice::<serde::de::IgnoredAny>(&bytes)
+                    .context("it is not JSON")?;
                 plain(bytes)
             }
             Self::Npy => npy::read(bytes),
             Self::Png => read_png(&bytes),
-            Self::Safetensors => return Ok(Document { format: self, arrays: read_tensors(&bytes)? }),
+            Self::Safetensors => {
+                return Ok(Document { format: self, arrays: read_tensors(&bytes)? });
+            }
         };
         Ok(Document { format: self, arrays: [(String::new(), only?)].into() })
     }
@@ -215,7 +223,8 @@ pub(crate) mod tests {
 
     fn tensors() -> Vec<u8> {
         let header = r#"{"w":{"dtype":"BF16","shape":[2,1],"data_offsets":[0,4]},"n":{"dtype":"I8","shape":[],"data_offsets":[4,5]}}"#;
-        [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &[0xc0, 0x3f, 0, 0xc0, 0xfd]].concat()
+        [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &[0xc0, 0x3f, 0, 0xc0, 0xfd]]
+            .concat()
     }
 
     fn values(document: &Document) -> Vec<f64> {
@@ -224,8 +233,12 @@ pub(crate) mod tests {
 
     #[test]
     fn each_format_is_cut_by_its_own_rows() {
-        let second_half = |format: Format, bytes| format.read(bytes).unwrap().cut(Rows::Part { index: 1, of: 2 });
-        assert_eq!(values(&second_half(Format::Png, png(2, 3, &[1, 2, 3, 4, 5, 6]))), [3.0, 4.0, 5.0, 6.0]);
+        let second_half =
+            |format: Format, bytes| format.read(bytes).unwrap().cut(Rows::Part { index: 1, of: 2 });
+        assert_eq!(
+            values(&second_half(Format::Png, png(2, 3, &[1, 2, 3, 4, 5, 6]))),
+            [3.0, 4.0, 5.0, 6.0]
+        );
         assert_eq!(values(&second_half(Format::Safetensors, tensors())), [-3.0, -2.0]);
         assert_eq!(second_half(Format::Text, "long line\nb\n".into()).arrays[""].bytes, b"b\n");
     }

@@ -66,7 +66,8 @@ pub mod tests {
     use super::*;
 
     pub fn file(descr: &str, fortran: &str, shape: &str, data: &[u8]) -> Vec<u8> {
-        let header = format!("{{'descr': '{descr}', 'fortran_order': {fortran}, 'shape': ({shape}), }}\n");
+        let header =
+            format!("{{'descr': '{descr}', 'fortran_order': {fortran}, 'shape': ({shape}), }}\n");
         [b"\x93NUMPY\x01\x00", &[header.len() as u8, 0][..], header.as_bytes(), data].concat()
     }
 
@@ -75,7 +76,10 @@ pub mod tests {
         let values = |bytes| Vec::from_iter(read(bytes).unwrap().values());
         let rows = [1.0, 2.0, 3.0, 4.0, 5.0, -1.0];
         assert_eq!(values(file("|i1", "False", "2, 3", &[1, 2, 3, 4, 5, 255])), rows);
-        assert_eq!(values(file(">i2", "True", "2, 3", &[0, 1, 0, 4, 0, 2, 0, 5, 0, 3, 255, 255])), rows);
+        assert_eq!(
+            values(file(">i2", "True", "2, 3", &[0, 1, 0, 4, 0, 2, 0, 5, 0, 3, 255, 255])),
+            rows
+        );
         assert_eq!(values(file("<f2", "False", "", &[0, 0x3e])), [1.5]);
         assert!(read(file("<f8", "False", "99999999999, 99999999999", &[])).is_err());
         assert!(read(file("|O", "False", "1,", &[0; 8])).is_err());

@@ -83,7 +83,8 @@ async fn work(node: Name, queue: Arc<Mutex<Queue>>, mut added: watch::Receiver<(
                 (Exit { failure: Some(format!("{error:#}")), ..Exit::default() }, Files::new())
             });
             // If this fails, the run counts as lost.
-            let _ = job.put_result(run, &Outcome::Ended(Returned { node: node.clone(), exit, files }));
+            let _ =
+                job.put_result(run, &Outcome::Ended(Returned { node: node.clone(), exit, files }));
             lock(&queue).running.remove(&run);
         }
     }
@@ -109,7 +110,8 @@ impl Executor for Local {
     }
 
     async fn start(&self, job: &Job, batch: u32, _: u32, nodes: &Nodes) -> Result<()> {
-        let (orders, nodes, mut queue) = (job.batch(batch)?, Arc::new(nodes.clone()), lock(&self.queue));
+        let (orders, nodes, mut queue) =
+            (job.batch(batch)?, Arc::new(nodes.clone()), lock(&self.queue));
         for (order, index) in orders.into_iter().zip(0..) {
             let run = RunId { batch, index };
             let waiting = Waiting { job: job.clone(), run, order, nodes: nodes.clone() };

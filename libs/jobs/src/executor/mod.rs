@@ -78,7 +78,8 @@ pub(crate) struct Crew {
 
 impl Crew {
     pub fn set_members(&self, members: Vec<Member>) {
-        self.members.replace(members.into_iter().map(|member| (member.name.clone(), member)).collect());
+        self.members
+            .replace(members.into_iter().map(|member| (member.name.clone(), member)).collect());
     }
 
     fn least_reputation(&self, circle: Circle) -> Option<f64> {
@@ -103,7 +104,8 @@ impl Crew {
     fn nodes(&self, placement: &Placement) -> Nodes {
         let members = self.members.borrow();
         let those = |admitted| {
-            let chosen = members.values().filter(|member| self.admits(placement, member) == admitted);
+            let chosen =
+                members.values().filter(|member| self.admits(placement, member) == admitted);
             chosen.map(|member| member.name.clone()).collect()
         };
         match self.least_reputation(placement.circle) {
@@ -192,7 +194,12 @@ impl<E: Executor> Desk<E> {
         match self.records.earlier.get(&key_of(&order)?) {
             Some(&run) if self.records.job.has_result(run) => return Ok(run),
             Some(&run) => drop(self.awaited.borrow_mut().insert(run, reply)),
-            None => self.requests.borrow_mut().entry(placement).or_default().push(Request { order, reply }),
+            None => self
+                .requests
+                .borrow_mut()
+                .entry(placement)
+                .or_default()
+                .push(Request { order, reply }),
         }
         answer.await.context("the executor has stopped")
     }
@@ -201,7 +208,10 @@ impl<E: Executor> Desk<E> {
         let (mut batches, mut next_round) = (Vec::new(), Instant::now());
         loop {
             if Instant::now() >= next_round {
-                self.executor.members().into_iter().for_each(|members| self.crew.set_members(members));
+                self.executor
+                    .members()
+                    .into_iter()
+                    .for_each(|members| self.crew.set_members(members));
                 self.write_batches(&mut batches)?;
                 let trouble = self.tend(&mut batches).await.err();
                 self.trouble.replace(trouble.map(|error| format!("{error:#}")));
@@ -228,8 +238,11 @@ impl<E: Executor> Desk<E> {
             }
             let number = self.records.last_batch.get() + 1;
             self.records.last_batch.set(number);
-            self.records.job.put_batch(number, &Vec::from_iter(requests.iter().map(|own| &own.order)))?;
-            let await_run = |(request, index): (Request, _)| (RunId { batch: number, index }, request.reply);
+            self.records
+                .job
+                .put_batch(number, &Vec::from_iter(requests.iter().map(|own| &own.order)))?;
+            let await_run =
+                |(request, index): (Request, _)| (RunId { batch: number, index }, request.reply);
             awaited.extend(requests.into_iter().zip(0..).map(await_run));
             batches.push(Batch { number, runs: count as u32, placement, nodes: None });
         }
@@ -238,7 +251,8 @@ impl<E: Executor> Desk<E> {
 
     /// Starts what is new, withdraws what no node will take, and writes off what has vanished.
     async fn tend(&self, batches: &mut Vec<Batch>) -> Result<()> {
-        let (job, awaited) = (&self.records.job, Vec::from_iter(self.awaited.borrow().keys().copied()));
+        let (job, awaited) =
+            (&self.records.job, Vec::from_iter(self.awaited.borrow().keys().copied()));
         let open = HashSet::<u32>::from_iter(awaited.iter().map(|run| run.batch));
         batches.retain(|batch| open.contains(&batch.number));
         for batch in batches {
@@ -257,7 +271,9 @@ impl<E: Executor> Desk<E> {
         if !awaited.is_empty() {
             // A result is written before its run leaves the queue, and the first one stays.
             let alive = self.executor.alive(job).await?;
-            for run in awaited.into_iter().filter(|run| !alive.contains(run) && !job.has_result(*run)) {
+            for run in
+                awaited.into_iter().filter(|run| !alive.contains(run) && !job.has_result(*run))
+            {
                 job.put_result(run, &Outcome::Lost)?;
             }
         }

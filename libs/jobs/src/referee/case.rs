@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use super::audits::Focus;
 use super::inspection::Flaw;
 use super::ledger::{Accepted, Entry};
-use super::{Failure, Referee, Run, SUBMITTER, Variation};
+use super::{Failure, FirstResult, Referee, Run, SUBMITTER, Variation};
 use crate::arrays::Rows;
 use crate::executor::{Circle, Executor, Placement};
 
@@ -40,11 +40,16 @@ struct Case {
 
 impl Case {
     fn reject(&mut self, run: Run, flaw: Flaw) {
-        self.rejections.push(Rejection { node: run.returned.node, flaw, log: run.returned.exit.log });
+        self.rejections.push(Rejection {
+            node: run.returned.node,
+            flaw,
+            log: run.returned.exit.log,
+        });
     }
 
     fn sentences(&self) -> Vec<String> {
-        let sentence = |own: &Rejection| printable(&format!("{}: {}", own.node, own.flaw.cause()), 300);
+        let sentence =
+            |own: &Rejection| printable(&format!("{}: {}", own.node, own.flaw.cause()), 300);
         self.rejections.iter().map(sentence).collect()
     }
 
@@ -53,7 +58,8 @@ impl Case {
             format!("no two results agree, as {how}; if they differ from run to run, see [compare]")
         });
         let causes = Vec::from_iter(self.sentences().into_iter().chain(dispute));
-        let causes = if causes.is_empty() { "no node is left for it".into() } else { causes.join("; ") };
+        let causes =
+            if causes.is_empty() { "no node is left for it".into() } else { causes.join("; ") };
         Failure {
             cause: format!("subtask {} failed everywhere: {causes}", self.subtask),
             log: self.rejections.last().map(|last| last.log.clone()).unwrap_or_default(),
@@ -71,10 +77,13 @@ impl<E: Executor> Referee<'_, E> {
         loop {
             let newest = self.next_sound_run(&mut case).await?;
             let mut checks = vec![self.describe_form_check()];
-            checks.extend(self.spec.verify.command.iter().map(|_| "command: the verifier accepts it".into()));
+            checks.extend(
+                self.spec.verify.command.iter().map(|_| "command: the verifier accepts it".into()),
+            );
             let mut backers = match self.seam_with_a_neighbour(&case, &newest).await? {
                 Some(neighbour) => {
-                    checks.push(format!("redundant: it agrees with {neighbour} where they overlap"));
+                    checks
+                        .push(format!("redundant: it agrees with {neighbour} where they overlap"));
                     vec![newest]
                 }
                 None => match self.majority_for(&mut case, newest).await? {
@@ -94,7 +103,10 @@ impl<E: Executor> Referee<'_, E> {
                     checks.extend(passes.into_iter().map(|pass| pass.sentence));
                     return self.accept(case, chosen, checks, vouchers).await;
                 }
-                Err(flaw) => backers.into_iter().chain([chosen]).for_each(|run| case.reject(run, flaw.clone())),
+                Err(flaw) => backers
+                    .into_iter()
+                    .chain([chosen])
+                    .for_each(|run| case.reject(run, flaw.clone())),
             }
         }
     }
@@ -103,7 +115,8 @@ impl<E: Executor> Referee<'_, E> {
         let attempts = self.spec.attempts.map_or(USUAL_ATTEMPTS, |attempts| attempts.0 as usize);
         while case.tried.len() < attempts + self.copies() - 1 {
             let placement = Placement { circle: Circle::Workers, avoid: case.tried.clone() };
-            let (patience, plain) = (case.rejections.is_empty() && case.dispute.is_none(), Variation::default());
+            let (patience, plain) =
+                (case.rejections.is_empty() && case.dispute.is_none(), Variation::default());
             let mut run = self.run(case.subtask, &plain, Some(&placement), patience).await?;
             // With no further node, this machine settles a dispute or stands in for a copy.
             if run.is_none() && !case.pool.is_empty() && !case.tried.contains(&SUBMITTER.parse()?) {
@@ -139,11 +152,19 @@ impl<E: Executor> Referee<'_, E> {
         self.compare(subtask, &outputs, &one.returned.files, Rows::All, &copy).await
     }
 
-    fn first_result(&self, subtask: u32) -> watch::Sender<Option<(Name, Files)>> {
+    fn first_result(&self, subtask: u32) -> FirstResult {
         let accepted = || {
-            self.ledger.borrow().accepted.get(&subtask).map(|own| (own.node.clone(), own.files.clone()))
+            self.ledger
+                .borrow()
+                .accepted
+                .get(&subtask)
+                .map(|own| (own.node.clone(), own.files.clone()))
         };
-        self.first_results.borrow_mut().entry(subtask).or_insert_with(|| watch::Sender::new(accepted())).clone()
+        self.first_results
+            .borrow_mut()
+            .entry(subtask)
+            .or_insert_with(|| watch::Sender::new(accepted()))
+            .clone()
     }
 
     /// An overlap spares a second copy, if another node's neighbour agrees and none disagrees.
@@ -153,16 +174,27 @@ impl<E: Executor> Referee<'_, E> {
         };
         let (subtask, own) = (case.subtask, &run.returned);
         self.first_result(subtask).send_replace(Some((own.node.clone(), own.files.clone())));
-        let neighbours = [(subtask.checked_sub(1), Rows::First(rows.0)), (subtask.checked_add(1), Rows::Last(rows.0))];
+        let neighbours = [
+            (subtask.checked_sub(1), Rows::First(rows.0)),
+            (subtask.checked_add(1), Rows::Last(rows.0)),
+        ];
         let mut witness = None;
         for (neighbour, rows) in neighbours.into_iter().filter(|_| case.pool.is_empty()) {
-            let Some(neighbour) = neighbour.filter(|own| self.spec.subtasks.range().contains(own)) else { continue };
-            let theirs = self.first_result(neighbour).subscribe().wait_for(Option::is_some).await?.clone();
+            let Some(neighbour) = neighbour.filter(|own| self.spec.subtasks.range().contains(own))
+            else {
+                continue;
+            };
+            let theirs =
+                self.first_result(neighbour).subscribe().wait_for(Option::is_some).await?.clone();
             let is_independent = |(node, _): &(Name, Files)| {
                 *node != own.node && !self.ledger.borrow().caught.contains_key(node)
             };
             let Some((node, files)) = theirs.filter(is_independent) else { continue };
-            if self.compare(subtask, &self.spec.delivered(), &own.files, rows, &[files]).await?.is_err() {
+            if self
+                .compare(subtask, &self.spec.delivered(), &own.files, rows, &[files])
+                .await?
+                .is_err()
+            {
                 return Ok(None);
             }
             witness = Some(format!("subtask {neighbour} from {node}"));
@@ -170,7 +202,13 @@ impl<E: Executor> Referee<'_, E> {
         Ok(witness)
     }
 
-    async fn accept(&self, mut case: Case, run: Run, checks: Vec<String>, vouchers: Vec<Name>) -> Result<()> {
+    async fn accept(
+        &self,
+        mut case: Case,
+        run: Run,
+        checks: Vec<String>,
+        vouchers: Vec<Name>,
+    ) -> Result<()> {
         for outvoted in std::mem::take(&mut case.pool) {
             if let Err(flaw) = self.copies_agree(case.subtask, &outvoted, &run).await? {
                 case.reject(outvoted, flaw.after("it is outvoted: "));
@@ -202,10 +240,13 @@ impl<E: Executor> Referee<'_, E> {
     }
 
     fn note_crash(&self, node: Name) {
-        let crashes = *self.crashes.borrow_mut().entry(node.clone()).and_modify(|own| *own += 1).or_insert(1);
-        let has_worked = || self.ledger.borrow().accepted.values().any(|result| result.node == node);
+        let crashes =
+            *self.crashes.borrow_mut().entry(node.clone()).and_modify(|own| *own += 1).or_insert(1);
+        let has_worked =
+            || self.ledger.borrow().accepted.values().any(|result| result.node == node);
         if crashes == CRASHES_TO_SHUN && !has_worked() {
-            let warning = format!("{node} fails where others succeed, and gets no more of this job");
+            let warning =
+                format!("{node} fails where others succeed, and gets no more of this job");
             self.warnings.borrow_mut().insert(warning);
             self.fleet.crew.shunned.borrow_mut().insert(node);
         }

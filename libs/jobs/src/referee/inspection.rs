@@ -66,7 +66,8 @@ impl<E: Executor> Referee<'_, E> {
     }
 
     pub(super) fn describe_form_check(&self) -> String {
-        let has_pattern = self.spec.verify.simple.as_ref().is_some_and(|simple| simple.log.is_some());
+        let has_pattern =
+            self.spec.verify.simple.as_ref().is_some_and(|simple| simple.log.is_some());
         let more = if has_pattern { ", and the pattern in its log" } else { "" };
         let trust = if self.spec.verify.trusted.is_some() { "; trusted: by its node" } else { "" };
         format!("simple: names, sizes and formats{more}{trust}")
@@ -93,7 +94,11 @@ impl<E: Executor> Referee<'_, E> {
     }
 
     /// The `simple` and `command` policies.
-    pub(super) async fn inspect(&self, subtask: u32, result: &Returned) -> Result<Result<(), Flaw>> {
+    pub(super) async fn inspect(
+        &self,
+        subtask: u32,
+        result: &Returned,
+    ) -> Result<Result<(), Flaw>> {
         if let Some(failure) = &result.exit.failure {
             return Ok(Err(Flaw::Crash(failure.clone())));
         }
@@ -102,11 +107,20 @@ impl<E: Executor> Referee<'_, E> {
         }
         let Some(verifier) = &self.spec.verify.command else { return Ok(Ok(())) };
         let exit = self.ask(&verifier.run, subtask, Rows::All, &[(".", &result.files)]).await?;
-        Ok(exit.failure.as_ref().map_or(Ok(()), |_| Err(Flaw::Wrong(complaint("the verifier", &exit)))))
+        Ok(exit
+            .failure
+            .as_ref()
+            .map_or(Ok(()), |_| Err(Flaw::Wrong(complaint("the verifier", &exit)))))
     }
 
     /// Runs a command of the user's beside the inputs and these folders, whose names it is given.
-    async fn ask(&self, command: &Argv, subtask: u32, rows: Rows, folders: &[(&str, &Files)]) -> Result<Exit> {
+    async fn ask(
+        &self,
+        command: &Argv,
+        subtask: u32,
+        rows: Rows,
+        folders: &[(&str, &Files)],
+    ) -> Result<Exit> {
         let (_turn, mut words) = (self.cores.acquire().await?, command.0.clone());
         let place = Workplace::new_in(&std::env::temp_dir())?;
         place.fill(self.job, ".", self.task.inputs.iter().map(|(name, input)| (name, *input)))?;
@@ -140,22 +154,32 @@ impl<E: Executor> Referee<'_, E> {
         }
         let mut has_substance = false;
         for output in outputs.iter().filter(|output| output.is_compared()) {
-            let documents = [result].into_iter().chain(samples).map(|files| self.read(output, files));
+            let documents =
+                [result].into_iter().chain(samples).map(|files| self.read(output, files));
             let documents = documents.collect::<Result<Result<Vec<_>, _>>>()?;
-            match documents.map_err(Flaw::Wrong).and_then(|all| self.compare_documents(output, all, rows)) {
+            match documents
+                .map_err(Flaw::Wrong)
+                .and_then(|all| self.compare_documents(output, all, rows))
+            {
                 Ok(is_empty) => has_substance |= !is_empty,
                 Err(flaw) => return Ok(Err(flaw)),
             }
         }
         if !has_substance && matches!(rows, Rows::Part { .. }) {
-            let cause = "a part has no rows, so checking it shows nothing; set fewer `parts`".into();
+            let cause =
+                "a part has no rows, so checking it shows nothing; set fewer `parts`".into();
             bail!(Failure { cause, log: String::new() });
         }
         Ok(Ok(()))
     }
 
     /// The first is the result. Returns whether there was nothing to compare.
-    fn compare_documents(&self, output: &Output, documents: Vec<Document>, rows: Rows) -> Result<bool, Flaw> {
+    fn compare_documents(
+        &self,
+        output: &Output,
+        documents: Vec<Document>,
+        rows: Rows,
+    ) -> Result<bool, Flaw> {
         let (settings, name) = (self.spec.comparison(), &output.name);
         let [whole, samples @ ..] = &documents[..] else { return Ok(true) };
         let part_of = |sample: &Document| match rows {
@@ -178,7 +202,9 @@ impl<E: Executor> Referee<'_, E> {
             ));
         }
         let verdict = settings.judge(difference, spread.map(|spread| spread.distance));
-        verdict.map_err(|how| if is_weak { Flaw::Doubt(format!("{name} {how}")) } else { wrong(how) })?;
+        verdict.map_err(
+            |how| if is_weak { Flaw::Doubt(format!("{name} {how}")) } else { wrong(how) },
+        )?;
         Ok(own.arrays.values().all(|array| array.bytes.is_empty()))
     }
 
@@ -202,17 +228,21 @@ impl<E: Executor> Referee<'_, E> {
             number.filter(|number| exit.failure.is_none() && *number >= 0.0)
         };
         let Some(second) = further.first() else {
-            let flaw = exit.failure.as_ref().map(|_| Flaw::Wrong(complaint("the comparison", &exit)));
+            let flaw =
+                exit.failure.as_ref().map(|_| Flaw::Wrong(complaint("the comparison", &exit)));
             return Ok(flaw.map_or(Ok(()), Err));
         };
         let between = ask(Rows::All, second, sample).await?;
         let Some(spread) = distance_in(&between) else {
-            let cause = "to calibrate, the comparison must succeed and print a distance last".into();
+            let cause =
+                "to calibrate, the comparison must succeed and print a distance last".into();
             bail!(Failure { cause, log: between.log });
         };
         Ok(match distance_in(&exit) {
             Some(distance) if self.spec.comparison().is_near(distance, spread) => Ok(()),
-            Some(distance) => Err(Flaw::Wrong(format!("it is {distance} away, where a second sample is {spread}"))),
+            Some(distance) => Err(Flaw::Wrong(format!(
+                "it is {distance} away, where a second sample is {spread}"
+            ))),
             None => Err(Flaw::Wrong(complaint("the comparison", &exit))),
         })
     }

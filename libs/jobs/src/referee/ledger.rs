@@ -80,7 +80,8 @@ impl Ledger {
         let has_no_witness = |_: &u32, result: &mut Accepted| {
             result.vouchers.iter().chain([&result.node]).all(|node| self.caught.contains_key(node))
         };
-        self.revoked.extend(self.accepted.extract_if(judged, has_no_witness).map(|(subtask, _)| subtask));
+        self.revoked
+            .extend(self.accepted.extract_if(judged, has_no_witness).map(|(subtask, _)| subtask));
     }
 
     pub fn sync(&self) -> Result<()> {

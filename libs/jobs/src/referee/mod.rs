@@ -63,6 +63,9 @@ struct Variation {
     resampled: bool,
 }
 
+/// With the node that it came from, once there is one.
+type FirstResult = watch::Sender<Option<(Name, Files)>>;
+
 pub struct Referee<'a, E> {
     spec: &'a Spec,
     job: &'a Job,
@@ -75,7 +78,7 @@ pub struct Referee<'a, E> {
     pub ledger: RefCell<Ledger>,
     serials: RefCell<HashMap<u32, u32>>,
     /// Each subtask's first sound result, for neighbours that overlap it.
-    first_results: RefCell<HashMap<u32, watch::Sender<Option<(Name, Files)>>>>,
+    first_results: RefCell<HashMap<u32, FirstResult>>,
     /// Those whose first subtask is taken for a check, by policy.
     introduced: RefCell<BTreeSet<(&'static str, Name)>>,
     crashes: RefCell<HashMap<Name, u32>>,
@@ -91,7 +94,8 @@ pub fn crew_for(spec: &Spec, members: Vec<rigboot_spool::cluster::Member>) -> Cr
         members: RefCell::default(),
         shunned: RefCell::default(),
         gpus: spec.resources.gpus.0 as usize,
-        least_reputation: trusted.map(|policy| policy.reputation.map_or(f64::INFINITY, |least| least.0)),
+        least_reputation: trusted
+            .map(|policy| policy.reputation.map_or(f64::INFINITY, |least| least.0)),
     };
     crew.set_members(members);
     crew
@@ -101,7 +105,8 @@ impl<'a, E: Executor> Referee<'a, E> {
     pub fn new(spec: &'a Spec, job: &'a Job, secret: Hash, executor: E) -> Result<Self> {
         let (records, ledger) = (Rc::new(Records::read(job)?), Ledger::open(&job.path("journal"))?);
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let slots = vec![Local::member(SUBMITTER.parse()?); cores.div_ceil(spec.resources.cpus.0 as usize)];
+        let slots =
+            vec![Local::member(SUBMITTER.parse()?); cores.div_ceil(spec.resources.cpus.0 as usize)];
         let crew = crew_for(spec, executor.members().unwrap_or_default());
         crew.shunned.borrow_mut().extend(ledger.caught.keys().cloned());
         Ok(Self {
@@ -128,7 +133,8 @@ impl<'a, E: Executor> Referee<'a, E> {
         let is_open = |subtask: &u32| !self.ledger.borrow().accepted.contains_key(subtask);
         let open = self.spec.subtasks.range().filter(is_open);
         let mut cases = FuturesUnordered::from_iter(open.map(|subtask| self.settle(subtask)));
-        let mut desks = std::pin::pin!(async { tokio::try_join!(self.fleet.serve(), self.here.serve()) });
+        let mut desks =
+            std::pin::pin!(async { tokio::try_join!(self.fleet.serve(), self.here.serve()) });
         let (mut reports, mut told) = (tokio::time::interval(REPORT_PERIOD), None);
         reports.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
@@ -163,12 +169,18 @@ impl<'a, E: Executor> Referee<'a, E> {
 
     pub fn progress(&self) -> Progress {
         let (ledger, (runs, seconds)) = (self.ledger.borrow(), self.records.spent.get());
-        let work_seconds = ledger.accepted.values().map(|result| result.cpu_seconds).sum::<f64>() + 0.0;
+        let work_seconds =
+            ledger.accepted.values().map(|result| result.cpu_seconds).sum::<f64>() + 0.0;
         let anywhere = Placement { circle: Circle::Workers, avoid: BTreeSet::new() };
         let is_idle = !self.fleet.crew.has_any(&anywhere, false);
         Progress {
             state: JobState::Running,
-            cause: self.fleet.trouble.borrow().clone().or(is_idle.then(|| "it waits for a node".into())),
+            cause: self
+                .fleet
+                .trouble
+                .borrow()
+                .clone()
+                .or(is_idle.then(|| "it waits for a node".into())),
             log: None,
             warnings: self.warnings.borrow().iter().cloned().collect(),
             subtasks: self.spec.subtasks.count(),
@@ -209,8 +221,10 @@ impl<'a, E: Executor> Referee<'a, E> {
     fn order(&self, subtask: u32, Variation { environment, given, resampled }: Variation) -> Order {
         let mut serials = self.serials.borrow_mut();
         let serial = *serials.entry(subtask).and_modify(|last| *last += 1).or_insert(0);
-        let fresh_seed = resampled.then(|| seed_variable(self.draw(format_args!("sample {subtask} {serial}"))));
-        let environment = self.environment_of(subtask).into_iter().chain(environment).chain(fresh_seed);
+        let fresh_seed =
+            resampled.then(|| seed_variable(self.draw(format_args!("sample {subtask} {serial}"))));
+        let environment =
+            self.environment_of(subtask).into_iter().chain(environment).chain(fresh_seed);
         Order { subtask, serial, environment: environment.collect(), given }
     }
 
@@ -240,7 +254,10 @@ impl<'a, E: Executor> Referee<'a, E> {
             };
             // A node may have been caught meanwhile, or have taken a run that was not for it.
             let is_admitted = |placement| {
-                crew.members.borrow().get(&returned.node).is_some_and(|member| crew.admits(placement, member))
+                crew.members
+                    .borrow()
+                    .get(&returned.node)
+                    .is_some_and(|member| crew.admits(placement, member))
             };
             if placement.is_none_or(is_admitted) {
                 return Ok(Some(Run { id, returned }));

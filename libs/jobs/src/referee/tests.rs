@@ -70,7 +70,9 @@ impl Trial {
 
 fn caught(report: &Value) -> Vec<String> {
     let nodes = report["nodes"].as_object().unwrap().iter();
-    nodes.filter_map(|(node, tally)| Some(format!("{node}: {}", tally["caught"].as_str()?))).collect()
+    nodes
+        .filter_map(|(node, tally)| Some(format!("{node}: {}", tally["caught"].as_str()?)))
+        .collect()
 }
 
 async fn assert_catches(names: &str, script: &str, tables: &str, cause: &str) -> Value {
@@ -78,7 +80,10 @@ async fn assert_catches(names: &str, script: &str, tables: &str, cause: &str) ->
     let report = trial.run(names).await;
     trial.assert_right(&report);
     let caught = caught(&report);
-    assert!(matches!(&caught[..], [only] if only.starts_with("c: ") && only.contains(cause)), "{report:#}");
+    assert!(
+        matches!(&caught[..], [only] if only.starts_with("c: ") && only.contains(cause)),
+        "{report:#}"
+    );
     assert_eq!(report["nodes"]["c"]["accepted"], 0);
     report
 }
@@ -106,13 +111,26 @@ async fn spot_checks_catch_a_cheat_wherever_they_run_and_its_unchecked_results_a
     for (policy, cause) in [
         ("parts = 4", "submitter recomputed part "),
         ("on = 'trusted'", "a recomputed all of it, and out.txt differs"),
-        ("parts = 2\n[compare]\nby = 'command'\nrun = ['sh', '-c', '! grep x $0/out.txt $1/out.txt']", "the comparison rejects"),
+        (
+            "parts = 2\n[compare]\nby = 'command'\nrun = ['sh', '-c', '! grep x $0/out.txt $1/out.txt']",
+            "the comparison rejects",
+        ),
     ] {
         assert_catches("a b c", WORK, &format!("[verify.spot]\n{policy}"), cause).await;
     }
     // The cheat is quick, and has done most of the job before its first result is checked.
-    let report = assert_catches("a b c", "[ $wrong ] || sleep 0.3; count $wrong", "verify.spot.when = 'first'", "differs").await;
-    assert_eq!(report["nodes"]["a"]["accepted"].as_u64().unwrap() + report["nodes"]["b"]["accepted"].as_u64().unwrap(), 12);
+    let report = assert_catches(
+        "a b c",
+        "[ $wrong ] || sleep 0.3; count $wrong",
+        "verify.spot.when = 'first'",
+        "differs",
+    )
+    .await;
+    assert_eq!(
+        report["nodes"]["a"]["accepted"].as_u64().unwrap()
+            + report["nodes"]["b"]["accepted"].as_u64().unwrap(),
+        12
+    );
 }
 
 #[tokio::test]
@@ -131,9 +149,16 @@ async fn copies_outvote_a_cheat_with_a_third_node_with_the_submitter_or_where_th
     assert_catches("a b c", WORK, "[verify.redundant]", "outvoted").await;
     assert_catches("a c", WORK, "[verify.redundant]", "outvoted").await;
     let report = assert_catches("a b c", WORK, "verify.redundant.overlap = 2", "outvoted").await;
-    assert!(report["results"].as_object().unwrap().values().all(|result| result["checks"][1].is_string()));
+    assert!(
+        report["results"]
+            .as_object()
+            .unwrap()
+            .values()
+            .all(|result| result["checks"][1].is_string())
+    );
     // These nodes take turns, so every seam counts.
-    let trial = Trial::new("sleep 0.2; count", "parameters.eager = 1\nverify.redundant.overlap = 2");
+    let trial =
+        Trial::new("sleep 0.2; count", "parameters.eager = 1\nverify.redundant.overlap = 2");
     assert!(trial.run("a b").await["results"].to_string().contains("where they overlap"));
 }
 
@@ -144,13 +169,21 @@ async fn a_replayed_step_catches_a_cheat_that_skips_the_work() {
     done; count"#;
     let policy = "[verify.sequential]\nsteps = 5\ndump = 'state-{step}'";
     let report = assert_catches("a b c", script, policy, "at step ").await;
-    assert!(report["results"]["0"]["checks"][1].as_str().unwrap().starts_with("sequential: submitter replayed"));
+    assert!(
+        report["results"]["0"]["checks"][1]
+            .as_str()
+            .unwrap()
+            .starts_with("sequential: submitter replayed")
+    );
 }
 
 #[tokio::test]
 async fn work_for_trusted_nodes_never_reaches_a_cheat_and_needs_such_a_node() {
     for (policy, workers) in [("", &["a"][..]), ("reputation = 0.9", &["a", "b"])] {
-        let trial = Trial::new("sleep 0.1; count $wrong", &format!("parameters.eager = 1\n[verify.trusted]\n{policy}"));
+        let trial = Trial::new(
+            "sleep 0.1; count $wrong",
+            &format!("parameters.eager = 1\n[verify.trusted]\n{policy}"),
+        );
         let report = trial.run("c b a").await;
         trial.assert_right(&report);
         assert!(report["nodes"].as_object().unwrap().keys().eq(workers));
@@ -173,9 +206,14 @@ async fn a_job_that_is_itself_at_fault_fails_with_its_output_and_blames_no_node(
         ("echo $$ >out.txt", "[verify.redundant]", "no two results agree"),
         ("count $RIGBOOT_PART", "verify.spot.parts = 2", "out.txt differs"),
         ("[ $RIGBOOT_PART ] || count", "verify.spot.parts = 2", "submitter cannot recompute"),
-        ("count", "[merge]\ncommand = ['touch', 'all']\noutputs = ['all']\ncheck = ['false']", "the check of the whole"),
+        (
+            "count",
+            "[merge]\ncommand = ['touch', 'all']\noutputs = ['all']\ncheck = ['false']",
+            "the check of the whole",
+        ),
     ] {
-        let report = Trial::new(script, &format!("parameters.eager = 1\n{policy}")).run("a b c").await;
+        let report =
+            Trial::new(script, &format!("parameters.eager = 1\n{policy}")).run("a b c").await;
         assert!(report["cause"].as_str().unwrap().contains(cause), "{report:#}");
         assert_eq!((report["state"].as_str(), caught(&report)), (Some("failed"), vec![]));
         assert_eq!(report["log"] == "no licence\n", policy.is_empty());

@@ -38,12 +38,16 @@ impl Arrays {
 
     /// Fails if Slurm is not there, or could never run such a job.
     pub async fn try_out(&self, spec: &Spec) -> Result<()> {
-        self.spool.slurm_report().filter(|report| report.is_fresh(unix_ms())).context(Self::NOT_RUNNING)?;
+        self.spool
+            .slurm_report()
+            .filter(|report| report.is_fresh(unix_ms()))
+            .context(Self::NOT_RUNNING)?;
         // Slurm's own refusal would say less.
         require_a_fit_fleet(spec, self.members().unwrap_or_default())?;
         let refusal = output_of(self.sbatch().arg("--test-only"), "#!/bin/sh\n").await.err();
         // Nodes that are only drained for now will do.
-        let is_final = |error: &anyhow::Error| !error.to_string().contains("not available (down, drained");
+        let is_final =
+            |error: &anyhow::Error| !error.to_string().contains("not available (down, drained");
         refusal.filter(is_final).map_or(Ok(()), Err).context("Slurm refuses the job's resources")
     }
 
@@ -59,7 +63,10 @@ impl Arrays {
         }
         // A requeued run would wait for two minutes, and the referee asks anew at once.
         sbatch.args(["--nodes=1", "--no-requeue", "--chdir=/", "--output=/dev/null"]);
-        sbatch.args([format!("--cpus-per-task={}", cpus.0), format!("--time={}", minutes.0 + SPARE_MINUTES)]);
+        sbatch.args([
+            format!("--cpus-per-task={}", cpus.0),
+            format!("--time={}", minutes.0 + SPARE_MINUTES),
+        ]);
         sbatch.args((gpus.0 > 0).then(|| format!("--gres=gpu:{}", gpus.0)));
         sbatch.args(memory_mb.map(|megabytes| format!("--mem={}M", megabytes.0)));
         sbatch.args(partition.iter().map(|partition| format!("--partition={partition}")));
@@ -69,7 +76,14 @@ impl Arrays {
     /// Each with its array's ID in Slurm. The comment tells it from an earlier job of this number.
     async fn queue(&self, job: &Job) -> Result<Vec<(RunId, String)>> {
         let (mut squeue, id) = (self.tool("squeue"), job.ticket()?.id.to_string());
-        squeue.args(["--all", "--array", "--noheader", "--format=%k-%K %F", "--name", &name_of(job)]);
+        squeue.args([
+            "--all",
+            "--array",
+            "--noheader",
+            "--format=%k-%K %F",
+            "--name",
+            &name_of(job),
+        ]);
         let run = |line: &str| {
             let (run, array) = line.strip_prefix(&id)?.strip_prefix(':')?.split_once(' ')?;
             Some((run.parse().ok()?, array.trim().into()))
@@ -78,7 +92,11 @@ impl Arrays {
     }
 
     async fn cancel(&self, job: &Job, options: &[&str], batch: Option<u32>) -> Result<()> {
-        let runs = self.queue(job).await?.into_iter().filter(|(run, _)| batch.is_none_or(|own| own == run.batch));
+        let runs = self
+            .queue(job)
+            .await?
+            .into_iter()
+            .filter(|(run, _)| batch.is_none_or(|own| own == run.batch));
         let arrays = BTreeSet::from_iter(runs.map(|(_, array)| array));
         if !arrays.is_empty() {
             output_of(self.tool("scancel").arg("--quiet").args(options).args(arrays), "").await?;
@@ -98,7 +116,8 @@ impl Executor for Arrays {
 
     async fn start(&self, job: &Job, batch: u32, runs: u32, nodes: &Nodes) -> Result<()> {
         let (mut sbatch, ticket) = (self.sbatch(), job.ticket()?);
-        sbatch.args([format!("--array=0-{}", runs - 1), format!("--comment={}:{batch}", ticket.id)]);
+        sbatch
+            .args([format!("--array=0-{}", runs - 1), format!("--comment={}:{batch}", ticket.id)]);
         let (option, names) = match nodes {
             Nodes::Only(names) => ("--nodelist", names),
             Nodes::AllBut(names) => ("--exclude", names),

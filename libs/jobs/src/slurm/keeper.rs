@@ -50,7 +50,8 @@ PartitionName=all Nodes=ALL Default=YES MaxTime=INFINITE State=UP
 
 /// Returns when it is told to stop.
 pub async fn keep(data: &Path) -> Result<()> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut daemons = Vec::new();
     let outcome = tokio::select! {
         _ = terminate.recv() => Ok(()),
@@ -68,7 +69,9 @@ pub async fn keep(data: &Path) -> Result<()> {
 async fn serve(data: &Path, daemons: &mut Vec<(&'static str, Child)>) -> Result<Infallible> {
     let (spool, mut last_complaint) = (Spool::in_data_dir(data), String::new());
     let mut complain = |complaint: String| {
-        if std::mem::replace(&mut last_complaint, complaint) != last_complaint && !last_complaint.is_empty() {
+        if std::mem::replace(&mut last_complaint, complaint) != last_complaint
+            && !last_complaint.is_empty()
+        {
             eprintln!("{last_complaint}");
         }
     };
@@ -76,19 +79,25 @@ async fn serve(data: &Path, daemons: &mut Vec<(&'static str, Child)>) -> Result<
     let address = loop {
         match spool.roll() {
             Ok(roll) => break roll.address,
-            Err(_) => complain(format!("waiting for a head with the plugin {} in a release", cluster::PLUGIN)),
+            Err(_) => complain(format!(
+                "waiting for a head with the plugin {} in a release",
+                cluster::PLUGIN
+            )),
         }
         tokio::time::sleep(PERIOD).await;
     };
     let (state, settings_path) = (data.join("slurm/state"), spool.slurm_settings());
     std::fs::create_dir_all(&state)?;
-    std::os::unix::fs::chown(&state, Some(user.uid.into()), Some(user.gid.into())).context("run this as root")?;
+    std::os::unix::fs::chown(&state, Some(user.uid.into()), Some(user.gid.into()))
+        .context("run this as root")?;
     let lock = std::fs::File::open(&state)?;
     lock.try_lock().ok().context("`rigboot slurm` is running already")?;
     files::replace(&settings_path, 0o644, settings(data, &spool, address)?)?;
 
     let mut munged = tool("munged", &settings_path);
-    munged.args(["--foreground", "--force", "--num-threads=4", "--socket"]).arg(spool.munge_socket());
+    munged
+        .args(["--foreground", "--force", "--num-threads=4", "--socket"])
+        .arg(spool.munge_socket());
     for (option, file) in [("--pid-file", "munged.pid"), ("--seed-file", "munged.seed")] {
         munged.arg(option).arg(data.join("slurm").join(file));
     }
@@ -103,7 +112,9 @@ async fn serve(data: &Path, daemons: &mut Vec<(&'static str, Child)>) -> Result<
                 bail!("{name} has ended ({status})");
             }
         }
-        complain(reconcile(&spool).await.err().map(|error| format!("{error:#}")).unwrap_or_default());
+        complain(
+            reconcile(&spool).await.err().map(|error| format!("{error:#}")).unwrap_or_default(),
+        );
         tokio::time::sleep(PERIOD).await;
     }
 }
@@ -136,7 +147,8 @@ async fn reconcile(spool: &Spool) -> Result<()> {
 
 /// The words for `scontrol update`, each with its nodes.
 fn changes(members: &[Member], nodes: &[Node]) -> BTreeMap<Vec<String>, BTreeSet<String>> {
-    let members = HashMap::<&str, &Member>::from_iter(members.iter().map(|own| (own.name.as_str(), own)));
+    let members =
+        HashMap::<&str, &Member>::from_iter(members.iter().map(|own| (own.name.as_str(), own)));
     let mut changes = BTreeMap::<_, BTreeSet<String>>::new();
     for node in nodes.iter().filter(|node| node.feature.is_some()) {
         let hold = match members.get(node.name.as_str()) {
@@ -147,13 +159,16 @@ fn changes(members: &[Member], nodes: &[Node]) -> BTreeMap<Vec<String>, BTreeSet
             Some(member) => member.hold.as_deref(),
         };
         // scontrol takes quotes off a reason.
-        let reason = hold.map(|hold| REASON_MARK.to_owned() + printable(hold, 200).replace('"', "'").trim());
+        let reason =
+            hold.map(|hold| REASON_MARK.to_owned() + printable(hold, 200).replace('"', "'").trim());
         let is_ours = node.reason.starts_with(REASON_MARK);
         let words = match (reason, node.is("drain")) {
             (Some(reason), drained) if !drained || (is_ours && reason != node.reason) => {
                 vec!["State=DRAIN".into(), format!("Reason={reason}")]
             }
-            (None, true) if is_ours => vec![if node.is("down") { "State=RESUME" } else { "State=UNDRAIN" }.into()],
+            (None, true) if is_ours => {
+                vec![if node.is("down") { "State=RESUME" } else { "State=UNDRAIN" }.into()]
+            }
             _ => continue,
         };
         changes.entry(words).or_default().insert(node.name.clone());
@@ -173,7 +188,9 @@ mod tests {
             gpus: 1,
             ..Local::member(name.parse().unwrap())
         };
-        let members = [("a", None), ("b", Some("x|y")), ("c", None), ("d", Some("x|y")), ("e", None)].map(member);
+        let members =
+            [("a", None), ("b", Some("x|y")), ("c", None), ("d", Some("x|y")), ("e", None)]
+                .map(member);
         let nodes = [
             "a|idle+drain|gpu:1|rigboot-1|rigboot: it has just joined",
             "b|mixed|(null)|rigboot-1|none",

@@ -42,19 +42,27 @@ SlurmdTimeout=120
 pub fn tool(program: &str, settings: &Path) -> Command {
     let mut command = Command::new(program);
     let path = std::env::var("PATH").unwrap_or_default() + ":/usr/sbin";
-    command.env_clear().env("PATH", path).env("SLURM_CONF", settings).current_dir("/").kill_on_drop(true);
+    command
+        .env_clear()
+        .env("PATH", path)
+        .env("SLURM_CONF", settings)
+        .current_dir("/")
+        .kill_on_drop(true);
     command
 }
 
 pub async fn output_of(command: &mut Command, input: &str) -> Result<String> {
     let program = command.as_std().get_program().to_string_lossy().into_owned();
-    let started = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
-    let mut child = started.with_context(|| format!("cannot run {program}; install slurm-client"))?;
+    let started =
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
+    let mut child =
+        started.with_context(|| format!("cannot run {program}; install slurm-client"))?;
     if let Some(mut stdin) = child.stdin.take() {
         let _ = stdin.write_all(input.as_bytes()).await;
     }
     let output = child.wait_with_output().await?;
-    let complaint = Vec::from_iter(String::from_utf8_lossy(&output.stderr).lines().map(String::from));
+    let complaint =
+        Vec::from_iter(String::from_utf8_lossy(&output.stderr).lines().map(String::from));
     ensure!(output.status.success(), "{program} failed: {}", printable(&complaint.join("; "), 400));
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
@@ -76,15 +84,21 @@ pub struct Node {
 
 impl Node {
     fn parse(line: &str) -> Option<Self> {
-        let [name, states, gres, features, reason] = Vec::from_iter(line.splitn(5, '|').map(str::trim))[..] else {
+        let [name, states, gres, features, reason] =
+            Vec::from_iter(line.splitn(5, '|').map(str::trim))[..]
+        else {
             return None;
         };
-        let count = gres.strip_prefix("gpu:").and_then(|rest| rest.split(['(', ',']).next()?.parse().ok());
+        let count =
+            gres.strip_prefix("gpu:").and_then(|rest| rest.split(['(', ',']).next()?.parse().ok());
         Some(Self {
             name: name.into(),
             states: states.split('+').map(str::to_lowercase).collect(),
             gpus: count.unwrap_or(0),
-            feature: features.split(',').find(|own| own.starts_with(FEATURE_MARK)).map(String::from),
+            feature: features
+                .split(',')
+                .find(|own| own.starts_with(FEATURE_MARK))
+                .map(String::from),
             reason: reason.into(),
         })
     }
@@ -96,7 +110,12 @@ impl Node {
     /// With `only`, at most that one.
     pub async fn list(settings: &Path, only: Option<&str>) -> Result<Vec<Self>> {
         let mut sinfo = tool("sinfo", settings);
-        sinfo.args(["--Node", "--all", "--noheader", "--Format=NodeList:|,StateComplete:|,Gres:|,Features:|,Reason:"]);
+        sinfo.args([
+            "--Node",
+            "--all",
+            "--noheader",
+            "--Format=NodeList:|,StateComplete:|,Gres:|,Features:|,Reason:",
+        ]);
         sinfo.args(only.map(|name| format!("--nodes={name}")));
         Ok(output_of(&mut sinfo, "").await?.lines().filter_map(Self::parse).collect())
     }

@@ -72,7 +72,13 @@ pub struct Resources {
 
 impl Default for Resources {
     fn default() -> Self {
-        Self { cpus: Count(1), gpus: Count(0), memory_mb: None, minutes: Count(60), partition: None }
+        Self {
+            cpus: Count(1),
+            gpus: Count(0),
+            memory_mb: None,
+            minutes: Count(60),
+            partition: None,
+        }
     }
 }
 
@@ -136,15 +142,20 @@ impl Spec {
         let at = |offset, error: anyhow::Error| file.error_at(offset, format!("{error:#}"));
         for input in std::mem::take(&mut spec.inputs) {
             let directory = file.path.parent().unwrap_or(Path::new(""));
-            spec.add_input(directory, input.get_ref()).map_err(|error| at(input.span().start, error))?;
+            spec.add_input(directory, input.get_ref())
+                .map_err(|error| at(input.span().start, error))?;
         }
         let (mut variables, mut bytes) = (BTreeSet::new(), 0);
         for (name, value) in &spec.parameters {
-            let (fault, name) = (|message| file.error_at(name.span().start, message), name.get_ref());
+            let (fault, name) =
+                (|message| file.error_at(name.span().start, message), name.get_ref());
             bytes += name.len() + value.0.len();
             ensure!(is_variable_name(name), fault("a parameter's name is letters, digits and _"));
             ensure!(variables.insert(name.to_uppercase()), fault("it is set twice, in other case"));
-            ensure!(bytes <= MAX_PARAMETER_BYTES, fault("parameters are limited to 32 kB; use an input"));
+            ensure!(
+                bytes <= MAX_PARAMETER_BYTES,
+                fault("parameters are limited to 32 kB; use an input")
+            );
         }
         let mut names = BTreeSet::new();
         for output in &spec.outputs {
@@ -164,7 +175,9 @@ impl Spec {
             && let Some(name) = merge.outputs.iter().chain(spec.input_paths.keys()).find(taken)
         {
             let offset = file.text.find("merge").unwrap_or(0);
-            return Err(file.error_at(offset, format!("the merge needs the name {name}; rename that file")));
+            return Err(
+                file.error_at(offset, format!("the merge needs the name {name}; rename that file"))
+            );
         }
         spec.check_policies(file)?;
         Ok(Self { text: file.text.clone(), ..spec })
@@ -177,10 +190,16 @@ impl Spec {
             })?;
             if entry.file_type().is_file() {
                 let name = entry.path().strip_prefix(directory)?.to_string_lossy().parse()?;
-                ensure!(entry.metadata()?.len() <= MAX_FILE_BYTES, "{name} is over {MAX_FILE_BYTES} bytes");
+                ensure!(
+                    entry.metadata()?.len() <= MAX_FILE_BYTES,
+                    "{name} is over {MAX_FILE_BYTES} bytes"
+                );
                 self.input_paths.insert(name, entry.into_path());
             }
-            ensure!(self.input_paths.len() <= MAX_INPUTS, "there are over {MAX_INPUTS} inputs; pack them");
+            ensure!(
+                self.input_paths.len() <= MAX_INPUTS,
+                "there are over {MAX_INPUTS} inputs; pack them"
+            );
         }
         Ok(())
     }
@@ -208,7 +227,10 @@ impl Spec {
 
     /// What a subtask must return: its outputs, and all dumps.
     pub fn expected(&self) -> Vec<Output> {
-        self.outputs().cloned().chain((1..=self.steps()).filter_map(|step| self.dump(step))).collect()
+        self.outputs()
+            .cloned()
+            .chain((1..=self.steps()).filter_map(|step| self.dump(step)))
+            .collect()
     }
 
     /// What it delivers: its outputs, and the last dump.
@@ -225,7 +247,8 @@ impl Spec {
             (format!("PARAMETER_{}", name.get_ref().to_uppercase()), value.0.clone())
         };
         let count = ("RIGBOOT_SUBTASKS".into(), self.subtasks.count().to_string());
-        let steps = self.verify.sequential().map(|_| ("RIGBOOT_STEPS".into(), self.steps().to_string()));
+        let steps =
+            self.verify.sequential().map(|_| ("RIGBOOT_STEPS".into(), self.steps().to_string()));
         self.parameters.iter().map(variable).chain([count]).chain(steps).collect()
     }
 }

@@ -81,7 +81,9 @@ impl TryFrom<f64> for Share {
     type Error = &'static str;
 
     fn try_from(number: f64) -> Result<Self, Self::Error> {
-        (number > 0.0 && number <= 1.0).then_some(Self(number)).ok_or("this must be over 0, and at most 1")
+        (number > 0.0 && number <= 1.0)
+            .then_some(Self(number))
+            .ok_or("this must be over 0, and at most 1")
     }
 }
 
@@ -139,7 +141,10 @@ impl TryFrom<String> for Method {
 
     fn try_from(text: String) -> Result<Self, String> {
         use Method::{Command, Exact, Psnr, Tolerance};
-        choose(&text, &[("exact", Exact), ("tolerance", Tolerance), ("psnr", Psnr), ("command", Command)])
+        choose(
+            &text,
+            &[("exact", Exact), ("tolerance", Tolerance), ("psnr", Psnr), ("command", Command)],
+        )
     }
 }
 
@@ -177,12 +182,21 @@ impl Compare {
     fn fault(&self) -> Option<&'static str> {
         let has_tolerance = self.absolute.or(self.relative).is_some();
         let faults = [
-            (has_tolerance && self.by != Method::Tolerance, r#"a tolerance needs by = "tolerance""#),
+            (
+                has_tolerance && self.by != Method::Tolerance,
+                r#"a tolerance needs by = "tolerance""#,
+            ),
             (self.min_db.is_some() && self.by != Method::Psnr, r#"min_db needs by = "psnr""#),
-            (self.run.is_some() != (self.by == Method::Command), r#"`run` and by = "command" go together"#),
+            (
+                self.run.is_some() != (self.by == Method::Command),
+                r#"`run` and by = "command" go together"#,
+            ),
             (self.calibrate && self.by == Method::Exact, "calibrating needs a distance; set `by`"),
             (self.coefficient.is_some() && !self.calibrate, "a coefficient needs calibrate = true"),
-            (self.coefficient() <= 1.0, "a coefficient of 1 or less rejects half of all honest results"),
+            (
+                self.coefficient() <= 1.0,
+                "a coefficient of 1 or less rejects half of all honest results",
+            ),
             (
                 self.by == Method::Tolerance && !has_tolerance && !self.calibrate,
                 "set `absolute`, `relative` or `calibrate`",
@@ -232,7 +246,8 @@ impl Spec {
         let Verify { spot, redundant, sequential, .. } = &self.verify;
         let recomputes = spot.is_some() || redundant.is_some() || sequential.is_some();
         if let Some(compare) = &self.compare {
-            let idle = (!recomputes).then_some("nothing is recomputed; add spot, redundant or sequential");
+            let idle =
+                (!recomputes).then_some("nothing is recomputed; add spot, redundant or sequential");
             if let Some(fault) = compare.get_ref().fault().or(idle) {
                 return Err(file.error_at(compare.span().start, fault));
             }
@@ -250,16 +265,20 @@ impl Spec {
             let fault = |message| file.error_at(policy.span().start, message);
             ensure!(
                 !self.comparison().calibrate,
-                fault("calibrating takes two trusted samples, which copies are not; use spot instead")
+                fault(
+                    "calibrating takes two trusted samples, which copies are not; use spot instead"
+                )
             );
             ensure!(
                 policy.get_ref().overlap.is_none() || policy.get_ref().copies() == 2,
                 fault("an overlap stands for two copies; remove `copies`")
             );
         }
-        let first = spot.iter().map(Spanned::span).chain(redundant.iter().map(Spanned::span)).next();
+        let first =
+            spot.iter().map(Spanned::span).chain(redundant.iter().map(Spanned::span)).next();
         match first.filter(|_| !self.delivered().iter().any(|output| output.is_compared())) {
-            Some(span) => Err(file.error_at(span.start, "every output has compare = false, so this checks nothing")),
+            Some(span) => Err(file
+                .error_at(span.start, "every output has compare = false, so this checks nothing")),
             None => Ok(()),
         }
     }

@@ -29,7 +29,11 @@ fn each_fault_gets_its_line_and_a_remedy() {
         ("", &format!("{spot}[compare]\nby = 'PSNR'"), ":7: set `min_db`"),
         ("", &format!("{spot}[compare]\nabsolute = nan"), ":8: this must be 0 or more"),
         ("", &format!("compare = false\n{spot}"), ":7: every output has compare = false"),
-        ("", "[verify.redundant]\n[compare]\nby = 'psnr'\ncalibrate = true", ":6: calibrating takes"),
+        (
+            "",
+            "[verify.redundant]\n[compare]\nby = 'psnr'\ncalibrate = true",
+            ":6: calibrating takes",
+        ),
         ("", "[merge]\ncommand = ['x']\noutputs = ['report.json']", ":6: the merge needs the name"),
     ] {
         let error = parse(&format!("{HEAD}{top}{OUTPUT}{tables}")).err().unwrap().to_string();

@@ -19,7 +19,8 @@ impl TryFrom<Value> for Argv {
 
     fn try_from(value: Value) -> Result<Self, Self::Error> {
         let is_usable = |words: &Vec<String>| {
-            words.first().is_some_and(|program| !program.is_empty()) && !words.concat().contains('\0')
+            words.first().is_some_and(|program| !program.is_empty())
+                && !words.concat().contains('\0')
         };
         (value.try_into().ok().filter(is_usable).map(Self))
             .ok_or(r#"write a command as a list of texts, such as ["sh", "work.sh"]"#)
@@ -69,7 +70,9 @@ impl TryFrom<Value> for Subtasks {
         };
         let ends = ends().filter(|(first, last)| first <= last && last - first < MAX_SUBTASKS);
         ends.map(|(first, last)| Self(first..=last)).ok_or_else(|| {
-            format!(r#"subtasks is a count or a range, such as 64 or "1-240", of up to {MAX_SUBTASKS}"#)
+            format!(
+                r#"subtasks is a count or a range, such as 64 or "1-240", of up to {MAX_SUBTASKS}"#
+            )
         })
     }
 }
@@ -83,7 +86,9 @@ impl TryFrom<f64> for Amount {
     type Error = &'static str;
 
     fn try_from(number: f64) -> Result<Self, Self::Error> {
-        (number.is_finite() && number >= 0.0).then_some(Self(number)).ok_or("this must be 0 or more")
+        (number.is_finite() && number >= 0.0)
+            .then_some(Self(number))
+            .ok_or("this must be 0 or more")
     }
 }
 

@@ -3,11 +3,11 @@
 use std::net::Ipv4Addr;
 use std::os::unix::fs::PermissionsExt;
 
+use crate::{HEAD_ADDRESS, Site};
 use rigboot_delivery::client::Endpoint;
 use rigboot_formats::kernel_args::{HeadArgs, KernelArgs};
 use rigboot_formats::{Mac, Token};
 use rigboot_lab::{Network, output_of};
-use rigboot_tests::{HEAD_ADDRESS, Site};
 
 pub struct StandIn {
     pub mac: Mac,

@@ -5,6 +5,7 @@ use std::process::Command;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use crate::{PATIENCE, Site, eventually, program};
 use futures_util::{SinkExt, StreamExt};
 use rigboot_delivery::client::Endpoint;
 use rigboot_delivery::link;
@@ -12,10 +13,10 @@ use rigboot_formats::Name;
 use rigboot_formats::kernel_args::HeadArgs;
 use rigboot_formats::pci::PciDevice;
 use rigboot_formats::wire::{
-    self, Event, FromAgent, Inventory, Outcome, Registration, Report, Stage, ToAgent, Welcome,
+    self, Credentials, Event, FromAgent, Inventory, Outcome, Registration, Report, Stage, ToAgent,
+    Welcome,
 };
 use rigboot_lab::Process;
-use rigboot_tests::{PATIENCE, Site, eventually, program};
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixListener;
@@ -129,15 +130,27 @@ pub struct Rig {
     pub says: mpsc::UnboundedSender<FromAgent>,
     /// What each of its boots and applies fetched.
     pub settings: Arc<Mutex<Vec<Value>>>,
+    /// Of its last boot.
+    pub credentials: Arc<Mutex<Option<Credentials>>>,
+    pub node: Arc<StandIn>,
 }
 
 impl Rig {
     pub fn switch_on(site: &Site, number: u8, inventory: Inventory) -> Self {
-        let (node, faults) =
-            (StandIn::join(site, number, &[]), site.data.path(format!("faults-{number}.json")));
+        let (node, faults) = (
+            Arc::new(StandIn::join(site, number, &[])),
+            site.data.path(format!("faults-{number}.json")),
+        );
         let ((says, mut said), settings) =
             (mpsc::unbounded_channel(), Arc::<Mutex<Vec<Value>>>::default());
-        let rig = Self { mac: node.mac, says, settings: settings.clone() };
+        let credentials = Arc::<Mutex<_>>::default();
+        let rig = Self {
+            mac: node.mac,
+            says,
+            settings: settings.clone(),
+            credentials: credentials.clone(),
+            node: node.clone(),
+        };
         std::thread::spawn(move || {
             let mut is_on = true;
             while is_on {
@@ -151,6 +164,10 @@ impl Rig {
                     .unwrap();
                 play(&node, async {
                     let head = register(&node, &boot, inventory.clone()).await;
+                    if let Endpoint::Pinned { address, pin, token: Some(token) } = head {
+                        *credentials.lock().unwrap() =
+                            Some(Credentials { head: address, tls_pin: pin, token });
+                    }
                     let at_root =
                         Report { events: vec![Event::new(Stage::Root, Outcome::Reached, "")] };
                     if release.contains(NEVER_BOOTS) {

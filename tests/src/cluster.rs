@@ -1,0 +1,115 @@
+//! Real Slurm on stand-ins. Each of its machines is a throw-away copy of one Debian 13 tree.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::OnceLock;
+
+use rigboot_formats::wire::Settings;
+use rigboot_lab::{Network, Process, output_of};
+use serde_json::Value;
+
+use crate::agent::Rig;
+use crate::{Data, PATIENCE, Site, eventually, peers, program, project_file};
+
+const PACKAGES: &str = "munge,netpbm,povray,python3-numpy,slurm-client,slurmctld,slurmd";
+
+/// Its arguments are the tree, the data directory, our programs, the examples, the host name, and a
+/// script. That runs as the first process, so all that it starts ends with it.
+const ENTER: &str = r#"
+    hostname "$5"
+    tree=$1 scratch=$2/scratch
+    mkdir -p "$scratch" && mount -t tmpfs scratch "$scratch" && cd "$scratch"
+    mkdir upper work root
+    mount -t overlay -o "lowerdir=$tree,upperdir=upper,workdir=work" root root
+    mkdir root/data root/examples
+    mount -t proc proc root/proc && mount --rbind /dev root/dev && mount --rbind /sys root/sys
+    mount --bind "$2" root/data && mount --bind -o ro "$4" root/examples
+    for program in rigboot rigboot-job; do
+        touch "root/usr/bin/$program" && mount --bind "$3/$program" "root/usr/bin/$program"
+    done
+    exec env -i PATH=/usr/local/bin:/usr/bin:/usr/sbin RIGBOOT_DATA=/data SLURM_CONF=/data/jobs/slurm.conf \
+        chroot root bash -ec "cd /data; $6; exit"
+"#;
+
+/// What the plugin's units do. A stand-in has no cgroups of its own.
+const JOIN: &str = r#"
+    unset SLURM_CONF
+    mkdir -p /run/munge /run/rigboot
+    cp "$HOSTNAME/credentials.json" /run/rigboot
+    printf 'ProctrackType=proctrack/linuxproc\nTaskPlugin=task/none\n' >/etc/slurm/site.conf
+    echo CgroupPlugin=disabled >/etc/slurm/cgroup.conf
+    munged --force --key-file="/data/$HOSTNAME/munge.key"
+    rigboot-job join
+"#;
+
+fn tree() -> &'static Path {
+    static TREE: OnceLock<PathBuf> = OnceLock::new();
+    TREE.get_or_init(|| peers::debian_root("trixie", PACKAGES))
+}
+
+/// Runs a script in `/data`, on a machine with Slurm and the examples' programs.
+pub fn machine(network: &Network, data: &Data, name: &str, script: &str) -> Command {
+    let mut command = network.command("unshare");
+    command.args(["--mount", "--uts", "--pid", "--fork", "--kill-child", "sh", "-ec", ENTER, "sh"]);
+    command.args([tree(), &data.0, program("rigboot").parent().unwrap()]);
+    command.arg(project_file("examples/jobs")).args([name, script.trim()]);
+    command
+}
+
+/// Names the stand-ins `rig1` and so on, and trusts the first.
+pub fn node_entries(count: u8) -> String {
+    let entry = |n| {
+        format!("[[node]]\nmac = '02:00:00:00:00:{n:02x}'\nname = 'rig{n}'\ntrusted = {}\n", n == 1)
+    };
+    (1..=count).map(entry).collect()
+}
+
+impl Site {
+    /// Stand-ins unpack nothing, so all that counts is the plugin's name.
+    pub fn release_slurm_for_stand_ins(&self) {
+        self.data.build_plugin("slurm", "delete = ['/etc/motd']");
+        self.data.rigboot(&["release", "create", "--promote"]);
+    }
+
+    pub fn on_head(&self, script: &str) -> Command {
+        machine(&self.network, &self.data, "head", script)
+    }
+
+    /// The output of a user's script, which must succeed.
+    #[track_caller]
+    pub fn as_user(&self, script: &str) -> String {
+        output_of(&mut self.on_head(script)).unwrap()
+    }
+
+    /// Dropping it is a power cut to Slurm.
+    pub fn start_slurm(&self, log: &str) -> Process {
+        Process::start(&mut self.on_head("rigboot slurm"), &self.data.path(log)).unwrap()
+    }
+
+    /// Starts slurmd on a stand-in that has booted, after the script `setup`.
+    pub fn join_slurm(&self, rig: &Rig, setup: &str) -> Process {
+        let fetched =
+            eventually(PATIENCE, || rig.settings.lock().unwrap().last().cloned()).unwrap();
+        let Settings { name, secrets, .. } = serde_json::from_value(fetched).unwrap();
+        self.data.write(&format!("{name}/munge.key"), &secrets[&"munge-key".parse().unwrap()]);
+        let credentials = serde_json::to_vec(&*rig.credentials.lock().unwrap()).unwrap();
+        self.data.write(&format!("{name}/credentials.json"), credentials);
+        let mut node =
+            machine(&rig.node.host, &self.data, name.as_str(), &format!("{setup}{JOIN}"));
+        Process::start(&mut node, &self.data.path(format!("{name}/slurmd.log"))).unwrap()
+    }
+
+    /// Waits until `sinfo` has a line that starts so: a node, its state, and the reason for that.
+    #[track_caller]
+    pub fn wait_for_sinfo(&self, start: &str) {
+        let sinfo = || output_of(&mut self.on_head("[ -e $SLURM_CONF ]; sinfo -hN -o '%N %t %E'"));
+        let shows_it = || sinfo().ok()?.lines().any(|line| line.starts_with(start)).then_some(());
+        assert!(eventually(PATIENCE / 2, shows_it).is_some(), "no {start:?} in {:?}", sinfo());
+    }
+}
+
+impl Data {
+    pub fn job_report(&self, folder: &str) -> Value {
+        rigboot_delivery::files::read_json(self.path(folder).join("report.json")).unwrap()
+    }
+}
