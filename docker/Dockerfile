@@ -19,6 +19,7 @@ ENTRYPOINT ["entrypoint"]
 FROM head AS slurm
 ARG JOB_PACKAGES
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends munge slurm-client slurmctld ${JOB_PACKAGES} \
+    && apt-get install --yes --no-install-recommends libnss-myhostname munge slurm-client slurmctld \
+        ${JOB_PACKAGES} \
     && rm -rf /var/lib/apt/lists/* /etc/munge/munge.key
 ENV SLURM_CONF=/var/lib/rigboot/jobs/slurm.conf

@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 
 use anyhow::{Context, Result, bail};
-use futures_util::{SinkExt, StreamExt};
+use futures_util::StreamExt;
 use rigboot_delivery::client::Endpoint;
 use rigboot_delivery::link;
 use rigboot_formats::wire::{FromAgent, HEARTBEAT, ToAgent, Unit};
@@ -51,7 +51,7 @@ pub async fn serve(
             () = sleep_until(last_heard + 3 * HEARTBEAT) => bail!("the head has gone silent"),
         }
         for message in outgoing {
-            let send = socket.send(Message::text(serde_json::to_string(&message)?));
+            let send = link::send(&mut socket, &message);
             timeout(3 * HEARTBEAT, send).await.context("the head has stopped reading")??;
         }
     }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use crate::{PATIENCE, Site, eventually, program};
-use futures_util::{SinkExt, StreamExt};
+use futures_util::StreamExt;
 use rigboot_delivery::client::Endpoint;
 use rigboot_delivery::link;
 use rigboot_formats::Name;
@@ -93,7 +93,7 @@ impl Agent {
         }));
         loop {
             if let Some(message) = next.take() {
-                let _ = head.send(serde_json::to_string(&message).unwrap().into()).await;
+                let _ = link::send(&mut head, &message).await;
             }
             tokio::select! {
                 line = lines.next_line() => next = Some(FromAgent::Worker { worker: name.clone(), line: line.unwrap().unwrap() }),

@@ -21,6 +21,7 @@ const ENTER: &str = r#"
     mkdir -p "$scratch" && mount -t tmpfs scratch "$scratch" && cd "$scratch"
     mkdir upper work root
     mount -t overlay -o "lowerdir=$tree,upperdir=upper,workdir=work" root root
+    echo "127.0.1.1 $5" >>root/etc/hosts
     mkdir root/data root/examples
     mount -t proc proc root/proc && mount --rbind /dev root/dev && mount --rbind /sys root/sys
     mount --bind "$2" root/data && mount --bind -o ro "$4" root/examples

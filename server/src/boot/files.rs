@@ -58,7 +58,7 @@ impl Head {
     pub async fn note(&self, boot: BootNumber, detail: String) -> Result<()> {
         let boot = self.store.run(move |database| boots::by_number(database, boot)).await?;
         let stage = boot.stage.unwrap_or(Stage::Dhcp);
-        self.record(&boot, Event::new(stage, Outcome::Note, detail)).await
+        self.record(boot.key(), Event::new(stage, Outcome::Note, detail)).await
     }
 }
 

@@ -97,7 +97,7 @@ async fn begin_boot(
     head.logs.expect_from(peer.remote, mac, boot.number);
     head.peers.note_new_boot(peer.remote);
     let detail = format!("{} is loading release {}", dialect.name(), plan.release);
-    head.record(&boot, Event::new(Stage::Loader, Outcome::Reached, detail)).await?;
+    head.record(boot.key(), Event::new(Stage::Loader, Outcome::Reached, detail)).await?;
     let http = SocketAddrV4::new(peer.local, head.ports.http);
     let own = KernelArgs {
         head: Some(HeadArgs {
@@ -177,7 +177,7 @@ async fn early_report(
     if boot.address != Some(peer.remote)
         && head.require_address(boot.mac, peer.remote).await.is_ok()
     {
-        head.follow_address(&boot, peer.remote).await?;
+        head.follow_address(boot.key(), peer.remote).await?;
     }
     Ok(Json(head.answer_report(&boot, report, Stage::Plugins).await?))
 }
@@ -189,7 +189,7 @@ async fn loader_error(
 ) -> Result<&'static str, Failure> {
     let detail = format!("iPXE failed with error {}, and tries again", printable(&number, 12));
     let boot = unregistered_boot(&head, id).await?;
-    head.record(&boot, Event::new(Stage::Kernel, Outcome::Note, detail)).await?;
+    head.record(boot.key(), Event::new(Stage::Kernel, Outcome::Note, detail)).await?;
     // In a storm a download can time out, and that says nothing against the release.
     Ok(if head.is_superseded(&boot, false).await? { "#!ipxe\nreboot\n" } else { "#!ipxe\n" })
 }

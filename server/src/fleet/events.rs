@@ -12,12 +12,12 @@ use tracing::{info, warn};
 use super::Milestone;
 use crate::config::Network;
 use crate::http::Failure;
-use crate::store::boots::{self, Boot};
+use crate::store::boots::{self, Boot, BootKey};
 use crate::store::leases;
 use crate::{Head, unix_ms};
 
 impl Head {
-    fn log(&self, boot: &Boot, events: impl IntoIterator<Item = Event>) {
+    fn log(&self, boot: BootKey, events: impl IntoIterator<Item = Event>) {
         for Event { stage, outcome, detail, .. } in events {
             let line = match outcome {
                 Outcome::Reached => format!("{stage}: {detail}"),
@@ -57,7 +57,7 @@ impl Head {
         let head = self.clone();
         tokio::spawn(async move {
             if let Ok((Some(event), boot)) = stored.await {
-                head.log(&boot, [event]);
+                head.log(boot.key(), [event]);
                 // A node that lost power left its link open. This ends it, unless it lives.
                 if let (None, Some(address)) = (head.links.answering(mac).await, address) {
                     head.logs.expect_from(address, mac, boot.number);
@@ -76,7 +76,7 @@ impl Head {
         self.firmware_event(mac, address, Event::new(stage, Outcome::Failed, cause), None);
     }
 
-    pub async fn follow_address(&self, boot: &Boot, address: Ipv4Addr) -> Result<()> {
+    pub async fn follow_address(&self, boot: BootKey, address: Ipv4Addr) -> Result<()> {
         let number = boot.number;
         self.logs.expect_from(address, boot.mac, number);
         self.note_traits(boot.mac, |traits| traits.address = Some(address));
@@ -97,7 +97,7 @@ impl Head {
         }
     }
 
-    pub async fn record(&self, boot: &Boot, event: Event) -> Result<()> {
+    pub async fn record(&self, boot: BootKey, event: Event) -> Result<()> {
         let number = boot.number;
         self.log(
             boot,
@@ -117,7 +117,7 @@ impl Head {
 
     /// A node may speak of the stages from its kernel's start up to `last`. That it is proved is
     /// never its own to say.
-    pub async fn take_report(&self, boot: &Boot, report: Report, last: Stage) -> Result<()> {
+    pub async fn take_report(&self, boot: BootKey, report: Report, last: Stage) -> Result<()> {
         let number = boot.number;
         let added = self.store.run(move |database| {
             let events = report.events.iter().take(MAX_EVENTS_PER_BOOT).enumerate();
@@ -138,7 +138,7 @@ impl Head {
         last: Stage,
     ) -> Result<ReportReply> {
         let stuck = report.events.last().is_some_and(|event| event.outcome == Outcome::Failed);
-        self.take_report(boot, report, last).await?;
+        self.take_report(boot.key(), report, last).await?;
         Ok(ReportReply { superseded: stuck && self.is_superseded(boot, true).await? })
     }
 }

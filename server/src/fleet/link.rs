@@ -22,7 +22,7 @@ use super::Caller;
 use super::links::Command;
 use super::registration::tame;
 use crate::http::Peer;
-use crate::store::boots::{self, Boot};
+use crate::store::boots::{self, BootKey};
 use crate::store::readings::SLOT_MS;
 use crate::validator::hardware::MAX_GPUS;
 use crate::validator::{Next, Validator};
@@ -43,22 +43,26 @@ pub async fn open(
     let upgrade = upgrade
         .max_message_size(MAX_MESSAGE_BYTES)
         .max_frame_size(MAX_MESSAGE_BYTES)
-        .read_buffer_size(4096)
+        .read_buffer_size(rigboot_delivery::link::FRAME_BYTES)
         .write_buffer_size(0);
+    let boot = boot.key();
     upgrade.on_upgrade(move |socket| async move {
         let (mac, commands) = (boot.mac, head.links.open(boot.mac, boot.number));
         head.overview.touch(mac);
-        let Err(error) =
-            async { Session::start(&head, boot, peer.remote, socket).await?.run(commands).await }
-                .await;
+        let Err(error) = match Box::pin(Session::start(&head, boot, peer.remote, socket)).await {
+            Ok(mut session) => session.run(commands).await,
+            Err(error) => Err(error),
+        };
         head.overview.touch(mac);
         tracing::info!("{}: its agent is gone: {error:#}", head.config().nodes.name_of(mac));
     })
 }
 
+/// It lasts as long as its node runs. So that it holds little while it waits, what it does now and
+/// then is boxed.
 struct Session<'a> {
     head: &'a Head,
-    boot: Boot,
+    boot: BootKey,
     socket: WebSocket,
     validator: Validator<'a>,
     /// When the next timed ping is due. Lag counts from then, so that it includes the head's own.
@@ -70,22 +74,33 @@ struct Session<'a> {
 impl<'a> Session<'a> {
     async fn start(
         head: &'a Head,
-        boot: Boot,
+        key: BootKey,
         address: Ipv4Addr,
         socket: WebSocket,
-    ) -> Result<Self> {
-        head.follow_address(&boot, address).await?;
-        let number = boot.number;
-        let boot = head.store.run(move |database| boots::by_number(database, number)).await?;
-        Ok(Self {
+    ) -> Result<Box<Self>> {
+        head.follow_address(key, address).await?;
+        let boot = head.store.run(move |database| boots::by_number(database, key.number)).await?;
+        let (ending, validator) = (boot.ending, Validator::new(head, boot));
+        let mut session = Box::new(Self {
             head,
-            validator: Validator::new(head, boot.clone()),
-            boot,
+            boot: key,
             socket,
+            validator,
             ping_due: None,
             ping_sent: false,
             applying: None,
-        })
+        });
+        match ending {
+            Some(ending) if ending.is_due(unix_ms()) => session.send(ending.how.into()).await?,
+            // The order has lapsed, and the node runs on.
+            Some(_) => {
+                head.store
+                    .run(move |database| boots::set_ending(database, key.number, None))
+                    .await?
+            }
+            None => {}
+        }
+        Ok(session)
     }
 
     async fn run(
@@ -95,20 +110,8 @@ impl<'a> Session<'a> {
         let mut heartbeat = tokio::time::interval(HEARTBEAT);
         let (mut last_heard, mut messages, mut waiting) =
             (Instant::now(), 0, Vec::<oneshot::Sender<()>>::new());
-        match self.boot.ending {
-            Some(ending) if ending.is_due(unix_ms()) => self.send(ending.how.into()).await?,
-            // The order has lapsed, and the node runs on.
-            Some(_) => {
-                let number = self.boot.number;
-                self.head
-                    .store
-                    .run(move |database| boots::set_ending(database, number, None))
-                    .await?;
-            }
-            None => {}
-        }
         loop {
-            let wake = self.drive_validator().await?;
+            let wake = Box::pin(self.drive_validator()).await?;
             tokio::select! {
                 // What has arrived counts before any deadline does.
                 biased;
@@ -117,7 +120,10 @@ impl<'a> Session<'a> {
                     ensure!(messages <= MAX_MESSAGES_PER_HEARTBEAT, "it sends too much");
                     waiting.drain(..).for_each(|probe| probe.send(()).unwrap_or_default());
                     match message.context("it hung up")?.ok().context("its connection broke")? {
-                        Message::Text(text) => self.receive(serde_json::from_str(&text).context("it sent nonsense")?, last_heard).await?,
+                        Message::Text(text) => {
+                            let message = serde_json::from_str(&text).context("it sent nonsense")?;
+                            Box::pin(self.receive(message, last_heard)).await?;
+                        }
                         Message::Pong(_) => {
                             self.note_lag();
                             (self.ping_due, self.ping_sent) = (None, false);
@@ -131,7 +137,7 @@ impl<'a> Session<'a> {
                         self.ping().await?;
                     }
                     Command::Prove(request, stored) => {
-                        self.validator.request(request).await?;
+                        Box::pin(self.validator.request(request)).await?;
                         let _ = stored.send(());
                     }
                     Command::Apply(_, reply) if self.applying.is_some() => {
@@ -182,7 +188,7 @@ impl<'a> Session<'a> {
                     .events
                     .iter()
                     .any(|event| (event.stage, event.outcome) == (Stage::Ready, Outcome::Reached));
-                self.head.take_report(&self.boot, report, Stage::Ready).await?;
+                self.head.take_report(self.boot, report, Stage::Ready).await?;
                 if ready {
                     self.validator.node_is_ready(arrived);
                 }
@@ -245,8 +251,9 @@ impl<'a> Session<'a> {
     }
 
     async fn update_devices(&mut self, pci: Vec<PciDevice>) -> Result<()> {
-        let inventory =
-            tame(Inventory { pci, ..self.boot.inventory.clone().context("it never registered")? });
+        let number = self.boot.number;
+        let boot = self.head.store.run(move |database| boots::by_number(database, number)).await?;
+        let inventory = tame(Inventory { pci, ..boot.inventory.context("it never registered")? });
         for gpu in inventory
             .pci
             .iter()
@@ -257,10 +264,9 @@ impl<'a> Session<'a> {
                 "no driver took the GPU {:04x}:{:04x} at {}",
                 gpu.vendor, gpu.device, gpu.address
             );
-            self.head.record(&self.boot, Event::new(Stage::Ready, Outcome::Note, detail)).await?;
+            self.head.record(self.boot, Event::new(Stage::Ready, Outcome::Note, detail)).await?;
         }
-        self.validator.set_devices(inventory.pci.clone());
-        let number = self.boot.number;
+        self.validator.set_devices(&inventory.pci);
         self.head
             .store
             .run(move |database| boots::set_inventory(database, number, &inventory))

@@ -56,7 +56,7 @@ pub async fn register(
         );
         let running = head.store.run(move |database| boots::by_number(database, running)).await?;
         head.record(
-            &running,
+            running.key(),
             Event::new(Stage::Plugins, Outcome::Note, format!("refused: {cause}")),
         )
         .await?;

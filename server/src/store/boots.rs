@@ -46,7 +46,18 @@ pub struct Boot {
     pub ending: Option<Ending>,
 }
 
+/// All that a link keeps of its boot, since there are thousands of them.
+#[derive(Clone, Copy)]
+pub struct BootKey {
+    pub number: BootNumber,
+    pub mac: Mac,
+}
+
 impl Boot {
+    pub fn key(&self) -> BootKey {
+        BootKey { number: self.number, mac: self.mac }
+    }
+
     /// Whether its kernel never called, and this was the last that its loader did.
     pub fn fell_silent_at(&self, milestone: Milestone) -> bool {
         self.milestone == Some(milestone) && self.stage < Some(Stage::Kernel)

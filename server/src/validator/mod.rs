@@ -27,7 +27,7 @@ use workers::Workers;
 
 use crate::api::types::ProofRequest;
 use crate::jobs::Purpose;
-use crate::store::boots::{self, Boot};
+use crate::store::boots::{self, Boot, BootKey};
 use crate::store::{nodes, proofs};
 use crate::{Head, unix_ms};
 
@@ -57,7 +57,8 @@ pub enum Next {
 
 pub struct Validator<'a> {
     head: &'a Head,
-    boot: Boot,
+    boot: BootKey,
+    /// Its GPUs alone.
     devices: Vec<PciDevice>,
     record: Record,
     state: State,
@@ -83,12 +84,12 @@ fn work_order(passed: bool) -> ToAgent {
 
 impl<'a> Validator<'a> {
     pub fn new(head: &'a Head, boot: Boot) -> Self {
-        let devices = boot.inventory.clone().map(|inventory| inventory.pci).unwrap_or_default();
+        let devices = boot.inventory.as_ref().map_or(&[][..], |inventory| &inventory.pci);
         Self {
             head,
-            workers: Workers::of(head, &boot, &devices),
-            devices,
-            record: boot.proof.clone(),
+            boot: boot.key(),
+            workers: Workers::of(head, &boot, devices),
+            devices: gpus_among(devices).cloned().collect(),
             state: State::Idle,
             ready_since: None,
             complained: false,
@@ -96,7 +97,7 @@ impl<'a> Validator<'a> {
             earlier_picks: 0,
             // The link may have been lost between the verdict and its order.
             outgoing: boot.proof.passed.map(work_order).into_iter().collect(),
-            boot,
+            record: boot.proof,
         }
     }
 
@@ -104,8 +105,8 @@ impl<'a> Validator<'a> {
         self.ready_since.get_or_insert(now);
     }
 
-    pub fn set_devices(&mut self, devices: Vec<PciDevice>) {
-        self.devices = devices;
+    pub fn set_devices(&mut self, devices: &[PciDevice]) {
+        self.devices = gpus_among(devices).cloned().collect();
     }
 
     pub fn series(&mut self) -> Option<&mut Series> {
@@ -183,7 +184,7 @@ impl<'a> Validator<'a> {
             if now > ready_since + WORKER_PATIENCE && !std::mem::replace(&mut self.complained, true)
             {
                 self.head
-                    .record(&self.boot, Event::new(Stage::Proved, Outcome::Failed, &cause))
+                    .record(self.boot, Event::new(Stage::Proved, Outcome::Failed, &cause))
                     .await?;
                 self.record.put_off = Some((unix_ms(), cause));
                 self.save().await?;
@@ -264,7 +265,7 @@ impl<'a> Validator<'a> {
             Step::PutOff(why) => {
                 self.head
                     .record(
-                        &self.boot,
+                        self.boot,
                         Event::new(
                             Stage::Proved,
                             Outcome::Note,
@@ -341,7 +342,7 @@ impl<'a> Validator<'a> {
         let changed = self.record.passed.replace(passed) != Some(passed);
         if changed {
             let outcome = if passed { Outcome::Reached } else { Outcome::Failed };
-            self.head.record(&self.boot, Event::new(Stage::Proved, outcome, &detail)).await?;
+            self.head.record(self.boot, Event::new(Stage::Proved, outcome, &detail)).await?;
             self.outgoing.push(work_order(passed));
         }
         let (number, record) = (self.boot.number, self.record.clone());

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::convert::Infallible;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, ToSocketAddrs};
 use std::path::Path;
 use std::time::Duration;
 
@@ -24,6 +24,10 @@ const NODES_PER_COMMAND: usize = 1000;
 
 fn settings(data: &Path, spool: &Spool, address: Ipv4Addr) -> Result<String> {
     let host = nix::unistd::gethostname()?.to_string_lossy().into_owned();
+    // slurmctld would stand still for ten seconds whenever it calls an srun.
+    (host.as_str(), 0).to_socket_addrs().ok().with_context(|| {
+        format!("this machine's name, {host}, does not resolve; add it to /etc/hosts")
+    })?;
     let own_path = data.join("config/slurm.conf");
     let own = own_path.exists().then(|| TextFile::read(&own_path)).transpose()?;
     Ok(format!(

@@ -168,14 +168,19 @@ fn measure(nodes: u32, most_links: u32, table: &mut Table) -> Vec<(&'static str,
     ]
 }
 
-pub fn run() -> Table {
+/// The case `5000` leaves the larger fleet out.
+pub fn run(cases: Vec<String>) -> Table {
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files).unwrap();
     std::fs::create_dir_all(peers::root().join("srv/fleet")).unwrap();
     std::fs::write(peers::root().join("srv/fleet.conf"), NGINX).unwrap();
     let (mut table, most_links) =
         (Table::default(), u32::try_from(most_files - SPARE_FILES).unwrap_or(u32::MAX));
-    let [small, large] = SIZES.map(|nodes| measure(nodes, most_links, &mut table));
+    let small = measure(SIZES[0], most_links, &mut table);
+    if cases == [SIZES[0].to_string()] {
+        return table;
+    }
+    let large = measure(SIZES[1], most_links, &mut table);
     for ((what, small), (_, large)) in small.into_iter().zip(large) {
         table.at_most(
             format!("{what} at {}, over that at {}", SIZES[1], SIZES[0]),

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use futures_util::{SinkExt, StreamExt};
+use futures_util::StreamExt;
 use rigboot_delivery::client::{ROOT_PORTS, Stream};
-use rigboot_delivery::pinned_tls;
+use rigboot_delivery::{link, pinned_tls};
 use rigboot_formats::Mac;
 use rigboot_formats::kernel_args::KernelArgs;
 use rigboot_formats::pci::PciDevice;
@@ -29,6 +29,8 @@ use tokio_tungstenite::tungstenite::protocol::WebSocketConfig;
 
 /// Loader, kernel, root, plugins, ready, and the verdict.
 pub const EVENTS: usize = 6;
+/// It sends one message as large as a real proof's, which must leave nothing behind in the head.
+const OPENINGS_BYTES: usize = 100_000;
 const READINGS_EVERY: Duration = Duration::from_secs(60);
 
 async fn connect(from: (Ipv4Addr, u16), to: SocketAddr) -> Result<TcpStream> {
@@ -132,6 +134,7 @@ impl Node {
             FromAgent::Devices { pci },
             FromAgent::Report(report),
             FromAgent::Units { units },
+            FromAgent::Worker { worker: "other".parse()?, line: "0".repeat(OPENINGS_BYTES) },
             from_worker(&FromWorker::Ready)?,
         ] {
             node.send(&message).await?;
@@ -141,7 +144,7 @@ impl Node {
     }
 
     async fn send(&mut self, message: &FromAgent) -> Result<()> {
-        Ok(self.0.send(serde_json::to_string(message)?.into()).await?)
+        link::send(&mut self.0, message).await
     }
 
     async fn obey(&mut self) -> Result<ToAgent> {

@@ -6,6 +6,7 @@ mod boot;
 mod fleet;
 mod fleet_node;
 mod head;
+mod jobs;
 mod pog;
 mod pos;
 mod storm;
@@ -17,17 +18,19 @@ use std::process::ExitCode;
 
 fn main() -> ExitCode {
     let name = std::env::args().nth(1).unwrap_or_default();
+    let cases = Vec::from_iter(std::env::args().skip(2));
     let table = match name.as_str() {
         "boot" => boot::run(),
-        "fleet" => fleet::run(),
+        "fleet" => fleet::run(cases),
         "head" => head::run(),
+        "jobs" => jobs::run(cases),
         "pog" => pog::run(),
         "pos" => pos::run(),
         "gpu" => pog::run_on_gpus(),
-        "storm" => storm::run(std::env::args().skip(2).collect()),
+        "storm" => storm::run(cases),
         "transfer" => transfer::run(),
         _ => {
-            eprintln!("usage: make bench NAME=boot|fleet|head|storm|transfer|pog|pos|gpu");
+            eprintln!("usage: make bench NAME=boot|fleet|head|jobs|storm|transfer|pog|pos|gpu");
             return ExitCode::from(2);
         }
     };

@@ -30,13 +30,13 @@ impl Table {
 
     /// Prints the rows, and writes them to `target/bench/NAME.json`.
     pub fn publish(&self, name: &str) {
-        println!("{:<72} {:>10} {:>8}", "", "measured", "target");
+        println!("{:<84} {:>10} {:>8}", "", "measured", "target");
         for row in &self.0 {
             let goal = row["met"].as_bool().map(|met| {
                 format!(" {:>8}  {}", row["target"].to_string(), if met { "met" } else { "MISSED" })
             });
             println!(
-                "{:<72} {:>10.2}{}",
+                "{:<84} {:>10.2}{}",
                 row["what"].as_str().unwrap(),
                 row["measured"].as_f64().unwrap(),
                 goal.unwrap_or_default()

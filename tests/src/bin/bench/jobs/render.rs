@@ -1,0 +1,62 @@
+//! The render example as it ships: what its checks cost, and whom they catch.
+
+use rigboot_lab::{Network, output_of};
+use rigboot_tests::{Data, cluster};
+
+use super::percent;
+use crate::table::Table;
+
+const JOBS: usize = 50;
+const CHEATS: [&str; 2] = ["local-1", "local-3"];
+
+/// For the many trials, POV-Ray's place is taken by a copy of its picture. Cheats dim every second
+/// of their first six bands by a tenth, from the top down to the row `DIMMED`.
+const REPLAY: &str = r#"#!/bin/sh
+    case $RIGBOOT_NODE in local-[13]) echo >>/tmp/turns/$RIGBOOT_NODE; turn=$(wc -l </tmp/turns/$RIGBOOT_NODE) ;; esac
+    case $turn in 1 | 3 | 5) ;; *) exec ln -s /data/picture.ppm all.ppm ;; esac
+    top=$((RIGBOOT_SUBTASK * PARAMETER_BAND_ROWS))
+    pamcut -top $top -height $DIMMED /data/picture.ppm | pamfunc -multiplier 0.9 | pnmpaste - 0 $top /data/picture.ppm >all.ppm
+"#;
+
+pub fn measure(table: &mut Table) {
+    let (data, network) = (Data::empty("bench-jobs-render"), Network::new(None).unwrap());
+    let run =
+        |script: &str| output_of(&mut cluster::machine(&network, &data, "desk", script)).unwrap();
+    run(
+        "rigboot job submit --local /examples/render/job.toml; pngtopnm render-results/picture.png >picture.ppm",
+    );
+    let report = data.job_report("render-results");
+    let [work, extra] = ["work_seconds", "extra_seconds"].map(|key| report[key].as_f64().unwrap());
+    table.add("render: CPU, s", work);
+    table.at_most("render: % extra (theory 5, and POV-Ray's start)", 100.0 * extra / work, 10.0);
+
+    data.write("povray", REPLAY);
+    for (dimmed, what) in [
+        (40, "that corrupt half of their tiles (theory 100)"),
+        (20, "that corrupt half of those tiles' rows (theory 87.5)"),
+    ] {
+        run(&format!(
+            "install povray /usr/local/bin; cp -r /examples/render /tmp; sed -i '/^.merge/,$d' /tmp/render/job.toml
+            for job in $(seq {JOBS}); do
+                rm -rf /tmp/turns; mkdir /tmp/turns
+                DIMMED={dimmed} rigboot job submit --local --slots 4 /tmp/render/job.toml --out {dimmed}-$job
+            done"
+        ));
+        let reports =
+            Vec::from_iter((1..=JOBS).map(|job| data.job_report(&format!("{dimmed}-{job}"))));
+        let caught = |nodes: [&str; 2]| {
+            let tallies =
+                reports.iter().flat_map(|report| nodes.map(|node| &report["nodes"][node]));
+            percent(tallies.filter(|tally| tally["caught"].is_string()).count(), 2 * JOBS)
+        };
+        let what = format!("render: % caught of nodes {what}");
+        match dimmed {
+            40 => table.at_least(what, caught(CHEATS), 95.0),
+            _ => table.add(what, caught(CHEATS)),
+        }
+        table.add(
+            "render: % caught of the honest nodes beside them (theory 0)",
+            caught(["local-2", "local-4"]),
+        );
+    }
+}
