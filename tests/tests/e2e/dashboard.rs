@@ -106,3 +106,47 @@ fn an_operator_logs_in_finds_a_failed_node_reads_why_and_reboots_it() {
     assert_eq!(browser.evaluate("[location.hash, document.cookie, document.querySelector('[data-key=reboot]').disabled].join()"), "#/,,true");
     assert_eq!(browser.errors(), [""; 0]);
 }
+
+/// The manual's pictures are this test's `fleet.png` and `node.png`.
+#[test]
+#[ignore = "slow; make test-full runs it"]
+fn two_racks_show_their_faults_at_a_glance() {
+    let entry = |n: u8| {
+        let (mac, rack) = (format!("02:00:00:00:00:{n:02x}"), n.div_ceil(24));
+        format!("[[node]]\nmac = '{mac}'\nname = 'rig{n:03}'\ngroup = 'rack{rack}'\n")
+    };
+    let nodes: String = (1..=48).map(entry).collect();
+    let groups = "[[group]]\nname = 'rack1'\n[[group]]\nname = 'rack2'\n";
+    let site = Site::start(
+        "dashboard-racks",
+        &format!("allow_other_dhcp = true\n{groups}{nodes}{QUICK_PROOFS}"),
+    );
+    let switch_on = |number| {
+        let inventory = rigboot_formats::wire::Inventory {
+            cpu: "Simulated CPU".into(),
+            memory_bytes: 4 << 30,
+            nic_mbps: Some(if number == 31 { 100 } else { 1000 }),
+            ..with_cards(&[0x2684; 2])
+        };
+        Rig::switch_on(&site, number, inventory)
+    };
+    let rigs = Vec::from_iter((1..=46).filter(|number| *number != 17).map(switch_on));
+    rigs.iter().for_each(|rig| drop(rig.wait_for(&site, |node| node["stage"] == "proved")));
+    site.data.build_plugin("computes-wrongly", "delete = ['/etc/motd']");
+    site.data.rigboot(&["release", "create", "--promote"]);
+    let failed = switch_on(17);
+    failed.wait_for(&site, |node| {
+        node["state"] == "failed" && node["gpus"][1]["product"].is_object()
+    });
+    site.data.rigboot(&["release", "rollback"]);
+
+    let browser = Browser::open(&site.network, &site.data.0);
+    browser
+        .go_to(&format!("http://127.0.0.1:8473/#token={}", new_token(&site, &["me", "--admin"])));
+    browser.wait_for_text("its link runs at 100 Mbit/s");
+    assert_eq!(browser.evaluate("document.querySelectorAll('.cells a').length"), 48);
+    browser.screenshot(&site.data.path("fleet.png"));
+    browser.go_to("http://127.0.0.1:8473/#/nodes/rig017");
+    browser.wait_for_text("✕ speed: wrong");
+    browser.screenshot(&site.data.path("node.png"));
+}

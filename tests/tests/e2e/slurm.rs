@@ -88,7 +88,7 @@ fn assert_refusals(site: &Site) {
 
 /// A proof and a rollout each wait for a plain Slurm job, and say so.
 fn assert_jobs_are_not_disturbed(site: &Site, rig: &Rig) {
-    let rounds = || site.node(rig.mac)["gpus"].to_string();
+    let rounds = || site.node(rig.mac)["proofs"].as_array().unwrap().len();
     let hold = "rm -f notes/go; sbatch -w rig1 -o /dev/null --wrap 'until [ -e /data/notes/go ]; do sleep 0.2; done'";
     let before = rounds();
     site.as_user(hold);
