@@ -88,6 +88,9 @@ pub async fn run(context: &Context, command: Command) -> Result<()> {
         Command::Cancel { number } => {
             let job = find(number)?;
             job.cancel()?;
+            if !job.has_referee() && !job.is_delivered() {
+                eprintln!("it was paused; submit it once more to get its accepted results");
+            }
             context.report(&follow(&job).await?, describe)
         }
         Command::Nodes => nodes(context, &spool),

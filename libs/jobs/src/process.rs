@@ -31,6 +31,14 @@ const BUSY_TRIES: u32 = 50;
 /// It goes when this is dropped.
 pub struct Workplace(TempDir);
 
+#[derive(PartialEq)]
+pub enum End {
+    Exited,
+    /// By a signal, or for taking too long.
+    Killed,
+    NeverStarted,
+}
+
 /// Dropping it ends all that the command has started.
 struct Group(Child);
 
@@ -90,13 +98,12 @@ impl Workplace {
         Ok(())
     }
 
-    /// Returns the exit code too, where there is one.
     pub async fn run(
         &self,
         words: &[String],
         environment: &BTreeMap<String, String>,
         seconds: u64,
-    ) -> Result<(Exit, Option<i32>)> {
+    ) -> Result<(Exit, End)> {
         let (program, arguments) = words.split_first().context("there is no command")?;
         let (reader, writer) = io::pipe()?;
         // `./work` means the input of that name.
@@ -109,7 +116,7 @@ impl Workplace {
             Ok(child) => Group(child),
             Err(error) => {
                 let failure = Some(format!("cannot run {program}: {error}"));
-                return Ok((Exit { failure, ..Exit::default() }, None));
+                return Ok((Exit { failure, ..Exit::default() }, End::NeverStarted));
             }
         };
         let (mut pipe, mut tail) = (pipe::Receiver::from_owned_fd(reader.into())?, VecDeque::new());
@@ -137,7 +144,7 @@ impl Workplace {
             false => (!status.success()).then(|| format!("{program} failed ({status})")),
         };
         let log = String::from_utf8_lossy(tail.make_contiguous()).into_owned();
-        Ok((Exit { failure, log, cpu_seconds }, status.code()))
+        Ok((Exit { failure, log, cpu_seconds }, status.code().map_or(End::Killed, |_| End::Exited)))
     }
 
     /// The inputs must be in place. An output that is missing is left for the referee to notice.

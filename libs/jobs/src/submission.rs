@@ -61,7 +61,7 @@ pub(crate) fn require_a_fit_fleet(spec: &Spec, members: Vec<Member>) -> Result<(
     let gpus = if crew.gpus > 0 { format!(" with {} GPUs", crew.gpus) } else { String::new() };
     ensure!(
         workers >= copies,
-        "the job needs {copies}{trust} node{}{gpus}, and the fleet has {workers}; see `rigboot job nodes`",
+        "the job needs {copies}{trust} node{}{gpus}, and the fleet has {workers} with its resources; see `rigboot job nodes`",
         if copies == 1 { "" } else { "s" }
     );
     ensure!(
@@ -112,7 +112,7 @@ impl Submission {
                 spool.job(number).filter(|job| job.ticket().is_ok_and(|ticket| ticket.id == id));
             let job = job.with_context(|| format!("the folder is another job's; {}", remedy()))?;
             let state = job.status()?.progress.state;
-            ensure!(!state.has_ended(), "job {number} is {} already; {}", state.name(), remedy());
+            ensure!(!job.is_delivered(), "job {number} is {} already; {}", state.name(), remedy());
             ensure!(
                 earlier == fingerprint,
                 "the job has changed since it was begun; undo that, or {}",

@@ -31,6 +31,8 @@ pub struct Member {
     pub hold: Option<String>,
     /// It is proved and not caught, so a hold will pass by itself.
     pub sound: bool,
+    /// It is on its way up, and will be sound or failed within minutes.
+    pub expected: bool,
     /// It has returned a wrong result, and is not pardoned.
     pub caught: bool,
     pub trusted: bool,
@@ -51,8 +53,12 @@ pub struct Roll {
     pub members: Vec<Member>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Occupancy {
+    pub cpus: u32,
+    pub memory_mb: u32,
+    /// Slurm's default has a `*` behind its name.
+    pub partitions: Vec<String>,
     pub busy: bool,
     /// Slurm starts no job on it.
     pub drained: bool,

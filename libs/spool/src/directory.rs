@@ -4,9 +4,9 @@
 //! | `slurm.json`, `slurm.conf`, `munge.socket` | Slurm's keeper |
 //! | all else in `N/` | the referee of job N |
 
-use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io::{ErrorKind, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -182,11 +182,13 @@ impl Job {
     pub fn cancel(&self) -> Result<()> {
         let state = self.status()?.progress.state;
         ensure!(!state.has_ended(), "job {} is {} already", self.number, state.name());
-        files::replace(self.path("cancel"), 0o644, "")?;
-        if !self.has_referee() {
-            self.drop_bulk();
-        }
-        Ok(())
+        files::replace(self.path("cancel"), 0o644, "")
+    }
+
+    /// Whether a referee has filled its output folder. One that was cancelled while paused has none.
+    pub fn is_delivered(&self) -> bool {
+        files::read_json::<Progress>(self.path("progress.json"))
+            .is_ok_and(|own| own.state.has_ended())
     }
 
     pub fn is_cancelled(&self) -> bool {
@@ -210,6 +212,13 @@ impl Job {
         write_json(self.path(&format!("batches/{number}")), &orders)
     }
 
+    /// The head may be root, and the referee not. The job's directory keeps all others out.
+    fn draft_in(&self, part: &str) -> std::io::Result<NamedTempFile> {
+        tempfile::Builder::new()
+            .permissions(Permissions::from_mode(0o644))
+            .tempfile_in(self.path(part))
+    }
+
     fn result_path(&self, run: RunId) -> PathBuf {
         self.path(&format!("results/{run}"))
     }
@@ -225,7 +234,7 @@ impl Job {
     /// The first to come stays. It is on disk when this returns, and so are its files.
     pub fn put_result(&self, run: RunId, outcome: &Outcome) -> Result<()> {
         File::open(self.path("files"))?.sync_all()?;
-        let mut draft = NamedTempFile::new_in(self.path("results"))?;
+        let mut draft = self.draft_in("results")?;
         draft.write_all(&serde_json::to_vec(outcome)?)?;
         draft.as_file().sync_all()?;
         match draft.persist_noclobber(self.result_path(run)) {
@@ -248,7 +257,7 @@ impl Job {
 
     /// Takes exactly `size` bytes.
     pub async fn add_file(&self, source: impl AsyncRead + Unpin, size: u64) -> Result<Blob> {
-        let mut draft = NamedTempFile::new_in(self.path("files"))?;
+        let mut draft = self.draft_in("files")?;
         let (mut source, mut hasher) = (source.take(size), blake3::Hasher::new());
         let mut chunk = vec![0; size.min(1 << 17) as usize];
         while hasher.count() < size {

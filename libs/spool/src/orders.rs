@@ -145,6 +145,8 @@ pub enum Outcome {
     Ended(Returned),
     /// It left Slurm's queue without a result.
     Lost,
+    /// The referee took it out of the queue.
+    Withdrawn,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

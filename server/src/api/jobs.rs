@@ -36,7 +36,7 @@ pub async fn show(
     Ok(Json(find(&head, number)?.status()?))
 }
 
-/// Has a job stop. Its accepted results are delivered.
+/// Has a job stop. Its accepted results are delivered; if it was paused, when it is submitted again.
 #[utoipa::path(post, path = "/jobs/{number}/cancel", operation_id = "cancel_job", params(("number" = u32, Path)), responses((status = OK, body = JobStatus)))]
 pub async fn cancel(head: Shared, Path(number): Path<u32>) -> Result<Json<JobStatus>, Failure> {
     find(&head, number)?.cancel().map_err(Failure::conflict)?;

@@ -7,6 +7,8 @@ use rigboot_spool::cluster::SlurmReport;
 
 /// So that no node stays drained for an asker that is gone.
 const LAPSE_MS: u64 = 45_000;
+/// For so long, a node that was busy when Slurm was last heard of counts as busy still.
+const SLURM_PATIENCE_MS: u64 = 15 * 60_000;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Purpose {
@@ -22,6 +24,7 @@ struct Leave {
 #[derive(Default)]
 pub struct Leaves {
     pub report: Option<SlurmReport>,
+    pub head_started_ms: u64,
     all: HashMap<(Mac, Purpose), Leave>,
 }
 
@@ -33,12 +36,12 @@ impl Leaves {
         insists: bool,
         now_ms: u64,
     ) -> bool {
-        let report = self.report.as_ref().filter(|report| report.is_fresh(now_ms));
-        let Some((report, node)) =
-            report.and_then(|own| Some((own, own.nodes.get(name.as_str())?)))
-        else {
-            return true;
-        };
+        let found = self.report.as_ref().and_then(|own| Some((own, own.nodes.get(name.as_str())?)));
+        let Some((report, node)) = found else { return true };
+        if !report.is_fresh(now_ms) {
+            return !node.busy
+                || now_ms > report.written_ms.max(self.head_started_ms) + SLURM_PATIENCE_MS;
+        }
         if node.busy && !insists {
             self.all.remove(&(mac, purpose));
             return false;
@@ -80,7 +83,8 @@ mod tests {
     fn a_node_is_free_only_once_slurm_has_seen_the_request_and_its_jobs_have_ended() {
         let (mac, name, mut leaves) = (Mac([1; 6]), Name::default(), Leaves::default());
         let mut ask = |insists, (busy, drained, roll_ms), now_ms| {
-            let nodes = [(name.to_string(), Occupancy { busy, drained })].into();
+            let nodes =
+                [(name.to_string(), Occupancy { busy, drained, ..Occupancy::default() })].into();
             leaves.report =
                 Some(SlurmReport { format: Default::default(), written_ms: 0, roll_ms, nodes });
             leaves.tidy(now_ms);
@@ -94,6 +98,7 @@ mod tests {
         assert_eq!(ask(true, (true, true, 11), 20), (false, true));
         assert_eq!(ask(true, (false, true, 9), 20), (false, true));
         assert_eq!(ask(true, (false, true, 11), 20), (true, true));
-        assert_eq!(ask(true, (true, false, 0), 100_000), (true, false), "Slurm has stopped");
+        assert_eq!(ask(true, (true, false, 0), 100_000), (false, false), "Slurm may return");
+        assert_eq!(ask(true, (true, false, 0), 1_000_000), (true, false), "Slurm has stopped");
     }
 }

@@ -38,7 +38,7 @@ impl Jobs {
         let (spool, munge_key_path) = (Spool::in_data_dir(data), cluster::munge_key_path(data));
         // Before the first proof or rollout can ask.
         let mut state = State::default();
-        state.leaves.report = spool.slurm_report();
+        (state.leaves.report, state.leaves.head_started_ms) = (spool.slurm_report(), unix_ms());
         Self { spool, munge_key_path, state: state.into() }
     }
 

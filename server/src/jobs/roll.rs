@@ -139,6 +139,11 @@ impl Head {
         Some(Member {
             name: entry.name.clone(),
             sound: fault.is_none(),
+            expected: may_return
+                || matches!(
+                    entry.state,
+                    NodeState::Booting | NodeState::Proving | NodeState::Rebooting
+                ),
             hold: fault.or(state.leaves.reason(mac).map(String::from)),
             caught: conduct.charge.is_some(),
             trusted: config

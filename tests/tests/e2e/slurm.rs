@@ -80,7 +80,7 @@ fn assert_refusals(site: &Site) {
     );
     assert_contains(
         &submit("command = ['true']\nresources.cpus = 4000"),
-        "Slurm refuses the job's resources",
+        "the fleet has 0 with its resources",
     );
     assert_contains(&submit("command = ['sh', '-c', 'echo no licence; exit 3']"), "| no licence");
     assert_eq!(reputations(), before);

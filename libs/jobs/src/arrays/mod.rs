@@ -161,6 +161,17 @@ impl Document {
         Self { format: self.format, arrays: self.arrays.iter().map(cut).collect() }
     }
 
+    pub fn has_the_rows_of(&self, other: &Self) -> bool {
+        let lines = |document: &Self| {
+            let texts = document.arrays.values();
+            texts.flat_map(|text| text.bytes.split_inclusive(|&byte| byte == b'\n')).count()
+        };
+        match self.format {
+            Format::Text | Format::Json => lines(self) == lines(other),
+            _ => self.has_the_shapes_of(other),
+        }
+    }
+
     pub fn has_the_shapes_of(&self, other: &Self) -> bool {
         fn shapes(document: &Document) -> impl Iterator<Item = (&String, &Vec<usize>)> {
             document.arrays.iter().map(|(name, array)| (name, &array.shape))

@@ -45,6 +45,7 @@ impl Local {
             name,
             hold: None,
             sound: true,
+            expected: false,
             caught: false,
             trusted: true,
             reputation: 0.0,

@@ -101,6 +101,13 @@ impl Crew {
         members.values().any(|member| (member.sound || patience) && self.admits(placement, member))
     }
 
+    pub fn expects_any(&self, placement: &Placement) -> bool {
+        self.members
+            .borrow()
+            .values()
+            .any(|member| member.expected && self.admits(placement, member))
+    }
+
     fn nodes(&self, placement: &Placement) -> Nodes {
         let members = self.members.borrow();
         let those = |admitted| {
@@ -153,6 +160,10 @@ impl Records {
         Ok(records)
     }
 
+    pub fn was_given(&self, order: &Order) -> Result<bool> {
+        Ok(self.earlier.contains_key(&key_of(order)?))
+    }
+
     /// Returns whether it has ended.
     fn note_end(&self, run: RunId) -> Result<bool> {
         let has_ended = self.job.has_result(run);
@@ -170,6 +181,7 @@ pub(crate) struct Desk<E> {
     records: Rc<Records>,
     requests: RefCell<BTreeMap<Placement, Vec<Request>>>,
     awaited: RefCell<HashMap<RunId, oneshot::Sender<RunId>>>,
+    withdrawn: RefCell<HashSet<u32>>,
     /// What keeps the executor from working.
     pub trouble: RefCell<Option<String>>,
 }
@@ -184,8 +196,8 @@ struct Batch {
 
 impl<E: Executor> Desk<E> {
     pub fn new(executor: E, crew: Crew, records: Rc<Records>) -> Self {
-        let (requests, awaited, trouble) = Default::default();
-        Self { executor, crew, records, requests, awaited, trouble }
+        let (requests, awaited, withdrawn, trouble) = Default::default();
+        Self { executor, crew, records, requests, awaited, withdrawn, trouble }
     }
 
     /// An order that was given before the job was resumed is not run again.
@@ -253,31 +265,55 @@ impl<E: Executor> Desk<E> {
     async fn tend(&self, batches: &mut Vec<Batch>) -> Result<()> {
         let (job, awaited) =
             (&self.records.job, Vec::from_iter(self.awaited.borrow().keys().copied()));
-        let open = HashSet::<u32>::from_iter(awaited.iter().map(|run| run.batch));
-        batches.retain(|batch| open.contains(&batch.number));
-        for batch in batches {
-            match &batch.nodes {
-                None if self.crew.has_any(&batch.placement, true) => {
-                    let nodes = self.crew.nodes(&batch.placement);
-                    self.executor.start(job, batch.number, batch.runs, &nodes).await?;
-                    batch.nodes = Some(nodes);
+        let mut to_withdraw = HashSet::<u32>::from_iter(awaited.iter().map(|run| run.batch));
+        batches.retain(|batch| to_withdraw.contains(&batch.number));
+        // What is left in there is an earlier referee's, whose choice of nodes may no longer hold.
+        let (mut refusal, mut unstarted) = (Ok(()), HashSet::new());
+        for Batch { number, runs, placement, nodes } in batches {
+            if nodes.is_none() && self.crew.has_any(placement, true) {
+                let chosen = self.crew.nodes(placement);
+                match self.executor.start(job, *number, *runs, &chosen).await {
+                    Ok(()) => *nodes = Some(chosen),
+                    Err(error) => {
+                        unstarted.insert(*number);
+                        // Slurm may be away, and each try would take its time.
+                        if std::mem::replace(&mut refusal, Err(error)).is_err() {
+                            return refusal;
+                        }
+                    }
                 }
-                Some(nodes) if self.is_stranded(&batch.placement, nodes) => {
-                    self.executor.withdraw(job, batch.number).await?;
-                }
-                _ => {}
             }
+            if !nodes.as_ref().is_some_and(|nodes| self.is_misplaced(placement, nodes)) {
+                to_withdraw.remove(number);
+            }
+        }
+        to_withdraw.retain(|batch| !self.withdrawn.borrow().contains(batch));
+        for batch in to_withdraw {
+            self.executor.withdraw(job, batch).await?;
+            self.withdrawn.borrow_mut().insert(batch);
         }
         if !awaited.is_empty() {
             // A result is written before its run leaves the queue, and the first one stays.
             let alive = self.executor.alive(job).await?;
-            for run in
-                awaited.into_iter().filter(|run| !alive.contains(run) && !job.has_result(*run))
-            {
-                job.put_result(run, &Outcome::Lost)?;
+            let is_gone = |run: &RunId| {
+                !alive.contains(run) && !unstarted.contains(&run.batch) && !job.has_result(*run)
+            };
+            for run in awaited.into_iter().filter(is_gone) {
+                let is_withdrawn = self.withdrawn.borrow().contains(&run.batch);
+                job.put_result(
+                    run,
+                    if is_withdrawn { &Outcome::Withdrawn } else { &Outcome::Lost },
+                )?;
             }
         }
-        Ok(())
+        refusal
+    }
+
+    fn is_misplaced(&self, placement: &Placement, nodes: &Nodes) -> bool {
+        let members = self.crew.members.borrow();
+        let is_at_large =
+            |name: &Name| nodes.admits(name) && members.get(name).is_some_and(|own| own.sound);
+        self.crew.shunned.borrow().iter().any(is_at_large) || self.is_stranded(placement, nodes)
     }
 
     fn is_stranded(&self, placement: &Placement, nodes: &Nodes) -> bool {

@@ -24,6 +24,7 @@ struct Rejection {
     node: Name,
     flaw: Flaw,
     log: String,
+    files: Files,
 }
 
 #[derive(Default)]
@@ -44,6 +45,7 @@ impl Case {
             node: run.returned.node,
             flaw,
             log: run.returned.exit.log,
+            files: run.returned.files,
         });
     }
 
@@ -103,10 +105,13 @@ impl<E: Executor> Referee<'_, E> {
                     checks.extend(passes.into_iter().map(|pass| pass.sentence));
                     return self.accept(case, chosen, checks, vouchers).await;
                 }
-                Err(flaw) => backers
-                    .into_iter()
-                    .chain([chosen])
-                    .for_each(|run| case.reject(run, flaw.clone())),
+                Err(flaw) => {
+                    // They agree in what is delivered, and the fault may lie in a dump.
+                    backers
+                        .into_iter()
+                        .for_each(|run| case.reject(run, Flaw::Doubt(flaw.cause().into())));
+                    case.reject(chosen, flaw);
+                }
             }
         }
     }
@@ -215,9 +220,12 @@ impl<E: Executor> Referee<'_, E> {
             }
         }
         let (rejected, subtask) = (case.sentences(), case.subtask);
-        for Rejection { node, flaw, .. } in case.rejections {
+        for Rejection { node, flaw, log, files } in case.rejections {
             match flaw {
                 _ if node.as_str() == SUBMITTER => {}
+                // Then it was the check that failed.
+                Flaw::Wrong(_)
+                    if files == run.returned.files && self.fault_in_log(&log).is_none() => {}
                 Flaw::Wrong(cause) => {
                     let cause = printable(&format!("subtask {subtask}: {cause}"), MAX_DETAIL_CHARS);
                     self.catch(node, Some(cause))?;

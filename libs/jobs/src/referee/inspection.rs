@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 use std::io::Read;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use rigboot_formats::text::printable;
 use rigboot_spool::orders::{Exit, Files, Input, Returned};
 
 use super::{Failure, Referee};
-use crate::arrays::{Document, Rows};
+use crate::arrays::{Document, Format, Rows};
 use crate::compare::VALUES_TO_CALIBRATE;
 use crate::executor::Executor;
-use crate::process::Workplace;
+use crate::process::{End, Workplace};
 use crate::spec::{Argv, Output};
 
 #[derive(Clone)]
@@ -50,9 +50,16 @@ fn last_line(exit: &Exit) -> &str {
     exit.log.trim_end().lines().last().unwrap_or_default()
 }
 
-fn complaint(who: &str, exit: &Exit) -> String {
-    let said = Some(last_line(exit)).filter(|line| !line.is_empty()).or(exit.failure.as_deref());
-    format!("{who} rejects it: {}", printable(said.unwrap_or_default(), 200))
+fn objection(who: &str, (exit, end): &(Exit, End)) -> Option<Flaw> {
+    let failure = exit.failure.as_deref()?;
+    let said = Some(last_line(exit)).filter(|line| !line.is_empty()).unwrap_or(failure);
+    Some(match end {
+        End::Exited => Flaw::Wrong(format!("{who} rejects it: {}", printable(said, 200))),
+        // The result may have done that, or this machine.
+        End::Killed | End::NeverStarted => {
+            Flaw::Doubt(format!("{who} gives no verdict: {failure}"))
+        }
+    })
 }
 
 impl<E: Executor> Referee<'_, E> {
@@ -83,14 +90,20 @@ impl<E: Executor> Referee<'_, E> {
                 return Ok(Some(format!("{name} has only {} bytes", blob.size)));
             }
             for (wanted, array) in output.shape.iter().zip(document.arrays.values()) {
-                if !array.shape.starts_with(wanted) {
+                let colours = usize::from(document.format == Format::Png);
+                if array.shape[..array.shape.len().saturating_sub(colours)] != wanted[..]
+                    && array.shape != *wanted
+                {
                     return Ok(Some(format!("{name} has the shape {:?}", array.shape)));
                 }
             }
         }
-        let pattern = self.spec.verify.simple.as_ref().and_then(|simple| simple.log.as_ref());
-        let lacking = pattern.filter(|pattern| !pattern.0.is_match(&result.exit.log));
-        Ok(lacking.map(|pattern| format!("its log lacks {:?}", pattern.0.as_str())))
+        Ok(self.fault_in_log(&result.exit.log))
+    }
+
+    pub(super) fn fault_in_log(&self, log: &str) -> Option<String> {
+        let pattern = &self.spec.verify.simple.as_ref()?.log.as_ref()?.0;
+        (!pattern.is_match(log)).then(|| format!("its log lacks {:?}", pattern.as_str()))
     }
 
     /// The `simple` and `command` policies.
@@ -107,10 +120,7 @@ impl<E: Executor> Referee<'_, E> {
         }
         let Some(verifier) = &self.spec.verify.command else { return Ok(Ok(())) };
         let exit = self.ask(&verifier.run, subtask, Rows::All, &[(".", &result.files)]).await?;
-        Ok(exit
-            .failure
-            .as_ref()
-            .map_or(Ok(()), |_| Err(Flaw::Wrong(complaint("the verifier", &exit)))))
+        Ok(objection("the verifier", &exit).map_or(Ok(()), Err))
     }
 
     /// Runs a command of the user's beside the inputs and these folders, whose names it is given.
@@ -120,7 +130,7 @@ impl<E: Executor> Referee<'_, E> {
         subtask: u32,
         rows: Rows,
         folders: &[(&str, &Files)],
-    ) -> Result<Exit> {
+    ) -> Result<(Exit, End)> {
         let (_turn, mut words) = (self.cores.acquire().await?, command.0.clone());
         let place = Workplace::new_in(&std::env::temp_dir())?;
         place.fill(self.job, ".", self.task.inputs.iter().map(|(name, input)| (name, *input)))?;
@@ -131,13 +141,14 @@ impl<E: Executor> Referee<'_, E> {
         }
         let mut environment = self.task.environment.clone();
         environment.extend(self.environment_of(subtask).into_iter().chain(variables_for(rows)));
-        let (exit, code) = place.run(&words, &environment, self.task.seconds).await?;
+        let (exit, end) = place.run(&words, &environment, self.task.seconds).await?;
         self.helper_seconds.update(|seconds| seconds + exit.cpu_seconds);
-        match (code, &exit.failure) {
-            // Killed, or never started: that says nothing of the result.
-            (None, Some(cause)) => bail!("cannot check subtask {subtask}: {cause}"),
-            _ => Ok(exit),
-        }
+        ensure!(
+            end != End::NeverStarted,
+            "cannot check subtask {subtask}: {}",
+            exit.failure.unwrap_or_default()
+        );
+        Ok((exit, end))
     }
 
     /// `rows` are the result's. A second sample calibrates the threshold.
@@ -186,7 +197,7 @@ impl<E: Executor> Referee<'_, E> {
             Rows::First(count) => sample.cut(Rows::Last(count)),
             Rows::Last(count) => sample.cut(Rows::First(count)),
             // Some programs write a file of full size, with only the part filled in.
-            Rows::Part { .. } if sample.has_the_shapes_of(whole) => sample.cut(rows),
+            Rows::Part { .. } if sample.has_the_rows_of(whole) => sample.cut(rows),
             Rows::Part { .. } | Rows::All => sample.cut(Rows::All),
         };
         let (own, samples) = (whole.cut(rows), Vec::from_iter(samples.iter().map(part_of)));
@@ -222,28 +233,23 @@ impl<E: Executor> Referee<'_, E> {
             self.ask(command, subtask, rows, &[("first", a), ("second", b)]).await
         };
         let Some((sample, further)) = samples.split_first() else { bail!("there is no sample") };
-        let exit = ask(rows, result, sample).await?;
+        let answer = ask(rows, result, sample).await?;
+        let (None, Some(second)) = (&answer.0.failure, further.first()) else {
+            return Ok(objection("the comparison", &answer).map_or(Ok(()), Err));
+        };
+        let between = ask(Rows::All, second, sample).await?.0;
         let distance_in = |exit: &Exit| {
             let number = last_line(exit).trim().parse::<f64>().ok();
             number.filter(|number| exit.failure.is_none() && *number >= 0.0)
         };
-        let Some(second) = further.first() else {
-            let flaw =
-                exit.failure.as_ref().map(|_| Flaw::Wrong(complaint("the comparison", &exit)));
-            return Ok(flaw.map_or(Ok(()), Err));
-        };
-        let between = ask(Rows::All, second, sample).await?;
-        let Some(spread) = distance_in(&between) else {
+        let Some((distance, spread)) = distance_in(&answer.0).zip(distance_in(&between)) else {
             let cause =
                 "to calibrate, the comparison must succeed and print a distance last".into();
             bail!(Failure { cause, log: between.log });
         };
-        Ok(match distance_in(&exit) {
-            Some(distance) if self.spec.comparison().is_near(distance, spread) => Ok(()),
-            Some(distance) => Err(Flaw::Wrong(format!(
-                "it is {distance} away, where a second sample is {spread}"
-            ))),
-            None => Err(Flaw::Wrong(complaint("the comparison", &exit))),
-        })
+        // Only the command knows how many values it has looked at.
+        let doubt =
+            || Flaw::Doubt(format!("it is {distance} away, where a second sample is {spread}"));
+        Ok(self.spec.comparison().is_near(distance, spread).then_some(()).ok_or_else(doubt))
     }
 }

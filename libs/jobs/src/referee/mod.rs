@@ -130,6 +130,9 @@ impl<'a, E: Executor> Referee<'a, E> {
 
     /// Returns `Done` or `Cancelled`.
     pub async fn judge_all(&self, mut tell: impl FnMut(&Progress)) -> Result<JobState> {
+        if self.job.is_cancelled() {
+            return Ok(JobState::Cancelled);
+        }
         let is_open = |subtask: &u32| !self.ledger.borrow().accepted.contains_key(subtask);
         let open = self.spec.subtasks.range().filter(is_open);
         let mut cases = FuturesUnordered::from_iter(open.map(|subtask| self.settle(subtask)));
@@ -239,19 +242,25 @@ impl<'a, E: Executor> Referee<'a, E> {
     ) -> Result<Option<Run>> {
         let (crew, mut losses) = (&self.fleet.crew, 0);
         while losses < MAX_LOSSES {
-            let order = || self.order(subtask, variation.clone());
+            let order = self.order(subtask, variation.clone());
             let id = match placement {
-                Some(placement) if !crew.has_any(placement, patience) => return Ok(None),
-                Some(placement) => self.fleet.run(order(), placement.clone()).await?,
+                Some(placement) => {
+                    while !self.records.was_given(&order)? && !crew.has_any(placement, patience) {
+                        if !crew.expects_any(placement) {
+                            return Ok(None);
+                        }
+                        tokio::time::sleep(E::PERIOD).await;
+                    }
+                    self.fleet.run(order, placement.clone()).await?
+                }
                 None => {
                     let anywhere = Placement { circle: Circle::Trusted, avoid: BTreeSet::new() };
-                    self.here.run(order(), anywhere).await?
+                    self.here.run(order, anywhere).await?
                 }
             };
-            let Outcome::Ended(returned) = self.job.result(id)? else {
-                losses += 1;
-                continue;
-            };
+            let outcome = self.job.result(id)?;
+            losses += u32::from(outcome == Outcome::Lost);
+            let Outcome::Ended(returned) = outcome else { continue };
             // A node may have been caught meanwhile, or have taken a run that was not for it.
             let is_admitted = |placement| {
                 crew.members

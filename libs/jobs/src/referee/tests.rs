@@ -221,6 +221,33 @@ async fn a_job_that_is_itself_at_fault_fails_with_its_output_and_blames_no_node(
 }
 
 #[tokio::test]
+async fn a_verifier_that_errs_once_or_dies_of_a_result_convicts_nobody() {
+    for (script, check) in
+        [("count", "! mkdir $PARAMETER_HOME/erred"), (WORK, "! grep x out.txt || kill -9 $$")]
+    {
+        let trial = Trial::new(script, &format!("verify.command.run = ['sh', '-c', '{check}']"));
+        let report = trial.run("a b c").await;
+        trial.assert_right(&report);
+        assert!(report["results"].to_string().contains("the verifier "), "{report:#}");
+        assert_eq!(caught(&report), [""; 0]);
+    }
+}
+
+#[tokio::test]
+async fn a_job_that_is_cancelled_while_paused_still_delivers_what_it_had() {
+    let trial = Trial::new("[ $RIGBOOT_SUBTASK = 0 ] || sleep 600; count", "parameters.eager = 1");
+    let (first, begun) = (crew("a"), tokio::sync::Notify::new());
+    let submission = trial.open(&first).await.unwrap();
+    let job = submission.job.clone();
+    tokio::select! {
+        _ = submission.run(first, |progress| if progress.accepted == 1 { begun.notify_one() }) => panic!(),
+        () = begun.notified() => job.cancel().unwrap(),
+    }
+    assert_eq!(trial.run("a").await["state"], "cancelled");
+    assert!(trial.read("out/subtasks/0/out.txt").starts_with("000"));
+}
+
+#[tokio::test]
 async fn a_node_that_only_crashes_is_no_cheat() {
     let trial = Trial::new("[ -z $wrong ] && count", "");
     let report = trial.run("a c").await;

@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rigboot_formats::{Name, host_list};
-use rigboot_spool::cluster::Member;
+use rigboot_spool::cluster::{Member, Occupancy};
 use rigboot_spool::orders::RunId;
 use rigboot_spool::{Job, Spool, unix_ms};
 use tokio::process::Command;
 
-use super::{output_of, tool};
+use super::{USUAL_MB_PER_CPU, output_of, tool};
 use crate::executor::{Executor, Nodes};
 use crate::process::KEY_VARIABLE;
 use crate::spec::{Resources, Spec};
@@ -49,6 +49,17 @@ impl Arrays {
         let is_final =
             |error: &anyhow::Error| !error.to_string().contains("not available (down, drained");
         refusal.filter(is_final).map_or(Ok(()), Err).context("Slurm refuses the job's resources")
+    }
+
+    fn fits(&self, node: &Occupancy) -> bool {
+        let Resources { cpus, memory_mb, partition, .. } = &self.resources;
+        let is_wanted = |own: &String| match partition {
+            Some(wanted) => own.trim_end_matches('*') == wanted.as_str(),
+            None => own.ends_with('*'),
+        };
+        node.cpus >= cpus.0
+            && node.memory_mb >= memory_mb.map_or(cpus.0 * USUAL_MB_PER_CPU, |wanted| wanted.0)
+            && node.partitions.iter().any(is_wanted)
     }
 
     fn tool(&self, program: &str) -> Command {
@@ -110,7 +121,9 @@ impl Executor for Arrays {
 
     fn members(&self) -> Option<Vec<Member>> {
         let (mut members, report) = (self.spool.roll().ok()?.members, self.spool.slurm_report()?);
-        members.retain(|member| report.nodes.contains_key(member.name.as_str()));
+        members.retain(|member| {
+            report.nodes.get(member.name.as_str()).is_some_and(|node| self.fits(node))
+        });
         Some(members).filter(|members| !members.is_empty())
     }
 

@@ -17,7 +17,7 @@ use rigboot_spool::{Spool, unix_ms};
 use tokio::process::Child;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{Node, REASON_MARK, scontrol, shared_settings, tool};
+use super::{Node, REASON_MARK, USUAL_MB_PER_CPU, scontrol, shared_settings, tool};
 
 const PERIOD: Duration = Duration::from_secs(2);
 const NODES_PER_COMMAND: usize = 1000;
@@ -37,7 +37,7 @@ StateSaveLocation={}
 SlurmctldPidFile={}
 ReturnToService=2
 MailProg=/bin/true
-DefMemPerCPU=128
+DefMemPerCPU={USUAL_MB_PER_CPU}
 MaxJobCount=200000
 MinJobAge=60
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=50000
@@ -136,16 +136,18 @@ async fn reconcile(spool: &Spool) -> Result<()> {
     if !changes.is_empty() {
         nodes = Node::list(&settings, None).await?;
     }
-    let occupancy = |node: Node| {
+    let mut all = BTreeMap::<String, Occupancy>::new();
+    for node in nodes {
         let busy = ["allocated", "mixed", "completing"].iter().any(|state| node.is(state));
-        let drained = node.is("drain");
-        (node.name, Occupancy { busy, drained })
-    };
+        let (drained, Node { name, cpus, memory_mb, partition, .. }) = (node.is("drain"), node);
+        let first = Occupancy { cpus, memory_mb, partitions: Vec::new(), busy, drained };
+        all.entry(name).or_insert(first).partitions.push(partition);
+    }
     spool.put_slurm_report(&SlurmReport {
         format: V1,
         written_ms: unix_ms(),
         roll_ms: roll.written_ms,
-        nodes: nodes.into_iter().map(occupancy).collect(),
+        nodes: all,
     })
 }
 
@@ -196,12 +198,12 @@ mod tests {
             [("a", None), ("b", Some("x|y")), ("c", None), ("d", Some("x|y")), ("e", None)]
                 .map(member);
         let nodes = [
-            "a|idle+drain|gpu:1|rigboot-1|rigboot: it has just joined",
-            "b|mixed|(null)|rigboot-1|none",
-            "c|idle+drain|(null)|rigboot-1|a loud fan",
-            "d|idle+drain|(null)|rigboot-1|rigboot: x|y",
-            "e|idle|gpu:2(S:0)|big,rigboot-1|none",
-            "f|idle|(null)|(null)|none",
+            "a|idle+drain|gpu:1|rigboot-1|2|3072|all*|rigboot: it has just joined",
+            "b|mixed|(null)|rigboot-1|2|3072|all*|none",
+            "c|idle+drain|(null)|rigboot-1|2|3072|all*|a loud fan",
+            "d|idle+drain|(null)|rigboot-1|2|3072|all*|rigboot: x|y",
+            "e|idle|gpu:2(S:0)|big,rigboot-1|2|3072|all*|none",
+            "f|idle|(null)|(null)|2|3072|all*|none",
         ];
         let changes = changes(&members, &nodes.map(|line| Node::parse(line).unwrap()));
         let line = |(words, names): (Vec<String>, _)| format!("{names:?} {}", words.join(" "));

@@ -20,6 +20,8 @@ pub const REASON_MARK: &str = "rigboot: ";
 /// Starts the feature that marks a node as ours, and changes with its hardware.
 pub const FEATURE_MARK: &str = "rigboot-";
 
+const USUAL_MB_PER_CPU: u32 = 128;
+
 /// What head and nodes must agree on. They differ in the rest, hence no check of the file's hash.
 pub fn shared_settings(head_name: &str, head_address: Ipv4Addr) -> String {
     format!(
@@ -78,14 +80,18 @@ pub struct Node {
     /// Such as `idle` and `drain`.
     states: Vec<String>,
     gpus: usize,
+    cpus: u32,
+    memory_mb: u32,
+    /// A node is listed once for each.
+    partition: String,
     pub feature: Option<String>,
     reason: String,
 }
 
 impl Node {
     fn parse(line: &str) -> Option<Self> {
-        let [name, states, gres, features, reason] =
-            Vec::from_iter(line.splitn(5, '|').map(str::trim))[..]
+        let [name, states, gres, features, cpus, memory_mb, partition, reason] =
+            Vec::from_iter(line.splitn(8, '|').map(str::trim))[..]
         else {
             return None;
         };
@@ -99,6 +105,9 @@ impl Node {
                 .split(',')
                 .find(|own| own.starts_with(FEATURE_MARK))
                 .map(String::from),
+            cpus: cpus.parse().ok()?,
+            memory_mb: memory_mb.parse().ok()?,
+            partition: partition.into(),
             reason: reason.into(),
         })
     }
@@ -114,7 +123,7 @@ impl Node {
             "--Node",
             "--all",
             "--noheader",
-            "--Format=NodeList:|,StateComplete:|,Gres:|,Features:|,Reason:",
+            "--Format=NodeList:|,StateComplete:|,Gres:|,Features:|,CPUs:|,Memory:|,Partition:|,Reason:",
         ]);
         sinfo.args(only.map(|name| format!("--nodes={name}")));
         Ok(output_of(&mut sinfo, "").await?.lines().filter_map(Self::parse).collect())
