@@ -61,7 +61,8 @@ fn explain(error: minijinja::Error) -> anyhow::Error {
 
 impl Files {
     pub(super) fn load(config: &Path, nodes: &Nodes, warnings: &mut Vec<String>) -> Result<Self> {
-        let mut all = Self::default();
+        // The default environment lacks the built-in filters.
+        let mut all = Self { templates: minijinja::Environment::new(), ..Self::default() };
         all.templates.set_syntax(SyntaxConfig::builder().keep_trailing_newline(true).build()?);
         all.templates.set_undefined_behavior(UndefinedBehavior::SemiStrict);
         all.templates.set_auto_escape_callback(|_| AutoEscape::None);
