@@ -175,7 +175,7 @@ fn exec_folds_equal_output_and_names_the_nodes_that_it_cannot_reach() {
     let said = String::from_utf8_lossy(&output.stdout);
     assert_contains(
         &said,
-        "rig-020[000000001-000000003] (3, FAILED)\n  rigboot: cannot reach NODE",
+        "rig-020000000001,rig-020000000002,rig-020000000003 (3, FAILED)\n  rigboot: cannot reach NODE",
     );
     assert_contains(&said, "spare (1, FAILED)\n  it has never booted");
     assert_eq!(output.status.code(), Some(1));

@@ -154,7 +154,7 @@ fn guests_take_a_good_release_turn_back_from_two_bad_ones_and_return_from_a_hang
     let guests = [1, 2].map(|number| site.power_on(&spec(number)));
     let good = marked_release(&site.data, "good");
     let replace = |path: &str, by: String| {
-        format!("depends = ['pog-miner']\n[[files]]\npath = '{path}'\nmode = 0o755\n{by}")
+        format!("depends = ['pog-miner']\n[[files]]\npath = '{path}'\nmode = '755'\n{by}")
     };
     let wrong = release_with(
         &site.data,
