@@ -18,7 +18,7 @@ use crate::Workshop;
 use crate::exclusions::Rule;
 use crate::files::{FileSpec, Files, merged_usr};
 
-const BUILT_IN: [(&str, &str); 7] = [
+const BUILT_IN: [(&str, &str); 8] = [
     ("amdgpu", include_str!("../../../plugins/amdgpu/recipe.toml")),
     ("amdgpu-opencl", include_str!("../../../plugins/amdgpu-opencl/recipe.toml")),
     ("nvidia", include_str!("../../../plugins/nvidia/recipe.toml")),
@@ -26,6 +26,7 @@ const BUILT_IN: [(&str, &str); 7] = [
     ("pog-miner", include_str!("../../../plugins/pog-miner/recipe.toml")),
     ("pos-worker", include_str!("../../../plugins/pos-worker/recipe.toml")),
     ("slurm", include_str!("../../../plugins/slurm/recipe.toml")),
+    ("weights", include_str!("../../../plugins/weights/recipe.toml")),
 ];
 
 pub fn built_in_recipes() -> String {

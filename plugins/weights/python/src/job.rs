@@ -1,0 +1,95 @@
+//! What senders and receivers have in common: their settings, and waiting without Python's lock.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result};
+use pyo3::prelude::*;
+use rigboot_weights::fabric::Provider;
+use rigboot_weights::launch::{Launch, Options};
+use rigboot_weights::layout::Layout;
+use rigboot_weights::rank::Side;
+
+/// The exception that a signal's handler raised during a wait.
+#[derive(Clone, Default)]
+pub struct Signals(Arc<Mutex<Option<PyErr>>>);
+
+impl Signals {
+    pub fn check(&self) -> Result<()> {
+        Python::attach(|py| py.check_signals()).map_err(|raised| {
+            let _ = self.0.lock().map(|mut slot| slot.replace(raised));
+            anyhow::anyhow!("it was interrupted")
+        })
+    }
+
+    /// Lets other Python threads run meanwhile.
+    pub fn run<T: Send>(&self, py: Python, work: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
+        py.detach(work).map_err(|error| {
+            let raised = self.0.lock().ok().and_then(|mut slot| slot.take());
+            raised.unwrap_or_else(|| crate::Error::new_err(format!("{error:#}")))
+        })
+    }
+}
+
+#[derive(FromPyObject)]
+struct Settings {
+    at: Option<String>,
+    rank: Option<u32>,
+    ranks: Option<u32>,
+    senders: Option<u32>,
+    key_file: Option<PathBuf>,
+    provider: Option<String>,
+    device: Option<String>,
+    timeout: f64,
+}
+
+#[pyclass(frozen)]
+pub struct Job {
+    settings: Settings,
+    layout_file: Option<PathBuf>,
+    /// As JSON.
+    layout: String,
+    pub signals: Signals,
+}
+
+#[pymethods]
+impl Job {
+    #[new]
+    fn new(settings: Settings, layout_file: Option<PathBuf>, layout: String) -> Self {
+        Self { settings, layout_file, layout, signals: Signals::default() }
+    }
+}
+
+impl Job {
+    pub fn resolve(&self, side: Side) -> Result<(Options, Layout)> {
+        let Settings { at, rank, ranks, senders, key_file, provider, device, timeout } =
+            &self.settings;
+        let launch = Launch {
+            at: at.clone(),
+            rank: *rank,
+            ranks: *ranks,
+            senders: *senders,
+            key_file: key_file.clone(),
+            provider: provider.as_deref().map(Provider::named).transpose()?,
+            device: device.clone(),
+            timeout: *timeout,
+        };
+        let layout = match &self.layout_file {
+            Some(path) => Layout::read(path)?,
+            None => {
+                serde_json::from_value(serde_json::from_str(&self.layout)?).context("the layout")?
+            }
+        };
+        let signals = self.signals.clone();
+        let interrupt = Arc::new(move || signals.check());
+        Ok((Options { interrupt: Some(interrupt), ..launch.resolve(side)? }, layout))
+    }
+}
+
+/// Runs `work` on what a handle holds. Calls from two threads at once would have no order.
+pub fn with<T, R>(
+    handle: &Mutex<Option<T>>,
+    work: impl FnOnce(&mut Option<T>) -> Result<R>,
+) -> Result<R> {
+    work(&mut *handle.try_lock().ok().context("another thread is using it")?)
+}

@@ -1,0 +1,61 @@
+//! The `rigboot-weights` command.
+
+mod plan;
+mod receive;
+mod send;
+mod shelf;
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+use crate::layout::Layout;
+
+/// Moves model weights from one set of ranks to another, by one-sided writes from all to all.
+#[derive(Parser)]
+#[command(name = "rigboot-weights", version)]
+enum Command {
+    /// Print each link's load and the lower bound on time, from shapes alone
+    Plan(plan::Arguments),
+    /// Send each checkpoint as the next version
+    Send(send::Arguments),
+    /// Keep a checkpoint up to date, in place, until the senders end
+    Receive(receive::Arguments),
+}
+
+pub fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Plan(arguments) => plan::run(&arguments),
+        Command::Send(arguments) => send::run(&arguments),
+        Command::Receive(arguments) => receive::run(&arguments),
+    };
+    outcome.map_or_else(
+        |error| {
+            tell(&format!("rigboot-weights: {error:#}"));
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+/// Unlike `println!`, it does not panic when the reader is gone.
+fn print(text: impl std::fmt::Display) -> Result<()> {
+    Ok(writeln!(std::io::stdout(), "{text}")?)
+}
+
+/// In one write, since ranks often share a log.
+fn tell(line: &str) {
+    let _ = std::io::stderr().write_all(format!("{line}\n").as_bytes());
+}
+
+fn layout_in(path: Option<&Path>) -> Result<Layout> {
+    path.map_or_else(|| Ok(Layout::default()), Layout::read)
+}
+
+/// A launcher gives all ranks the same arguments.
+fn for_rank(path: &Path, rank: u32) -> PathBuf {
+    path.to_str().map_or(path.into(), |text| text.replace("{rank}", &rank.to_string()).into())
+}

@@ -1,0 +1,106 @@
+//! `send`: a version for each checkpoint.
+
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use serde_json::json;
+
+use super::{for_rank, layout_in, print, tell};
+use crate::checkpoint::Checkpoint;
+use crate::launch::Launch;
+use crate::rank::Side;
+use crate::sender::{DEFAULT_STAGING_MB, Sender};
+use crate::tensor::Tensor;
+
+const TICK: Duration = Duration::from_millis(200);
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// What this rank holds: a safetensors file, an index or their directory. {rank} stands for its
+    /// number, and - for the lines of the standard input
+    #[arg(required = true, value_name = "CHECKPOINT")]
+    checkpoints: Vec<PathBuf>,
+    /// Says which tensors are shards [default: none is]
+    #[arg(long, value_name = "FILE")]
+    layout: Option<PathBuf>,
+    /// The most memory for bytes on their way
+    #[arg(long, value_name = "MB", default_value_t = DEFAULT_STAGING_MB)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    staging_mb: u32,
+    #[command(flatten)]
+    launch: Launch,
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let options = arguments.launch.resolve(Side::Sender)?;
+    let layout = layout_in(arguments.layout.as_deref())?;
+    let paths = paths(arguments.checkpoints.clone());
+    let path = for_rank(&paths.recv().context("no checkpoint was named")??, options.rank.number);
+    let first = Checkpoint::read(&path)?;
+    let mut sender = Sender::join(&options, &first.tensors, &layout, arguments.staging_mb)?;
+    tell(&format!("{} of {} sends over {}", options.rank, options.ranks, sender.provider));
+
+    let tensors = first.tensors.clone();
+    let outcome = push(&mut sender, first).and_then(|()| {
+        loop {
+            match paths.recv_timeout(TICK) {
+                Ok(path) => {
+                    push(&mut sender, like(&tensors, &for_rank(&path?, options.rank.number))?)?
+                }
+                Err(RecvTimeoutError::Timeout) => sender.check()?,
+                Err(RecvTimeoutError::Disconnected) => return Ok(()),
+            }
+        }
+    });
+    match &outcome {
+        Ok(()) => sender.leave(),
+        Err(error) => sender.abort(&format!("{error:#}")),
+    }
+    outcome
+}
+
+/// From a thread, so that a failed job is noticed while the input is silent.
+fn paths(named: Vec<PathBuf>) -> mpsc::Receiver<Result<PathBuf>> {
+    let (found, paths) = mpsc::channel();
+    std::thread::spawn(move || {
+        for path in named {
+            if path != Path::new("-") {
+                found.send(Ok(path)).ok()?;
+                continue;
+            }
+            for line in std::io::stdin().lines() {
+                let path = line.map(|line| line.trim_start_matches('\u{feff}').trim().to_owned());
+                if !path.as_ref().is_ok_and(String::is_empty) {
+                    found
+                        .send(path.map(PathBuf::from).context("cannot read the standard input"))
+                        .ok()?;
+                }
+            }
+        }
+        Some(())
+    });
+    paths
+}
+
+/// Opens a checkpoint that must have these tensors.
+fn like(first: &[Tensor], path: &Path) -> Result<Checkpoint> {
+    let checkpoint = Checkpoint::read(path)?;
+    if checkpoint.tensors != first {
+        let missing = first.iter().find(|tensor| !checkpoint.tensors.contains(tensor));
+        let odd = missing.or_else(|| checkpoint.tensors.iter().find(|t| !first.contains(t)));
+        let name = odd.map_or("", |tensor| &tensor.name);
+        bail!(
+            "{}: tensor {name:?} is not as in the first version; start a new job",
+            path.display()
+        );
+    }
+    Ok(checkpoint)
+}
+
+fn push(sender: &mut Sender, checkpoint: Checkpoint) -> Result<()> {
+    let started = Instant::now();
+    let version = sender.push(&checkpoint.values())?;
+    print(json!({"version": version, "seconds": started.elapsed().as_secs_f64()}))
+}

@@ -1,0 +1,138 @@
+//! Keeps a half-written version from ever having the checkpoint's name.
+//!
+//! With one buffer, the file or the index is `NAME.partial` while it is written. With two, they are
+//! `NAME.0` and `NAME.1`, and `NAME` is a link. Either way each file keeps its inode.
+
+use std::fs::{self, File, TryLockError};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::checkpoint::{self, Checkpoint, entry_of, is_json};
+use crate::receiver::Holdings;
+use crate::tensor::Tensor;
+
+pub struct Shelf {
+    pub path: PathBuf,
+    /// The two buffers, in the order in which they are written.
+    pair: Option<[PathBuf; 2]>,
+}
+
+fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
+    path.with_added_extension(suffix)
+}
+
+fn rename(from: &Path, to: &Path) -> Result<()> {
+    fs::rename(from, to).with_context(|| format!("cannot rename {}", from.display()))
+}
+
+impl Shelf {
+    /// Changes nothing, and refuses a faulty checkpoint before the job begins.
+    pub fn new(path: &Path, is_double: bool) -> Result<Self> {
+        let index = path.join(checkpoint::INDEX_NAME);
+        let path = if with_suffix(&index, "partial").exists() { index } else { entry_of(path) };
+        let mut shelf = Self { path, pair: None };
+        let name = shelf.path.display();
+        if is_double {
+            ensure!(!is_json(&shelf.path), "{name}: double buffering takes one file, not an index");
+            let mut pair = ["0", "1"].map(|suffix| with_suffix(&shelf.path, suffix));
+            // A file that is there already becomes the second buffer.
+            let current = fs::canonicalize(&shelf.path).ok();
+            if current.is_some() && current == fs::canonicalize(&pair[0]).ok() {
+                pair.reverse();
+            }
+            shelf.pair = Some(pair);
+        }
+        match shelf.existing() {
+            Some(path) => drop(Checkpoint::open(&path, is_json(&shelf.path), true)?),
+            None => {
+                ensure!(!is_json(&shelf.path), "{name} is missing; only a single file can be made")
+            }
+        }
+        Ok(shelf)
+    }
+
+    fn partial(&self) -> PathBuf {
+        with_suffix(&self.path, "partial")
+    }
+
+    fn existing(&self) -> Option<PathBuf> {
+        let partial = self.pair.is_none().then(|| self.partial());
+        [self.path.clone()].into_iter().chain(partial).find(|path| path.exists())
+    }
+
+    /// Makes the files that are missing, with the tensors that `wanted` gives.
+    pub fn open(&self, wanted: impl FnOnce() -> Result<Vec<Tensor>>) -> Result<Holdings> {
+        let open = |path: &Path| Checkpoint::open(path, is_json(&self.path), true);
+        let (existing, mut buffers) = (self.existing(), Vec::new());
+        let tensors = match &existing {
+            Some(path) => open(path)?.tensors,
+            None => wanted()?,
+        };
+        let files = match &self.pair {
+            Some([first, second]) => {
+                if existing.is_some()
+                    && fs::canonicalize(&self.path).ok() != fs::canonicalize(second).ok()
+                {
+                    self.adopt(second)?;
+                }
+                vec![first.clone(), second.clone()]
+            }
+            None => vec![existing.clone().unwrap_or_else(|| self.partial())],
+        };
+        let mut held = Vec::new();
+        for path in files {
+            if !open(&path).is_ok_and(|old| old.tensors == tensors) {
+                // Not truncated: a reader may have the old one mapped.
+                let _ = fs::remove_file(&path);
+                checkpoint::create(&path, &tensors)?;
+            }
+            let (found, memory) = open(&path)?.into_memory().context(path.display().to_string())?;
+            held = found;
+            buffers.push(memory);
+        }
+        Ok(Holdings { tensors: held, buffers })
+    }
+
+    fn adopt(&self, buffer: &Path) -> Result<()> {
+        let _ = fs::remove_file(buffer);
+        fs::hard_link(fs::canonicalize(&self.path)?, buffer).with_context(|| {
+            format!("cannot link {} to {}", buffer.display(), self.path.display())
+        })?;
+        self.point_at(buffer)
+    }
+
+    fn point_at(&self, buffer: &Path) -> Result<()> {
+        let draft = with_suffix(&self.path, "link");
+        let _ = fs::remove_file(&draft);
+        std::os::unix::fs::symlink(buffer.file_name().unwrap_or_default(), &draft)
+            .with_context(|| format!("cannot make {}", draft.display()))?;
+        rename(&draft, &self.path)
+    }
+
+    fn buffer_of(&self, version: u64) -> Option<&PathBuf> {
+        self.pair.as_ref().map(|pair| &pair[(version - 1) as usize % 2])
+    }
+
+    /// Locks the version's buffer and takes its name away, unless a reader has it locked.
+    pub fn withdraw(&self, version: u64) -> Result<Option<File>> {
+        let path = self.buffer_of(version).cloned().or_else(|| self.existing());
+        let path = path.with_context(|| format!("{} has been removed", self.path.display()))?;
+        let lock = File::open(&path).with_context(|| format!("cannot open {}", path.display()))?;
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => return Ok(None),
+            locked => locked.with_context(|| format!("cannot lock {}", path.display()))?,
+        }
+        if path == self.path {
+            rename(&path, &self.partial())?;
+        }
+        Ok(Some(lock))
+    }
+
+    pub fn publish(&self, version: u64) -> Result<()> {
+        match self.buffer_of(version) {
+            Some(buffer) => self.point_at(buffer),
+            None => rename(&self.partial(), &self.path),
+        }
+    }
+}

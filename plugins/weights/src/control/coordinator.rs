@@ -1,0 +1,253 @@
+//! Takes a job through its phases. In each it awaits one report from some of the ranks, and then
+//! gives the next order. The caller owns the sockets and the clock.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+
+use super::messages::{Job, Join, Order, Report, Welcome};
+use crate::rank::Side::{Receiver, Sender};
+use crate::rank::{self, MAX_RANKS, Rank, Side};
+use crate::schedule::{Census, Links, Model};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Phase {
+    Joining,
+    Registering,
+    Planning,
+    Idle,
+    Opening,
+    Writing,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Audience {
+    All,
+    Side(Side),
+    One(Rank),
+}
+
+pub type Orders = Vec<(Audience, Order)>;
+
+/// An error from any method fails the job, and is for all ranks to see.
+pub struct Coordinator {
+    timeout: Duration,
+    phase: Phase,
+    deadline: Option<Instant>,
+    version: u64,
+    /// By side, once a rank of it has joined.
+    counts: [Option<u32>; 2],
+    reports: BTreeMap<Rank, Report>,
+    left: BTreeSet<Rank>,
+    senders: Census,
+    /// By sender.
+    shared_blocks: Vec<Vec<u32>>,
+    /// By shared block.
+    peaks: Vec<u32>,
+    /// How other machines reach this one.
+    pub host: Option<IpAddr>,
+}
+
+impl Coordinator {
+    pub fn new(timeout: Duration, now: Instant) -> Self {
+        Self {
+            timeout,
+            phase: Phase::Joining,
+            deadline: Some(now + timeout),
+            version: 1,
+            counts: [None; 2],
+            reports: BTreeMap::new(),
+            left: BTreeSet::new(),
+            senders: Census::default(),
+            shared_blocks: Vec::new(),
+            peaks: Vec::new(),
+            host: None,
+        }
+    }
+
+    fn count(&self, side: Side) -> u32 {
+        self.counts[side as usize].unwrap_or(1)
+    }
+
+    fn awaited_sides(&self) -> &'static [Side] {
+        match self.phase {
+            Phase::Planning | Phase::Idle => &[Sender],
+            Phase::Opening => &[Receiver],
+            _ => &[Sender, Receiver],
+        }
+    }
+
+    pub fn has_begun(&self) -> bool {
+        self.phase != Phase::Joining
+    }
+
+    pub fn check_deadline(&self, now: Instant) -> Result<()> {
+        if self.deadline.is_none_or(|deadline| now < deadline) {
+            return Ok(());
+        }
+        let ranks = |&side: &Side| (0..self.count(side)).map(move |number| side.rank(number));
+        let awaited = self.awaited_sides().iter().flat_map(ranks);
+        let late = rank::list(awaited.filter(|rank| !self.reports.contains_key(rank)));
+        let duty = match self.phase {
+            Phase::Joining => "join".into(),
+            Phase::Registering => "register its tensors".into(),
+            Phase::Planning => "plan".into(),
+            Phase::Idle => format!("push version {}", self.version),
+            _ => format!("make room for version {}", self.version),
+        };
+        bail!("{late} did not {duty} within {:?}", self.timeout)
+    }
+
+    pub fn lose(&self, rank: Rank, fate: &str) -> Result<()> {
+        ensure!(self.left.contains(&rank), "{rank} {fate}");
+        Ok(())
+    }
+
+    pub fn take(&mut self, rank: Rank, report: Report, now: Instant) -> Result<Orders> {
+        match (self.phase, rank.side, &report) {
+            (_, _, Report::Abort(cause)) => bail!("{rank}: {cause}"),
+            (Phase::Idle, _, Report::Leave) if self.reports.is_empty() => {
+                self.left.insert(rank);
+                return Ok(Vec::from_iter(
+                    (rank == Rank::HOST).then_some((Audience::All, Order::Ended)),
+                ));
+            }
+            (_, _, Report::Leave) => bail!("{rank} left before version {}", self.version),
+            (Phase::Joining, _, Report::Join(join)) => self.admit(join)?,
+            (Phase::Idle, Sender, Report::Ready(_)) => {
+                let left = rank::list(self.left.iter().copied());
+                ensure!(left.is_empty(), "{left} left before version {}", self.version);
+                // Training may take any time, so the clock starts with the first push.
+                self.deadline.get_or_insert(now + self.timeout);
+            }
+            (Phase::Registering, Sender, Report::Nic(_))
+            | (Phase::Registering, Receiver, Report::Registered(..))
+            | (Phase::Planning, Sender, Report::Planned { .. })
+            | (Phase::Opening, Receiver, Report::Open)
+            | (Phase::Writing, _, Report::Finished) => {}
+            _ => bail!("{rank} spoke out of turn"),
+        }
+        ensure!(self.reports.insert(rank, report).is_none(), "{rank} spoke out of turn");
+        let awaited: u32 = self.awaited_sides().iter().map(|&side| self.count(side)).sum();
+        if self.reports.len() < awaited as usize { Ok(Vec::new()) } else { self.advance(now) }
+    }
+
+    fn admit(&mut self, &Join { rank, ranks, .. }: &Join) -> Result<()> {
+        let side = rank.side;
+        ensure!(rank.number < ranks && ranks <= MAX_RANKS, "{rank} cannot be one of {ranks}");
+        let known = *self.counts[side as usize].get_or_insert(ranks);
+        ensure!(known == ranks, "{rank} counts {ranks} {side}s, and an earlier one {known}");
+        Ok(())
+    }
+
+    fn advance(&mut self, now: Instant) -> Result<Orders> {
+        let reports = std::mem::take(&mut self.reports);
+        let (phase, orders) = match self.phase {
+            Phase::Joining => (Phase::Registering, self.welcome(reports)?),
+            Phase::Registering => (Phase::Planning, self.plan(reports)?),
+            Phase::Planning => (Phase::Idle, self.start(reports)?),
+            Phase::Idle => (Phase::Opening, self.offer(reports)?),
+            Phase::Opening => (Phase::Writing, self.go()),
+            Phase::Writing => {
+                self.version += 1;
+                (Phase::Idle, vec![(Audience::All, Order::Done)])
+            }
+        };
+        // Writing takes as long as it takes. The ranks themselves watch its progress.
+        let is_timed = !matches!(phase, Phase::Idle | Phase::Writing);
+        (self.phase, self.deadline) = (phase, is_timed.then(|| now + self.timeout));
+        Ok(orders)
+    }
+
+    fn welcome(&mut self, reports: BTreeMap<Rank, Report>) -> Result<Orders> {
+        let mut common: Option<Vec<_>> = None;
+        for (rank, report) in reports {
+            let Report::Join(Join { providers, inventory, .. }) = report else { continue };
+            let common = common.get_or_insert_with(|| providers.clone());
+            let names = Vec::from_iter(common.iter().map(ToString::to_string)).join(" or ");
+            common.retain(|provider| providers.contains(provider));
+            ensure!(!common.is_empty(), "{rank} does not use {names}, as the ranks before it do");
+            if rank.side == Sender {
+                self.senders.add_sender(inventory)?;
+            }
+        }
+        let provider = *common.unwrap_or_default().first().context("nobody has joined")?;
+        let welcome = |other, catalogue| {
+            Order::Welcome(Welcome {
+                provider,
+                peers: self.count(other),
+                host: self.host,
+                catalogue,
+            })
+        };
+        Ok(vec![
+            (Audience::Side(Receiver), welcome(Sender, self.senders.catalogue()?)),
+            (Audience::Side(Sender), welcome(Receiver, Vec::new())),
+        ])
+    }
+
+    fn plan(&mut self, reports: BTreeMap<Rank, Report>) -> Result<Orders> {
+        let (senders, mut receivers) = (std::mem::take(&mut self.senders), Census::default());
+        let (mut nics, mut destinations) = (Vec::new(), Vec::new());
+        for (rank, report) in reports {
+            match report {
+                Report::Nic(name) => nics.push(name),
+                Report::Registered(inventory, destination) => {
+                    let (buffers, tensors) = (&destination.buffers, inventory.tensors.len());
+                    ensure!(
+                        !buffers.is_empty() && buffers.iter().all(|all| all.len() == tensors),
+                        "{rank} did not register each tensor"
+                    );
+                    receivers.add_receiver(inventory, &senders)?;
+                    destinations.push(destination);
+                }
+                _ => {}
+            }
+        }
+        self.peaks = vec![0; Model::new(&senders, &receivers)?.shared_blocks as usize];
+        let job = Job { senders, receivers, links: Links::named(nics), destinations };
+        Ok(vec![(Audience::Side(Sender), Order::Plan(job))])
+    }
+
+    fn start(&mut self, reports: BTreeMap<Rank, Report>) -> Result<Orders> {
+        let mut expected = vec![Vec::new(); self.count(Receiver) as usize];
+        for (rank, report) in reports {
+            let Report::Planned { writes, shared_blocks } = report else { continue };
+            let is_known = |&block: &u32| (block as usize) < self.peaks.len();
+            ensure!(
+                writes.len() == expected.len() && shared_blocks.iter().all(is_known),
+                "{rank} has planned for another job"
+            );
+            expected.iter_mut().zip(writes).for_each(|(all, count)| all.push(count));
+            self.shared_blocks.push(shared_blocks);
+        }
+        let start = |(number, writes)| (Audience::One(Receiver.rank(number)), Order::Start(writes));
+        let senders = (Audience::Side(Sender), Order::Start(Vec::new()));
+        Ok((0..).zip(expected).map(start).chain([senders]).collect())
+    }
+
+    fn offer(&mut self, reports: BTreeMap<Rank, Report>) -> Result<Orders> {
+        self.peaks.fill(0);
+        for ((rank, report), blocks) in reports.into_iter().zip(&self.shared_blocks) {
+            let peaks = match report {
+                Report::Ready(peaks) if peaks.len() == blocks.len() => peaks,
+                _ => return Err(anyhow!("{rank} has planned for another job")),
+            };
+            for (&block, peak) in blocks.iter().zip(peaks) {
+                self.peaks[block as usize] = peak.max(self.peaks[block as usize]);
+            }
+        }
+        Ok(vec![(Audience::Side(Receiver), Order::Offer)])
+    }
+
+    fn go(&self) -> Orders {
+        let go = |(number, blocks): (u32, &Vec<u32>)| {
+            let peaks = blocks.iter().map(|&block| self.peaks[block as usize]).collect();
+            (Audience::One(Sender.rank(number)), Order::Go(peaks))
+        };
+        let receivers = (Audience::Side(Receiver), Order::Go(Vec::new()));
+        [receivers].into_iter().chain((0..).zip(&self.shared_blocks).map(go)).collect()
+    }
+}

@@ -1,0 +1,137 @@
+//! Finds the libfabric provider and the device to use.
+
+use std::ffi::{CStr, CString, c_char};
+use std::fmt;
+use std::net::IpAddr;
+use std::ptr::{null, null_mut};
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+use super::abi::{self, Info};
+use super::library::Library;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+pub enum Provider {
+    Efa,
+    Verbs,
+    Tcp,
+    Shm,
+}
+
+impl Provider {
+    /// Best first.
+    pub const AUTOMATIC: [Self; 3] = [Self::Efa, Self::Verbs, Self::Tcp];
+
+    pub fn named(name: &str) -> Result<Self> {
+        Self::from_str(name, true).ok().context("the provider must be efa, verbs, tcp or shm")
+    }
+
+    /// A bare `tcp` is one protocol in libfabric 1.17 and another in 2.1.
+    fn stack(self) -> &'static CStr {
+        match self {
+            Self::Efa => c"efa",
+            Self::Verbs => c"verbs;ofi_rxm",
+            Self::Tcp => c"tcp;ofi_rxm",
+            Self::Shm => c"shm",
+        }
+    }
+}
+
+impl fmt::Display for Provider {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// A list of `fi_info` that libfabric allocated.
+struct InfoList(*mut Info, &'static Library);
+
+impl Drop for InfoList {
+    fn drop(&mut self) {
+        // SAFETY: the list is ours alone, and may be null.
+        unsafe { (self.1.freeinfo)(self.0) }
+    }
+}
+
+/// A device that can do all that we need.
+pub struct Nic {
+    _list: InfoList,
+    /// An entry of the list.
+    pub(super) info: *mut Info,
+    pub provider: Provider,
+    pub name: String,
+}
+
+impl Nic {
+    /// The device with this name, or else the one with this address, or else an RDMA provider's first.
+    pub fn find(provider: Provider, name: Option<&str>, address: IpAddr) -> Result<Self> {
+        let library = Library::get()?;
+        let search = |address| Self::search(library, provider, name, address);
+        let found = match (provider, name) {
+            (Provider::Tcp, None) => search(Some(address))?,
+            (Provider::Verbs, None) => search(Some(address))?.or(search(None)?),
+            _ => search(None)?,
+        };
+        let called = name.map(|name| format!(" called {name:?}")).unwrap_or_default();
+        found.with_context(|| format!("libfabric has no {provider} device{called}; see `fi_info`"))
+    }
+
+    fn search(
+        library: &'static Library,
+        provider: Provider,
+        name: Option<&str>,
+        address: Option<IpAddr>,
+    ) -> Result<Option<Self>> {
+        let hints = hints(library, provider, address)?;
+        let node = address.map(|address| CString::new(address.to_string())).transpose()?;
+        let (node, flags) = node.as_ref().map_or((null(), 0), |node| (node.as_ptr(), abi::SOURCE));
+        let mut list = InfoList(null_mut(), library);
+        // SAFETY: the arguments outlive the call. Each entry that it returns has all its attributes,
+        // and their names are terminated strings.
+        unsafe {
+            if (library.getinfo)(abi::VERSION, node, null(), flags, hints.0, &mut list.0) != 0 {
+                return Ok(None);
+            }
+            let mut info = list.0;
+            while let Some(entry) = info.as_ref() {
+                let text =
+                    |text: *mut c_char| if text.is_null() { c"" } else { CStr::from_ptr(text) };
+                let domain = &*entry.domain_attr;
+                let found = text(domain.name).to_string_lossy().into_owned();
+                if text((*entry.fabric_attr).prov_name) == provider.stack()
+                    && domain.cq_data_size >= size_of::<u32>()
+                    && name.is_none_or(|name| name == found)
+                {
+                    return Ok(Some(Self { _list: list, info, provider, name: found }));
+                }
+                info = entry.next;
+            }
+        }
+        Ok(None)
+    }
+}
+
+fn hints(library: &'static Library, provider: Provider, at: Option<IpAddr>) -> Result<InfoList> {
+    // SAFETY: given null, it allocates an empty entry with all its attributes.
+    let list = InfoList(unsafe { (library.dupinfo)(null()) }, library);
+    ensure!(!list.0.is_null(), "libfabric is out of memory");
+    // SAFETY: as above. Freeing the entry frees the name, so that comes from malloc.
+    unsafe {
+        let hints = &mut *list.0;
+        hints.caps = abi::RMA | abi::WRITE | abi::REMOTE_WRITE;
+        hints.mode = abi::MODE_CONTEXT | abi::MODE_CONTEXT2;
+        // Ranks that choose by name must not end up in different address families.
+        if at.is_none() && matches!(provider, Provider::Tcp | Provider::Verbs) {
+            hints.addr_format = abi::SOCKADDR_IN;
+        }
+        (*hints.tx_attr).op_flags = abi::DELIVERY_COMPLETE;
+        (*hints.ep_attr).kind = abi::EP_RDM;
+        (*hints.domain_attr).threading = abi::THREAD_DOMAIN;
+        (*hints.domain_attr).mr_mode =
+            abi::MR_LOCAL | abi::MR_VIRT_ADDR | abi::MR_ALLOCATED | abi::MR_PROV_KEY;
+        (*hints.fabric_attr).prov_name = nix::libc::strdup(provider.stack().as_ptr());
+    }
+    Ok(list)
+}

@@ -1,0 +1,247 @@
+//! Replays a sender's route: while the network drains some slots, the next one is filled.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::control::messages::Destination;
+use crate::fabric::{Completion, Endpoint, Peer, Region, Registration, Span};
+use crate::memory::Staging;
+use crate::rank::{self, Rank, Side};
+use crate::schedule::{Batch, Route};
+use crate::stage::stage;
+
+const PATIENCE: Duration = Duration::from_millis(50);
+/// A provider that refuses a write, as it does while it connects, may wake nobody when it can.
+const RETRY: Duration = Duration::from_millis(1);
+
+/// The way to one receiver.
+struct Lane {
+    peer: Peer,
+    buffers: Vec<Vec<Region>>,
+    bytes: u64,
+    /// In this version.
+    staged_batches: usize,
+    staged_bytes: u64,
+    busy_slots: usize,
+    /// The slots with writes that the provider has yet to take.
+    queue: VecDeque<usize>,
+    last_progress: Instant,
+}
+
+#[derive(Default)]
+struct Slot {
+    lane: usize,
+    spans: Vec<Span>,
+    posted_spans: usize,
+    posted_bytes: usize,
+    undelivered_writes: u64,
+}
+
+/// One version's input.
+pub struct Step<'a> {
+    pub version: u64,
+    pub immediate: u32,
+    pub tensors: &'a [&'a [u8]],
+    pub peaks: &'a [u32],
+}
+
+pub struct Pipeline {
+    endpoint: Endpoint,
+    pub route: Route,
+    staging: Staging,
+    source: Registration,
+    lanes: Vec<Lane>,
+    /// Senders begin at different receivers.
+    first_lane: usize,
+    slots: Vec<Slot>,
+    free_slots: Vec<usize>,
+    slots_per_lane: usize,
+}
+
+fn receiver(lane: usize) -> Rank {
+    Side::Receiver.rank(lane as u32)
+}
+
+impl Pipeline {
+    pub fn new(
+        mut endpoint: Endpoint,
+        route: Route,
+        destinations: Vec<Destination>,
+        sender: u32,
+        staging_bytes: u64,
+    ) -> Result<Self> {
+        let slots = route.slots(staging_bytes)?;
+        let staging = Staging::new(slots, route.slot_bytes as usize)?;
+        let source = endpoint.register_source(staging.memory())?;
+        let mut lanes = Vec::new();
+        for (Destination { address, buffers }, batches) in
+            destinations.into_iter().zip(&route.batches)
+        {
+            lanes.push(Lane {
+                peer: endpoint.add_peer(&address).context(receiver(lanes.len()))?,
+                buffers,
+                bytes: batches.iter().map(|batch| batch.bytes).sum(),
+                staged_batches: 0,
+                staged_bytes: 0,
+                busy_slots: 0,
+                queue: VecDeque::new(),
+                last_progress: Instant::now(),
+            });
+        }
+        let used_lanes = lanes.iter().filter(|lane| lane.bytes > 0).count();
+        Ok(Self {
+            endpoint,
+            route,
+            staging,
+            source,
+            first_lane: sender as usize % lanes.len(),
+            lanes,
+            slots: (0..slots).map(|_| Slot::default()).collect(),
+            free_slots: (0..slots).rev().collect(),
+            // A slow receiver must not take every slot.
+            slots_per_lane: slots.div_ceil(used_lanes.max(1)).max(2),
+        })
+    }
+
+    fn writes_of(&self, batch: &Batch) -> u64 {
+        batch.stretch_count.div_ceil(self.endpoint.max_spans as u64)
+    }
+
+    /// In each version, by receiver.
+    pub fn writes(&self) -> Vec<u64> {
+        let writes = |batches: &Vec<Batch>| batches.iter().map(|batch| self.writes_of(batch)).sum();
+        self.route.batches.iter().map(writes).collect()
+    }
+
+    /// Returns when every write has been delivered. An error from `watch` ends it early.
+    pub fn run(
+        &mut self,
+        step: &Step,
+        timeout: Duration,
+        mut watch: impl FnMut() -> Result<()>,
+    ) -> Result<()> {
+        self.lanes.iter_mut().for_each(|lane| (lane.staged_batches, lane.staged_bytes) = (0, 0));
+        let (mut completions, mut last_watch) = (Vec::new(), Instant::now());
+        loop {
+            let staged = self.stage_next(step);
+            if !staged && self.free_slots.len() == self.slots.len() {
+                return Ok(());
+            }
+            let patience = if self.post(step.immediate)? { PATIENCE } else { RETRY };
+            self.endpoint.poll(if staged { Duration::ZERO } else { patience }, &mut completions)?;
+            let now = Instant::now();
+            completions.drain(..).try_for_each(|completion| self.complete(completion, now))?;
+            if now - last_watch >= PATIENCE {
+                last_watch = now;
+                watch()?;
+                self.check_progress(now, timeout)?;
+            }
+        }
+    }
+
+    /// Serves the lane that is furthest behind, so that all end together.
+    fn stage_next(&mut self, step: &Step) -> bool {
+        let Some(&number) = self.free_slots.last() else { return false };
+        let order = (self.first_lane..self.lanes.len()).chain(0..self.first_lane);
+        let waiting = order.filter(|&lane| {
+            let Lane { staged_bytes, bytes, busy_slots, .. } = self.lanes[lane];
+            staged_bytes < bytes && busy_slots < self.slots_per_lane
+        });
+        let share = |&at: &usize| self.lanes[at].staged_bytes as f64 / self.lanes[at].bytes as f64;
+        let Some(chosen) = waiting.min_by(|a, b| share(a).total_cmp(&share(b))) else {
+            return false;
+        };
+        let batch = &self.route.batches[chosen][self.lanes[chosen].staged_batches];
+        stage(&self.route, batch, step.tensors, step.peaks, self.staging.slot(number));
+
+        let writes = self.writes_of(batch);
+        let (lane, slot) = (&mut self.lanes[chosen], &mut self.slots[number]);
+        let regions = &lane.buffers[(step.version - 1) as usize % lane.buffers.len()];
+        slot.spans.clear();
+        slot.spans.extend(batch.stretches().map(|stretch| {
+            let Region(start, key) = regions[stretch.tensor as usize];
+            Span {
+                address: start.wrapping_add(stretch.offset),
+                length: stretch.bytes as usize,
+                key,
+            }
+        }));
+        (slot.lane, slot.undelivered_writes) = (chosen, writes);
+        (slot.posted_spans, slot.posted_bytes) = (0, 0);
+        if lane.busy_slots == 0 {
+            lane.last_progress = Instant::now();
+        }
+        lane.staged_batches += 1;
+        lane.staged_bytes += batch.bytes;
+        lane.busy_slots += 1;
+        lane.queue.push_back(number);
+        self.free_slots.pop();
+        true
+    }
+
+    /// Gives the provider a write from each lane in turn. Returns whether it took them all.
+    fn post(&mut self, immediate: u32) -> Result<bool> {
+        let order = (self.first_lane..self.lanes.len()).chain(0..self.first_lane);
+        let mut turns = VecDeque::from_iter(order.filter(|&at| !self.lanes[at].queue.is_empty()));
+        let mut took_all = true;
+        while let Some(turn) = turns.pop_front() {
+            let lane = &mut self.lanes[turn];
+            let Some(&number) = lane.queue.front() else { continue };
+            let slot = &mut self.slots[number];
+            let spans = &slot.spans[slot.posted_spans..];
+            let spans = &spans[..spans.len().min(self.endpoint.max_spans)];
+            let start = self.staging.offset_of(number) + slot.posted_bytes;
+            let bytes = start..start + spans.iter().map(|span| span.length).sum::<usize>();
+            let posted = self.endpoint.write(
+                (self.source, bytes.clone()),
+                (lane.peer, spans),
+                immediate,
+                number,
+            );
+            if !posted.with_context(|| format!("a write to {} failed", receiver(turn)))? {
+                took_all = false;
+                continue;
+            }
+            slot.posted_spans += spans.len();
+            slot.posted_bytes += bytes.len();
+            if slot.posted_spans == slot.spans.len() {
+                lane.queue.pop_front();
+            }
+            turns.push_back(turn);
+            // Whoever was served last goes last next time, or short queues would starve some lanes.
+            self.first_lane = (turn + 1) % self.route.batches.len();
+        }
+        Ok(took_all)
+    }
+
+    fn complete(&mut self, completion: Completion, now: Instant) -> Result<()> {
+        let number = match completion {
+            Completion::Delivered(number) => number,
+            Completion::Failed(Some(number), cause) => {
+                bail!("a write to {} failed: {cause}", receiver(self.slots[number].lane))
+            }
+            Completion::Failed(None, cause) => bail!("a write failed: {cause}"),
+            Completion::Landed(_) => bail!("something wrote to a sender"),
+        };
+        let slot = &mut self.slots[number];
+        let lane = &mut self.lanes[slot.lane];
+        lane.last_progress = now;
+        slot.undelivered_writes =
+            slot.undelivered_writes.checked_sub(1).context("a stray completion")?;
+        if slot.undelivered_writes == 0 {
+            lane.busy_slots -= 1;
+            self.free_slots.push(number);
+        }
+        Ok(())
+    }
+
+    fn check_progress(&self, now: Instant, timeout: Duration) -> Result<()> {
+        let is_stuck = |lane: &Lane| lane.busy_slots > 0 && now - lane.last_progress > timeout;
+        let stuck = (0..self.lanes.len()).filter(|&lane| is_stuck(&self.lanes[lane]));
+        let stuck = rank::list(stuck.map(receiver));
+        ensure!(stuck.is_empty(), "no write has reached {stuck} for {timeout:?}");
+        Ok(())
+    }
+}

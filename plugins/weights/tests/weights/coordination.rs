@@ -1,0 +1,141 @@
+//! The coordinator, on a clock of our own, and the frames that carry its messages.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use rigboot_weights::control::coordinator::Coordinator;
+use rigboot_weights::control::link::{End, Key, Seal};
+use rigboot_weights::control::messages::{Destination, Join, Report, immediate, sender_of};
+use rigboot_weights::fabric::Provider::{self, Efa, Shm, Tcp, Verbs};
+use rigboot_weights::layout::{Inventory, Layout};
+use rigboot_weights::rank::Rank;
+use rigboot_weights::rank::Side::{Receiver, Sender};
+
+use crate::{assert_refused, mangled, tensor};
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+const S0: Rank = Rank::HOST;
+const S1: Rank = Rank { side: Sender, number: 1 };
+const R0: Rank = Rank { side: Receiver, number: 0 };
+const R1: Rank = Rank { side: Receiver, number: 1 };
+
+struct Job(Coordinator, Instant);
+
+fn inventory() -> Inventory {
+    Layout::default().inventory(&[tensor("w", "F32", &[4])])
+}
+
+fn join(rank: Rank, providers: &[Provider]) -> Report {
+    Report::Join(Join { rank, ranks: 2, providers: providers.into(), inventory: inventory() })
+}
+
+impl Job {
+    fn new() -> Self {
+        let now = Instant::now();
+        Self(Coordinator::new(TIMEOUT, now), now)
+    }
+
+    fn planned() -> Self {
+        let mut job = Self::new();
+        job.all(&[S0, S1, R0, R1], |rank| join(rank, &[Tcp])).unwrap();
+        job.all(&[S0, S1], |rank| Report::Nic(rank.to_string())).unwrap();
+        let destination =
+            || Destination { address: vec![], buffers: vec![vec![Default::default()]] };
+        job.all(&[R0, R1], |_| Report::Registered(inventory(), destination())).unwrap();
+        let planned = |rank: Rank| Report::Planned {
+            writes: vec![rank.number.into(), 7],
+            shared_blocks: vec![],
+        };
+        assert!(job.all(&[S0, S1], planned).unwrap().contains("number: 0 }), Start([0, 1])"));
+        job
+    }
+
+    /// The orders that follow these ranks' reports.
+    fn all(&mut self, ranks: &[Rank], report: impl Fn(Rank) -> Report) -> Result<String> {
+        let orders = ranks.iter().map(|&rank| self.0.take(rank, report(rank), self.1));
+        let orders = Result::<Vec<_>>::from_iter(orders)?;
+        Ok(orders.iter().flatten().map(|order| format!("{order:?}")).collect())
+    }
+
+    fn after(&mut self, time: Duration) -> Result<()> {
+        self.1 += time;
+        self.0.check_deadline(self.1)
+    }
+}
+
+fn ready(_: Rank) -> Report {
+    Report::Ready(Vec::new())
+}
+
+#[test]
+fn a_version_starts_when_all_are_ready_and_is_done_when_all_have_finished() {
+    let mut job = Job::planned();
+    for _ in 0..2 {
+        job.after(100 * TIMEOUT).unwrap();
+        assert_eq!(job.all(&[S1], ready).unwrap(), "");
+        assert_eq!(job.all(&[S0], ready).unwrap(), "(Side(Receiver), Offer)");
+        assert_eq!(job.all(&[R1], |_| Report::Open).unwrap(), "");
+        assert_eq!(job.all(&[R0], |_| Report::Open).unwrap().matches("Go(").count(), 3);
+        job.after(100 * TIMEOUT).unwrap();
+        assert_eq!(job.all(&[R0, S0, S1], |_| Report::Finished).unwrap(), "");
+        assert_eq!(job.all(&[R1], |_| Report::Finished).unwrap(), "(All, Done)");
+    }
+    assert_eq!(job.all(&[R1], |_| Report::Leave).unwrap(), "");
+    job.0.lose(R1, "is gone").unwrap();
+    assert_eq!(job.all(&[S0], |_| Report::Leave).unwrap(), "(All, Ended)");
+}
+
+#[test]
+fn whoever_is_late_or_has_left_is_named() {
+    let mut job = Job::new();
+    job.all(&[S0, R1], |rank| join(rank, &[Tcp])).unwrap();
+    assert_refused(job.after(TIMEOUT), "sender 1, receiver 0 did not join within 10s");
+
+    let mut job = Job::planned();
+    job.all(&[S0], ready).unwrap();
+    job.after(TIMEOUT / 2).unwrap();
+    assert_refused(job.after(TIMEOUT / 2), "sender 1 did not push version 1 within 10s");
+
+    let mut job = Job::planned();
+    job.all(&[S0, S1], ready).unwrap();
+    job.all(&[R0], |_| Report::Open).unwrap();
+    assert_refused(job.after(TIMEOUT), "receiver 1 did not make room for version 1");
+    assert_refused(job.all(&[R0], |_| Report::Open), "receiver 0 spoke out of turn");
+
+    let mut job = Job::planned();
+    job.all(&[R1], |_| Report::Leave).unwrap();
+    assert_refused(job.all(&[S0], ready), "receiver 1 left before version 1");
+}
+
+#[test]
+fn the_job_takes_the_best_provider_that_all_have() {
+    let welcome = |last: &[Provider]| {
+        let providers = |rank| if rank == R1 { last } else { &[Efa, Verbs, Tcp] };
+        Job::new().all(&[S0, S1, R0, R1], |rank| join(rank, providers(rank)))
+    };
+    assert!(welcome(&[Verbs, Tcp]).unwrap().contains("provider: Verbs"));
+    assert!(welcome(&[Tcp]).unwrap().contains("provider: Tcp"));
+    assert_refused(welcome(&[Shm]), "receiver 1 does not use efa or verbs or tcp");
+}
+
+#[test]
+fn a_write_counts_only_for_its_own_version() {
+    assert_eq!(sender_of(immediate(65_535, 70_000), 70_000), Some(65_535));
+    assert_eq!(sender_of(immediate(3, 1), 2), None);
+}
+
+#[test]
+fn a_frame_that_is_altered_replayed_or_reflected_is_refused() {
+    let seal = |key: &str, end| Seal::new(&Key::new(&key.repeat(16)).unwrap(), end, [b"1", b"2"]);
+    let (mut frame, mut random) = (Vec::new(), fastrand::Rng::with_seed(1));
+    seal("a", End::Caller).write(&mut frame, b"hello").unwrap();
+    let mut reader = seal("a", End::Caller);
+    assert_eq!(reader.read(&mut &frame[..], 9).unwrap(), b"hello");
+    for mut wrong in [reader, seal("b", End::Caller), seal("a", End::Listener)] {
+        assert_refused(wrong.read(&mut &frame[..], 9).map_err(Into::into), "not authentic");
+    }
+    for _ in 0..2000 {
+        let bytes = mangled(&mut random, &frame);
+        assert_eq!(seal("a", End::Caller).read(&mut &bytes[..], 9).is_ok(), bytes == frame);
+    }
+}
