@@ -2,14 +2,18 @@
 
 #![allow(clippy::unwrap_used, reason = "a failure here is a failed test")]
 
+pub mod agent;
 pub mod browser;
 mod builds;
 pub mod cards;
 pub mod chia;
+pub mod cluster;
 pub mod crowd;
 pub mod peers;
 mod site;
+pub mod stand_in;
 pub mod swarm;
+pub mod weights;
 
 use std::time::{Duration, Instant};
 

@@ -65,12 +65,12 @@ pub struct Swarm {
     ram: TempDir,
 }
 
-fn tune(network: &Network, interface: &str) {
+pub fn tune(network: &Network, interface: &str) {
     output_of(network.command("sh").args(["-ec", TUNE, "sh", interface])).unwrap();
 }
 
 /// A switch does not filter, and has no use for IPv6's chatter.
-fn quieten(network: &Network) {
+pub fn quieten(network: &Network) {
     let settings =
         ["ipv6/conf/all/disable_ipv6", "ipv6/conf/default/disable_ipv6"].map(|name| (name, "1"));
     let write = |(name, value)| drop(fs::write(format!("/proc/sys/net/{name}"), value));

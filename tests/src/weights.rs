@@ -1,0 +1,75 @@
+//! Ranks of `rigboot-weights`, their files, and PyTorch.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use rigboot_lab::{Network, Process};
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
+
+use crate::{PATIENCE, eventually, program};
+
+pub const KEY: &str = "the key of this test's job";
+
+/// By name: a shape and BF16 values.
+pub type Tensors = BTreeMap<String, (Vec<usize>, Vec<u8>)>;
+
+pub fn noise(seed: u64, shape: &[usize]) -> (Vec<usize>, Vec<u8>) {
+    let mut bytes = vec![0; 2 * shape.iter().product::<usize>()];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    (shape.into(), bytes)
+}
+
+/// The columns of a matrix that one of `ranks` gets, if they divide evenly.
+pub fn columns((shape, bytes): &(Vec<usize>, Vec<u8>), rank: usize, ranks: usize) -> Vec<u8> {
+    let width = 2 * shape[1] / ranks;
+    bytes.chunks(2 * shape[1]).flat_map(|row| &row[rank * width..][..width]).copied().collect()
+}
+
+pub fn save(path: &Path, tensors: &Tensors) {
+    let views = tensors.iter().map(|(name, (shape, bytes))| {
+        (name, TensorView::new(Dtype::BF16, shape.clone(), bytes).unwrap())
+    });
+    std::fs::write(path, safetensors::serialize(views, None).unwrap()).unwrap();
+}
+
+pub fn load(path: &Path) -> Tensors {
+    let bytes = std::fs::read(path).unwrap_or_else(|error| panic!("{}: {error}", path.display()));
+    let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
+    tensors
+        .into_iter()
+        .map(|(name, view)| (name, (view.shape().into(), view.data().into())))
+        .collect()
+}
+
+/// Runs `rigboot-weights` in `directory`, with the log `name`.log. The words of `line` hold no spaces.
+pub fn start(network: &Network, directory: &Path, name: &str, line: &str) -> Process {
+    let mut command = network.command(program("rigboot-weights"));
+    command.current_dir(directory).env("RIGBOOT_WEIGHTS_KEY", KEY).args(line.split_whitespace());
+    Process::start(&mut command, &directory.join(format!("{name}.log"))).unwrap()
+}
+
+/// Waits for its end. Returns its exit status and all that it printed.
+pub fn outcome(process: &mut Process) -> (Option<i32>, String) {
+    let ended = eventually(PATIENCE, || process.require_running().err());
+    assert!(ended.is_some(), "it does not end; {}", process.tail());
+    (process.stop().unwrap().code(), process.log())
+}
+
+#[track_caller]
+pub fn wait_for(process: &mut Process, text: &str) {
+    let said = eventually(PATIENCE, || {
+        let running = process.require_running();
+        let found = process.log().contains(text).then_some(());
+        found.or_else(|| running.map(|()| None).unwrap())
+    });
+    assert!(said.is_some(), "it never said {text:?}; {}", process.tail());
+}
+
+/// A program from the environment that has PyTorch.
+pub fn with_pytorch(name: &str) -> PathBuf {
+    let path =
+        program("rigboot-weights").parent().unwrap().with_file_name("pytorch/bin").join(name);
+    assert!(path.exists(), "{} is missing; run scripts/install-missing pytorch", path.display());
+    path
+}
