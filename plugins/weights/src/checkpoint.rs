@@ -103,12 +103,11 @@ impl Checkpoint {
     }
 
     /// Each tensor's bytes in its file, which must be open for writing.
-    pub fn into_memory(self) -> Result<(Vec<Tensor>, Vec<Memory>)> {
+    pub fn into_memory(self) -> Result<Vec<Memory>> {
         let map =
             |(file, map): &(File, Mmap)| reserve(file, map.len() as u64).and(Memory::of_file(file));
         let files = self.files.iter().map(map).collect::<Result<Vec<_>>>()?;
-        let memory = self.places.into_iter().map(|(file, bytes)| files[file].part(bytes));
-        Ok((self.tensors, memory.collect::<Result<_>>()?))
+        self.places.into_iter().map(|(file, bytes)| files[file].part(bytes)).collect()
     }
 }
 

@@ -174,6 +174,24 @@ impl Layout {
         Inventory { tensors: tensors.iter().map(placed).collect(), idle_rules }
     }
 
+    /// Refuses a receiver's tensors if they are not of the types that these rules ask for.
+    pub fn check_types(&self, held: &[Tensor], model: &[Tensor]) -> Result<()> {
+        let convertible = model.iter().filter(|tensor| tensor.dtype.is_convertible());
+        let convertible = BTreeSet::from_iter(convertible.map(|tensor| &tensor.name));
+        for Tensor { name, dtype, .. } in held {
+            let (rule, placement) = self.rule_for(name).unzip();
+            if let Some(Conversion(wanted)) = rule.and_then(|rule| rule.dtype).or(self.dtype)
+                && convertible.contains(&placement.unwrap_or_default().sources(name)[0])
+            {
+                ensure!(
+                    *dtype == wanted,
+                    "tensor {name:?} is {dtype}, and the layout says {wanted}"
+                );
+            }
+        }
+        Ok(())
+    }
+
     /// What one rank holds if its side has all of `model`, laid out by these rules.
     pub fn share(&self, model: &[Tensor], rank: usize, ranks: usize) -> Result<Vec<Tensor>> {
         let by_name = BTreeMap::from_iter(model.iter().map(|tensor| (&*tensor.name, tensor)));

@@ -34,6 +34,10 @@ impl Memory {
         Self { address: map.as_mut_ptr() as usize, length: map.len(), owner: Arc::new(map) }
     }
 
+    pub fn zeroed(length: usize) -> Result<Self> {
+        Ok(Self::mapped(MmapMut::map_anon(length)?.into()))
+    }
+
     /// Writes go to the file itself.
     pub fn of_file(file: &File) -> Result<Self> {
         Ok(Self::mapped(MmapRaw::map_raw(file)?))
@@ -62,8 +66,8 @@ pub struct Staging {
 
 impl Staging {
     pub fn new(slots: usize, slot_bytes: usize) -> Result<Self> {
-        let map = MmapMut::map_anon(slots * slot_bytes).context("no memory for staging")?;
-        Ok(Self { memory: Memory::mapped(map.into()), slot_bytes })
+        let memory = Memory::zeroed(slots * slot_bytes).context("no memory for staging")?;
+        Ok(Self { memory, slot_bytes })
     }
 
     /// Only for registering as a source of writes.

@@ -1,4 +1,8 @@
 //! Replays a sender's route: while the network drains some slots, the next one is filled.
+//!
+//! Once all that a receiver gets has been delivered, one last write with an immediate value rings its
+//! bell. The others carry none: libfabric 1.17's `tcp;ofi_rxm` crashes the receiver if a sender dies
+//! in the middle of a write that does.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -9,25 +13,40 @@ use crate::control::messages::Destination;
 use crate::fabric::{Completion, Endpoint, Peer, Region, Registration, Span};
 use crate::memory::Staging;
 use crate::rank::{self, Rank, Side};
-use crate::schedule::{Batch, Route};
+use crate::schedule::Route;
 use crate::stage::stage;
 
 const PATIENCE: Duration = Duration::from_millis(50);
 /// A provider that refuses a write, as it does while it connects, may wake nobody when it can.
 const RETRY: Duration = Duration::from_millis(1);
 
+#[derive(Clone, Copy, PartialEq)]
+enum Bell {
+    Due,
+    Ringing,
+    Heard,
+}
+
 /// The way to one receiver.
 struct Lane {
     peer: Peer,
     buffers: Vec<Vec<Region>>,
+    bell_region: Region,
     bytes: u64,
     /// In this version.
+    bell: Bell,
     staged_batches: usize,
     staged_bytes: u64,
     busy_slots: usize,
     /// The slots with writes that the provider has yet to take.
     queue: VecDeque<usize>,
     last_progress: Instant,
+}
+
+impl Lane {
+    fn is_drained(&self) -> bool {
+        self.staged_bytes == self.bytes && self.busy_slots == 0
+    }
 }
 
 #[derive(Default)]
@@ -76,12 +95,14 @@ impl Pipeline {
         let staging = Staging::new(slots, route.slot_bytes as usize)?;
         let source = endpoint.register_source(staging.memory())?;
         let mut lanes = Vec::new();
-        for (Destination { address, buffers }, batches) in
+        for (Destination { address, bell, buffers }, batches) in
             destinations.into_iter().zip(&route.batches)
         {
             lanes.push(Lane {
                 peer: endpoint.add_peer(&address).context(receiver(lanes.len()))?,
                 buffers,
+                bell_region: bell,
+                bell: Bell::Heard,
                 bytes: batches.iter().map(|batch| batch.bytes).sum(),
                 staged_batches: 0,
                 staged_bytes: 0,
@@ -105,14 +126,9 @@ impl Pipeline {
         })
     }
 
-    fn writes_of(&self, batch: &Batch) -> u64 {
-        batch.stretch_count.div_ceil(self.endpoint.max_spans as u64)
-    }
-
     /// In each version, by receiver.
-    pub fn writes(&self) -> Vec<u64> {
-        let writes = |batches: &Vec<Batch>| batches.iter().map(|batch| self.writes_of(batch)).sum();
-        self.route.batches.iter().map(writes).collect()
+    pub fn bytes(&self) -> Vec<u64> {
+        self.lanes.iter().map(|lane| lane.bytes).collect()
     }
 
     /// Returns when every write has been delivered. An error from `watch` ends it early.
@@ -122,14 +138,13 @@ impl Pipeline {
         timeout: Duration,
         mut watch: impl FnMut() -> Result<()>,
     ) -> Result<()> {
-        self.lanes.iter_mut().for_each(|lane| (lane.staged_batches, lane.staged_bytes) = (0, 0));
+        for lane in self.lanes.iter_mut().filter(|lane| lane.bytes > 0) {
+            (lane.bell, lane.staged_batches, lane.staged_bytes) = (Bell::Due, 0, 0);
+        }
         let (mut completions, mut last_watch) = (Vec::new(), Instant::now());
-        loop {
+        while self.lanes.iter().any(|lane| lane.bell != Bell::Heard) {
             let staged = self.stage_next(step);
-            if !staged && self.free_slots.len() == self.slots.len() {
-                return Ok(());
-            }
-            let patience = if self.post(step.immediate)? { PATIENCE } else { RETRY };
+            let patience = if self.post()? & self.ring(step.immediate)? { PATIENCE } else { RETRY };
             self.endpoint.poll(if staged { Duration::ZERO } else { patience }, &mut completions)?;
             let now = Instant::now();
             completions.drain(..).try_for_each(|completion| self.complete(completion, now))?;
@@ -139,6 +154,7 @@ impl Pipeline {
                 self.check_progress(now, timeout)?;
             }
         }
+        Ok(())
     }
 
     /// Serves the lane that is furthest behind, so that all end together.
@@ -156,7 +172,7 @@ impl Pipeline {
         let batch = &self.route.batches[chosen][self.lanes[chosen].staged_batches];
         stage(&self.route, batch, step.tensors, step.peaks, self.staging.slot(number));
 
-        let writes = self.writes_of(batch);
+        let writes = batch.stretch_count.div_ceil(self.endpoint.max_spans as u64);
         let (lane, slot) = (&mut self.lanes[chosen], &mut self.slots[number]);
         let regions = &lane.buffers[(step.version - 1) as usize % lane.buffers.len()];
         slot.spans.clear();
@@ -182,7 +198,7 @@ impl Pipeline {
     }
 
     /// Gives the provider a write from each lane in turn. Returns whether it took them all.
-    fn post(&mut self, immediate: u32) -> Result<bool> {
+    fn post(&mut self) -> Result<bool> {
         let order = (self.first_lane..self.lanes.len()).chain(0..self.first_lane);
         let mut turns = VecDeque::from_iter(order.filter(|&at| !self.lanes[at].queue.is_empty()));
         let mut took_all = true;
@@ -194,12 +210,8 @@ impl Pipeline {
             let spans = &spans[..spans.len().min(self.endpoint.max_spans)];
             let start = self.staging.offset_of(number) + slot.posted_bytes;
             let bytes = start..start + spans.iter().map(|span| span.length).sum::<usize>();
-            let posted = self.endpoint.write(
-                (self.source, bytes.clone()),
-                (lane.peer, spans),
-                immediate,
-                number,
-            );
+            let posted =
+                self.endpoint.write((self.source, bytes.clone()), (lane.peer, spans), None, number);
             if !posted.with_context(|| format!("a write to {} failed", receiver(turn)))? {
                 took_all = false;
                 continue;
@@ -216,15 +228,39 @@ impl Pipeline {
         Ok(took_all)
     }
 
+    /// Rings the bell of each drained lane. Returns whether the provider took all those writes.
+    fn ring(&mut self, immediate: u32) -> Result<bool> {
+        let (lanes, mut took_all) = (self.lanes.iter_mut().enumerate(), true);
+        for (number, lane) in lanes.filter(|(_, lane)| lane.bell == Bell::Due && lane.is_drained())
+        {
+            let Region(address, key) = lane.bell_region;
+            let (to, tag) = (&[Span { address, length: 1, key }], self.slots.len() + number);
+            let posted =
+                self.endpoint.write((self.source, 0..1), (lane.peer, to), Some(immediate), tag);
+            match posted.with_context(|| format!("a write to {} failed", receiver(number)))? {
+                true => lane.bell = Bell::Ringing,
+                false => took_all = false,
+            }
+        }
+        Ok(took_all)
+    }
+
+    /// A write's tag is its slot, or for a bell its lane, counting on from the last slot.
     fn complete(&mut self, completion: Completion, now: Instant) -> Result<()> {
         let number = match completion {
-            Completion::Delivered(number) => number,
-            Completion::Failed(Some(number), cause) => {
-                bail!("a write to {} failed: {cause}", receiver(self.slots[number].lane))
+            Completion::Delivered(tag) => tag,
+            Completion::Failed(Some(tag), cause) => {
+                let lane =
+                    tag.checked_sub(self.slots.len()).unwrap_or_else(|| self.slots[tag].lane);
+                bail!("a write to {} failed: {cause}", receiver(lane))
             }
             Completion::Failed(None, cause) => bail!("a write failed: {cause}"),
             Completion::Landed(_) => bail!("something wrote to a sender"),
         };
+        if let Some(lane) = number.checked_sub(self.slots.len()) {
+            self.lanes[lane].bell = Bell::Heard;
+            return Ok(());
+        }
         let slot = &mut self.slots[number];
         let lane = &mut self.lanes[slot.lane];
         lane.last_progress = now;
@@ -238,7 +274,10 @@ impl Pipeline {
     }
 
     fn check_progress(&self, now: Instant, timeout: Duration) -> Result<()> {
-        let is_stuck = |lane: &Lane| lane.busy_slots > 0 && now - lane.last_progress > timeout;
+        let is_stuck = |lane: &Lane| {
+            let has_writes = lane.busy_slots > 0 || lane.is_drained() && lane.bell != Bell::Heard;
+            has_writes && now - lane.last_progress > timeout
+        };
         let stuck = (0..self.lanes.len()).filter(|&lane| is_stuck(&self.lanes[lane]));
         let stuck = rank::list(stuck.map(receiver));
         ensure!(stuck.is_empty(), "no write has reached {stuck} for {timeout:?}");

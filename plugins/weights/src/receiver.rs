@@ -1,6 +1,7 @@
 //! A rank into whose memory the weights are written.
 
-use std::time::{Duration, Instant};
+use std::collections::HashSet;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -10,7 +11,6 @@ use crate::fabric::{Completion, Endpoint, Provider};
 use crate::launch::Options;
 use crate::layout::{Inventory, Layout};
 use crate::memory::Memory;
-use crate::rank::{self, Side};
 use crate::tensor::Tensor;
 
 const PATIENCE: Duration = Duration::from_millis(50);
@@ -37,8 +37,8 @@ pub struct Receiver {
     /// None once the job has failed, so that nothing more is written.
     endpoint: Option<Endpoint>,
     pub(crate) member: Member,
-    /// In each version, by sender.
-    writes: Vec<u64>,
+    /// Those that have bytes for this rank.
+    senders: HashSet<usize>,
     version: u64,
     pub provider: Provider,
 }
@@ -51,12 +51,12 @@ impl Receiver {
         prepare: impl FnOnce(&[Tensor]) -> Result<Holdings>,
     ) -> Result<Self> {
         let (mut member, welcome) = Member::join(options, Inventory::default())?;
-        let (endpoint, writes) = member
+        let (endpoint, senders) = member
             .guard(|member| register(member, &welcome, layout, prepare(&welcome.catalogue)?))?;
         Ok(Self {
             endpoint: Some(endpoint),
             member,
-            writes,
+            senders,
             version: 0,
             provider: welcome.provider,
         })
@@ -82,7 +82,7 @@ impl Receiver {
             let endpoint = endpoint.as_mut().context("the job has failed")?;
             member.send(&Report::Open);
             let Order::Go(_) = member.next()? else { return Err(out_of_turn()) };
-            count_writes(member, endpoint, self.writes.clone(), version)?;
+            await_bells(member, endpoint, self.senders.clone(), version)?;
             member.send(&Report::Finished);
             await_the_rest(member, endpoint)
         })?;
@@ -110,8 +110,9 @@ fn register(
     welcome: &Welcome,
     layout: &Layout,
     Holdings { tensors, buffers }: Holdings,
-) -> Result<(Endpoint, Vec<u64>)> {
+) -> Result<(Endpoint, HashSet<usize>)> {
     tensors.iter().try_for_each(Tensor::check)?;
+    layout.check_types(&tensors, &welcome.catalogue)?;
     let (mut endpoint, _) = member.open_endpoint(welcome)?;
     let mut regions = Vec::new();
     for buffer in &buffers {
@@ -119,48 +120,40 @@ fn register(
         ensure!(sizes.eq(tensors.iter().map(Tensor::bytes)), "a buffer does not fit the tensors");
         regions.push(buffer.iter().map(|memory| endpoint.expose(memory)).collect::<Result<_>>()?);
     }
-    let destination = Destination { address: endpoint.address()?, buffers: regions };
+    let bell = endpoint.expose(&Memory::zeroed(1)?)?;
+    let destination = Destination { address: endpoint.address()?, bell, buffers: regions };
     member.send(&Report::Registered(layout.inventory(&tensors), destination));
-    let Order::Start(writes) = member.next()? else { return Err(out_of_turn()) };
-    Ok((endpoint, writes))
+    let Order::Start(bytes) = member.next()? else { return Err(out_of_turn()) };
+    ensure!(
+        bytes.iter().sum::<u64>() == tensors.iter().map(Tensor::bytes).sum::<u64>(),
+        "the senders' schedules do not fill its tensors"
+    );
+    Ok((endpoint, (0..bytes.len()).filter(|&sender| bytes[sender] > 0).collect()))
 }
 
-/// Writes land in any order, so only their number shows that a version is whole.
-fn count_writes(
+/// A sender rings once all its writes have been delivered. It also notices if they are stuck.
+fn await_bells(
     member: &mut Member,
     endpoint: &mut Endpoint,
-    mut missing: Vec<u64>,
+    mut senders: HashSet<usize>,
     version: u64,
 ) -> Result<()> {
-    let mut left: u64 = missing.iter().sum();
-    let (mut completions, mut last_write, mut last_watch) =
-        (Vec::new(), Instant::now(), Instant::now());
-    // Longer than a sender waits, which knows better where its writes are stuck.
-    let timeout = 3 * member.timeout;
-    while left > 0 {
+    let mut completions = Vec::new();
+    while !senders.is_empty() {
         endpoint.poll(PATIENCE, &mut completions)?;
-        let now = Instant::now();
         for completion in completions.drain(..) {
             let sender = match completion {
                 Completion::Landed(value) => sender_of(value, version),
                 Completion::Failed(_, cause) => bail!("a write to it failed: {cause}"),
                 Completion::Delivered(_) => None,
             };
-            let count =
-                sender.and_then(|sender| missing.get_mut(sender)).filter(|count| **count > 0);
-            *count.context("it got a write that is not in the schedule")? -= 1;
-            (left, last_write) = (left - 1, now);
+            ensure!(
+                sender.is_some_and(|sender| senders.remove(&sender)),
+                "it got a write that is not in the schedule"
+            );
         }
-        if now - last_watch >= PATIENCE {
-            last_watch = now;
-            member.check_interrupt()?;
-            member.check()?;
-        }
-        if now - last_write > timeout {
-            let late = (0..).zip(&missing).filter(|(_, count)| **count > 0);
-            let late = rank::list(late.map(|(number, _)| Side::Sender.rank(number)));
-            bail!("no write has come from {late} for {timeout:?}");
-        }
+        member.check_interrupt()?;
+        member.check()?;
     }
     Ok(())
 }

@@ -84,7 +84,7 @@ fn plan(member: &mut Member, welcome: &Welcome, staging_bytes: u64) -> Result<Pi
     let route = Route::new(&model, &links, destinations.len(), sender, batch_bytes);
     let pipeline = Pipeline::new(endpoint, route, destinations, sender, staging_bytes)?;
     let shared_blocks = pipeline.route.shared_blocks.clone();
-    member.send(&Report::Planned { writes: pipeline.writes(), shared_blocks });
+    member.send(&Report::Planned { bytes: pipeline.bytes(), shared_blocks });
     let Order::Start(_) = member.next()? else { return Err(out_of_turn()) };
     Ok(pipeline)
 }

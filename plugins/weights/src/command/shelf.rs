@@ -1,7 +1,8 @@
 //! Keeps a half-written version from ever having the checkpoint's name.
 //!
 //! With one buffer, the file or the index is `NAME.partial` while it is written. With two, they are
-//! `NAME.0` and `NAME.1`, and `NAME` is a link. Either way each file keeps its inode.
+//! `NAME.0` and `NAME.1`, and `NAME` is a link. Either way each file keeps its inode. A single file
+//! that has never been written is `NAME.new`, and binds no later job to its shapes.
 
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
@@ -18,10 +19,6 @@ pub struct Shelf {
     pair: Option<[PathBuf; 2]>,
 }
 
-fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
-    path.with_added_extension(suffix)
-}
-
 fn rename(from: &Path, to: &Path) -> Result<()> {
     fs::rename(from, to).with_context(|| format!("cannot rename {}", from.display()))
 }
@@ -30,12 +27,13 @@ impl Shelf {
     /// Changes nothing, and refuses a faulty checkpoint before the job begins.
     pub fn new(path: &Path, is_double: bool) -> Result<Self> {
         let index = path.join(checkpoint::INDEX_NAME);
-        let path = if with_suffix(&index, "partial").exists() { index } else { entry_of(path) };
+        let path =
+            if index.with_added_extension("partial").exists() { index } else { entry_of(path) };
         let mut shelf = Self { path, pair: None };
         let name = shelf.path.display();
         if is_double {
             ensure!(!is_json(&shelf.path), "{name}: double buffering takes one file, not an index");
-            let mut pair = ["0", "1"].map(|suffix| with_suffix(&shelf.path, suffix));
+            let mut pair = ["0", "1"].map(|suffix| shelf.path.with_added_extension(suffix));
             // A file that is there already becomes the second buffer.
             let current = fs::canonicalize(&shelf.path).ok();
             if current.is_some() && current == fs::canonicalize(&pair[0]).ok() {
@@ -53,7 +51,11 @@ impl Shelf {
     }
 
     fn partial(&self) -> PathBuf {
-        with_suffix(&self.path, "partial")
+        self.path.with_added_extension("partial")
+    }
+
+    fn unwritten(&self) -> PathBuf {
+        self.path.with_added_extension("new")
     }
 
     fn existing(&self) -> Option<PathBuf> {
@@ -65,36 +67,37 @@ impl Shelf {
     pub fn open(&self, wanted: impl FnOnce() -> Result<Vec<Tensor>>) -> Result<Holdings> {
         let open = |path: &Path| Checkpoint::open(path, is_json(&self.path), true);
         let (existing, mut buffers) = (self.existing(), Vec::new());
-        let tensors = match &existing {
+        let mut tensors = match &existing {
             Some(path) => open(path)?.tensors,
             None => wanted()?,
         };
-        let files = match &self.pair {
-            Some([first, second]) => {
-                if existing.is_some()
-                    && fs::canonicalize(&self.path).ok() != fs::canonicalize(second).ok()
-                {
-                    self.adopt(second)?;
-                }
-                vec![first.clone(), second.clone()]
+        tensors.sort_by(|a, b| a.name.cmp(&b.name));
+        let (spares, current) = match (&self.pair, existing) {
+            (Some([first, second]), Some(_)) => {
+                self.adopt(second)?;
+                (vec![first.clone()], Some(second.clone()))
             }
-            None => vec![existing.clone().unwrap_or_else(|| self.partial())],
+            (Some(pair), None) => (pair.to_vec(), None),
+            (None, Some(existing)) => (Vec::new(), Some(existing)),
+            (None, None) => (vec![self.unwritten()], None),
         };
-        let mut held = Vec::new();
-        for path in files {
-            if !open(&path).is_ok_and(|old| old.tensors == tensors) {
-                // Not truncated: a reader may have the old one mapped.
-                let _ = fs::remove_file(&path);
-                checkpoint::create(&path, &tensors)?;
-            }
-            let (found, memory) = open(&path)?.into_memory().context(path.display().to_string())?;
-            held = found;
-            buffers.push(memory);
+        for path in spares.iter().filter(|path| !open(path).is_ok_and(|old| old.tensors == tensors))
+        {
+            // Not truncated: a reader may have the old one mapped.
+            let _ = fs::remove_file(path);
+            checkpoint::create(path, &tensors)?;
         }
-        Ok(Holdings { tensors: held, buffers })
+        for path in spares.iter().chain(&current) {
+            buffers.push(open(path)?.into_memory().context(path.display().to_string())?);
+        }
+        Ok(Holdings { tensors, buffers })
     }
 
+    /// Makes the checkpoint a link to `buffer`, with the same contents.
     fn adopt(&self, buffer: &Path) -> Result<()> {
+        if fs::canonicalize(&self.path).ok() == fs::canonicalize(buffer).ok() {
+            return Ok(());
+        }
         let _ = fs::remove_file(buffer);
         fs::hard_link(fs::canonicalize(&self.path)?, buffer).with_context(|| {
             format!("cannot link {} to {}", buffer.display(), self.path.display())
@@ -103,7 +106,7 @@ impl Shelf {
     }
 
     fn point_at(&self, buffer: &Path) -> Result<()> {
-        let draft = with_suffix(&self.path, "link");
+        let draft = self.path.with_added_extension("link");
         let _ = fs::remove_file(&draft);
         std::os::unix::fs::symlink(buffer.file_name().unwrap_or_default(), &draft)
             .with_context(|| format!("cannot make {}", draft.display()))?;
@@ -117,13 +120,13 @@ impl Shelf {
     /// Locks the version's buffer and takes its name away, unless a reader has it locked.
     pub fn withdraw(&self, version: u64) -> Result<Option<File>> {
         let path = self.buffer_of(version).cloned().or_else(|| self.existing());
-        let path = path.with_context(|| format!("{} has been removed", self.path.display()))?;
+        let path = path.unwrap_or_else(|| self.unwritten());
         let lock = File::open(&path).with_context(|| format!("cannot open {}", path.display()))?;
         match lock.try_lock() {
             Err(TryLockError::WouldBlock) => return Ok(None),
             locked => locked.with_context(|| format!("cannot lock {}", path.display()))?,
         }
-        if path == self.path {
+        if self.pair.is_none() {
             rename(&path, &self.partial())?;
         }
         Ok(Some(lock))

@@ -95,7 +95,8 @@ impl Coordinator {
             Phase::Registering => "register its tensors".into(),
             Phase::Planning => "plan".into(),
             Phase::Idle => format!("push version {}", self.version),
-            _ => format!("make room for version {}", self.version),
+            Phase::Opening => format!("make room for version {}", self.version),
+            Phase::Writing => format!("confirm version {}", self.version),
         };
         bail!("{late} did not {duty} within {:?}", self.timeout)
     }
@@ -130,6 +131,13 @@ impl Coordinator {
             _ => bail!("{rank} spoke out of turn"),
         }
         ensure!(self.reports.insert(rank, report).is_none(), "{rank} spoke out of turn");
+        let senders = || self.reports.range(..Receiver.rank(0)).count();
+        if self.phase == Phase::Writing
+            && rank.side == Sender
+            && senders() == self.count(Sender) as usize
+        {
+            self.deadline = Some(now + self.timeout);
+        }
         let awaited: u32 = self.awaited_sides().iter().map(|&side| self.count(side)).sum();
         if self.reports.len() < awaited as usize { Ok(Vec::new()) } else { self.advance(now) }
     }
@@ -155,7 +163,7 @@ impl Coordinator {
                 (Phase::Idle, vec![(Audience::All, Order::Done)])
             }
         };
-        // Writing takes as long as it takes. The ranks themselves watch its progress.
+        // Writing takes as long as it takes. The senders themselves watch its progress.
         let is_timed = !matches!(phase, Phase::Idle | Phase::Writing);
         (self.phase, self.deadline) = (phase, is_timed.then(|| now + self.timeout));
         Ok(orders)
@@ -214,16 +222,16 @@ impl Coordinator {
     fn start(&mut self, reports: BTreeMap<Rank, Report>) -> Result<Orders> {
         let mut expected = vec![Vec::new(); self.count(Receiver) as usize];
         for (rank, report) in reports {
-            let Report::Planned { writes, shared_blocks } = report else { continue };
+            let Report::Planned { bytes, shared_blocks } = report else { continue };
             let is_known = |&block: &u32| (block as usize) < self.peaks.len();
             ensure!(
-                writes.len() == expected.len() && shared_blocks.iter().all(is_known),
+                bytes.len() == expected.len() && shared_blocks.iter().all(is_known),
                 "{rank} has planned for another job"
             );
-            expected.iter_mut().zip(writes).for_each(|(all, count)| all.push(count));
+            expected.iter_mut().zip(bytes).for_each(|(all, count)| all.push(count));
             self.shared_blocks.push(shared_blocks);
         }
-        let start = |(number, writes)| (Audience::One(Receiver.rank(number)), Order::Start(writes));
+        let start = |(number, bytes)| (Audience::One(Receiver.rank(number)), Order::Start(bytes));
         let senders = (Audience::Side(Sender), Order::Start(Vec::new()));
         Ok((0..).zip(expected).map(start).chain([senders]).collect())
     }

@@ -27,6 +27,7 @@ pub struct Member {
     pub interrupt: Option<Interrupt>,
     /// The job is over, and by no fault.
     pub has_ended: bool,
+    last_interrupt_check: Instant,
     link: Link,
     inbox: mpsc::Receiver<Result<Order, String>>,
     /// Why the job cannot go on.
@@ -56,6 +57,7 @@ impl Member {
             timeout: *timeout,
             interrupt: options.interrupt.clone(),
             has_ended: false,
+            last_interrupt_check: Instant::now(),
             link,
             inbox,
             verdict: None,
@@ -122,7 +124,12 @@ impl Member {
         bail!("{}", self.verdict.insert(verdict))
     }
 
-    pub fn check_interrupt(&self) -> Result<()> {
+    /// At most once a tick, since in Python this waits for the interpreter's lock.
+    pub fn check_interrupt(&mut self) -> Result<()> {
+        if self.last_interrupt_check.elapsed() < TICK {
+            return Ok(());
+        }
+        self.last_interrupt_check = Instant::now();
         self.interrupt.as_ref().map_or(Ok(()), |interrupt| interrupt())
     }
 

@@ -24,6 +24,8 @@ pub struct Join {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Destination {
     pub address: Vec<u8>,
+    /// One byte, to which each sender writes once all its other writes have been delivered.
+    pub bell: Region,
     /// By buffer, and then by tensor. Version 1 goes to the first buffer.
     pub buffers: Vec<Vec<Region>>,
 }
@@ -36,7 +38,7 @@ pub enum Report {
     Registered(Inventory, Destination),
     Planned {
         /// By receiver, in each version.
-        writes: Vec<u64>,
+        bytes: Vec<u64>,
         shared_blocks: Vec<u32>,
     },
     /// A sender has the next version, with its peak in each of its shared blocks.
@@ -73,7 +75,7 @@ pub enum Order {
     Welcome(Welcome),
     /// To senders.
     Plan(Job),
-    /// For a receiver, with the number of writes in each version, by sender.
+    /// For a receiver, with the bytes of each version, by sender.
     Start(Vec<u64>),
     /// To receivers.
     Offer,
@@ -86,12 +88,12 @@ pub enum Order {
     Failed(String),
 }
 
-/// What each write carries, so that a receiver can count them by sender, in any order.
+/// What a write to a receiver's bell carries.
 pub fn immediate(sender: u32, version: u64) -> u32 {
     (version as u32) << 16 | sender
 }
 
-/// The sender of a write, if that belongs to `version`.
+/// The sender of such a write, if that belongs to `version`.
 pub fn sender_of(value: u32, version: u64) -> Option<usize> {
     let sender = value & 0xffff;
     (value == immediate(sender, version)).then_some(sender as usize)

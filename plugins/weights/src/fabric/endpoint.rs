@@ -60,7 +60,7 @@ pub enum Completion {
     Delivered(usize),
     /// With its tag, if the provider says which write it was.
     Failed(Option<usize>, String),
-    /// A peer's write has landed, with this immediate value.
+    /// A peer's write with this immediate value has landed. Those without one go unnoticed.
     Landed(u32),
 }
 
@@ -203,13 +203,14 @@ impl Endpoint {
         &mut self,
         (Registration(source), bytes): (Registration, Range<usize>),
         (Peer(peer), spans): (Peer, &[Span]),
-        immediate: u32,
+        immediate: Option<u32>,
         tag: usize,
     ) -> Result<bool> {
         let Some(&context) = self.free_contexts.last() else { return Ok(false) };
         let (region, memory) = self.registered.get(source).context("unregistered memory")?;
         let memory = memory.part(bytes)?;
-        let flags = abi::COMPLETION | abi::DELIVERY_COMPLETE | abi::REMOTE_CQ_DATA;
+        let flags =
+            abi::COMPLETION | abi::DELIVERY_COMPLETE | immediate.map_or(0, |_| abi::REMOTE_CQ_DATA);
         // SAFETY: the bytes lie in registered memory, and the context is unused; both outlive the
         // endpoint. The provider copies the rest of the message before it returns.
         let status = unsafe {
@@ -222,7 +223,7 @@ impl Endpoint {
                 rma_iov: spans.as_ptr(),
                 rma_iov_count: spans.len(),
                 context: self.contexts[context].get().cast(),
-                data: immediate.into(),
+                data: immediate.unwrap_or(0).into(),
             };
             ((*(*self.ep.0).rest.rma).writemsg)(self.ep.0, &message, flags)
         };

@@ -39,11 +39,14 @@ impl Job {
         let mut job = Self::new();
         job.all(&[S0, S1, R0, R1], |rank| join(rank, &[Tcp])).unwrap();
         job.all(&[S0, S1], |rank| Report::Nic(rank.to_string())).unwrap();
-        let destination =
-            || Destination { address: vec![], buffers: vec![vec![Default::default()]] };
+        let destination = || Destination {
+            address: vec![],
+            bell: Default::default(),
+            buffers: vec![vec![Default::default()]],
+        };
         job.all(&[R0, R1], |_| Report::Registered(inventory(), destination())).unwrap();
         let planned = |rank: Rank| Report::Planned {
-            writes: vec![rank.number.into(), 7],
+            bytes: vec![rank.number.into(), 7],
             shared_blocks: vec![],
         };
         assert!(job.all(&[S0, S1], planned).unwrap().contains("number: 0 }), Start([0, 1])"));
@@ -101,6 +104,12 @@ fn whoever_is_late_or_has_left_is_named() {
     job.all(&[R0], |_| Report::Open).unwrap();
     assert_refused(job.after(TIMEOUT), "receiver 1 did not make room for version 1");
     assert_refused(job.all(&[R0], |_| Report::Open), "receiver 0 spoke out of turn");
+
+    let mut job = Job::planned();
+    job.all(&[S0, S1], ready).unwrap();
+    job.all(&[R0, R1], |_| Report::Open).unwrap();
+    job.all(&[S0, R1, S1], |_| Report::Finished).unwrap();
+    assert_refused(job.after(TIMEOUT), "receiver 0 did not confirm version 1");
 
     let mut job = Job::planned();
     job.all(&[R1], |_| Report::Leave).unwrap();

@@ -47,6 +47,16 @@ fn a_layout_gives_each_rank_its_share_however_the_file_was_saved() {
 }
 
 #[test]
+fn a_receivers_tensors_must_have_the_types_that_its_layout_names() {
+    let (layout, model) = (parse_layout(RULES).unwrap(), small_model());
+    let mut held = layout.share(&model, 0, 2).unwrap();
+    layout.check_types(&held, &model).unwrap();
+    held[0].dtype = model[0].dtype;
+    let wanted = "tensor \"h.1.qkv.weight\" is F32, and the layout says BF16";
+    assert_refused(layout.check_types(&held, &model), wanted);
+}
+
+#[test]
 fn a_faulty_layout_is_refused_with_its_line() {
     for (rest, wanted) in [
         ("shrad = 0", "layout.toml:4: unknown key `shrad`; did you mean `shard`?"),

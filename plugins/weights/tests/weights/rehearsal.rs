@@ -34,6 +34,8 @@ pub fn play(senders: &[Holding], receivers: &[Inventory], batch_bytes: u64) -> V
 
     let mut peaks = vec![0; model.shared_blocks as usize];
     for (route, values) in &routes {
+        let cap = 2 * batch_bytes.max(route.slot_bytes) + 1;
+        assert!(route.slots(cap).unwrap() as u64 * route.slot_bytes <= cap);
         for (&block, peak) in route.shared_blocks.iter().zip(shared_peaks(route, values)) {
             peaks[block as usize] = peak.max(peaks[block as usize]);
         }
