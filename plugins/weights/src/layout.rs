@@ -142,7 +142,14 @@ pub struct Inventory {
 
 impl Layout {
     pub fn read(path: &Path) -> Result<Self> {
-        TextFile::read(path)?.toml()
+        let layout: Self = TextFile::read(path)?.toml()?;
+        // An empty file is more likely a mishap, and would make shards pass for whole tensors.
+        ensure!(
+            layout.dtype.is_some() || !layout.tensors.is_empty(),
+            "{}: it has no rule; add a [[tensors]] entry, or name no layout",
+            path.display()
+        );
+        Ok(layout)
     }
 
     pub fn check_for_senders(&self) -> Result<()> {

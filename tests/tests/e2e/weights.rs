@@ -166,6 +166,26 @@ fn a_rank_that_dies_or_stalls_in_mid_write_is_named_to_all_and_no_half_version_i
 }
 
 #[test]
+fn writes_that_stop_landing_are_noticed_while_all_ranks_still_answer() {
+    let job = Job::new("blocked");
+    let mut ranks = job.start_all("--timeout 3");
+    step(&mut ranks, 1);
+    for rule in [
+        "add pref 1 dport 8476 lookup local",
+        "add pref 2 sport 8476 lookup local",
+        "add pref 3 blackhole",
+        "delete pref 0",
+    ] {
+        job.network.run(&format!("ip rule {rule}")).unwrap();
+    }
+    // Established connections keep their routes until the table changes.
+    job.network.run("ip address add 10.77.0.1/32 dev lo").unwrap();
+    push(&mut ranks[..3], 2);
+    assert_all_fail(&mut ranks, ": no write has reached receiver");
+    job.assert_holds(0, 1);
+}
+
+#[test]
 fn a_reader_holds_off_only_the_buffer_that_it_has_locked() {
     let job = Job::new("readers");
     let mut ranks = job.start_all("--timeout 5");
@@ -228,4 +248,6 @@ fn the_plan_shows_each_links_load_and_the_bound() {
     assert_contains(&text, "senders 2-3    400.0 MB   120.0%");
     assert_contains(&text, "At 100 Gbit/s it takes at least 0.080 s");
     assert_eq!(plan("--senders 0").0, Some(2));
+    job.data.write("send.toml", "");
+    assert_contains(&plan("--senders 3").1, "send.toml: it has no rule");
 }

@@ -1,4 +1,4 @@
-"""Under torchrun with six ranks: four train with uneven rows, and two serve with tensor parallelism."""
+"""Under torchrun with six ranks: four train with uneven rows, and two serve in parallel."""
 
 import os
 import sys
@@ -14,7 +14,12 @@ JOB = Job(senders=4, timeout=300)
 VERSIONS = [1, 2, 3]
 TRAINING: list[Rule] = [{"name": "*.weight", "shard": 0}]
 SERVING: list[Rule] = [
-    {"name": "*.c_attn.weight", "fuse": [f"*.{x}.weight" for x in "qkv"], "fuse_dim": 1, "shard": 1},
+    {
+        "name": "*.c_attn.weight",
+        "fuse": [f"*.{x}.weight" for x in "qkv"],
+        "fuse_dim": 1,
+        "shard": 1,
+    },
     {"name": "*.c_fc.weight", "shard": 1},
     {"name": "*.c_proj.weight", "shard": 0},
     {"name": "*.wte.weight", "shard": 0},

@@ -109,7 +109,9 @@ def test_every_16_bit_value_converts_as_in_pytorch(job: Job) -> None:
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_fp8_blocks_across_senders_match_pytorch(job: Job, dtype: torch.dtype, tmp_path: Path) -> None:
+def test_fp8_blocks_across_senders_match_pytorch(
+    job: Job, dtype: torch.dtype, tmp_path: Path
+) -> None:
     torch.manual_seed(1)
     whole = torch.randn(384, 512).to(dtype)
     held = {"w": torch.zeros(384, 512, dtype=torch.float8_e4m3fn), "w_scale_inv": torch.zeros(3, 4)}

@@ -22,7 +22,9 @@ def quantise(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     for band in matrix.float().split(BLOCK[0]):
         blocks = band.split(BLOCK[1], dim=1)
         scales.append(torch.stack([block.abs().max().clamp(min=1e-12) / 448 for block in blocks]))
-        values.append(torch.cat([b / scale for b, scale in zip(blocks, scales[-1], strict=True)], 1))
+        values.append(
+            torch.cat([b / scale for b, scale in zip(blocks, scales[-1], strict=True)], 1)
+        )
     return torch.cat(values).clamp(-448, 448).to(torch.float8_e4m3fn), torch.stack(scales)
 
 

@@ -63,7 +63,7 @@ pub fn run(table: &mut Table) {
     for (case, sending, receiving) in [
         ("experts to FP8", TRAINING, SERVING),
         ("rows to columns", BY_ROWS, BY_COLUMNS),
-        ("copies to FP8", "", SERVING),
+        ("copies to FP8", "[[tensors]]\nname = '*'", SERVING),
     ] {
         data.write("send.toml", sending);
         data.write("receive.toml", receiving);
