@@ -21,12 +21,15 @@ const RDMA_PACKETS: &str = "cat /sys/class/infiniband/rxe0/ports/1/hw_counters/r
 fn two_booted_nodes_transfer_over_tcp_and_over_soft_roce() {
     let mut site = Site::new(Data::new("weights-guests"), "");
     site.data.rigboot(&["plugin", "build", "weights"]);
+    site.data.rigboot(&["plugin", "remove", "pog-miner"]);
     site.start_head();
     let guests = [1, 2].map(|number| site.power_on(&MachineSpec::new(number, Boot::Bios)));
     let nodes = guests.each_ref().map(|guest| site.wait_for_stage(guest, "ready"));
     let [sender, receiver] = &guests;
     let at = nodes[0]["address"].as_str().unwrap();
-    let run = format!("cd /dev/shm; RIGBOOT_WEIGHTS_KEY=\"{KEY}\" rigboot-weights");
+    // libfabric sizes its queues for 1,024 peers, which is more than Soft-RoCE allows.
+    let run =
+        format!("cd /dev/shm; FI_UNIVERSE_SIZE=16 RIGBOOT_WEIGHTS_KEY=\"{KEY}\" rigboot-weights");
 
     for (seed, provider) in [(0, "tcp"), (2, "verbs")] {
         if provider == "verbs" {

@@ -86,8 +86,11 @@ impl Member {
     fn usable(&self, chosen: Option<Provider>) -> Result<Vec<Provider>> {
         let (mut usable, mut last_error) = (Vec::new(), None);
         for &provider in chosen.as_ref().map_or(&Provider::AUTOMATIC[..], std::slice::from_ref) {
-            match Nic::find(provider, self.device.as_deref(), self.address) {
-                Ok(_) => usable.push(provider),
+            // A card that is listed may still refuse an endpoint, and Ethernet should then take over.
+            let is_rdma = matches!(provider, Provider::Efa | Provider::Verbs);
+            let probe = |nic| if is_rdma { Endpoint::open(nic, 1).map(drop) } else { Ok(()) };
+            match Nic::find(provider, self.device.as_deref(), self.address).and_then(probe) {
+                Ok(()) => usable.push(provider),
                 Err(error) => last_error = Some(error),
             }
         }

@@ -182,10 +182,6 @@ pub fn run(cases: Vec<String>) -> Table {
         let name = |what| format!("{} to {}: {what}", case.senders, case.receivers);
         let (cluster, bound) = (Cluster::new(case), case.bound_seconds());
         let (ours, cores) = cluster.rigboot();
-        if std::env::var("ONLY").is_ok() {
-            eprintln!("{} {cores}", bound / ours);
-            continue;
-        }
         let funnel = funnel::seconds(&cluster);
         table.add(name("the links' bound, s"), bound);
         table.add(name("rigboot-weights, s"), ours);
