@@ -10,7 +10,7 @@ CARGO_TEST := cargo test --release --locked --workspace --tests --no-fail-fast -
 
 build:
 	scripts/install-missing build
-	cargo build --release --locked --workspace
+	cargo build --release --locked --workspace --bins
 
 demo: build
 	scripts/install-missing demo
@@ -22,13 +22,17 @@ lint:
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
 	find . -name target -prune -o -type f \( -name '*.sh' -o -path './scripts/*' -o -path ./.ci/run -o -path ./rigboot -o -path ./examples/worker/my-worker \) \
 		-exec shellcheck {} +
+	target/python-linters/bin/ruff check --quiet
+	target/python-linters/bin/ruff format --check --quiet
+	target/python-linters/bin/mypy --strict --cache-dir target/mypy-cache plugins/weights/python/rigboot_weights
 
 test: lint build
 	scripts/install-missing demo test
 	$(CARGO_TEST)
 
 test-full: lint build
-	scripts/install-missing demo test test-full
+	scripts/install-missing demo test test-full pytorch
+	target/pytorch/bin/pip install --quiet ./plugins/weights/python
 	$(CARGO_TEST) --include-ignored --skip on_a_real_gpu
 
 # Needs neither root nor an image, so it also runs in a rented container.
@@ -38,5 +42,5 @@ test-gpu: build
 	target/release/bench gpu
 
 bench: build
-	scripts/install-missing demo test bench
+	scripts/install-missing demo test bench $(if $(filter weights,$(NAME)),pytorch)
 	$(AS_ROOT) target/release/bench $(NAME) $(CASES)

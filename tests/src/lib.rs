@@ -13,6 +13,7 @@ pub mod peers;
 mod site;
 pub mod stand_in;
 pub mod swarm;
+pub mod weights;
 
 use std::time::{Duration, Instant};
 

@@ -29,3 +29,5 @@ mod rollouts;
 mod slurm;
 mod space;
 mod storms;
+mod weights;
+mod weights_at_length;

@@ -13,6 +13,7 @@ mod storm;
 mod table;
 mod transfer;
 mod usage;
+mod weights;
 
 use std::process::ExitCode;
 
@@ -29,8 +30,11 @@ fn main() -> ExitCode {
         "gpu" => pog::run_on_gpus(),
         "storm" => storm::run(cases),
         "transfer" => transfer::run(),
+        "weights" => weights::run(cases),
         _ => {
-            eprintln!("usage: make bench NAME=boot|fleet|head|jobs|storm|transfer|pog|pos|gpu");
+            eprintln!(
+                "usage: make bench NAME=boot|fleet|head|jobs|storm|transfer|pog|pos|gpu|weights"
+            );
             return ExitCode::from(2);
         }
     };
