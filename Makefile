@@ -6,11 +6,18 @@ export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER := $(if $(AS_ROOT),$(AS_ROOT
 TEST_THREADS ?= 2
 CARGO_TEST := cargo test --release --locked --workspace --tests --no-fail-fast -- --test-threads=$(TEST_THREADS)
 
-.PHONY: build demo lint test test-full test-gpu bench
+.PHONY: build dist image demo lint test test-full test-gpu bench
 
 build:
 	scripts/install-missing build
 	cargo build --release --locked --workspace --bins
+
+dist: build
+	scripts/dist target/release target/dist
+
+image: build
+	scripts/install-missing demo
+	$(AS_ROOT) target/release/rigboot --data target/demo image build --out target/image
 
 demo: build
 	scripts/install-missing demo
@@ -24,7 +31,7 @@ lint:
 		-exec shellcheck {} +
 	target/python-linters/bin/ruff check --quiet
 	target/python-linters/bin/ruff format --check --quiet
-	target/python-linters/bin/mypy --strict --cache-dir target/mypy-cache plugins/weights/python/rigboot_weights
+	target/python-linters/bin/mypy --strict --cache-dir target/mypy-cache plugins/weights/python/rigboot_weights examples
 
 test: lint build
 	scripts/install-missing demo test
@@ -32,6 +39,7 @@ test: lint build
 
 test-full: lint build
 	scripts/install-missing demo test test-full pytorch
+	target/actionlint/bin/actionlint
 	target/pytorch/bin/pip install --quiet ./plugins/weights/python
 	$(CARGO_TEST) --include-ignored --skip on_a_real_gpu
 

@@ -7,6 +7,7 @@ use clap::Subcommand;
 use rigboot_image_builder::image;
 
 use crate::context::Context;
+use crate::plugin::mention_stale;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -22,17 +23,29 @@ pub enum Command {
         #[arg(long)]
         refresh: bool,
     },
+    /// Build every image again from its profile, with the newest packages
+    Rebuild,
 }
 
-pub async fn run(
-    context: &Context,
-    Command::Build { profile, out, refresh }: Command,
-) -> Result<()> {
-    let shop = context.workshop(refresh)?;
-    let built = image::build(&shop, &profile).await?;
-    if let Some(directory) = out {
-        image::export(&shop, &built.image, &directory)?;
+pub async fn run(context: &Context, command: Command) -> Result<()> {
+    match command {
+        Command::Build { profile, out, refresh } => {
+            let shop = context.workshop(refresh)?;
+            let built = image::build(&shop, &profile).await?;
+            if let Some(directory) = out {
+                image::export(&shop, &built.image, &directory)?;
+            }
+            context.report(&built.image, |_| built.to_string())?;
+            mention_stale(&shop)
+        }
+        Command::Rebuild => {
+            let shop = context.workshop(true)?;
+            let all = image::rebuild(&shop).await?;
+            let images = Vec::from_iter(all.iter().map(|built| &built.image));
+            context.report(&images, |_| {
+                Vec::from_iter(all.iter().map(ToString::to_string)).join("\n")
+            })?;
+            mention_stale(&shop)
+        }
     }
-    context.report(&built.image, |_| built.to_string())?;
-    crate::plugin::mention_stale(&shop)
 }

@@ -10,6 +10,7 @@ mod exec;
 mod image;
 mod import;
 mod job;
+mod manuals;
 mod node;
 mod node_text;
 mod output;
@@ -100,6 +101,11 @@ enum Command {
         /// `-` is the standard input
         file: PathBuf,
     },
+    /// Print a shell's completions for this command
+    Completions { shell: clap_complete::Shell },
+    /// Writes man pages and completions for the packages
+    #[command(hide = true)]
+    Manuals { share: PathBuf },
 }
 
 #[derive(clap::Args)]
@@ -152,6 +158,8 @@ async fn run(Arguments { data, json, command }: Arguments) -> Result<()> {
         Command::Audit { count } => access::audit(&context, count).await,
         Command::Backup { file } => backup::write(&context, &file),
         Command::Restore { file } => backup::restore(&context, &file),
+        Command::Completions { shell } => manuals::print_completions(shell),
+        Command::Manuals { share } => manuals::write_all(&share),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 use std::io::{ErrorKind, Write};
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::Result;
 pub use rigboot_formats::text::columns;
@@ -41,8 +41,7 @@ pub fn list(items: impl IntoIterator<Item: Display>) -> String {
 }
 
 pub fn ago(unix_ms: u64) -> String {
-    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-    match now.as_secs().saturating_sub(unix_ms / 1000) {
+    match rigboot_spool::unix_ms().saturating_sub(unix_ms) / 1000 {
         seconds @ ..120 => format!("{seconds} s ago"),
         seconds @ ..7200 => format!("{} min ago", seconds / 60),
         seconds @ ..172_800 => format!("{} h ago", seconds / 3600),

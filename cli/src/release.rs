@@ -1,6 +1,6 @@
 //! `rigboot release`.
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use clap::Subcommand;
 use rigboot_delivery::client::Endpoint;
 use rigboot_formats::{Name, megabytes};
@@ -27,6 +27,9 @@ pub enum Command {
         /// Include none
         #[arg(long, conflicts_with = "plugins")]
         no_plugins: bool,
+        /// Take the image's name and the choice of plugins from this group's current release
+        #[arg(long, value_name = "GROUP", conflicts_with_all = ["image", "plugins", "no_plugins"])]
+        like: Option<Name>,
         /// A few words for `release list`
         #[arg(long, default_value_t)]
         note: String,
@@ -77,6 +80,13 @@ async fn promote(head: &Endpoint, group: &Name, release: u32) -> Result<ReleaseS
     head.post(&format!("/api/v1/groups/{group}/promote"), &Promotion { release }).await
 }
 
+async fn current_for(head: &Endpoint, group: &Name) -> Result<ReleaseSummary> {
+    let all: Vec<ReleaseSummary> = head.get(RELEASES).await?;
+    all.into_iter().find(|release| release.current_for.contains(group)).with_context(|| {
+        format!("group {group} has no release of its own; see `rigboot release list`")
+    })
+}
+
 pub async fn run(context: &Context, command: Command) -> Result<()> {
     let head = context.head().await?;
     let release: ReleaseSummary = match command {
@@ -84,8 +94,14 @@ pub async fn run(context: &Context, command: Command) -> Result<()> {
             return context
                 .report(&head.get::<Vec<ReleaseSummary>>(RELEASES).await?, |all| describe(all));
         }
-        Command::Create { image, plugins, no_plugins, note, promote: now } => {
-            let plugins = (no_plugins || !plugins.is_empty()).then_some(plugins);
+        Command::Create { image, plugins, no_plugins, like, note, promote: now } => {
+            let (image, plugins) = match like {
+                Some(group) => {
+                    let model = current_for(&head, &group).await?;
+                    (model.image, Some(model.plugins))
+                }
+                None => (image, (no_plugins || !plugins.is_empty()).then_some(plugins)),
+            };
             let created: ReleaseSummary =
                 head.post(RELEASES, &NewRelease { image, plugins, note }).await?;
             if now { promote(&head, &Name::default(), created.number).await? } else { created }

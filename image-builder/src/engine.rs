@@ -17,7 +17,7 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(1800);
 
 pub struct Engine(pub Docker);
 
-pub async fn stream_of(path: &Path) -> Result<ReaderStream<tokio::fs::File>> {
+async fn stream_of(path: &Path) -> Result<ReaderStream<tokio::fs::File>> {
     Ok(ReaderStream::with_capacity(tokio::fs::File::open(path).await?, 1 << 20))
 }
 

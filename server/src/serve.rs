@@ -75,10 +75,6 @@ pub async fn serve(data: &Path, overrides: Overrides) -> Result<()> {
         warn!("no node can boot yet: {error:#}; then run `rigboot release create --promote`");
     }
 
-    for boot in head.store.run(store::boots::latest_of_each_node).await? {
-        boot.address.inspect(|&address| head.logs.expect_from(address, boot.mac, boot.number));
-    }
-
     let mut services = JoinSet::new();
     let leases = dhcp::Service::load(head.clone()).await?;
     head.dhcp.get_or_init(|| leases.clone());

@@ -224,11 +224,9 @@ async fn run(
             }
             ToAgent::Apply { .. } => {
                 // A new thread stays in this one's network.
-                let runtime =
-                    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
                 let head = agent.head.clone();
                 let fetch = std::thread::spawn(move || {
-                    runtime.block_on(head.get(wire::SETTINGS_PATH)).unwrap()
+                    crate::runtime().block_on(head.get(wire::SETTINGS_PATH)).unwrap()
                 });
                 settings.lock().unwrap().push(fetch.join().unwrap());
                 ControlFlow::Continue(Some(FromAgent::Applied { error: None }))

@@ -9,7 +9,7 @@ use crate::{PATIENCE, eventually};
 
 /// WebDriver's names for keys.
 pub const ENTER: &str = "\u{e007}";
-pub const TAB: &str = "\u{e004}";
+const TAB: &str = "\u{e004}";
 pub const RIGHT: &str = "\u{e014}";
 
 pub struct Browser<'a> {

@@ -93,8 +93,7 @@ fn successes<F: Future<Output = Option<()>>>(count: usize, attempt: impl Fn() ->
         most_files,
     )
     .unwrap();
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    runtime
+    crate::runtime()
         .block_on(futures_util::future::join_all((0..count).map(|_| attempt())))
         .into_iter()
         .flatten()

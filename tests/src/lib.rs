@@ -35,6 +35,11 @@ pub fn eventually<T>(patience: Duration, mut look: impl FnMut() -> Option<T>) ->
     }
 }
 
+/// It stays on the calling thread, and so in that one's network.
+pub fn runtime() -> tokio::runtime::Runtime {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
+}
+
 #[track_caller]
 pub fn assert_contains(text: &str, wanted: &str) {
     assert!(text.contains(wanted), "expected {wanted:?} in:\n{text}");

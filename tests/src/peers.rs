@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 use rigboot_formats::Hash;
 use rigboot_lab::{Network, output_of};
 
-use crate::program;
+use crate::{HEAD_ADDRESS, program};
 
 const PACKAGES: &str =
     "atftpd,dnsmasq-base,isc-dhcp-client,isc-dhcp-relay,kea-admin,kea-dhcp4-server,nginx";
@@ -51,14 +51,36 @@ pub fn command(network: &Network, line: &str) -> Command {
 
 pub const DEBIAN_IMAGE: &str = "localhost/rigboot-test-debian";
 
-/// Puts a bare Debian 13 into the container engine, so that no test needs a registry.
+/// Puts Debian 13 into the container engine, so that no test needs a registry.
+pub fn import_image(name: &str, packages: &str) {
+    if docker(&format!("image inspect {name}")).is_err() {
+        let import = r#"tar -C "$1" -c . | docker import --change 'ENV PATH=/usr/local/bin:/usr/sbin:/usr/bin' - "$2""#;
+        let root = debian_root("trixie", packages);
+        output_of(Command::new("sh").args(["-ec", import, "sh"]).arg(root).arg(name)).unwrap();
+    }
+}
+
+/// The words of `line` hold no spaces.
+pub fn docker(line: &str) -> anyhow::Result<String> {
+    output_of(Command::new("docker").args(line.split_whitespace()))
+}
+
+/// A network with a cable to the container, whose end is `lan0` and has the head's address.
+pub fn network_for(container: &str) -> Network {
+    let lab = Network::new(None).unwrap();
+    let pid = docker(&format!("inspect --format {{{{.State.Pid}}}} {container}")).unwrap();
+    lab.run(&format!("ip link add head up master lab0 type veth peer name lan0 netns {pid}"))
+        .unwrap();
+    for setup in [&format!("address add {HEAD_ADDRESS}/24 dev lan0"), "link set lan0 up"] {
+        lab.run(&format!("nsenter --net --target {pid} ip {setup}")).unwrap();
+    }
+    lab
+}
+
 pub fn debian_image() -> &'static str {
     static IMPORTED: OnceLock<()> = OnceLock::new();
     IMPORTED.get_or_init(|| {
-        if output_of(Command::new("docker").args(["image", "inspect", DEBIAN_IMAGE])).is_err() {
-            let import = r#"tar -C "$1" -c . | docker import --change 'ENV PATH=/usr/local/bin:/usr/sbin:/usr/bin' - "$2""#;
-            output_of(Command::new("sh").args(["-ec", import, "sh"]).arg(debian_root("trixie", "mawk")).arg(DEBIAN_IMAGE)).unwrap();
-        }
+        import_image(DEBIAN_IMAGE, "mawk");
     });
     DEBIAN_IMAGE
 }

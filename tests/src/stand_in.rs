@@ -74,8 +74,7 @@ impl StandIn {
 }
 
 pub fn play(node: &StandIn, scene: impl Future<Output = ()> + Send) {
-    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    node.host.inside(|| runtime().block_on(scene)).unwrap();
+    node.host.inside(|| crate::runtime().block_on(scene)).unwrap();
 }
 
 pub fn begin_boot(node: &StandIn) -> HeadArgs {

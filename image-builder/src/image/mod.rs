@@ -14,12 +14,12 @@ use std::fmt;
 use std::fs::{self, File};
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use base::Base;
 use modules::ModuleTree;
 use profile::Profile;
 use rigboot_delivery::files;
-use rigboot_formats::image::{self, Image, Stage1Settings};
+use rigboot_formats::image::{self, Image, Origin, Stage1Settings};
 use rigboot_formats::version::V1;
 use rigboot_formats::{Hash, dpkg, megabytes};
 use root::Usage;
@@ -48,8 +48,20 @@ pub async fn build(shop: &Workshop, profile: &Path) -> Result<Built> {
     try_build(shop, profile).await.map_err(|error| shop.explain(error))
 }
 
-async fn try_build(shop: &Workshop, profile: &Path) -> Result<Built> {
-    let profile = Profile::load(profile, shop)?;
+/// Builds every image from the profile that last made it.
+pub async fn rebuild(shop: &Workshop) -> Result<Vec<Built>> {
+    let images = shop.artifacts.images()?;
+    ensure!(!images.is_empty(), "there is no image yet; run `rigboot image build`");
+    let mut all = Vec::new();
+    for Image { name, .. } in images {
+        let rebuilt = async { build(shop, &shop.artifacts.image_origin(&name)?.profile).await };
+        all.push(rebuilt.await.with_context(|| format!("image {name}"))?);
+    }
+    Ok(all)
+}
+
+async fn try_build(shop: &Workshop, reference: &Path) -> Result<Built> {
+    let profile = Profile::load(reference, shop)?;
     ensure!(nix::unistd::geteuid().is_root(), "building an image needs root; run this with sudo");
     tool::require(&tool::FOR_IMAGES)?;
     if profile.modules.boot.is_empty() {
@@ -77,6 +89,9 @@ async fn try_build(shop: &Workshop, profile: &Path) -> Result<Built> {
         profile.name,
         megabytes(profile.size_limit)
     );
+    let is_built_in = reference.as_os_str() == "default";
+    let source = if is_built_in { reference.into() } else { std::path::absolute(reference)? };
+    shop.artifacts.put_image_origin(&profile.name, &Origin { format: V1, profile: source })?;
     shop.artifacts.put_image(&built.image)?;
     Ok(built)
 }

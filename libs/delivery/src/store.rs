@@ -7,7 +7,7 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use rigboot_formats::image::Image;
+use rigboot_formats::image::{Image, Origin};
 use rigboot_formats::plugin::BuiltPlugin;
 use rigboot_formats::{Blob, Hash, Name};
 use serde::Serialize;
@@ -56,6 +56,15 @@ impl Artifacts {
 
     pub fn put_image(&self, image: &Image) -> Result<()> {
         self.put("images", &image.name, image)
+    }
+
+    pub fn put_image_origin(&self, name: &Name, origin: &Origin) -> Result<()> {
+        self.put("origins", name, origin)
+    }
+
+    pub fn image_origin(&self, name: &Name) -> Result<Origin> {
+        files::read_json(self.manifest_path("origins", name))
+            .context("its profile is not on record; build it once with `rigboot image build`")
     }
 
     pub fn put_plugin(&self, plugin: &BuiltPlugin) -> Result<()> {

@@ -53,6 +53,14 @@ pub const SHIM: &str = "shimx64.efi";
 /// The name under which shim asks for its next stage.
 pub const GRUB: &str = "grubx64.efi";
 
+/// How to build an image again. It lies beside the manifest, so that no release holds a path.
+#[derive(Serialize, Deserialize)]
+pub struct Origin {
+    pub format: V1,
+    /// An absolute path, or `default`.
+    pub profile: std::path::PathBuf,
+}
+
 impl Image {
     pub fn blobs(&self) -> impl Iterator<Item = Blob> {
         [self.kernel, self.stage1, self.stage1_core, self.root]

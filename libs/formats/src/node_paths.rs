@@ -7,7 +7,6 @@ pub const STAGE1_ROOT: &str = "/root.squashfs";
 pub const STAGE2: &str = "/usr/lib/rigboot/init2";
 /// Has [`STAGE2`] bring a running node up to date with its settings.
 pub const APPLY_ARGUMENT: &str = "--apply-settings";
-pub const AGENT: &str = "/usr/lib/rigboot/rigboot-agent";
 
 pub const RUN_DIR: &str = "/run/rigboot";
 /// This boot's [`crate::wire::Credentials`], readable by root only.

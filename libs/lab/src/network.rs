@@ -55,7 +55,7 @@ impl Network {
         Ok(network)
     }
 
-    pub fn namespace_path(&self) -> String {
+    fn namespace_path(&self) -> String {
         format!("/proc/{}/ns/net", self.holder.id())
     }
 

@@ -17,7 +17,7 @@ use crate::round::{Judgement, Next, Round, Secrets, Verdict};
 use crate::sizing::{Expected, Workload};
 use crate::standing::{Standing, checked_figures};
 
-pub const ATTEMPTS: usize = 3;
+const ATTEMPTS: usize = 3;
 /// The worker gives each device less than this to start, and then answers for it.
 const PREPARING_TIME: Duration = Duration::from_secs(240);
 const MEASURING_TIME: Duration = Duration::from_secs(180);

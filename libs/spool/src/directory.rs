@@ -6,7 +6,7 @@
 
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io::{ErrorKind, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -111,7 +111,8 @@ impl Spool {
     pub fn create_job(&self) -> Result<Job> {
         let ended = |job: &Job| job.status().is_ok_and(|status| status.progress.state.has_ended());
         let old = self.jobs().into_iter().rev().filter(ended).skip(ENDED_JOBS_KEPT);
-        old.for_each(|job| drop(fs::remove_dir_all(job.directory)));
+        let abandoned = self.jobs().into_iter().filter(Job::is_abandoned);
+        old.chain(abandoned).for_each(|job| drop(fs::remove_dir_all(job.directory)));
         loop {
             let job = self.numbered(self.jobs().last().map_or(1, |last| last.number + 1));
             let made = fs::create_dir_all(&self.0)
@@ -122,6 +123,12 @@ impl Spool {
             }
             for part in Job::BULK {
                 fs::create_dir(job.path(part))?;
+            }
+            if nix::unistd::geteuid().is_root() {
+                // The head's user owns the spool, and must get into root's jobs.
+                let head = Some(fs::metadata(&self.0)?.uid());
+                (Job::BULK.iter().chain(&["."]))
+                    .try_for_each(|part| chown(job.path(part), head, None))?;
             }
             return Ok(job);
         }
@@ -153,6 +160,15 @@ impl Job {
             std::thread::sleep(Duration::from_millis(50));
         }
         bail!("job {} is running already; see `rigboot job status`", self.number)
+    }
+
+    /// Its submission broke off. The wait covers the moment before a new job's claim.
+    fn is_abandoned(&self) -> bool {
+        let age =
+            fs::metadata(&self.directory).and_then(|own| own.modified()).map(|at| at.elapsed());
+        self.path("ticket.json").try_exists().is_ok_and(|exists| !exists)
+            && matches!(age, Ok(Ok(age)) if age > STALL_TIME)
+            && !self.has_referee()
     }
 
     pub fn has_referee(&self) -> bool {
@@ -243,7 +259,7 @@ impl Job {
         }
     }
 
-    pub fn file_path(&self, hash: Hash) -> PathBuf {
+    fn file_path(&self, hash: Hash) -> PathBuf {
         self.path(&format!("files/{hash}"))
     }
 
@@ -282,5 +298,23 @@ impl Job {
             self.add_file(file, size).await
         };
         copy.await.with_context(|| format!("cannot copy {}", path.display()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_a_broken_submission_left_goes_with_the_next() {
+        let directory = tempfile::tempdir().unwrap();
+        let spool = Spool::at(directory.path().into());
+        let [left, copying, fresh] = [(); 3].map(|()| spool.create_job().unwrap());
+        let _claim = copying.claim().unwrap();
+        for job in [&left, &copying] {
+            File::open(&job.directory).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
+        }
+        spool.create_job().unwrap();
+        assert_eq!([left, copying, fresh].map(|job| job.directory.exists()), [false, true, true]);
     }
 }

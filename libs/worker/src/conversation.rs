@@ -18,13 +18,13 @@ const MAX_SILENCE: Duration = LONGEST_STEP.saturating_add(Duration::from_secs(60
 
 /// The agent hangs up whenever it loses the head, so a lost connection is no failure.
 pub fn run(worker: Worker, socket: &Path, crew: fn(Outbox) -> Crew) -> ! {
-    let mut last_complaint = String::new();
+    let mut last_complaint = None;
     loop {
         let complaint = converse(worker, socket, crew).err().map(|error| format!("{error:#}"));
-        if let Some(complaint) = complaint.filter(|complaint| *complaint != last_complaint) {
-            eprintln!("{complaint}; trying again");
-            last_complaint = complaint;
+        if let Some(new) = complaint.as_ref().filter(|_| complaint != last_complaint) {
+            eprintln!("{new}; trying again");
         }
+        last_complaint = complaint;
         std::thread::sleep(Duration::from_secs(1));
     }
 }

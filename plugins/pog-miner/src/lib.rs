@@ -99,6 +99,10 @@ fn run(arguments: Arguments, open: Opener) -> Result<()> {
 }
 
 /// `open` is [`device::open`], unless a test brings faulty devices.
+pub fn usage() -> clap::Command {
+    <Arguments as clap::CommandFactory>::command()
+}
+
 pub fn main(open: Opener) -> ExitCode {
     exit_code("rigboot-pog", run(Arguments::parse(), open))
 }

@@ -153,6 +153,10 @@ fn run(command: Command) -> Result<()> {
     }
 }
 
+pub fn usage() -> clap::Command {
+    <Arguments as clap::CommandFactory>::command()
+}
+
 pub fn main() -> ExitCode {
     exit_code("rigboot-pos", run(Arguments::parse().command))
 }

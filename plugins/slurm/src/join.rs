@@ -4,11 +4,11 @@ use std::fs;
 use std::net::SocketAddr;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use rigboot_delivery::client::Endpoint;
 use rigboot_delivery::files;
+use rigboot_delivery::retry::Backoff;
 use rigboot_formats::wire::Credentials;
 use rigboot_formats::{Hash, node_paths};
 use rigboot_jobs::slurm::{FEATURE_MARK, Node, REASON_MARK, scontrol, shared_settings};
@@ -19,13 +19,12 @@ use crate::{HEAD_FILE, Head};
 const SETTINGS: &str = "/etc/slurm/slurm.conf";
 /// The operator's own lines.
 const SITE_SETTINGS: &str = "/etc/slurm/site.conf";
-const RETRY_PERIOD: Duration = Duration::from_secs(5);
 /// The root lives in RAM too.
 const RESERVED_MB: u64 = 768;
 
 /// It waits in here and does not fail, since a head without Slurm is no fault of the node's.
 pub async fn join() -> Result<()> {
-    let mut last_complaint = String::new();
+    let (mut last_complaint, mut backoff) = (String::new(), Backoff::default());
     let node = loop {
         match prepare().await {
             Ok(node) => break node,
@@ -35,7 +34,7 @@ pub async fn join() -> Result<()> {
                 eprintln!("cannot join Slurm yet: {last_complaint}");
             }
         }
-        tokio::time::sleep(RETRY_PERIOD).await;
+        backoff.wait().await;
     };
     let mut slurmd = std::process::Command::new("/usr/sbin/slurmd");
     Err(slurmd.args(["-D", "-Z", "--conf", &node]).exec()).context("cannot run slurmd")

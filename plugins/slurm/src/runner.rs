@@ -74,6 +74,7 @@ async fn fetch_inputs(
             (Download::new(input.blob, &file), format!("{path}/files/{}", input.blob.hash));
         let attempt = async || match download.attempt(head, &path).await {
             Err(DownloadError::Interrupted(error)) => Err(error),
+            Err(DownloadError::Refused(no)) if no.status.is_server_error() => Err(no.into()),
             outcome => Ok(outcome),
         };
         persist(attempt).await?.with_context(|| format!("cannot fetch {name}"))?;

@@ -22,4 +22,4 @@ pub mod sender;
 pub mod stage;
 pub mod tensor;
 
-pub use command::main;
+pub use command::{main, usage};

@@ -1,5 +1,7 @@
 //! A rank that has the weights.
 
+use std::time::Instant;
+
 use anyhow::{Context, Result, ensure};
 
 use crate::control::messages::{Job, Order, Report, Welcome, immediate};
@@ -101,11 +103,16 @@ fn push(
         _ => return Err(out_of_turn()),
     };
     let immediate = immediate(member.rank.number, version);
+    let mut last_word = Instant::now();
     // Twice the time, so that a rank that has stopped altogether is named for its silence first.
     pipeline.run(
         &Step { version, immediate, tensors, peaks: &peaks },
         2 * member.timeout,
         || {
+            if last_word.elapsed() > member.timeout / 4 {
+                last_word = Instant::now();
+                member.send(&Report::Working);
+            }
             member.check_interrupt()?;
             member.check()
         },

@@ -25,13 +25,16 @@ pub enum Dtype {
     I64,
     F8E4M3,
     F8E5M2,
+    F8E8M0,
+    F8E4M3Fnuz,
+    F8E5M2Fnuz,
     F16,
     Bf16,
     F32,
     F64,
 }
 
-const NAMES: [(Dtype, &str); 15] = [
+const NAMES: [(Dtype, &str); 18] = [
     (Dtype::Bool, "BOOL"),
     (Dtype::U8, "U8"),
     (Dtype::I8, "I8"),
@@ -43,6 +46,9 @@ const NAMES: [(Dtype, &str); 15] = [
     (Dtype::I64, "I64"),
     (Dtype::F8E4M3, "F8_E4M3"),
     (Dtype::F8E5M2, "F8_E5M2"),
+    (Dtype::F8E8M0, "F8_E8M0"),
+    (Dtype::F8E4M3Fnuz, "F8_E4M3FNUZ"),
+    (Dtype::F8E5M2Fnuz, "F8_E5M2FNUZ"),
     (Dtype::F16, "F16"),
     (Dtype::Bf16, "BF16"),
     (Dtype::F32, "F32"),
@@ -53,6 +59,7 @@ impl Dtype {
     pub fn bytes(self) -> u64 {
         match self {
             Self::Bool | Self::U8 | Self::I8 | Self::F8E4M3 | Self::F8E5M2 => 1,
+            Self::F8E8M0 | Self::F8E4M3Fnuz | Self::F8E5M2Fnuz => 1,
             Self::U16 | Self::I16 | Self::F16 | Self::Bf16 => 2,
             Self::U32 | Self::I32 | Self::F32 => 4,
             Self::U64 | Self::I64 | Self::F64 => 8,

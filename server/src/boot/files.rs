@@ -13,14 +13,14 @@ use axum::{Extension, Router};
 use bytes::Bytes;
 use rigboot_delivery::ranges;
 use rigboot_formats::image::DeviceId;
-use rigboot_formats::wire::{self, Event, Outcome, Stage};
+use rigboot_formats::wire;
 use rigboot_formats::{Hash, Mac};
 
 use super::admission::Cargo;
 use crate::Head;
 use crate::fleet::Milestone;
 use crate::http::{Failure, Peer};
-use crate::store::boots::{self, BootNumber};
+use crate::store::boots;
 
 /// `stage1` is the hash of the whole one, and `nic` is iPXE's `busid`.
 pub fn small_stage1_path(stage1: impl Display, nic: &str) -> String {
@@ -53,12 +53,6 @@ impl Head {
     pub(super) async fn needs_all_drivers(&self, mac: Mac) -> Result<bool> {
         let history = self.store.run(move |database| boots::of_node(database, mac)).await?;
         Ok(history.iter().any(|boot| boot.fell_silent_at(Milestone::FetchedSmallStage1)))
-    }
-
-    pub async fn note(&self, boot: BootNumber, detail: String) -> Result<()> {
-        let boot = self.store.run(move |database| boots::by_number(database, boot)).await?;
-        let stage = boot.stage.unwrap_or(Stage::Dhcp);
-        self.record(boot.key(), Event::new(stage, Outcome::Note, detail)).await
     }
 }
 

@@ -94,7 +94,7 @@ async fn begin_boot(
     // GRUB opens each file twice.
     let snapshot = head.take_snapshot(mac, peer.remote, matches!(dialect, Dialect::Grub));
     let (boot, Decision { plan, release, .. }) = snapshot.await?;
-    head.logs.expect_from(peer.remote, mac, boot.number);
+    head.roster.note_address(peer.remote, mac, boot.number);
     head.peers.note_new_boot(peer.remote);
     let detail = format!("{} is loading release {}", dialect.name(), plan.release);
     head.record(boot.key(), Event::new(Stage::Loader, Outcome::Reached, detail)).await?;

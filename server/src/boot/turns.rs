@@ -116,7 +116,7 @@ impl Sending {
         let part = self.parts.front_mut()?;
         let chunk = part.split_to(most.min(part.len()));
         if let Some(milestone) = self.milestone.filter(|_| self.parts.iter().all(Bytes::is_empty))
-            && let Some((_, boot)) = self.head.logs.boot_at(self.client)
+            && let Some((_, boot)) = self.head.roster.boot_at(self.client)
         {
             drop(
                 self.head
@@ -134,7 +134,7 @@ impl Sending {
     fn note_wait(&mut self) {
         self.waited += TRICKLE_PERIOD;
         let seconds = self.waited.as_secs();
-        if let (0, Some((_, boot))) = (seconds % 60, self.head.logs.boot_at(self.client)) {
+        if let (0, Some((_, boot))) = (seconds % 60, self.head.roster.boot_at(self.client)) {
             let detail = format!("has waited {seconds} s for its turn on the head's link");
             let head = self.head.clone();
             tokio::spawn(async move { head.note(boot, detail).await });

@@ -12,7 +12,7 @@ use tracing::{info, warn};
 use super::Milestone;
 use crate::config::Network;
 use crate::http::Failure;
-use crate::store::boots::{self, Boot, BootKey};
+use crate::store::boots::{self, Boot, BootKey, BootNumber};
 use crate::store::leases;
 use crate::{Head, unix_ms};
 
@@ -60,7 +60,7 @@ impl Head {
                 head.log(boot.key(), [event]);
                 // A node that lost power left its link open. This ends it, unless it lives.
                 if let (None, Some(address)) = (head.links.answering(mac).await, address) {
-                    head.logs.expect_from(address, mac, boot.number);
+                    head.roster.note_address(address, mac, boot.number);
                 }
             }
         });
@@ -78,7 +78,7 @@ impl Head {
 
     pub async fn follow_address(&self, boot: BootKey, address: Ipv4Addr) -> Result<()> {
         let number = boot.number;
-        self.logs.expect_from(address, boot.mac, number);
+        self.roster.note_address(address, boot.mac, number);
         self.note_traits(boot.mac, |traits| traits.address = Some(address));
         self.store.run(move |database| boots::set_address(database, number, address)).await
     }
@@ -106,6 +106,12 @@ impl Head {
                 .await?,
         );
         Ok(())
+    }
+
+    pub async fn note(&self, boot: BootNumber, detail: String) -> Result<()> {
+        let boot = self.store.run(move |database| boots::by_number(database, boot)).await?;
+        let stage = boot.stage.unwrap_or(Stage::Dhcp);
+        self.record(boot.key(), Event::new(stage, Outcome::Note, detail)).await
     }
 
     pub async fn boot_by_id(&self, id: BootId) -> Result<Boot, Failure> {

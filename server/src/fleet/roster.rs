@@ -1,6 +1,7 @@
-//! What DHCP must know of a node without waiting for the database.
+//! What DHCP, logs and peers must know of a node without waiting for the database.
 
 use std::collections::HashMap;
+use std::net::Ipv4Addr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Result, ensure};
@@ -8,6 +9,7 @@ use rigboot_formats::Mac;
 
 use crate::config::{Network, Traits};
 use crate::secrets::Audience;
+use crate::store::boots::BootNumber;
 use crate::store::{self, Store};
 use crate::{Head, unix_ms};
 
@@ -24,15 +26,32 @@ const MAX_TRAITS: usize = 200_000;
 pub struct Roster {
     standings: Mutex<HashMap<Mac, Standing>>,
     traits: Mutex<HashMap<Mac, Arc<Traits>>>,
+    /// Datagrams, peers and jobs' results say nothing of their sender but the address.
+    addresses: Mutex<HashMap<Ipv4Addr, (Mac, BootNumber)>>,
 }
 
 impl Roster {
     pub async fn load(store: &Store) -> Result<Self> {
         let traits = store.run(store::nodes::all_traits).await?.into_iter();
+        let boots = store.run(store::boots::latest_of_each_node).await?.into_iter();
+        let addresses = boots.filter_map(|boot| Some((boot.address?, (boot.mac, boot.number))));
         Ok(Self {
+            addresses: Mutex::new(addresses.collect()),
             standings: Mutex::new(store.run(store::nodes::standings).await?.into_iter().collect()),
             traits: Mutex::new(traits.map(|(mac, traits)| (mac, Arc::new(traits))).collect()),
         })
+    }
+
+    fn addresses(&self) -> MutexGuard<'_, HashMap<Ipv4Addr, (Mac, BootNumber)>> {
+        self.addresses.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn note_address(&self, address: Ipv4Addr, mac: Mac, boot: BootNumber) {
+        self.addresses().insert(address, (mac, boot));
+    }
+
+    pub fn boot_at(&self, address: Ipv4Addr) -> Option<(Mac, BootNumber)> {
+        self.addresses().get(&address).copied()
     }
 
     fn all_traits(&self) -> MutexGuard<'_, HashMap<Mac, Arc<Traits>>> {
@@ -145,6 +164,7 @@ impl Head {
     fn let_go(&self, mac: Mac) {
         self.roster.change(mac, |standing| *standing = Standing::default());
         self.roster.all_traits().remove(&mac);
+        self.roster.addresses().retain(|_, (other, _)| *other != mac);
         self.links.close(mac);
         self.logs.forget(mac);
         self.overview.touch(mac);

@@ -1,6 +1,7 @@
 //! The head's part in jobs: who may take them, their files, and what nodes have earned.
 
 mod leave;
+mod munge;
 mod reputation;
 mod roll;
 mod runs;

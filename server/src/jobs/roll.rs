@@ -6,19 +6,17 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use rigboot_delivery::files;
-use rigboot_formats::release::Release;
 use rigboot_formats::text::printable;
 use rigboot_formats::version::V1;
 use rigboot_formats::wire::MAX_DETAIL_CHARS;
 use rigboot_formats::{Mac, Name};
-use rigboot_spool::cluster::{MUNGE_SECRET, Member, PLUGIN, Roll};
+use rigboot_spool::cluster::{Member, PLUGIN, Roll};
 use rigboot_spool::progress::Tally;
 
+use super::munge::gives_the_plugin;
 use super::{Conduct, State};
 use crate::api::types::NodeState;
-use crate::config::Membership;
 use crate::overview::Entry;
-use crate::secrets::Audience;
 use crate::store::tallies;
 use crate::throttle::Throttle;
 use crate::{Head, unix_ms};
@@ -26,10 +24,6 @@ use crate::{Head, unix_ms};
 const TICK: Duration = Duration::from_secs(1);
 /// So that no lease waits long behind a job of the database's.
 const NODES_PER_READ: usize = 200;
-
-fn gives_the_plugin(release: &Release, group: &Name) -> bool {
-    release.select(group, &[]).iter().any(|(plugin, _)| plugin.info.name.as_str() == PLUGIN)
-}
 
 /// What has been dealt with already.
 #[derive(Default)]
@@ -51,26 +45,6 @@ pub async fn keep_roll(head: Arc<Head>) {
 }
 
 impl Head {
-    /// The operator's own secret of that name replaces the one that derives from the head's key.
-    pub fn munge_key(&self) -> Vec<u8> {
-        let vault = self.secrets.vault();
-        let mut all = vault.0.get(&Audience::All).into_iter().flatten();
-        let own = all
-            .find(|secret| secret.name.as_str() == MUNGE_SECRET)
-            .map(|secret| secret.value.clone());
-        own.unwrap_or_else(|| {
-            blake3::derive_key("rigboot munge key", self.keys.signing.as_bytes()).into()
-        })
-    }
-
-    /// The key is root on every member, so no node may talk its way to it.
-    pub fn is_owed_munge_key(&self, mac: Mac, release: &Release, group: &Membership<'_>) -> bool {
-        let gives = |group: &Name| gives_the_plugin(release, group);
-        gives(&group.name)
-            && self.is_known(mac)
-            && (!group.by_own_word || self.config().nodes.group_names().all(|any| gives(&any)))
-    }
-
     async fn renew_roll(self: &Arc<Self>, seen: &mut Seen) -> Result<()> {
         let catalog = self.releases.catalog();
         let mut plugins = catalog.releases.values().flat_map(|release| &release.contents.plugins);

@@ -62,17 +62,20 @@ impl FromRequestParts<Arc<Head>> for OpenRun {
         let path = Path::<RunPath>::from_request_parts(request, head).await;
         let Path(path) = path.map_err(|_| Failure::not_found("such run"))?;
         let key = bearer_token(&request.headers).map(|key| Hash::of(&key.0));
-        let job = head.jobs.spool.job(path.job).and_then(|job| Some((job.ticket().ok()?, job)));
+        let job = head.jobs.spool.job(path.job);
+        let job = job.map(|job| anyhow::Ok((job.ticket()?, job))).transpose()?;
         let (ticket, job) = (job.filter(|(ticket, _)| Some(Hash::of(&ticket.key.0)) == key))
             .ok_or_else(|| {
                 Failure(StatusCode::UNAUTHORIZED, "this is not the key of that job".into())
             })?;
-        let peer = request.extensions.get::<Peer>().and_then(|peer| head.logs.boot_at(peer.remote));
+        let peer =
+            request.extensions.get::<Peer>().and_then(|peer| head.roster.boot_at(peer.remote));
         let (mac, _) = peer.ok_or_else(|| {
             Failure(StatusCode::FORBIDDEN, "no node booted at this address".into())
         })?;
         let is_open = !job.has_result(path.run) && !job.is_cancelled();
-        let orders = job.batch(path.run.batch).ok().filter(|_| is_open).unwrap_or_default();
+        let orders =
+            if is_open { job.batch(path.run.batch).map_err(gone_if_missing)? } else { Vec::new() };
         let order = (orders.into_iter().nth(path.run.index as usize))
             .ok_or_else(|| Failure(StatusCode::GONE, "this run is no longer wanted".into()))?;
         let node = head.config().nodes.name_of(mac);
@@ -80,12 +83,19 @@ impl FromRequestParts<Arc<Head>> for OpenRun {
     }
 }
 
+/// A node gives up at a refusal, and tries again after a fault of the head's.
+fn gone_if_missing(error: anyhow::Error) -> Failure {
+    match error.downcast_ref().map(std::io::Error::kind) {
+        Some(std::io::ErrorKind::NotFound) => Failure(StatusCode::GONE, format!("{error:#}")),
+        _ => error.into(),
+    }
+}
+
 /// Only inputs, so that no node can copy another's result.
 async fn file(OpenRun { job, path, assignment }: OpenRun) -> Result<Body, Failure> {
     let is_input = |hash: &Hash| assignment.inputs().any(|(_, input)| input.blob.hash == *hash);
     let hash = path.hash.filter(is_input).ok_or_else(|| Failure::not_found("such input"))?;
-    let file =
-        job.open_file(hash).map_err(|error| Failure(StatusCode::GONE, format!("{error:#}")))?;
+    let file = job.open_file(hash).map_err(gone_if_missing)?;
     Ok(Body::from_stream(ReaderStream::with_capacity(tokio::fs::File::from(file), 1 << 16)))
 }
 

@@ -35,17 +35,10 @@ struct Budget {
     dropped_lines: u64,
 }
 
-#[derive(Default)]
-struct Senders {
-    /// A datagram says nothing of its sender but the address.
-    by_address: HashMap<Ipv4Addr, (Mac, BootNumber)>,
-    budgets: HashMap<Mac, Budget>,
-}
-
 pub struct Logs {
     directory: PathBuf,
     jobs: mpsc::SyncSender<Job>,
-    senders: Mutex<Senders>,
+    budgets: Mutex<HashMap<Mac, Budget>>,
 }
 
 impl Logs {
@@ -65,26 +58,18 @@ impl Logs {
                 }
             }
         })?;
-        Ok(Self { directory, jobs, senders: Mutex::default() })
+        Ok(Self { directory, jobs, budgets: Mutex::default() })
     }
 
-    fn senders(&self) -> MutexGuard<'_, Senders> {
-        self.senders.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub fn expect_from(&self, address: Ipv4Addr, mac: Mac, boot: BootNumber) {
-        self.senders().by_address.insert(address, (mac, boot));
-    }
-
-    pub fn boot_at(&self, address: Ipv4Addr) -> Option<(Mac, BootNumber)> {
-        self.senders().by_address.get(&address).copied()
+    fn budgets(&self) -> MutexGuard<'_, HashMap<Mac, Budget>> {
+        self.budgets.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Lines past the node's budget are counted and dropped.
     pub fn append(&self, mac: Mac, boot: BootNumber, source: &str, text: &str) {
         let (now, stamp) = (Instant::now(), humantime::format_rfc3339_seconds(SystemTime::now()));
-        let mut senders = self.senders();
-        let budget = senders.budgets.entry(mac).or_insert(Budget {
+        let mut budgets = self.budgets();
+        let budget = budgets.entry(mac).or_insert(Budget {
             bytes: BURST_BYTES,
             as_of: now,
             dropped_lines: 0,
@@ -115,9 +100,7 @@ impl Logs {
     }
 
     pub fn forget(&self, mac: Mac) {
-        let mut senders = self.senders();
-        senders.by_address.retain(|_, (other, _)| *other != mac);
-        senders.budgets.remove(&mac);
+        self.budgets().remove(&mac);
         let _ = self.jobs.try_send(Job::Forget(mac));
     }
 
@@ -141,7 +124,7 @@ pub async fn listen(
         let mut datagram = [0; 1500];
         loop {
             if let Ok((length, SocketAddr::V4(sender))) = socket.recv_from(&mut datagram).await
-                && let Some((mac, boot)) = head.logs.boot_at(*sender.ip())
+                && let Some((mac, boot)) = head.roster.boot_at(*sender.ip())
             {
                 head.logs.append(mac, boot, source, &read(&datagram[..length]));
             }

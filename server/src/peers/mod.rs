@@ -96,7 +96,7 @@ async fn progress(
     }
     let node = match source {
         Source::Head => None,
-        Source::Node(address) => head.logs.boot_at(*address.ip()),
+        Source::Node(address) => head.roster.boot_at(*address.ip()),
     };
     Ok(Json(Direction { source, name: node.map(|(mac, _)| head.config().nodes.name_of(mac)) }))
 }
@@ -130,7 +130,7 @@ impl Head {
         if port != self.ports.peers {
             return Err(Failure(StatusCode::FORBIDDEN, "nodes serve on another port".into()));
         }
-        let ((mac, _), network) = (self.logs.boot_at(address).zip(config.network_of(address)))
+        let ((mac, _), network) = (self.roster.boot_at(address).zip(config.network_of(address)))
             .ok_or_else(|| {
                 Failure(StatusCode::FORBIDDEN, format!("no node booted at {address}"))
             })?;
@@ -151,7 +151,7 @@ impl Head {
         let finding = examine(suspect, blob, offset).await;
         self.peers.tracker().examined(*suspect.ip(), finding);
         if let (Finding::WrongBytes, Some((_, number))) =
-            (finding, self.logs.boot_at(*suspect.ip()))
+            (finding, self.roster.boot_at(*suspect.ip()))
         {
             let detail = format!(
                 "served wrong bytes of file {}, also to the head, and is no longer used as a source; is its RAM faulty?",

@@ -142,7 +142,7 @@ impl Head {
             .roster
             .traits(mac)
             .address
-            .and_then(|address| self.logs.boot_at(address))
+            .and_then(|address| self.roster.boot_at(address))
             .filter(|(own, _)| *own == mac)
         {
             self.logs.append(mac, boot, "head", &detail);

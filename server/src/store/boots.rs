@@ -103,8 +103,9 @@ pub fn of_node(database: &Connection, mac: Mac) -> Result<Vec<Boot>> {
     boots(database, "mac = ? ORDER BY number DESC", [Text(mac)])
 }
 
+/// Oldest first.
 pub fn latest_of_each_node(database: &Connection) -> Result<Vec<Boot>> {
-    boots(database, "number IN (SELECT max(number) FROM boots GROUP BY mac)", [])
+    boots(database, "number IN (SELECT max(number) FROM boots GROUP BY mac) ORDER BY number", [])
 }
 
 pub fn latest(database: &Connection, mac: Mac) -> Result<Option<Boot>> {

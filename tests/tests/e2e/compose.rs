@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use rigboot_lab::{Boot, Machine, MachineSpec, Network, output_of};
-use rigboot_tests::peers::DEBIAN_IMAGE;
+use rigboot_tests::peers::{DEBIAN_IMAGE, docker};
 use rigboot_tests::{Data, PATIENCE, assert_contains, eventually, peers, program, project_file};
 
 const HOST: &str = "rigboot-test-host";
@@ -23,10 +23,6 @@ const IMPORT_RUST: &str = r#"
     tar -C tree -c . | docker import --change 'ENV PATH=/usr/local/bin:/usr/bin' - "$2"
     rm -rf tree
 "#;
-
-fn docker(line: &str) -> anyhow::Result<String> {
-    output_of(Command::new("docker").args(line.split_whitespace()))
-}
 
 struct Project(Data);
 
@@ -142,15 +138,7 @@ fn compose_up_builds_everything_and_boots_a_guest() {
     project.clear();
     docker(&format!("run --detach --rm --name {HOST} --network none {DEBIAN_IMAGE} sleep 7200"))
         .unwrap();
-    let (lab, pid) = (
-        Network::new(None).unwrap(),
-        docker(&format!("inspect --format {{{{.State.Pid}}}} {HOST}")).unwrap(),
-    );
-    lab.run(&format!("ip link add head up master lab0 type veth peer name lan0 netns {pid}"))
-        .unwrap();
-    for setup in ["address add 10.77.0.1/24 dev lan0", "link set lan0 up"] {
-        lab.run(&format!("nsenter --net --target {pid} ip {setup}")).unwrap();
-    }
+    let lab = peers::network_for(HOST);
     data.write("config/rigboot.toml", "boot.kernel_args = 'console=ttyS0'");
     data.authorise_new_key();
 

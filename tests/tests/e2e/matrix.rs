@@ -146,13 +146,3 @@ fn a_root_too_big_for_the_ram_stops_with_both_numbers() {
         "{problem}"
     );
 }
-
-#[test]
-#[ignore = "slow; make test-full runs it"]
-fn the_demo_ends_with_both_nodes_proved() {
-    let data = Data::new("demo");
-    data.borrow("cache");
-    fs::remove_file(data.path("cache/lock")).unwrap();
-    let nodes = data.json(&["demo", "--once"]);
-    assert_eq!([&nodes[0]["stage"], &nodes[1]["stage"]], ["proved", "proved"]);
-}

@@ -201,6 +201,17 @@ fn a_reader_holds_off_only_the_buffer_that_it_has_locked() {
 }
 
 #[test]
+fn a_file_that_was_replaced_is_not_called_whole() {
+    let job = Job::new("replaced");
+    let mut ranks = job.start_all("");
+    step(&mut ranks, 1);
+    job.data.shell("cp out-1 copy; mv copy out-1");
+    push(&mut ranks[..3], 2);
+    assert_all_fail(&mut ranks, "out-1 was replaced by another file");
+    job.assert_holds(1, 1);
+}
+
+#[test]
 fn strangers_are_turned_away_and_a_bad_file_fails_the_job_with_its_name() {
     let job = Job::new("strangers");
     let mut ranks = job.start_all("");

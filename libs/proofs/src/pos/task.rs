@@ -17,7 +17,7 @@ use crate::tree::{self, Key, Tree, draws};
 pub const SAMPLES: usize = 32;
 /// The indices that are asked of the opened plots together. Their proofs fit in one message.
 pub const INDICES: usize = 1536;
-pub const MAX_PLOTS: u32 = 1 << 14;
+const MAX_PLOTS: u32 = 1 << 14;
 
 /// For each index asked of one plot, its proof if it has one.
 pub type Proofs = Vec<Option<Proof>>;

@@ -76,7 +76,6 @@ class Receiver(Generic[_Tensor]):
             raise ValueError(f"tensor {min(first ^ last)[0]!r} differs between the two sets")
         buffers = [arrays.found for arrays in self._arrays]
         check_apart(array for buffer in buffers for array in buffer)
-        self._version = 0
         self._native = _native.Receiver(native(job, layout), buffers)
 
     @property
@@ -85,7 +84,7 @@ class Receiver(Generic[_Tensor]):
 
         After an `Error` it is still whole if there is a spare set, and may not be otherwise.
         """
-        return self._sets[(self._version - 1) % len(self._sets)]
+        return self._sets[(self._native.version() - 1) % len(self._sets)]
 
     def wait(self, timeout: float | None = None) -> int | None:
         """Returns the next version's number once it is whole, or None if the job has ended.
@@ -94,9 +93,7 @@ class Receiver(Generic[_Tensor]):
         """
         for arrays in self._arrays:
             arrays.check_unmoved()
-        version = self._native.wait(timeout)
-        self._version = version or self._version
-        return version
+        return self._native.wait(timeout)
 
     def close(self) -> None:
         """Leaves the job. Nothing is written afterwards, and a further push fails."""

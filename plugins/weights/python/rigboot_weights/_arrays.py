@@ -18,6 +18,9 @@ _TYPES = {
     "int64": ("I64", 8),
     "float8_e4m3fn": ("F8_E4M3", 1),
     "float8_e5m2": ("F8_E5M2", 1),
+    "float8_e8m0fnu": ("F8_E8M0", 1),
+    "float8_e4m3fnuz": ("F8_E4M3FNUZ", 1),
+    "float8_e5m2fnuz": ("F8_E5M2FNUZ", 1),
     "float16": ("F16", 2),
     "bfloat16": ("BF16", 2),
     "float32": ("F32", 4),
@@ -46,6 +49,9 @@ def _find(name: str, value: Any, *, to_write: bool) -> Array:
         is_contiguous, address = value.is_contiguous(), value.data_ptr()
         # The tensor may later be given other storage, and this one must outlast that.
         owner = value.untyped_storage()
+        end = (value.storage_offset() + value.numel()) * value.element_size()
+        if is_contiguous and value.numel() and end > owner.nbytes():
+            raise ValueError(f"tensor {name!r} has lost its storage")
     elif hasattr(value, "__array_interface__") and hasattr(value, "flags"):
         address, is_read_only = value.__array_interface__["data"]
         if to_write and (is_read_only or not value.flags.writeable):
@@ -67,8 +73,8 @@ class Arrays:
     """Tensors as they were when they were registered."""
 
     def __init__(self, tensors: Mapping[str, Any], *, to_write: bool) -> None:
-        self._values = dict(sorted(tensors.items()))
-        self.found = [_find(name, value, to_write=to_write) for name, value in self._values.items()]
+        self._values = tensors
+        self.found = [_find(name, tensors[name], to_write=to_write) for name in sorted(tensors)]
 
     def check_unmoved(self) -> None:
         for old in self.found:

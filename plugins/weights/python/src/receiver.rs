@@ -1,4 +1,5 @@
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -43,6 +44,8 @@ impl Buffering {
 pub struct Receiver {
     buffering: Mutex<Option<Buffering>>,
     signals: Signals,
+    /// The last that `wait` took. Python may raise before it has stored what `wait` returns.
+    version: AtomicU64,
 }
 
 #[pymethods]
@@ -63,8 +66,16 @@ impl Receiver {
                 true => Buffering::Double(Background::start(receiver)?),
                 false => Buffering::Single(receiver.into()),
             };
-            Ok(Self { buffering: Mutex::new(Some(buffering)), signals: job.signals.clone() })
+            Ok(Self {
+                buffering: Mutex::new(Some(buffering)),
+                signals: job.signals.clone(),
+                version: 0.into(),
+            })
         })
+    }
+
+    fn version(&self) -> u64 {
+        self.version.load(Ordering::Acquire)
     }
 
     fn wait(&self, py: Python, seconds: Option<f64>) -> PyResult<Option<u64>> {
@@ -73,7 +84,11 @@ impl Receiver {
         loop {
             let patience = limit.saturating_sub(started.elapsed()).min(TICK);
             let next = |slot: &mut Option<Buffering>| {
-                slot.as_mut().context("it is closed")?.next(patience)
+                let next = slot.as_mut().context("it is closed")?.next(patience)?;
+                if let Next::Version(version) = next {
+                    self.version.store(version, Ordering::Release);
+                }
+                Ok(next)
             };
             match self.signals.run(py, || with(&self.buffering, next))? {
                 Next::Version(version) => return Ok(Some(version)),

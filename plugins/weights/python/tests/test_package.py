@@ -135,13 +135,15 @@ def test_fp8_blocks_across_senders_match_pytorch(
 
 
 def test_what_cannot_be_written_in_place_is_refused_by_name(job: Job) -> None:
-    tied = torch.zeros(4)
+    tied, freed = torch.zeros(4), torch.zeros(4)
+    freed.untyped_storage().resize_(0)
     for tensors, wanted in [
         ({"w": np.zeros((2, 3)).T}, "'w' is not contiguous"),
         ({"w": torch.zeros(2, 3).T}, "'w' is not contiguous"),
         ({"w": np.frombuffer(b"12345678")}, "'w' is read-only"),
         ({"w": np.zeros(2, ">f4")}, "'w' has the type >f4"),
         ({"w": torch.zeros(2, device="meta")}, "'w' is on meta"),
+        ({"w": freed}, "'w' has lost its storage"),
         ({"w": [1.0]}, "'w' is neither"),
         ({"w": tied, "head": tied[2:]}, "'w' and 'head' share memory"),
     ]:
@@ -160,6 +162,14 @@ def test_a_parameter_that_got_new_storage_is_not_sent_stale(job: Job) -> None:
     weight = torch.nn.Parameter(torch.ones(4))
     sender, _receiver = pair(job, {"w": weight}, {"w": torch.zeros(4)})
     weight.data = torch.zeros(4)
+    with pytest.raises(ValueError, match="'w' has moved"):
+        sender.push()
+
+
+def test_an_entry_that_was_bound_anew_is_not_sent_stale(job: Job) -> None:
+    shards = {"w": np.ones(4)}
+    sender, _receiver = pair(job, shards, {"w": np.zeros(4)})
+    shards["w"] = shards["w"] + 1
     with pytest.raises(ValueError, match="'w' has moved"):
         sender.push()
 

@@ -26,6 +26,10 @@ enum Command {
     Receive(receive::Arguments),
 }
 
+pub fn usage() -> clap::Command {
+    <Command as clap::CommandFactory>::command()
+}
+
 pub fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Plan(arguments) => plan::run(&arguments),

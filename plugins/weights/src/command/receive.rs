@@ -33,7 +33,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let options = arguments.launch.resolve(Side::Receiver)?;
     let layout = layout_in(arguments.layout.as_deref())?;
     let path = for_rank(&arguments.checkpoint, options.rank.number);
-    let shelf = Shelf::new(&path, arguments.double_buffer)?;
+    let mut shelf = Shelf::new(&path, arguments.double_buffer)?;
     let (rank, ranks) = (options.rank.number as usize, options.ranks as usize);
     let mut receiver =
         Receiver::join(&options, &layout, |model| shelf.open(|| layout.share(model, rank, ranks)))?;

@@ -5,6 +5,7 @@
 //! that has never been written is `NAME.new`, and binds no later job to its shapes.
 
 use std::fs::{self, File, TryLockError};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -17,6 +18,8 @@ pub struct Shelf {
     pub path: PathBuf,
     /// The two buffers, in the order in which they are written.
     pair: Option<[PathBuf; 2]>,
+    /// Of each buffer as it was mapped. Writes go there, whatever has its name by then.
+    inodes: Vec<u64>,
 }
 
 fn rename(from: &Path, to: &Path) -> Result<()> {
@@ -29,7 +32,7 @@ impl Shelf {
         let index = path.join(checkpoint::INDEX_NAME);
         let path =
             if index.with_added_extension("partial").exists() { index } else { entry_of(path) };
-        let mut shelf = Self { path, pair: None };
+        let mut shelf = Self { path, pair: None, inodes: Vec::new() };
         let name = shelf.path.display();
         if is_double {
             ensure!(!is_json(&shelf.path), "{name}: double buffering takes one file, not an index");
@@ -64,7 +67,7 @@ impl Shelf {
     }
 
     /// Makes the files that are missing, with the tensors that `wanted` gives.
-    pub fn open(&self, wanted: impl FnOnce() -> Result<Vec<Tensor>>) -> Result<Holdings> {
+    pub fn open(&mut self, wanted: impl FnOnce() -> Result<Vec<Tensor>>) -> Result<Holdings> {
         let open = |path: &Path| Checkpoint::open(path, is_json(&self.path), true);
         let (existing, mut buffers) = (self.existing(), Vec::new());
         let mut tensors = match &existing {
@@ -87,9 +90,12 @@ impl Shelf {
             let _ = fs::remove_file(path);
             checkpoint::create(path, &tensors)?;
         }
+        let mut inodes = Vec::new();
         for path in spares.iter().chain(&current) {
+            inodes.push(fs::metadata(path)?.ino());
             buffers.push(open(path)?.into_memory().context(path.display().to_string())?);
         }
+        self.inodes = inodes;
         Ok(Holdings { tensors, buffers })
     }
 
@@ -122,6 +128,11 @@ impl Shelf {
         let path = self.buffer_of(version).cloned().or_else(|| self.existing());
         let path = path.unwrap_or_else(|| self.unwritten());
         let lock = File::open(&path).with_context(|| format!("cannot open {}", path.display()))?;
+        ensure!(
+            lock.metadata()?.ino() == self.inodes[(version - 1) as usize % self.inodes.len()],
+            "{} was replaced by another file; start the job again",
+            path.display()
+        );
         match lock.try_lock() {
             Err(TryLockError::WouldBlock) => return Ok(None),
             locked => locked.with_context(|| format!("cannot lock {}", path.display()))?,

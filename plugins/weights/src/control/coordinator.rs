@@ -41,6 +41,8 @@ pub struct Coordinator {
     counts: [Option<u32>; 2],
     reports: BTreeMap<Rank, Report>,
     left: BTreeSet<Rank>,
+    /// The senders that are writing, and when each last said so.
+    writers: BTreeMap<Rank, Instant>,
     senders: Census,
     /// By sender.
     shared_blocks: Vec<Vec<u32>>,
@@ -60,6 +62,7 @@ impl Coordinator {
             counts: [None; 2],
             reports: BTreeMap::new(),
             left: BTreeSet::new(),
+            writers: BTreeMap::new(),
             senders: Census::default(),
             shared_blocks: Vec::new(),
             peaks: Vec::new(),
@@ -84,6 +87,15 @@ impl Coordinator {
     }
 
     pub fn check_deadline(&self, now: Instant) -> Result<()> {
+        // Twice the time, so that a rank that has stopped altogether is named for its silence first.
+        let patience = 2 * self.timeout;
+        let stuck = self.writers.iter().filter(|&(_, &heard)| now >= heard + patience);
+        let stuck = rank::list(stuck.map(|(&rank, _)| rank));
+        ensure!(
+            stuck.is_empty(),
+            "{stuck} stood still for {patience:?} in version {}",
+            self.version
+        );
         if self.deadline.is_none_or(|deadline| now < deadline) {
             return Ok(());
         }
@@ -123,6 +135,10 @@ impl Coordinator {
                 // Training may take any time, so the clock starts with the first push.
                 self.deadline.get_or_insert(now + self.timeout);
             }
+            (Phase::Writing, Sender, Report::Working) => {
+                self.writers.entry(rank).and_modify(|heard| *heard = now);
+                return Ok(Vec::new());
+            }
             (Phase::Registering, Sender, Report::Nic(_))
             | (Phase::Registering, Receiver, Report::Registered(..))
             | (Phase::Planning, Sender, Report::Planned { .. })
@@ -131,11 +147,7 @@ impl Coordinator {
             _ => bail!("{rank} spoke out of turn"),
         }
         ensure!(self.reports.insert(rank, report).is_none(), "{rank} spoke out of turn");
-        let senders = || self.reports.range(..Receiver.rank(0)).count();
-        if self.phase == Phase::Writing
-            && rank.side == Sender
-            && senders() == self.count(Sender) as usize
-        {
+        if self.writers.remove(&rank).is_some() && self.writers.is_empty() {
             self.deadline = Some(now + self.timeout);
         }
         let awaited: u32 = self.awaited_sides().iter().map(|&side| self.count(side)).sum();
@@ -157,13 +169,16 @@ impl Coordinator {
             Phase::Registering => (Phase::Planning, self.plan(reports)?),
             Phase::Planning => (Phase::Idle, self.start(reports)?),
             Phase::Idle => (Phase::Opening, self.offer(reports)?),
-            Phase::Opening => (Phase::Writing, self.go()),
+            Phase::Opening => {
+                self.writers = (0..self.count(Sender)).map(|n| (Sender.rank(n), now)).collect();
+                (Phase::Writing, self.go())
+            }
             Phase::Writing => {
                 self.version += 1;
                 (Phase::Idle, vec![(Audience::All, Order::Done)])
             }
         };
-        // Writing takes as long as it takes. The senders themselves watch its progress.
+        // Writing takes as long as it takes, while the senders keep at it.
         let is_timed = !matches!(phase, Phase::Idle | Phase::Writing);
         (self.phase, self.deadline) = (phase, is_timed.then(|| now + self.timeout));
         Ok(orders)

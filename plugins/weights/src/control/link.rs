@@ -18,7 +18,7 @@ use serde::de::DeserializeOwned;
 
 const MAGIC: [u8; 4] = *b"RGBW";
 /// It covers the messages and the schedule, which all senders must compute alike.
-pub const PROTOCOL: u32 = 1;
+const PROTOCOL: u32 = 1;
 const LEAST_KEY_CHARACTERS: usize = 16;
 const MAX_FRAME_BYTES: u32 = 1 << 30;
 const HEARTBEAT: Duration = Duration::from_millis(250);
@@ -81,10 +81,21 @@ impl Seal {
     }
 }
 
+/// One deadline for all reads, so that a stranger cannot hold a place by sending slowly.
+struct Hurried<'a>(&'a TcpStream, Instant);
+
+impl Read for Hurried<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let left = self.1.checked_duration_since(Instant::now()).ok_or(ErrorKind::TimedOut)?;
+        self.0.set_read_timeout(Some(left))?;
+        self.0.read(buffer)
+    }
+}
+
 /// Returns the seals for sending and for receiving.
-fn handshake(stream: &mut TcpStream, key: &Key, end: End) -> Result<(Seal, Seal)> {
+fn handshake(stream: &mut Hurried, key: &Key, end: End) -> Result<(Seal, Seal)> {
     let (ours, mut theirs) = (Hex::<32>::random()?.0, [0; 32]);
-    stream.write_all(&[&MAGIC[..], &PROTOCOL.to_le_bytes(), &ours].concat())?;
+    stream.0.write_all(&[&MAGIC[..], &PROTOCOL.to_le_bytes(), &ours].concat())?;
     let (mut magic, mut protocol) = ([0; 4], [0; 4]);
     stream.read_exact(&mut magic).context("it does not answer")?;
     ensure!(magic == MAGIC, "it is not rigboot-weights");
@@ -100,7 +111,7 @@ fn handshake(stream: &mut TcpStream, key: &Key, end: End) -> Result<(Seal, Seal)
         End::Listener => (End::Caller, [&theirs[..], &ours]),
     };
     let (mut outgoing, mut incoming) = (Seal::new(key, end, nonces), Seal::new(key, other, nonces));
-    outgoing.write(stream, &[])?;
+    outgoing.write(&mut stream.0, &[])?;
     match incoming.read(stream, 0) {
         Err(error) if error.kind() == ErrorKind::InvalidData => bail!("it has another key"),
         proof => Ok(proof.map(|_| (outgoing, incoming))?),
@@ -131,10 +142,10 @@ pub struct Link {
 pub struct Greeted(TcpStream, Seal, Seal);
 
 impl Greeted {
-    pub fn new(mut stream: TcpStream, key: &Key, end: End, timeout: Duration) -> Result<Self> {
+    pub fn new(stream: TcpStream, key: &Key, end: End, timeout: Duration) -> Result<Self> {
         stream.set_nodelay(true)?;
-        stream.set_read_timeout(Some(timeout))?;
-        let (outgoing, incoming) = handshake(&mut stream, key, end)?;
+        let (outgoing, incoming) =
+            handshake(&mut Hurried(&stream, Instant::now() + timeout), key, end)?;
         Ok(Self(stream, outgoing, incoming))
     }
 

@@ -45,6 +45,8 @@ pub enum Report {
     Ready(Vec<u32>),
     /// Nothing reads this receiver's next buffer any more.
     Open,
+    /// A sender's own thread is still at work. Heartbeats come from another.
+    Working,
     /// All writes from or to this rank have landed.
     Finished,
     Leave,

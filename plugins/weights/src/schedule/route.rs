@@ -126,6 +126,8 @@ impl Route {
             "an FP8 block takes {slot} bytes; allow more staging memory"
         );
         let batches = self.batches.iter().map(Vec::len).sum::<usize>();
-        Ok(((staging_bytes / slot) as usize).min(batches).max(1))
+        let stretches = self.batches.iter().flatten().map(|batch| batch.stretch_count).max();
+        let addresses = stretches.unwrap_or(0) * size_of::<crate::fabric::Span>() as u64;
+        Ok(((staging_bytes / (slot + addresses)) as usize).min(batches).max(1))
     }
 }

@@ -79,7 +79,10 @@ fn a_version_starts_when_all_are_ready_and_is_done_when_all_have_finished() {
         assert_eq!(job.all(&[S0], ready).unwrap(), "(Side(Receiver), Offer)");
         assert_eq!(job.all(&[R1], |_| Report::Open).unwrap(), "");
         assert_eq!(job.all(&[R0], |_| Report::Open).unwrap().matches("Go(").count(), 3);
-        job.after(100 * TIMEOUT).unwrap();
+        for _ in 0..100 {
+            job.after(TIMEOUT).unwrap();
+            job.all(&[S0, S1], |_| Report::Working).unwrap();
+        }
         assert_eq!(job.all(&[R0, S0, S1], |_| Report::Finished).unwrap(), "");
         assert_eq!(job.all(&[R1], |_| Report::Finished).unwrap(), "(All, Done)");
     }
@@ -110,6 +113,13 @@ fn whoever_is_late_or_has_left_is_named() {
     job.all(&[R0, R1], |_| Report::Open).unwrap();
     job.all(&[S0, R1, S1], |_| Report::Finished).unwrap();
     assert_refused(job.after(TIMEOUT), "receiver 0 did not confirm version 1");
+
+    let mut job = Job::planned();
+    job.all(&[S0, S1], ready).unwrap();
+    job.all(&[R0, R1], |_| Report::Open).unwrap();
+    job.after(TIMEOUT).unwrap();
+    job.all(&[S0], |_| Report::Working).unwrap();
+    assert_refused(job.after(TIMEOUT), "sender 1 stood still for 20s in version 1");
 
     let mut job = Job::planned();
     job.all(&[R1], |_| Report::Leave).unwrap();

@@ -101,15 +101,12 @@ impl Counts {
             Member { trusted: is_honest, ..Local::member(name.parse().unwrap()) }
         };
         let members = Vec::from_iter((0..NODES).map(member));
-        tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(
-            async {
-                let job =
-                    Submission::open(spec, &out, &Submission::spool_in(&out), members.clone())
-                        .await
-                        .unwrap();
-                job.run(Local::new(members), |_| {}).await.unwrap()
-            },
-        );
+        rigboot_tests::runtime().block_on(async {
+            let job = Submission::open(spec, &out, &Submission::spool_in(&out), members.clone())
+                .await
+                .unwrap();
+            job.run(Local::new(members), |_| {}).await.unwrap()
+        });
 
         let report = data.job_report("out");
         assert_eq!(report["state"], "done", "{report:#}");
