@@ -63,6 +63,10 @@ pub fn main(booted: bool) -> ExitCode {
 async fn serve(booted: bool) -> Result<()> {
     let head = machine::kernel_args()?.head.context("no head booted this node")?;
     let limits = head.peers.context("the head has switched peer delivery off")?;
+    // A short lease can run out before systemd-networkd has asked for it again.
+    while booted && address_towards(head.http).is_err() {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
     let address = SocketAddrV4::new(address_towards(head.http)?, limits.port);
     let relay = Relay::open(&shelf(), address)?;
     let mut stop = signal(SignalKind::terminate())?;

@@ -76,10 +76,17 @@ impl Site {
         machine(&self.network, &self.data, "head", script)
     }
 
+    /// A script that hangs is ended.
+    pub fn try_as_user(&self, script: &str) -> anyhow::Result<String> {
+        let (inner, mut timeout) = (self.on_head(script), Command::new("timeout"));
+        timeout.args(["--foreground", "--signal=KILL", &PATIENCE.as_secs().to_string()]);
+        output_of(timeout.arg(inner.get_program()).args(inner.get_args()))
+    }
+
     /// The output of a user's script, which must succeed.
     #[track_caller]
     pub fn as_user(&self, script: &str) -> String {
-        output_of(&mut self.on_head(script)).unwrap()
+        self.try_as_user(script).unwrap()
     }
 
     /// Dropping it is a power cut to Slurm.

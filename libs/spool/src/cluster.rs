@@ -62,6 +62,8 @@ pub struct Occupancy {
     pub busy: bool,
     /// Slurm starts no job on it.
     pub drained: bool,
+    /// It is down, or drained and not by Rigboot, so that may last.
+    pub set_aside: bool,
 }
 
 /// Slurm's keeper writes this.

@@ -44,7 +44,8 @@ impl Project {
         command.envs([("RUST_IMAGE", RUST_IMAGE), ("DEBIAN_IMAGE", DEBIAN_IMAGE)]);
         command.envs([
             ("INTERFACE", interface),
-            ("PLUGINS", "amdgpu"),
+            ("PLUGINS", "amdgpu,slurm"),
+            ("COMPOSE_PROFILES", "slurm"),
             ("RANGE", ""),
             ("PROXY", "No"),
             ("ALLOW_OTHER_DHCP", ""),
@@ -127,13 +128,30 @@ fn the_containers_entrypoint_turns_env_settings_into_flags() {
     );
 }
 
+fn assert_runs_jobs(project: &Project) {
+    let is_idle = || project.rigboot(&["sinfo"]).contains(" idle ").then_some(());
+    assert!(eventually(PATIENCE / 2, is_idle).is_some(), "{}", project.rigboot(&["job", "nodes"]));
+    assert_eq!(project.rigboot(&["srun", "hostname"]), "rig-525400000001\n");
+    project.0.write(
+        "job.toml",
+        "name = 'count'\nsubtasks = 2\ncommand = ['sh', '-c', 'echo $RIGBOOT_SUBTASK >n.txt']
+        output = [{ name = 'n.txt' }]\n[verify.spot]",
+    );
+    project.rigboot(&["job", "submit", "job.toml"]);
+    project.rigboot(&["job", "submit", "job.toml", "--out", "later", "--detach"]);
+    project.rigboot(&["job", "status", "2", "--follow"]);
+    assert_eq!(project.0.shell("cat {count-results,later}/subtasks/*/n.txt"), "0\n1\n0\n1\n");
+}
+
 #[test]
 #[ignore = "slow; make test-full runs it"]
 fn compose_up_builds_everything_and_boots_a_guest() {
     let project = Project(Data::empty("compose"));
     let data = &project.0;
     let in_lab = format!("{{ network_mode: 'container:{HOST}' }}");
-    data.write("lab.yml", format!("services:\n  check: {in_lab}\n  head: {in_lab}\n"));
+    let services =
+        ["check", "head", "slurm", "jobs"].map(|name| format!("  {name}: {in_lab}\n")).concat();
+    data.write("lab.yml", format!("services:\n{services}"));
     import_base_images(data);
     project.clear();
     docker(&format!("run --detach --rm --name {HOST} --network none {DEBIAN_IMAGE} sleep 7200"))
@@ -157,6 +175,7 @@ fn compose_up_builds_everything_and_boots_a_guest() {
         "{:?}",
         project.compose("lan0", "logs head")
     );
+    project.rigboot(&["node", "approve", "52:54:00:00:00:01"]);
     let guest = Machine::power_on(&lab, &MachineSpec::new(1, Boot::UefiPxe), &data.0).unwrap();
     let proved = || project.rigboot(&["node", "list"]).contains(" up ").then_some(());
     let slowly = || {
@@ -170,6 +189,7 @@ fn compose_up_builds_everything_and_boots_a_guest() {
         project.rigboot(&["node", "ssh", "-i", "key", "52:54:00:00:00:01", "hostname"]),
         "rig-525400000001\n"
     );
+    assert_runs_jobs(&project);
     data.write("mine.toml", "name = 'mine'\nversion = '1'\ndelete = ['/etc/motd']");
     project.rigboot(&["plugin", "build", "mine.toml"]);
     assert_contains(&project.rigboot(&["release", "create"]), "amdgpu, mine, pog-miner");
@@ -193,12 +213,7 @@ fn compose_up_builds_everything_and_boots_a_guest() {
 
     // A later start has no network to build with, and the running node comes back to it.
     project.compose("lan0", "down").unwrap();
-    data.write(
-        "lab.yml",
-        format!(
-            "services:\n  check: {in_lab}\n  head: {in_lab}\n  builder: {{ network_mode: none }}\n"
-        ),
-    );
+    data.write("lab.yml", format!("services:\n{services}  builder: {{ network_mode: none }}\n"));
     project.compose("lan0", "up --detach").unwrap();
     eventually(PATIENCE / 5, healthy).unwrap();
     eventually(PATIENCE / 5, proved).unwrap();

@@ -108,7 +108,8 @@ fn ipxe_gets_only_the_driver_for_its_nic_unless_that_has_failed() {
 
 #[test]
 fn a_node_is_sent_to_the_holder_on_its_own_switch() {
-    let mut swarm = Swarm::new("own-switch", Layout { nodes: 4, scale: 100.0, ..SMALL });
+    // The root must be large enough to show the head what a good rate is.
+    let mut swarm = Swarm::new("own-switch", Layout { nodes: 4, scale: 40.0, ..SMALL });
     swarm.prepare_nodes(|_| "node");
     for number in 0..4 {
         swarm.power_on([number]);

@@ -68,11 +68,12 @@ fn assert_refusals(site: &Site) {
             "odd.toml",
             format!("name = 'odd'\nsubtasks = 1\noutput = [{{ name = 'out' }}]\n{rest}"),
         );
-        output_of(&mut site.on_head("rm -rf odd-results; rigboot job submit odd.toml"))
-            .unwrap_err()
-            .to_string()
+        site.try_as_user("rm -rf odd-results; rigboot job submit odd.toml").unwrap_err().to_string()
     };
-    let reputations = || site.data.json(&["job", "nodes"]);
+    let reputations = || {
+        let nodes = site.data.json(&["job", "nodes"]).as_array().unwrap().clone();
+        Vec::from_iter(nodes.iter().map(|node| node["reputation"].as_f64().unwrap()))
+    };
     let before = reputations();
     assert_contains(
         &submit("command = ['true']\nverify.redundant.copies = 4"),
@@ -82,8 +83,11 @@ fn assert_refusals(site: &Site) {
         &submit("command = ['true']\nresources.cpus = 4000"),
         "the fleet has 0 with its resources",
     );
+    // Its last attempt does not wait for a node that the operator has drained.
+    site.as_user("scontrol update NodeName=rig3 State=DRAIN Reason=fan");
     assert_contains(&submit("command = ['sh', '-c', 'echo no licence; exit 3']"), "| no licence");
     assert_eq!(reputations(), before);
+    site.as_user("scontrol update NodeName=rig3 State=UNDRAIN");
 }
 
 /// A proof and a rollout each wait for a plain Slurm job, and say so.

@@ -121,8 +121,9 @@ impl Executor for Arrays {
 
     fn members(&self) -> Option<Vec<Member>> {
         let (mut members, report) = (self.spool.roll().ok()?.members, self.spool.slurm_report()?);
-        members.retain(|member| {
-            report.nodes.get(member.name.as_str()).is_some_and(|node| self.fits(node))
+        members.retain_mut(|member| {
+            let node = report.nodes.get(member.name.as_str()).filter(|node| self.fits(node));
+            node.inspect(|node| member.sound &= !node.set_aside).is_some()
         });
         Some(members).filter(|members| !members.is_empty())
     }

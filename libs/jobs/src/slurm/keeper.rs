@@ -139,8 +139,9 @@ async fn reconcile(spool: &Spool) -> Result<()> {
     let mut all = BTreeMap::<String, Occupancy>::new();
     for node in nodes {
         let busy = ["allocated", "mixed", "completing"].iter().any(|state| node.is(state));
+        let set_aside = (node.is("drain") || node.is("down")) && !is_ours_to_lift(&node);
         let (drained, Node { name, cpus, memory_mb, partition, .. }) = (node.is("drain"), node);
-        let first = Occupancy { cpus, memory_mb, partitions: Vec::new(), busy, drained };
+        let first = Occupancy { cpus, memory_mb, partitions: Vec::new(), busy, drained, set_aside };
         all.entry(name).or_insert(first).partitions.push(partition);
     }
     spool.put_slurm_report(&SlurmReport {
@@ -149,6 +150,11 @@ async fn reconcile(spool: &Spool) -> Result<()> {
         roll_ms: roll.written_ms,
         nodes: all,
     })
+}
+
+/// After a power cut slurmctld gives its last few job numbers out again, and blames the node.
+fn is_ours_to_lift(node: &Node) -> bool {
+    node.reason.starts_with(REASON_MARK) || node.reason.starts_with("Duplicate jobid")
 }
 
 /// The words for `scontrol update`, each with its nodes.
@@ -167,7 +173,7 @@ fn changes(members: &[Member], nodes: &[Node]) -> BTreeMap<Vec<String>, BTreeSet
         // scontrol takes quotes off a reason.
         let reason =
             hold.map(|hold| REASON_MARK.to_owned() + printable(hold, 200).replace('"', "'").trim());
-        let is_ours = node.reason.starts_with(REASON_MARK);
+        let is_ours = is_ours_to_lift(node);
         let words = match (reason, node.is("drain")) {
             (Some(reason), drained) if !drained || (is_ours && reason != node.reason) => {
                 vec!["State=DRAIN".into(), format!("Reason={reason}")]
@@ -194,15 +200,22 @@ mod tests {
             gpus: 1,
             ..Local::member(name.parse().unwrap())
         };
-        let members =
-            [("a", None), ("b", Some("x|y")), ("c", None), ("d", Some("x|y")), ("e", None)]
-                .map(member);
+        let members = [
+            ("a", None),
+            ("b", Some("x|y")),
+            ("c", None),
+            ("d", Some("x|y")),
+            ("e", None),
+            ("g", None),
+        ]
+        .map(member);
         let nodes = [
             "a|idle+drain|gpu:1|rigboot-1|2|3072|all*|rigboot: it has just joined",
             "b|mixed|(null)|rigboot-1|2|3072|all*|none",
             "c|idle+drain|(null)|rigboot-1|2|3072|all*|a loud fan",
             "d|idle+drain|(null)|rigboot-1|2|3072|all*|rigboot: x|y",
             "e|idle|gpu:2(S:0)|big,rigboot-1|2|3072|all*|none",
+            "g|idle+drain|(null)|rigboot-1|2|3072|all*|Duplicate jobid",
             "f|idle|(null)|(null)|2|3072|all*|none",
         ];
         let changes = changes(&members, &nodes.map(|line| Node::parse(line).unwrap()));
@@ -212,7 +225,7 @@ mod tests {
             [
                 r#"{"e"} State=DRAIN Reason=rigboot: it offers a GPU that is disabled; restart rigboot-slurm on it"#,
                 r#"{"b"} State=DRAIN Reason=rigboot: x|y"#,
-                r#"{"a"} State=UNDRAIN"#,
+                r#"{"a", "g"} State=UNDRAIN"#,
             ]
         );
     }

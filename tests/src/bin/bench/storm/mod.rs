@@ -13,6 +13,8 @@ use crate::table::Table;
 use crate::usage::machine_cpu_seconds;
 
 const FULL: Layout = Layout { nodes: 240, switches: 1, bits_per_second: 10_000_000, scale: 10.0 };
+/// With all 240 links busy, libtorrent needs more than two cores at the full rate.
+const HALF: Layout = Layout { bits_per_second: FULL.bits_per_second / 2, ..FULL };
 const GIVE_UP: Duration = Duration::from_secs(3600);
 /// Past this, a run measures the machine and not the network.
 const MOST_CPU_PERCENT: f64 = 80.0;
@@ -23,6 +25,8 @@ struct Run {
     bytes_from_head: f64,
     /// Of the root and the plugins.
     copy_bytes: f64,
+    /// How many times slower than [`FULL`]'s its links were.
+    slowdown: f64,
 }
 
 /// `storm` returns when the nodes that count are done.
@@ -36,6 +40,7 @@ fn time(swarm: &mut Swarm, storm: impl FnOnce(&mut Swarm)) -> Run {
         cpu_percent: 100.0 * (machine_cpu_seconds() - cpu) / seconds / cores,
         bytes_from_head: swarm.bytes_from_head() - bytes,
         copy_bytes: swarm.copy_bytes(),
+        slowdown: FULL.bits_per_second as f64 / swarm.layout.bits_per_second as f64,
     }
 }
 
@@ -63,7 +68,8 @@ struct Bench {
 impl Bench {
     /// Returns the time in T.
     fn report(&mut self, what: &str, run: &Run, target: Option<f64>) -> f64 {
-        let (units, row) = (run.seconds / self.unit_seconds, format!("{what}: last done, T"));
+        let (units, row) =
+            (run.seconds / run.slowdown / self.unit_seconds, format!("{what}: last done, T"));
         eprintln!("{what}: {units:.2} T, {:.0}% of the CPU", run.cpu_percent);
         match target {
             Some(target) => self.table.at_most(row, units, target),
@@ -156,16 +162,21 @@ fn whole_boots() -> (Run, f64, usize) {
     let (all, mut slowest) = (0..FULL.nodes, 0.0_f64);
     let run = time(&mut swarm, |swarm| {
         swarm.power_on(all.clone());
-        for number in all.clone() {
+        let (mut open, mut newcomer) = (Vec::from_iter(all.clone()), FULL.nodes as u32);
+        let started = Instant::now();
+        while !open.is_empty() {
             let asked = Instant::now();
-            let newcomer = (FULL.nodes + number) as u32;
             swarm.dhcp_relay.inside(|| crowd::lease(newcomer..newcomer + 1, 1, |_| false)).unwrap();
             swarm.site.data.rigboot(&["node", "list"]);
-            slowest = slowest.max(asked.elapsed().as_secs_f64());
-            swarm.wait_for("done", [number], GIVE_UP);
+            (slowest, newcomer) = (slowest.max(asked.elapsed().as_secs_f64()), newcomer + 1);
+            std::thread::sleep(Duration::from_secs(1));
+            // Now, since the first nodes' archives expire before the last node is done.
+            for number in open.extract_if(.., |number| swarm.log(*number).ends_with("done\n")) {
+                assert!(swarm.has_the_right_bytes(number));
+            }
+            assert!(started.elapsed() < GIVE_UP);
         }
     });
-    assert!(all.clone().all(|number| swarm.has_the_right_bytes(number)));
     (run, slowest, all.map(|number| swarm.log(number).matches("retry of").count()).sum())
 }
 
@@ -187,7 +198,8 @@ pub fn run(cases: Vec<String>) -> Table {
             .map(|nodes| wants("nginx").then(|| (nodes, scope.spawn(move || from_nginx(nodes)))));
         let whole = wants("whole").then(|| scope.spawn(whole_boots));
         for nodes in [24, 96, 240].into_iter().filter(|nodes| wants(&nodes.to_string())) {
-            let mut swarm = Swarm::new(&format!("bench-storm-{nodes}"), Layout { nodes, ..FULL });
+            let layout = if nodes == FULL.nodes { HALF } else { Layout { nodes, ..FULL } };
+            let mut swarm = Swarm::new(&format!("bench-storm-{nodes}"), layout);
             let targets = (nodes == FULL.nodes).then_some((3.0, 1.1));
             bench.beside_libtorrent(&format!("{nodes} nodes"), &mut swarm, targets);
         }

@@ -1,0 +1,181 @@
+//! What `make dist` packs, used where the checkout cannot be seen.
+
+use std::process::Command;
+use std::sync::OnceLock;
+
+use rigboot_lab::{Boot, Machine, MachineSpec, output_of};
+use rigboot_tests::peers::{self, docker};
+use rigboot_tests::{Data, PATIENCE, assert_contains, eventually, program, project_file};
+use serde_json::Value;
+
+const HEAD: &str = "rigboot-test-packaged-head";
+const IMAGE: &str = "localhost/rigboot-test-systemd";
+
+/// The engine mounts control groups read-only, and some hosts still have their first version.
+const START_SYSTEMD: &str = "rm -f /usr/sbin/policy-rc.d; umount --recursive /sys/fs/cgroup
+    mount -t cgroup2 none /sys/fs/cgroup; exec /usr/lib/systemd/systemd";
+
+/// Has `out/` with both packages, and `tarball/` with that one unpacked.
+fn dist() -> &'static Data {
+    static DIST: OnceLock<Data> = OnceLock::new();
+    DIST.get_or_init(|| {
+        let (data, mut pack) = (Data::empty("dist"), Command::new(project_file("scripts/dist")));
+        output_of(pack.arg(program("rigboot").parent().unwrap()).arg(data.path("out"))).unwrap();
+        data.shell("mkdir tarball; tar -C tarball --strip-components=1 -xf out/*.tar.gz");
+        data
+    })
+}
+
+/// So that the builds in it take no time.
+fn with_cache(name: &str) -> Data {
+    let data = Data::new(name);
+    data.borrow("cache");
+    data.shell("rm -r cache/lock artifacts/{images,plugins}");
+    data
+}
+
+#[test]
+fn the_packages_hold_the_programs_their_manuals_and_their_completions() {
+    let data = dist();
+    data.shell("dpkg-deb --extract out/*.deb deb; diff -r --exclude=systemd deb/usr tarball");
+    assert_contains(&data.shell("dpkg-deb --field out/*.deb Depends"), "libc6 (>= ");
+    let page = |name| data.shell(&format!("MANWIDTH=200 man -M tarball/share/man {name}"));
+    assert_contains(&page("rigboot-release-rollout"), "--canaries");
+    assert_contains(&page("rigboot-weights-send"), "--staging-mb");
+    let complete = "set +eu; source tarball/share/bash-completion/completions/rigboot
+        COMP_WORDS=(rigboot node reb) COMP_CWORD=2; _rigboot rigboot reb node; echo ${COMPREPLY[@]}";
+    assert_eq!(data.shell(complete), "reboot\n");
+
+    // The worker is found through the link in `bin/`.
+    let head = Data::new("dist-plugin");
+    let mut build = Command::new(data.path("tarball/bin/rigboot"));
+    output_of(build.arg("--data").arg(&head.0).args(["plugin", "build", "pos-worker"])).unwrap();
+    assert_contains(&head.rigboot(&["plugin", "list"]), "pos-worker");
+}
+
+#[test]
+#[ignore = "slow; make test-full runs it"]
+fn the_demo_from_the_tarball_ends_with_both_nodes_proved() {
+    let data = with_cache("demo");
+    let script = r#"mount -t tmpfs none /mnt; mkdir /mnt/installed /mnt/data
+        mount --bind "$1" /mnt/installed; mount --bind "$2" /mnt/data; mount -t tmpfs none "$3"
+        cd /; exec /mnt/installed/bin/rigboot --data /mnt/data --json demo --once"#;
+    let mut demo = Command::new("unshare");
+    demo.args(["--mount", "sh", "-ec", script, "sh"]);
+    demo.args([dist().path("tarball"), data.0, project_file("tests/..")]);
+    let nodes: Value = serde_json::from_str(&output_of(&mut demo).unwrap()).unwrap();
+    assert_eq!([&nodes[0]["stage"], &nodes[1]["stage"]], ["proved", "proved"]);
+}
+
+/// A bare Debian 13 that runs systemd.
+struct Server;
+
+impl Server {
+    fn start(data: &Data) -> Self {
+        peers::import_image(IMAGE, "dbus,systemd");
+        drop(Self);
+        let mut run = Command::new("docker");
+        run.args(["run", "--detach", "--name", HEAD, "--cgroupns=private", "--tmpfs=/run"]);
+        run.args([
+            "--cap-add=SYS_ADMIN",
+            "--security-opt=apparmor=unconfined",
+            "--env=container=docker",
+        ]);
+        run.arg(format!("--volume={}:/var/lib/rigboot", data.0.display()));
+        run.arg(format!("--volume={}:/dist:ro", dist().path("out").display()));
+        output_of(run.args([IMAGE, "sh", "-ec", START_SYSTEMD])).unwrap();
+        let is_up = || Self::try_run("systemctl is-active multi-user.target").ok();
+        assert!(
+            eventually(PATIENCE / 10, is_up).is_some(),
+            "{:?}",
+            docker(&format!("logs {HEAD}"))
+        );
+        Self
+    }
+
+    fn try_run(script: &str) -> anyhow::Result<String> {
+        output_of(Command::new("docker").args(["exec", HEAD, "bash", "-ec", script]))
+    }
+
+    #[track_caller]
+    fn run(&self, script: &str) -> String {
+        Self::try_run(script).unwrap()
+    }
+
+    #[track_caller]
+    fn wait_until(&self, script: &str) {
+        let passes = || {
+            std::thread::sleep(std::time::Duration::from_secs(2));
+            Self::try_run(script).ok()
+        };
+        let passed = eventually(PATIENCE / 2, passes).is_some();
+        assert!(passed, "{script}\n{}", self.run("journalctl --lines=40"));
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = docker(&format!("rm --force {HEAD}"));
+    }
+}
+
+#[test]
+#[ignore = "slow; make test-full runs it"]
+fn the_installed_deb_boots_a_guest_and_its_data_outlives_it() {
+    let data = with_cache("deb");
+    let server = Server::start(&data);
+    let lab = peers::network_for(HEAD);
+    let install = "apt-get install --yes --no-install-recommends --reinstall /dist/*.deb";
+    server.run(&format!("apt-get update; {install}"));
+    data.write(
+        "config/rigboot.toml",
+        "boot.kernel_args = 'console=ttyS0'\n[[network]]\ninterface = 'lan0'",
+    );
+    data.write(
+        "site.toml",
+        "name = 'default'\nextends = 'default'\nscripts = ['echo one >/etc/motd']",
+    );
+    data.authorise_new_key();
+    server.run(
+        "cd /var/lib/rigboot; rigboot image build site.toml; rigboot plugin build pog-miner
+        systemd-analyze verify rigboot.service rigboot-daily.timer
+        systemd-analyze security --threshold=20 rigboot.service
+        systemctl enable --now rigboot rigboot-daily.timer",
+    );
+    server.wait_until("rigboot release list");
+    let _guest = Machine::power_on(&lab, &MachineSpec::new(1, Boot::Bios), &data.0).unwrap();
+    let is_up = "rigboot node list | grep ' up '";
+    server.wait_until(is_up);
+    let motd = "rigboot node ssh -i /var/lib/rigboot/key rig-525400000001 cat /etc/motd";
+    assert_eq!(server.run(motd), "one\n");
+    assert_eq!(server.run("stat -c '%U %a' /var/lib/rigboot/state"), "rigboot 700\n");
+
+    // The daily build takes the operator's profile, and the current release's plugins.
+    data.shell("sed -i s/one/two/ site.toml");
+    server.run("rigboot plugin build pos-worker; systemctl start rigboot-daily");
+    let releases: Value = serde_json::from_str(&server.run("rigboot --json release list")).unwrap();
+    assert_eq!(
+        [&releases[0]["current_for"][0], &releases[1]["note"]],
+        ["default", "daily candidate"]
+    );
+    assert_eq!(releases[1]["plugins"], releases[0]["plugins"]);
+    let root = data.blob_path(&data.manifest("images/default")["root"]);
+    assert_eq!(data.shell(&format!("unsquashfs -cat {root:?} etc/motd")), "two\n");
+
+    let process = || server.run("systemctl show --property=MainPID --value rigboot");
+    let before = process();
+    server.run(install);
+    server.wait_until(is_up);
+    assert_ne!(process(), before, "an upgrade restarts the head");
+
+    server.run("rigboot backup /root/backup; apt-get purge --yes rigboot");
+    assert_eq!(process(), "0\n");
+    server.run(&format!("{install}; systemctl start rigboot"));
+    server.wait_until(is_up);
+
+    server.run(
+        "systemctl stop rigboot; cd /var/lib/rigboot; rm -r config artifacts state
+        rigboot restore /root/backup; systemctl start rigboot",
+    );
+    server.wait_until(is_up);
+}
