@@ -69,6 +69,16 @@ pub fn tune(network: &Network, interface: &str) {
     output_of(network.command("sh").args(["-ec", TUNE, "sh", interface])).unwrap();
 }
 
+/// All namespaces share one table for ARP, of 1,024 entries that are not permanent. Past that,
+/// connections fail.
+pub fn introduce(network: &Network, interface: &str, hosts: &[(Ipv4Addr, Mac)]) {
+    let entry =
+        |(address, mac): &(_, _)| format!("neigh replace {address} lladdr {mac} dev {interface}\n");
+    let entries: String = hosts.iter().map(entry).collect();
+    output_of(network.command("sh").args(["-c", r#"printf %s "$0" | ip -batch -"#, &entries]))
+        .unwrap();
+}
+
 /// A switch does not filter, and has no use for IPv6's chatter.
 pub fn quieten(network: &Network) {
     let settings =
@@ -159,6 +169,12 @@ impl Swarm {
             tune(&host, "eth0");
             Member { mac, address, host, process: None, switch, port }
         }));
+        let bridge = site.network.run(&format!("ip -brief link show {}", Network::BRIDGE)).unwrap();
+        let head_mac = bridge.split_whitespace().nth(2).unwrap().parse().unwrap();
+        let hosts = members.iter().map(|member| (member.address, member.mac));
+        let hosts = Vec::from_iter(hosts.chain([(HEAD_ADDRESS.parse().unwrap(), head_mac)]));
+        introduce(&site.network, Network::BRIDGE, &hosts);
+        members.iter().for_each(|member| introduce(&member.host, "eth0", &hosts));
         let entry = |(number, member): (usize, &Member)| {
             let Member { mac, switch, .. } = member;
             format!("[[node]]\nmac = '{mac}'\nname = 'n{number}'\nswitch = 's{switch}'\n")

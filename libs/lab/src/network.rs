@@ -13,7 +13,7 @@ use crate::process::{bound_to_us, output_of};
 
 /// What a shaped link may send at once. A larger batch of packets is cut up, which costs CPU.
 const BURST_MS: u64 = 28;
-const TWO_FRAMES_BYTES: u64 = 3200;
+const LEAST_BURST_BYTES: u64 = 35_000;
 
 pub struct Network {
     /// The namespace has no name, and lasts as long as this process.
@@ -104,7 +104,7 @@ impl Network {
 
     /// Limits what leaves through an interface. A cable needs this at both ends.
     pub fn shape(&self, interface: &str, bits_per_second: u64) -> Result<()> {
-        let burst = (bits_per_second / 8 * BURST_MS / 1000).max(TWO_FRAMES_BYTES);
+        let burst = (bits_per_second / 8 * BURST_MS / 1000).max(LEAST_BURST_BYTES);
         let limits = format!("rate {bits_per_second}bit burst {burst} latency 100ms");
         self.run(&format!("tc qdisc replace dev {interface} root handle 1: tbf {limits}")).map(drop)
     }

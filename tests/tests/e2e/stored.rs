@@ -62,7 +62,9 @@ fn the_first_format_opens_whole_and_is_of_use() {
 
     let restored = Data::empty("stored-1-restored");
     restored.rigboot(&["restore", &test_data("stored-1/expected/backup.tar.zst")]);
-    restored.shell("diff -r artifacts ../stored-1/artifacts; diff -r state/keys ../stored-1/state/keys");
+    restored.shell(
+        "diff -r artifacts ../stored-1/artifacts; diff -r state/keys ../stored-1/state/keys",
+    );
 
     let mut fresh = Site::new(Data::empty("stored-fresh"), "allow_other_dhcp = true");
     fresh.start_head();

@@ -44,6 +44,7 @@ int main(int count, char** arguments) {
     pack.set_int(settings::alert_mask, lt::alert_category::status);
     pack.set_int(settings::out_enc_policy, settings::pe_disabled);
     pack.set_int(settings::unchoke_slots_limit, -1);
+    pack.set_int(settings::min_reconnect_time, 1);
     for (auto off : {settings::enable_dht, settings::enable_lsd, settings::enable_upnp, settings::enable_natpmp,
                      settings::enable_outgoing_utp, settings::enable_incoming_utp}) {
         pack.set_bool(off, false);

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use rigboot_formats::Mac;
 use rigboot_lab::{Network, Process};
-use rigboot_tests::swarm::{quieten, tune};
+use rigboot_tests::swarm::{introduce, quieten, tune};
 use rigboot_tests::weights::{Tensors, columns, load, noise, save, start, wait_for, with_pytorch};
 use rigboot_tests::{PATIENCE, project_file};
 
@@ -73,6 +73,8 @@ impl Cluster {
     fn new(case: Case) -> Self {
         let (switch, count) = (Network::new(None).unwrap(), case.senders + case.receivers);
         quieten(&switch);
+        let all =
+            Vec::from_iter((0..count).map(|host| (address(host).parse().unwrap(), mac(host))));
         let host = |number| {
             let host = Network::new(None).unwrap();
             quieten(&host);
@@ -81,12 +83,7 @@ impl Cluster {
             host.shape("eth0", case.bits_per_second).unwrap();
             host.run(&format!("ip address add {}/16 dev eth0", address(number))).unwrap();
             tune(&host, "eth0");
-            // All namespaces share one table for ARP, of 1,024 entries that are not permanent.
-            let entry =
-                |other| format!("neigh add {} lladdr {} dev eth0\n", address(other), mac(other));
-            let entries: String = (0..count).filter(|&other| other != number).map(entry).collect();
-            let script = ["-c", r#"printf %s "$0" | ip -batch -"#, &entries];
-            rigboot_lab::output_of(host.command("sh").args(script)).unwrap();
+            introduce(&host, "eth0", &all);
             host
         };
         Self { case, hosts: (0..count).map(host).collect(), _switch: switch }
