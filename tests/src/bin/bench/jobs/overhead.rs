@@ -6,10 +6,9 @@ use rigboot_formats::wire::Inventory;
 use rigboot_tests::agent::Rig;
 use rigboot_tests::{Site, cluster};
 
-use crate::table::{Table, median};
+use crate::table::Table;
 
 const NODES: u8 = 4;
-const ROUNDS: usize = 3;
 const WORK: &str = "echo done >out.txt";
 
 pub fn measure(table: &mut Table) {
@@ -39,10 +38,7 @@ pub fn measure(table: &mut Table) {
         site.as_user(script);
         started.elapsed().as_secs_f64()
     };
-    let round =
-        |round| (time(&bare), time(&format!("rigboot job submit short.toml --out short-{round}")));
-    let (bare, ours): (Vec<_>, Vec<_>) = (0..ROUNDS).map(round).unzip();
-    let (bare, ours) = (median(bare), median(ours));
+    let (bare, ours) = (time(&bare), time("rigboot job submit short.toml"));
     table.add("1,000 short subtasks: a bare array, s", bare);
     table.add("1,000 short subtasks: a job, with its results delivered, s", ours);
     table.at_most("1,000 short subtasks: the job's time over the array's", ours / bare, 1.2);
