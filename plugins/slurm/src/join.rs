@@ -19,6 +19,8 @@ use crate::{HEAD_FILE, Head};
 const SETTINGS: &str = "/etc/slurm/slurm.conf";
 /// The operator's own lines.
 const SITE_SETTINGS: &str = "/etc/slurm/site.conf";
+/// It outlasts a restart of slurmd, and no reboot.
+const JOINED_MARK: &str = "/run/rigboot/joined-slurm";
 /// The root lives in RAM too.
 const RESERVED_MB: u64 = 768;
 
@@ -105,6 +107,7 @@ async fn prepare() -> Result<String> {
     );
     let reason = format!("{REASON_MARK}it has just joined");
     withdraw_earlier_self(&feature, &reason).await?;
+    files::replace(JOINED_MARK, 0o644, "")?;
     Ok(format!(r#"{hardware} Feature={feature} State=DRAIN Reason="{reason}""#))
 }
 
@@ -117,10 +120,14 @@ async fn withdraw_earlier_self(feature: &str, reason: &str) -> Result<()> {
     if earlier.feature.as_deref() != Some(feature) {
         scontrol(settings, ["update", &which, "State=DOWN", &reason]).await?;
         scontrol(settings, ["delete", &which]).await?;
-    } else if !earlier.is("drain") {
-        scontrol(settings, ["update", &which, "State=DRAIN", &reason]).await?;
+        return Ok(());
     }
-    Ok(())
+    let reason = if earlier.is("drain") { format!("Reason={}", earlier.reason) } else { reason };
+    // Slurm would wait for the jobs of its last boot until their time is up.
+    if earlier.is_busy() && !Path::new(JOINED_MARK).exists() {
+        scontrol(settings, ["update", &which, "State=DOWN", &reason]).await?;
+    }
+    scontrol(settings, ["update", &which, "State=DRAIN", &reason]).await.map(drop)
 }
 
 #[cfg(test)]

@@ -19,7 +19,9 @@ const CORRUPT: &str = r#"
 const WAITING_JOB: &str = r#"
     name = 'waiting'
     command = ['sh', '-c', '''
-        until [ $RIGBOOT_SUBTASK -lt 6 ] || [ -e /data/notes/go ]; do sleep 0.2; done
+        until [ $RIGBOOT_SUBTASK -lt 6 ] || [ -e /data/notes/go ]; do
+            touch /data/notes/$RIGBOOT_NODE-waits; sleep 0.2
+        done
         echo $RIGBOOT_SUBTASK $RIGBOOT_NODE >>/data/notes/ran
         printf '%s %s %s' $RIGBOOT_SUBTASK "$(id -un)" "$PARAMETER_TEXT" >out.txt''']
     subtasks = 16
@@ -157,6 +159,9 @@ fn proved_nodes_take_jobs_a_cheat_is_drained_and_no_restart_loses_or_repeats_a_r
     )
     .unwrap();
     wait_for_job(&site, "2", "6 of 16");
+    eventually(PATIENCE, || site.data.path("notes/rig2-waits").exists().then_some(())).unwrap();
+    // slurmctld saves its state at most every five seconds, and starts again what it has not saved.
+    std::thread::sleep(std::time::Duration::from_secs(8));
     site.kill_head();
     drop(slurm);
     site.data.write("notes/go", "");

@@ -138,7 +138,7 @@ async fn reconcile(spool: &Spool) -> Result<()> {
     }
     let mut all = BTreeMap::<String, Occupancy>::new();
     for node in nodes {
-        let busy = ["allocated", "mixed", "completing"].iter().any(|state| node.is(state));
+        let busy = node.is_busy();
         let set_aside = (node.is("drain") || node.is("down")) && !is_ours_to_lift(&node);
         let (drained, Node { name, cpus, memory_mb, partition, .. }) = (node.is("drain"), node);
         let first = Occupancy { cpus, memory_mb, partitions: Vec::new(), busy, drained, set_aside };

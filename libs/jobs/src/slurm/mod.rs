@@ -85,7 +85,7 @@ pub struct Node {
     /// A node is listed once for each.
     partition: String,
     pub feature: Option<String>,
-    reason: String,
+    pub reason: String,
 }
 
 impl Node {
@@ -114,6 +114,10 @@ impl Node {
 
     pub fn is(&self, state: &str) -> bool {
         self.states.iter().any(|own| own == state)
+    }
+
+    pub fn is_busy(&self) -> bool {
+        ["allocated", "mixed", "completing"].iter().any(|state| self.is(state))
     }
 
     /// With `only`, at most that one.
