@@ -5,7 +5,7 @@ use rigboot_tests::{Data, assert_contains, cluster};
 
 /// Copies the render, made small, and renders all of it at once as `whole.ppm`.
 pub const SMALL_RENDER: &str = "
-    cp -r /examples/render . && sed -i 's/^width = .*/width = 64/; s/^subtasks = .*/subtasks = 6/; s/^band_rows = .*/band_rows = 20/' render/job.toml
+    cp -r /examples/render . && sed -i 's/^width = .*/width = 64/; s/^subtasks = .*/subtasks = 6/; s/^band_rows = .*/band_rows = 20/; s/^parts = .*/parts = 20/' render/job.toml
     povray render/scene.pov -D +W64 +H120 +FP +Owhole.ppm 2>/dev/null
 ";
 pub const PICTURE_IS_RIGHT: &str =

@@ -28,7 +28,7 @@ pub fn measure(table: &mut Table) {
     let report = data.job_report("render-results");
     let [work, extra] = ["work_seconds", "extra_seconds"].map(|key| report[key].as_f64().unwrap());
     table.add("render: CPU, s", work);
-    table.at_most("render: % extra (theory 5, and POV-Ray's start)", 100.0 * extra / work, 10.0);
+    table.at_most("render: % extra (theory 2.5, and POV-Ray's start)", 100.0 * extra / work, 10.0);
 
     data.write("povray", REPLAY);
     for (dimmed, what) in [
