@@ -11,6 +11,7 @@ use nix::mount::MsFlags;
 use nix::unistd::{Gid, Uid};
 use rigboot_delivery::client::Endpoint;
 use rigboot_delivery::peers::{Relay, Shelf, UploadLimit};
+use rigboot_delivery::retry::Backoff;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{machine, root};
@@ -64,10 +65,13 @@ async fn serve(booted: bool) -> Result<()> {
     let head = machine::kernel_args()?.head.context("no head booted this node")?;
     let limits = head.peers.context("the head has switched peer delivery off")?;
     // A short lease can run out before systemd-networkd has asked for it again.
-    while booted && address_towards(head.http).is_err() {
-        tokio::time::sleep(Duration::from_secs(1)).await;
-    }
-    let address = SocketAddrV4::new(address_towards(head.http)?, limits.port);
+    let mut backoff = Backoff::default();
+    let address = loop {
+        match address_towards(head.http) {
+            Err(_) if booted => backoff.wait().await,
+            found => break SocketAddrV4::new(found?, limits.port),
+        }
+    };
     let relay = Relay::open(&shelf(), address)?;
     let mut stop = signal(SignalKind::terminate())?;
 

@@ -89,9 +89,8 @@ async fn try_build(shop: &Workshop, reference: &Path) -> Result<Built> {
         profile.name,
         megabytes(profile.size_limit)
     );
-    let is_built_in = reference.as_os_str() == "default";
-    let source = if is_built_in { reference.into() } else { std::path::absolute(reference)? };
-    shop.artifacts.put_image_origin(&profile.name, &Origin { format: V1, profile: source })?;
+    shop.artifacts
+        .put_image_origin(&profile.name, &Origin { format: V1, profile: profile.origin })?;
     shop.artifacts.put_image(&built.image)?;
     Ok(built)
 }

@@ -85,6 +85,9 @@ pub struct Firmware {
 #[derive(Default, Serialize)]
 pub struct Profile {
     pub name: Name,
+    /// What loads it again, from any directory.
+    #[serde(skip)]
+    pub origin: PathBuf,
     /// In place of mmdebstrap. The base's stamp stands for it in the cache.
     #[serde(skip)]
     pub source: Option<Source>,
@@ -143,9 +146,9 @@ impl Profile {
     pub fn load(reference: &Path, shop: &Workshop) -> Result<Self> {
         let built_in = |name: &str, text: &str| TextFile::decode(Path::new(name), text.as_bytes());
         let default = built_in("default.toml", DEFAULT)?;
-        let own = match reference.to_str() {
-            Some("default") => built_in("default.toml", DEFAULT)?,
-            _ => TextFile::read(reference)?,
+        let (own, origin) = match reference.to_str() {
+            Some("default") => (built_in("default.toml", DEFAULT)?, reference.into()),
+            _ => (TextFile::read(reference)?, std::path::absolute(reference)?),
         };
         let document: Document = own.toml()?;
         let stem = own.path.file_stem().unwrap_or_default().to_string_lossy();
@@ -155,7 +158,7 @@ impl Profile {
             u64::from(document.size_limit_mb.unwrap_or(DEFAULT_SIZE_LIMIT_MB)) * 1_000_000;
 
         let source = document.source(&own)?;
-        let mut profile = Self { name, source, size_limit, ..Self::default() };
+        let mut profile = Self { name, origin, source, size_limit, ..Self::default() };
         let system = built_in("system.toml", SYSTEM)?;
         profile.merge(system.toml()?, &system, shop)?;
         if let Some(parent) = &document.extends {

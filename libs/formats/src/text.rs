@@ -1,7 +1,7 @@
 //! Reads files as people save them, and prints text that cannot be trusted.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -107,6 +107,11 @@ fn suggest_key(message: &str) -> Option<String> {
     let (distance, nearest) =
         quoted.map(|key| (strsim::damerau_levenshtein(&folded, key), key)).min()?;
     (distance <= 3).then(|| format!("unknown key `{typed}`; did you mean `{nearest}`?"))
+}
+
+/// Unlike `println!`, it does not panic when the reader is gone.
+pub fn print(text: impl std::fmt::Display) -> Result<()> {
+    Ok(writeln!(std::io::stdout(), "{text}")?)
 }
 
 /// Escapes what a terminal would act on, and cuts the text after `max_chars`.

@@ -24,6 +24,8 @@ use crate::progress::{JobState, JobStatus, Progress};
 
 const ENDED_JOBS_KEPT: usize = 200;
 const STALL_TIME: Duration = Duration::from_secs(120);
+/// A new job has no referee for a moment.
+const TIME_TO_CLAIM: Duration = Duration::from_secs(120);
 /// Whoever looks whether a job has a referee holds its lock for a moment.
 const LOCK_TRIES: u32 = 20;
 
@@ -109,10 +111,11 @@ impl Spool {
 
     /// It is no job to anyone else until it has its ticket.
     pub fn create_job(&self) -> Result<Job> {
-        let ended = |job: &Job| job.status().is_ok_and(|status| status.progress.state.has_ended());
-        let old = self.jobs().into_iter().rev().filter(ended).skip(ENDED_JOBS_KEPT);
-        let abandoned = self.jobs().into_iter().filter(Job::is_abandoned);
-        old.chain(abandoned).for_each(|job| drop(fs::remove_dir_all(job.directory)));
+        let ended = |job: &&Job| job.status().is_ok_and(|status| status.progress.state.has_ended());
+        let jobs = self.jobs();
+        let old = jobs.iter().rev().filter(ended).skip(ENDED_JOBS_KEPT);
+        let abandoned = jobs.iter().filter(|job| job.is_abandoned());
+        old.chain(abandoned).for_each(|job| drop(fs::remove_dir_all(&job.directory)));
         loop {
             let job = self.numbered(self.jobs().last().map_or(1, |last| last.number + 1));
             let made = fs::create_dir_all(&self.0)
@@ -162,12 +165,12 @@ impl Job {
         bail!("job {} is running already; see `rigboot job status`", self.number)
     }
 
-    /// Its submission broke off. The wait covers the moment before a new job's claim.
+    /// Its submission broke off.
     fn is_abandoned(&self) -> bool {
         let age =
             fs::metadata(&self.directory).and_then(|own| own.modified()).map(|at| at.elapsed());
         self.path("ticket.json").try_exists().is_ok_and(|exists| !exists)
-            && matches!(age, Ok(Ok(age)) if age > STALL_TIME)
+            && matches!(age, Ok(Ok(age)) if age > TIME_TO_CLAIM)
             && !self.has_referee()
     }
 

@@ -1,13 +1,12 @@
 //! One device's side of the conversation, in a process of its own.
 
 use anyhow::{Result, bail, ensure};
+use rigboot_formats::text::print;
 use rigboot_proofs::Seed;
 use rigboot_proofs::messages::{Answer, Facts, Figures, FromWorker, RoundId, ToWorker, VERSION};
 use rigboot_proofs::pog::CPU_DEVICE;
 use rigboot_proofs::pos::SPACE_DEVICE;
 use rigboot_proofs::problem::Problem;
-
-use crate::print;
 
 /// A device, as the steps of a round see it.
 pub trait Prover {

@@ -21,9 +21,10 @@ use clap::{Parser, Subcommand};
 use device::Opener;
 use rigboot_formats::node_paths;
 use rigboot_formats::text::TextFile;
+use rigboot_formats::text::print;
 use rigboot_proofs::Worker;
 use rigboot_proofs::pog::table::Table;
-use rigboot_worker::{conversation, exit_code, print, responder};
+use rigboot_worker::{conversation, exit_code, responder};
 
 /// Proves that this machine's GPUs and CPU compute correctly.
 #[derive(Parser)]

@@ -18,10 +18,11 @@ use farm::Farm;
 use plot::{Kernel, Plot};
 use prover::Space;
 use rigboot_formats::node_paths;
+use rigboot_formats::text::print;
 use rigboot_proofs::pos::{K, Proof};
 use rigboot_proofs::{Seed, Worker};
 use rigboot_worker::crew::{Crew, own_program, unshared};
-use rigboot_worker::{conversation, exit_code, print, responder};
+use rigboot_worker::{conversation, exit_code, responder};
 
 /// Tests this machine's CPU and RAM with Chia's proof of space.
 #[derive(Parser)]

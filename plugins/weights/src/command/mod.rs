@@ -11,6 +11,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
+use rigboot_formats::text::print;
 
 use crate::layout::Layout;
 
@@ -43,11 +44,6 @@ pub fn main() -> ExitCode {
         },
         |()| ExitCode::SUCCESS,
     )
-}
-
-/// Unlike `println!`, it does not panic when the reader is gone.
-fn print(text: impl std::fmt::Display) -> Result<()> {
-    Ok(writeln!(std::io::stdout(), "{text}")?)
 }
 
 /// In one write, since ranks often share a log.
