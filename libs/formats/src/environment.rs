@@ -43,6 +43,26 @@ pub fn is_variable_name(name: &str) -> bool {
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
 }
 
+/// As in a shell, a comment starts at a `#` that follows a space and lies outside the quotes.
+fn without_quotes_and_comment(text: &str) -> Option<&str> {
+    let is_the_end = |rest: &str| {
+        rest.is_empty()
+            || (rest.starts_with(char::is_whitespace) && rest.trim_start().starts_with('#'))
+    };
+    let value = text.trim_start();
+    let Some(quote) = value.chars().next().filter(|first| matches!(first, '"' | '\'')) else {
+        let mut comments = text.match_indices('#').map(|(at, _)| &text[..at]);
+        return Some(
+            comments.find(|before| before.ends_with(char::is_whitespace)).unwrap_or(text).trim(),
+        );
+    };
+    let inner = &value[1..];
+    inner
+        .match_indices(quote)
+        .find(|(at, _)| is_the_end(&inner[at + 1..]))
+        .map(|(at, _)| &inner[..at])
+}
+
 /// Reads `KEY=value` lines. One pair of quotes around a value is dropped; nothing is expanded.
 pub fn parse_literal(file: &TextFile) -> Result<Vec<(String, String)>> {
     let assignment = |(number, line): (usize, &str)| {
@@ -51,17 +71,15 @@ pub fn parse_literal(file: &TextFile) -> Result<Vec<(String, String)>> {
         let (name, value) = line
             .split_once('=')
             .ok_or_else(|| fault("expected KEY=value; for shell syntax, name the file *.sh"))?;
-        let (name, mut value) = (name.trim(), value.trim());
+        let name = name.trim();
         if !is_variable_name(name) {
             return Err(fault(&format!(
                 "{name:?} cannot name a variable; use letters, digits and _, and no digit first"
             )));
         }
-        if let Some(quote) = value.chars().next().filter(|first| matches!(first, '"' | '\'')) {
-            value = value[1..].strip_suffix(quote).ok_or_else(|| {
-                fault("the closing quote must end the line; for several lines, name the file *.sh")
-            })?;
-        }
+        let value = without_quotes_and_comment(value).ok_or_else(|| {
+            fault("the closing quote must end the value; for several lines, name the file *.sh")
+        })?;
         Ok((name.to_owned(), value.to_owned()))
     };
     file.content_lines().map(assignment).collect()
@@ -79,9 +97,22 @@ mod tests {
 
     #[test]
     fn values_are_literal() {
-        let pairs = parse("\u{feff}# pool\r\n\r\nexport A = $(id) #1 \r\nB=' x '\r\nC=").unwrap();
-        let expected = [("A", "$(id) #1"), ("B", " x "), ("C", "")];
+        let pairs = parse("\u{feff}# pool\r\n\r\nexport A = $(id)#1 \r\nB=' x '\r\nC=").unwrap();
+        let expected = [("A", "$(id)#1"), ("B", " x "), ("C", "")];
         assert_eq!(pairs, expected.map(|(name, value)| (name.to_owned(), value.to_owned())));
+    }
+
+    #[test]
+    fn a_comment_may_follow_a_value() {
+        for (text, value) in [
+            ("A=x y # note", "x y"),
+            ("A= # note", ""),
+            ("A=#x", "#x"),
+            ("A='x #1'\t# the 'main' one", "x #1"),
+            ("A='it's'", "it's"),
+        ] {
+            assert_eq!(parse(text).unwrap()[0].1, value, "{text}");
+        }
     }
 
     #[test]
@@ -96,6 +127,7 @@ mod tests {
 
         #[test]
         fn a_quoted_value_arrives_whole(name in "[A-Z_][A-Z0-9_]{0,5}", value in "\\PC{0,20}") {
+            prop_assume!(!(value.contains('"') && value.contains('#')));
             prop_assert_eq!(parse(&format!("{name}=\"{value}\"")).unwrap(), vec![(name, value)]);
         }
     }

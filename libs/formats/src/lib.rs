@@ -15,6 +15,7 @@ pub mod peers;
 pub mod plugin;
 pub mod release;
 pub mod text;
+mod toml_faults;
 pub mod version;
 pub mod wire;
 

@@ -75,8 +75,7 @@ impl TextFile {
     pub fn toml<T: DeserializeOwned>(&self) -> Result<T> {
         toml::from_str(&self.text).map_err(|error| {
             let offset = error.span().map_or(0, |span| span.start);
-            let message = error.message().trim();
-            self.error_at(offset, suggest_key(message).as_deref().unwrap_or(message))
+            self.error_at(offset, crate::toml_faults::explain(&error, &self.text))
         })
     }
 }
@@ -97,16 +96,6 @@ impl<const LEAST: u32, const MOST: u32> TryFrom<i64> for Within<LEAST, MOST> {
 
 fn line_at(bytes: &[u8], offset: usize) -> usize {
     1 + bytes.iter().take(offset).filter(|&&byte| byte == b'\n').count()
-}
-
-/// Turns serde's "unknown field `x`, expected one of `a`, `b`" into a suggestion.
-fn suggest_key(message: &str) -> Option<String> {
-    let mut quoted = message.strip_prefix("unknown field ")?.split('`').skip(1).step_by(2);
-    let typed = quoted.next()?;
-    let folded: String = typed.to_lowercase().replace('-', "_").chars().take(64).collect();
-    let (distance, nearest) =
-        quoted.map(|key| (strsim::damerau_levenshtein(&folded, key), key)).min()?;
-    (distance <= 3).then(|| format!("unknown key `{typed}`; did you mean `{nearest}`?"))
 }
 
 /// Unlike `println!`, it does not panic when the reader is gone.

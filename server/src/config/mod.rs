@@ -214,7 +214,7 @@ pub(crate) mod tests {
             (format!("{lan}{lan}"), ":3: 10.0.0.0/24 overlaps 10.0.0.0/24"),
             (
                 "[[network]]\ninterface = 'eth9'".into(),
-                ":1: eth9 is no interface with an IPv4 address; this machine has lan0 (10.0.0.1/24)",
+                ":1: \"eth9\" is no interface with an IPv4 address; this machine has lan0 (10.0.0.1/24)",
             ),
             (
                 "[[network]]\nsubnet = '10.5.0.0/24'".into(),

@@ -164,7 +164,7 @@ impl Entry {
             (Some(name), None) => {
                 let address = *host_addresses.get(&name).ok_or_else(|| {
                     anyhow!(
-                        "{name} is no interface with an IPv4 address; {}",
+                        "{name:?} is no interface with an IPv4 address; {}",
                         candidates(host_addresses)
                     )
                 })?;

@@ -116,7 +116,7 @@ fn a_bios_node_boots_an_overlay_root_and_is_the_same_node_after_an_interrupted_s
     site.data.rigboot(&["plugin", "build", &test_data("everything")]);
     site.data.write(
         "config/env/site.env",
-        format!("\u{feff}AWKWARD={AWKWARD}\r\nSCOPE=all\r\nPOOL=pool"),
+        format!("\u{feff}AWKWARD='{AWKWARD}' # quoted\r\nSCOPE=all\r\nPOOL=pool"),
     );
     site.data.write(
         "config/env/groups/rack.sh",
