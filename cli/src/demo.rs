@@ -9,7 +9,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 use rigboot_delivery::files;
 use rigboot_formats::plugin::Origin;
 use rigboot_formats::wire::Stage;
-use rigboot_image_builder::{image, plugin};
+use rigboot_image_builder::{check_engine, image, plugin};
 use rigboot_lab::{Boot, Machine, MachineSpec, Network, Process, output_of};
 use rigboot_server::api::types::{IssuedToken, NewToken, NodeDetail, NodeSummary};
 use tokio::net::{TcpListener, TcpStream};
@@ -152,10 +152,12 @@ async fn configure(context: &Context, specs: &[MachineSpec], logs: &Path) -> Res
 async fn build(context: &Context) -> Result<()> {
     let shop = context.workshop(false)?;
     eprintln!("{}", image::build(&shop, Path::new("default")).await?);
-    for recipe in ["amdgpu", "pog-miner"] {
-        plugin::build(&shop, Origin { source: recipe.into(), ..Origin::default() }).await?;
+    let built_in = |recipe: &str| Origin { source: recipe.into(), ..Origin::default() };
+    match check_engine().await {
+        Ok(()) => drop(plugin::build(&shop, built_in("amdgpu")).await?),
+        Err(error) => eprintln!("Going on without building the amdgpu plugin: {error}"),
     }
-    Ok(())
+    plugin::build(&shop, built_in("pog-miner")).await.map(drop)
 }
 
 struct Demo<'a> {

@@ -36,7 +36,7 @@ impl Engine {
         }
         causes.dedup();
         bail!(
-            "this needs a container engine, and neither Docker nor Podman answers ({}); start one, or set DOCKER_HOST",
+            "this needs a container engine, and neither Docker nor Podman answers ({}); start `docker` or `podman.socket` with systemctl, or set DOCKER_HOST",
             causes.join("; ")
         )
     }

@@ -25,8 +25,12 @@ const SOURCE_DATE_EPOCH: u64 = 1_735_689_600;
 pub async fn check_tools() -> [anyhow::Result<String>; 2] {
     [
         tool::require(&tool::FOR_IMAGES).map(|()| "the tools to build images are here".into()),
-        engine::Engine::connect().await.map(|_| "a container engine answers".into()),
+        check_engine().await.map(|()| "a container engine answers".into()),
     ]
+}
+
+pub async fn check_engine() -> anyhow::Result<()> {
+    engine::Engine::connect().await.map(drop)
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{Seek, Write};
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use rigboot_formats::environment::{
     Content, Environment, EnvironmentFile, MAX_ENVIRONMENT_BYTES, is_variable_name, parse_literal,
 };
@@ -70,11 +70,15 @@ fn run_script(name: &str, script: &str, before: &Variables) -> Result<Variables>
     complaints.rewind()?;
     let complaints =
         std::io::read_to_string(std::io::Read::take(complaints, 400)).unwrap_or_default();
-    ensure!(
-        status.success() && !listing.is_empty(),
-        "it must run to its end within {SCRIPT_SECONDS} s ({status}) {}",
-        complaints.replace(&format!("{}: ", source.path().display()), "").trim()
-    );
+    if !status.success() || listing.is_empty() {
+        // `timeout` kills its whole group, and so itself.
+        let cause = match status.code() {
+            Some(code) => format!("it exited before its end, with status {code}"),
+            None => format!("it was killed, as any script is after {SCRIPT_SECONDS} s"),
+        };
+        let complaints = complaints.replace(&format!("{}: ", source.path().display()), "");
+        bail!("{}", format!("{cause}. {complaints}").trim_end().trim_end_matches('.'));
+    }
     let wanted = |&(name, value): &(&str, &str)| {
         is_variable_name(name)
             && !SHELL_OWN.contains(&name)
@@ -155,7 +159,8 @@ mod tests {
             error.starts_with("env/site.sh: ") && error.contains("line 2: syntax error"),
             "{error}"
         );
-        assert!(evaluate_all(vec![Content::Shell("A=1; exit 0".into())]).is_err());
+        let error = evaluate_all(vec![Content::Shell("A=1; exit 0".into())]).unwrap_err();
+        assert_eq!(format!("{error:#}"), "env/site.sh: it exited before its end, with status 0");
     }
 
     #[test]

@@ -124,6 +124,7 @@ fn the_settings_that_the_pages_show_are_accepted() {
         "peers",
         "proof-of-gpu",
         "proof-of-space",
+        "your-worker",
     ] {
         let text = page(name);
         assert!(!toml_blocks(&text).is_empty(), "{name} shows no settings");
