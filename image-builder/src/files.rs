@@ -151,7 +151,16 @@ impl Files {
                 Contents::Text(text) => Hash::of(text.as_bytes()),
                 Contents::File(path) => hash_file(path)?.hash,
             };
-            writeln!(hasher, "{member:?} {hash}")?;
+            // Plugins store the result, so it must not follow the layout of our types.
+            let (kind, target) = match &member.kind {
+                Kind::Directory => ("directory", None),
+                Kind::File { .. } => ("file", None),
+                Kind::Symlink { target } => ("symlink", Some(target.to_string_lossy())),
+                Kind::HardLink { target } => ("hard link", Some(target.to_string_lossy())),
+            };
+            let Member { path, mode, uid, gid, xattrs, .. } = member;
+            let fields = (path.to_string_lossy(), kind, target, mode, uid, gid, xattrs, hash);
+            serde_json::to_writer(&mut hasher, &fields)?;
         }
         Ok(hasher.finalize().into())
     }

@@ -116,10 +116,10 @@ pub fn fetch_by_tftp(count: usize, name: &str, expected: &[u8]) -> usize {
                     let (length, from) = received.ok().filter(|_| packet[1] != 5)?;
                     let is_next_block =
                         packet[1] == 3 && packet[2..4] == (blocks as u16 + 1).to_be_bytes();
-                    if (chosen && from != server) || !(is_next_block || (packet[1] == 6 && !chosen))
-                    {
+                    if chosen && from != server {
                         continue;
                     }
+                    // A repeated packet gets the last acknowledgement again.
                     if is_next_block {
                         let rest = expected.get(blocks * BLOCK_BYTES..)?;
                         (packet[4..length] == rest[..rest.len().min(BLOCK_BYTES)]).then_some(())?;

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use rigboot_formats::image::{Image, Origin};
 use rigboot_formats::plugin::BuiltPlugin;
+use rigboot_formats::version::V1;
 use rigboot_formats::{Blob, Hash, Name};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -73,7 +74,9 @@ impl Artifacts {
 
     /// Its blobs stay, since releases may hold them.
     pub fn remove_plugin(&self, name: &Name) -> Result<()> {
-        Ok(fs::remove_file(self.plugin_path(name)?)?)
+        let path = self.plugin_path(name)?;
+        refuse_newer(&path)?;
+        Ok(fs::remove_file(path)?)
     }
 
     pub fn image(&self, name: &Name) -> Result<Image> {
@@ -116,7 +119,9 @@ impl Artifacts {
     }
 
     fn put(&self, kind: &str, name: &Name, manifest: &impl Serialize) -> Result<()> {
-        files::replace(self.manifest_path(kind, name), 0o644, serde_json::to_vec_pretty(manifest)?)
+        let path = self.manifest_path(kind, name);
+        refuse_newer(&path)?;
+        files::replace(path, 0o644, serde_json::to_vec_pretty(manifest)?)
     }
 
     fn all<T: DeserializeOwned>(&self, kind: &str) -> Result<Vec<T>> {
@@ -132,9 +137,33 @@ impl Artifacts {
     }
 }
 
+/// A manifest that is only damaged may be replaced.
+fn refuse_newer(path: &Path) -> Result<()> {
+    let manifest: serde_json::Value = files::read_json(path).unwrap_or_default();
+    match manifest["format"].as_u64().and_then(|number| V1::try_from(number as u32).err()) {
+        Some(fault) => bail!("{}: {fault}", path.display()),
+        None => Ok(()),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_newer_manifest_is_left_alone_and_a_damaged_one_replaced() {
+        let data = tempfile::tempdir().unwrap();
+        let (store, name) = (Artifacts::in_data_dir(data.path()), Name::default());
+        let path = store.manifest_path("plugins", &name);
+        let newer = r#"{"format": 2}"#;
+        files::replace(&path, 0o644, newer).unwrap();
+        for outcome in [store.put("plugins", &name, &1), store.remove_plugin(&name)] {
+            assert!(outcome.unwrap_err().to_string().contains("this is format 2"));
+        }
+        assert_eq!(fs::read_to_string(&path).unwrap(), newer);
+        files::replace(&path, 0o644, "{").unwrap();
+        store.put("plugins", &name, &1).unwrap();
+    }
 
     #[test]
     fn adding_a_file_again_mends_its_blob() {

@@ -27,7 +27,7 @@ struct Bookmark {
     format: V1,
     number: u32,
     id: Hex<16>,
-    /// Of the job file and the inputs.
+    /// Of the job file's text.
     fingerprint: Hash,
     secret: Hash,
 }
@@ -103,18 +103,18 @@ impl Submission {
 
     pub async fn open(spec: Spec, out: &Path, spool: &Spool, members: Vec<Member>) -> Result<Self> {
         let (out, task) = (std::path::absolute(out)?, task_of(&spec)?);
-        let fingerprint = Hash::of(&serde_json::to_vec(&(&spec.text, &task))?);
+        let fingerprint = Hash::of(spec.text.as_bytes());
         let remedy = || format!("remove {}, or choose another folder with --out", out.display());
         if Self::is_begun(&out) {
             let Bookmark { number, id, fingerprint: earlier, secret, .. } =
                 files::read_json(bookmark_path(&out))?;
-            let job =
-                spool.job(number).filter(|job| job.ticket().is_ok_and(|ticket| ticket.id == id));
-            let job = job.with_context(|| format!("the folder is another job's; {}", remedy()))?;
+            let found = spool.job(number).map(|job| job.ticket().map(|ticket| (job, ticket)));
+            let (job, ticket) = (found.transpose()?.filter(|(_, ticket)| ticket.id == id))
+                .with_context(|| format!("the folder is another job's; {}", remedy()))?;
             let state = job.status()?.progress.state;
             ensure!(!job.is_delivered(), "job {number} is {} already; {}", state.name(), remedy());
             ensure!(
-                earlier == fingerprint,
+                earlier == fingerprint && ticket.task.inputs == task.inputs,
                 "the job has changed since it was begun; undo that, or {}",
                 remedy()
             );

@@ -34,7 +34,12 @@ pub fn apply(compressed: impl Read, expected: &PluginInfo, root: &Path) -> Resul
         members.push(member);
         Ok(())
     })?;
-    ensure!(manifest.info == *expected, "its manifest is not the one in the signed release");
+    // The rest may differ, since a head drops the fields that it does not know.
+    ensure!(
+        (&manifest.info.name, manifest.info.unpacked_size)
+            == (&expected.name, expected.unpacked_size),
+        "its manifest is not the one in the signed release"
+    );
     let (databases, numbers) = merge_databases(&manifest, root)?;
     for member in &mut members {
         (member.uid, member.gid) = numbers.owner(member.uid, member.gid);

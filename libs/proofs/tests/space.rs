@@ -4,9 +4,10 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use rigboot_formats::Hex;
 use rigboot_proofs::Seed;
 use rigboot_proofs::pos::functions::{BUCKET_SPAN, Entry, Keystream, combine, matches};
-use rigboot_proofs::pos::task::{Plots, SAMPLES, required_percent};
+use rigboot_proofs::pos::task::{Commitment, PlotTask, Plots, SAMPLES, required_percent};
 use rigboot_proofs::pos::{K, Proof};
 use serde_json::Value;
 
@@ -124,4 +125,28 @@ proptest! {
         let verify = |proof: Proof| proof.verify(K::default(), &Seed::of(b""), 0);
         prop_assert!(text.parse().and_then(verify).is_err());
     }
+}
+
+/// The answers come from a second implementation, written from the manual.
+#[test]
+fn a_round_derives_what_the_protocol_defines() {
+    let [seed, nonce, pick] = [1, 2, 3].map(|byte| Hex([byte; 32]));
+    let task = PlotTask::new(&seed, 2, Plots::about(K::MIN, 40));
+    assert_eq!(
+        task.seed_of(7).to_string(),
+        "010e9a271dff41e1a2c8bd9078a36c4ecdef39d5c18ee252f14fc6eaec6ff4e2"
+    );
+    assert_eq!(Vec::from_iter(task.indices(None, 7).take(3)), [16499, 30043, 4219]);
+    assert_eq!(Vec::from_iter(task.indices(Some(&nonce), 7).take(3)), [26878, 24190, 29137]);
+    let opened = task.samples(&pick);
+    assert_eq!(
+        Vec::from_iter((0..40).filter(|plot| !opened.contains(plot))),
+        [0, 18, 20, 26, 31, 33, 34, 35]
+    );
+    let proofs = (0..40).map(|plot| vec![None, Some(format!("{plot:02x}").parse().unwrap())]);
+    let root = Commitment::new(&task, proofs.collect()).unwrap().root();
+    assert_eq!(
+        root.to_string(),
+        "2e8e6b98ad05442cdc8069508ef0f73336524d3743a1206586505ebf11b24d0b"
+    );
 }

@@ -15,7 +15,8 @@ fn an_operator_logs_in_finds_a_failed_node_reads_why_and_reboots_it() {
         .map(|n| format!("[[node]]\nmac = '02:00:00:00:00:0{n}'\nname = 'rig{n}'\n"))
         .collect();
     let site = Site::start("dashboard", &format!("allow_other_dhcp = true\n{nodes}{QUICK_PROOFS}"));
-    let healthy = Rig::switch_on(&site, 1, with_cards(&[0x2335]));
+    // Three cards of one model would be held to their median rate.
+    let healthy = Rig::switch_on(&site, 1, with_cards(&[0x2684]));
     healthy.wait_for_state(&site, "up");
     site.data.build_plugin("computes-wrongly", "delete = ['/etc/motd']");
     site.data.rigboot(&["release", "create", "--promote", "--note", MARKUP]);

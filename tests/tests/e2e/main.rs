@@ -35,3 +35,4 @@ mod stored;
 mod storms;
 mod weights;
 mod weights_at_length;
+mod wire;

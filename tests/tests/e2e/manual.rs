@@ -145,6 +145,8 @@ fn follow(data: &Data, name: &str, anchor: &str) -> String {
     let commands =
         lines.into_iter().filter_map(as_command).filter(|line| !line.contains("--follow"));
     let script = Vec::from_iter(commands.map(|line| line.split(" [").next().unwrap())).join("\n");
+    // Rates on a shared machine say nothing.
+    let script = script.replace("release rollout", "release rollout --slower 100");
     let programs = program("rigboot").parent().unwrap().to_owned();
     data.shell(&format!("export PATH={programs:?}:$PATH RIGBOOT_DATA=$PWD; set -x\n{script}"))
 }

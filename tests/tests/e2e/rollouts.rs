@@ -77,8 +77,8 @@ fn a_good_release_passes_its_canaries_and_waves_across_a_restart_and_each_bad_on
     );
     assert_eq!(current_release(&site), 1);
     let backup = site.data.path("backup").display().to_string();
-    site.data.rigboot(&["backup", &backup]);
     site.kill_head();
+    site.data.rigboot(&["backup", &backup]);
     let mut restored = Site::new(Data::empty("rollouts-restored"), "");
     restored.data.shell("rm -r config");
     restored.data.rigboot(&["restore", &backup]);

@@ -70,3 +70,15 @@ fn the_first_format_opens_whole_and_is_of_use() {
     fresh.start_head();
     assert_eq!(schema(data), schema(&fresh.data), "a changed schema takes a new migration");
 }
+
+#[test]
+fn a_job_that_the_first_format_paused_goes_on() {
+    let data = Data::empty("stored-job");
+    data.shell(&format!("tar -xf {:?}", test_data("stored-1/expected/paused-job.tar.zst")));
+    let mut submit = data.command(&["job", "submit", "--local", "job.toml"]);
+    assert_contains(&rigboot_lab::output_of(submit.current_dir(&data.0)).unwrap(), "2 of 2");
+    // Each result is the time at which it was made.
+    let made = |subtask| data.shell(&format!("cat clock-results/subtasks/{subtask}/time.txt"));
+    assert_eq!(made(0), data.shell("cat first.txt"));
+    assert_ne!(made(1), made(0));
+}

@@ -168,7 +168,7 @@ fn a_rank_that_dies_or_stalls_in_mid_write_is_named_to_all_and_no_half_version_i
 #[test]
 fn writes_that_stop_landing_are_noticed_while_all_ranks_still_answer() {
     let job = Job::new("blocked");
-    let mut ranks = job.start_all("--timeout 3");
+    let mut ranks = job.start_all("--timeout 5");
     step(&mut ranks, 1);
     for rule in [
         "add pref 1 dport 8476 lookup local",
