@@ -10,6 +10,14 @@ use rigboot_formats::text::printable;
 
 const TAIL_LINES: usize = 40;
 
+/// Drops the colours and cursor moves with which a console is full.
+fn without_styles(line: &str) -> String {
+    let mut parts = line.split("\x1b[");
+    let first = parts.next().unwrap_or_default();
+    let rest = parts.filter_map(|part| Some(part.split_once(|c: char| c.is_ascii_alphabetic())?.1));
+    std::iter::once(first).chain(rest).collect()
+}
+
 /// A command that the kernel kills when this thread ends.
 pub fn bound_to_us(program: &str) -> Command {
     let mut command = Command::new("setpriv");
@@ -55,7 +63,8 @@ impl Process {
     /// The end of the log, safe to print.
     pub fn tail(&self) -> String {
         let log = self.log();
-        let lines = Vec::from_iter(log.lines().map(|line| printable(line.trim_end(), 200)));
+        let lines =
+            Vec::from_iter(log.lines().map(|line| printable(without_styles(line).trim_end(), 200)));
         format!(
             "the end of {}:\n  | {}",
             self.log.display(),
@@ -87,5 +96,14 @@ impl Drop for Process {
     fn drop(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_console_line_loses_its_colours() {
+        let line = "[\x1b[0;32m  OK  \x1b[0m] Started \x1b[0;1;39mssh\x1b[0m\x1b[3";
+        assert_eq!(super::without_styles(line), "[  OK  ] Started ssh");
     }
 }

@@ -35,9 +35,10 @@ pub fn apply(compressed: impl Read, expected: &PluginInfo, root: &Path) -> Resul
         Ok(())
     })?;
     // The rest may differ, since a head drops the fields that it does not know.
+    let identity =
+        |info: &PluginInfo| (info.name.clone(), info.version.clone(), info.unpacked_size);
     ensure!(
-        (&manifest.info.name, manifest.info.unpacked_size)
-            == (&expected.name, expected.unpacked_size),
+        identity(&manifest.info) == identity(expected),
         "its manifest is not the one in the signed release"
     );
     let (databases, numbers) = merge_databases(&manifest, root)?;

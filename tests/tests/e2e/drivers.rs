@@ -179,31 +179,23 @@ fn the_real_drivers_load_side_by_side_under_secure_boot() {
 
 #[test]
 #[ignore = "slow; make test-full runs it"]
-fn nvidias_open_flavour_builds_from_another_source() {
+fn nvidias_open_flavour_builds_and_another_source_adds_its_versions() {
     let data = Data::new("nvidia-open");
-    assert_contains(
-        &data.refusal(&["plugin", "build", "nvidia", "--set", "version=55"]),
-        "at version 55, only: nvidia-kernel-dkms=550.",
-    );
     let root = data.blob_path(&data.manifest("images/default")["root"]);
     let mirror = data.shell(&format!(
         "unsquashfs -cat {} etc/apt/sources.list | awk 'NR == 1 {{ print $2 }}'",
         root.display()
     ));
-    let source =
-        format!("source=deb {} trixie-backports non-free non-free-firmware", mirror.trim());
-    let open = data.json(&[
-        "plugin",
-        "build",
-        "nvidia",
-        "--name",
-        "nvidia-open",
-        "--set",
-        "flavour=open",
-        "--set",
-        &source,
-    ]);
-    assert_contains(open["packages"]["nvidia-open-kernel-dkms"].as_str().unwrap(), "~bpo13");
+    // Its driver is only listed, since backports do not keep up with the stable kernel.
+    let source = format!("source=deb {} trixie-backports non-free", mirror.trim());
+    let offers =
+        data.refusal(&["plugin", "build", "nvidia", "--set", "version=55", "--set", &source]);
+    assert_contains(&offers, "at version 55, only: nvidia-kernel-dkms=");
+    assert_contains(&offers, "~bpo13");
+
+    let open =
+        data.json(&["plugin", "build", "nvidia", "--name", "nvidia-open", "--set", "flavour=open"]);
+    assert!(open["packages"]["nvidia-open-kernel-dkms"].is_string(), "{open:#}");
     let supports = |pattern: &str| open["supports"].as_array().unwrap().contains(&json!(pattern));
     assert_eq!(
         [supports("10de:2684:*"), supports("10de:1b06:*")],
