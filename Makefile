@@ -4,7 +4,8 @@ export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER := $(if $(AS_ROOT),$(AS_ROOT
 
 # Two guests at a time suit two cores.
 TEST_THREADS ?= 2
-CARGO_TEST := cargo test --release --locked --workspace --tests --no-fail-fast -- --test-threads=$(TEST_THREADS)
+CARGO_TEST := RUSTC_WRAPPER="$(CURDIR)/scripts/rustc-for-tests" \
+	cargo test --release --locked --workspace --tests --no-fail-fast -- --test-threads=$(TEST_THREADS)
 
 .PHONY: build dist image demo lint test test-full test-gpu bench
 
@@ -23,10 +24,11 @@ demo: build
 	scripts/install-missing demo
 	$(AS_ROOT) target/release/rigboot --data target/demo demo $(ARGS)
 
+# With --release, clippy shares its macros and C libraries with the build.
 lint:
 	scripts/install-missing build lint
 	cargo fmt --all --check
-	cargo clippy --locked --workspace --all-targets -- --deny warnings
+	cargo clippy --release --locked --workspace --all-targets -- --deny warnings
 	find . -name target -prune -o -type f \( -name '*.sh' -o -path './scripts/*' -o -path ./.ci/run -o -path ./rigboot -o -path ./examples/worker/my-worker \) \
 		-exec shellcheck {} +
 	target/python-linters/bin/ruff check --quiet
