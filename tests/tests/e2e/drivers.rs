@@ -186,7 +186,7 @@ fn nvidias_open_flavour_builds_and_another_source_adds_its_versions() {
         "unsquashfs -cat {} etc/apt/sources.list | awk 'NR == 1 {{ print $2 }}'",
         root.display()
     ));
-    // Its driver is only listed, since backports do not keep up with the stable kernel.
+    // Its driver is only listed, to spare a second compilation.
     let source = format!("source=deb {} trixie-backports non-free", mirror.trim());
     let offers =
         data.refusal(&["plugin", "build", "nvidia", "--set", "version=55", "--set", &source]);
