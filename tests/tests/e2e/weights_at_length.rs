@@ -74,6 +74,8 @@ fn the_python_package_passes_its_own_tests() {
     let network = Network::new(None).unwrap();
     let mut pytest = network.command(with_pytorch("pytest"));
     pytest.args(["-p", "no:cacheprovider", "--import-mode=importlib"]).arg(python_tests());
+    // A test that hangs fails, with the stack of each thread.
+    pytest.args(["-o", "faulthandler_timeout=300", "-o", "faulthandler_exit_on_timeout=true"]);
     output_of(pytest.env("PYTHONDONTWRITEBYTECODE", "1").env("RIGBOOT_WEIGHTS_KEY", KEY)).unwrap();
 }
 

@@ -175,6 +175,8 @@ def test_an_entry_that_was_bound_anew_is_not_sent_stale(job: Job) -> None:
 
 
 def test_ctrl_c_ends_a_wait_and_a_push(job: Job) -> None:
+    # What a script starts in the background inherits an ignored SIGINT.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     sender, receiver = pair(job, {"w": np.ones(1)}, {"w": np.zeros(1)})
     for call in (receiver.wait, sender.push):
         threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
