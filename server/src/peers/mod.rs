@@ -3,12 +3,11 @@
 //! None of this is stored. Nodes repeat all that matters, so a restarted head soon knows it again.
 
 mod tracker;
+mod trees;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::fs::File;
-use std::io::BufReader;
 use std::net::{Ipv4Addr, SocketAddrV4};
-use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
@@ -18,24 +17,19 @@ use axum::http::StatusCode;
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
 use bytes::Bytes;
-use rigboot_delivery::peers::{Finding, Tree, examine};
+use rigboot_delivery::peers::{Finding, examine};
 use rigboot_formats::peers::{self, Direction, Holdings, Progress, Source};
 use rigboot_formats::{Blob, Hash};
-use tokio::sync::OnceCell;
 use tracker::{Caller, Place, Tracker};
+use trees::Trees;
 
 use crate::Head;
 use crate::http::{Failure, Peer};
 
-const MAX_TREES: usize = 200;
-
-type CachedTree = Arc<OnceCell<Bytes>>;
-
 #[derive(Default)]
 pub struct Peers {
     tracker: Mutex<Tracker>,
-    /// By hash and inode, since a mended blob is a new file.
-    trees: Mutex<HashMap<(Hash, u64), CachedTree>>,
+    trees: Trees,
 }
 
 impl Peers {
@@ -52,23 +46,6 @@ impl Peers {
     pub fn is_seed(&self, address: Ipv4Addr, blob: Hash) -> bool {
         self.tracker().is_seed(address, blob)
     }
-
-    /// It reads the file, and no mapping, so that a failing disk is an error and no signal.
-    async fn tree(&self, hash: Hash, file: File) -> Result<Bytes> {
-        let (metadata, cell) = {
-            let mut trees = self.trees.lock().unwrap_or_else(PoisonError::into_inner);
-            if trees.len() >= MAX_TREES {
-                trees.clear();
-            }
-            let metadata = file.metadata()?;
-            let cell = trees.entry((hash, metadata.ino())).or_default().clone();
-            (metadata, cell)
-        };
-        let encode = move || Tree::encode(BufReader::new(file), metadata.len());
-        let make = async || anyhow::Ok(tokio::task::spawn_blocking(encode).await??.into());
-        // A task of its own, so that a large blob's tree is made once, whoever hangs up meanwhile.
-        tokio::spawn(async move { cell.get_or_try_init(make).await.cloned() }).await?
-    }
 }
 
 pub fn routes() -> Router<Arc<Head>> {
@@ -79,7 +56,7 @@ pub fn routes() -> Router<Arc<Head>> {
 }
 
 async fn tree(State(head): State<Arc<Head>>, Path(hash): Path<Hash>) -> Result<Bytes, Failure> {
-    Ok(head.peers.tree(hash, head.open_released(hash, |path| File::open(path))?).await?)
+    Ok(head.peers.trees.get(hash, head.open_released(hash, |path| File::open(path))?).await?)
 }
 
 async fn progress(

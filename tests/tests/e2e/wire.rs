@@ -69,7 +69,7 @@ fn the_kernel_arguments_are_still_written() {
 #[test]
 fn a_tree_still_has_its_size_and_a_pair_of_hashes_for_each_further_32_kib() {
     for (size, pairs) in [(32_768_u64, 0), (32_769, 1), (65_537, 2)] {
-        let tree = Tree::encode(std::io::repeat(0), size).unwrap();
+        let (_, tree) = Tree::encode(std::io::repeat(0), size).unwrap();
         assert_eq!((&tree[..8], tree.len()), (&size.to_le_bytes()[..], 8 + 64 * pairs));
     }
 }

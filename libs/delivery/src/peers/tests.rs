@@ -51,7 +51,7 @@ impl Node {
     /// Puts the start of a blob on the shelf.
     fn hold(&self, contents: &[u8], length: usize) -> Transfer {
         let transfer = self.transfer(Blob::of(contents));
-        transfer.slot.put_tree(&Tree::encode(contents, contents.len() as u64).unwrap()).unwrap();
+        transfer.slot.put_tree(&Tree::encode(contents, contents.len() as u64).unwrap().1).unwrap();
         transfer.slot.file.write_all_at(&contents[..length], 0).unwrap();
         transfer
     }

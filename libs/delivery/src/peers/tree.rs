@@ -7,7 +7,7 @@ use bao_tree::io::outboard::PreOrderMemOutboard;
 use bao_tree::iter::BaoChunk;
 use bao_tree::{BaoTree, BlockSize, ChunkRanges};
 use blake3::hazmat::{self, ChainingValue, HasherExt, Mode};
-use rigboot_formats::Blob;
+use rigboot_formats::{Blob, Hash};
 
 use crate::download::DownloadError;
 
@@ -22,12 +22,13 @@ pub struct Tree {
 impl Tree {
     pub const PIECE_BYTES: usize = PIECE.bytes();
 
-    pub fn encode(contents: impl std::io::Read, size: u64) -> std::io::Result<Vec<u8>> {
+    /// Returns the hash of the contents, and their tree.
+    pub fn encode(contents: impl std::io::Read, size: u64) -> std::io::Result<(Hash, Vec<u8>)> {
         let tree = BaoTree::new(size, PIECE);
         let data = vec![0; tree.outboard_size() as usize];
         let mut outboard = PreOrderMemOutboard { tree, data, ..Default::default() };
-        bao_tree::io::sync::outboard(contents, tree, &mut outboard)?;
-        Ok(outboard.into_inner_with_prefix())
+        let root = bao_tree::io::sync::outboard(contents, tree, &mut outboard)?;
+        Ok((root.into(), outboard.into_inner_with_prefix()))
     }
 
     pub(super) fn encoded_bytes(blob: Blob) -> usize {
@@ -95,8 +96,9 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         for size in [1, PIECE, PIECE + 1, 2 * PIECE, 3 * PIECE - 1, 5 * PIECE + 7, 13 * PIECE] {
             let contents = Vec::from_iter((0..size).map(|_| random.u8(..)));
-            let (blob, encoded) =
-                (Blob::of(&contents), Tree::encode(&contents[..], size as u64).unwrap());
+            let blob = Blob::of(&contents);
+            let (root, encoded) = Tree::encode(&contents[..], blob.size).unwrap();
+            assert_eq!(root, blob.hash);
             let tree = Tree::verify(blob, &encoded).unwrap();
             for (index, piece) in contents.chunks(PIECE).enumerate() {
                 let offset = (index * PIECE) as u64;
