@@ -50,6 +50,8 @@ struct Node {
     heard: Instant,
     holds: HashSet<Hash>,
     fetch: Option<Fetch>,
+    /// The fetch before that, if its last report was overtaken by the first of the next.
+    overtaken: Option<Fetch>,
     /// The head could not fetch from it, and its relay has not called since.
     absent: bool,
     doubted: Option<Instant>,
@@ -131,9 +133,13 @@ impl Tracker {
             if let Source::Node(_) = source {
                 node.unreached.clear();
             }
+            let known = known.or_else(|| node.overtaken.take_if(|fetch| fetch.blob == blob.hash));
             let rate = known.and_then(|fetch| fetch.gauge.rate_of_whole(blob.size, now));
             self.norms.entry(subnet).or_default().extend(rate);
             return (source, None);
+        }
+        if node.fetch.is_some() {
+            node.overtaken = node.fetch.take();
         }
         let mut fetch = known.unwrap_or_else(|| Fetch {
             blob: blob.hash,
@@ -206,6 +212,7 @@ impl Tracker {
             heard: now,
             holds: HashSet::new(),
             fetch: None,
+            overtaken: None,
             absent: false,
             doubted: None,
             unreached: Vec::new(),

@@ -208,6 +208,19 @@ fn a_source_that_keeps_to_the_upload_limit_is_not_slow() {
 }
 
 #[test]
+fn a_quick_fetch_shows_a_good_rate_though_its_last_report_is_overtaken() {
+    let (mut tracker, start) = (Tracker::default(), Instant::now());
+    let (next, end) = (Blob::of(b"next"), start + Duration::from_secs(1));
+    let first_of_next = Progress { blob: next.hash, ..report(0, None, false) };
+    tracker.progress(caller(1, 0), BLOB, report(0, None, false), start);
+    tracker.progress(caller(1, 0), next, first_of_next, end);
+    tracker.progress(caller(1, 0), BLOB, report(BLOB.size, Some(Source::Head), false), end);
+    // Without a known rate, it would be sent to the head to measure one.
+    let (source, _) = tracker.progress(caller(2, 0), BLOB, report(0, None, false), end);
+    assert_eq!(source, Source::Node(address(1)));
+}
+
+#[test]
 fn a_source_on_another_subnet_needs_routers_and_one_that_is_silent_is_not_used() {
     for (routed, silence, used) in
         [(true, Duration::ZERO, true), (false, Duration::ZERO, false), (true, NODE_SILENCE, false)]
