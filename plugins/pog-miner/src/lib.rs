@@ -99,11 +99,11 @@ fn run(arguments: Arguments, open: Opener) -> Result<()> {
     }
 }
 
-/// `open` is [`device::open`], unless a test brings faulty devices.
 pub fn usage() -> clap::Command {
     <Arguments as clap::CommandFactory>::command()
 }
 
+/// `open` is [`device::open`], unless a test brings faulty devices.
 pub fn main(open: Opener) -> ExitCode {
     exit_code("rigboot-pog", run(Arguments::parse(), open))
 }
