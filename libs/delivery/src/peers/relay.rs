@@ -65,6 +65,8 @@ pub struct Relay {
 struct Service {
     shelf: Shelf,
     growth: watch::Sender<()>,
+    /// Says that an answer waits for growth.
+    hunger: Notify,
     limit: UploadLimit,
     started: Instant,
     /// When the upload limit lets the next chunk go.
@@ -109,6 +111,7 @@ impl Relay {
         let service = Arc::new(Service {
             shelf: shelf.clone(),
             growth: watch::Sender::new(()),
+            hunger: Notify::new(),
             limit,
             started: Instant::now(),
             next_chunk: Mutex::new(Instant::now()),
@@ -127,6 +130,8 @@ impl Relay {
         };
         let listen_to_bell = async {
             loop {
+                // Unheard, the bell fills up, and the fetch no longer wakes us for each piece.
+                service.hunger.notified().await;
                 let _ = bell.recv(&mut [0]).await;
                 service.growth.send_replace(());
             }
@@ -226,6 +231,7 @@ impl Service {
             if let found @ Some(_) = look() {
                 return found;
             }
+            self.hunger.notify_one();
             timeout(STALL_TIMEOUT, growth.changed()).await.ok()?.ok()?;
         }
     }
