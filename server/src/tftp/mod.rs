@@ -92,9 +92,9 @@ async fn serve(
         socket.send(&packet::error(packet::NOT_FOUND, "no such file")).await?;
         return Ok(());
     };
-    match run(&socket, Transfer::new(request, file)).await? {
-        Ending::Complete => client.fetched(request.file_name(), "TFTP"),
-        Ending::SizeProbe => {}
+    let fetched = || client.fetched(request.file_name(), "TFTP");
+    match run(&socket, Transfer::new(request, file), fetched).await? {
+        Ending::Complete | Ending::Unconfirmed | Ending::SizeProbe => {}
         Ending::Aborted | Ending::TimedOut => {
             client.note(format!("broke off fetching {} by TFTP", request.file_name()))
         }
@@ -102,13 +102,19 @@ async fn serve(
     Ok(())
 }
 
-async fn run(socket: &UdpSocket, mut transfer: Transfer) -> Result<Ending> {
+/// Calls `fetched` as the last block first goes out. The last ACK may never come, and by the time
+/// that is clear the loader is long running.
+async fn run(socket: &UdpSocket, mut transfer: Transfer, fetched: impl FnOnce()) -> Result<Ending> {
+    let mut fetched = Some(fetched);
     let (mut step, mut deadline, mut buffer) = (transfer.pending(), Instant::now(), [0; 64]);
     loop {
         match step {
             Step::End(ending) => return Ok(ending),
             Step::Wait => {}
             Step::Send(packets) => {
+                if let Some(fetched) = fetched.take_if(|_| transfer.is_at_last_window()) {
+                    fetched();
+                }
                 for packet in packets {
                     // A full neighbour table or a firewall fails a send. That is one more lost packet.
                     let _ = socket.send(&packet).await;

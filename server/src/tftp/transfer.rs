@@ -24,6 +24,8 @@ pub enum Step {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
     Complete,
+    /// Only the last ACK is missing. A client sends it once, and moves on.
+    Unconfirmed,
     /// UEFI asks for the size, hangs up, then asks again. Nothing has failed.
     SizeProbe,
     Aborted,
@@ -74,6 +76,10 @@ impl Transfer {
         self.file.len() / self.block_bytes + 1 - self.acknowledged
     }
 
+    pub fn is_at_last_window(&self) -> bool {
+        self.option_ack.is_none() && self.unacknowledged() <= self.window
+    }
+
     /// What the client has yet to acknowledge.
     pub fn pending(&self) -> Step {
         if let Some(option_ack) = &self.option_ack {
@@ -122,7 +128,11 @@ impl Transfer {
 
     pub fn time_out(&mut self) -> Step {
         self.resends += 1;
-        if self.resends > MAX_RESENDS { Step::End(Ending::TimedOut) } else { self.pending() }
+        match self.resends {
+            ..=MAX_RESENDS => self.pending(),
+            _ if self.is_at_last_window() => Step::End(Ending::Unconfirmed),
+            _ => Step::End(Ending::TimedOut),
+        }
     }
 }
 
@@ -199,6 +209,20 @@ mod tests {
             (0..20).position(|_| transfer.time_out() == Step::End(Ending::TimedOut)),
             Some(MAX_RESENDS as usize)
         );
+    }
+
+    #[test]
+    fn silence_is_a_failure_only_before_the_last_window() {
+        for (acks, ending) in [(&[0][..], Ending::TimedOut), (&[0, 4], Ending::Unconfirmed)] {
+            let mut transfer = start(512, 4, 7 * 512);
+            for &block in acks {
+                transfer.receive(&Packet::Ack(block));
+            }
+            for _ in 0..MAX_RESENDS {
+                transfer.time_out();
+            }
+            assert_eq!(transfer.time_out(), Step::End(ending));
+        }
     }
 
     proptest! {

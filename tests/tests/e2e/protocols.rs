@@ -5,7 +5,7 @@ use std::net::UdpSocket;
 use std::time::Duration;
 
 use rigboot_lab::output_of;
-use rigboot_tests::{Data, HEAD_ADDRESS, Site, assert_contains, program};
+use rigboot_tests::{Data, HEAD_ADDRESS, PATIENCE, Site, assert_contains, eventually, program};
 
 use rigboot_tests::stand_in::StandIn;
 
@@ -88,6 +88,12 @@ fn tftp_serves_real_clients_and_firmware_that_probes_and_reuses_its_port() {
     // The transfer above is left hanging, and must not block its port.
     assert_eq!(ask(b"\0\x01../../state/keys/signing.key\0octet\0").0[..4], [0, 5, 0, 1]);
     assert_eq!(ask(b"\0\x02snponly.efi\0octet\0").0[..4], [0, 5, 0, 2]);
+
+    // The only block is never acknowledged, as when the network loses that ACK.
+    assert_eq!(ask(b"\0\x01autoexec.ipxe\0octet\0").0[..4], [0, 3, 0, 1]);
+    let events = || site.node(client.mac)["events"].to_string();
+    eventually(PATIENCE, || events().contains("fetched autoexec.ipxe by TFTP").then_some(()));
+    assert_contains(&events(), "fetched autoexec.ipxe by TFTP");
 }
 
 #[test]
