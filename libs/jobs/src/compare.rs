@@ -1,6 +1,6 @@
 //! Whether two results agree. It does no I/O.
 
-use crate::arrays::{Array, Document, Format, Kind};
+use crate::arrays::{Array, ElementKind, OutputFormat, ParsedOutput};
 use crate::spec::{Compare, Method};
 
 /// With fewer values, the distance of two samples varies too much to be a measure.
@@ -22,10 +22,10 @@ fn decibels(distance: f64) -> f64 {
 }
 
 impl Compare {
-    fn measures(&self, format: Format, array: &Array) -> bool {
+    fn measures(&self, format: OutputFormat, array: &Array) -> bool {
         match self.by {
-            Method::Tolerance => array.kind != Kind::Opaque,
-            Method::Psnr => format == Format::Png,
+            Method::Tolerance => array.kind != ElementKind::Opaque,
+            Method::Psnr => format == OutputFormat::Png,
             Method::Exact | Method::Command => false,
         }
     }
@@ -33,8 +33,8 @@ impl Compare {
     /// Fails if the two differ in shape, or in what can only be equal or not.
     pub fn difference(
         &self,
-        result: &Document,
-        reference: &Document,
+        result: &ParsedOutput,
+        reference: &ParsedOutput,
     ) -> Result<Difference, String> {
         if !result.has_the_shapes_of(reference) {
             return Err("differs in size".into());
@@ -50,7 +50,7 @@ impl Compare {
                 (own.bytes == other.bytes).then_some(()).ok_or("differs")?;
                 continue;
             }
-            let is_image = result.format == Format::Png;
+            let is_image = result.format == OutputFormat::Png;
             let scale = if is_image { 256_f64.powi(own.item_bytes as i32) - 1.0 } else { 1.0 };
             for (value, wanted) in own.values().zip(other.values()) {
                 let is_same = value == wanted || (value.is_nan() && wanted.is_nan());
@@ -105,17 +105,18 @@ mod tests {
     use super::*;
     use crate::arrays::tests::png;
 
-    fn numbers(values: &[f64]) -> Document {
+    fn numbers(values: &[f64]) -> ParsedOutput {
         let bytes = values.iter().flat_map(|value| value.to_le_bytes()).collect();
-        let array = Array { kind: Kind::Float, item_bytes: 8, shape: vec![values.len()], bytes };
-        Document { format: Format::Npy, arrays: [(String::new(), array)].into() }
+        let array =
+            Array { kind: ElementKind::Float, item_bytes: 8, shape: vec![values.len()], bytes };
+        ParsedOutput { format: OutputFormat::Npy, arrays: [(String::new(), array)].into() }
     }
 
-    fn grey(level: u8) -> Document {
-        Format::Png.read(png(2, 1, &[level; 2])).unwrap()
+    fn grey(level: u8) -> ParsedOutput {
+        OutputFormat::Png.read(png(2, 1, &[level; 2])).unwrap()
     }
 
-    fn verdict(settings: &str, result: &Document, samples: &[Document]) -> String {
+    fn verdict(settings: &str, result: &ParsedOutput, samples: &[ParsedOutput]) -> String {
         let compare: Compare = toml::from_str(settings).unwrap();
         let spread =
             samples.get(1).map(|second| compare.difference(second, &samples[0]).unwrap().distance);

@@ -10,9 +10,9 @@ use anyhow::{Context, Result, bail};
 use rigboot_delivery::files;
 use rigboot_formats::Name;
 use rigboot_formats::version::V1;
-use rigboot_spool::Job;
-use rigboot_spool::orders::{Files, Outcome};
+use rigboot_spool::JobDirectory;
 use rigboot_spool::progress::JobStatus;
+use rigboot_spool::runs::{Files, RunOutcome};
 use serde::Serialize;
 
 use crate::process::Workplace;
@@ -47,7 +47,7 @@ fn write(path: &Path, mut contents: impl Read) -> Result<()> {
 
 pub fn deliver(
     spec: &Spec,
-    job: &Job,
+    job: &JobDirectory,
     accepted: &BTreeMap<u32, Accepted>,
     out: &Path,
 ) -> Result<()> {
@@ -58,7 +58,7 @@ pub fn deliver(
         {
             write(&out.join(format!("subtasks/{subtask}/{name}")), job.open_file(blob.hash)?)?;
         }
-        if let Outcome::Ended(returned) = job.result(result.run)?
+        if let RunOutcome::Ended(returned) = job.result(result.run)?
             && !returned.exit.log.is_empty()
         {
             write(&out.join(format!("subtasks/{subtask}.log")), returned.exit.log.as_bytes())?;
@@ -67,8 +67,8 @@ pub fn deliver(
     Ok(())
 }
 
-pub async fn merge(merge: &Merge, job: &Job, out: &Path) -> Result<()> {
-    let (task, place) = (job.ticket()?.task, Workplace::new_in(&std::env::temp_dir())?);
+pub async fn merge(merge: &Merge, job: &JobDirectory, out: &Path) -> Result<()> {
+    let (task, place) = (job.manifest()?.task, Workplace::new_in(&std::env::temp_dir())?);
     place.fill(job, ".", task.inputs.iter().map(|(name, input)| (name, *input)))?;
     std::os::unix::fs::symlink(out.join("subtasks"), place.path("subtasks"))?;
     let checks = merge.check.iter().map(|check| ("the check of the whole", check));

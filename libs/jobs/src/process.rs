@@ -13,8 +13,8 @@ use anyhow::{Context, Result};
 use nix::sys::signal::{Signal, killpg};
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::Pid;
-use rigboot_spool::Job;
-use rigboot_spool::orders::{Assignment, Exit, FileName, Input, MAX_LOG_BYTES, Offer};
+use rigboot_spool::JobDirectory;
+use rigboot_spool::runs::{Assignment, FileName, InputFile, MAX_LOG_BYTES, ResultHeader, RunExit};
 use tempfile::TempDir;
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
@@ -87,11 +87,11 @@ impl Workplace {
     /// Copies, so that no command can change what the spool holds.
     pub fn fill<'a>(
         &self,
-        job: &Job,
+        job: &JobDirectory,
         folder: &str,
-        files: impl IntoIterator<Item = (&'a FileName, Input)>,
+        files: impl IntoIterator<Item = (&'a FileName, InputFile)>,
     ) -> Result<()> {
-        for (name, Input { blob, executable }) in files {
+        for (name, InputFile { blob, executable }) in files {
             let mut copy = self.create(&format!("{folder}/{name}"), executable)?;
             io::copy(&mut job.open_file(blob.hash)?, &mut copy)?;
         }
@@ -103,7 +103,7 @@ impl Workplace {
         words: &[String],
         environment: &BTreeMap<String, String>,
         seconds: u64,
-    ) -> Result<(Exit, End)> {
+    ) -> Result<(RunExit, End)> {
         let (program, arguments) = words.split_first().context("there is no command")?;
         let (reader, writer) = io::pipe()?;
         // `./work` means the input of that name.
@@ -116,7 +116,7 @@ impl Workplace {
             Ok(child) => Group(child),
             Err(error) => {
                 let failure = Some(format!("cannot run {program}: {error}"));
-                return Ok((Exit { failure, ..Exit::default() }, End::NeverStarted));
+                return Ok((RunExit { failure, ..RunExit::default() }, End::NeverStarted));
             }
         };
         let (mut pipe, mut tail) = (pipe::Receiver::from_owned_fd(reader.into())?, VecDeque::new());
@@ -144,11 +144,17 @@ impl Workplace {
             false => (!status.success()).then(|| format!("{program} failed ({status})")),
         };
         let log = String::from_utf8_lossy(tail.make_contiguous()).into_owned();
-        Ok((Exit { failure, log, cpu_seconds }, status.code().map_or(End::Killed, |_| End::Exited)))
+        Ok((
+            RunExit { failure, log, cpu_seconds },
+            status.code().map_or(End::Killed, |_| End::Exited),
+        ))
     }
 
     /// The inputs must be in place. An output that is missing is left for the referee to notice.
-    pub async fn carry_out(&self, Assignment { task, order, node }: &Assignment) -> Result<Offer> {
+    pub async fn carry_out(
+        &self,
+        Assignment { task, order, node }: &Assignment,
+    ) -> Result<ResultHeader> {
         let mut environment = task.environment.clone();
         environment.extend(order.environment.clone());
         environment.insert("RIGBOOT_NODE".into(), node.to_string());
@@ -164,7 +170,7 @@ impl Workplace {
             }
         }
         sizes.retain(|_, _| exit.failure.is_none());
-        Ok(Offer { exit, sizes })
+        Ok(ResultHeader { exit, sizes })
     }
 }
 
@@ -183,7 +189,7 @@ async fn spawn(mut command: Command) -> io::Result<Child> {
 mod tests {
     use super::*;
 
-    async fn run(script: &str, seconds: u64) -> Exit {
+    async fn run(script: &str, seconds: u64) -> RunExit {
         let place = Workplace::new_in(&std::env::temp_dir()).unwrap();
         let words = ["sh", "-c", script].map(String::from);
         place.run(&words, &[("A".into(), "$(echo x); y".into())].into(), seconds).await.unwrap().0

@@ -10,10 +10,10 @@ use rigboot_delivery::files;
 use rigboot_delivery::store::hash_file;
 use rigboot_formats::version::V1;
 use rigboot_formats::{Hash, Hex};
-use rigboot_spool::cluster::Member;
-use rigboot_spool::orders::{Input, Task};
+use rigboot_spool::cluster::ClusterMember;
 use rigboot_spool::progress::{JobState, JobStatus, Progress};
-use rigboot_spool::{Job, Spool, Ticket, unix_ms};
+use rigboot_spool::runs::{InputFile, TaskSpec};
+use rigboot_spool::{JobDirectory, JobManifest, Spool, unix_ms};
 use serde::{Deserialize, Serialize};
 
 use crate::executor::{Circle, Executor, Placement};
@@ -35,7 +35,7 @@ struct Bookmark {
 pub struct Submission {
     spec: Spec,
     out: PathBuf,
-    pub job: Job,
+    pub job: JobDirectory,
     pub is_resumed: bool,
     secret: Hash,
     _claim: File,
@@ -45,7 +45,7 @@ fn bookmark_path(out: &Path) -> PathBuf {
     out.join(".job/bookmark.json")
 }
 
-pub(crate) fn require_a_fit_fleet(spec: &Spec, members: Vec<Member>) -> Result<()> {
+pub(crate) fn require_a_fit_fleet(spec: &Spec, members: Vec<ClusterMember>) -> Result<()> {
     let crew = crew_for(spec, members);
     let count = |circle| {
         let placement = Placement { circle, avoid: BTreeSet::new() };
@@ -71,13 +71,13 @@ pub(crate) fn require_a_fit_fleet(spec: &Spec, members: Vec<Member>) -> Result<(
     Ok(())
 }
 
-fn task_of(spec: &Spec) -> Result<Task> {
+fn task_of(spec: &Spec) -> Result<TaskSpec> {
     let input = |path: &Path| {
         let executable = fs::metadata(path)?.permissions().mode() & 0o100 != 0;
-        anyhow::Ok(Input { blob: hash_file(path)?, executable })
+        anyhow::Ok(InputFile { blob: hash_file(path)?, executable })
     };
     let inputs = spec.input_paths.iter().map(|(name, path)| Ok((name.clone(), input(path)?)));
-    Ok(Task {
+    Ok(TaskSpec {
         command: spec.command.0.clone(),
         environment: spec.environment(),
         inputs: inputs.collect::<Result<BTreeMap<_, _>>>()?,
@@ -101,20 +101,25 @@ impl Submission {
         bookmark_path(out).exists()
     }
 
-    pub async fn open(spec: Spec, out: &Path, spool: &Spool, members: Vec<Member>) -> Result<Self> {
+    pub async fn open(
+        spec: Spec,
+        out: &Path,
+        spool: &Spool,
+        members: Vec<ClusterMember>,
+    ) -> Result<Self> {
         let (out, task) = (std::path::absolute(out)?, task_of(&spec)?);
         let fingerprint = Hash::of(spec.text.as_bytes());
         let remedy = || format!("remove {}, or choose another folder with --out", out.display());
         if Self::is_begun(&out) {
             let Bookmark { number, id, fingerprint: earlier, secret, .. } =
                 files::read_json(bookmark_path(&out))?;
-            let found = spool.job(number).map(|job| job.ticket().map(|ticket| (job, ticket)));
-            let (job, ticket) = (found.transpose()?.filter(|(_, ticket)| ticket.id == id))
+            let found = spool.job(number).map(|job| job.manifest().map(|manifest| (job, manifest)));
+            let (job, manifest) = (found.transpose()?.filter(|(_, manifest)| manifest.id == id))
                 .with_context(|| format!("the folder is another job's; {}", remedy()))?;
             let state = job.status()?.progress.state;
             ensure!(!job.is_delivered(), "job {number} is {} already; {}", state.name(), remedy());
             ensure!(
-                earlier == fingerprint && ticket.task.inputs == task.inputs,
+                earlier == fingerprint && manifest.task.inputs == task.inputs,
                 "the job has changed since it was begun; undo that, or {}",
                 remedy()
             );
@@ -136,7 +141,7 @@ impl Submission {
         }
         let (id, secret, name) = (Hex::random()?, Hex::random()?, spec.name.clone());
         job.put_progress(&Progress { subtasks: spec.subtasks.count(), ..Progress::default() })?;
-        job.put_ticket(&Ticket {
+        job.put_manifest(&JobManifest {
             format: V1,
             id,
             key: Hex::random()?,

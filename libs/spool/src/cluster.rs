@@ -24,7 +24,8 @@ pub fn munge_key_path(data: &Path) -> PathBuf {
 
 /// A node that has the plugin.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-pub struct Member {
+#[schema(as = Member)]
+pub struct ClusterMember {
     #[schema(value_type = String)]
     pub name: Name,
     /// Why it takes no job for now.
@@ -45,12 +46,12 @@ pub struct Member {
 
 /// The head writes this.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Roll {
+pub struct Membership {
     pub format: V1,
     pub written_ms: u64,
     /// Where nodes reach Slurm.
     pub address: Ipv4Addr,
-    pub members: Vec<Member>,
+    pub members: Vec<ClusterMember>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -81,3 +82,8 @@ impl SlurmReport {
         now_ms < self.written_ms + REPORT_LASTS_MS
     }
 }
+
+#[deprecated(note = "ClusterMember")]
+pub type Member = ClusterMember;
+#[deprecated(note = "Membership")]
+pub type Roll = Membership;

@@ -18,9 +18,9 @@ use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use crate::cluster::{Roll, SlurmReport};
-use crate::orders::{Order, Outcome, RunId, Task};
+use crate::cluster::{Membership, SlurmReport};
 use crate::progress::{JobState, JobStatus, Progress};
+use crate::runs::{RunId, RunOutcome, RunRequest, TaskSpec};
 
 const ENDED_JOBS_KEPT: usize = 200;
 const STALL_TIME: Duration = Duration::from_secs(120);
@@ -34,7 +34,7 @@ pub struct Spool(PathBuf);
 
 /// All of a job that never changes.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Ticket {
+pub struct JobManifest {
     pub format: V1,
     /// Numbers may come again, as on a restored head.
     pub id: Hex<16>,
@@ -42,11 +42,11 @@ pub struct Ticket {
     pub key: Token,
     pub name: Name,
     pub submitted_ms: u64,
-    pub task: Task,
+    pub task: TaskSpec,
 }
 
 #[derive(Clone)]
-pub struct Job {
+pub struct JobDirectory {
     pub number: u32,
     directory: PathBuf,
 }
@@ -80,12 +80,12 @@ impl Spool {
         self.0.join("munge.socket")
     }
 
-    pub fn roll(&self) -> Result<Roll> {
+    pub fn membership(&self) -> Result<Membership> {
         files::read_json(self.0.join("roll.json"))
     }
 
-    pub fn put_roll(&self, roll: &Roll) -> Result<()> {
-        write_json(self.0.join("roll.json"), roll)
+    pub fn put_membership(&self, membership: &Membership) -> Result<()> {
+        write_json(self.0.join("roll.json"), membership)
     }
 
     pub fn slurm_report(&self) -> Option<SlurmReport> {
@@ -96,22 +96,24 @@ impl Spool {
         write_json(self.0.join("slurm.json"), report)
     }
 
-    fn numbered(&self, number: u32) -> Job {
-        Job { number, directory: self.0.join(number.to_string()) }
+    fn numbered(&self, number: u32) -> JobDirectory {
+        JobDirectory { number, directory: self.0.join(number.to_string()) }
     }
 
     /// Oldest first.
-    pub fn jobs(&self) -> Vec<Job> {
+    pub fn jobs(&self) -> Vec<JobDirectory> {
         names_in(&self.0).into_iter().map(|number| self.numbered(number)).collect()
     }
 
-    pub fn job(&self, number: u32) -> Option<Job> {
+    pub fn job(&self, number: u32) -> Option<JobDirectory> {
         Some(self.numbered(number)).filter(|job| job.path("ticket.json").exists())
     }
 
     /// It is no job to anyone else until it has its ticket.
-    pub fn create_job(&self) -> Result<Job> {
-        let ended = |job: &&Job| job.status().is_ok_and(|status| status.progress.state.has_ended());
+    pub fn create_job(&self) -> Result<JobDirectory> {
+        let ended = |job: &&JobDirectory| {
+            job.status().is_ok_and(|status| status.progress.state.has_ended())
+        };
         let jobs = self.jobs();
         let old = jobs.iter().rev().filter(ended).skip(ENDED_JOBS_KEPT);
         let abandoned = jobs.iter().filter(|job| job.is_abandoned());
@@ -124,13 +126,13 @@ impl Spool {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => continue,
                 made => made.with_context(|| format!("cannot write to {}", self.0.display()))?,
             }
-            for part in Job::BULK {
+            for part in JobDirectory::BULK {
                 fs::create_dir(job.path(part))?;
             }
             if nix::unistd::geteuid().is_root() {
                 // The head's user owns the spool, and must get into root's jobs.
                 let head = Some(fs::metadata(&self.0)?.uid());
-                (Job::BULK.iter().chain(&["."]))
+                (JobDirectory::BULK.iter().chain(&["."]))
                     .try_for_each(|part| chown(job.path(part), head, None))?;
             }
             return Ok(job);
@@ -138,19 +140,19 @@ impl Spool {
     }
 }
 
-impl Job {
+impl JobDirectory {
     const BULK: [&str; 3] = ["batches", "files", "results"];
 
     pub fn path(&self, part: &str) -> PathBuf {
         self.directory.join(part)
     }
 
-    pub fn ticket(&self) -> Result<Ticket> {
+    pub fn manifest(&self) -> Result<JobManifest> {
         files::read_json(self.path("ticket.json"))
     }
 
-    pub fn put_ticket(&self, ticket: &Ticket) -> Result<()> {
-        write_json(self.path("ticket.json"), ticket)
+    pub fn put_manifest(&self, manifest: &JobManifest) -> Result<()> {
+        write_json(self.path("ticket.json"), manifest)
     }
 
     /// The caller is the job's referee for as long as it keeps the file.
@@ -171,10 +173,10 @@ impl Job {
             fs::metadata(&self.directory).and_then(|own| own.modified()).map(|at| at.elapsed());
         self.path("ticket.json").try_exists().is_ok_and(|exists| !exists)
             && matches!(age, Ok(Ok(age)) if age > TIME_TO_CLAIM)
-            && !self.has_referee()
+            && !self.has_controller()
     }
 
-    pub fn has_referee(&self) -> bool {
+    pub fn has_controller(&self) -> bool {
         File::open(self.path("lock")).is_ok_and(|lock| lock.try_lock_shared().is_err())
     }
 
@@ -188,13 +190,13 @@ impl Job {
 
     pub fn status(&self) -> Result<JobStatus> {
         // In this order, so that a job which ends meanwhile is not taken for paused.
-        let has_referee = self.has_referee();
+        let has_controller = self.has_controller();
         let mut progress: Progress = files::read_json(self.path("progress.json"))?;
-        if !progress.state.has_ended() && !has_referee {
+        if !progress.state.has_ended() && !has_controller {
             progress.state =
                 if self.is_cancelled() { JobState::Cancelled } else { JobState::Paused };
         }
-        let Ticket { name, submitted_ms, .. } = self.ticket()?;
+        let JobManifest { name, submitted_ms, .. } = self.manifest()?;
         Ok(JobStatus { number: self.number, name, submitted_ms, progress })
     }
 
@@ -223,11 +225,11 @@ impl Job {
         names_in(&self.path("batches"))
     }
 
-    pub fn batch(&self, number: u32) -> Result<Vec<Order>> {
+    pub fn batch(&self, number: u32) -> Result<Vec<RunRequest>> {
         files::read_json(self.path(&format!("batches/{number}")))
     }
 
-    pub fn put_batch(&self, number: u32, orders: &[&Order]) -> Result<()> {
+    pub fn put_batch(&self, number: u32, orders: &[&RunRequest]) -> Result<()> {
         write_json(self.path(&format!("batches/{number}")), &orders)
     }
 
@@ -246,12 +248,12 @@ impl Job {
         self.result_path(run).exists()
     }
 
-    pub fn result(&self, run: RunId) -> Result<Outcome> {
+    pub fn result(&self, run: RunId) -> Result<RunOutcome> {
         files::read_json(self.result_path(run))
     }
 
     /// The first to come stays. It is on disk when this returns, and so are its files.
-    pub fn put_result(&self, run: RunId, outcome: &Outcome) -> Result<()> {
+    pub fn put_result(&self, run: RunId, outcome: &RunOutcome) -> Result<()> {
         File::open(self.path("files"))?.sync_all()?;
         let mut draft = self.draft_in("results")?;
         draft.write_all(&serde_json::to_vec(outcome)?)?;
@@ -301,6 +303,31 @@ impl Job {
             self.add_file(file, size).await
         };
         copy.await.with_context(|| format!("cannot copy {}", path.display()))
+    }
+}
+
+impl Spool {
+    #[deprecated(note = "membership")]
+    pub fn roll(&self) -> Result<Membership> {
+        self.membership()
+    }
+    #[deprecated(note = "put_membership")]
+    pub fn put_roll(&self, membership: &Membership) -> Result<()> {
+        self.put_membership(membership)
+    }
+}
+impl JobDirectory {
+    #[deprecated(note = "manifest")]
+    pub fn ticket(&self) -> Result<JobManifest> {
+        self.manifest()
+    }
+    #[deprecated(note = "put_manifest")]
+    pub fn put_ticket(&self, manifest: &JobManifest) -> Result<()> {
+        self.put_manifest(manifest)
+    }
+    #[deprecated(note = "has_controller")]
+    pub fn has_referee(&self) -> bool {
+        self.has_controller()
     }
 }
 

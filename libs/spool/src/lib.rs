@@ -6,13 +6,19 @@
 
 pub mod cluster;
 mod directory;
-pub mod orders;
 pub mod progress;
+pub mod runs;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-pub use directory::{Job, Spool, Ticket};
+pub use directory::{JobDirectory, JobManifest, Spool};
 
 pub fn unix_ms() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64)
 }
+
+pub use runs as orders; // TEMPORARY ALIAS
+#[deprecated(note = "JobDirectory")]
+pub type Job = JobDirectory;
+#[deprecated(note = "JobManifest")]
+pub type Ticket = JobManifest;

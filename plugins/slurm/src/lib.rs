@@ -8,7 +8,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use rigboot_formats::Hash;
-use rigboot_spool::orders::RunId;
+use rigboot_spool::runs::RunId;
 use serde::{Deserialize, Serialize};
 
 /// A runner is unprivileged, and cannot read the node's credentials.

@@ -8,7 +8,7 @@ use rigboot_delivery::download::{Download, DownloadError};
 use rigboot_delivery::files;
 use rigboot_delivery::retry::Backoff;
 use rigboot_jobs::process::{KEY_VARIABLE, Workplace};
-use rigboot_spool::orders::{Assignment, Exit, Offer, RESULT_PROTOCOL, RunId, run_path};
+use rigboot_spool::runs::{Assignment, RESULT_PROTOCOL, ResultHeader, RunExit, RunId, run_path};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -48,8 +48,8 @@ pub async fn run(job: u32, run: RunId) -> Result<()> {
             fetch_inputs(&head, &path, &assignment, &place).await?;
             place.carry_out(&assignment).await
         };
-        let offer = perform.await.unwrap_or_else(|error| Offer {
-            exit: Exit { failure: Some(format!("{error:#}")), ..Exit::default() },
+        let offer = perform.await.unwrap_or_else(|error| ResultHeader {
+            exit: RunExit { failure: Some(format!("{error:#}")), ..RunExit::default() },
             sizes: Default::default(),
         });
         persist(async || hand_in(&head, &path, &offer, &place).await).await?
@@ -86,7 +86,7 @@ async fn fetch_inputs(
 async fn hand_in(
     head: &Endpoint,
     path: &str,
-    offer: &Offer,
+    offer: &ResultHeader,
     place: &Workplace,
 ) -> Result<Result<()>> {
     let mut stream =

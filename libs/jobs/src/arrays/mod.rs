@@ -17,7 +17,7 @@ const MAX_PIXELS: u64 = 1 << 26;
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
-pub enum Format {
+pub enum OutputFormat {
     Bytes,
     Text,
     Json,
@@ -26,11 +26,11 @@ pub enum Format {
     Png,
 }
 
-impl TryFrom<String> for Format {
+impl TryFrom<String> for OutputFormat {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        use Format::{Bytes, Json, Npy, Png, Safetensors, Text};
+        use OutputFormat::{Bytes, Json, Npy, Png, Safetensors, Text};
         let words = ["bytes", "text", "json", "npy", "safetensors", "png"];
         choose(
             &text,
@@ -40,7 +40,7 @@ impl TryFrom<String> for Format {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Kind {
+pub enum ElementKind {
     Unsigned,
     Signed,
     Float,
@@ -52,7 +52,7 @@ pub enum Kind {
 /// Little-endian values, the last index running fastest.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Array {
-    pub kind: Kind,
+    pub kind: ElementKind,
     pub item_bytes: usize,
     pub shape: Vec<usize>,
     pub bytes: Vec<u8>,
@@ -60,8 +60,8 @@ pub struct Array {
 
 /// One file. Only safetensors name their arrays.
 #[derive(Clone, Debug)]
-pub struct Document {
-    pub format: Format,
+pub struct ParsedOutput {
+    pub format: OutputFormat,
     pub arrays: BTreeMap<String, Array>,
 }
 
@@ -90,7 +90,12 @@ impl Rows {
 }
 
 impl Array {
-    fn new(kind: Kind, item_bytes: usize, shape: Vec<usize>, bytes: Vec<u8>) -> Result<Self> {
+    fn new(
+        kind: ElementKind,
+        item_bytes: usize,
+        shape: Vec<usize>,
+        bytes: Vec<u8>,
+    ) -> Result<Self> {
         let size = shape.iter().try_fold(item_bytes, |size, &side| size.checked_mul(side));
         ensure!(size == Some(bytes.len()), "its size does not fit its shape {shape:?}");
         Ok(Self { kind, item_bytes, shape, bytes })
@@ -101,12 +106,12 @@ impl Array {
             let bits = item.iter().rev().fold(0, |bits: u64, &byte| bits << 8 | u64::from(byte));
             let spare = 64 - 8 * item.len().min(8);
             match (self.kind, item.len()) {
-                (Kind::Float, 2) => half::f16::from_bits(bits as u16).to_f64(),
-                (Kind::Float, 4) => f32::from_bits(bits as u32).into(),
-                (Kind::Float, _) => f64::from_bits(bits),
-                (Kind::BrainFloat, _) => f32::from_bits((bits as u32) << 16).into(),
-                (Kind::Signed, _) => ((bits << spare) as i64 >> spare) as f64,
-                (Kind::Unsigned | Kind::Opaque, _) => bits as f64,
+                (ElementKind::Float, 2) => half::f16::from_bits(bits as u16).to_f64(),
+                (ElementKind::Float, 4) => f32::from_bits(bits as u32).into(),
+                (ElementKind::Float, _) => f64::from_bits(bits),
+                (ElementKind::BrainFloat, _) => f32::from_bits((bits as u32) << 16).into(),
+                (ElementKind::Signed, _) => ((bits << spare) as i64 >> spare) as f64,
+                (ElementKind::Unsigned | ElementKind::Opaque, _) => bits as f64,
             }
         })
     }
@@ -126,7 +131,7 @@ impl Array {
     }
 }
 
-impl Format {
+impl OutputFormat {
     pub fn by_extension(name: &str) -> Self {
         match name.rsplit_once('.').map_or(String::new(), |(_, ending)| ending.to_lowercase()) {
             ending if ["txt", "csv", "tsv"].contains(&ending.as_str()) => Self::Text,
@@ -134,8 +139,8 @@ impl Format {
         }
     }
 
-    pub fn read(self, bytes: Vec<u8>) -> Result<Document> {
-        let plain = |bytes: Vec<u8>| Array::new(Kind::Opaque, 1, vec![bytes.len()], bytes);
+    pub fn read(self, bytes: Vec<u8>) -> Result<ParsedOutput> {
+        let plain = |bytes: Vec<u8>| Array::new(ElementKind::Opaque, 1, vec![bytes.len()], bytes);
         let only = match self {
             Self::Bytes => plain(bytes),
             Self::Text => plain(String::from_utf8(bytes).context("it is not UTF-8")?.into()),
@@ -147,16 +152,16 @@ impl Format {
             Self::Npy => npy::read(bytes),
             Self::Png => read_png(&bytes),
             Self::Safetensors => {
-                return Ok(Document { format: self, arrays: read_tensors(&bytes)? });
+                return Ok(ParsedOutput { format: self, arrays: read_tensors(&bytes)? });
             }
         };
-        Ok(Document { format: self, arrays: [(String::new(), only?)].into() })
+        Ok(ParsedOutput { format: self, arrays: [(String::new(), only?)].into() })
     }
 }
 
-impl Document {
+impl ParsedOutput {
     pub fn cut(&self, rows: Rows) -> Self {
-        let by_lines = matches!(self.format, Format::Text | Format::Json);
+        let by_lines = matches!(self.format, OutputFormat::Text | OutputFormat::Json);
         let cut = |(name, array): (&String, &Array)| (name.clone(), array.cut(rows, by_lines));
         Self { format: self.format, arrays: self.arrays.iter().map(cut).collect() }
     }
@@ -167,13 +172,13 @@ impl Document {
             texts.flat_map(|text| text.bytes.split_inclusive(|&byte| byte == b'\n')).count()
         };
         match self.format {
-            Format::Text | Format::Json => lines(self) == lines(other),
+            OutputFormat::Text | OutputFormat::Json => lines(self) == lines(other),
             _ => self.has_the_shapes_of(other),
         }
     }
 
     pub fn has_the_shapes_of(&self, other: &Self) -> bool {
-        fn shapes(document: &Document) -> impl Iterator<Item = (&String, &Vec<usize>)> {
+        fn shapes(document: &ParsedOutput) -> impl Iterator<Item = (&String, &Vec<usize>)> {
             document.arrays.iter().map(|(name, array)| (name, &array.shape))
         }
         shapes(self).eq(shapes(other))
@@ -196,18 +201,18 @@ fn read_png(bytes: &[u8]) -> Result<Array> {
     let item_bytes = if frame.bit_depth == png::BitDepth::Sixteen { 2 } else { 1 };
     pixels.chunks_exact_mut(item_bytes).for_each(<[u8]>::reverse);
     let shape = vec![height as usize, width as usize, frame.color_type.samples()];
-    Array::new(Kind::Unsigned, item_bytes, shape, pixels)
+    Array::new(ElementKind::Unsigned, item_bytes, shape, pixels)
 }
 
 fn read_tensors(bytes: &[u8]) -> Result<BTreeMap<String, Array>> {
     let file = SafeTensors::deserialize(bytes).context("it is no sound safetensors file")?;
     let arrays = file.iter().map(|(name, tensor)| {
         let kind = match tensor.dtype() {
-            Dtype::F16 | Dtype::F32 | Dtype::F64 => Kind::Float,
-            Dtype::BF16 => Kind::BrainFloat,
-            Dtype::I8 | Dtype::I16 | Dtype::I32 | Dtype::I64 => Kind::Signed,
-            Dtype::BOOL | Dtype::U8 | Dtype::U16 | Dtype::U32 | Dtype::U64 => Kind::Unsigned,
-            _ => Kind::Opaque,
+            Dtype::F16 | Dtype::F32 | Dtype::F64 => ElementKind::Float,
+            Dtype::BF16 => ElementKind::BrainFloat,
+            Dtype::I8 | Dtype::I16 | Dtype::I32 | Dtype::I64 => ElementKind::Signed,
+            Dtype::BOOL | Dtype::U8 | Dtype::U16 | Dtype::U32 | Dtype::U64 => ElementKind::Unsigned,
+            _ => ElementKind::Opaque,
         };
         let (item_bytes, shape) = match tensor.dtype().bitsize() {
             bits if bits % 8 == 0 => (bits / 8, tensor.shape().into()),
@@ -217,6 +222,13 @@ fn read_tensors(bytes: &[u8]) -> Result<BTreeMap<String, Array>> {
     });
     arrays.collect()
 }
+
+#[deprecated(note = "ParsedOutput")]
+pub type Document = ParsedOutput;
+#[deprecated(note = "ElementKind")]
+pub type Kind = ElementKind;
+#[deprecated(note = "OutputFormat")]
+pub type Format = OutputFormat;
 
 #[cfg(test)]
 pub(crate) mod tests {
@@ -238,25 +250,29 @@ pub(crate) mod tests {
             .concat()
     }
 
-    fn values(document: &Document) -> Vec<f64> {
+    fn values(document: &ParsedOutput) -> Vec<f64> {
         document.arrays.values().flat_map(Array::values).collect()
     }
 
     #[test]
     fn each_format_is_cut_by_its_own_rows() {
-        let second_half =
-            |format: Format, bytes| format.read(bytes).unwrap().cut(Rows::Part { index: 1, of: 2 });
+        let second_half = |format: OutputFormat, bytes| {
+            format.read(bytes).unwrap().cut(Rows::Part { index: 1, of: 2 })
+        };
         assert_eq!(
-            values(&second_half(Format::Png, png(2, 3, &[1, 2, 3, 4, 5, 6]))),
+            values(&second_half(OutputFormat::Png, png(2, 3, &[1, 2, 3, 4, 5, 6]))),
             [3.0, 4.0, 5.0, 6.0]
         );
-        assert_eq!(values(&second_half(Format::Safetensors, tensors())), [-3.0, -2.0]);
-        assert_eq!(second_half(Format::Text, "long line\nb\n".into()).arrays[""].bytes, b"b\n");
+        assert_eq!(values(&second_half(OutputFormat::Safetensors, tensors())), [-3.0, -2.0]);
+        assert_eq!(
+            second_half(OutputFormat::Text, "long line\nb\n".into()).arrays[""].bytes,
+            b"b\n"
+        );
     }
 
     #[test]
     fn a_vast_image_is_refused_by_its_header() {
-        let error = Format::Png.read(png(30_000, 30_000, &[])).unwrap_err().to_string();
+        let error = OutputFormat::Png.read(png(30_000, 30_000, &[])).unwrap_err().to_string();
         assert!(error.contains("over the limit"), "{error}");
     }
 
@@ -265,7 +281,7 @@ pub(crate) mod tests {
 
         #[test]
         fn the_parts_of_whatever_is_read_add_up_to_it(place: prop::sample::Index, byte: u8, which in 0..3_usize, of in 1..9_u32) {
-            let files = [(Format::Png, png(2, 3, &[7; 6])), (Format::Safetensors, tensors()), (Format::Npy, npy::tests::file("<i2", "True", "2, 3", &[1; 12]))];
+            let files = [(OutputFormat::Png, png(2, 3, &[7; 6])), (OutputFormat::Safetensors, tensors()), (OutputFormat::Npy, npy::tests::file("<i2", "True", "2, 3", &[1; 12]))];
             let (format, mut bytes) = files[which].clone();
             let place = place.index(bytes.len());
             bytes[place] = byte;

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail};
 
-use super::{Array, Kind};
+use super::{Array, ElementKind};
 
 /// NumPy's own limit.
 const MAX_DIMENSIONS: usize = 64;
@@ -34,9 +34,9 @@ pub fn read(mut bytes: Vec<u8>) -> Result<Array> {
     let descr = field(header, "descr").and_then(|rest| rest.split(['\'', '"']).nth(1));
     let (order, code) = descr.and_then(|descr| descr.split_at_checked(1)).unwrap_or_default();
     let (kind, item_bytes) = match code {
-        "b1" | "u1" | "u2" | "u4" | "u8" => (Kind::Unsigned, code[1..].parse()?),
-        "i1" | "i2" | "i4" | "i8" => (Kind::Signed, code[1..].parse()?),
-        "f2" | "f4" | "f8" => (Kind::Float, code[1..].parse()?),
+        "b1" | "u1" | "u2" | "u4" | "u8" => (ElementKind::Unsigned, code[1..].parse()?),
+        "i1" | "i2" | "i4" | "i8" => (ElementKind::Signed, code[1..].parse()?),
+        "f2" | "f4" | "f8" => (ElementKind::Float, code[1..].parse()?),
         _ => bail!(r#"it holds no real numbers of up to 64 bits; set format = "bytes""#),
     };
     let is_big_endian = order == ">";

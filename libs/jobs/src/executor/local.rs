@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 use rigboot_formats::Name;
-use rigboot_spool::Job;
-use rigboot_spool::cluster::Member;
-use rigboot_spool::orders::{Assignment, Exit, Files, Order, Outcome, Returned, RunId};
+use rigboot_spool::JobDirectory;
+use rigboot_spool::cluster::ClusterMember;
+use rigboot_spool::runs::{Assignment, Files, RunExit, RunId, RunOutcome, RunRequest, RunResult};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
@@ -16,9 +16,9 @@ use super::{Executor, Nodes};
 use crate::process::Workplace;
 
 struct Waiting {
-    job: Job,
+    job: JobDirectory,
     run: RunId,
-    order: Order,
+    order: RunRequest,
     nodes: Arc<Nodes>,
 }
 
@@ -28,8 +28,8 @@ struct Queue {
     running: HashSet<RunId>,
 }
 
-pub struct Local {
-    members: Vec<Member>,
+pub struct LocalExecutor {
+    members: Vec<ClusterMember>,
     queue: Arc<Mutex<Queue>>,
     added: watch::Sender<()>,
     slots: tokio::sync::Mutex<JoinSet<()>>,
@@ -39,9 +39,9 @@ fn lock(queue: &Mutex<Queue>) -> MutexGuard<'_, Queue> {
     queue.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl Local {
-    pub fn member(name: Name) -> Member {
-        Member {
+impl LocalExecutor {
+    pub fn member(name: Name) -> ClusterMember {
+        ClusterMember {
             name,
             hold: None,
             sound: true,
@@ -61,7 +61,7 @@ impl Local {
     }
 
     /// Each member is one slot.
-    pub fn new(members: Vec<Member>) -> Self {
+    pub fn new(members: Vec<ClusterMember>) -> Self {
         let (queue, added, mut slots) = (Arc::default(), watch::Sender::new(()), JoinSet::new());
         for member in &members {
             slots.spawn(work(member.name.clone(), Arc::clone(&queue), added.subscribe()));
@@ -81,18 +81,21 @@ async fn work(node: Name, queue: Arc<Mutex<Queue>>, mut added: watch::Receiver<(
     while added.changed().await.is_ok() {
         while let Some(Waiting { job, run, order, .. }) = take() {
             let (exit, files) = perform(&job, order, node.clone()).await.unwrap_or_else(|error| {
-                (Exit { failure: Some(format!("{error:#}")), ..Exit::default() }, Files::new())
+                (
+                    RunExit { failure: Some(format!("{error:#}")), ..RunExit::default() },
+                    Files::new(),
+                )
             });
             // If this fails, the run counts as lost.
-            let _ =
-                job.put_result(run, &Outcome::Ended(Returned { node: node.clone(), exit, files }));
+            let _ = job
+                .put_result(run, &RunOutcome::Ended(RunResult { node: node.clone(), exit, files }));
             lock(&queue).running.remove(&run);
         }
     }
 }
 
-async fn perform(job: &Job, order: Order, node: Name) -> Result<(Exit, Files)> {
-    let assignment = Assignment { task: job.ticket()?.task, order, node };
+async fn perform(job: &JobDirectory, order: RunRequest, node: Name) -> Result<(RunExit, Files)> {
+    let assignment = Assignment { task: job.manifest()?.task, order, node };
     let place = Workplace::new_in(&std::env::temp_dir())?;
     place.fill(job, ".", assignment.inputs())?;
     let (offer, mut files) = (place.carry_out(&assignment).await?, Files::new());
@@ -103,14 +106,14 @@ async fn perform(job: &Job, order: Order, node: Name) -> Result<(Exit, Files)> {
     Ok((offer.exit, files))
 }
 
-impl Executor for Local {
+impl Executor for LocalExecutor {
     const PERIOD: Duration = Duration::ZERO;
 
-    fn members(&self) -> Option<Vec<Member>> {
+    fn members(&self) -> Option<Vec<ClusterMember>> {
         Some(self.members.clone())
     }
 
-    async fn start(&self, job: &Job, batch: u32, _: u32, nodes: &Nodes) -> Result<()> {
+    async fn start(&self, job: &JobDirectory, batch: u32, _: u32, nodes: &Nodes) -> Result<()> {
         let (orders, nodes, mut queue) =
             (job.batch(batch)?, Arc::new(nodes.clone()), lock(&self.queue));
         for (order, index) in orders.into_iter().zip(0..) {
@@ -126,17 +129,17 @@ impl Executor for Local {
         Ok(())
     }
 
-    async fn alive(&self, _: &Job) -> Result<HashSet<RunId>> {
+    async fn alive(&self, _: &JobDirectory) -> Result<HashSet<RunId>> {
         let queue = lock(&self.queue);
         Ok(queue.waiting.iter().map(|waiting| waiting.run).chain(queue.running.clone()).collect())
     }
 
-    async fn withdraw(&self, _: &Job, batch: u32) -> Result<()> {
+    async fn withdraw(&self, _: &JobDirectory, batch: u32) -> Result<()> {
         lock(&self.queue).waiting.retain(|waiting| waiting.run.batch != batch);
         Ok(())
     }
 
-    async fn stop(&self, _: &Job) {
+    async fn stop(&self, _: &JobDirectory) {
         self.slots.lock().await.shutdown().await;
     }
 }

@@ -9,11 +9,11 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-pub use local::Local;
+pub use local::LocalExecutor;
 use rigboot_formats::{Hash, Name};
-use rigboot_spool::Job;
-use rigboot_spool::cluster::Member;
-use rigboot_spool::orders::{Order, Outcome, RunId};
+use rigboot_spool::JobDirectory;
+use rigboot_spool::cluster::ClusterMember;
+use rigboot_spool::runs::{RunId, RunOutcome, RunRequest};
 use tokio::sync::oneshot;
 
 const TICK: Duration = Duration::from_millis(50);
@@ -28,13 +28,13 @@ pub trait Executor {
     const PERIOD: Duration;
 
     /// `None` if it cannot tell for now.
-    fn members(&self) -> Option<Vec<Member>>;
-    async fn start(&self, job: &Job, batch: u32, runs: u32, nodes: &Nodes) -> Result<()>;
+    fn members(&self) -> Option<Vec<ClusterMember>>;
+    async fn start(&self, job: &JobDirectory, batch: u32, runs: u32, nodes: &Nodes) -> Result<()>;
     /// Those that wait or run.
-    async fn alive(&self, job: &Job) -> Result<HashSet<RunId>>;
+    async fn alive(&self, job: &JobDirectory) -> Result<HashSet<RunId>>;
     /// Drops the runs of a batch that have not begun.
-    async fn withdraw(&self, job: &Job, batch: u32) -> Result<()>;
-    async fn stop(&self, job: &Job);
+    async fn withdraw(&self, job: &JobDirectory, batch: u32) -> Result<()>;
+    async fn stop(&self, job: &JobDirectory);
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -68,7 +68,7 @@ pub(crate) struct Placement {
 
 /// Who may work on this job.
 pub(crate) struct Crew {
-    pub members: RefCell<BTreeMap<Name, Member>>,
+    pub members: RefCell<BTreeMap<Name, ClusterMember>>,
     /// They are caught, or fail at everything.
     pub shunned: RefCell<BTreeSet<Name>>,
     pub gpus: usize,
@@ -77,7 +77,7 @@ pub(crate) struct Crew {
 }
 
 impl Crew {
-    pub fn set_members(&self, members: Vec<Member>) {
+    pub fn set_members(&self, members: Vec<ClusterMember>) {
         self.members
             .replace(members.into_iter().map(|member| (member.name.clone(), member)).collect());
     }
@@ -86,7 +86,7 @@ impl Crew {
         if circle == Circle::Trusted { Some(f64::INFINITY) } else { self.least_reputation }
     }
 
-    pub fn admits(&self, placement: &Placement, member: &Member) -> bool {
+    pub fn admits(&self, placement: &Placement, member: &ClusterMember) -> bool {
         let least = self.least_reputation(placement.circle);
         (member.trusted || least.is_none_or(|least| member.reputation >= least))
             && member.gpus >= self.gpus
@@ -123,13 +123,13 @@ impl Crew {
 }
 
 struct Request {
-    order: Order,
+    order: RunRequest,
     reply: oneshot::Sender<RunId>,
 }
 
 /// What all desks of a job share.
 pub(crate) struct Records {
-    job: Job,
+    job: JobDirectory,
     /// The runs that an earlier referee asked for.
     earlier: HashMap<Hash, RunId>,
     last_batch: Cell<u32>,
@@ -137,12 +137,12 @@ pub(crate) struct Records {
     pub spent: Cell<(u32, f64)>,
 }
 
-fn key_of(order: &Order) -> Result<Hash> {
+fn key_of(order: &RunRequest) -> Result<Hash> {
     Ok(Hash::of(&serde_json::to_vec(order)?))
 }
 
 impl Records {
-    pub fn read(job: &Job) -> Result<Self> {
+    pub fn read(job: &JobDirectory) -> Result<Self> {
         let mut records = Self {
             job: job.clone(),
             earlier: HashMap::new(),
@@ -160,14 +160,14 @@ impl Records {
         Ok(records)
     }
 
-    pub fn was_given(&self, order: &Order) -> Result<bool> {
+    pub fn was_given(&self, order: &RunRequest) -> Result<bool> {
         Ok(self.earlier.contains_key(&key_of(order)?))
     }
 
     /// Returns whether it has ended.
     fn note_end(&self, run: RunId) -> Result<bool> {
         let has_ended = self.job.has_result(run);
-        if has_ended && let Outcome::Ended(returned) = self.job.result(run)? {
+        if has_ended && let RunOutcome::Ended(returned) = self.job.result(run)? {
             self.spent.update(|(runs, seconds)| (runs + 1, seconds + returned.exit.cpu_seconds));
         }
         Ok(has_ended)
@@ -201,7 +201,7 @@ impl<E: Executor> Desk<E> {
     }
 
     /// An order that was given before the job was resumed is not run again.
-    pub async fn run(&self, order: Order, placement: Placement) -> Result<RunId> {
+    pub async fn run(&self, order: RunRequest, placement: Placement) -> Result<RunId> {
         let (reply, answer) = oneshot::channel();
         match self.records.earlier.get(&key_of(&order)?) {
             Some(&run) if self.records.job.has_result(run) => return Ok(run),
@@ -302,7 +302,7 @@ impl<E: Executor> Desk<E> {
                 let is_withdrawn = self.withdrawn.borrow().contains(&run.batch);
                 job.put_result(
                     run,
-                    if is_withdrawn { &Outcome::Withdrawn } else { &Outcome::Lost },
+                    if is_withdrawn { &RunOutcome::Withdrawn } else { &RunOutcome::Lost },
                 )?;
             }
         }
@@ -318,10 +318,13 @@ impl<E: Executor> Desk<E> {
 
     fn is_stranded(&self, placement: &Placement, nodes: &Nodes) -> bool {
         let members = self.crew.members.borrow();
-        let takes_it = |member: &Member| {
+        let takes_it = |member: &ClusterMember| {
             member.sound && nodes.admits(&member.name) && self.crew.admits(placement, member)
         };
         !members.values().any(takes_it)
             && (self.crew.has_any(placement, false) || !self.crew.has_any(placement, true))
     }
 }
+
+#[deprecated(note = "LocalExecutor")]
+pub type Local = LocalExecutor;

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, bail};
 use rigboot_formats::Name;
-use rigboot_spool::orders::{Files, Returned};
+use rigboot_spool::runs::{Files, RunResult};
 
 use super::inspection::Flaw;
 use super::{Failure, Referee, Variation};
@@ -39,7 +39,7 @@ impl<E: Executor> Referee<'_, E> {
     pub(super) async fn audit(
         &self,
         subtask: u32,
-        result: &Returned,
+        result: &RunResult,
         focus: &mut Focus,
     ) -> Result<Result<Vec<Pass>, Flaw>> {
         // The choices hang on the result, and so are not made before it is in.
@@ -90,7 +90,7 @@ impl<E: Executor> Referee<'_, E> {
     async fn spot_check(
         &self,
         subtask: u32,
-        result: &Returned,
+        result: &RunResult,
         policy: &Spot,
         (index, of): (u32, u32),
     ) -> Result<Result<Pass, Flaw>> {
@@ -116,7 +116,7 @@ impl<E: Executor> Referee<'_, E> {
     async fn replay(
         &self,
         subtask: u32,
-        result: &Returned,
+        result: &RunResult,
         policy: &Sequential,
         step: u32,
     ) -> Result<Result<Pass, Flaw>> {
@@ -168,7 +168,7 @@ impl<E: Executor> Referee<'_, E> {
                     log: String::new()
                 });
             };
-            let Returned { node: checker, exit, files: made } = run.returned;
+            let RunResult { node: checker, exit, files: made } = run.returned;
             let missing = outputs
                 .iter()
                 .find(|output| output.is_compared() && !made.contains_key(&output.name));

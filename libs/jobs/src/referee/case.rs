@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use rigboot_formats::Name;
 use rigboot_formats::text::printable;
 use rigboot_formats::wire::MAX_DETAIL_CHARS;
-use rigboot_spool::orders::Files;
+use rigboot_spool::runs::Files;
 use tokio::sync::watch;
 
 use super::audits::Focus;

@@ -5,10 +5,10 @@ use std::io::Read;
 
 use anyhow::{Result, bail, ensure};
 use rigboot_formats::text::printable;
-use rigboot_spool::orders::{Exit, Files, Input, Returned};
+use rigboot_spool::runs::{Files, InputFile, RunExit, RunResult};
 
 use super::{Failure, Referee};
-use crate::arrays::{Document, Format, Rows};
+use crate::arrays::{OutputFormat, ParsedOutput, Rows};
 use crate::compare::VALUES_TO_CALIBRATE;
 use crate::executor::Executor;
 use crate::process::{End, Workplace};
@@ -46,11 +46,11 @@ pub fn variables_for(rows: Rows) -> BTreeMap<String, String> {
     numbers.into_iter().map(|(name, number)| (name.into(), number.to_string())).collect()
 }
 
-fn last_line(exit: &Exit) -> &str {
+fn last_line(exit: &RunExit) -> &str {
     exit.log.trim_end().lines().last().unwrap_or_default()
 }
 
-fn objection(who: &str, (exit, end): &(Exit, End)) -> Option<Flaw> {
+fn objection(who: &str, (exit, end): &(RunExit, End)) -> Option<Flaw> {
     let failure = exit.failure.as_deref()?;
     let said = Some(last_line(exit)).filter(|line| !line.is_empty()).unwrap_or(failure);
     Some(match end {
@@ -64,7 +64,7 @@ fn objection(who: &str, (exit, end): &(Exit, End)) -> Option<Flaw> {
 
 impl<E: Executor> Referee<'_, E> {
     /// The outer error is ours, and the inner one the file's.
-    fn read(&self, output: &Output, files: &Files) -> Result<Result<Document, String>> {
+    fn read(&self, output: &Output, files: &Files) -> Result<Result<ParsedOutput, String>> {
         let (Some(blob), mut bytes) = (files.get(&output.name), Vec::new()) else {
             return Ok(Err(format!("it wrote no {}", output.name)));
         };
@@ -80,7 +80,7 @@ impl<E: Executor> Referee<'_, E> {
         format!("simple: names, sizes and formats{more}{trust}")
     }
 
-    fn fault_of_form(&self, result: &Returned) -> Result<Option<String>> {
+    fn fault_of_form(&self, result: &RunResult) -> Result<Option<String>> {
         for output in self.spec.expected() {
             let (name, document) = match self.read(&output, &result.files)? {
                 Ok(document) => (&output.name, document),
@@ -90,7 +90,7 @@ impl<E: Executor> Referee<'_, E> {
                 return Ok(Some(format!("{name} has only {} bytes", blob.size)));
             }
             for (wanted, array) in output.shape.iter().zip(document.arrays.values()) {
-                let colours = usize::from(document.format == Format::Png);
+                let colours = usize::from(document.format == OutputFormat::Png);
                 if array.shape[..array.shape.len().saturating_sub(colours)] != wanted[..]
                     && array.shape != *wanted
                 {
@@ -110,7 +110,7 @@ impl<E: Executor> Referee<'_, E> {
     pub(super) async fn inspect(
         &self,
         subtask: u32,
-        result: &Returned,
+        result: &RunResult,
     ) -> Result<Result<(), Flaw>> {
         if let Some(failure) = &result.exit.failure {
             return Ok(Err(Flaw::Crash(failure.clone())));
@@ -130,12 +130,13 @@ impl<E: Executor> Referee<'_, E> {
         subtask: u32,
         rows: Rows,
         folders: &[(&str, &Files)],
-    ) -> Result<(Exit, End)> {
+    ) -> Result<(RunExit, End)> {
         let (_turn, mut words) = (self.cores.acquire().await?, command.0.clone());
         let place = Workplace::new_in(&std::env::temp_dir())?;
         place.fill(self.job, ".", self.task.inputs.iter().map(|(name, input)| (name, *input)))?;
         for &(folder, files) in folders {
-            let plain = files.iter().map(|(name, &blob)| (name, Input { blob, executable: false }));
+            let plain =
+                files.iter().map(|(name, &blob)| (name, InputFile { blob, executable: false }));
             place.fill(self.job, folder, plain)?;
             words.extend((folder != ".").then(|| folder.into()));
         }
@@ -188,12 +189,12 @@ impl<E: Executor> Referee<'_, E> {
     fn compare_documents(
         &self,
         output: &Output,
-        documents: Vec<Document>,
+        documents: Vec<ParsedOutput>,
         rows: Rows,
     ) -> Result<bool, Flaw> {
         let (settings, name) = (self.spec.comparison(), &output.name);
         let [whole, samples @ ..] = &documents[..] else { return Ok(true) };
-        let part_of = |sample: &Document| match rows {
+        let part_of = |sample: &ParsedOutput| match rows {
             Rows::First(count) => sample.cut(Rows::Last(count)),
             Rows::Last(count) => sample.cut(Rows::First(count)),
             // Some programs write a file of full size, with only the part filled in.
@@ -238,7 +239,7 @@ impl<E: Executor> Referee<'_, E> {
             return Ok(objection("the comparison", &answer).map_or(Ok(()), Err));
         };
         let between = ask(Rows::All, second, sample).await?.0;
-        let distance_in = |exit: &Exit| {
+        let distance_in = |exit: &RunExit| {
             let number = last_line(exit).trim().parse::<f64>().ok();
             number.filter(|number| exit.failure.is_none() && *number >= 0.0)
         };

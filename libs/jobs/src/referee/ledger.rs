@@ -7,8 +7,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use rigboot_formats::Name;
-use rigboot_spool::orders::{Files, RunId};
 use rigboot_spool::progress::Tally;
+use rigboot_spool::runs::{Files, RunId};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -21,12 +21,12 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use ledger::{Entry, Ledger};
 use rigboot_formats::{Hash, Name};
-use rigboot_spool::Job;
-use rigboot_spool::orders::{Files, Order, Outcome, Returned, RunId, Task};
+use rigboot_spool::JobDirectory;
 use rigboot_spool::progress::{JobState, Progress};
+use rigboot_spool::runs::{Files, RunId, RunOutcome, RunRequest, RunResult, TaskSpec};
 use tokio::sync::{Semaphore, watch};
 
-use crate::executor::{Circle, Crew, Desk, Executor, Local, Placement, Records};
+use crate::executor::{Circle, Crew, Desk, Executor, LocalExecutor, Placement, Records};
 use crate::spec::Spec;
 
 const REPORT_PERIOD: Duration = Duration::from_millis(500);
@@ -51,7 +51,7 @@ impl std::error::Error for Failure {}
 #[derive(Clone)]
 struct Run {
     id: RunId,
-    returned: Returned,
+    returned: RunResult,
 }
 
 /// How a run differs from the subtask as such.
@@ -68,12 +68,12 @@ type FirstResult = watch::Sender<Option<(Name, Files)>>;
 
 pub struct Referee<'a, E> {
     spec: &'a Spec,
-    job: &'a Job,
-    task: Task,
+    job: &'a JobDirectory,
+    task: TaskSpec,
     /// All that nodes must not foresee derives from this.
     secret: Hash,
     fleet: Desk<E>,
-    here: Desk<Local>,
+    here: Desk<LocalExecutor>,
     records: Rc<Records>,
     pub ledger: RefCell<Ledger>,
     serials: RefCell<HashMap<u32, u32>>,
@@ -88,7 +88,7 @@ pub struct Referee<'a, E> {
     helper_seconds: Cell<f64>,
 }
 
-pub fn crew_for(spec: &Spec, members: Vec<rigboot_spool::cluster::Member>) -> Crew {
+pub fn crew_for(spec: &Spec, members: Vec<rigboot_spool::cluster::ClusterMember>) -> Crew {
     let trusted = spec.verify.trusted.as_ref();
     let crew = Crew {
         members: RefCell::default(),
@@ -102,17 +102,23 @@ pub fn crew_for(spec: &Spec, members: Vec<rigboot_spool::cluster::Member>) -> Cr
 }
 
 impl<'a, E: Executor> Referee<'a, E> {
-    pub fn new(spec: &'a Spec, job: &'a Job, secret: Hash, executor: E) -> Result<Self> {
+    pub fn new(spec: &'a Spec, job: &'a JobDirectory, secret: Hash, executor: E) -> Result<Self> {
         let (records, ledger) = (Rc::new(Records::read(job)?), Ledger::open(&job.path("journal"))?);
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let slots =
-            vec![Local::member(SUBMITTER.parse()?); cores.div_ceil(spec.resources.cpus.0 as usize)];
+        let slots = vec![
+            LocalExecutor::member(SUBMITTER.parse()?);
+            cores.div_ceil(spec.resources.cpus.0 as usize)
+        ];
         let crew = crew_for(spec, executor.members().unwrap_or_default());
         crew.shunned.borrow_mut().extend(ledger.caught.keys().cloned());
         Ok(Self {
             fleet: Desk::new(executor, crew, records.clone()),
-            here: Desk::new(Local::new(slots.clone()), crew_for(spec, slots), records.clone()),
-            task: job.ticket()?.task,
+            here: Desk::new(
+                LocalExecutor::new(slots.clone()),
+                crew_for(spec, slots),
+                records.clone(),
+            ),
+            task: job.manifest()?.task,
             ledger: ledger.into(),
             cores: Semaphore::new(cores),
             serials: RefCell::default(),
@@ -221,14 +227,18 @@ impl<'a, E: Executor> Referee<'a, E> {
         [("RIGBOOT_SUBTASK".into(), subtask.to_string()), seed_variable(seed)].into()
     }
 
-    fn order(&self, subtask: u32, Variation { environment, given, resampled }: Variation) -> Order {
+    fn order(
+        &self,
+        subtask: u32,
+        Variation { environment, given, resampled }: Variation,
+    ) -> RunRequest {
         let mut serials = self.serials.borrow_mut();
         let serial = *serials.entry(subtask).and_modify(|last| *last += 1).or_insert(0);
         let fresh_seed =
             resampled.then(|| seed_variable(self.draw(format_args!("sample {subtask} {serial}"))));
         let environment =
             self.environment_of(subtask).into_iter().chain(environment).chain(fresh_seed);
-        Order { subtask, serial, environment: environment.collect(), given }
+        RunRequest { subtask, serial, environment: environment.collect(), given }
     }
 
     /// Without a placement it runs here. `None` if no node is left for it; with `patience` it waits
@@ -259,8 +269,8 @@ impl<'a, E: Executor> Referee<'a, E> {
                 }
             };
             let outcome = self.job.result(id)?;
-            losses += u32::from(outcome == Outcome::Lost);
-            let Outcome::Ended(returned) = outcome else { continue };
+            losses += u32::from(outcome == RunOutcome::Lost);
+            let RunOutcome::Ended(returned) = outcome else { continue };
             // A node may have been caught meanwhile, or have taken a run that was not for it.
             let is_admitted = |placement| {
                 crew.members

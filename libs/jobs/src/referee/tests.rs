@@ -3,11 +3,11 @@
 use std::fs;
 use std::path::Path;
 
-use rigboot_spool::cluster::Member;
+use rigboot_spool::cluster::ClusterMember;
 use serde_json::Value;
 
 use crate::Submission;
-use crate::executor::{Executor, Local};
+use crate::executor::{Executor, LocalExecutor};
 use crate::spec::Spec;
 
 /// Writes eight numbered lines, or those of its part. So that the cheat gets its share, honest slots
@@ -22,13 +22,13 @@ const WORK: &str = "count $wrong";
 
 struct Trial(tempfile::TempDir);
 
-fn crew(names: &str) -> Local {
-    let member = |name: &str| Member {
+fn crew(names: &str) -> LocalExecutor {
+    let member = |name: &str| ClusterMember {
         trusted: name == "a",
         reputation: if name == "b" { 0.95 } else { 0.0 },
-        ..Local::member(name.parse().unwrap())
+        ..LocalExecutor::member(name.parse().unwrap())
     };
-    Local::new(names.split(' ').map(member).collect())
+    LocalExecutor::new(names.split(' ').map(member).collect())
 }
 
 impl Trial {
@@ -44,7 +44,7 @@ impl Trial {
         Self(home)
     }
 
-    async fn open(&self, crew: &Local) -> anyhow::Result<Submission> {
+    async fn open(&self, crew: &LocalExecutor) -> anyhow::Result<Submission> {
         let (spec, out) = (Spec::load(&self.0.path().join("job.toml"))?, self.0.path().join("out"));
         Submission::open(spec, &out, &Submission::spool_in(&out), crew.members().unwrap()).await
     }

@@ -1,7 +1,7 @@
 //! Slurm: its settings, its daemons on the head, and the executor that submits job arrays.
 
-mod arrays;
-mod keeper;
+mod executor;
+mod supervisor;
 
 use std::ffi::OsStr;
 use std::net::Ipv4Addr;
@@ -9,9 +9,9 @@ use std::path::Path;
 use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
-pub use arrays::Arrays;
-pub use keeper::keep;
+pub use executor::SlurmExecutor;
 use rigboot_formats::text::printable;
+pub use supervisor::supervise;
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
@@ -132,4 +132,11 @@ impl Node {
         sinfo.args(only.map(|name| format!("--nodes={name}")));
         Ok(output_of(&mut sinfo, "").await?.lines().filter_map(Self::parse).collect())
     }
+}
+
+#[deprecated(note = "SlurmExecutor")]
+pub type Arrays = SlurmExecutor;
+#[deprecated(note = "supervise")]
+pub async fn keep(data: &Path) -> Result<()> {
+    supervise(data).await
 }

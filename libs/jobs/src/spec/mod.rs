@@ -14,14 +14,14 @@ use rigboot_formats::Name;
 use rigboot_formats::environment::is_variable_name;
 use rigboot_formats::text::TextFile;
 use rigboot_formats::version::V1;
-use rigboot_spool::orders::FileName;
+use rigboot_spool::runs::FileName;
 use serde::Deserialize;
 use toml::Spanned;
 pub(crate) use values::choose;
 pub use values::{Argv, Count};
 use values::{Parameter, Subtasks};
 
-use crate::arrays::Format;
+use crate::arrays::OutputFormat;
 
 const MAX_OUTPUTS: usize = 64;
 const MAX_INPUTS: usize = 1000;
@@ -86,7 +86,7 @@ impl Default for Resources {
 #[serde(deny_unknown_fields)]
 pub struct Output {
     pub name: FileName,
-    format: Option<Format>,
+    format: Option<OutputFormat>,
     #[serde(default = "Output::least_bytes")]
     pub min_bytes: u64,
     #[serde(default = "Output::most_bytes")]
@@ -105,8 +105,8 @@ impl Output {
         100_000_000
     }
 
-    pub fn format(&self) -> Format {
-        self.format.unwrap_or_else(|| Format::by_extension(self.name.as_str()))
+    pub fn format(&self) -> OutputFormat {
+        self.format.unwrap_or_else(|| OutputFormat::by_extension(self.name.as_str()))
     }
 
     pub fn is_compared(&self) -> bool {
@@ -117,7 +117,7 @@ impl Output {
         ensure!(self.max_bytes <= MAX_FILE_BYTES, "max_bytes is limited to {MAX_FILE_BYTES}");
         ensure!(self.min_bytes <= self.max_bytes, "min_bytes is over max_bytes");
         ensure!(
-            self.shape.is_none() || matches!(self.format(), Format::Png | Format::Npy),
+            self.shape.is_none() || matches!(self.format(), OutputFormat::Png | OutputFormat::Npy),
             "only png and npy files have a shape; remove it, or set `format`"
         );
         Ok(())

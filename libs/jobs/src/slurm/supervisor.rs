@@ -12,7 +12,7 @@ use nix::unistd::{Pid, User};
 use rigboot_delivery::files;
 use rigboot_formats::text::{TextFile, printable};
 use rigboot_formats::version::V1;
-use rigboot_spool::cluster::{self, Member, Occupancy, SlurmReport};
+use rigboot_spool::cluster::{self, ClusterMember, Occupancy, SlurmReport};
 use rigboot_spool::{Spool, unix_ms};
 use tokio::process::Child;
 use tokio::signal::unix::{SignalKind, signal};
@@ -53,7 +53,7 @@ PartitionName=all Nodes=ALL Default=YES MaxTime=INFINITE State=UP
 }
 
 /// Returns when it is told to stop.
-pub async fn keep(data: &Path) -> Result<()> {
+pub async fn supervise(data: &Path) -> Result<()> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut daemons = Vec::new();
@@ -81,8 +81,8 @@ async fn serve(data: &Path, daemons: &mut Vec<(&'static str, Child)>) -> Result<
     };
     let user = User::from_name("slurm")?.context("there is no user slurm; install slurmctld")?;
     let address = loop {
-        match spool.roll() {
-            Ok(roll) => break roll.address,
+        match spool.membership() {
+            Ok(membership) => break membership.address,
             Err(_) => complain(format!(
                 "waiting for a head with the plugin {} in a release",
                 cluster::PLUGIN
@@ -124,9 +124,9 @@ async fn serve(data: &Path, daemons: &mut Vec<(&'static str, Child)>) -> Result<
 }
 
 async fn reconcile(spool: &Spool) -> Result<()> {
-    let (roll, settings) = (spool.roll()?, spool.slurm_settings());
+    let (membership, settings) = (spool.membership()?, spool.slurm_settings());
     let mut nodes = Node::list(&settings, None).await?;
-    let changes = changes(&roll.members, &nodes);
+    let changes = changes(&membership.members, &nodes);
     for (words, names) in &changes {
         for some in Vec::from_iter(names.iter().map(String::as_str)).chunks(NODES_PER_COMMAND) {
             let which = ["update".into(), format!("NodeName={}", some.join(","))];
@@ -147,7 +147,7 @@ async fn reconcile(spool: &Spool) -> Result<()> {
     spool.put_slurm_report(&SlurmReport {
         format: V1,
         written_ms: unix_ms(),
-        roll_ms: roll.written_ms,
+        roll_ms: membership.written_ms,
         nodes: all,
     })
 }
@@ -158,9 +158,10 @@ fn is_ours_to_lift(node: &Node) -> bool {
 }
 
 /// The words for `scontrol update`, each with its nodes.
-fn changes(members: &[Member], nodes: &[Node]) -> BTreeMap<Vec<String>, BTreeSet<String>> {
-    let members =
-        HashMap::<&str, &Member>::from_iter(members.iter().map(|own| (own.name.as_str(), own)));
+fn changes(members: &[ClusterMember], nodes: &[Node]) -> BTreeMap<Vec<String>, BTreeSet<String>> {
+    let members = HashMap::<&str, &ClusterMember>::from_iter(
+        members.iter().map(|own| (own.name.as_str(), own)),
+    );
     let mut changes = BTreeMap::<_, BTreeSet<String>>::new();
     for node in nodes.iter().filter(|node| node.feature.is_some()) {
         let hold = match members.get(node.name.as_str()) {
@@ -191,14 +192,14 @@ fn changes(members: &[Member], nodes: &[Node]) -> BTreeMap<Vec<String>, BTreeSet
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::executor::Local;
+    use crate::executor::LocalExecutor;
 
     #[test]
     fn nodes_follow_the_roll_and_the_operators_own_drains_and_nodes_are_left_alone() {
-        let member = |(name, hold): (&str, Option<&str>)| Member {
+        let member = |(name, hold): (&str, Option<&str>)| ClusterMember {
             hold: hold.map(String::from),
             gpus: 1,
-            ..Local::member(name.parse().unwrap())
+            ..LocalExecutor::member(name.parse().unwrap())
         };
         let members = [
             ("a", None),

@@ -14,7 +14,7 @@ pub const MAX_LOG_BYTES: usize = 16 << 10;
 /// The HTTP upgrade by which a node hands in a result: an [`Offer`] on one line, then its files.
 /// The head answers with a line that is empty, or has its reason for refusing.
 pub const RESULT_PROTOCOL: &str = "rigboot-result";
-pub const MAX_OFFER_BYTES: u64 = 1 << 20;
+pub const MAX_RESULT_HEADER_BYTES: u64 = 1 << 20;
 
 /// Below this lie `files/HASH` and `result`. All take the job's key as their token.
 pub fn run_path(job: impl fmt::Display, run: impl fmt::Display) -> String {
@@ -56,17 +56,17 @@ serde_as_string!(FileName);
 pub type Files = BTreeMap<FileName, Blob>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Input {
+pub struct InputFile {
     pub blob: Blob,
     pub executable: bool,
 }
 
 /// What all runs of a job have in common.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Task {
+pub struct TaskSpec {
     pub command: Vec<String>,
     pub environment: BTreeMap<String, String>,
-    pub inputs: BTreeMap<FileName, Input>,
+    pub inputs: BTreeMap<FileName, InputFile>,
     /// The files to bring back, and the most bytes that each may have.
     pub outputs: BTreeMap<FileName, u64>,
     pub seconds: u64,
@@ -74,7 +74,7 @@ pub struct Task {
 
 /// What sets one run apart.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Order {
+pub struct RunRequest {
     pub subtask: u32,
     /// Counts the subtask's runs.
     pub serial: u32,
@@ -110,21 +110,21 @@ serde_as_string!(RunId);
 /// What a node is told.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Assignment {
-    pub task: Task,
-    pub order: Order,
+    pub task: TaskSpec,
+    pub order: RunRequest,
     pub node: Name,
 }
 
 impl Assignment {
-    pub fn inputs(&self) -> impl Iterator<Item = (&FileName, Input)> {
+    pub fn inputs(&self) -> impl Iterator<Item = (&FileName, InputFile)> {
         let given = self.order.given.iter();
         (self.task.inputs.iter().map(|(name, input)| (name, *input)))
-            .chain(given.map(|(name, &blob)| (name, Input { blob, executable: false })))
+            .chain(given.map(|(name, &blob)| (name, InputFile { blob, executable: false })))
     }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Exit {
+pub struct RunExit {
     /// Why the command did not succeed.
     pub failure: Option<String>,
     /// The end of all that it printed.
@@ -134,15 +134,15 @@ pub struct Exit {
 
 /// What a node says of a run, and the sizes of the files that follow.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Offer {
-    pub exit: Exit,
+pub struct ResultHeader {
+    pub exit: RunExit,
     pub sizes: BTreeMap<FileName, u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Outcome {
-    Ended(Returned),
+pub enum RunOutcome {
+    Ended(RunResult),
     /// It left Slurm's queue without a result.
     Lost,
     /// The referee took it out of the queue.
@@ -150,9 +150,26 @@ pub enum Outcome {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Returned {
+pub struct RunResult {
     /// By the head's own knowledge of who called.
     pub node: Name,
-    pub exit: Exit,
+    pub exit: RunExit,
     pub files: Files,
 }
+
+#[deprecated(note = "RunRequest")]
+pub type Order = RunRequest;
+#[deprecated(note = "RunOutcome")]
+pub type Outcome = RunOutcome;
+#[deprecated(note = "RunResult")]
+pub type Returned = RunResult;
+#[deprecated(note = "RunExit")]
+pub type Exit = RunExit;
+#[deprecated(note = "ResultHeader")]
+pub type Offer = ResultHeader;
+#[deprecated(note = "TaskSpec")]
+pub type Task = TaskSpec;
+#[deprecated(note = "InputFile")]
+pub type Input = InputFile;
+#[deprecated(note = "MAX_RESULT_HEADER_BYTES")]
+pub const MAX_OFFER_BYTES: u64 = MAX_RESULT_HEADER_BYTES;

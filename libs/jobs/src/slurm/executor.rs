@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rigboot_formats::{Name, host_list};
-use rigboot_spool::cluster::{Member, Occupancy};
-use rigboot_spool::orders::RunId;
-use rigboot_spool::{Job, Spool, unix_ms};
+use rigboot_spool::cluster::{ClusterMember, Occupancy};
+use rigboot_spool::runs::RunId;
+use rigboot_spool::{JobDirectory, Spool, unix_ms};
 use tokio::process::Command;
 
 use super::{USUAL_MB_PER_CPU, output_of, tool};
@@ -20,16 +20,16 @@ const NOBODY: u32 = 65534;
 /// For fetching, and for handing in while the head is away. The runner itself times the command.
 const SPARE_MINUTES: u32 = 30;
 
-pub struct Arrays {
+pub struct SlurmExecutor {
     spool: Spool,
     resources: Resources,
 }
 
-fn name_of(job: &Job) -> String {
+fn name_of(job: &JobDirectory) -> String {
     format!("rigboot-{}", job.number)
 }
 
-impl Arrays {
+impl SlurmExecutor {
     pub const NOT_RUNNING: &str = "Slurm is not running; start it with `docker compose --profile slurm up` or `rigboot slurm`, or submit with --local";
 
     pub fn new(spool: Spool, resources: Resources) -> Self {
@@ -85,8 +85,8 @@ impl Arrays {
     }
 
     /// Each with its array's ID in Slurm. The comment tells it from an earlier job of this number.
-    async fn queue(&self, job: &Job) -> Result<Vec<(RunId, String)>> {
-        let (mut squeue, id) = (self.tool("squeue"), job.ticket()?.id.to_string());
+    async fn queue(&self, job: &JobDirectory) -> Result<Vec<(RunId, String)>> {
+        let (mut squeue, id) = (self.tool("squeue"), job.manifest()?.id.to_string());
         squeue.args([
             "--all",
             "--array",
@@ -102,7 +102,7 @@ impl Arrays {
         Ok(output_of(&mut squeue, "").await?.lines().filter_map(run).collect())
     }
 
-    async fn cancel(&self, job: &Job, options: &[&str], batch: Option<u32>) -> Result<()> {
+    async fn cancel(&self, job: &JobDirectory, options: &[&str], batch: Option<u32>) -> Result<()> {
         let runs = self
             .queue(job)
             .await?
@@ -116,11 +116,12 @@ impl Arrays {
     }
 }
 
-impl Executor for Arrays {
+impl Executor for SlurmExecutor {
     const PERIOD: Duration = Duration::from_secs(2);
 
-    fn members(&self) -> Option<Vec<Member>> {
-        let (mut members, report) = (self.spool.roll().ok()?.members, self.spool.slurm_report()?);
+    fn members(&self) -> Option<Vec<ClusterMember>> {
+        let (mut members, report) =
+            (self.spool.membership().ok()?.members, self.spool.slurm_report()?);
         members.retain_mut(|member| {
             let node = report.nodes.get(member.name.as_str()).filter(|node| self.fits(node));
             node.inspect(|node| member.sound &= !node.set_aside).is_some()
@@ -128,10 +129,12 @@ impl Executor for Arrays {
         Some(members).filter(|members| !members.is_empty())
     }
 
-    async fn start(&self, job: &Job, batch: u32, runs: u32, nodes: &Nodes) -> Result<()> {
-        let (mut sbatch, ticket) = (self.sbatch(), job.ticket()?);
-        sbatch
-            .args([format!("--array=0-{}", runs - 1), format!("--comment={}:{batch}", ticket.id)]);
+    async fn start(&self, job: &JobDirectory, batch: u32, runs: u32, nodes: &Nodes) -> Result<()> {
+        let (mut sbatch, manifest) = (self.sbatch(), job.manifest()?);
+        sbatch.args([
+            format!("--array=0-{}", runs - 1),
+            format!("--comment={}:{batch}", manifest.id),
+        ]);
         let (option, names) = match nodes {
             Nodes::Only(names) => ("--nodelist", names),
             Nodes::AllBut(names) => ("--exclude", names),
@@ -143,21 +146,21 @@ impl Executor for Arrays {
         let script = format!(
             "#!/bin/sh\n[ ! -r /etc/profile.d/rigboot.sh ] || . /etc/profile.d/rigboot.sh\n\
              {KEY_VARIABLE}={} exec /usr/bin/rigboot-job run {} \"{batch}-$SLURM_ARRAY_TASK_ID\"\n",
-            ticket.key, job.number
+            manifest.key, job.number
         );
         output_of(sbatch.args(["--job-name", &name_of(job)]), &script).await.map(drop)
     }
 
-    async fn alive(&self, job: &Job) -> Result<HashSet<RunId>> {
+    async fn alive(&self, job: &JobDirectory) -> Result<HashSet<RunId>> {
         Ok(self.queue(job).await?.into_iter().map(|(run, _)| run).collect())
     }
 
-    async fn withdraw(&self, job: &Job, batch: u32) -> Result<()> {
+    async fn withdraw(&self, job: &JobDirectory, batch: u32) -> Result<()> {
         self.cancel(job, &["--state=PENDING"], Some(batch)).await
     }
 
     /// Should this fail, the runs that are left get no order, and end at once.
-    async fn stop(&self, job: &Job) {
+    async fn stop(&self, job: &JobDirectory) {
         let _ = self.cancel(job, &[], None).await;
     }
 }
