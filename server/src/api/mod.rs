@@ -13,7 +13,7 @@ mod releases;
 mod rollouts;
 mod secrets;
 mod tokens;
-pub mod types;
+pub use rigboot_api as types; // TEMPORARY ALIAS
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;

@@ -1,7 +1,11 @@
-//! The bodies of `/api/v1`, which `--json` also prints. Fields are only ever added.
+//! The paths and bodies of `/api/v1`, for the head, the CLI and the tests.
+//!
+//! `--json` prints the same bodies. Fields are only ever added, and the comments on the types are
+//! the text of the OpenAPI document.
 
 mod nodes;
 mod operations;
+pub mod paths;
 mod proofs;
 mod releases;
 
