@@ -13,10 +13,16 @@ pub mod round;
 pub mod series;
 pub mod sizing;
 pub mod standing;
+pub mod timeouts;
 pub mod tree;
 pub mod trial;
 
 pub type Seed = rigboot_formats::Hex<32>;
+
+/// Returns whether the device with this ID does its work on the node's CPU.
+pub fn runs_on_cpu(device: &str) -> bool {
+    [pog::CPU_DEVICE, pos::SPACE_DEVICE].contains(&device)
+}
 
 /// In the order of their trials. RAM is filled before the GPUs' drivers take their part of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -7,24 +7,10 @@ use rigboot_formats::text::printable;
 use rigboot_formats::{Hash, Hex, megabytes};
 use serde::{Deserialize, Serialize};
 
-use crate::Seed;
 use crate::messages::{Answer, Assignment, RoundId, ToWorker, VERSION, Work};
 use crate::problem::Problem;
 use crate::sizing::Workload;
-
-const OPENING_TIME: Duration = Duration::from_secs(30);
-/// The worker hashes all plots that it holds before it opens any. Any one core does this many bytes
-/// a second.
-const SELF_CHECK_RATE: u64 = 200_000_000;
-const FILL_TIME: Duration = Duration::from_secs(300);
-/// A fraction of the bytes of plots that one core without AVX2 builds in a second.
-const PLOTTING_RATE: u64 = 10_000_000;
-/// No step of a proof takes longer.
-pub const LONGEST_STEP: Duration = Duration::from_secs(3600);
-/// How long a device without a deadline may take to commit.
-const PATIENCE: Duration = Duration::from_secs(120);
-/// However short its deadline. A link that delays an answer past this shows its lag clearly.
-const LEAST_PATIENCE: Duration = Duration::from_secs(5);
+use crate::{Seed, runs_on_cpu, timeouts};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -130,6 +116,11 @@ enum Phase {
 struct Entry {
     problem: Problem,
     workload: Workload,
+    runs_on_cpu: bool,
+    /// The rate that the device reached in its last speed round.
+    measured_rate: Option<f64>,
+    /// The longest that the device has taken for a step of this round.
+    longest_step: Duration,
     /// The phase whose answer it owes.
     owes: Phase,
     roots: Vec<Hash>,
@@ -156,10 +147,20 @@ impl Round {
     /// The round, and the challenge that must be sent at `now`. All the work is of one kind.
     pub fn start(secrets: Secrets, devices: &[(&str, Workload)], now: Instant) -> (Self, ToWorker) {
         let Secrets { id, seed, .. } = secrets;
-        let entry = |(index, &(_, workload)): (u32, &(&str, Workload))| {
+        let entry = |(index, &(device, workload)): (u32, &(&str, Workload))| {
             let problem = Problem::new(&seed, index, workload.work);
             let owes = if workload.work.fills_memory() { Phase::Filling } else { Phase::Computing };
-            Entry { problem, workload, owes, roots: Vec::new(), took: None, judgement: None }
+            Entry {
+                problem,
+                workload,
+                runs_on_cpu: runs_on_cpu(device),
+                measured_rate: None,
+                longest_step: Duration::ZERO,
+                owes,
+                roots: Vec::new(),
+                took: None,
+                judgement: None,
+            }
         };
         let entries = Vec::from_iter((0..).zip(devices).map(entry));
         let devices = devices
@@ -171,6 +172,14 @@ impl Round {
             Self { secrets, phase, since: now, entries },
             ToWorker::Challenge { round: id, version: VERSION, seed, devices },
         )
+    }
+
+    /// Takes the rate of each device's last speed round, in the order of the challenge. A slow
+    /// device then gets longer to fill its memory.
+    pub(crate) fn set_measured_rates(&mut self, rates: impl IntoIterator<Item = Option<f64>>) {
+        for (entry, rate) in self.entries.iter_mut().zip(rates) {
+            entry.measured_rate = rate;
+        }
     }
 
     /// `arrived` must be stamped before any queue, or the head's load would count against the node.
@@ -193,7 +202,10 @@ impl Round {
                 entry.judge(Verdict::Error, Some(printable(&reason, 200)))
             }
             _ if entry.owes != self.phase => return Err(Ignored::OutOfTurn),
-            (Phase::Filling, Answer::Filled) => entry.owes = Phase::Computing,
+            (Phase::Filling, Answer::Filled) => {
+                entry.owes = Phase::Computing;
+                entry.longest_step = took;
+            }
             (Phase::Filling, _) => return Err(Ignored::OutOfTurn),
             (Phase::Computing, answer) => {
                 entry.commit(entry.problem.roots_in(answer).ok_or(Ignored::OutOfTurn)?, took)
@@ -221,12 +233,15 @@ impl Round {
             .filter(|entry| entry.judgement.is_none() && entry.owes == self.phase)
         {
             let (allowed, awaited) = match self.phase {
-                Phase::Filling => (filling_time(entry.workload.work), "filled memory"),
-                Phase::Computing => {
-                    let twice = |deadline: Duration| LEAST_PATIENCE.max(2 * deadline);
-                    (entry.workload.deadline.map_or(PATIENCE, twice), "root")
+                Phase::Filling => {
+                    (timeouts::filling(entry.workload.work, entry.measured_rate), "filled memory")
                 }
-                Phase::Opening => (opening_time(entry.workload.work), "openings"),
+                Phase::Computing => {
+                    (timeouts::commitment(entry.workload, entry.runs_on_cpu), "root")
+                }
+                Phase::Opening => {
+                    (timeouts::opening(entry.workload.work, entry.longest_step), "openings")
+                }
             };
             if now < self.since + allowed {
                 waits.push(self.since + allowed);
@@ -252,19 +267,10 @@ impl Round {
     }
 }
 
-fn filling_time(work: Work) -> Duration {
-    let Work::HeldPlots(plots) = work else { return FILL_TIME };
-    LONGEST_STEP.min(FILL_TIME + Duration::from_secs(plots.held_bytes() / PLOTTING_RATE))
-}
-
-fn opening_time(work: Work) -> Duration {
-    let Work::HeldPlots(plots) = work else { return OPENING_TIME };
-    FILL_TIME.min(OPENING_TIME + Duration::from_secs(plots.held_bytes() / SELF_CHECK_RATE))
-}
-
 impl Entry {
     fn commit(&mut self, roots: Vec<Hash>, took: Duration) {
         (self.roots, self.took, self.owes) = (roots, Some(took), Phase::Opening);
+        self.longest_step = self.longest_step.max(took);
     }
 
     fn conclude(&mut self, checked: Result<(), String>) {
@@ -283,5 +289,57 @@ impl Entry {
     fn judge(&mut self, verdict: Verdict, cause: Option<String>) {
         self.judgement =
             Some(Judgement { verdict, cause, workload: self.workload, took: self.took });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::pog::CPU_DEVICE;
+    use crate::pos::SPACE_DEVICE;
+    use crate::sizing::SpaceSettings;
+
+    const SECOND: Duration = Duration::from_secs(1);
+    const ROOT: Answer = Answer::Root(Hex([0; 32]));
+
+    fn start(devices: &[(&str, Workload)], now: Instant) -> Round {
+        Round::start(Secrets::fresh().unwrap(), devices, now).0
+    }
+
+    #[test]
+    fn each_device_gets_time_to_open_by_its_own_commitment() {
+        let began = Instant::now();
+        let workload = Workload::product(None);
+        let mut round = start(&[("gpu", workload), (CPU_DEVICE, workload)], began);
+        round.receive(round.secrets.id, 0, ROOT, began + SECOND).unwrap();
+        assert_eq!(round.next(began + SECOND), Next::WaitUntil(began + 600 * SECOND));
+
+        let picked = began + 40 * SECOND;
+        round.receive(round.secrets.id, 1, ROOT, picked).unwrap();
+        assert!(matches!(round.next(picked), Next::Send(ToWorker::Pick { .. })));
+        assert_eq!(round.next(picked + 30 * SECOND), Next::WaitUntil(picked + 320 * SECOND));
+        let Next::Done(results) = round.next(picked + 320 * SECOND) else { panic!() };
+        assert_eq!(
+            Vec::from_iter(results.iter().map(ToString::to_string)),
+            ["silent: no openings within 30s", "silent: no openings within 320s"]
+        );
+    }
+
+    #[test]
+    fn slow_plotting_buys_time_to_fill_and_to_open_but_none_to_answer() {
+        let began = Instant::now();
+        let workload = Workload::held_plots(SpaceSettings::default(), 100_000_000);
+        let mut round = start(&[(SPACE_DEVICE, workload)], began);
+        round.set_measured_rates([Some(1.0 / 64.0)]);
+        assert_eq!(round.next(began), Next::WaitUntil(began + 512 * SECOND));
+
+        let filled = began + 60 * SECOND;
+        round.receive(round.secrets.id, 0, Answer::Filled, filled).unwrap();
+        assert!(matches!(round.next(filled), Next::Send(ToWorker::Walk { .. })));
+        assert_eq!(round.next(filled), Next::WaitUntil(filled + 5 * SECOND));
+
+        round.receive(round.secrets.id, 0, ROOT, filled).unwrap();
+        assert!(matches!(round.next(filled), Next::Send(ToWorker::Pick { .. })));
+        assert_eq!(round.next(filled), Next::WaitUntil(filled + 480 * SECOND));
     }
 }

@@ -292,7 +292,10 @@ impl Trial {
             return (!devices.is_empty())
                 .then_some(ToWorker::Measure { round: secrets.id, devices });
         }
-        let (round, challenge) = Round::start(secrets, &devices, now);
+        let (mut round, challenge) = Round::start(secrets, &devices, now);
+        round.set_measured_rates(
+            slots.iter().map(|&slot| self.slots[slot].standing.speed.as_ref()?.rate()),
+        );
         let has_devices = !slots.is_empty();
         (self.state, self.worst_lag) = (State::Running(round, slots), Duration::ZERO);
         has_devices.then_some(challenge)

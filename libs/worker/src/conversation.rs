@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use rigboot_proofs::Worker;
 use rigboot_proofs::messages::{FromWorker, ToWorker};
-use rigboot_proofs::round::LONGEST_STEP;
+use rigboot_proofs::timeouts::LONGEST_STEP;
 
 use crate::crew::{Crew, Outbox};
 
