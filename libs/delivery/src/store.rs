@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use rigboot_formats::image::{Image, Origin};
 use rigboot_formats::plugin::BuiltPlugin;
 use rigboot_formats::version::V1;
-use rigboot_formats::{Blob, Hash, Name};
+use rigboot_formats::{Blob, DataDir, Hash, Name};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -18,7 +18,7 @@ use crate::files;
 
 #[derive(Clone, Debug)]
 pub struct Artifacts {
-    directory: PathBuf,
+    data: DataDir,
 }
 
 pub fn hash_file(path: &Path) -> Result<Blob> {
@@ -30,12 +30,12 @@ pub fn hash_file(path: &Path) -> Result<Blob> {
 }
 
 impl Artifacts {
-    pub fn in_data_dir(data: &Path) -> Self {
-        Self { directory: data.join("artifacts") }
+    pub fn in_data_dir(data: impl Into<DataDir>) -> Self {
+        Self { data: data.into() }
     }
 
     pub fn blob_path(&self, hash: Hash) -> PathBuf {
-        self.directory.join("blobs").join(hash.to_string())
+        self.data.blobs().join(hash.to_string())
     }
 
     /// Copies a file in. A damaged blob of the same name is replaced.
@@ -56,41 +56,41 @@ impl Artifacts {
     }
 
     pub fn put_image(&self, image: &Image) -> Result<()> {
-        self.put("images", &image.name, image)
+        put(&self.image_path(&image.name), image)
     }
 
     pub fn put_image_origin(&self, name: &Name, origin: &Origin) -> Result<()> {
-        self.put("origins", name, origin)
+        put(&self.origin_path(name), origin)
     }
 
     pub fn image_origin(&self, name: &Name) -> Result<Origin> {
-        files::read_json(self.manifest_path("origins", name))
+        files::read_json(self.origin_path(name))
             .context("its profile is not on record; build it once with `rigboot image build`")
     }
 
     pub fn put_plugin(&self, plugin: &BuiltPlugin) -> Result<()> {
-        self.put("plugins", plugin.name(), plugin)
+        put(&self.plugin_path(plugin.name()), plugin)
     }
 
-    /// Its blobs stay, since releases may hold them.
+    /// The plugin's blobs stay, since releases may hold them.
     pub fn remove_plugin(&self, name: &Name) -> Result<()> {
-        let path = self.plugin_path(name)?;
+        let path = self.existing_plugin_path(name)?;
         refuse_newer(&path)?;
         Ok(fs::remove_file(path)?)
     }
 
     pub fn image(&self, name: &Name) -> Result<Image> {
-        let path = self.manifest_path("images", name);
+        let path = self.image_path(name);
         ensure!(path.exists(), "there is no image named {name}; run `rigboot image build`");
         files::read_json(path)
     }
 
     pub fn plugin(&self, name: &Name) -> Result<BuiltPlugin> {
-        files::read_json(self.plugin_path(name)?)
+        files::read_json(self.existing_plugin_path(name)?)
     }
 
-    fn plugin_path(&self, name: &Name) -> Result<PathBuf> {
-        let path = self.manifest_path("plugins", name);
+    fn existing_plugin_path(&self, name: &Name) -> Result<PathBuf> {
+        let path = self.plugin_path(name);
         if !path.exists() {
             let has_part = |built: &BuiltPlugin| built.all().any(|part| part.info.name == *name);
             match self.plugins()?.into_iter().find(has_part) {
@@ -107,34 +107,40 @@ impl Artifacts {
     }
 
     pub fn images(&self) -> Result<Vec<Image>> {
-        self.all("images")
+        manifests_in(&self.data.image_manifests())
     }
 
     pub fn plugins(&self) -> Result<Vec<BuiltPlugin>> {
-        self.all("plugins")
+        manifests_in(&self.data.plugin_manifests())
     }
 
-    fn manifest_path(&self, kind: &str, name: &Name) -> PathBuf {
-        self.directory.join(kind).join(format!("{name}.json"))
+    fn image_path(&self, name: &Name) -> PathBuf {
+        self.data.image_manifests().join(format!("{name}.json"))
     }
 
-    fn put(&self, kind: &str, name: &Name, manifest: &impl Serialize) -> Result<()> {
-        let path = self.manifest_path(kind, name);
-        refuse_newer(&path)?;
-        files::replace(path, 0o644, serde_json::to_vec_pretty(manifest)?)
+    fn origin_path(&self, name: &Name) -> PathBuf {
+        self.data.image_origins().join(format!("{name}.json"))
     }
 
-    fn all<T: DeserializeOwned>(&self, kind: &str) -> Result<Vec<T>> {
-        let directory = self.directory.join(kind);
-        let entries = match fs::read_dir(&directory) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
-            entries => entries.with_context(|| format!("cannot list {}", directory.display()))?,
-        };
-        let mut paths = entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
-        paths.retain(|path| path.extension().is_some_and(|extension| extension == "json"));
-        paths.sort();
-        paths.iter().map(files::read_json).collect()
+    fn plugin_path(&self, name: &Name) -> PathBuf {
+        self.data.plugin_manifests().join(format!("{name}.json"))
     }
+}
+
+fn put(path: &Path, manifest: &impl Serialize) -> Result<()> {
+    refuse_newer(path)?;
+    files::replace(path, 0o644, serde_json::to_vec_pretty(manifest)?)
+}
+
+fn manifests_in<T: DeserializeOwned>(directory: &Path) -> Result<Vec<T>> {
+    let entries = match fs::read_dir(directory) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        entries => entries.with_context(|| format!("cannot list {}", directory.display()))?,
+    };
+    let mut paths = entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    paths.retain(|path| path.extension().is_some_and(|extension| extension == "json"));
+    paths.sort();
+    paths.iter().map(files::read_json).collect()
 }
 
 /// A manifest that is only damaged may be replaced.
@@ -153,16 +159,17 @@ mod tests {
     #[test]
     fn a_newer_manifest_is_left_alone_and_a_damaged_one_replaced() {
         let data = tempfile::tempdir().unwrap();
-        let (store, name) = (Artifacts::in_data_dir(data.path()), Name::default());
-        let path = store.manifest_path("plugins", &name);
+        let store = Artifacts::in_data_dir(data.path());
+        let name = Name::default();
+        let path = store.plugin_path(&name);
         let newer = r#"{"format": 2}"#;
         files::replace(&path, 0o644, newer).unwrap();
-        for outcome in [store.put("plugins", &name, &1), store.remove_plugin(&name)] {
+        for outcome in [put(&path, &1), store.remove_plugin(&name)] {
             assert!(outcome.unwrap_err().to_string().contains("this is format 2"));
         }
         assert_eq!(fs::read_to_string(&path).unwrap(), newer);
         files::replace(&path, 0o644, "{").unwrap();
-        store.put("plugins", &name, &1).unwrap();
+        put(&path, &1).unwrap();
     }
 
     #[test]

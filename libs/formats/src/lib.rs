@@ -1,6 +1,10 @@
 //! What the head and its nodes both read: manifests, signatures, plugin archives,
 //! environments and wire types. `docs/formats.md` describes the stored ones.
+//!
+//! Every program links this crate, so it also holds the helpers for text files and commands.
 
+pub mod command;
+mod data_dir;
 pub mod dpkg;
 pub mod environment;
 mod hex_bytes;
@@ -19,6 +23,7 @@ mod toml_faults;
 pub mod version;
 pub mod wire;
 
+pub use data_dir::DataDir;
 pub use hex_bytes::{Blob, BootId, Hash, Hex, Token};
 pub use mac::Mac;
 pub use name::Name;

@@ -4,7 +4,8 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
+use encoding_rs::{Encoding, UTF_8};
 use serde::de::DeserializeOwned;
 
 /// Enough for a configuration that lists 100,000 nodes.
@@ -16,45 +17,57 @@ pub struct TextFile {
     pub text: String,
 }
 
+/// Reads a file of at most [`MAX_TEXT_BYTES`].
+pub fn read_limited(path: &Path) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes))
+        .with_context(|| format!("cannot read {}", path.display()))?;
+    ensure!(
+        bytes.len() as u64 <= MAX_TEXT_BYTES,
+        "{}: larger than the limit of {}",
+        path.display(),
+        crate::megabytes(MAX_TEXT_BYTES)
+    );
+    Ok(bytes)
+}
+
 impl TextFile {
     pub fn read(path: &Path) -> Result<Self> {
-        let mut bytes = Vec::new();
-        File::open(path)
-            .and_then(|file| file.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes))
-            .with_context(|| format!("cannot read {}", path.display()))?;
-        ensure!(
-            bytes.len() as u64 <= MAX_TEXT_BYTES,
-            "{}: larger than the limit of {}",
-            path.display(),
-            crate::megabytes(MAX_TEXT_BYTES)
-        );
-        Self::decode(path, &bytes)
+        Self::decode(path, &read_limited(path)?)
     }
 
-    /// Accepts UTF-8, UTF-16 with a byte-order mark, and any line ending.
+    /// Accepts UTF-8, UTF-16 with a byte order mark, and any line ending.
     pub fn decode(path: &Path, bytes: &[u8]) -> Result<Self> {
-        let utf16 = |body: &[u8], unit: fn([u8; 2]) -> u16| {
-            let (pairs, rest) = body.as_chunks();
-            let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
-            String::from_utf16(&units)
-                .ok()
-                .filter(|_| rest.is_empty())
-                .ok_or_else(|| anyhow!("{}: broken UTF-16; save it as UTF-8", path.display()))
-        };
-        let text = match bytes {
-            [0xff, 0xfe, body @ ..] => utf16(body, u16::from_le_bytes)?,
-            [0xfe, 0xff, body @ ..] => utf16(body, u16::from_be_bytes)?,
-            _ => String::from_utf8(bytes.to_vec()).map_err(|error| {
-                let line = line_at(bytes, error.utf8_error().valid_up_to());
-                anyhow!("{}:{line}: not UTF-8; save the file as UTF-8", path.display())
-            })?,
-        };
-        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
-        if let Some(offset) = text.find('\0') {
-            let line = line_at(text.as_bytes(), offset);
-            bail!("{}:{line}: holds a NUL byte; save the file as UTF-8 text", path.display());
+        let (file, malformed_as) = Self::from_bytes(path, bytes);
+        if let Some(encoding) = malformed_as {
+            let offset = file.text.find(char::REPLACEMENT_CHARACTER).unwrap_or(0);
+            let message = format!("not {}; save the file as UTF-8", encoding.name());
+            return Err(file.error_at(offset, message));
         }
-        Ok(Self { path: path.into(), text })
+        file.without_nul()
+    }
+
+    /// Like [`Self::decode`], but malformed bytes become U+FFFD. The caller must refuse each value
+    /// that it takes from the text if the value holds that character.
+    pub fn decode_lossy(path: &Path, bytes: &[u8]) -> Result<Self> {
+        Self::from_bytes(path, bytes).0.without_nul()
+    }
+
+    /// Also returns the encoding if the bytes are malformed in it.
+    fn from_bytes(path: &Path, bytes: &[u8]) -> (Self, Option<&'static Encoding>) {
+        let (text, encoding, malformed) = UTF_8.decode(bytes);
+        // A file that was converted between encodings may begin with a second byte order mark.
+        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+        (Self { path: path.into(), text }, malformed.then_some(encoding))
+    }
+
+    /// Binary files hold NUL bytes, and so does UTF-16 without a byte order mark.
+    fn without_nul(self) -> Result<Self> {
+        match self.text.find('\0') {
+            Some(at) => Err(self.error_at(at, "holds a NUL byte; save the file as UTF-8 text")),
+            None => Ok(self),
+        }
     }
 
     /// Numbered lines, trimmed, without blank ones and `#` comments.
@@ -171,6 +184,17 @@ mod tests {
     fn a_legacy_encoding_is_refused_with_its_line() {
         let error = decode(b"a\nZ\xfcrich").err().unwrap();
         assert_eq!(error.to_string(), "site.toml:2: not UTF-8; save the file as UTF-8");
+    }
+
+    #[test]
+    fn broken_or_unmarked_utf16_is_refused_with_the_remedy() {
+        for (bytes, message) in [
+            (&b"\xff\xfea\0\n\0b"[..], "site.toml:2: not UTF-16LE; save the file as UTF-8"),
+            (b"\xfe\xff\xd8\0\0a", "site.toml:1: not UTF-16BE; save the file as UTF-8"),
+            (b"a\0=\0", "site.toml:1: holds a NUL byte; save the file as UTF-8 text"),
+        ] {
+            assert_eq!(decode(bytes).err().unwrap().to_string(), message);
+        }
     }
 
     #[test]

@@ -5,8 +5,9 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use rigboot_formats::Mac;
+use rigboot_formats::command::output_of;
 
-use crate::{Network, Process, output_of};
+use crate::{Network, Process};
 
 const QEMU: &str = "qemu-system-x86_64";
 const OVMF: &str = "/usr/share/OVMF";

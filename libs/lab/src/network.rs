@@ -8,8 +8,9 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use anyhow::{Context, Result, ensure};
 use nix::sched::{CloneFlags, setns};
+use rigboot_formats::command::output_of;
 
-use crate::process::{bound_to_us, output_of};
+use crate::process::bound_to_us;
 
 /// What a shaped link may send at once. A larger batch of packets is cut up, which costs CPU.
 const BURST_MS: u64 = 28;
@@ -68,7 +69,8 @@ impl Network {
     /// Runs a command whose words hold no spaces.
     pub fn run(&self, line: &str) -> Result<String> {
         let mut words = line.split_whitespace();
-        output_of(self.command(words.next().unwrap_or_default()).args(words))
+        let mut command = self.command(words.next().unwrap_or_default());
+        Ok(output_of(command.args(words)).map_err(|error| error.named(line))?)
     }
 
     /// Runs `work` on a thread in the namespace. Sockets that it opens stay there.

@@ -17,7 +17,7 @@ use super::Shelf;
 use super::transfer::Transfer;
 use crate::client::{Endpoint, Refused};
 use crate::download::DownloadError;
-use crate::retry::Backoff;
+use crate::retry::Delays;
 
 const ANSWER_TIME: Duration = Duration::from_secs(4);
 const HEAD: &str = "the head";
@@ -72,7 +72,7 @@ impl Fetcher {
             source,
             failed,
         };
-        let (mut origins, mut backoff) = (Origins::default(), Backoff::default());
+        let (mut origins, mut backoff) = (Origins::default(), Delays::default());
         let mut direction = self.insist(progress(None, false), &tell).await;
         while transfer.offset() < blob.size {
             let (source, start) = (direction.source, transfer.offset());
