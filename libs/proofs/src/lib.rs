@@ -1,21 +1,26 @@
 //! Challenges, commitments and verifiers. Nothing here does I/O: callers pass in time and
 //! randomness.
 //!
-//! [`pog`] and [`pos`] have the arithmetic of the two proofs, and all else serves both. A
-//! [`series`] holds one [`trial`] for each worker, which in turn holds [`round`]s.
+//! [`pog`] and [`pos`] have the arithmetic of the two proofs, and the other modules serve both. A
+//! [`node_proof`] consists of one [`worker_proof`] for each worker, and that consists of
+//! [`round`]s.
 
+pub mod device_result;
 pub mod messages;
+pub mod node_proof;
 pub mod plan;
 pub mod pog;
 pub mod pos;
 pub mod problem;
 pub mod round;
-pub mod series;
 pub mod sizing;
-pub mod standing;
 pub mod timeouts;
 pub mod tree;
-pub mod trial;
+pub mod worker_proof;
+
+pub use device_result as standing; // TEMPORARY ALIAS
+pub use node_proof as series; // TEMPORARY ALIAS
+pub use worker_proof as trial; // TEMPORARY ALIAS
 
 pub type Seed = rigboot_formats::Hex<32>;
 
@@ -24,7 +29,8 @@ pub fn runs_on_cpu(device: &str) -> bool {
     [pog::CPU_DEVICE, pos::SPACE_DEVICE].contains(&device)
 }
 
-/// In the order of their trials. RAM is filled before the GPUs' drivers take their part of it.
+/// The workers are listed in the order of their proofs. The proof of space comes first, so that it
+/// fills the RAM before the GPUs' drivers take their part of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Worker {
     Space,
@@ -34,7 +40,7 @@ pub enum Worker {
 impl Worker {
     pub const ALL: [Self; 2] = [Self::Space, Self::Gpu];
 
-    /// Under which it connects to the agent, and of its plugin.
+    /// Returns the name of the worker's plugin, under which the worker also connects to the agent.
     pub fn name(self) -> &'static str {
         match self {
             Self::Space => "pos-worker",

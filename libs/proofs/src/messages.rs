@@ -1,4 +1,4 @@
-//! What the validator and either worker say to each other, one JSON object to a line.
+//! The messages between the validator and either worker. Each is one line of JSON.
 
 use std::num::NonZeroU32;
 
@@ -12,13 +12,13 @@ use crate::pos::task::{Plots, Proofs};
 pub const VERSION: u32 = 1;
 
 pub type RoundId = Hex<8>;
-/// 16×16 cells, row by row, as little-endian `i32`.
+/// A tile holds 16×16 cells, row by row, as little-endian `i32`.
 pub type Tile = Hex<1024>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum ToWorker {
-    /// Starts these devices afresh. It comes first, and again after a failure.
+    /// Restarts these devices. This message comes first, and again after a failure.
     Prepare {
         round: RoundId,
         setup: Setup,
@@ -49,11 +49,12 @@ pub enum ToWorker {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Setup {
-    /// `cpu` and PCI addresses, or `space`.
+    /// The IDs are `cpu` and PCI addresses, or `space`.
     pub devices: Vec<String>,
-    /// The systemd units to freeze meanwhile. A target stands for the units that it wants.
+    /// These systemd units are frozen during the proof. A target stands for the units that it
+    /// wants.
     pub pause: Vec<String>,
-    /// Only then does other work on the CPU matter.
+    /// Other work on the CPU makes the node busy only if this is set.
     pub cpu_is_timed: bool,
 }
 
@@ -73,9 +74,9 @@ pub enum Work {
         mebibytes: NonZeroU32,
         epochs: NonZeroU32,
     },
-    /// Each is built, asked and dropped.
+    /// Each plot is built, queried and dropped.
     Plots(Plots),
-    /// All are built first, and then asked.
+    /// All plots are built first, and then queried.
     HeldPlots(Plots),
 }
 
@@ -83,7 +84,7 @@ pub enum Work {
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum FromWorker {
     Ready,
-    /// For each device, what it says of itself or why it does not start.
+    /// Has each device's facts, or the reason why the device did not start.
     Prepared {
         round: RoundId,
         devices: Vec<Result<Facts, String>>,
@@ -99,26 +100,26 @@ pub enum FromWorker {
     },
 }
 
-/// The node's word, like [`Figures`].
+/// What a device reports about itself. Like [`Figures`], these facts are not verified.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Facts {
     pub name: String,
-    /// Such as `cuda int8`.
+    /// An example is `cuda int8`.
     pub backend: String,
-    /// `None` for a device without memory of its own.
+    /// This is `None` for a device without memory of its own.
     pub memory_bytes: Option<u64>,
-    /// Other programs hold so much of it that it can be neither proved nor measured.
+    /// Other programs hold so much of the memory that it can be neither proved nor measured.
     pub memory_in_use: bool,
-    /// The RAM that the proof of space may take now.
+    /// The proof of space may take this much RAM now.
     pub spare_bytes: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Figures {
-    /// `None` on a card without FP16.
+    /// This is `None` on a card without FP16.
     pub fp16_tflops: Option<f64>,
     pub fp32_tflops: f64,
-    /// In the coarse steps of the reference protocol.
+    /// The figure is rounded down to the coarse steps of the reference protocol.
     pub usable_vram_gb: f64,
     /// The tables of models assume cuBLAS.
     pub by_cublas: bool,
@@ -130,9 +131,9 @@ pub enum Answer {
     Root(Hash),
     Openings(Openings),
     Filled,
-    /// One for each epoch.
+    /// Has one root for each epoch.
     Roots(Vec<Hash>),
-    /// One for each sampled walk.
+    /// Has one path for each sampled walk.
     Paths(Vec<Vec<Hash>>),
     Proofs(PlotOpenings),
     Figures(Figures),
@@ -143,7 +144,7 @@ pub enum Answer {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Openings {
     pub samples: Vec<Opening>,
-    /// What the device's own check of the whole product found.
+    /// The device's own check of the whole product found these rows and columns wrong.
     pub bad_rows: Vec<u32>,
     pub bad_columns: Vec<u32>,
 }
@@ -157,7 +158,7 @@ pub struct Opening {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PlotOpenings {
     pub samples: Vec<PlotOpening>,
-    /// The plots whose bytes the worker itself found changed since it built them.
+    /// The worker found that the bytes of these plots had changed since it built them.
     pub altered: Vec<u32>,
 }
 

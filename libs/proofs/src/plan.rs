@@ -1,4 +1,4 @@
-//! What a trial is to prove, and which round each device gets.
+//! What one worker must prove, and which rounds each of its devices gets.
 
 use std::time::Duration;
 
@@ -6,23 +6,23 @@ use crate::messages::Facts;
 use crate::sizing::{Expected, SpaceSettings, Workload};
 
 #[derive(Clone, Default)]
-pub struct Plan {
+pub struct ProofPlan {
     pub devices: Vec<(String, Expected)>,
-    /// With these the rounds are of plots, and without them of products and walks.
+    /// With these settings the rounds are of plots. Without them they are of products and walks.
     pub space: Option<SpaceSettings>,
     pub pause: Vec<String>,
     /// Without an expected rate, rounds grow until they take this long.
     pub long_enough: Duration,
     /// Speed rounds go on for at least this long.
     pub burn_in: Duration,
-    /// No memory round is left out for lack of room. A card that is in use puts the trial off, and
-    /// RAM that is short fails it.
+    /// No memory round is left out for lack of room. A card that is in use puts the proof off, and
+    /// a shortage of RAM fails it.
     pub insist_on_memory: bool,
     pub measure: bool,
     pub calibrating: bool,
 }
 
-impl Plan {
+impl ProofPlan {
     pub(crate) fn speed_round(&self, expected: &Expected) -> Workload {
         match self.space {
             Some(space) => Workload::plots(space.k, expected.operations_per_second),
@@ -30,7 +30,7 @@ impl Plan {
         }
     }
 
-    /// `None` where it is left out.
+    /// Returns `None` if the device's memory round is left out.
     pub(crate) fn memory_round(&self, expected: &Expected, facts: &Facts) -> Option<Workload> {
         let bytes = expected.memory_bytes.or(facts.memory_bytes);
         match self.space {
@@ -41,9 +41,12 @@ impl Plan {
         }
     }
 
-    /// Whether the operator's work holds RAM that this round would need, and may keep it.
+    /// Returns whether the operator's work holds RAM that this round would need, and may keep it.
     pub(crate) fn yields_ram(&self, workload: Workload, facts: &Facts) -> bool {
         let needed_and_spare = workload.work.least_ram_bytes().zip(facts.spare_bytes);
         !self.insist_on_memory && needed_and_spare.is_some_and(|(needed, spare)| needed > spare)
     }
 }
+
+#[deprecated(note = "ProofPlan")]
+pub type Plan = ProofPlan;

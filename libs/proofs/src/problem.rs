@@ -1,15 +1,15 @@
-//! What a challenge asks of one device. Validator and worker each make it from the seed.
+//! What a challenge asks of one device. The validator and the worker each derive it from the seed.
 
 use rigboot_formats::Hash;
 
 use crate::Seed;
 use crate::messages::{Answer, Work};
-use crate::pog::task::Task;
+use crate::pog::task::ProductTask;
 use crate::pog::vram::MemoryTask;
 use crate::pos::task::PlotTask;
 
 pub enum Problem {
-    Product(Task),
+    Product(ProductTask),
     Memory(MemoryTask),
     Plots(PlotTask),
     HeldPlots(PlotTask),
@@ -19,7 +19,7 @@ impl Problem {
     /// `index` is the device's place in the challenge.
     pub fn new(seed: &Seed, index: u32, work: Work) -> Self {
         match work {
-            Work::Product { size } => Self::Product(Task::new(seed, index, size)),
+            Work::Product { size } => Self::Product(ProductTask::new(seed, index, size)),
             Work::Memory { mebibytes, epochs } => {
                 Self::Memory(MemoryTask::new(seed, index, mebibytes, epochs))
             }
@@ -28,7 +28,7 @@ impl Problem {
         }
     }
 
-    /// The roots in `answer`, if it is this problem's kind of commitment.
+    /// Returns the roots in `answer`, if the answer is this problem's kind of commitment.
     pub(crate) fn roots_in(&self, answer: Answer) -> Option<Vec<Hash>> {
         match (self, answer) {
             (Self::Memory(_), Answer::Roots(roots)) => Some(roots),
@@ -39,7 +39,8 @@ impl Problem {
         }
     }
 
-    /// Names the fault, if there is one. `None` if `answer` is not this problem's kind of opening.
+    /// Checks the openings, and names the fault if there is one. Returns `None` if `answer` is not
+    /// this problem's kind of opening.
     pub(crate) fn check(
         &self,
         nonce: &Seed,

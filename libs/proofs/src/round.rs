@@ -31,10 +31,10 @@ impl fmt::Display for Verdict {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Judgement {
     pub verdict: Verdict,
-    /// Why it did not pass.
+    /// The cause says why the device did not pass.
     pub cause: Option<String>,
     pub workload: Workload,
-    /// From the start of the clock to the commitment, by the validator's clock.
+    /// The validator measured this time from the start of the clock to the commitment.
     pub took: Option<Duration>,
 }
 
@@ -43,7 +43,7 @@ impl Judgement {
         Self { verdict, cause: Some(printable(cause, 200)), workload, took: None }
     }
 
-    /// Operations, reads or plots a second, for a correct result.
+    /// Returns the operations, reads or plots a second, if the result was correct.
     pub fn rate(&self) -> Option<f64> {
         let correct = matches!(self.verdict, Verdict::Pass | Verdict::Slow);
         let took = self.took.filter(|took| correct && !took.is_zero())?;
@@ -51,7 +51,7 @@ impl Judgement {
     }
 }
 
-/// A rate, for people.
+/// Formats a rate of operations for people to read.
 pub fn operations(per_second: f64) -> String {
     if per_second >= 1e12 {
         format!("{:.2} Top/s", per_second / 1e12)
@@ -80,21 +80,22 @@ impl fmt::Display for Judgement {
 pub enum Ignored {
     StaleRound,
     UnknownDevice,
-    /// A second root, or openings before the pick.
+    /// The answer is not the awaited one. Examples are a second root, and openings before the pick.
     OutOfTurn,
 }
 
-/// Each drawn apart from the others, and kept back until its step.
+/// The random values of a round. Each is drawn independently, and kept from the worker until the
+/// step that needs it.
 #[derive(Clone, Copy)]
-pub struct Secrets {
+pub struct RoundSecrets {
     pub id: RoundId,
     pub seed: Seed,
     pub nonce: Seed,
     pub pick: Seed,
 }
 
-impl Secrets {
-    /// From the operating system.
+impl RoundSecrets {
+    /// Draws the values from the operating system.
     pub fn fresh() -> anyhow::Result<Self> {
         Ok(Self {
             id: Hex::random()?,
@@ -105,71 +106,67 @@ impl Secrets {
     }
 }
 
-/// What all devices are doing.
+/// All devices of a round go through its phases together.
 #[derive(Clone, Copy, PartialEq)]
-enum Phase {
+enum RoundPhase {
     Filling,
     Computing,
     Opening,
 }
 
-struct Entry {
+/// One device's progress through the round.
+struct Participant {
     problem: Problem,
     workload: Workload,
     runs_on_cpu: bool,
-    /// The rate that the device reached in its last speed round.
+    /// The device reached this rate in its last speed round.
     measured_rate: Option<f64>,
-    /// The longest that the device has taken for a step of this round.
+    /// The device's slowest step in this round so far took this long.
     longest_step: Duration,
-    /// The phase whose answer it owes.
-    owes: Phase,
+    /// The device's next answer belongs to this phase.
+    awaited_in: RoundPhase,
     roots: Vec<Hash>,
     took: Option<Duration>,
     judgement: Option<Judgement>,
 }
 
 pub struct Round {
-    secrets: Secrets,
-    phase: Phase,
-    since: Instant,
-    entries: Vec<Entry>,
+    secrets: RoundSecrets,
+    phase: RoundPhase,
+    phase_started: Instant,
+    participants: Vec<Participant>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Next {
+pub enum RoundAction {
     Send(ToWorker),
     WaitUntil(Instant),
-    /// In the order of the challenge.
+    /// The judgements are in the order of the challenge.
     Done(Vec<Judgement>),
 }
 
 impl Round {
-    /// The round, and the challenge that must be sent at `now`. All the work is of one kind.
-    pub fn start(secrets: Secrets, devices: &[(&str, Workload)], now: Instant) -> (Self, ToWorker) {
-        let Secrets { id, seed, .. } = secrets;
-        let entry = |(index, &(device, workload)): (u32, &(&str, Workload))| {
-            let problem = Problem::new(&seed, index, workload.work);
-            let owes = if workload.work.fills_memory() { Phase::Filling } else { Phase::Computing };
-            Entry {
-                problem,
-                workload,
-                runs_on_cpu: runs_on_cpu(device),
-                measured_rate: None,
-                longest_step: Duration::ZERO,
-                owes,
-                roots: Vec::new(),
-                took: None,
-                judgement: None,
-            }
-        };
-        let entries = Vec::from_iter((0..).zip(devices).map(entry));
+    /// Returns the round, and the challenge that must be sent at `now`. All the work is of one
+    /// kind.
+    pub fn start(
+        secrets: RoundSecrets,
+        devices: &[(&str, Workload)],
+        now: Instant,
+    ) -> (Self, ToWorker) {
+        let RoundSecrets { id, seed, .. } = secrets;
+        let participants =
+            Vec::from_iter((0..).zip(devices).map(|(index, &(device, workload))| {
+                Participant::new(device, Problem::new(&seed, index, workload.work), workload)
+            }));
         let devices = devices
             .iter()
             .map(|&(device, workload)| Assignment { device: device.into(), work: workload.work })
             .collect();
-        let phase = entries.first().map_or(Phase::Computing, |entry| entry.owes);
+        let phase = participants
+            .first()
+            .map_or(RoundPhase::Computing, |participant| participant.awaited_in);
         (
-            Self { secrets, phase, since: now, entries },
+            Self { secrets, phase, phase_started: now, participants },
             ToWorker::Challenge { round: id, version: VERSION, seed, devices },
         )
     }
@@ -177,8 +174,8 @@ impl Round {
     /// Takes the rate of each device's last speed round, in the order of the challenge. A slow
     /// device then gets longer to fill its memory.
     pub(crate) fn set_measured_rates(&mut self, rates: impl IntoIterator<Item = Option<f64>>) {
-        for (entry, rate) in self.entries.iter_mut().zip(rates) {
-            entry.measured_rate = rate;
+        for (participant, rate) in self.participants.iter_mut().zip(rates) {
+            participant.measured_rate = rate;
         }
     }
 
@@ -193,26 +190,28 @@ impl Round {
         if round != self.secrets.id {
             return Err(Ignored::StaleRound);
         }
-        let entry = self.entries.get_mut(index as usize).ok_or(Ignored::UnknownDevice)?;
-        let (Secrets { nonce, pick, .. }, took) =
-            (&self.secrets, arrived.duration_since(self.since));
+        let participant =
+            self.participants.get_mut(index as usize).ok_or(Ignored::UnknownDevice)?;
+        let RoundSecrets { nonce, pick, .. } = &self.secrets;
+        let took = arrived.duration_since(self.phase_started);
         match (self.phase, answer) {
-            _ if entry.judgement.is_some() => return Err(Ignored::OutOfTurn),
+            _ if participant.judgement.is_some() => return Err(Ignored::OutOfTurn),
             (_, Answer::Error(reason)) => {
-                entry.judge(Verdict::Error, Some(printable(&reason, 200)))
+                participant.set_verdict(Verdict::Error, Some(printable(&reason, 200)))
             }
-            _ if entry.owes != self.phase => return Err(Ignored::OutOfTurn),
-            (Phase::Filling, Answer::Filled) => {
-                entry.owes = Phase::Computing;
-                entry.longest_step = took;
+            _ if participant.awaited_in != self.phase => return Err(Ignored::OutOfTurn),
+            (RoundPhase::Filling, Answer::Filled) => {
+                participant.awaited_in = RoundPhase::Computing;
+                participant.longest_step = took;
             }
-            (Phase::Filling, _) => return Err(Ignored::OutOfTurn),
-            (Phase::Computing, answer) => {
-                entry.commit(entry.problem.roots_in(answer).ok_or(Ignored::OutOfTurn)?, took)
+            (RoundPhase::Filling, _) => return Err(Ignored::OutOfTurn),
+            (RoundPhase::Computing, answer) => {
+                let roots = participant.problem.roots_in(answer).ok_or(Ignored::OutOfTurn)?;
+                participant.commit(roots, took);
             }
-            (Phase::Opening, answer) => {
-                let checked = entry.problem.check(nonce, &entry.roots, pick, &answer);
-                entry.conclude(checked.ok_or(Ignored::OutOfTurn)?);
+            (RoundPhase::Opening, answer) => {
+                let checked = participant.problem.check(nonce, &participant.roots, pick, &answer);
+                participant.conclude(checked.ok_or(Ignored::OutOfTurn)?);
             }
         }
         Ok(())
@@ -220,77 +219,107 @@ impl Round {
 
     /// Gives every device that is not judged yet the same verdict.
     pub fn abandon(&mut self, verdict: Verdict, cause: &str) {
-        for entry in self.entries.iter_mut().filter(|entry| entry.judgement.is_none()) {
-            entry.judge(verdict, Some(cause.into()));
+        for participant in
+            self.participants.iter_mut().filter(|participant| participant.judgement.is_none())
+        {
+            participant.set_verdict(verdict, Some(cause.into()));
         }
     }
 
-    pub fn next(&mut self, now: Instant) -> Next {
+    pub fn next(&mut self, now: Instant) -> RoundAction {
         let mut waits = Vec::new();
-        for entry in self
-            .entries
-            .iter_mut()
-            .filter(|entry| entry.judgement.is_none() && entry.owes == self.phase)
-        {
-            let (allowed, awaited) = match self.phase {
-                Phase::Filling => {
-                    (timeouts::filling(entry.workload.work, entry.measured_rate), "filled memory")
-                }
-                Phase::Computing => {
-                    (timeouts::commitment(entry.workload, entry.runs_on_cpu), "root")
-                }
-                Phase::Opening => {
-                    (timeouts::opening(entry.workload.work, entry.longest_step), "openings")
-                }
-            };
-            if now < self.since + allowed {
-                waits.push(self.since + allowed);
+        for participant in &mut self.participants {
+            if participant.judgement.is_some() || participant.awaited_in != self.phase {
+                continue;
+            }
+            let (allowed, awaited) = participant.timeout();
+            if now < self.phase_started + allowed {
+                waits.push(self.phase_started + allowed);
             } else {
-                entry.judge(Verdict::Silent, Some(format!("no {awaited} within {allowed:.0?}")));
+                let cause = format!("no {awaited} within {allowed:.0?}");
+                participant.set_verdict(Verdict::Silent, Some(cause));
             }
         }
         if let Some(&soonest) = waits.iter().min() {
-            return Next::WaitUntil(soonest);
+            return RoundAction::WaitUntil(soonest);
         }
-        if let Some(judgements) = self.entries.iter().map(|entry| entry.judgement.clone()).collect()
+        if let Some(judgements) =
+            self.participants.iter().map(|participant| participant.judgement.clone()).collect()
         {
-            return Next::Done(judgements);
+            return RoundAction::Done(judgements);
         }
-        let Secrets { id: round, nonce, pick, .. } = self.secrets;
-        let message;
-        (self.phase, message) = match self.phase {
-            Phase::Filling => (Phase::Computing, ToWorker::Walk { round, nonce }),
-            _ => (Phase::Opening, ToWorker::Pick { round, pick }),
+        let RoundSecrets { id: round, nonce, pick, .. } = self.secrets;
+        let message = if self.phase == RoundPhase::Filling {
+            self.phase = RoundPhase::Computing;
+            ToWorker::Walk { round, nonce }
+        } else {
+            self.phase = RoundPhase::Opening;
+            ToWorker::Pick { round, pick }
         };
-        self.since = now;
-        Next::Send(message)
+        self.phase_started = now;
+        RoundAction::Send(message)
     }
 }
 
-impl Entry {
+impl Participant {
+    fn new(device: &str, problem: Problem, workload: Workload) -> Self {
+        let fills_memory = workload.work.fills_memory();
+        Self {
+            problem,
+            workload,
+            runs_on_cpu: runs_on_cpu(device),
+            measured_rate: None,
+            longest_step: Duration::ZERO,
+            awaited_in: if fills_memory { RoundPhase::Filling } else { RoundPhase::Computing },
+            roots: Vec::new(),
+            took: None,
+            judgement: None,
+        }
+    }
+
+    /// Returns how long the device may take for its next answer, and what that answer is called.
+    fn timeout(&self) -> (Duration, &'static str) {
+        let work = self.workload.work;
+        match self.awaited_in {
+            RoundPhase::Filling => (timeouts::filling(work, self.measured_rate), "filled memory"),
+            RoundPhase::Computing => {
+                (timeouts::commitment(self.workload, self.runs_on_cpu), "root")
+            }
+            RoundPhase::Opening => (timeouts::opening(work, self.longest_step), "openings"),
+        }
+    }
+
     fn commit(&mut self, roots: Vec<Hash>, took: Duration) {
-        (self.roots, self.took, self.owes) = (roots, Some(took), Phase::Opening);
+        self.roots = roots;
+        self.took = Some(took);
+        self.awaited_in = RoundPhase::Opening;
         self.longest_step = self.longest_step.max(took);
     }
 
     fn conclude(&mut self, checked: Result<(), String>) {
         match (checked, self.took.zip(self.workload.deadline)) {
-            (Err(fault), _) => self.judge(Verdict::Wrong, Some(fault)),
+            (Err(fault), _) => self.set_verdict(Verdict::Wrong, Some(fault)),
             (Ok(()), Some((took, deadline))) if took > deadline => {
-                self.judge(
+                self.set_verdict(
                     Verdict::Slow,
                     Some(format!("took {took:.1?} of {deadline:.1?} allowed")),
                 );
             }
-            (Ok(()), _) => self.judge(Verdict::Pass, None),
+            (Ok(()), _) => self.set_verdict(Verdict::Pass, None),
         }
     }
 
-    fn judge(&mut self, verdict: Verdict, cause: Option<String>) {
+    fn set_verdict(&mut self, verdict: Verdict, cause: Option<String>) {
         self.judgement =
             Some(Judgement { verdict, cause, workload: self.workload, took: self.took });
     }
 }
+
+#[deprecated(note = "RoundSecrets")]
+pub type Secrets = RoundSecrets;
+
+#[deprecated(note = "RoundAction")]
+pub type Next = RoundAction;
 
 #[cfg(test)]
 mod tests {
@@ -303,7 +332,7 @@ mod tests {
     const ROOT: Answer = Answer::Root(Hex([0; 32]));
 
     fn start(devices: &[(&str, Workload)], now: Instant) -> Round {
-        Round::start(Secrets::fresh().unwrap(), devices, now).0
+        Round::start(RoundSecrets::fresh().unwrap(), devices, now).0
     }
 
     #[test]
@@ -312,13 +341,13 @@ mod tests {
         let workload = Workload::product(None);
         let mut round = start(&[("gpu", workload), (CPU_DEVICE, workload)], began);
         round.receive(round.secrets.id, 0, ROOT, began + SECOND).unwrap();
-        assert_eq!(round.next(began + SECOND), Next::WaitUntil(began + 600 * SECOND));
+        assert_eq!(round.next(began + SECOND), RoundAction::WaitUntil(began + 600 * SECOND));
 
         let picked = began + 40 * SECOND;
         round.receive(round.secrets.id, 1, ROOT, picked).unwrap();
-        assert!(matches!(round.next(picked), Next::Send(ToWorker::Pick { .. })));
-        assert_eq!(round.next(picked + 30 * SECOND), Next::WaitUntil(picked + 320 * SECOND));
-        let Next::Done(results) = round.next(picked + 320 * SECOND) else { panic!() };
+        assert!(matches!(round.next(picked), RoundAction::Send(ToWorker::Pick { .. })));
+        assert_eq!(round.next(picked + 30 * SECOND), RoundAction::WaitUntil(picked + 320 * SECOND));
+        let RoundAction::Done(results) = round.next(picked + 320 * SECOND) else { panic!() };
         assert_eq!(
             Vec::from_iter(results.iter().map(ToString::to_string)),
             ["silent: no openings within 30s", "silent: no openings within 320s"]
@@ -331,15 +360,15 @@ mod tests {
         let workload = Workload::held_plots(SpaceSettings::default(), 100_000_000);
         let mut round = start(&[(SPACE_DEVICE, workload)], began);
         round.set_measured_rates([Some(1.0 / 64.0)]);
-        assert_eq!(round.next(began), Next::WaitUntil(began + 512 * SECOND));
+        assert_eq!(round.next(began), RoundAction::WaitUntil(began + 512 * SECOND));
 
         let filled = began + 60 * SECOND;
         round.receive(round.secrets.id, 0, Answer::Filled, filled).unwrap();
-        assert!(matches!(round.next(filled), Next::Send(ToWorker::Walk { .. })));
-        assert_eq!(round.next(filled), Next::WaitUntil(filled + 5 * SECOND));
+        assert!(matches!(round.next(filled), RoundAction::Send(ToWorker::Walk { .. })));
+        assert_eq!(round.next(filled), RoundAction::WaitUntil(filled + 5 * SECOND));
 
         round.receive(round.secrets.id, 0, ROOT, filled).unwrap();
-        assert!(matches!(round.next(filled), Next::Send(ToWorker::Pick { .. })));
-        assert_eq!(round.next(filled), Next::WaitUntil(filled + 480 * SECOND));
+        assert!(matches!(round.next(filled), RoundAction::Send(ToWorker::Pick { .. })));
+        assert_eq!(round.next(filled), RoundAction::WaitUntil(filled + 480 * SECOND));
     }
 }

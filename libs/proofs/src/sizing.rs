@@ -13,12 +13,12 @@ use crate::pos::task::Plots;
 
 const TARGET_SECONDS: f64 = 10.0;
 const WALK_SECONDS: f64 = 2.0;
-/// Keeps the roots within one message.
+/// This limit keeps the roots within one message.
 const MAX_EPOCHS: f64 = 5000.0;
-/// Several times what it takes one core to look a held plot's proofs up and hash them.
+/// This is several times what one core needs to look up a held plot's proofs and hash them.
 const ANSWER_TIME_PER_PLOT: Duration = Duration::from_micros(500);
 const MAX_MEBIBYTES: u64 = 1 << 20;
-/// Enough reads that the network's delay does not matter to their rate.
+/// With this many reads, the network's delay does not matter to their rate.
 const READS_TO_CALIBRATE: f64 = 1e10;
 
 /// What the operator expects of a model, from trusted hardware.
@@ -32,7 +32,7 @@ pub struct Expected {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Workload {
     pub work: Work,
-    /// `None` where the operator expects no particular rate.
+    /// There is no deadline where the operator expects no particular rate.
     pub deadline: Option<Duration>,
 }
 
@@ -40,9 +40,9 @@ pub struct Workload {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct SpaceSettings {
     pub k: pos::K,
-    /// Of the node's RAM, for the memory round.
+    /// The memory round fills this share of the node's RAM.
     pub memory_percent: u8,
-    /// For that round's answer, before what its plots add.
+    /// The memory round's answer may take this long, plus a little for each plot.
     pub answer_time: Duration,
 }
 
@@ -53,8 +53,8 @@ impl Default for SpaceSettings {
 }
 
 impl Work {
-    /// Multiplications and additions, reads of memory, or plots. Held plots have no rate, since
-    /// asking them takes little more than the link's delay.
+    /// Counts the multiplications and additions, the reads of memory, or the plots. Held plots have
+    /// no rate, since querying them takes little more than the link's delay.
     pub fn operations(self) -> Option<f64> {
         match self {
             Self::Product { size } => Some(size.operations()),
@@ -66,12 +66,12 @@ impl Work {
         }
     }
 
-    /// Whether this is a memory round, and no speed round.
+    /// Returns whether this is a memory round rather than a speed round.
     pub fn fills_memory(self) -> bool {
         self.proved_bytes().is_some()
     }
 
-    /// What a memory round fills.
+    /// Returns the number of bytes that a memory round fills.
     pub fn proved_bytes(self) -> Option<u64> {
         match self {
             Self::Memory { mebibytes, .. } => Some(u64::from(mebibytes.get()) * MEBIBYTE),
@@ -87,9 +87,10 @@ impl Work {
         }
     }
 
-    /// The RAM for a round of plots, with one built at a time.
+    /// Returns the RAM that a round of plots needs if the plots are built one at a time.
     pub fn least_ram_bytes(self) -> Option<u64> {
-        let (plots, k) = self.plots().map(|plots| (plots, plots.k()))?;
+        let plots = self.plots()?;
+        let k = plots.k();
         let held = self.proved_bytes().unwrap_or(k.held_bytes());
         Some(held + k.scratch_bytes() + plots.proofs_bytes())
     }
@@ -137,8 +138,8 @@ impl Workload {
         ))
     }
 
-    /// The larger round that must follow a pass which was too quick to measure. N or the number of
-    /// plots doubles, and skips the sizes that would surely be too quick as well.
+    /// Returns the larger round that must follow a pass which was too quick to measure. N or the
+    /// number of plots doubles, and skips the sizes that would surely be too quick as well.
     pub fn after_pass(self, took: Duration, long_enough: Duration) -> Option<Self> {
         let too_quick = self.deadline.is_none() && took < long_enough;
         // `cost` is how many times as long a round takes once it is doubled.

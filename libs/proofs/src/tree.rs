@@ -4,7 +4,7 @@ use rigboot_formats::Hash;
 
 pub type Key = [u8; 32];
 
-/// The endless numbers that a key stands for, from which samples are picked.
+/// Expands a key into an endless stream of numbers, from which samples are picked.
 pub(crate) fn draws(key: &Key) -> impl FnMut() -> u64 + use<> {
     let mut output = blake3::Hasher::new_keyed(key).finalize_xof();
     move || {
@@ -19,15 +19,16 @@ fn parent(key: &Key, left: Hash, right: Hash) -> Hash {
 }
 
 pub struct Tree {
-    /// Every level below the root, leaves first.
+    /// These are all levels below the root, with the leaves first.
     levels: Vec<Vec<Hash>>,
     root: Hash,
 }
 
 impl Tree {
-    /// `None` without leaves.
+    /// Returns `None` if there are no leaves.
     pub fn new(key: &Key, leaves: Vec<Hash>) -> Option<Self> {
-        let (mut levels, mut level) = (Vec::new(), leaves);
+        let mut levels = Vec::new();
+        let mut level = leaves;
         while level.len() > 1 {
             let (pairs, unpaired) = level.as_chunks();
             let parents = pairs.iter().map(|&[left, right]| parent(key, left, right));
@@ -41,22 +42,22 @@ impl Tree {
         self.root
     }
 
-    /// The siblings that exist, from the leaf up.
+    /// Returns the siblings that exist, from the leaf up.
     pub fn path(&self, leaf: usize) -> Vec<Hash> {
         let levels = self.levels.iter().enumerate();
         levels.filter_map(|(height, level)| level.get((leaf >> height) ^ 1).copied()).collect()
     }
 }
 
-/// Where a path leads. `None` if it is not exactly as long as that leaf's must be.
+/// Returns the root that a path leads to, or `None` if the path has the wrong length for that leaf.
 pub fn root_from_path(
     key: &Key,
     leaf: Hash,
-    index: u64,
-    count: u64,
+    mut index: u64,
+    mut count: u64,
     path: &[Hash],
 ) -> Option<Hash> {
-    let (mut node, mut index, mut count) = (leaf, index, count);
+    let mut node = leaf;
     if index >= count {
         return None;
     }
@@ -67,7 +68,8 @@ pub fn root_from_path(
         } else if index + 1 < count {
             node = parent(key, node, siblings.next()?);
         }
-        (index, count) = (index / 2, count.div_ceil(2));
+        index /= 2;
+        count = count.div_ceil(2);
     }
     siblings.next().is_none().then_some(node)
 }

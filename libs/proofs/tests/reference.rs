@@ -11,7 +11,7 @@ use rigboot_proofs::pog::reference::output::{Benchmark, Computed, Seeds, parse_c
 use rigboot_proofs::pog::reference::responses::{self, Response};
 use rigboot_proofs::pog::reference::verify::{self, Examination, Outcome};
 use rigboot_proofs::pog::reference::{self, sha256};
-use rigboot_proofs::pog::table::Table;
+use rigboot_proofs::pog::table::GpuTable;
 use serde_json::{Value, json};
 
 fn vectors(key: &str) -> Value {
@@ -49,8 +49,8 @@ fn entries_and_sizes_match() {
         assert_eq!(case["out"], reference::xorshift(read(&case["in"])));
     }
     for case in cases(&vectors("prng_entries")) {
-        let (seed, diagonal) =
-            (number(&case["seed"]), read::<usize>(&case["i"]) + read::<usize>(&case["j"]));
+        let seed = number(&case["seed"]);
+        let diagonal = read::<usize>(&case["i"]) + read::<usize>(&case["j"]);
         assert_eq!(case["state_after_10_rounds"], reference::state(seed, diagonal));
         assert_eq!(
             bytes(&case["validator_f32_bits_hex"]),
@@ -77,7 +77,8 @@ fn entries_and_sizes_match() {
 #[test]
 fn trees_and_paths_match_but_for_an_index_past_the_end() {
     for case in cases(&vectors("merkle_trees")) {
-        let (rows, count) = (cases(&case["rows_hex"]), read(&case["n"]));
+        let rows = cases(&case["rows_hex"]);
+        let count = read(&case["n"]);
         let nodes = reference::tree(rows.iter().map(|row| sha256(&bytes(row))).collect());
         assert_eq!(
             (&case["nodes_leaves_first_hex"], &case["root_hex"]),
@@ -146,7 +147,10 @@ fn output_parses_as_it_does_there_and_senseless_figures_are_refused() {
                 [&case["fp16_tflops"], &case["fp32_tflops"]],
                 [figures[0], figures[1]].each_ref()
             );
-            assert_eq!(case["identified"], Table::default().identify(figures, "").unwrap().model);
+            assert_eq!(
+                case["identified"],
+                GpuTable::default().identify(figures, "").unwrap().model
+            );
         }
     }
     for case in cases(&vectors("compute_output_parsing")) {
@@ -161,10 +165,10 @@ fn output_parses_as_it_does_there_and_senseless_figures_are_refused() {
 
 #[test]
 fn models_and_scores_match() {
-    let identify = |table: &Table, case: &Value| {
+    let identify = |table: &GpuTable, case: &Value| {
         table.identify(figures(case), case["reported"].as_str().unwrap_or_default())
     };
-    let table = Table::default();
+    let table = GpuTable::default();
     for case in cases(&vectors("identify_gpu")) {
         assert_eq!(case["expect"], identify(&table, &case).unwrap().model, "{case}");
     }
@@ -179,7 +183,7 @@ fn models_and_scores_match() {
     for case in cases(&vectors("identify_gpu_one_way_pair_table")["cases"]) {
         assert_eq!(
             case["expect"],
-            identify(&Table::parse(&file(one_way)).unwrap(), &case).unwrap().model,
+            identify(&GpuTable::parse(&file(one_way)).unwrap(), &case).unwrap().model,
             "{case}"
         );
     }
@@ -193,7 +197,7 @@ fn models_and_scores_match() {
 fn a_faulty_table_is_refused_with_its_line() {
     let good = "gpu_performance:\r\n  GPU_TFLOPS_FP16:\r\n    B: 1\r\n    A: 1\r\n  GPU_TFLOPS_FP32:\r\n    A: 2\r\n    B: 2\r\n  GPU_AVRAM: {A: 3, B: 3}";
     assert_eq!(
-        Table::parse(&file(good)).unwrap().identify([1.0, 2.0, 3.0], "").unwrap().model,
+        GpuTable::parse(&file(good)).unwrap().identify([1.0, 2.0, 3.0], "").unwrap().model,
         "B"
     );
     for (from, to, cause) in [
@@ -204,7 +208,7 @@ fn a_faulty_table_is_refused_with_its_line() {
         ("B: 1", "B: fast", "t:3: not a table of GPUs"),
         ("B: 1", "A: 1", "t:4: not a table of GPUs"),
     ] {
-        let error = Table::parse(&file(&good.replace(from, to))).unwrap_err().to_string();
+        let error = GpuTable::parse(&file(&good.replace(from, to))).unwrap_err().to_string();
         assert!(error.starts_with(cause), "{error}");
     }
 }
@@ -271,7 +275,8 @@ fn a_hash_that_lost_its_last_zero_is_padded() {
         responses::write(&[Response { cell: (6, 0), row: bytes(&case["row_hex"]), path }]);
     let short = given.iter().find(|hash| hash.len() == 31).unwrap();
     let at = file.windows(31).position(|window| window == short).unwrap();
-    (file[at - 4], _) = (31, file.remove(at + 31));
+    file[at - 4] = 31;
+    _ = file.remove(at + 31);
     let Response { row, path, .. } = responses::read(&file).unwrap().remove(0);
     assert!(reference::leads_to(read(&case["root_hex"]), &row, 6, 8, &path));
 }
@@ -302,7 +307,7 @@ proptest! {
     #[test]
     fn every_refusal_of_text_names_its_file(text in "([0-9é,;:{ -]{0,8}\n){0,3}") {
         let file = file(&text);
-        for error in [Seeds::parse(&file).err(), parse_challenges(&file, 50).err(), Table::parse(&file).err()].into_iter().flatten() {
+        for error in [Seeds::parse(&file).err(), parse_challenges(&file, 50).err(), GpuTable::parse(&file).err()].into_iter().flatten() {
             prop_assert!(error.to_string().starts_with("t:"));
         }
     }

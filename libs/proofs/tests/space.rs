@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use rigboot_formats::Hex;
 use rigboot_proofs::Seed;
-use rigboot_proofs::pos::functions::{BUCKET_SPAN, Entry, Keystream, combine, matches};
+use rigboot_proofs::pos::functions::{BUCKET_SPAN, Keystream, TableEntry, combine, matches};
 use rigboot_proofs::pos::task::{Commitment, PlotTask, Plots, SAMPLES, required_percent};
 use rigboot_proofs::pos::{K, Proof};
 use serde_json::Value;
@@ -19,7 +19,7 @@ fn read<T: serde::de::DeserializeOwned>(value: &Value) -> T {
     serde_json::from_value(value.clone()).unwrap()
 }
 
-/// The cases under `name` for both seeds, each with its seed.
+/// Returns the cases under `name` for both seeds, each with its seed.
 fn cases(name: &str) -> Vec<(Seed, Value)> {
     let of_seed = |vectors: Value| {
         let seed = read(&vectors["seed"]);
@@ -43,7 +43,7 @@ fn the_functions_give_the_known_entries() {
         let entry = |side: &str| {
             let digits = case[format!("{side}metadata_hex")].as_str().unwrap();
             let metadata = u128::from_str_radix(&format!("0{digits}"), 16).unwrap();
-            Entry { y: read(&case[format!("{side}y")]), metadata }
+            TableEntry { y: read(&case[format!("{side}y")]), metadata }
         };
         let made = combine(K::default(), read(&case["table"]), entry("left_"), entry("right_"));
         assert_eq!(made, entry(""), "{case}");
@@ -72,7 +72,7 @@ fn valid_proofs_are_accepted_and_each_kind_of_invalid_one_is_refused_for_its_fau
     assert_eq!(Proof::from_leaves(K::default(), &leaves), read(&first["valid"][0]["proof"]));
 }
 
-/// The chance of fewer than `needed` successes in `tries`.
+/// Returns the chance of fewer than `needed` successes in `tries`.
 fn binomial_tail(tries: usize, chance: f64, needed: usize) -> f64 {
     let step = |log: &mut f64, successes: usize| {
         let ratio = (tries - successes) as f64 / (successes + 1) as f64 * chance / (1.0 - chance);

@@ -1,87 +1,61 @@
-//! Keeps other work out of a proof: freezes what may be frozen, and notices the rest.
+//! Notices other work that would disturb a proof.
 
 use std::fs;
-use std::process::Command;
 use std::time::Duration;
 
-use rigboot_formats::node_paths;
+use backon::{BlockingRetryable, ConstantBuilder};
 use rigboot_proofs::messages::Setup;
 
-use crate::crew::Look;
-
 const BUSY_CPU_SHARE: f64 = 0.15;
-/// A GPU's kernels that were under way must end, and the driver's average must follow.
-const LOOKS: usize = 6;
-const LOOK_PAUSE: Duration = Duration::from_millis(500);
+const CPU_SAMPLE_TIME: Duration = Duration::from_millis(500);
+/// After the operator's work is frozen, a GPU's running kernels must end, and the driver's average
+/// must follow. So a busy node is checked a few more times.
+const RETRIES: ConstantBuilder =
+    ConstantBuilder::new().with_delay(Duration::from_millis(500)).with_max_times(5);
 
-fn systemctl(arguments: &[&str]) -> Option<String> {
-    let output = Command::new("systemctl").args(arguments).output().ok()?;
-    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).into_owned())
+/// Returns, for each device, whether other programs hold much of its memory. An error says why the
+/// proof must wait.
+pub type BusyCheck = fn(&Setup) -> Result<Vec<bool>, String>;
+
+/// This is the [`BusyCheck`] for devices that no other program uses.
+pub fn never_busy(setup: &Setup) -> Result<Vec<bool>, String> {
+    Ok(vec![false; setup.devices.len()])
 }
 
-/// Frozen units keep their state, and their memory on the cards. Dropping this thaws them.
-pub struct Pause(Vec<String>);
+/// The time that all cores have spent since boot.
+struct CpuTicks {
+    working: u64,
+    total: u64,
+}
 
-impl Pause {
-    pub fn begin(units: &[String]) -> Self {
-        let members = |unit: &String| match unit.ends_with(".target") {
-            true => systemctl(&["show", "--value", "--property=Wants,Requires", "--", unit])
-                .unwrap_or_default(),
-            false => unit.clone(),
-        };
-        let mut units = Vec::from_iter(
-            units
-                .iter()
-                .map(members)
-                .flat_map(|list| Vec::from_iter(list.split_whitespace().map(String::from))),
+impl CpuTicks {
+    fn now() -> Self {
+        let text = fs::read_to_string("/proc/stat").unwrap_or_default();
+        let ticks = Vec::from_iter(
+            text.split_whitespace().skip(1).take(8).filter_map(|field| field.parse::<u64>().ok()),
         );
-        units.retain(|unit| systemctl(&["is-active", "--", unit]).is_some());
-        if !units.is_empty() {
-            // Our own unit thaws these if we die.
-            let _ = fs::write(node_paths::PAUSED_UNITS, units.join("\n"));
-        }
-        // One that will not freeze shows up as busy.
-        units.iter().for_each(|unit| drop(systemctl(&["freeze", "--", unit])));
-        Self(units)
+        let total: u64 = ticks.iter().sum();
+        let idle: u64 = ticks.iter().skip(3).take(2).sum();
+        Self { working: total - idle, total }
     }
-}
-
-impl Drop for Pause {
-    fn drop(&mut self) {
-        self.0.iter().for_each(|unit| drop(systemctl(&["thaw", "--", unit])));
-        if !self.0.is_empty() {
-            let _ = fs::remove_file(node_paths::PAUSED_UNITS);
-        }
-    }
-}
-
-/// The time that all cores have spent working, and in all.
-fn cpu_ticks() -> (u64, u64) {
-    let text = fs::read_to_string("/proc/stat").unwrap_or_default();
-    let ticks = Vec::from_iter(
-        text.split_whitespace().skip(1).take(8).filter_map(|field| field.parse::<u64>().ok()),
-    );
-    let (all, idle): (u64, u64) = (ticks.iter().sum(), ticks.iter().skip(3).take(2).sum());
-    (all - idle, all)
 }
 
 fn cpu_is_busy() -> bool {
-    let before = cpu_ticks();
-    std::thread::sleep(LOOK_PAUSE);
-    let after = cpu_ticks();
-    after.0.saturating_sub(before.0) as f64
-        > BUSY_CPU_SHARE * after.1.saturating_sub(before.1) as f64
+    let before = CpuTicks::now();
+    std::thread::sleep(CPU_SAMPLE_TIME);
+    let after = CpuTicks::now();
+    after.working.saturating_sub(before.working) as f64
+        > BUSY_CPU_SHARE * after.total.saturating_sub(before.total) as f64
 }
 
-/// As `look`, which it tries several times, and with the CPU as well.
-pub fn survey(setup: &Setup, look: Look) -> Result<Vec<bool>, String> {
-    let once = || match setup.cpu_is_timed && cpu_is_busy() {
-        true => Err("the CPU is busy".into()),
-        false => look(setup),
+/// Runs `check` until it finds the devices idle or the retries are used up. Where the CPU is timed,
+/// the CPU must be idle too.
+pub(crate) fn wait_until_idle(setup: &Setup, check: BusyCheck) -> Result<Vec<bool>, String> {
+    let check_once = || {
+        if setup.cpu_is_timed && cpu_is_busy() {
+            return Err("the CPU is busy".into());
+        }
+        check(setup)
     };
-    let again = |_| {
-        std::thread::sleep(LOOK_PAUSE);
-        once()
-    };
-    (1..LOOKS).fold(once(), |outcome, _| outcome.or_else(again))
+    check_once.retry(RETRIES).call()
 }

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use rigboot_formats::{Hash, Hex};
 use rigboot_proofs::messages::{Opening, Tile};
-use rigboot_proofs::pog::task::{BLOCK_SIDE, Cell, TILE_SIDE, TILES_PER_BLOCK, Task};
+use rigboot_proofs::pog::task::{BLOCK_SIDE, Cell, ProductTask, TILE_SIDE, TILES_PER_BLOCK};
 use rigboot_proofs::tree::Tree;
 
 pub type Block = Vec<[i32; BLOCK_SIDE]>;
@@ -19,20 +19,20 @@ fn tile(block: &Block, place: usize) -> Tile {
     tile
 }
 
-pub fn tree_of(block: &Block, task: &Task) -> Result<Tree> {
+pub fn tree_of(block: &Block, task: &ProductTask) -> Result<Tree> {
     let leaves = (0..TILES_PER_BLOCK).map(|place| task.leaf(&tile(block, place)));
     Tree::new(&task.node_key, leaves.collect()).context("a block has no tiles")
 }
 
 /// The samples of one round, filled in block by block.
 pub struct Samples<'a> {
-    task: &'a Task,
+    task: &'a ProductTask,
     cells: &'a [Cell],
     openings: Vec<Option<Opening>>,
 }
 
 impl<'a> Samples<'a> {
-    pub fn new(task: &'a Task, cells: &'a [Cell]) -> Self {
+    pub fn new(task: &'a ProductTask, cells: &'a [Cell]) -> Self {
         Self { task, cells, openings: vec![None; cells.len()] }
     }
 

@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use rigboot_formats::text::columns;
-use rigboot_proofs::plan::Plan;
+use rigboot_proofs::device_result::DeviceResult;
+use rigboot_proofs::plan::ProofPlan;
 use rigboot_proofs::pog::CPU_DEVICE;
-use rigboot_proofs::pog::table::{Reported, Table};
-use rigboot_proofs::round::{Judgement, Secrets, Verdict};
+use rigboot_proofs::pog::table::{GpuTable, Reported};
+use rigboot_proofs::round::{Judgement, RoundSecrets, Verdict};
 use rigboot_proofs::sizing::Expected;
-use rigboot_proofs::standing::Standing;
-use rigboot_proofs::trial::{Step, Trial};
+use rigboot_proofs::worker_proof::{ProofAction, WorkerProof};
 use serde::Serialize;
 
 use crate::device::SOFTWARE_VULKAN;
@@ -90,53 +90,53 @@ impl Finding {
         }
     }
 
-    fn conclude(&mut self, standing: &Standing, table: &Table) {
+    fn conclude(&mut self, result: &DeviceResult, table: &GpuTable) {
         (self.name, self.backend) =
-            standing.facts.clone().map(|facts| (facts.name, facts.backend)).unzip();
-        self.reported = standing.reported(table);
-        if let Some(warning) = standing.warning().filter(|_| self.cause.is_none()) {
+            result.facts.clone().map(|facts| (facts.name, facts.backend)).unzip();
+        self.reported = result.reported(table);
+        if let Some(warning) = result.warning().filter(|_| self.cause.is_none()) {
             (self.verdict, self.cause) = (Some(Verdict::Error), Some(warning));
         }
     }
 }
 
-fn prove(device: &str, duration: Duration, table: &Table) -> Result<Finding> {
+fn prove(device: &str, duration: Duration, table: &GpuTable) -> Result<Finding> {
     let (outbox, inbox) = mpsc::channel();
-    let mut crew =
-        prover::crew(Arc::new(move |message| drop(outbox.send((message, Instant::now())))));
-    let plan = Plan {
+    let mut pool =
+        prover::pool(Arc::new(move |message| drop(outbox.send((message, Instant::now())))));
+    let plan = ProofPlan {
         devices: vec![(device.into(), Expected::default())],
         long_enough: (duration / 20).clamp(Duration::from_millis(200), Duration::from_secs(3)),
         burn_in: duration,
         measure: true,
-        ..Plan::default()
+        ..ProofPlan::default()
     };
-    let mut trial = Trial::new(plan, Instant::now());
+    let mut proof = WorkerProof::new(plan, Instant::now());
     let mut finding = Finding {
         device: device.into(),
         is_gpu: ![CPU_DEVICE, SOFTWARE_VULKAN].contains(&device),
         ..Finding::default()
     };
     loop {
-        inbox.try_iter().for_each(|(message, arrived)| trial.hear(message, arrived));
-        match trial.next(Instant::now(), Secrets::fresh)? {
-            Step::Send(message) => crew.handle(&message)?,
-            Step::Record { judgement, .. } => finding.count(&judgement),
-            Step::WaitUntil(then) => match inbox
+        inbox.try_iter().for_each(|(message, arrived)| proof.receive(message, arrived));
+        match proof.next(Instant::now(), RoundSecrets::fresh)? {
+            ProofAction::Send(message) => pool.handle(&message)?,
+            ProofAction::Record { judgement, .. } => finding.count(&judgement),
+            ProofAction::WaitUntil(then) => match inbox
                 .recv_timeout(SENSOR_PAUSE.min(then.saturating_duration_since(Instant::now())))
             {
-                Ok((message, arrived)) => trial.hear(message, arrived),
+                Ok((message, arrived)) => proof.receive(message, arrived),
                 Err(_) => finding.sense(),
             },
-            Step::Judged(standings) => {
+            ProofAction::Judged(results) => {
                 finding.sense();
-                standings.iter().for_each(|standing| finding.conclude(standing, table));
+                results.iter().for_each(|result| finding.conclude(result, table));
                 return Ok(finding);
             }
-            Step::PutOff(why) if finding.cause.is_none() => {
+            ProofAction::PutOff(why) if finding.cause.is_none() => {
                 return Ok(Finding { verdict: None, cause: Some(why), ..finding });
             }
-            Step::PutOff(_) => return Ok(finding),
+            ProofAction::PutOff(_) => return Ok(finding),
         }
     }
 }

@@ -5,7 +5,7 @@ use rigboot_formats::Hash;
 use rigboot_proofs::Seed;
 use rigboot_proofs::messages::{Facts, Figures, Openings};
 use rigboot_proofs::pog::CPU_DEVICE;
-use rigboot_proofs::pog::task::{Cell, Task};
+use rigboot_proofs::pog::task::{Cell, ProductTask};
 use rigboot_proofs::pog::vram::MemoryTask;
 
 use crate::cpu::Cpu;
@@ -25,7 +25,7 @@ pub trait Device {
     fn facts(&self) -> Facts;
 
     /// Computes the whole product, and returns the root of its tree.
-    fn commit(&mut self, task: &Task) -> Result<Hash>;
+    fn commit(&mut self, task: &ProductTask) -> Result<Hash>;
 
     /// Opens cells of the product that was last committed to.
     fn open(&mut self, cells: &[Cell]) -> Result<Openings>;

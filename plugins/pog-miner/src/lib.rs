@@ -23,8 +23,8 @@ use rigboot_formats::node_paths;
 use rigboot_formats::text::TextFile;
 use rigboot_formats::text::print;
 use rigboot_proofs::Worker;
-use rigboot_proofs::pog::table::Table;
-use rigboot_worker::{conversation, exit_code, responder};
+use rigboot_proofs::pog::table::GpuTable;
+use rigboot_worker::{connection, exit_code, responder};
 
 /// Proves that this machine's GPUs and CPU compute correctly.
 #[derive(Parser)]
@@ -75,8 +75,8 @@ enum Command {
     Sensors,
 }
 
-fn table_in(path: Option<&PathBuf>) -> Result<Table> {
-    path.map_or(Ok(Table::default()), |path| Table::parse(&TextFile::read(path)?))
+fn table_in(path: Option<&PathBuf>) -> Result<GpuTable> {
+    path.map_or(Ok(GpuTable::default()), |path| GpuTable::parse(&TextFile::read(path)?))
 }
 
 fn run(arguments: Arguments, open: Opener) -> Result<()> {
@@ -92,7 +92,7 @@ fn run(arguments: Arguments, open: Opener) -> Result<()> {
             print(identity.model)
         }
         Some(Command::VerifyReference(evidence)) => reference::verify(&evidence),
-        Some(Command::Worker { socket }) => conversation::run(Worker::Gpu, &socket, prover::crew),
+        Some(Command::Worker { socket }) => connection::run(Worker::Gpu, &socket, prover::pool),
         Some(Command::Device { id }) => responder::serve(&id, open),
         Some(Command::Offered) => discovery::offered_here().into_iter().try_for_each(print),
         Some(Command::Sensors) => print(serde_json::to_string(&sensors::of_all_devices())?),

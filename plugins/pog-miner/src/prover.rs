@@ -6,20 +6,20 @@ use anyhow::{Result, bail};
 use rigboot_proofs::Seed;
 use rigboot_proofs::messages::{Answer, Facts, Figures};
 use rigboot_proofs::problem::Problem;
-use rigboot_worker::crew::{Crew, Outbox, own_program};
+use rigboot_worker::pool::{DevicePool, Outbox, own_program};
 use rigboot_worker::responder::Prover;
 
 use crate::device::Device;
 use crate::{busy, discovery};
 
 /// With processes of this very program.
-pub fn crew(outbox: Outbox) -> Crew {
+pub fn pool(outbox: Outbox) -> DevicePool {
     let launcher = |id: &str| -> Result<Command> {
         let mut command = own_program()?;
         command.envs(discovery::nvidia_uuid(id).map(|uuid| ("CUDA_VISIBLE_DEVICES", uuid)));
         Ok(command)
     };
-    Crew::new(Box::new(launcher), busy::look, outbox)
+    DevicePool::new(Box::new(launcher), busy::look, outbox)
 }
 
 impl Prover for Box<dyn Device> {

@@ -5,7 +5,7 @@
 use rigboot_formats::Hex;
 use rigboot_pog_miner::cpu::{Cpu, kernel};
 use rigboot_pog_miner::device::Device;
-use rigboot_proofs::pog::task::{Cell, K, Task, entries};
+use rigboot_proofs::pog::task::{Cell, K, ProductTask, entries};
 use rigboot_proofs::pog::vram::{self, MemoryTask};
 use rigboot_proofs::tree::Tree;
 use serde_json::{Value, json};
@@ -28,7 +28,8 @@ fn products_commitments_and_openings_match() {
         .iter()
         .flat_map(|case| kernel::available().into_iter().map(move |(_, kernel)| (case, kernel)))
     {
-        let task = Task::new(&read(&vectors["seed_hex"]), read(&case["gpu"]), read(&case["N"]));
+        let task =
+            ProductTask::new(&read(&vectors["seed_hex"]), read(&case["gpu"]), read(&case["N"]));
         let keys = json!({
             "A": Hex(task.a_key), "B": Hex(task.b_key), "leaf": Hex(task.leaf_key), "node": Hex(task.node_key),
         });

@@ -8,7 +8,7 @@ use rigboot_formats::text::columns;
 use rigboot_formats::{Hash, megabytes};
 use serde::Serialize;
 
-use crate::farm::Farm;
+use crate::plotter::Plotter;
 use crate::ram::{Ram, figure_in};
 
 const SEEDS: u32 = 5;
@@ -49,13 +49,13 @@ impl Stopwatch {
     }
 }
 
-pub fn measure(farm: Farm) -> Result<Figures> {
-    let (k, seed_of) = (farm.k, |number: u32| Hash::of(&number.to_le_bytes()));
+pub fn measure(plotter: Plotter) -> Result<Figures> {
+    let (k, seed_of) = (plotter.k, |number: u32| Hash::of(&number.to_le_bytes()));
     let [mut find, mut miss, mut verify, mut all] = [(); _].map(|()| Stopwatch::default());
     let mut builds = Vec::new();
     for seed in (0..SEEDS).map(seed_of) {
         let mut build = Stopwatch::default();
-        let plot = build.time(1, || farm.build(&seed))?;
+        let plot = build.time(1, || plotter.build(&seed))?;
         builds.push(build.each());
         let indices = (0..INDICES).map(|place| place * (k.indices() / INDICES));
         let (hits, misses): (Vec<_>, Vec<_>) = indices.partition(|&index| plot.answers(index));
@@ -70,12 +70,12 @@ pub fn measure(farm: Farm) -> Result<Figures> {
     }
     builds.sort_by(f64::total_cmp);
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let (count, at_once) = (2 * farm.threads, Ram::now()?.spare_bytes / farm.peak_bytes());
-    all.time(count, || farm.build_all(count as u32, at_once as usize, seed_of, |_, _| ()))?;
+    let (count, at_once) = (2 * plotter.threads, Ram::now()?.spare_bytes / plotter.peak_bytes());
+    all.time(count, || plotter.build_all(count as u32, at_once as usize, seed_of, |_, _| ()))?;
     Ok(Figures {
         k: k.get(),
-        instructions: farm.kernel.name(),
-        threads: farm.threads,
+        instructions: plotter.kernel.name(),
+        threads: plotter.threads,
         build_seconds: builds[builds.len() / 2],
         peak_bytes: figure_in(&status, "VmHWM"),
         plots_per_second: 1.0 / all.each(),

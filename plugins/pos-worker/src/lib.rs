@@ -1,8 +1,8 @@
 //! `rigboot-pos`: answers the head's proof-of-space challenges, or proves and verifies alone.
 
 mod bench;
-pub mod farm;
 pub mod plot;
+pub mod plotter;
 pub mod prover;
 mod ram;
 mod threads;
@@ -14,15 +14,16 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, Subcommand};
-use farm::Farm;
 use plot::{Kernel, Plot};
-use prover::Space;
+use plotter::Plotter;
+use prover::SpaceProver;
 use rigboot_formats::node_paths;
 use rigboot_formats::text::print;
 use rigboot_proofs::pos::{K, Proof};
 use rigboot_proofs::{Seed, Worker};
-use rigboot_worker::crew::{Crew, own_program, unshared};
-use rigboot_worker::{conversation, exit_code, responder};
+use rigboot_worker::busy::never_busy;
+use rigboot_worker::pool::{DevicePool, own_program};
+use rigboot_worker::{connection, exit_code, responder};
 
 /// Tests this machine's CPU and RAM with Chia's proof of space.
 #[derive(Parser)]
@@ -97,9 +98,9 @@ struct Options {
 }
 
 impl Options {
-    fn farm(&self) -> Farm {
+    fn plotter(&self) -> Plotter {
         ram::volunteer_to_be_killed();
-        Farm {
+        Plotter {
             k: self.size.k,
             kernel: if self.scalar { Kernel::SCALAR } else { Kernel::fastest() },
             threads: self.threads.map_or(threads::cores().get(), usize::from),
@@ -128,11 +129,11 @@ fn print_proofs(plot: &Plot, indices: Range<u32>) -> std::io::Result<()> {
 fn run(command: Command) -> Result<()> {
     match command {
         Command::Prove { seed, challenges, options } => {
-            let farm = options.farm();
+            let plotter = options.plotter();
             // No index of 2^K or more has a proof.
-            let within = |index: u64| index.min(farm.k.indices().into()) as u32;
+            let within = |index: u64| index.min(plotter.k.indices().into()) as u32;
             let indices = within(challenges.start)..within(challenges.end);
-            match print_proofs(&farm.build(&seed)?, indices) {
+            match print_proofs(&plotter.build(&seed)?, indices) {
                 Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
                 outcome => outcome.context("cannot print the proofs"),
             }
@@ -141,15 +142,15 @@ fn run(command: Command) -> Result<()> {
             proof.verify(size.k, &seed, index).context("the proof is invalid")
         }
         Command::Bench { options, json } => {
-            let figures = bench::measure(options.farm())?;
+            let figures = bench::measure(options.plotter())?;
             print(if json { serde_json::to_string_pretty(&figures)? } else { figures.describe() })
         }
-        Command::Worker { socket } => conversation::run(Worker::Space, &socket, |outbox| {
-            Crew::new(Box::new(|_| own_program()), unshared, outbox)
+        Command::Worker { socket } => connection::run(Worker::Space, &socket, |outbox| {
+            DevicePool::new(Box::new(|_| own_program()), never_busy, outbox)
         }),
         Command::Device { id } => {
             ram::volunteer_to_be_killed();
-            responder::serve(&id, Space::open)
+            responder::serve(&id, SpaceProver::open)
         }
     }
 }

@@ -9,12 +9,12 @@ use rigboot_proofs::pos::task::{Commitment, PlotTask, Proofs};
 use rigboot_proofs::problem::Problem;
 use rigboot_worker::responder::Prover;
 
-use crate::farm::Farm;
 use crate::plot::{Kernel, Plot};
+use crate::plotter::Plotter;
 use crate::ram::Ram;
 use crate::threads;
 
-pub struct Space {
+pub struct SpaceProver {
     threads: usize,
     /// Each with its fingerprint from when it was built.
     pub held: Vec<(Plot, Hash)>,
@@ -25,7 +25,7 @@ pub fn proofs_in(plot: &Plot, indices: impl Iterator<Item = u32>) -> Proofs {
     indices.map(|index| plot.prove(index)).collect()
 }
 
-impl Space {
+impl SpaceProver {
     pub fn open(id: &str) -> Result<Self> {
         ensure!(id == SPACE_DEVICE, "there is no such device");
         Ram::now()?;
@@ -39,13 +39,14 @@ impl Space {
         work: Work,
         harvest: impl Fn(u32, Plot) -> Crop + Sync,
     ) -> Result<Vec<Crop>> {
-        let farm = Farm { k: task.plots.k(), kernel: Kernel::fastest(), threads: self.threads };
+        let plotter =
+            Plotter { k: task.plots.k(), kernel: Kernel::fastest(), threads: self.threads };
         let (ram, least) = (Ram::now()?, work.least_ram_bytes().unwrap_or_default());
         let setting = if work.fills_memory() { "memory_percent" } else { "k" };
         ram.require(least)
             .with_context(|| format!("this node cannot meet proof.space.{setting}"))?;
-        let at_once = 1 + (ram.spare_bytes - least) / farm.peak_bytes();
-        farm.build_all(task.plots.count(), at_once as usize, |plot| task.seed_of(plot), harvest)
+        let at_once = 1 + (ram.spare_bytes - least) / plotter.peak_bytes();
+        plotter.build_all(task.plots.count(), at_once as usize, |plot| task.seed_of(plot), harvest)
     }
 
     fn commit(&mut self, task: &PlotTask, proofs: Vec<Proofs>) -> Result<Answer> {
@@ -61,7 +62,7 @@ fn task_of(problem: &Problem) -> Result<&PlotTask> {
     }
 }
 
-impl Prover for Space {
+impl Prover for SpaceProver {
     fn facts(&self) -> Facts {
         let ram = Ram::now().ok();
         Facts {
@@ -111,3 +112,6 @@ impl Prover for Space {
         }))
     }
 }
+
+#[deprecated(note = "SpaceProver")]
+pub type Space = SpaceProver;

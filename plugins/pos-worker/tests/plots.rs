@@ -2,15 +2,15 @@
 
 #![allow(clippy::unwrap_used)]
 
-use rigboot_pos_worker::farm::Farm;
 use rigboot_pos_worker::plot::{Kernel, Plot};
+use rigboot_pos_worker::plotter::Plotter;
 use rigboot_proofs::Seed;
 use rigboot_proofs::pos::K;
 use rigboot_proofs::pos::functions::BUCKET_SPAN;
 use serde_json::Value;
 
-fn farm(k: i64) -> Farm {
-    Farm { k: k.try_into().unwrap(), kernel: Kernel::fastest(), threads: 2 }
+fn plotter(k: i64) -> Plotter {
+    Plotter { k: k.try_into().unwrap(), kernel: Kernel::fastest(), threads: 2 }
 }
 
 fn seed_of(number: u32) -> Seed {
@@ -23,7 +23,7 @@ fn answered(k: K, plot: &Plot) -> usize {
 
 /// At both ends of the indices, and all over.
 fn assert_proofs_are_valid(k: i64) {
-    let (Farm { k, .. }, plot) = (farm(k), farm(k).build(&seed_of(0)).unwrap());
+    let (Plotter { k, .. }, plot) = (plotter(k), plotter(k).build(&seed_of(0)).unwrap());
     let all = k.indices();
     let indices = (0..300).chain((0..all).step_by(all as usize / 400)).chain(all - 300..all);
     let verify = |index: u32| {
@@ -53,7 +53,7 @@ fn the_known_seeds_answer_the_known_indices_and_more() {
         panic!()
     };
     for known in seeds {
-        let plot = farm(20).build(&known["seed"].as_str().unwrap().parse().unwrap()).unwrap();
+        let plot = plotter(20).build(&known["seed"].as_str().unwrap().parse().unwrap()).unwrap();
         let valid = known["valid"].as_array().unwrap().iter().map(|case| &case["index"]);
         for index in known["answered_below_100"].as_array().unwrap().iter().chain(valid) {
             assert!(plot.answers(index.as_u64().unwrap() as u32), "index {index}");
@@ -69,7 +69,7 @@ fn the_known_seeds_answer_the_known_indices_and_more() {
 #[test]
 fn neither_the_threads_nor_the_instructions_change_a_byte() {
     for k in [15, 18] {
-        let build = |kernel, threads| Farm { kernel, threads, ..farm(k) }.build(&seed_of(1));
+        let build = |kernel, threads| Plotter { kernel, threads, ..plotter(k) }.build(&seed_of(1));
         let wanted = build(Kernel::SCALAR, 1).unwrap().fingerprint();
         for threads in [1, 2, 3, 7, 100] {
             assert_eq!(build(Kernel::fastest(), threads).unwrap().fingerprint(), wanted);
@@ -77,10 +77,10 @@ fn neither_the_threads_nor_the_instructions_change_a_byte() {
     }
     let many = |threads, at_once| {
         let harvest = |number, plot: Plot| (number, plot.fingerprint());
-        Farm { threads, ..farm(15) }.build_all(7, at_once, seed_of, harvest).unwrap()
+        Plotter { threads, ..plotter(15) }.build_all(7, at_once, seed_of, harvest).unwrap()
     };
     let alone =
-        (0..7).map(|number| (number, farm(15).build(&seed_of(number)).unwrap().fingerprint()));
+        (0..7).map(|number| (number, plotter(15).build(&seed_of(number)).unwrap().fingerprint()));
     let alone = Vec::from_iter(alone);
     assert!([many(1, 1), many(4, 9), many(5, 2), many(16, 16)].iter().all(|all| *all == alone));
 }
@@ -89,9 +89,9 @@ fn neither_the_threads_nor_the_instructions_change_a_byte() {
 #[test]
 fn the_share_of_indices_with_a_proof_varies_as_the_model_says() {
     for (k, seeds) in [(15, 400), (20, 8)] {
-        let (farm, k) = (farm(k), farm(k).k);
+        let (plotter, k) = (plotter(k), plotter(k).k);
         let share = |_, plot: Plot| answered(k, &plot) as f64 / f64::from(k.indices());
-        let shares = farm.build_all(seeds, 2, seed_of, share).unwrap();
+        let shares = plotter.build_all(seeds, 2, seed_of, share).unwrap();
         let mean_of = |each: &dyn Fn(f64) -> f64| {
             shares.iter().map(|&share| each(share)).sum::<f64>() / f64::from(seeds)
         };

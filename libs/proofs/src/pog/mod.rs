@@ -1,9 +1,9 @@
-//! Proof of GPU, protocol `pog/1`, as `docs/proof-of-gpu.md` defines it.
+//! Proof of GPU, protocol `pog/1`, as the manual defines it.
 
 pub mod reference;
 pub mod table;
 pub mod task;
 pub mod vram;
 
-/// The device that every node is expected to have.
+/// Every node is expected to have this device.
 pub const CPU_DEVICE: &str = "cpu";

@@ -9,7 +9,7 @@ use crate::Seed;
 use crate::messages::{Opening, Openings, Tile};
 use crate::tree::{self, Key, draws};
 
-/// The inner dimension: A is N×K and B is K×N.
+/// K is the inner dimension: A is N×K and B is K×N.
 pub const K: usize = 16_384;
 pub const BLOCK_SIDE: usize = 256;
 pub const TILE_SIDE: usize = 16;
@@ -25,7 +25,7 @@ impl Size {
     pub const MIN: Self = Self(BLOCK_SIDE as u32);
     pub const MAX: Self = Self(1 << 20);
 
-    /// The largest valid size up to `side`, or the smallest there is.
+    /// Returns the largest valid size up to `side`, or else the smallest valid size.
     pub fn at_most(side: u32) -> Self {
         Self(side - side % Self::MIN.0).clamp(Self::MIN, Self::MAX)
     }
@@ -38,7 +38,7 @@ impl Size {
         self.0 as usize / BLOCK_SIDE
     }
 
-    /// Multiplications and additions in the product.
+    /// Counts the multiplications and additions in the product.
     pub fn operations(self) -> f64 {
         2.0 * f64::from(self.0).powi(2) * K as f64
     }
@@ -80,7 +80,7 @@ impl Cell {
 }
 
 #[derive(Clone, Debug)]
-pub struct Task {
+pub struct ProductTask {
     pub size: Size,
     index: u32,
     pub a_key: Key,
@@ -94,7 +94,7 @@ pub(super) fn derive_key(label: &str, random: &Seed, index: u32, size: u64) -> K
     blake3::derive_key(&format!("pog/1 {label}"), &material)
 }
 
-/// Row `index` of A or column `index` of B, according to the key. Entries lie in −32..=31.
+/// Returns row `index` of A or column `index` of B, according to the key. Entries lie in −32..=31.
 pub fn entries(key: &Key, index: usize) -> [i8; K] {
     let mut line = [0; K];
     write_entries(key, index, &mut line);
@@ -109,7 +109,7 @@ pub fn write_entries(key: &Key, index: usize, line: &mut [i8; K]) {
     bytes.iter_mut().for_each(|byte| *byte = (*byte & 63).wrapping_sub(32));
 }
 
-impl Task {
+impl ProductTask {
     /// `index` is the device's place in the challenge.
     pub fn new(seed: &Seed, index: u32, size: Size) -> Self {
         let [a_key, b_key, leaf_key, node_key] =
@@ -117,10 +117,12 @@ impl Task {
         Self { size, index, a_key, b_key, leaf_key, node_key }
     }
 
-    /// One cell of the product, computed from the seed alone.
+    /// Computes one cell of the product from the seed alone.
     pub fn cell(&self, cell: Cell) -> i32 {
-        let (row, column) = (entries(&self.a_key, cell.row), entries(&self.b_key, cell.column));
-        // Sixteen products fit 16 bits. Wrapping only spares the checks, so that this vectorises.
+        let row = entries(&self.a_key, cell.row);
+        let column = entries(&self.b_key, cell.column);
+        // Sixteen products fit in 16 bits. Wrapping only avoids the overflow checks, so that the
+        // loop vectorises.
         let mut total = 0;
         for (row, column) in row.as_chunks::<1024>().0.iter().zip(column.as_chunks::<1024>().0) {
             let mut sums = [0_i16; 64];
@@ -161,7 +163,7 @@ impl Task {
         }
     }
 
-    /// Checks all samples, and what the device found itself.
+    /// Checks all samples, and the result of the device's self-check.
     pub fn check_all(&self, root: Hash, pick: &Seed, openings: &Openings) -> Result<(), String> {
         let Openings { samples, bad_rows, bad_columns } = openings;
         if !bad_rows.is_empty() || !bad_columns.is_empty() {
@@ -177,3 +179,6 @@ impl Task {
             .try_for_each(|(cell, opening)| self.check(root, cell, opening))
     }
 }
+
+#[deprecated(note = "ProductTask")]
+pub type Task = ProductTask;

@@ -13,15 +13,16 @@ pub const MEBIBYTE: u64 = 1 << 20;
 pub const CELL_BYTES: u64 = 64;
 const CELLS_PER_WALK: u64 = 64;
 const STEPS: usize = 16;
-/// In one epoch.
+/// One epoch makes this many reads for each MiB.
 pub const READS_PER_MEBIBYTE: f64 = (MEBIBYTE / CELL_BYTES / CELLS_PER_WALK) as f64 * STEPS as f64;
 /// Making a cell costs this many times what a step of a walk does.
 const FILL_ROUNDS: usize = 256;
 
-/// A cell, or the state of a walk.
+/// Sixteen words make a cell, or the state of a walk.
 pub type Words = [u32; 16];
 
-/// ChaCha's eight rounds, with the input added back. Libraries offer it only on keystream blocks.
+/// Applies ChaCha's eight rounds, and adds the input back. Libraries offer this function only on
+/// keystream blocks.
 fn mix(input: Words) -> Words {
     const COLUMNS: [[usize; 4]; 4] = [[0, 4, 8, 12], [1, 5, 9, 13], [2, 6, 10, 14], [3, 7, 11, 15]];
     const DIAGONALS: [[usize; 4]; 4] =
@@ -38,7 +39,7 @@ fn mix(input: Words) -> Words {
     std::array::from_fn(|word| x[word].wrapping_add(input[word]))
 }
 
-/// Block `counter` of ChaCha8's stream 0.
+/// Returns block `counter` of ChaCha8's stream 0.
 pub fn block(key: &Key, counter: u64) -> Words {
     let state = [&b"expand 32-byte k"[..], key, &counter.to_le_bytes(), &[0; 8]].concat();
     mix(std::array::from_fn(|word| u32::from_le_bytes(state.as_chunks().0[word])))
@@ -86,7 +87,8 @@ impl MemoryTask {
         blake3::keyed_hash(key, &root.0).into()
     }
 
-    /// A walk's final state. A prover's `read` looks the cell up; a verifier's makes it anew.
+    /// Returns a walk's final state. A prover's `read` looks the cell up, and a verifier's computes
+    /// it.
     pub fn walk(&self, epoch_key: &Key, walk: u64, mut read: impl FnMut(u64) -> Words) -> Words {
         (0..STEPS).fold(block(epoch_key, walk), |state, _| {
             let cell = read((u64::from(state[1]) << 32 | u64::from(state[0])) % self.cells());
@@ -98,7 +100,7 @@ impl MemoryTask {
         blake3::keyed_hash(&self.leaf_key, &to_bytes(state).0).into()
     }
 
-    /// Pairs of epoch and walk.
+    /// Returns the sampled pairs of epoch and walk.
     pub fn samples(&self, pick: &Seed) -> [(usize, u64); SAMPLES] {
         let mut draw = draws(&derive_key("vram pick", pick, self.index, self.bytes));
         std::array::from_fn(|_| {

@@ -30,7 +30,7 @@ impl K {
         2 * self.position_bits() as usize
     }
 
-    /// All the links of one table.
+    /// Returns the size of all the links of one table.
     pub fn links_bytes(self) -> usize {
         self.stripes() * STRIPE_SLOTS * self.link_bits() / 8
     }
@@ -40,17 +40,18 @@ impl K {
         (self.y_bits() + self.metadata_bits(table)).div_ceil(32) as usize
     }
 
-    /// All the records of one table.
+    /// Returns the size of all the records of one table.
     pub fn records_bytes(self, table: usize) -> usize {
         self.stripes() * STRIPE_SLOTS * self.record_words(table) * 4
     }
 
-    /// What stays of one seed's tables: the links, and a position and a tag in each bucket slot.
+    /// Returns the size of a finished plot, which keeps the links, and a position and a tag in each
+    /// bucket slot.
     pub fn held_bytes(self) -> u64 {
         ((TABLES - 1) * self.links_bytes() + self.buckets() * BUCKET_SLOTS * 5) as u64
     }
 
-    /// An upper bound on what they take beyond that while they are built.
+    /// Returns an upper bound on the extra RAM that a plot takes while it is built.
     pub fn scratch_bytes(self) -> u64 {
         let beyond = |table: usize| {
             let records = self.records_bytes(table - 1) + self.records_bytes(table);

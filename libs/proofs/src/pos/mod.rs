@@ -1,4 +1,4 @@
-//! Proof of space, with Chia's first tables, as `docs/proof-of-space.md` defines it.
+//! Proof of space, with Chia's first tables, as the manual defines it.
 
 pub mod functions;
 pub mod layout;
@@ -12,10 +12,10 @@ use anyhow::{Result, anyhow};
 pub use proof::{LEAVES, Proof};
 use serde::{Deserialize, Serialize};
 
-/// The one device of this proof: all of a node's cores, and its RAM.
+/// This proof has one device, which stands for all of a node's cores and its RAM.
 pub const SPACE_DEVICE: &str = "space";
 
-/// The bits of an x. Each table has about 2^K entries.
+/// K is the number of bits in an x. Each table has about 2^K entries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "i64")]
 pub struct K(u32);
@@ -28,7 +28,7 @@ impl K {
         self.0
     }
 
-    /// The number of x values, and of challenge indices.
+    /// Returns the number of x values, which is also the number of challenge indices.
     pub fn indices(self) -> u32 {
         1 << self.0
     }

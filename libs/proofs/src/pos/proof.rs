@@ -9,10 +9,10 @@ use super::K;
 use super::functions::{EXTRA_BITS, Keystream, TABLES, combine, matches, read_bits, write_bits};
 use crate::Seed;
 
-/// The x values under one entry of table 7.
+/// One entry of table 7 has this many x values under it.
 pub const LEAVES: usize = 1 << (TABLES - 1);
 
-/// The leaves, left before right, in K bits each.
+/// A proof packs its leaves, left before right, in K bits each.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Proof(Vec<u8>);
 
@@ -30,7 +30,8 @@ impl Proof {
     }
 
     pub fn leaves(&self, k: K) -> Result<[u32; LEAVES]> {
-        let (digits, wanted) = (2 * self.0.len(), 2 * Self::length(k));
+        let digits = 2 * self.0.len();
+        let wanted = 2 * Self::length(k);
         ensure!(digits == wanted, "it has {digits} hexadecimal digits, and K = {k} takes {wanted}");
         Ok(std::array::from_fn(|place| read_bits(&self.0, place as u32 * k.get(), k.get()) as u32))
     }
@@ -39,13 +40,14 @@ impl Proof {
         &self.0
     }
 
-    /// The error says why it does not answer `index` for this seed.
+    /// The error says why the proof does not answer `index` for this seed.
     pub fn verify(&self, k: K, seed: &Seed, index: u64) -> Result<()> {
         let mut keystream = Keystream::new(seed);
         let mut entries = self.leaves(k)?.map(|x| keystream.entry(k, x));
         for table in 2..=TABLES {
             for pair in 0..LEAVES >> (table - 1) {
-                let (left, right) = (entries[2 * pair], entries[2 * pair + 1]);
+                let left = entries[2 * pair];
+                let right = entries[2 * pair + 1];
                 ensure!(matches(left.y, right.y), "pair {pair} of table {} is no match", table - 1);
                 entries[pair] = combine(k, table, left, right);
             }

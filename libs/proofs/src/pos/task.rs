@@ -13,13 +13,13 @@ use crate::Seed;
 use crate::messages::{PlotOpening, PlotOpenings};
 use crate::tree::{self, Key, Tree, draws};
 
-/// The plots that are opened, unless there are fewer.
+/// This many plots are opened, unless the round has fewer.
 pub const SAMPLES: usize = 32;
-/// The indices that are asked of the opened plots together. Their proofs fit in one message.
+/// This many indices are asked of the opened plots together. Their proofs fit in one message.
 pub const INDICES: usize = 1536;
 const MAX_PLOTS: u32 = 1 << 14;
 
-/// For each index asked of one plot, its proof if it has one.
+/// Has an item for each index asked of one plot, with the proof if the plot has one.
 pub type Proofs = Vec<Option<Proof>>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,7 +30,7 @@ pub struct Plots {
 }
 
 impl Plots {
-    /// The valid count that is nearest to `count`.
+    /// Takes the valid count that is nearest to `count`.
     pub fn about(k: K, count: u64) -> Self {
         Self { k, count: count.clamp(1, MAX_PLOTS.into()) as u32 }
     }
@@ -55,7 +55,7 @@ impl Plots {
         INDICES / self.samples()
     }
 
-    /// An upper bound on the RAM that the proofs of all plots take.
+    /// Returns an upper bound on the RAM that the proofs of all plots take.
     pub fn proofs_bytes(self) -> u64 {
         u64::from(self.count) * (self.indices_per_plot() * (Proof::length(self.k) + 40)) as u64
     }
@@ -76,8 +76,8 @@ impl From<Plots> for (K, u32) {
     }
 }
 
-/// The share of the opened indices that must have a proof. Small tables answer fewer, and vary far
-/// more from seed to seed.
+/// Returns the share of the opened indices that must have a proof. Small tables answer fewer, and
+/// vary far more from seed to seed.
 pub fn required_percent(k: K) -> usize {
     [15, 25, 35, 42, 47].get((k.get() - K::MIN.get()) as usize).copied().unwrap_or(50)
 }
@@ -111,13 +111,15 @@ impl PlotTask {
     /// Only a memory round has a nonce.
     pub fn indices(&self, nonce: Option<&Seed>, plot: u32) -> impl Iterator<Item = u32> + use<> {
         let mut draw = draws(&self.key("indices", nonce.unwrap_or(&self.seed), plot));
-        let (indices, asked) = (u64::from(self.plots.k.indices()), self.plots.indices_per_plot());
+        let indices = u64::from(self.plots.k.indices());
+        let asked = self.plots.indices_per_plot();
         std::iter::repeat_with(move || (draw() % indices) as u32).take(asked)
     }
 
-    /// The plots to open: all different, in ascending order.
+    /// Returns the plots to open. They are all different, and in ascending order.
     pub fn samples(&self, pick: &Seed) -> BTreeSet<u32> {
-        let (mut draw, mut samples) = (draws(&self.key("pick", pick, 0)), BTreeSet::new());
+        let mut draw = draws(&self.key("pick", pick, 0));
+        let mut samples = BTreeSet::new();
         while samples.len() < self.plots.samples() {
             samples.insert((draw() % u64::from(self.plots.count)) as u32);
         }
@@ -137,7 +139,7 @@ impl PlotTask {
         self.key("node", &self.seed, 0)
     }
 
-    /// Returns the number of indices that it answers.
+    /// Returns the number of indices that the plot answers.
     fn check_plot(
         &self,
         nonce: Option<&Seed>,
@@ -145,11 +147,13 @@ impl PlotTask {
         plot: u32,
         PlotOpening { proofs, path }: &PlotOpening,
     ) -> Result<usize, String> {
-        let (Plots { k, count }, asked) = (self.plots, self.plots.indices_per_plot());
+        let Plots { k, count } = self.plots;
+        let asked = self.plots.indices_per_plot();
         if proofs.len() != asked {
             return Err(format!("plot {plot} has {} answers, not {asked}", proofs.len()));
         }
-        let (key, leaf) = (self.node_key(), self.leaf(proofs));
+        let key = self.node_key();
+        let leaf = self.leaf(proofs);
         if tree::root_from_path(&key, leaf, plot.into(), count.into(), path) != Some(root) {
             return Err(format!("the proofs of plot {plot} are not what it committed to"));
         }
@@ -165,7 +169,7 @@ impl PlotTask {
         }
     }
 
-    /// Names the fault, if there is one.
+    /// Checks the openings, and names the fault if there is one.
     pub fn check(
         &self,
         nonce: Option<&Seed>,
@@ -184,8 +188,8 @@ impl PlotTask {
         let each = |(plot, opening)| self.check_plot(nonce, root, plot, opening);
         let answered: usize =
             self.samples(pick).into_iter().zip(samples).map(each).sum::<Result<_, _>>()?;
-        let (asked, percent) =
-            (wanted * self.plots.indices_per_plot(), required_percent(self.plots.k));
+        let asked = wanted * self.plots.indices_per_plot();
+        let percent = required_percent(self.plots.k);
         if 100 * answered < percent * asked {
             return Err(format!("it answered {answered} of {asked} indices, under {percent}%"));
         }
@@ -200,7 +204,7 @@ pub struct Commitment {
 }
 
 impl Commitment {
-    /// `None` unless there are proofs for just the task's plots.
+    /// Returns `None` unless there are proofs for exactly the task's plots.
     pub fn new(task: &PlotTask, proofs: Vec<Proofs>) -> Option<Self> {
         let leaves = proofs.iter().map(|proofs| task.leaf(proofs)).collect();
         let tree = Tree::new(&task.node_key(), leaves)?;

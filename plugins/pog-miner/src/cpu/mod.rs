@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use kernel::Kernel;
 use rigboot_formats::{Hash, Hex};
 use rigboot_proofs::messages::{Facts, Openings};
-use rigboot_proofs::pog::task::{BLOCK_SIDE, Cell, K, Size, Task, write_entries};
+use rigboot_proofs::pog::task::{BLOCK_SIDE, Cell, K, ProductTask, Size, write_entries};
 use rigboot_proofs::tree::{Key, Tree};
 use self_check::SelfCheck;
 
@@ -25,7 +25,7 @@ pub struct Cpu {
 }
 
 struct Commitment {
-    task: Task,
+    task: ProductTask,
     block_roots: Tree,
     self_check: SelfCheck,
 }
@@ -47,7 +47,7 @@ impl Cpu {
     }
 
     pub fn tested() -> Result<Self> {
-        let task = Task::new(&Hex::random()?, 0, Size::MIN);
+        let task = ProductTask::new(&Hex::random()?, 0, Size::MIN);
         let (mut rows, mut columns) = (panel(&task.a_key, 0, 4), panel(&task.b_key, 0, 4));
         (rows[0], columns[0]) = ([-32; K], [-32; K]);
         let block = kernel::multiply(&rows, &columns);
@@ -59,7 +59,7 @@ impl Cpu {
     /// Computes the listed blocks on all cores, and hands each to `take` with its tree.
     fn each_block(
         &self,
-        task: &Task,
+        task: &ProductTask,
         blocks: &[usize],
         take: impl FnMut(usize, &Block, Tree) + Send,
     ) -> Result<()> {
@@ -110,7 +110,7 @@ impl Device for Cpu {
         }
     }
 
-    fn commit(&mut self, task: &Task) -> Result<Hash> {
+    fn commit(&mut self, task: &ProductTask) -> Result<Hash> {
         let side = task.size.blocks_per_side();
         let mut roots = vec![Hex([0; 32]); side * side];
         let mut self_check = SelfCheck::new(side * BLOCK_SIDE);

@@ -1,6 +1,6 @@
 //! Freivalds' check of the whole product. It finds the lone flipped bit that sampling misses.
 
-use rigboot_proofs::pog::task::{BLOCK_SIDE, K, Task, entries};
+use rigboot_proofs::pog::task::{BLOCK_SIDE, K, ProductTask, entries};
 use rigboot_proofs::tree::Key;
 
 use crate::block::{Block, mismatches, random_weights};
@@ -38,11 +38,11 @@ impl SelfCheck {
         }
     }
 
-    pub fn bad_rows(&self, task: &Task) -> Vec<u32> {
+    pub fn bad_rows(&self, task: &ProductTask) -> Vec<u32> {
         mismatches(&self.row_sums, expected(&task.a_key, &task.b_key, &self.column_weights))
     }
 
-    pub fn bad_columns(&self, task: &Task) -> Vec<u32> {
+    pub fn bad_columns(&self, task: &ProductTask) -> Vec<u32> {
         mismatches(&self.column_sums, expected(&task.b_key, &task.a_key, &self.row_weights))
     }
 }

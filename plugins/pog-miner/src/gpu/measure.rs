@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use rigboot_formats::Hex;
 use rigboot_proofs::messages::Figures;
 use rigboot_proofs::pog::reference;
-use rigboot_proofs::pog::task::{Size, Task};
+use rigboot_proofs::pog::task::{ProductTask, Size};
 
 use super::accelerator::{Accelerator, Arguments, Arithmetic, Step};
 use super::product::Panels;
@@ -51,7 +51,7 @@ fn by_own_kernel(device: &mut dyn Accelerator, arithmetic: Arithmetic) -> Result
     let lines = device.description().panel_lines;
     let (panels, task) = (
         Panels::allocate(device, lines, arithmetic)?,
-        Task::new(&Hex::random()?, 0, Size::at_most(lines)),
+        ProductTask::new(&Hex::random()?, 0, Size::at_most(lines)),
     );
     panels.fill(device, &task, (0, lines), (0, lines))?;
     // The first run of a shader may compile it.

@@ -13,7 +13,7 @@ use product::{Panels, Product};
 use rigboot_formats::{Hash, Hex};
 use rigboot_proofs::Seed;
 use rigboot_proofs::messages::{Facts, Figures, Openings};
-use rigboot_proofs::pog::task::{BLOCK_SIDE, Cell, K, Size, Task};
+use rigboot_proofs::pog::task::{BLOCK_SIDE, Cell, K, ProductTask, Size};
 use rigboot_proofs::pog::vram::MemoryTask;
 
 use crate::cpu;
@@ -44,7 +44,8 @@ impl Gpu {
                     Vec::from_iter(exact.iter().map(Arithmetic::to_string)).join(", ")
                 )
             })?;
-        let (task, index) = (Task::new(&Hex::random()?, 0, Size::MAX), fastrand::usize(..1 << 24));
+        let (task, index) =
+            (ProductTask::new(&Hex::random()?, 0, Size::MAX), fastrand::usize(..1 << 24));
         let side = task.size.blocks_per_side();
         let right = cpu::kernel::multiply(
             &cpu::panel(&task.a_key, index / side, BLOCK_SIDE),
@@ -87,7 +88,7 @@ impl Device for Gpu {
         }
     }
 
-    fn commit(&mut self, task: &Task) -> Result<Hash> {
+    fn commit(&mut self, task: &ProductTask) -> Result<Hash> {
         let arithmetic = self.arithmetic;
         let (product, root) = Product::commit(self.cleared(), task, arithmetic)?;
         self.product = Some(product);

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use rigboot_formats::Hash;
 use rigboot_proofs::messages::Openings;
-use rigboot_proofs::pog::task::{BLOCK_SIDE, Cell, K, TILE_SIDE, TILES_PER_BLOCK, Task};
+use rigboot_proofs::pog::task::{BLOCK_SIDE, Cell, K, ProductTask, TILE_SIDE, TILES_PER_BLOCK};
 use rigboot_proofs::tree::Key;
 
 use super::accelerator::{Accelerator, Address, Arguments, Arithmetic, Step};
@@ -61,7 +61,7 @@ impl Panels {
     pub fn fill(
         &self,
         device: &mut dyn Accelerator,
-        task: &Task,
+        task: &ProductTask,
         rows: Span,
         columns: Span,
     ) -> Result<()> {
@@ -82,7 +82,12 @@ impl Panels {
         Ok(device.read_vector::<i32>(self.cells, BLOCK_SIDE * BLOCK_SIDE)?.as_chunks().0.to_vec())
     }
 
-    pub fn block(&self, device: &mut dyn Accelerator, task: &Task, index: usize) -> Result<Block> {
+    pub fn block(
+        &self,
+        device: &mut dyn Accelerator,
+        task: &ProductTask,
+        index: usize,
+    ) -> Result<Block> {
         let side = task.size.blocks_per_side();
         let [rows, columns] =
             [index / side, index % side].map(|panel| (panel as u32 * BLOCK, BLOCK));
@@ -90,7 +95,7 @@ impl Panels {
         self.first_block(device)
     }
 
-    fn spans(&self, task: &Task) -> impl Iterator<Item = Span> + use<> {
+    fn spans(&self, task: &ProductTask) -> impl Iterator<Item = Span> + use<> {
         let (side, lines) = (task.size.get(), self.lines);
         (0..side).step_by(lines as usize).map(move |first| (first, lines.min(side - first)))
     }
@@ -116,7 +121,7 @@ impl Direction {
 }
 
 pub struct Product {
-    task: Task,
+    task: ProductTask,
     panels: Panels,
     block_roots: Tree,
     rows: Direction,
@@ -126,7 +131,7 @@ pub struct Product {
 impl Product {
     pub fn commit(
         device: &mut dyn Accelerator,
-        task: &Task,
+        task: &ProductTask,
         arithmetic: Arithmetic,
     ) -> Result<(Self, Hash)> {
         let side = task.size.get();

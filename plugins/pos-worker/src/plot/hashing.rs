@@ -214,12 +214,12 @@ pub fn combine<W: Word>(shape: &Shape, batches: &mut [Batch]) {
 
 #[cfg(test)]
 mod tests {
-    use rigboot_proofs::pos::functions::{self, Entry};
+    use rigboot_proofs::pos::functions::{self, TableEntry};
 
     use super::*;
     use crate::plot::Kernel;
 
-    fn record(k: K, table: usize, entry: Entry) -> [u32; MAX_WIDTH] {
+    fn record(k: K, table: usize, entry: TableEntry) -> [u32; MAX_WIDTH] {
         let bits =
             |value: u128, count: u32| (0..count).rev().map(move |bit| (value >> bit) as u32 & 1);
         let all =
@@ -238,7 +238,7 @@ mod tests {
                 let [Batch { left, right, .. }] = &mut batch;
                 let [left, right] = [left, right].map(|side| {
                     let metadata = random.u128(..1 << k.metadata_bits(table - 1));
-                    let entry = Entry { y: random.u32(..1 << k.y_bits()), metadata };
+                    let entry = TableEntry { y: random.u32(..1 << k.y_bits()), metadata };
                     side.iter_mut()
                         .zip(record(k, table - 1, entry))
                         .for_each(|(own, word)| own[lane] = word);

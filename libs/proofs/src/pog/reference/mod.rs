@@ -58,7 +58,8 @@ fn parent(left: Hash, right: Hash) -> Hash {
 
 /// All levels, leaves first. An unpaired last node is paired with itself.
 pub fn tree(leaves: Vec<Hash>) -> Vec<Hash> {
-    let (mut nodes, mut start) = (leaves, 0);
+    let mut nodes = leaves;
+    let mut start = 0;
     while nodes.len() - start > 1 {
         let parents = Vec::from_iter(
             nodes[start..].chunks(2).map(|pair| parent(pair[0], pair[pair.len() - 1])),

@@ -119,7 +119,9 @@ pub fn read(file: &[u8]) -> Result<Vec<Response>> {
             .with_context(|| format!("it lacks {key}"))?;
         pickle.items(*value)
     };
-    let (rows, paths, cells) = (column("rows")?, column("proofs")?, column("indices")?);
+    let rows = column("rows")?;
+    let paths = column("proofs")?;
+    let cells = column("indices")?;
     ensure!(
         rows.len() <= MAX_CELLS && paths.len() == rows.len() && cells.len() == rows.len(),
         "its lists differ in length, or are too long"
@@ -127,7 +129,8 @@ pub fn read(file: &[u8]) -> Result<Vec<Response>> {
     // A pickle can name one large row many times.
     let mut room = file.len();
     let response = |((&row, &path), &cell): ((&Id, &Id), &Id)| {
-        let (row, path) = (pickle.bytes(pickle.array_contents(row, "f4")?)?, pickle.items(path)?);
+        let row = pickle.bytes(pickle.array_contents(row, "f4")?)?;
+        let path = pickle.items(path)?;
         room = room.checked_sub(row.len()).context("it repeats its rows")?;
         ensure!(path.len() <= MAX_PATH, "a path is too long");
         let &[i, j] = pickle.items(cell)? else { bail!("an index is no pair") };
@@ -192,7 +195,8 @@ impl Pickle<'_> {
     /// NumPy drops a hash's last bytes where they are zero.
     fn hash(&self, id: Id) -> Result<Hash> {
         let scalar = self.call(id, "scalar").ok().and_then(|(arguments, _)| arguments.get(1));
-        let (bytes, mut hash) = (self.bytes(*scalar.unwrap_or(&id))?, Hex([0; 32]));
+        let bytes = self.bytes(*scalar.unwrap_or(&id))?;
+        let mut hash = Hex([0; 32]);
         hash.0.get_mut(..bytes.len()).context("a hash is too long")?.copy_from_slice(bytes);
         Ok(hash)
     }

@@ -94,7 +94,8 @@ impl Examination<'_> {
     }
 
     fn check_node(&self, passed: usize) -> Result<()> {
-        let (gpus, Computed { roots, timings }) = (self.seeds.by_gpu.len(), self.computed);
+        let gpus = self.seeds.by_gpu.len();
+        let Computed { roots, timings } = self.computed;
         ensure!(gpus > 0, "no GPU is expected");
         ensure!(
             roots.len() == gpus && timings.len() == gpus,

@@ -1,7 +1,7 @@
 //! The figures of `config.yaml` in github.com/neuralinternet/SN27 at acd7f630, which is under the
 //! MIT licence, Copyright (c) 2023 Opentensor.
 
-/// Each with its FP16 and FP32 TFLOPS and usable GB of VRAM, and its score.
+/// Each model has its FP16 and FP32 TFLOPS and usable GB of VRAM, and then its score.
 pub const MODELS: [(&str, [f64; 3], f64); 19] = [
     ("NVIDIA B200", [1205.0, 67.2, 68.72], 5.0),
     ("NVIDIA H200", [610.0, 49.6, 68.72], 4.0),

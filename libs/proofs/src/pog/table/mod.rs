@@ -1,4 +1,5 @@
-//! Names a card by its figures, and scores nodes. The figures are the node's word.
+//! Names a card by its figures, and scores nodes. The node reports the figures, and nothing
+//! verifies them.
 
 mod built_in;
 
@@ -16,24 +17,24 @@ const MAX_MODELS: usize = 2000;
 const GPUS_SCORED: usize = 8;
 
 #[derive(Clone, Debug, PartialEq)]
-struct Model {
+struct GpuModel {
     name: String,
-    /// FP16, FP32 and usable VRAM.
+    /// The figures are FP16 TFLOPS, FP32 TFLOPS and usable GB of VRAM.
     figures: [f64; 3],
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Table {
-    /// The earlier wins a tie.
-    models: Vec<Model>,
+pub struct GpuTable {
+    /// The earlier model wins a tie.
+    models: Vec<GpuModel>,
     tolerance_pairs: Vec<(String, String)>,
     scores: Vec<(String, f64)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Identity {
+pub struct NearestModel {
     pub model: String,
-    /// The mean relative distance of the figures from that model's.
+    /// This is the mean relative distance of the card's figures from the model's.
     pub deviation: f64,
 }
 
@@ -42,8 +43,8 @@ pub struct Identity {
 pub struct Reported {
     #[serde(flatten)]
     pub figures: Figures,
-    /// `None` without an FP16 figure.
-    pub nearest: Option<Identity>,
+    /// A card without an FP16 figure has no nearest model.
+    pub nearest: Option<NearestModel>,
 }
 
 impl fmt::Display for Reported {
@@ -54,7 +55,7 @@ impl fmt::Display for Reported {
             out,
             "as reported by the node, {fp16}, {fp32_tflops:.1} TFLOPS in FP32, {usable_vram_gb:.2} GB usable"
         )?;
-        if let Some(Identity { model, deviation }) = &self.nearest {
+        if let Some(NearestModel { model, deviation }) = &self.nearest {
             let doubt = if by_cublas { "" } else { ", but the table assumes cuBLAS" };
             write!(out, "; nearest to {model} ({:.0}% off{doubt})", 100.0 * deviation)?;
         }
@@ -68,19 +69,19 @@ pub fn require_positive(figure: f64) -> Result<()> {
 }
 
 /// A mapping in the order of its file.
-struct Ordered<T>(Vec<(String, T)>);
+struct OrderedMap<T>(Vec<(String, T)>);
 
-impl<'de, T: Deserialize<'de>> Deserialize<'de> for Ordered<T> {
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for OrderedMap<T> {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        struct Entries<T>(PhantomData<T>);
-        impl<'de, T: Deserialize<'de>> Visitor<'de> for Entries<T> {
-            type Value = Ordered<T>;
+        struct OrderedMapVisitor<T>(PhantomData<T>);
+        impl<'de, T: Deserialize<'de>> Visitor<'de> for OrderedMapVisitor<T> {
+            type Value = OrderedMap<T>;
 
             fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
                 out.write_str("lines of MODEL: VALUE")
             }
 
-            fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Ordered<T>, A::Error> {
+            fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<OrderedMap<T>, A::Error> {
                 let entries: Vec<_> = std::iter::from_fn(|| map.next_entry().transpose())
                     .take(MAX_MODELS + 1)
                     .collect::<Result<_, _>>()?;
@@ -89,39 +90,39 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for Ordered<T> {
                         "a table is limited to {MAX_MODELS} models"
                     )));
                 }
-                Ok(Ordered(entries))
+                Ok(OrderedMap(entries))
             }
         }
-        from.deserialize_map(Entries(PhantomData))
+        from.deserialize_map(OrderedMapVisitor(PhantomData))
     }
 }
 
 #[derive(Deserialize)]
-struct Document {
-    gpu_performance: Performance,
+struct TableFile {
+    gpu_performance: PerformanceSection,
 }
 
 #[derive(Deserialize)]
-struct Performance {
+struct PerformanceSection {
     #[serde(rename = "GPU_TFLOPS_FP16")]
-    fp16: Ordered<f64>,
+    fp16: OrderedMap<f64>,
     #[serde(rename = "GPU_TFLOPS_FP32")]
-    fp32: Ordered<f64>,
+    fp32: OrderedMap<f64>,
     #[serde(rename = "GPU_AVRAM")]
-    vram: Ordered<f64>,
-    gpu_tolerance_pairs: Option<Ordered<String>>,
-    gpu_scores: Option<Ordered<f64>>,
+    vram: OrderedMap<f64>,
+    gpu_tolerance_pairs: Option<OrderedMap<String>>,
+    gpu_scores: Option<OrderedMap<f64>>,
 }
 
 fn look_up<'a, T>(entries: &'a [(String, T)], model: &str) -> Option<&'a T> {
     entries.iter().find(|(name, _)| name == model).map(|(_, value)| value)
 }
 
-impl Default for Table {
+impl Default for GpuTable {
     fn default() -> Self {
         Self {
             models: built_in::MODELS
-                .map(|(name, figures, _)| Model { name: name.into(), figures })
+                .map(|(name, figures, _)| GpuModel { name: name.into(), figures })
                 .into(),
             tolerance_pairs: built_in::TOLERANCE_PAIRS
                 .map(|(one, other)| (one.into(), other.into()))
@@ -131,10 +132,10 @@ impl Default for Table {
     }
 }
 
-impl Table {
+impl GpuTable {
     /// Reads the `gpu_performance` part of a `config.yaml`.
     pub fn parse(file: &TextFile) -> Result<Self> {
-        let Document { gpu_performance: given } =
+        let TableFile { gpu_performance: given } =
             serde_saphyr::from_str(&file.text).map_err(|error| {
                 let line = error.location().map_or(1, |place| place.line() as usize);
                 file.error_on_line(
@@ -148,7 +149,7 @@ impl Table {
             file.error_at(offset, format!("{section} of {model:?}: {why}"))
         };
         let model = |(name, _): &(String, f64)| {
-            let figure = |section, entries: &Ordered<f64>| {
+            let figure = |section, entries: &OrderedMap<f64>| {
                 let figure = look_up(&entries.0, name).copied().context("it is missing; add it");
                 figure
                     .and_then(|figure| require_positive(figure).map(|()| figure))
@@ -159,9 +160,9 @@ impl Table {
                 figure("GPU_TFLOPS_FP32", &given.fp32)?,
                 figure("GPU_AVRAM", &given.vram)?,
             ];
-            Ok(Model { name: name.clone(), figures })
+            Ok(GpuModel { name: name.clone(), figures })
         };
-        let models: Vec<Model> = given.fp16.0.iter().map(model).collect::<Result<_>>()?;
+        let models: Vec<GpuModel> = given.fp16.0.iter().map(model).collect::<Result<_>>()?;
         ensure!(!models.is_empty(), file.error_on_line(1, "GPU_TFLOPS_FP16 lists no model"));
         let scores = given.gpu_scores.map(|scores| scores.0).unwrap_or_default();
         for (name, score) in scores.iter().filter(|(_, score)| *score != 0.0) {
@@ -174,15 +175,15 @@ impl Table {
         })
     }
 
-    /// The nearest model, however far that is. `figures` are FP16, FP32 and usable VRAM.
-    pub fn identify(&self, figures: [f64; 3], reported: &str) -> Result<Identity> {
+    /// Returns the nearest model, however far it is. `figures` are FP16, FP32 and usable VRAM.
+    pub fn identify(&self, figures: [f64; 3], reported: &str) -> Result<NearestModel> {
         figures.into_iter().try_for_each(require_positive)?;
-        let identity = |model: &Model| {
+        let identity = |model: &GpuModel| {
             let distances = figures
                 .iter()
                 .zip(model.figures)
                 .map(|(measured, listed)| (measured - listed).abs() / listed);
-            Identity { model: model.name.clone(), deviation: distances.sum::<f64>() / 3.0 }
+            NearestModel { model: model.name.clone(), deviation: distances.sum::<f64>() / 3.0 }
         };
         let nearest =
             self.models.iter().map(identity).min_by(|a, b| a.deviation.total_cmp(&b.deviation));
@@ -196,10 +197,10 @@ impl Table {
             return Ok(nearest);
         }
         let listed = self.models.iter().find(|model| model.name == reported).map(identity);
-        Ok(listed.unwrap_or(Identity { model: reported.into(), ..nearest }))
+        Ok(listed.unwrap_or(NearestModel { model: reported.into(), ..nearest }))
     }
 
-    /// From 0 to 1, for a node with these GPUs. Its best eight count.
+    /// Returns the score, from 0 to 1, of a node with these GPUs. The best eight GPUs count.
     pub fn score<'a>(&self, models: impl IntoIterator<Item = &'a str>) -> f64 {
         let mut scores = Vec::from_iter(
             models.into_iter().filter_map(|model| look_up(&self.scores, model).copied()),
@@ -210,3 +211,6 @@ impl Table {
             / (GPUS_SCORED as f64 * largest)
     }
 }
+
+#[deprecated(note = "GpuTable")]
+pub type Table = GpuTable;

@@ -1,14 +1,14 @@
-//! What a trial found out about one device.
+//! What a proof found out about one device.
 
 use rigboot_formats::text::printable;
 use serde::{Deserialize, Serialize};
 
 use crate::messages::{Answer, Facts, Figures};
-use crate::pog::table::{Reported, Table, require_positive};
+use crate::pog::table::{GpuTable, Reported, require_positive};
 use crate::round::{Judgement, Verdict};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Standing {
+pub struct DeviceResult {
     pub device: String,
     pub facts: Option<Facts>,
     pub speed: Option<Judgement>,
@@ -16,27 +16,32 @@ pub struct Standing {
     pub figures: Option<Result<Figures, String>>,
 }
 
-impl Standing {
-    /// Takes it as the last word on its kind of round.
-    pub fn note(&mut self, judgement: Judgement) {
-        let is_memory = judgement.workload.work.fills_memory();
-        *(if is_memory { &mut self.memory } else { &mut self.speed }) = Some(judgement);
+impl DeviceResult {
+    /// Replaces the earlier result of the same kind of round.
+    pub fn record(&mut self, judgement: Judgement) {
+        if judgement.workload.work.fills_memory() {
+            self.memory = Some(judgement);
+        } else {
+            self.speed = Some(judgement);
+        }
     }
 
-    /// A GPU's memory round is advisory unless the operator has set its rate.
+    /// Returns the round that fails the device, if any. A GPU's memory round is advisory unless the
+    /// operator has set its rate.
     pub fn failure(&self) -> Option<&Judgement> {
         let binding = self.memory.iter().filter(|memory| memory.workload.deadline.is_some());
         self.speed.iter().chain(binding).find(|judgement| judgement.verdict != Verdict::Pass)
     }
 
-    pub fn reported(&self, table: &Table) -> Option<Reported> {
-        let (figures, name) = (*self.figures.as_ref()?.as_ref().ok()?, &self.facts.as_ref()?.name);
+    pub fn reported(&self, table: &GpuTable) -> Option<Reported> {
+        let figures = *self.figures.as_ref()?.as_ref().ok()?;
+        let name = &self.facts.as_ref()?.name;
         let identify =
             |fp16| table.identify([fp16, figures.fp32_tflops, figures.usable_vram_gb], name).ok();
         Some(Reported { figures, nearest: figures.fp16_tflops.and_then(identify) })
     }
 
-    /// What went wrong and does not fail the device.
+    /// Describes a problem that does not fail the device.
     pub fn warning(&self) -> Option<String> {
         let memory = self
             .memory
@@ -60,5 +65,15 @@ pub(crate) fn checked_figures(answer: Answer) -> Result<Figures, String> {
         }
         Answer::Error(cause) => Err(printable(&cause, 200)),
         _ => Err("it answered something else".into()),
+    }
+}
+
+#[deprecated(note = "DeviceResult")]
+pub type Standing = DeviceResult;
+
+impl DeviceResult {
+    #[deprecated(note = "record")]
+    pub fn note(&mut self, judgement: Judgement) {
+        self.record(judgement);
     }
 }

@@ -11,13 +11,13 @@ use crate::ram::Ram;
 use crate::threads;
 
 #[derive(Clone, Copy)]
-pub struct Farm {
+pub struct Plotter {
     pub k: K,
     pub kernel: Kernel,
     pub threads: usize,
 }
 
-impl Farm {
+impl Plotter {
     /// What one plot takes while it is built.
     pub fn peak_bytes(self) -> u64 {
         self.k.held_bytes() + self.k.scratch_bytes()
