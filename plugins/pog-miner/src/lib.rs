@@ -33,7 +33,7 @@ struct Arguments {
     #[command(subcommand)]
     command: Option<Command>,
     #[command(flatten, next_help_heading = "The reference protocol, when no command is given")]
-    reference: reference::Options,
+    reference: reference::ModeOptions,
 }
 
 #[derive(Subcommand)]
@@ -57,7 +57,7 @@ enum Command {
         reported: String,
     },
     /// Judge a run of the reference protocol; a pass is unverified, since that protocol is unsound
-    VerifyReference(reference::Evidence),
+    VerifyReference(reference::VerifyOptions),
     /// Answer the head's challenges, through this node's agent
     Worker {
         /// The agent's socket
@@ -91,7 +91,7 @@ fn run(arguments: Arguments, open: Opener) -> Result<()> {
             );
             print(identity.model)
         }
-        Some(Command::VerifyReference(evidence)) => reference::verify(&evidence),
+        Some(Command::VerifyReference(options)) => reference::verify(&options),
         Some(Command::Worker { socket }) => connection::run(Worker::Gpu, &socket, prover::pool),
         Some(Command::Device { id }) => responder::serve(&id, open),
         Some(Command::Offered) => discovery::offered_here().into_iter().try_for_each(print),

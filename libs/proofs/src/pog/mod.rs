@@ -1,6 +1,5 @@
 //! Proof of GPU, protocol `pog/1`, as the manual defines it.
 
-pub mod reference;
 pub mod table;
 pub mod task;
 pub mod vram;

@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use rigboot_formats::Hex;
 use rigboot_proofs::messages::Figures;
-use rigboot_proofs::pog::reference;
 use rigboot_proofs::pog::task::{ProductTask, Size};
 
 use super::accelerator::{Accelerator, Arguments, Arithmetic, Step};
 use super::product::Panels;
 use crate::device::TakeRows;
+use crate::reference::matrices;
 
 const LONG_ENOUGH: Duration = Duration::from_secs(1);
 
@@ -40,10 +40,10 @@ fn by_cublas(device: &mut dyn Accelerator, arithmetic: Arithmetic, side: usize) 
             },
         )?;
     }
-    let matrices = Arguments { a, b, c, n: side.try_into()?, ..Arguments::default() };
+    let operands = Arguments { a, b, c, n: side.try_into()?, ..Arguments::default() };
     // The first call loads the library's kernels.
-    device.multiply_by_cublas(arithmetic, Arguments { n: 32, ..matrices })?;
-    let took = timed(device, |device| device.multiply_by_cublas(arithmetic, matrices))?;
+    device.multiply_by_cublas(arithmetic, Arguments { n: 32, ..operands })?;
+    let took = timed(device, |device| device.multiply_by_cublas(arithmetic, operands))?;
     Ok(2.0 * (side as f64).powi(3) / took.as_secs_f64() / 1e12)
 }
 
@@ -67,10 +67,10 @@ fn by_own_kernel(device: &mut dyn Accelerator, arithmetic: Arithmetic) -> Result
 pub fn figures(device: &mut dyn Accelerator) -> Result<Figures> {
     device.free_all()?;
     let (usable_vram_gb, has_cublas) =
-        (reference::usable_vram(device.free_bytes()?), device.has_cublas());
+        (matrices::usable_vram(device.free_bytes()?), device.has_cublas());
     ensure!(usable_vram_gb > 0.0, "no memory is free");
     let has_fp16 = has_cublas || device.description().has_fp16;
-    let [fp16_side, fp32_side] = reference::benchmark_sides(usable_vram_gb);
+    let [fp16_side, fp32_side] = matrices::benchmark_sides(usable_vram_gb);
     let mut rate = |arithmetic, side| {
         if has_cublas {
             by_cublas(device, arithmetic, side)

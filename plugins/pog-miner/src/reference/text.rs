@@ -5,10 +5,9 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
 use rigboot_formats::text::TextFile;
+use rigboot_proofs::pog::table::require_positive;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-
-use crate::pog::table::require_positive;
 
 /// A product of this side is 256 GiB.
 const MAX_SIDE: usize = 1 << 18;

@@ -3,14 +3,15 @@
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 
-use super::output::{Benchmark, Challenges, Computed, Seeds};
+use super::matrices::{proof_side, validator_entry};
+use super::merkle::leads_to;
 use super::responses::{self, Response};
-use super::{leads_to, proof_side, validator_entry};
+use super::text::{Benchmark, Challenges, Computed, Seeds};
 
 const TIME_TOLERANCE: f64 = 5.0;
 
 /// What the validator itself chose and saw. The GPUs that it gave seeds are those that it expects.
-pub struct Examination<'a> {
+pub struct RecordedRun<'a> {
     pub seeds: &'a Seeds,
     pub challenges: &'a Challenges,
     pub benchmark: &'a Benchmark,
@@ -20,7 +21,7 @@ pub struct Examination<'a> {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Outcome {
+pub struct RunVerdict {
     /// By GPU: why it failed, if it did.
     pub faults: Vec<(usize, Option<String>)>,
     /// Those that passed, if enough did and in time. Otherwise none.
@@ -50,9 +51,9 @@ fn sole<'a, T>(entries: &'a [(usize, T)], gpu: usize, what: &str) -> Result<&'a 
     Ok(&own[0].1)
 }
 
-impl Examination<'_> {
+impl RecordedRun<'_> {
     /// `responses_of` gives the contents of a GPU's file.
-    pub fn judge(&self, responses_of: impl Fn(usize) -> Result<Vec<u8>>) -> Outcome {
+    pub fn judge(&self, responses_of: impl Fn(usize) -> Result<Vec<u8>>) -> RunVerdict {
         let fault = |(&gpu, &seeds): (&usize, &[u64; 2])| {
             let checked =
                 responses_of(gpu).and_then(|file| responses::read(&file).context("its responses"));
@@ -67,7 +68,7 @@ impl Examination<'_> {
         let faults = Vec::from_iter(self.seeds.by_gpu.iter().map(fault));
         let passed = faults.iter().filter(|(_, fault)| fault.is_none()).count();
         let cause = self.check_node(passed).err().map(|error| format!("{error:#}"));
-        Outcome { faults, credited_gpus: if cause.is_none() { passed } else { 0 }, cause }
+        RunVerdict { faults, credited_gpus: if cause.is_none() { passed } else { 0 }, cause }
     }
 
     fn check_gpu(&self, gpu: usize, seeds: [u64; 2], responses: &[Response]) -> Result<()> {

@@ -6,14 +6,15 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use rigboot_formats::text::{TextFile, printable};
-use rigboot_proofs::pog::reference::output::{Benchmark, Computed, Seeds, parse_challenges};
-use rigboot_proofs::pog::reference::responses;
-use rigboot_proofs::pog::reference::verify::Examination;
 use rigboot_proofs::pog::table::require_positive;
 use serde_json::json;
 
+use super::responses;
+use super::text::{Benchmark, Computed, Seeds, parse_challenges};
+use super::verifier::RecordedRun;
+
 #[derive(clap::Args)]
-pub struct Evidence {
+pub struct VerifyOptions {
     /// Holds your seeds.txt and challenge_indices.txt, the node's responses_gpu_N.npy, and what its
     /// modes printed, as gpu_info.out, benchmark.out and compute.out
     #[arg(value_name = "DIR")]
@@ -26,25 +27,25 @@ pub struct Evidence {
     table: Option<PathBuf>,
 }
 
-pub fn verify(evidence: &Evidence) -> Result<()> {
-    require_positive(evidence.seconds).context("--seconds")?;
-    let (table, read) = (crate::table_in(evidence.table.as_ref())?, |name: &str| {
-        TextFile::read(&evidence.directory.join(name))
+pub fn verify(options: &VerifyOptions) -> Result<()> {
+    require_positive(options.seconds).context("--seconds")?;
+    let (table, read) = (crate::table_in(options.table.as_ref())?, |name: &str| {
+        TextFile::read(&options.directory.join(name))
     });
     let seeds = Seeds::parse(&read("seeds.txt")?)?;
     let info: serde_json::Value =
         serde_json::from_str(&read("gpu_info.out")?.text).context("gpu_info.out")?;
     let benchmark = Benchmark::parse(&read("benchmark.out")?.text).context("benchmark.out")?;
-    let examination = Examination {
+    let recorded = RecordedRun {
         challenges: &parse_challenges(&read("challenge_indices.txt")?, seeds.side)?,
         seeds: &seeds,
         benchmark: &benchmark,
         computed: &Computed::parse(&read("compute.out")?.text).context("compute.out")?,
-        seconds: evidence.seconds,
+        seconds: options.seconds,
     };
-    let outcome = examination.judge(|gpu| {
+    let verdict = recorded.judge(|gpu| {
         let (name, mut bytes) = (format!("responses_gpu_{gpu}.npy"), Vec::new());
-        let file = File::open(evidence.directory.join(&name))
+        let file = File::open(options.directory.join(&name))
             .with_context(|| format!("cannot read {name}"))?;
         file.take(responses::MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
         Ok(bytes)
@@ -52,17 +53,17 @@ pub fn verify(evidence: &Evidence) -> Result<()> {
     let reported = info["gpu_names"][0].as_str().unwrap_or_default();
     let nearest = benchmark.figures().and_then(|figures| table.identify(figures, reported)).ok();
     let score = table.score(
-        nearest.iter().flat_map(|nearest| vec![nearest.model.as_str(); outcome.credited_gpus]),
+        nearest.iter().flat_map(|nearest| vec![nearest.model.as_str(); verdict.credited_gpus]),
     );
-    let result = if outcome.cause.is_none() { "passed, unverified" } else { "failed" };
+    let result = if verdict.cause.is_none() { "passed, unverified" } else { "failed" };
     let gpus = Vec::from_iter(
-        outcome.faults.iter().map(|(gpu, fault)| json!({"gpu": gpu, "fault": fault})),
+        verdict.faults.iter().map(|(gpu, fault)| json!({"gpu": gpu, "fault": fault})),
     );
     crate::print(format!(
         "{:#}",
-        json!({"result": result, "cause": outcome.cause, "gpus": gpus, "credited_gpus": outcome.credited_gpus, "nearest": nearest, "score": score})
+        json!({"result": result, "cause": verdict.cause, "gpus": gpus, "credited_gpus": verdict.credited_gpus, "nearest": nearest, "score": score})
     ))?;
-    if let Some(cause) = outcome.cause {
+    if let Some(cause) = verdict.cause {
         bail!(printable(&cause, 300));
     }
     Ok(())

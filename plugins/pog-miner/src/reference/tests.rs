@@ -1,21 +1,25 @@
-//! The reference protocol and the table of models, against the original's own values.
-
-#![allow(clippy::unwrap_used)]
+//! The reference protocol, against the values that its original implementation computes.
 
 use std::path::Path;
+use std::sync::LazyLock;
 
 use proptest::prelude::*;
 use rigboot_formats::text::TextFile;
 use rigboot_formats::{Hash, Hex};
-use rigboot_proofs::pog::reference::output::{Benchmark, Computed, Seeds, parse_challenges};
-use rigboot_proofs::pog::reference::responses::{self, Response};
-use rigboot_proofs::pog::reference::verify::{self, Examination, Outcome};
-use rigboot_proofs::pog::reference::{self, sha256};
 use rigboot_proofs::pog::table::GpuTable;
 use serde_json::{Value, json};
 
+use super::matrices;
+use super::merkle::{self, sha256};
+use super::responses::{self, Response};
+use super::text::{Benchmark, Computed, Seeds, parse_challenges};
+use super::verifier::{self, RecordedRun, RunVerdict};
+
 fn vectors(key: &str) -> Value {
-    serde_json::from_str::<Value>(include_str!("data/reference.json")).unwrap()[key].take()
+    static ALL: LazyLock<Value> = LazyLock::new(|| {
+        serde_json::from_str(include_str!("../../tests/data/reference.json")).unwrap()
+    });
+    ALL[key].clone()
 }
 
 fn cases(list: &Value) -> Vec<Value> {
@@ -39,38 +43,34 @@ fn file(text: &str) -> TextFile {
     TextFile::decode(Path::new("t"), text.as_bytes()).unwrap()
 }
 
-fn figures(case: &Value) -> [f64; 3] {
-    ["fp16", "fp32", "avram"].map(|key| number(&case[key]))
-}
-
 #[test]
 fn entries_and_sizes_match() {
     for case in cases(&vectors("xorshift32_one_round")) {
-        assert_eq!(case["out"], reference::xorshift(read(&case["in"])));
+        assert_eq!(case["out"], matrices::xorshift(read(&case["in"])));
     }
     for case in cases(&vectors("prng_entries")) {
         let seed = number(&case["seed"]);
         let diagonal = read::<usize>(&case["i"]) + read::<usize>(&case["j"]);
-        assert_eq!(case["state_after_10_rounds"], reference::state(seed, diagonal));
+        assert_eq!(case["state_after_10_rounds"], matrices::state(seed, diagonal));
         assert_eq!(
             bytes(&case["validator_f32_bits_hex"]),
-            reference::validator_entry(seed, diagonal).to_be_bytes()
+            matrices::validator_entry(seed, diagonal).to_be_bytes()
         );
         if let Some(bits) = case.get("worker_f32_bits_hex") {
-            assert_eq!(bytes(bits), reference::worker_entry(seed, diagonal).to_be_bytes());
+            assert_eq!(bytes(bits), matrices::worker_entry(seed, diagonal).to_be_bytes());
         }
     }
     for case in cases(&vectors("matrix_sizes")) {
         let vram = number(&case["vram_gb"]);
-        let [fp16, fp32] = reference::benchmark_sides(vram);
+        let [fp16, fp32] = matrices::benchmark_sides(vram);
         assert_eq!(
             case,
-            json!({"vram_gb": vram, "fp16_size": fp16, "fp32_size": fp32, "proof_n": reference::proof_side(vram)})
+            json!({"vram_gb": vram, "fp16_size": fp16, "fp32_size": fp32, "proof_n": matrices::proof_side(vram)})
         );
     }
     for case in cases(&vectors("vram_estimate")) {
         let free = number::<f64>(&case["simulated_free_gib"]) * f64::from(1 << 30);
-        assert_eq!(case["printed_vram_gb"], format!("{:.2}", reference::usable_vram(free as u64)));
+        assert_eq!(case["printed_vram_gb"], format!("{:.2}", matrices::usable_vram(free as u64)));
     }
 }
 
@@ -79,20 +79,20 @@ fn trees_and_paths_match_but_for_an_index_past_the_end() {
     for case in cases(&vectors("merkle_trees")) {
         let rows = cases(&case["rows_hex"]);
         let count = read(&case["n"]);
-        let nodes = reference::tree(rows.iter().map(|row| sha256(&bytes(row))).collect());
+        let nodes = merkle::tree(rows.iter().map(|row| sha256(&bytes(row))).collect());
         assert_eq!(
             (&case["nodes_leaves_first_hex"], &case["root_hex"]),
             (&json!(nodes), &json!(nodes.last()))
         );
         assert_eq!(
             case["proof_of_each_row_hex"],
-            Value::from_iter((0..count).map(|row| json!(reference::path(&nodes, count, row))))
+            Value::from_iter((0..count).map(|row| json!(merkle::path(&nodes, count, row))))
         );
     }
     for case in cases(&vectors("merkle_proof_checks")) {
         let (index, count, path): (_, _, Vec<Hash>) =
             (read(&case["index"]), read(&case["total_leaves"]), read(&case["proof_hex"]));
-        let valid = reference::leads_to(
+        let valid = merkle::leads_to(
             read(&case["root_hex"]),
             &bytes(&case["row_hex"]),
             index,
@@ -108,17 +108,17 @@ fn tolerance_and_quorum_match() {
     for case in cases(&vectors("cell_tolerance")) {
         let seeds = [&case["seed_a"], &case["seed_b"]].map(number);
         let value =
-            verify::cell_value(seeds, read(&case["n"]), (read(&case["i"]), read(&case["j"])));
+            verifier::cell_value(seeds, read(&case["n"]), (read(&case["i"]), read(&case["j"])));
         assert_eq!(case["validator_value"], f64::from(value));
         assert_eq!(
             case["accepted"],
-            verify::is_close(number(&case["worker_value"]), value),
+            verifier::is_close(number(&case["worker_value"]), value),
             "{case}"
         );
     }
     for case in cases(&vectors("quorum")) {
         let roots = read(&case["roots"]);
-        assert_eq!(case["most_failed_gpus_still_accepted"], roots - verify::quorum(roots));
+        assert_eq!(case["most_failed_gpus_still_accepted"], roots - verifier::quorum(roots));
     }
 }
 
@@ -163,56 +163,6 @@ fn output_parses_as_it_does_there_and_senseless_figures_are_refused() {
     }
 }
 
-#[test]
-fn models_and_scores_match() {
-    let identify = |table: &GpuTable, case: &Value| {
-        table.identify(figures(case), case["reported"].as_str().unwrap_or_default())
-    };
-    let table = GpuTable::default();
-    for case in cases(&vectors("identify_gpu")) {
-        assert_eq!(case["expect"], identify(&table, &case).unwrap().model, "{case}");
-    }
-    for case in cases(&vectors("identify_gpu_degenerate")["cases"]) {
-        assert!(identify(&table, &case).is_err(), "{case}");
-    }
-    let one_way = "gpu_performance:
-      GPU_TFLOPS_FP16: {NVIDIA L40: 116, NVIDIA RTX 6000 Ada Generation: 112, NVIDIA A40: 40}
-      GPU_TFLOPS_FP32: {NVIDIA L40: 27, NVIDIA RTX 6000 Ada Generation: 26, NVIDIA A40: 22.8}
-      GPU_AVRAM: {NVIDIA L40: 17.18, NVIDIA RTX 6000 Ada Generation: 17.18, NVIDIA A40: 17.18}
-      gpu_tolerance_pairs: {NVIDIA L40: NVIDIA RTX 6000 Ada Generation}";
-    for case in cases(&vectors("identify_gpu_one_way_pair_table")["cases"]) {
-        assert_eq!(
-            case["expect"],
-            identify(&GpuTable::parse(&file(one_way)).unwrap(), &case).unwrap().model,
-            "{case}"
-        );
-    }
-    for case in cases(&vectors("scores")) {
-        let score = table.score(vec![case["gpu_name"].as_str().unwrap(); read(&case["num_gpus"])]);
-        assert!((score - number::<f64>(&case["score"])).abs() < 1e-12, "{case}: {score}");
-    }
-}
-
-#[test]
-fn a_faulty_table_is_refused_with_its_line() {
-    let good = "gpu_performance:\r\n  GPU_TFLOPS_FP16:\r\n    B: 1\r\n    A: 1\r\n  GPU_TFLOPS_FP32:\r\n    A: 2\r\n    B: 2\r\n  GPU_AVRAM: {A: 3, B: 3}";
-    assert_eq!(
-        GpuTable::parse(&file(good)).unwrap().identify([1.0, 2.0, 3.0], "").unwrap().model,
-        "B"
-    );
-    for (from, to, cause) in [
-        ("B: 2", "B: 0", "t:7: GPU_TFLOPS_FP32 of \"B\": 0 is no figure"),
-        ("A: 1", "A: -1", "t:4: GPU_TFLOPS_FP16 of \"A\": -1 is no figure"),
-        ("A: 2", "A: .nan", "t:6: "),
-        ("A: 3, ", "", "t:8: GPU_AVRAM of \"A\": it is missing"),
-        ("B: 1", "B: fast", "t:3: not a table of GPUs"),
-        ("B: 1", "A: 1", "t:4: not a table of GPUs"),
-    ] {
-        let error = GpuTable::parse(&file(&good.replace(from, to))).unwrap_err().to_string();
-        assert!(error.starts_with(cause), "{error}");
-    }
-}
-
 fn recorded_responses(gpu: usize) -> Vec<Response> {
     let case = &vectors("full_run_n32")["responses"][gpu];
     let response = |at| Response {
@@ -224,11 +174,11 @@ fn recorded_responses(gpu: usize) -> Vec<Response> {
 }
 
 /// Judges the recorded run, after an edit of its printed output and one of GPU 1's responses.
-fn judge((from, to): (&str, &str), edit: fn(&mut Vec<Response>)) -> Outcome {
+fn judge((from, to): (&str, &str), edit: fn(&mut Vec<Response>)) -> RunVerdict {
     let run = vectors("full_run_n32");
     let text = |key: &str| run[key].as_str().unwrap();
     let seeds = Seeds::parse(&file(text("seeds_file"))).unwrap();
-    let examination = Examination {
+    let recorded = RecordedRun {
         challenges: &parse_challenges(&file(text("challenge_file")), seeds.side).unwrap(),
         seeds: &seeds,
         benchmark: &Benchmark::parse(&"2 0.0001 128 1.5 64 0.5".replace(from, to)).unwrap(),
@@ -237,7 +187,7 @@ fn judge((from, to): (&str, &str), edit: fn(&mut Vec<Response>)) -> Outcome {
     };
     let mut second = recorded_responses(1);
     edit(&mut second);
-    examination.judge(|gpu| {
+    recorded.judge(|gpu| {
         Ok(if gpu == 0 {
             bytes(&run["responses_gpu_0_npy_hex"])
         } else {
@@ -249,8 +199,8 @@ fn judge((from, to): (&str, &str), edit: fn(&mut Vec<Response>)) -> Outcome {
 #[test]
 fn a_recorded_run_passes_and_each_repairable_hole_is_closed() {
     assert_eq!(judge(("", ""), |_| {}).credited_gpus, 2);
-    let refused = |outcome: Outcome, cause: &str| {
-        assert!(outcome.credited_gpus == 0 && format!("{outcome:?}").contains(cause), "{outcome:?}")
+    let refused = |verdict: RunVerdict, cause: &str| {
+        assert!(verdict.credited_gpus == 0 && format!("{verdict:?}").contains(cause), "{verdict:?}")
     };
     refused(judge(("Timings:", "Root hashes: []\nTimings:"), |_| {}), "it lists 0 roots");
     refused(judge(("\"n\": 32", "\"n\": 1"), |_| {}), "did not use the side 32");
@@ -278,7 +228,7 @@ fn a_hash_that_lost_its_last_zero_is_padded() {
     file[at - 4] = 31;
     _ = file.remove(at + 31);
     let Response { row, path, .. } = responses::read(&file).unwrap().remove(0);
-    assert!(reference::leads_to(read(&case["root_hex"]), &row, 6, 8, &path));
+    assert!(merkle::leads_to(read(&case["root_hex"]), &row, 6, 8, &path));
 }
 
 #[test]
@@ -290,7 +240,11 @@ fn a_pickle_that_would_run_code_is_refused() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig {
+        rng_seed: prop::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
+    })]
 
     #[test]
     fn whatever_a_mangled_file_yields_survives_writing(edits: [(prop::sample::Index, u8); 2]) {
@@ -307,7 +261,8 @@ proptest! {
     #[test]
     fn every_refusal_of_text_names_its_file(text in "([0-9é,;:{ -]{0,8}\n){0,3}") {
         let file = file(&text);
-        for error in [Seeds::parse(&file).err(), parse_challenges(&file, 50).err(), GpuTable::parse(&file).err()].into_iter().flatten() {
+        let errors = [Seeds::parse(&file).err(), parse_challenges(&file, 50).err()];
+        for error in errors.into_iter().flatten() {
             prop_assert!(error.to_string().starts_with("t:"));
         }
     }
