@@ -100,18 +100,18 @@ mod tests {
             (worker, ProofPlan { devices, ..ProofPlan::default() })
         };
         let now = Instant::now();
-        let mut series = NodeProof::new(Worker::ALL.map(plan).into(), now).unwrap();
+        let mut proof = NodeProof::new(Worker::ALL.map(plan).into(), now).unwrap();
         let mut asked = Vec::new();
         let results = loop {
-            match series.next(now, RoundSecrets::fresh).unwrap() {
+            match proof.next(now, RoundSecrets::fresh).unwrap() {
                 ProofAction::Send(ToWorker::Prepare { round, .. }) => {
-                    let own = series.worker();
+                    let own = proof.worker();
                     let devices = vec![Err("it does not start".into())];
                     asked.push(own);
                     for other in Worker::ALL.into_iter().filter(|&other| other != own) {
-                        series.receive(other, None, now);
+                        proof.receive(other, None, now);
                     }
-                    series.receive(own, Some(FromWorker::Prepared { round, devices }), now);
+                    proof.receive(own, Some(FromWorker::Prepared { round, devices }), now);
                 }
                 ProofAction::Record { .. } => {}
                 ProofAction::Judged(results) => break results,

@@ -1,4 +1,4 @@
-//! 256 by 256 cells of the product on the host: the unit that is hashed and opened.
+//! A block is 256 by 256 cells of the product. It is the unit that the host hashes and opens.
 
 use anyhow::{Context, Result};
 use rigboot_formats::{Hash, Hex};
@@ -10,8 +10,8 @@ pub type Block = Vec<[i32; BLOCK_SIDE]>;
 
 fn tile(block: &Block, place: usize) -> Tile {
     let tiles_per_side = BLOCK_SIDE / TILE_SIDE;
-    let (rows, left) =
-        (&block[place / tiles_per_side * TILE_SIDE..], place % tiles_per_side * TILE_SIDE);
+    let rows = &block[place / tiles_per_side * TILE_SIDE..];
+    let left = place % tiles_per_side * TILE_SIDE;
     let mut tile = Hex([0; _]);
     for (bytes, row) in tile.0.chunks_mut(4 * TILE_SIDE).zip(rows) {
         bytes.copy_from_slice(bytemuck::cast_slice(&row[left..][..TILE_SIDE]));
@@ -36,7 +36,7 @@ impl<'a> Samples<'a> {
         Self { task, cells, openings: vec![None; cells.len()] }
     }
 
-    /// In order, and each once.
+    /// Lists the blocks that hold samples, in order and each once.
     pub fn blocks(&self) -> Vec<usize> {
         let all = self.cells.iter().map(|cell| cell.block(self.task.size));
         std::collections::BTreeSet::from_iter(all).into_iter().collect()
@@ -60,12 +60,13 @@ impl<'a> Samples<'a> {
     }
 }
 
-/// For Freivalds' check. An odd weight cannot cancel an error modulo 2^64.
+/// Draws the weights for Freivalds' check. They are odd, because an odd weight cannot cancel an
+/// error modulo 2^64.
 pub fn random_weights(count: usize) -> Vec<u64> {
     (0..count).map(|_| fastrand::u64(..) | 1).collect()
 }
 
-/// The first few places at which the two differ.
+/// Returns the first few places at which the sums differ from the expected ones.
 pub fn mismatches(sums: &[u64], expected: impl IntoIterator<Item = u64>) -> Vec<u32> {
     let wrong =
         (0..).zip(sums.iter().zip(expected)).filter(|(_, (sum, expected))| **sum != *expected);

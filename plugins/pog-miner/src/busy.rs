@@ -6,19 +6,19 @@ use std::path::Path;
 use rigboot_proofs::messages::Setup;
 use rigboot_proofs::pog::CPU_DEVICE;
 
-use crate::sensors::{self, Reading};
+use crate::sensors::{self, SensorReading};
 
 const BUSY_PERCENT: f64 = 10.0;
-/// What the panels and the driver's context take.
+/// The panels and the driver's context take this much memory.
 const NEEDED_BYTES: f64 = 1.2e9;
 
 /// Another program that has a GPU open.
-struct User {
+struct GpuUser {
     name: String,
     frozen: bool,
 }
 
-fn user(process: &Path) -> Option<User> {
+fn user(process: &Path) -> Option<GpuUser> {
     let is_gpu = |file: std::path::PathBuf| {
         ["/dev/nvidia", "/dev/kfd", "/dev/dri/"]
             .iter()
@@ -28,23 +28,21 @@ fn user(process: &Path) -> Option<User> {
     if ["rigboot-pog", "nvidia-persiste"].contains(&name.as_str()) {
         return None;
     }
-    fs::read_dir(process.join("fd"))
-        .ok()?
-        .flatten()
-        .flat_map(|entry| fs::read_link(entry.path()))
-        .any(is_gpu)
-        .then_some(())?;
+    let descriptors = fs::read_dir(process.join("fd")).ok()?.flatten();
+    if !descriptors.flat_map(|descriptor| fs::read_link(descriptor.path())).any(is_gpu) {
+        return None;
+    }
     let groups = fs::read_to_string(process.join("cgroup")).unwrap_or_default();
     let events = groups.lines().find_map(|line| {
         fs::read_to_string(format!("/sys/fs/cgroup{}/cgroup.events", line.strip_prefix("0::")?))
             .ok()
     });
-    Some(User { name, frozen: events.is_some_and(|events| events.contains("frozen 1")) })
+    Some(GpuUser { name, frozen: events.is_some_and(|events| events.contains("frozen 1")) })
 }
 
-/// Whether others hold much of the card's memory, or why it is too busy to prove. A card that
-/// looks busy with no program on it has hung, and must be judged.
-fn judge(reading: &Reading, users: &[User]) -> Result<bool, String> {
+/// Returns whether other programs hold much of the card's memory. An error says why the card is too
+/// busy to prove. A card that looks busy with no program on it has hung, and must be judged.
+fn check_card(reading: &SensorReading, users: &[GpuUser]) -> Result<bool, String> {
     let loaded = reading.busy_percent.is_some_and(|percent| percent > BUSY_PERCENT);
     if let Some(user) = users.iter().find(|user| loaded && !user.frozen) {
         return Err(format!("busy, perhaps with {}", user.name));
@@ -59,8 +57,9 @@ fn judge(reading: &Reading, users: &[User]) -> Result<bool, String> {
     Ok(in_use)
 }
 
-/// For each device, whether others hold much of its memory; or why the proof must wait.
-pub fn look(setup: &Setup) -> Result<Vec<bool>, String> {
+/// Returns, for each device, whether other programs hold much of its memory. An error says why the
+/// proof must wait.
+pub fn check_gpus(setup: &Setup) -> Result<Vec<bool>, String> {
     let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
     let has_gpus = setup.devices.iter().any(|id| id != CPU_DEVICE);
     let users = Vec::from_iter(
@@ -68,7 +67,7 @@ pub fn look(setup: &Setup) -> Result<Vec<bool>, String> {
     );
     let each = |id: &String| match users.is_empty() {
         true => Ok(false),
-        false => judge(&sensors::read(id), &users).map_err(|why| format!("{id} is {why}")),
+        false => check_card(&sensors::read(id), &users).map_err(|why| format!("{id} is {why}")),
     };
     setup.devices.iter().map(each).collect()
 }
@@ -80,14 +79,16 @@ mod tests {
     #[test]
     fn only_another_programs_work_makes_a_card_busy() {
         let verdict = |percent, used_gb: f64, users: &[bool]| {
-            let reading = Reading {
+            let reading = SensorReading {
                 busy_percent: Some(percent),
                 used_and_total_bytes: Some((used_gb * 1e9, 8e9)),
-                ..Reading::default()
+                ..SensorReading::default()
             };
-            judge(
+            check_card(
                 &reading,
-                &Vec::from_iter(users.iter().map(|&frozen| User { name: "miner".into(), frozen })),
+                &Vec::from_iter(
+                    users.iter().map(|&frozen| GpuUser { name: "miner".into(), frozen }),
+                ),
             )
         };
         assert_eq!(verdict(99.0, 5.0, &[false]), Err("busy, perhaps with miner".into()));

@@ -1,4 +1,4 @@
-//! `rigboot-pog check`: the head's validator and the worker, on one machine.
+//! `rigboot-pog check` runs the head's validator and the worker together on one machine.
 
 use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
@@ -18,10 +18,10 @@ use serde::Serialize;
 use crate::device::SOFTWARE_VULKAN;
 use crate::{discovery, prover, sensors};
 
-const SENSOR_PAUSE: Duration = Duration::from_secs(1);
+const SENSOR_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
-pub struct Options {
+pub struct CheckOptions {
     /// How long to keep multiplying, such as 90s or 2h
     #[arg(long, default_value = "60s", value_parser = duration)]
     duration: Duration,
@@ -47,19 +47,19 @@ fn duration(text: &str) -> Result<Duration> {
 }
 
 #[derive(Default, Serialize)]
-struct Finding {
+struct DeviceReport {
     device: String,
-    /// The CPU and software devices are none.
+    /// This is false for the CPU and for software devices.
     is_gpu: bool,
     name: Option<String>,
     backend: Option<String>,
-    /// `None` if it was too busy to prove.
+    /// There is no verdict if the device was too busy to prove.
     verdict: Option<Verdict>,
     cause: Option<String>,
     rounds: usize,
-    /// In the last round.
+    /// The device reached this rate in its last speed round.
     operations_per_second: Option<f64>,
-    /// `None` where that round was left out.
+    /// This is `None` where the memory round was left out.
     memory_bytes_proved: Option<u64>,
     reported: Option<Reported>,
     peak_celsius: Option<f64>,
@@ -67,18 +67,18 @@ struct Finding {
     throttled_by: Vec<&'static str>,
 }
 
-impl Finding {
-    fn sense(&mut self) {
+impl DeviceReport {
+    fn read_sensors(&mut self) {
         let reading = sensors::read(&self.device);
         let peak =
             |known: Option<f64>, now: Option<f64>| known.into_iter().chain(now).reduce(f64::max);
-        (self.peak_celsius, self.peak_watts) =
-            (peak(self.peak_celsius, reading.celsius), peak(self.peak_watts, reading.watts));
+        self.peak_celsius = peak(self.peak_celsius, reading.celsius);
+        self.peak_watts = peak(self.peak_watts, reading.watts);
         self.throttled_by
             .extend(reading.throttled_by.filter(|reason| !self.throttled_by.contains(reason)));
     }
 
-    /// A burn-in forgives nothing: its first failure stands, whatever a retry does.
+    /// In a burn-in the first failure stands, whatever a retry does.
     fn count(&mut self, judgement: &Judgement) {
         self.rounds += 1;
         match judgement.workload.work.proved_bytes() {
@@ -86,7 +86,8 @@ impl Finding {
             None => self.operations_per_second = judgement.rate(),
         }
         if self.cause.is_none() {
-            (self.verdict, self.cause) = (Some(judgement.verdict), judgement.cause.clone());
+            self.verdict = Some(judgement.verdict);
+            self.cause = judgement.cause.clone();
         }
     }
 
@@ -95,15 +96,18 @@ impl Finding {
             result.facts.clone().map(|facts| (facts.name, facts.backend)).unzip();
         self.reported = result.reported(table);
         if let Some(warning) = result.warning().filter(|_| self.cause.is_none()) {
-            (self.verdict, self.cause) = (Some(Verdict::Error), Some(warning));
+            self.verdict = Some(Verdict::Error);
+            self.cause = Some(warning);
         }
     }
 }
 
-fn prove(device: &str, duration: Duration, table: &GpuTable) -> Result<Finding> {
+fn prove(device: &str, duration: Duration, table: &GpuTable) -> Result<DeviceReport> {
     let (outbox, inbox) = mpsc::channel();
-    let mut pool =
-        prover::pool(Arc::new(move |message| drop(outbox.send((message, Instant::now())))));
+    let mut pool = prover::pool(Arc::new(move |message| {
+        // The send fails only after the proof has ended.
+        let _ = outbox.send((message, Instant::now()));
+    }));
     let plan = ProofPlan {
         devices: vec![(device.into(), Expected::default())],
         long_enough: (duration / 20).clamp(Duration::from_millis(200), Duration::from_secs(3)),
@@ -112,49 +116,49 @@ fn prove(device: &str, duration: Duration, table: &GpuTable) -> Result<Finding> 
         ..ProofPlan::default()
     };
     let mut proof = WorkerProof::new(plan, Instant::now());
-    let mut finding = Finding {
+    let mut report = DeviceReport {
         device: device.into(),
         is_gpu: ![CPU_DEVICE, SOFTWARE_VULKAN].contains(&device),
-        ..Finding::default()
+        ..DeviceReport::default()
     };
     loop {
         inbox.try_iter().for_each(|(message, arrived)| proof.receive(message, arrived));
         match proof.next(Instant::now(), RoundSecrets::fresh)? {
             ProofAction::Send(message) => pool.handle(&message)?,
-            ProofAction::Record { judgement, .. } => finding.count(&judgement),
+            ProofAction::Record { judgement, .. } => report.count(&judgement),
             ProofAction::WaitUntil(then) => match inbox
-                .recv_timeout(SENSOR_PAUSE.min(then.saturating_duration_since(Instant::now())))
+                .recv_timeout(SENSOR_INTERVAL.min(then.saturating_duration_since(Instant::now())))
             {
                 Ok((message, arrived)) => proof.receive(message, arrived),
-                Err(_) => finding.sense(),
+                Err(_) => report.read_sensors(),
             },
             ProofAction::Judged(results) => {
-                finding.sense();
-                results.iter().for_each(|result| finding.conclude(result, table));
-                return Ok(finding);
+                report.read_sensors();
+                results.iter().for_each(|result| report.conclude(result, table));
+                return Ok(report);
             }
-            ProofAction::PutOff(why) if finding.cause.is_none() => {
-                return Ok(Finding { verdict: None, cause: Some(why), ..finding });
+            ProofAction::PutOff(why) if report.cause.is_none() => {
+                return Ok(DeviceReport { verdict: None, cause: Some(why), ..report });
             }
-            ProofAction::PutOff(_) => return Ok(finding),
+            ProofAction::PutOff(_) => return Ok(report),
         }
     }
 }
 
-fn describe(findings: &[Finding]) -> String {
+fn describe(reports: &[DeviceReport]) -> String {
     let or_dash = |text: Option<String>| text.unwrap_or("-".into());
-    let row = |finding: &Finding| {
+    let row = |report: &DeviceReport| {
         [
-            format!("{}{}", finding.device, if finding.is_gpu { "" } else { " (no GPU)" }),
-            or_dash(finding.name.clone()),
-            or_dash(finding.backend.clone()),
-            finding.verdict.map_or("not proved".into(), |verdict| verdict.to_string()),
-            finding.rounds.to_string(),
-            or_dash(finding.operations_per_second.map(rigboot_proofs::round::operations)),
-            or_dash(finding.memory_bytes_proved.map(rigboot_formats::megabytes)),
-            or_dash(finding.peak_celsius.map(|celsius| format!("{celsius:.0} °C"))),
-            or_dash(finding.peak_watts.map(|watts| format!("{watts:.0} W"))),
-            or_dash(Some(finding.throttled_by.join(", ")).filter(|reasons| !reasons.is_empty())),
+            format!("{}{}", report.device, if report.is_gpu { "" } else { " (no GPU)" }),
+            or_dash(report.name.clone()),
+            or_dash(report.backend.clone()),
+            report.verdict.map_or("not proved".into(), |verdict| verdict.to_string()),
+            report.rounds.to_string(),
+            or_dash(report.operations_per_second.map(rigboot_proofs::round::operations)),
+            or_dash(report.memory_bytes_proved.map(rigboot_formats::megabytes)),
+            or_dash(report.peak_celsius.map(|celsius| format!("{celsius:.0} °C"))),
+            or_dash(report.peak_watts.map(|watts| format!("{watts:.0} W"))),
+            or_dash(Some(report.throttled_by.join(", ")).filter(|reasons| !reasons.is_empty())),
         ]
     };
     let titles = [
@@ -169,19 +173,19 @@ fn describe(findings: &[Finding]) -> String {
         "POWER",
         "THROTTLED",
     ];
-    let notes = findings.iter().flat_map(|finding| {
-        let remarks = finding
+    let notes = reports.iter().flat_map(|report| {
+        let remarks = report
             .cause
             .clone()
             .into_iter()
-            .chain(finding.reported.as_ref().map(Reported::to_string));
-        remarks.map(|remark| format!("\n{}: {remark}", finding.device))
+            .chain(report.reported.as_ref().map(Reported::to_string));
+        remarks.map(|remark| format!("\n{}: {remark}", report.device))
     });
-    columns("", std::iter::once(titles.map(String::from)).chain(findings.iter().map(row)))
+    columns("", std::iter::once(titles.map(String::from)).chain(reports.iter().map(row)))
         + &notes.collect::<String>()
 }
 
-pub fn run(options: &Options) -> Result<()> {
+pub fn run(options: &CheckOptions) -> Result<()> {
     let table = crate::table_in(options.table.as_ref())?;
     let mut devices = Vec::from_iter(options.devices.iter().map(|id| id.to_lowercase()));
     if devices.is_empty() {
@@ -196,8 +200,8 @@ pub fn run(options: &Options) -> Result<()> {
         devices.join(", "),
         humantime::format_duration(options.duration)
     );
-    // Each at its own pace, so that no card waits for another.
-    let findings: Vec<Finding> = std::thread::scope(|scope| {
+    // Each device has a proof of its own, so that no card waits for another.
+    let reports: Vec<DeviceReport> = std::thread::scope(|scope| {
         let threads = Vec::from_iter(
             devices.iter().map(|device| scope.spawn(|| prove(device, options.duration, &table))),
         );
@@ -207,13 +211,13 @@ pub fn run(options: &Options) -> Result<()> {
             .collect::<Result<_>>()
     })?;
     crate::print(if options.json {
-        serde_json::to_string_pretty(&findings)?
+        serde_json::to_string_pretty(&reports)?
     } else {
-        describe(&findings)
+        describe(&reports)
     })?;
-    let failed = findings.iter().filter(|finding| finding.verdict != Some(Verdict::Pass)).count();
-    ensure!(failed == 0, "{failed} of {} devices did not pass", findings.len());
-    let gpus = findings.iter().filter(|finding| finding.is_gpu).count();
+    let failed = reports.iter().filter(|report| report.verdict != Some(Verdict::Pass)).count();
+    ensure!(failed == 0, "{failed} of {} devices did not pass", reports.len());
+    let gpus = reports.iter().filter(|report| report.is_gpu).count();
     ensure!(gpus >= options.gpus, "{gpus} GPUs are found, and {} expected", options.gpus);
     Ok(())
 }

@@ -12,7 +12,8 @@ use crate::cpu::Cpu;
 use crate::gpu::Gpu;
 use crate::{cuda, discovery, vulkan};
 
-/// Vulkan on the CPU, for testing the shaders. It has no PCI address, so it earns no credit.
+/// This device is Vulkan on the CPU, for testing the shaders. It has no PCI address, so it earns no
+/// credit.
 pub const SOFTWARE_VULKAN: &str = "vulkan-software";
 
 /// Takes `cpu`, a PCI address, or [`SOFTWARE_VULKAN`].
@@ -39,7 +40,7 @@ pub trait Device {
         bail!("it has no memory of its own")
     }
 
-    /// Takes pairs of epoch and walk.
+    /// Returns the path of each sample, which is a pair of epoch and walk.
     fn open_walks(&mut self, _: &[(usize, u64)]) -> Result<Vec<Vec<Hash>>> {
         bail!("it has no memory of its own")
     }

@@ -39,7 +39,7 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Prove every GPU and the CPU, over and over; exit 1 if any fails
-    Check(check::Options),
+    Check(check::CheckOptions),
     /// Print the model that is nearest to these figures
     Identify {
         /// A config.yaml with a gpu_performance table [default: the built-in one]

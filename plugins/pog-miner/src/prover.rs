@@ -12,14 +12,14 @@ use rigboot_worker::responder::Prover;
 use crate::device::Device;
 use crate::{busy, discovery};
 
-/// With processes of this very program.
+/// Makes a pool whose processes run this same program.
 pub fn pool(outbox: Outbox) -> DevicePool {
     let launcher = |id: &str| -> Result<Command> {
         let mut command = own_program()?;
         command.envs(discovery::nvidia_uuid(id).map(|uuid| ("CUDA_VISIBLE_DEVICES", uuid)));
         Ok(command)
     };
-    DevicePool::new(Box::new(launcher), busy::look, outbox)
+    DevicePool::new(Box::new(launcher), busy::check_gpus, outbox)
 }
 
 impl Prover for Box<dyn Device> {

@@ -11,10 +11,10 @@ use rigboot_formats::pci::{PciDevice, SYSFS_DEVICES};
 use rigboot_formats::wire;
 use rigboot_proofs::pog::CPU_DEVICE;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const DRIVER_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Reading {
+pub struct SensorReading {
     pub celsius: Option<f64>,
     pub watts: Option<f64>,
     pub throttled_by: Option<&'static str>,
@@ -22,32 +22,33 @@ pub struct Reading {
     pub used_and_total_bytes: Option<(f64, f64)>,
 }
 
-/// Empty if the driver does not answer, as happens with a dead card.
-pub fn read(id: &str) -> Reading {
-    let ((answer, answered), id) = (mpsc::channel(), id.to_owned());
+/// The reading is empty if the driver does not answer, as happens with a dead card.
+pub fn read(id: &str) -> SensorReading {
+    let (answer, answered) = mpsc::channel();
+    let id = id.to_owned();
     std::thread::spawn(move || {
         let reading = match id.as_str() {
-            CPU_DEVICE => Reading { celsius: cpu_celsius(), ..Reading::default() },
+            CPU_DEVICE => SensorReading { celsius: cpu_celsius(), ..SensorReading::default() },
             address => by_nvml(address)
                 .unwrap_or_else(|| by_sysfs(&Path::new(SYSFS_DEVICES).join(address))),
         };
         answer.send(reading)
     });
-    answered.recv_timeout(PATIENCE).unwrap_or_default()
+    answered.recv_timeout(DRIVER_TIMEOUT).unwrap_or_default()
 }
 
-/// Leaves out those that have no sensor.
+/// Devices that have no sensor are left out.
 pub fn of_all_devices() -> Vec<wire::Reading> {
     let gpus = PciDevice::scan(Path::new(SYSFS_DEVICES)).into_iter().filter(PciDevice::can_compute);
     let reading = |device: String| {
-        let Reading { celsius, watts, .. } = read(&device);
+        let SensorReading { celsius, watts, .. } = read(&device);
         let [celsius, watts] = [celsius, watts].map(|value| Some(value? as f32));
         celsius.or(watts).map(|_| wire::Reading { device, celsius, watts })
     };
     gpus.map(|gpu| gpu.address).chain([CPU_DEVICE.into()]).filter_map(reading).collect()
 }
 
-fn by_nvml(address: &str) -> Option<Reading> {
+fn by_nvml(address: &str) -> Option<SensorReading> {
     static NVML: LazyLock<Option<Nvml>> = LazyLock::new(|| Nvml::init().ok());
     let card = NVML.as_ref()?.device_by_pci_bus_id(address).ok()?;
     let reasons = card.current_throttle_reasons().unwrap_or(Reasons::empty());
@@ -56,7 +57,7 @@ fn by_nvml(address: &str) -> Option<Reading> {
         (Reasons::HW_SLOWDOWN | Reasons::HW_POWER_BRAKE_SLOWDOWN, "hardware"),
         (Reasons::SW_POWER_CAP, "power limit"),
     ];
-    Some(Reading {
+    Some(SensorReading {
         celsius: card.temperature(TemperatureSensor::Gpu).ok().map(f64::from),
         watts: card.power_usage().ok().map(|milliwatts| f64::from(milliwatts) / 1e3),
         throttled_by: names
@@ -79,10 +80,10 @@ fn entries(directory: impl AsRef<Path>) -> impl Iterator<Item = PathBuf> {
     std::fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
-fn by_sysfs(card: &Path) -> Reading {
+fn by_sysfs(card: &Path) -> SensorReading {
     let sensor = |name: &str| entries(card.join("hwmon")).find_map(|chip| number(chip.join(name)));
     let power = sensor("power1_average").or(sensor("power1_input"));
-    // amdgpu has no plain word for throttling, so a card at its limits is taken to be.
+    // amdgpu does not report throttling, so a card at its limits counts as throttled.
     let at_limit = |now: Option<f64>, limit| {
         now.zip(sensor(limit)).is_some_and(|(now, limit)| limit > 0.0 && now >= 0.98 * limit)
     };
@@ -90,7 +91,7 @@ fn by_sysfs(card: &Path) -> Reading {
         (at_limit(sensor("temp1_input"), "temp1_crit"), "heat"),
         (at_limit(power, "power1_cap"), "power limit"),
     ];
-    Reading {
+    SensorReading {
         celsius: sensor("temp1_input").map(|millidegrees| millidegrees / 1e3),
         watts: power.map(|microwatts| microwatts / 1e6),
         throttled_by: limits.into_iter().find(|(reached, _)| *reached).map(|(_, name)| name),
@@ -115,7 +116,7 @@ mod tests {
     #[test]
     fn amdgpus_files_are_read_in_their_units() {
         let card = tempfile::tempdir().unwrap();
-        assert_eq!(by_sysfs(card.path()), Reading::default());
+        assert_eq!(by_sysfs(card.path()), SensorReading::default());
         std::fs::create_dir_all(card.path().join("hwmon/hwmon3")).unwrap();
         for (name, value) in [
             ("temp1_input", 71_000),
@@ -126,11 +127,11 @@ mod tests {
             std::fs::write(card.path().join("hwmon/hwmon3").join(name), format!("{value}\n"))
                 .unwrap();
         }
-        let expected = Reading {
+        let expected = SensorReading {
             celsius: Some(71.0),
             watts: Some(144.5),
             throttled_by: Some("power limit"),
-            ..Reading::default()
+            ..SensorReading::default()
         };
         assert_eq!(by_sysfs(card.path()), expected);
     }

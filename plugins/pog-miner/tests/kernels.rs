@@ -9,14 +9,8 @@ use std::path::Path;
 use std::process::Command;
 
 use rigboot_formats::Hash;
+use rigboot_formats::command::output_of;
 use serde_json::Value;
-
-#[track_caller]
-fn run(command: &mut Command) -> String {
-    let output = command.output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8(output.stdout).unwrap()
-}
 
 fn hashes(directory: &Path) -> BTreeMap<OsString, Hash> {
     let entries = fs::read_dir(directory).unwrap().map(Result::unwrap);
@@ -24,9 +18,10 @@ fn hashes(directory: &Path) -> BTreeMap<OsString, Hash> {
 }
 
 #[test]
+#[ignore = "needs root and a network, to install the pinned compilers"]
 fn the_embedded_code_is_what_the_sources_compile_to() {
     let fresh = tempfile::tempdir().unwrap();
-    run(Command::new("../../scripts/build-kernels").arg(fresh.path()));
+    output_of(Command::new("../../scripts/build-kernels").arg(fresh.path())).unwrap();
     assert_eq!(
         hashes(fresh.path()),
         hashes(Path::new("kernels/built")),
@@ -47,9 +42,10 @@ fn on_host(defines: &[&str], runs: &[Vec<&str>]) -> Vec<String> {
         "tests/host/main.cpp",
         "-o",
     ];
-    run(Command::new("c++").args(defines).args(options).arg(&program));
+    output_of(Command::new("c++").args(defines).args(options).arg(&program))
+        .expect("this test needs a C++20 compiler, such as Debian's g++");
     let printed: String =
-        runs.iter().map(|words| run(Command::new(&program).args(words))).collect();
+        runs.iter().map(|words| output_of(Command::new(&program).args(words)).unwrap()).collect();
     printed.lines().map(String::from).collect()
 }
 

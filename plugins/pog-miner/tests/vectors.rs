@@ -110,7 +110,8 @@ fn memory_cells_and_walks_match() {
 
     let samples = task.samples(&read(&vectors["pick_hex"]));
     assert_eq!(case["first8_samples_epoch_walk"], json!(samples[..8]));
-    let ((leaves, tree), walk) = (&epochs[samples[0].0], samples[0].1 as usize);
+    let (leaves, tree) = &epochs[samples[0].0];
+    let walk = samples[0].1 as usize;
     assert_eq!(
         case["opening_of_sample0"],
         json!({"leaf_hex": leaves[walk], "path_hex": tree.path(walk)})

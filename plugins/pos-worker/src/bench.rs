@@ -1,4 +1,4 @@
-//! `rigboot-pos bench`: what this machine does with plots.
+//! `rigboot-pos bench` times the building of plots, and the finding and verifying of proofs.
 
 use std::hint::black_box;
 use std::time::Instant;
@@ -12,19 +12,19 @@ use crate::plotter::Plotter;
 use crate::ram::{Ram, figure_in};
 
 const SEEDS: u32 = 5;
-/// Of each plot, spread over all that there are.
+/// This many indices are asked of each plot, spread evenly over the whole range.
 const INDICES: u32 = 4096;
 
 #[derive(Serialize)]
-pub struct Figures {
+pub struct BenchReport {
     k: u32,
     instructions: String,
     threads: usize,
-    /// The median, with all threads on one plot.
+    /// This is the median time with all threads on one plot.
     build_seconds: f64,
-    /// While plots are built one at a time.
+    /// The peak is measured while plots are built one at a time.
     peak_bytes: Option<u64>,
-    /// With a plot to each thread.
+    /// The rate is measured with each thread on a plot of its own.
     plots_per_second: f64,
     answered_share: f64,
     find_seconds: f64,
@@ -32,25 +32,30 @@ pub struct Figures {
     verify_seconds: f64,
 }
 
-/// The time and the number of some kind of operation.
+/// Adds up the time and the number of one kind of operation.
 #[derive(Default)]
-struct Stopwatch(f64, usize);
+struct Stopwatch {
+    seconds: f64,
+    operations: usize,
+}
 
 impl Stopwatch {
     fn time<T>(&mut self, operations: usize, work: impl FnOnce() -> T) -> T {
         let started = Instant::now();
-        let outcome = black_box(work());
-        *self = Self(self.0 + started.elapsed().as_secs_f64(), self.1 + operations);
-        outcome
+        let result = black_box(work());
+        self.seconds += started.elapsed().as_secs_f64();
+        self.operations += operations;
+        result
     }
 
     fn each(&self) -> f64 {
-        self.0 / self.1 as f64
+        self.seconds / self.operations as f64
     }
 }
 
-pub fn measure(plotter: Plotter) -> Result<Figures> {
-    let (k, seed_of) = (plotter.k, |number: u32| Hash::of(&number.to_le_bytes()));
+pub fn measure(plotter: Plotter) -> Result<BenchReport> {
+    let k = plotter.k;
+    let seed_of = |number: u32| Hash::of(&number.to_le_bytes());
     let [mut find, mut miss, mut verify, mut all] = [(); _].map(|()| Stopwatch::default());
     let mut builds = Vec::new();
     for seed in (0..SEEDS).map(seed_of) {
@@ -70,23 +75,24 @@ pub fn measure(plotter: Plotter) -> Result<Figures> {
     }
     builds.sort_by(f64::total_cmp);
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let (count, at_once) = (2 * plotter.threads, Ram::now()?.spare_bytes / plotter.peak_bytes());
+    let count = 2 * plotter.threads;
+    let at_once = Ram::now()?.spare_bytes / plotter.peak_bytes();
     all.time(count, || plotter.build_all(count as u32, at_once as usize, seed_of, |_, _| ()))?;
-    Ok(Figures {
+    Ok(BenchReport {
         k: k.get(),
         instructions: plotter.kernel.name(),
         threads: plotter.threads,
         build_seconds: builds[builds.len() / 2],
         peak_bytes: figure_in(&status, "VmHWM"),
         plots_per_second: 1.0 / all.each(),
-        answered_share: find.1 as f64 / f64::from(SEEDS * INDICES),
+        answered_share: find.operations as f64 / f64::from(SEEDS * INDICES),
         find_seconds: find.each(),
         miss_seconds: miss.each(),
         verify_seconds: verify.each(),
     })
 }
 
-impl Figures {
+impl BenchReport {
     pub fn describe(&self) -> String {
         let microseconds = |seconds: f64| format!("{:.2} µs", 1e6 * seconds);
         let rows = [

@@ -44,7 +44,7 @@ enum Command {
         #[arg(long, value_name = "FIRST..END", value_parser = indices)]
         challenges: Range<u64>,
         #[command(flatten)]
-        options: Options,
+        options: PlotOptions,
     },
     /// Check a proof, with no tables; exit 0 if it is valid, and 1 if not
     Verify {
@@ -57,12 +57,12 @@ enum Command {
         #[arg(long, value_name = "HEX")]
         proof: Proof,
         #[command(flatten)]
-        size: Size,
+        size: SizeOption,
     },
     /// Time the building of tables, and finding and verifying proofs
     Bench {
         #[command(flatten)]
-        options: Options,
+        options: PlotOptions,
         /// Report as JSON
         #[arg(long)]
         json: bool,
@@ -79,16 +79,16 @@ enum Command {
 }
 
 #[derive(clap::Args)]
-struct Size {
+struct SizeOption {
     /// Each table has 2^K entries; from 15 to 25
     #[arg(long, default_value_t, allow_negative_numbers = true)]
     k: K,
 }
 
 #[derive(clap::Args)]
-struct Options {
+struct PlotOptions {
     #[command(flatten)]
-    size: Size,
+    size: SizeOption,
     /// [default: one for each core]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
@@ -97,9 +97,9 @@ struct Options {
     scalar: bool,
 }
 
-impl Options {
+impl PlotOptions {
     fn plotter(&self) -> Plotter {
-        ram::volunteer_to_be_killed();
+        ram::raise_oom_score();
         Plotter {
             k: self.size.k,
             kernel: if self.scalar { Kernel::SCALAR } else { Kernel::fastest() },
@@ -135,21 +135,21 @@ fn run(command: Command) -> Result<()> {
             let indices = within(challenges.start)..within(challenges.end);
             match print_proofs(&plotter.build(&seed)?, indices) {
                 Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-                outcome => outcome.context("cannot print the proofs"),
+                result => result.context("cannot print the proofs"),
             }
         }
         Command::Verify { seed, index, proof, size } => {
             proof.verify(size.k, &seed, index).context("the proof is invalid")
         }
         Command::Bench { options, json } => {
-            let figures = bench::measure(options.plotter())?;
-            print(if json { serde_json::to_string_pretty(&figures)? } else { figures.describe() })
+            let report = bench::measure(options.plotter())?;
+            print(if json { serde_json::to_string_pretty(&report)? } else { report.describe() })
         }
         Command::Worker { socket } => connection::run(Worker::Space, &socket, |outbox| {
             DevicePool::new(Box::new(|_| own_program()), never_busy, outbox)
         }),
         Command::Device { id } => {
-            ram::volunteer_to_be_killed();
+            ram::raise_oom_score();
             responder::serve(&id, SpaceProver::open)
         }
     }

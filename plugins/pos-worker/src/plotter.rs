@@ -18,12 +18,12 @@ pub struct Plotter {
 }
 
 impl Plotter {
-    /// What one plot takes while it is built.
+    /// Returns the RAM that one plot takes while it is built.
     pub fn peak_bytes(self) -> u64 {
         self.k.held_bytes() + self.k.scratch_bytes()
     }
 
-    /// Refused unless it fits in RAM now.
+    /// Refuses to build the plot unless it fits in RAM now.
     pub fn build(self, seed: &Seed) -> Result<Plot> {
         Ram::now()?
             .require(self.peak_bytes())
@@ -31,24 +31,24 @@ impl Plotter {
         Plot::build(self.k, seed, self.kernel, self.threads)
     }
 
-    /// Hands each plot to `harvest`, with its number. Threads scale best with a plot each, so they
-    /// share one only where `at_once` is short, and at the end.
-    pub fn build_all<Crop: Send>(
+    /// Hands each plot to `consume`, with its number. Threads scale best with a plot each. They
+    /// share a plot only where `at_once` allows fewer plots than threads, and for the last plots.
+    pub fn build_all<Output: Send>(
         self,
         count: u32,
         at_once: usize,
         seed_of: impl Fn(u32) -> Seed + Sync,
-        harvest: impl Fn(u32, Plot) -> Crop + Sync,
-    ) -> Result<Vec<Crop>> {
+        consume: impl Fn(u32, Plot) -> Output + Sync,
+    ) -> Result<Vec<Output>> {
         let side_by_side = |plots: Range<u32>, builders: usize| {
             let own = Self { threads: self.threads.div_ceil(builders.max(1)), ..self };
-            let build = |plot| own.build(&seed_of(plot)).map(|built| harvest(plot, built));
+            let build = |plot| own.build(&seed_of(plot)).map(|built| consume(plot, built));
             threads::map(builders, plots, || build)
         };
         let builders = at_once.min(self.threads).max(1);
-        let last_wave = count - count % builders as u32;
-        let mut crops = side_by_side(0..last_wave, builders);
-        crops.extend(side_by_side(last_wave..count, (count - last_wave) as usize));
-        crops.into_iter().collect()
+        let last_batch = count - count % builders as u32;
+        let mut outputs = side_by_side(0..last_batch, builders);
+        outputs.extend(side_by_side(last_batch..count, (count - last_batch) as usize));
+        outputs.into_iter().collect()
     }
 }

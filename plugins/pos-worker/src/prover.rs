@@ -1,4 +1,4 @@
-//! This machine's cores and RAM, in the validator's rounds.
+//! Answers the validator's rounds with this machine's cores and RAM.
 
 use anyhow::{Context, Result, bail, ensure};
 use rigboot_formats::Hash;
@@ -16,7 +16,7 @@ use crate::threads;
 
 pub struct SpaceProver {
     threads: usize,
-    /// Each with its fingerprint from when it was built.
+    /// Each plot is held with the fingerprint that it had when it was built.
     pub held: Vec<(Plot, Hash)>,
     commitment: Option<Commitment>,
 }
@@ -33,20 +33,21 @@ impl SpaceProver {
     }
 
     /// Refuses the whole round unless it fits, before any plot is built.
-    fn build<Crop: Send>(
+    fn build<Output: Send>(
         &self,
         task: &PlotTask,
         work: Work,
-        harvest: impl Fn(u32, Plot) -> Crop + Sync,
-    ) -> Result<Vec<Crop>> {
+        consume: impl Fn(u32, Plot) -> Output + Sync,
+    ) -> Result<Vec<Output>> {
         let plotter =
             Plotter { k: task.plots.k(), kernel: Kernel::fastest(), threads: self.threads };
-        let (ram, least) = (Ram::now()?, work.least_ram_bytes().unwrap_or_default());
+        let ram = Ram::now()?;
+        let least = work.least_ram_bytes().unwrap_or_default();
         let setting = if work.fills_memory() { "memory_percent" } else { "k" };
         ram.require(least)
             .with_context(|| format!("this node cannot meet proof.space.{setting}"))?;
         let at_once = 1 + (ram.spare_bytes - least) / plotter.peak_bytes();
-        plotter.build_all(task.plots.count(), at_once as usize, |plot| task.seed_of(plot), harvest)
+        plotter.build_all(task.plots.count(), at_once as usize, |plot| task.seed_of(plot), consume)
     }
 
     fn commit(&mut self, task: &PlotTask, proofs: Vec<Proofs>) -> Result<Answer> {
@@ -75,7 +76,8 @@ impl Prover for SpaceProver {
     }
 
     fn begin(&mut self, problem: &Problem) -> Result<Answer> {
-        (self.held, self.commitment) = (Vec::new(), None);
+        self.held = Vec::new();
+        self.commitment = None;
         let task = task_of(problem)?;
         if let Problem::HeldPlots(_) = problem {
             let keep = |_, plot: Plot| {
@@ -99,7 +101,8 @@ impl Prover for SpaceProver {
         self.commit(task, proofs)
     }
 
-    /// The samples read a tiny part of the plots, so it also checks every byte as it frees them.
+    /// The samples cover a tiny part of the plots, so every byte is also checked as the plots are
+    /// freed.
     fn reveal(&mut self, problem: &Problem, pick: &Seed) -> Result<Answer> {
         let commitment = self.commitment.take().context("it has committed to nothing")?;
         let check = |(number, (plot, built)): (usize, (Plot, Hash))| {

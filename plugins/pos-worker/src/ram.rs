@@ -1,4 +1,4 @@
-//! How much RAM there is to take, so that taking it gets nothing else killed.
+//! Finds out how much RAM the worker can take without getting another program killed.
 
 use std::fs;
 use std::path::Path;
@@ -9,24 +9,38 @@ use rigboot_formats::megabytes;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ram {
     pub total_bytes: u64,
-    /// What is available, less a reserve for the growth of others.
+    /// This is the available RAM, less a reserve for the growth of other programs.
     pub spare_bytes: u64,
 }
 
-/// For cgroup v2 and v1: the controller as `/proc/self/cgroup` names it, its mount, the files of
-/// the limit and the usage, and the figure of the cache that can be dropped.
-const CGROUPS: [[&str; 5]; 2] = [
-    ["", "sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"],
-    [
-        "memory",
-        "sys/fs/cgroup/memory",
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        "total_inactive_file",
-    ],
-];
+/// Where one version of control groups keeps its figures for memory.
+struct CgroupLayout {
+    /// This is the controller's name in `/proc/self/cgroup`.
+    controller: &'static str,
+    mount: &'static str,
+    limit_file: &'static str,
+    usage_file: &'static str,
+    /// This line of `memory.stat` counts the cache that can be dropped.
+    cache_line: &'static str,
+}
 
-/// From a file of lines such as `Dirty: 12 kB` or `inactive_file 4096`.
+const CGROUP_V2: CgroupLayout = CgroupLayout {
+    controller: "",
+    mount: "sys/fs/cgroup",
+    limit_file: "memory.max",
+    usage_file: "memory.current",
+    cache_line: "inactive_file",
+};
+
+const CGROUP_V1: CgroupLayout = CgroupLayout {
+    controller: "memory",
+    mount: "sys/fs/cgroup/memory",
+    limit_file: "memory.limit_in_bytes",
+    usage_file: "memory.usage_in_bytes",
+    cache_line: "total_inactive_file",
+};
+
+/// Finds a figure in a file of lines such as `Dirty: 12 kB` or `inactive_file 4096`.
 pub fn figure_in(text: &str, name: &str) -> Option<u64> {
     let mut words = text
         .lines()
@@ -36,19 +50,22 @@ pub fn figure_in(text: &str, name: &str) -> Option<u64> {
     number.checked_mul(if words.next() == Some("kB") { 1024 } else { 1 })
 }
 
-/// The limit of each control group around this process, and what is left of it.
+/// Returns the limit of each control group around this process, and what is left of that limit.
 fn limits(root: &Path) -> Vec<(u64, u64)> {
     let memberships = fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
     let mut limits = Vec::new();
-    for [controller, mount, limit, usage, cache] in CGROUPS {
+    for CgroupLayout { controller, mount, limit_file, usage_file, cache_line } in
+        [CGROUP_V2, CGROUP_V1]
+    {
         let own = memberships
             .lines()
             .find_map(|line| line.split_once(':')?.1.strip_prefix(controller)?.strip_prefix(":/"));
         let limit_of = |group: &Path| {
             let read = |name| fs::read_to_string(root.join(mount).join(group).join(name)).ok();
             let number = |name| read(name)?.trim().parse::<u64>().ok();
-            let (limit, usage) = (number(limit)?, number(usage)?);
-            let cache = read("memory.stat").and_then(|text| figure_in(&text, cache));
+            let limit = number(limit_file)?;
+            let usage = number(usage_file)?;
+            let cache = read("memory.stat").and_then(|text| figure_in(&text, cache_line));
             Some((limit, limit.saturating_sub(usage.saturating_sub(cache.unwrap_or(0)))))
         };
         limits
@@ -76,14 +93,15 @@ impl Ram {
     }
 
     pub fn require(self, bytes: u64) -> Result<()> {
-        let (needed, spare) = (megabytes(bytes), megabytes(self.spare_bytes));
+        let needed = megabytes(bytes);
+        let spare = megabytes(self.spare_bytes);
         ensure!(bytes <= self.spare_bytes, "it needs {needed} of RAM, and {spare} can be spared");
         Ok(())
     }
 }
 
-/// Should others take the RAM all the same, the kernel then kills this process and not them.
-pub fn volunteer_to_be_killed() {
+/// If other programs use up the RAM after all, the kernel then kills this process rather than them.
+pub fn raise_oom_score() {
     if let Err(error) = fs::write("/proc/self/oom_score_adj", "1000") {
         eprintln!("cannot ask to be the first to go if RAM runs out: {error}");
     }
@@ -107,7 +125,7 @@ mod tests {
     #[test]
     fn the_tightest_of_the_machine_and_its_control_groups_counts_less_a_reserve() {
         assert_eq!(mebibytes_with(&[]), (4096, 3072 - 100 - 256));
-        let second = [
+        let version_2 = [
             ("proc/self/cgroup", "0::/outer/inner\n"),
             ("sys/fs/cgroup/outer/inner/memory.max", "max\n"),
             ("sys/fs/cgroup/outer/inner/memory.current", "1\n"),
@@ -115,13 +133,13 @@ mod tests {
             ("sys/fs/cgroup/outer/memory.current", "536870912\n"),
             ("sys/fs/cgroup/outer/memory.stat", "anon 5\ninactive_file 104857600\n"),
         ];
-        assert_eq!(mebibytes_with(&second), (1024, 512 + 100 - 64));
+        assert_eq!(mebibytes_with(&version_2), (1024, 512 + 100 - 64));
         // A container sees its own group as the root.
-        let first = [
+        let version_1 = [
             ("proc/self/cgroup", "5:cpu:/\n4:memory:/docker/1\n0::/\n"),
             ("sys/fs/cgroup/memory/memory.limit_in_bytes", "268435456\n"),
             ("sys/fs/cgroup/memory/memory.usage_in_bytes", "300000000\n"),
         ];
-        assert_eq!(mebibytes_with(&first), (256, 0));
+        assert_eq!(mebibytes_with(&version_1), (256, 0));
     }
 }

@@ -1,35 +1,37 @@
-//! Shares jobs out among threads.
+//! Shares work out among threads.
 
 use std::num::NonZeroUsize;
-use std::sync::{Mutex, PoisonError};
+
+use parking_lot::Mutex;
 
 pub fn cores() -> NonZeroUsize {
     std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN)
 }
 
-/// The results, in the order of the jobs. Each thread calls `hire` once for a worker of its own,
-/// which then takes the next job whenever it is free.
-pub fn map<Job, Outcome: Send, Worker: FnMut(Job) -> Outcome>(
+/// Returns the outputs in the order of the inputs. Each thread calls `make_worker` once for a
+/// worker of its own, which then takes the next input whenever it is free.
+pub fn map<Input, Output: Send, Worker: FnMut(Input) -> Output>(
     threads: usize,
-    jobs: impl ExactSizeIterator<Item = Job> + Send,
-    hire: impl Fn() -> Worker + Sync,
-) -> Vec<Outcome> {
-    let (threads, queue) = (threads.min(jobs.len()), Mutex::new(jobs.enumerate()));
+    inputs: impl ExactSizeIterator<Item = Input> + Send,
+    make_worker: impl Fn() -> Worker + Sync,
+) -> Vec<Output> {
+    let threads = threads.min(inputs.len());
+    let queue = Mutex::new(inputs.enumerate());
     let work = || {
-        let mut worker = hire();
-        let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
-        Vec::from_iter(std::iter::from_fn(next).map(|(number, job)| (number, worker(job))))
+        let mut worker = make_worker();
+        let next = || queue.lock().next();
+        Vec::from_iter(std::iter::from_fn(next).map(|(number, input)| (number, worker(input))))
     };
-    let mut outcomes = std::thread::scope(|scope| {
+    let mut outputs = std::thread::scope(|scope| {
         // Where the system refuses a thread, the others do its share.
         let spawn = |_| std::thread::Builder::new().spawn_scoped(scope, work).ok();
         let others = Vec::from_iter((1..threads).map_while(spawn));
-        let mut outcomes = work();
+        let mut outputs = work();
         for other in others {
-            outcomes.extend(other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+            outputs.extend(other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
         }
-        outcomes
+        outputs
     });
-    outcomes.sort_unstable_by_key(|(number, _)| *number);
-    outcomes.into_iter().map(|(_, outcome)| outcome).collect()
+    outputs.sort_unstable_by_key(|(number, _)| *number);
+    outputs.into_iter().map(|(_, output)| output).collect()
 }

@@ -21,9 +21,11 @@ fn answered(k: K, plot: &Plot) -> usize {
     (0..k.indices()).filter(|&index| plot.answers(index)).count()
 }
 
-/// At both ends of the indices, and all over.
+/// Checks indices at both ends of the range, and spread over all of it.
 fn assert_proofs_are_valid(k: i64) {
-    let (Plotter { k, .. }, plot) = (plotter(k), plotter(k).build(&seed_of(0)).unwrap());
+    let plotter = plotter(k);
+    let k = plotter.k;
+    let plot = plotter.build(&seed_of(0)).unwrap();
     let all = k.indices();
     let indices = (0..300).chain((0..all).step_by(all as usize / 400)).chain(all - 300..all);
     let verify = |index: u32| {
@@ -76,8 +78,8 @@ fn neither_the_threads_nor_the_instructions_change_a_byte() {
         }
     }
     let many = |threads, at_once| {
-        let harvest = |number, plot: Plot| (number, plot.fingerprint());
-        Plotter { threads, ..plotter(15) }.build_all(7, at_once, seed_of, harvest).unwrap()
+        let consume = |number, plot: Plot| (number, plot.fingerprint());
+        Plotter { threads, ..plotter(15) }.build_all(7, at_once, seed_of, consume).unwrap()
     };
     let alone =
         (0..7).map(|number| (number, plotter(15).build(&seed_of(number)).unwrap().fingerprint()));
@@ -89,7 +91,8 @@ fn neither_the_threads_nor_the_instructions_change_a_byte() {
 #[test]
 fn the_share_of_indices_with_a_proof_varies_as_the_model_says() {
     for (k, seeds) in [(15, 400), (20, 8)] {
-        let (plotter, k) = (plotter(k), plotter(k).k);
+        let plotter = plotter(k);
+        let k = plotter.k;
         let share = |_, plot: Plot| answered(k, &plot) as f64 / f64::from(k.indices());
         let shares = plotter.build_all(seeds, 2, seed_of, share).unwrap();
         let mean_of = |each: &dyn Fn(f64) -> f64| {

@@ -6,11 +6,11 @@ use rigboot_proofs::pog::task::{BLOCK_SIDE, K};
 
 pub use crate::block::Block;
 
-/// Up to 256 rows of A or columns of B, in a multiple of four.
+/// A panel has up to 256 rows of A or columns of B, in a multiple of four.
 pub type Panel = [[i8; K]];
 pub type Kernel = fn(&Panel, &Panel) -> Block;
 
-/// The terms taken at a time, so that the columns in use stay in the second-level cache.
+/// This many terms are taken at a time, so that the columns in use stay in the second-level cache.
 const TERMS: usize = 1024;
 const ROWS: usize = 4;
 const COLUMNS: usize = 2;
@@ -20,7 +20,7 @@ const OFFSET: i8 = 32;
 type Lines<'a, const COUNT: usize> = [&'a [i8; TERMS]; COUNT];
 type Sums = [[i32; COLUMNS]; ROWS];
 
-/// The fastest first. A rig's Celeron has no AVX.
+/// Lists the kernels that this processor can run, the fastest first. A rig's Celeron has no AVX.
 pub fn available() -> Vec<(&'static str, Kernel)> {
     let mut kernels: Vec<(&str, Kernel)> = Vec::new();
     #[cfg(target_arch = "x86_64")]
@@ -52,7 +52,8 @@ fn in_parts(
     sums_of: impl Fn(Lines<'_, ROWS>, Lines<'_, COLUMNS>) -> Sums,
 ) -> Block {
     let mut block = vec![[0_i32; BLOCK_SIDE]; BLOCK_SIDE];
-    let (mut shifted, mut packed) = ([[0; TERMS]; ROWS], vec![[0; TERMS]; columns.len()]);
+    let mut shifted = [[0; TERMS]; ROWS];
+    let mut packed = vec![[0; TERMS]; columns.len()];
     for part in 0..K / TERMS {
         // Lines that lie K apart would all fall into the same few sets of the cache.
         packed.iter_mut().zip(columns).for_each(|(own, column)| *own = column.as_chunks().0[part]);

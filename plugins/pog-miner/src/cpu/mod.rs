@@ -3,10 +3,9 @@
 pub mod kernel;
 mod self_check;
 
-use std::sync::{Mutex, PoisonError};
-
 use anyhow::{Context, Result, anyhow, ensure};
 use kernel::Kernel;
+use parking_lot::Mutex;
 use rigboot_formats::{Hash, Hex};
 use rigboot_proofs::messages::{Facts, Openings};
 use rigboot_proofs::pog::task::{BLOCK_SIDE, Cell, K, ProductTask, Size, write_entries};
@@ -30,7 +29,7 @@ struct Commitment {
     self_check: SelfCheck,
 }
 
-/// The first `count` lines of panel `index`.
+/// Generates the first `count` lines of panel `index`.
 pub fn panel(key: &Key, index: usize, count: usize) -> Vec<[i8; K]> {
     let mut lines = vec![[0; K]; count];
     fill_panel(&mut lines, key, index);
@@ -41,6 +40,23 @@ fn fill_panel(lines: &mut [[i8; K]], key: &Key, index: usize) {
     (index * BLOCK_SIDE..).zip(lines).for_each(|(number, line)| write_entries(key, number, line));
 }
 
+/// The panel that a thread generated last, kept in case the next block needs it too.
+#[derive(Default)]
+struct CachedPanel {
+    index: Option<usize>,
+    lines: Vec<[i8; K]>,
+}
+
+impl CachedPanel {
+    fn get(&mut self, key: &Key, index: usize) -> &[[i8; K]] {
+        if self.index.replace(index) != Some(index) {
+            self.lines.resize(BLOCK_SIDE, [0; K]);
+            fill_panel(&mut self.lines, key, index);
+        }
+        &self.lines
+    }
+}
+
 impl Cpu {
     pub fn with_kernel(kernel: Kernel) -> Self {
         Self { kernel, commitment: None }
@@ -48,8 +64,10 @@ impl Cpu {
 
     pub fn tested() -> Result<Self> {
         let task = ProductTask::new(&Hex::random()?, 0, Size::MIN);
-        let (mut rows, mut columns) = (panel(&task.a_key, 0, 4), panel(&task.b_key, 0, 4));
-        (rows[0], columns[0]) = ([-32; K], [-32; K]);
+        let mut rows = panel(&task.a_key, 0, 4);
+        let mut columns = panel(&task.b_key, 0, 4);
+        rows[0] = [-32; K];
+        columns[0] = [-32; K];
         let block = kernel::multiply(&rows, &columns);
         let right = [1 << 24, task.cell(Cell { row: 3, column: 2 })];
         ensure!([block[0][0], block[3][2]] == right, "it fails its test at the start");
@@ -64,24 +82,18 @@ impl Cpu {
         take: impl FnMut(usize, &Block, Tree) + Send,
     ) -> Result<()> {
         let threads = std::thread::available_parallelism().map_or(1, usize::from);
-        let (side, take, kernel) = (task.size.blocks_per_side(), Mutex::new(take), self.kernel);
+        let side = task.size.blocks_per_side();
+        let take = Mutex::new(take);
+        let kernel = self.kernel;
         let compute = |share: &[usize]| -> Result<()> {
-            // Each panel in hand, with its index.
-            let mut rows: [(Option<usize>, Vec<[i8; K]>); ROW_PANELS] = Default::default();
-            let mut columns = (None, Vec::new());
-            let hold = |(held, lines): &mut (Option<usize>, Vec<[i8; K]>), key, index| {
-                if held.replace(index) != Some(index) {
-                    lines.resize(BLOCK_SIDE, [0; K]);
-                    fill_panel(lines, key, index);
-                }
-            };
+            let mut row_panels: [CachedPanel; ROW_PANELS] = Default::default();
+            let mut column_panel = CachedPanel::default();
             for &index in share {
-                let rows = &mut rows[index / side % ROW_PANELS];
-                hold(rows, &task.a_key, index / side);
-                hold(&mut columns, &task.b_key, index % side);
-                let block = kernel(&rows.1, &columns.1);
+                let rows = row_panels[index / side % ROW_PANELS].get(&task.a_key, index / side);
+                let columns = column_panel.get(&task.b_key, index % side);
+                let block = kernel(rows, columns);
                 let tree = block::tree_of(&block, task)?;
-                take.lock().unwrap_or_else(PoisonError::into_inner)(index, &block, tree);
+                take.lock()(index, &block, tree);
             }
             Ok(())
         };

@@ -8,7 +8,7 @@ use crate::block::{Block, mismatches, random_weights};
 pub struct SelfCheck {
     row_weights: Vec<u64>,
     column_weights: Vec<u64>,
-    /// Each row's cells, weighted by column and added up.
+    /// Each sum adds up one row's cells, weighted by column.
     row_sums: Vec<u64>,
     column_sums: Vec<u64>,
 }
@@ -47,7 +47,7 @@ impl SelfCheck {
     }
 }
 
-/// own · (other · weights), line by line.
+/// Computes own · (other · weights), line by line.
 fn expected(own: &Key, other: &Key, weights: &[u64]) -> impl Iterator<Item = u64> {
     let mut folded = vec![0; K];
     for (index, &weight) in weights.iter().enumerate() {

@@ -7,11 +7,11 @@ macro_rules! built {
 }
 
 const MACHINE_CODE: [(i32, &[u8]); 9] = built!(50 60 61 70 75 80 90 100 120);
-/// With the NUL that the driver wants.
+/// The file ends with the NUL that the driver requires.
 const PTX: &[u8] = include_bytes!("../../kernels/built/compute_80.ptx");
 
-/// The code for a compute capability, such as 86, and the capability that it was compiled for.
-/// Machine code runs on the later members of its family.
+/// Returns the code for a compute capability, such as 86, and the capability that the code was
+/// compiled for. Machine code runs on the later members of its family.
 pub fn for_capability(capability: i32) -> Option<(i32, &'static [u8])> {
     let runs = |(built, _): &(i32, &[u8])| built / 10 == capability / 10 && *built <= capability;
     MACHINE_CODE.into_iter().rfind(runs).or((capability >= 80).then_some((80, PTX)))

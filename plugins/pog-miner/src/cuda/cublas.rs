@@ -8,9 +8,10 @@ use std::sync::LazyLock;
 use anyhow::{Context, Result, ensure};
 use libloading::Library;
 
-use crate::gpu::accelerator::{Address, Arguments, Arithmetic};
+use crate::gpu::accelerator::{Address, Arithmetic, KernelArguments};
 
-/// Only a toolkit has the first. cudarc's own loader does not know of version 13.
+/// Only a toolkit installs the name without a version. cudarc's own loader does not know of version
+/// 13.
 const NAMES: [&str; 4] = ["libcublas.so", "libcublas.so.13", "libcublas.so.12", "libcublas.so.11"];
 
 const CUBLAS_OP_N: c_int = 0;
@@ -75,11 +76,13 @@ impl Cublas {
     pub fn multiply(
         &self,
         arithmetic: Arithmetic,
-        Arguments { a, b, c, n, .. }: Arguments,
+        KernelArguments { a, b, c, n, .. }: KernelArguments,
     ) -> Result<()> {
         let Self { handle, gemm } = *self;
         let kind = if arithmetic == Arithmetic::Fp16 { CUDA_R_16F } else { CUDA_R_32F };
-        let (as_is, sums, method) = (CUBLAS_OP_N, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);
+        let as_is = CUBLAS_OP_N;
+        let sums = CUBLAS_COMPUTE_32F;
+        let method = CUBLAS_GEMM_DEFAULT;
         let n = n.try_into()?;
         // SAFETY: the handle is live, the two factors are read during the call, and all other
         // pointers are the device's, where a fault is an error and cannot touch this process.

@@ -14,10 +14,11 @@ use cudarc::driver::sys::{self, CUdevice, CUdevice_attribute as Attribute, CUfun
 use cudarc::driver::{DriverError, result};
 
 use crate::gpu::accelerator::{
-    Accelerator, Address, Arguments, Arithmetic, Description, STEPS, Step, THREADS_PER_GROUP,
+    Accelerator, AcceleratorInfo, Address, Arithmetic, KernelArguments, KernelStep, STEPS,
+    THREADS_PER_GROUP,
 };
 
-/// As in `kernels/tensor.cuh`.
+/// These sizes must match `kernels/tensor.cuh`.
 const INT8_STAGE_BYTES: u32 = 24 << 10;
 const FP16_SHARED_BYTES: u32 = 36 << 10;
 
@@ -29,7 +30,7 @@ struct Multiplication {
 }
 
 struct Cuda {
-    description: Description,
+    description: AcceleratorInfo,
     steps: Vec<CUfunction>,
     multiplications: Vec<Multiplication>,
     allocations: Vec<Address>,
@@ -40,7 +41,7 @@ fn named<T>(outcome: Result<T, DriverError>) -> Result<T> {
     outcome.map_err(|error| anyhow!("{:?}", error.0))
 }
 
-/// Any other call panics without the library.
+/// Check this first, because every other call into cudarc panics without the library.
 pub fn is_installed() -> bool {
     // SAFETY: this only tries to load NVIDIA's library.
     unsafe { sys::is_culib_present() }
@@ -51,7 +52,7 @@ fn attribute(device: CUdevice, which: Attribute) -> Result<i32> {
     named(unsafe { result::device::get_attribute(device, which) })
 }
 
-/// Each with its PCI address.
+/// Lists the devices, each with its PCI address.
 fn devices() -> Result<Vec<(String, CUdevice)>> {
     ensure!(is_installed(), "NVIDIA's driver library, libcuda, is not installed");
     named(result::init()).context("CUDA does not start")?;
@@ -80,7 +81,7 @@ pub fn open(address: &str) -> Result<Box<dyn Accelerator>> {
         + attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
     let (built_for, code) =
         code::for_capability(capability).with_context(|| format!("sm_{capability} is too old"))?;
-    // The loader wants it aligned.
+    // The driver's loader requires aligned code.
     let mut aligned = vec![0_u64; code.len().div_ceil(8)];
     bytemuck::cast_slice_mut(&mut aligned)[..code.len()].copy_from_slice(code);
     // SAFETY: the device came from the driver, the context is never released, and `aligned` is a
@@ -130,13 +131,13 @@ pub fn open(address: &str) -> Result<Box<dyn Accelerator>> {
             });
         }
     }
-    let (name, (_, total)) =
-        (named(result::device::get_name(device))?, named(result::mem_get_info())?);
+    let name = named(result::device::get_name(device))?;
+    let (_, total) = named(result::mem_get_info())?;
     let mut exact =
         Vec::from_iter(multiplications.iter().map(|multiplication| multiplication.arithmetic));
-    // These have Turing's instructions, and no tensor cores behind them.
+    // GTX 16 cards have Turing's instructions, but no tensor cores behind them.
     exact.sort_by_key(|arithmetic| name.contains("GTX 16") && *arithmetic != Arithmetic::Dp4a);
-    let description = Description {
+    let description = AcceleratorInfo {
         name,
         backend: "cuda",
         memory_bytes: (attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? == 0)
@@ -161,10 +162,10 @@ fn launch(
     groups: u32,
     threads: u32,
     shared_bytes: u32,
-    mut arguments: Arguments,
+    mut arguments: KernelArguments,
 ) -> Result<()> {
     let parameters = &mut [(&raw mut arguments).cast()];
-    // SAFETY: every kernel takes one `Arguments`, which the driver copies during the call. A fault
+    // SAFETY: every kernel takes one `KernelArguments`, which the driver copies during the call. A fault
     // on the device is an error, and cannot touch this process.
     named(unsafe {
         result::launch_kernel(
@@ -179,7 +180,7 @@ fn launch(
 }
 
 impl Accelerator for Cuda {
-    fn description(&self) -> &Description {
+    fn description(&self) -> &AcceleratorInfo {
         &self.description
     }
 
@@ -202,7 +203,7 @@ impl Accelerator for Cuda {
             .try_for_each(|address| named(unsafe { result::free_sync(address) }))
     }
 
-    fn launch(&mut self, step: Step, arguments: Arguments) -> Result<()> {
+    fn launch(&mut self, step: KernelStep, arguments: KernelArguments) -> Result<()> {
         launch(
             self.steps[step as usize],
             arguments.count.div_ceil(THREADS_PER_GROUP),
@@ -212,7 +213,7 @@ impl Accelerator for Cuda {
         )
     }
 
-    fn multiply(&mut self, arithmetic: Arithmetic, arguments: Arguments) -> Result<()> {
+    fn multiply(&mut self, arithmetic: Arithmetic, arguments: KernelArguments) -> Result<()> {
         let found = self
             .multiplications
             .iter()
@@ -240,7 +241,11 @@ impl Accelerator for Cuda {
         cublas::is_installed()
     }
 
-    fn multiply_by_cublas(&mut self, arithmetic: Arithmetic, arguments: Arguments) -> Result<()> {
+    fn multiply_by_cublas(
+        &mut self,
+        arithmetic: Arithmetic,
+        arguments: KernelArguments,
+    ) -> Result<()> {
         let cublas = self.cublas.take().map_or_else(Cublas::start, Ok)?;
         self.cublas.insert(cublas).multiply(arithmetic, arguments)
     }

@@ -6,12 +6,12 @@ use anyhow::Result;
 use bytemuck::{Pod, Zeroable};
 use rigboot_proofs::tree::Key;
 
-/// In the device's memory.
+/// An address lies in the device's memory.
 pub type Address = u64;
 
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
-pub struct Arguments {
+pub struct KernelArguments {
     pub key: Key,
     pub leaf_key: Key,
     pub a: Address,
@@ -26,9 +26,9 @@ pub struct Arguments {
     pub n: u32,
 }
 
-/// `kernels/steps.h` says what each does with its arguments.
+/// `kernels/steps.h` says what each step does with its arguments.
 #[derive(Clone, Copy)]
-pub enum Step {
+pub enum KernelStep {
     Generate,
     HashTiles,
     HashPairs,
@@ -43,7 +43,7 @@ pub enum Step {
     ReferenceProduct,
 }
 
-pub const STEPS: u32 = Step::ReferenceProduct as u32 + 1;
+pub const STEPS: u32 = KernelStep::ReferenceProduct as u32 + 1;
 pub const THREADS_PER_GROUP: u32 = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,30 +60,31 @@ impl fmt::Display for Arithmetic {
     }
 }
 
-pub struct Description {
+pub struct AcceleratorInfo {
     pub name: String,
     pub backend: &'static str,
-    /// `None` where it shares the host's.
+    /// This is `None` for a device that shares the host's memory.
     pub memory_bytes: Option<u64>,
-    /// The multiplications that are exact here, the fastest first.
+    /// These kinds of multiplication are exact on the device. The fastest comes first.
     pub exact: Vec<Arithmetic>,
     pub has_fp16: bool,
-    /// The lines that one multiplication takes of each factor: few enough for the memory, and for
-    /// the driver's watchdog.
+    /// One multiplication takes this many lines of each factor. They are few enough for the memory,
+    /// and for the driver's watchdog.
     pub panel_lines: u32,
 }
 
 /// Work happens in the order of the calls. Callers keep it within what they have allocated.
 pub trait Accelerator {
-    fn description(&self) -> &Description;
+    fn description(&self) -> &AcceleratorInfo;
     fn free_bytes(&self) -> Result<u64>;
     fn allocate(&mut self, bytes: u64) -> Result<Address>;
     fn free_all(&mut self) -> Result<()>;
     /// Runs threads `first..first + count`.
-    fn launch(&mut self, step: Step, arguments: Arguments) -> Result<()>;
-    /// The `m` lines of panel `a` by the `n` of `b`, into `c`. Both are multiples of 256.
-    fn multiply(&mut self, arithmetic: Arithmetic, arguments: Arguments) -> Result<()>;
-    /// Both take whole words.
+    fn launch(&mut self, step: KernelStep, arguments: KernelArguments) -> Result<()>;
+    /// Multiplies the `m` lines of panel `a` by the `n` lines of `b`, into `c`. Both counts are
+    /// multiples of 256.
+    fn multiply(&mut self, arithmetic: Arithmetic, arguments: KernelArguments) -> Result<()>;
+    /// Reads and writes take whole 32-bit words.
     fn read(&mut self, from: Address, into: &mut [u8]) -> Result<()>;
     fn write(&mut self, to: Address, bytes: &[u8]) -> Result<()>;
     fn finish(&mut self) -> Result<()>;
@@ -92,8 +93,8 @@ pub trait Accelerator {
         false
     }
 
-    /// The square matrices `a` by `b` into `c`, of side `n`, in FP16 or FP32.
-    fn multiply_by_cublas(&mut self, _: Arithmetic, _: Arguments) -> Result<()> {
+    /// Multiplies the square matrices `a` and `b`, of side `n`, into `c`, in FP16 or FP32.
+    fn multiply_by_cublas(&mut self, _: Arithmetic, _: KernelArguments) -> Result<()> {
         anyhow::bail!("there is no cuBLAS")
     }
 }
@@ -112,6 +113,9 @@ impl dyn Accelerator + '_ {
     }
 
     pub fn set_words(&mut self, a: Address, count: u32, m: u32) -> Result<()> {
-        self.launch(Step::SetWords, Arguments { a, count, m, ..Arguments::default() })
+        self.launch(
+            KernelStep::SetWords,
+            KernelArguments { a, count, m, ..KernelArguments::default() },
+        )
     }
 }

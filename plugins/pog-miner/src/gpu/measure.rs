@@ -7,7 +7,7 @@ use rigboot_formats::Hex;
 use rigboot_proofs::messages::Figures;
 use rigboot_proofs::pog::task::{ProductTask, Size};
 
-use super::accelerator::{Accelerator, Arguments, Arithmetic, Step};
+use super::accelerator::{Accelerator, Arithmetic, KernelArguments, KernelStep};
 use super::product::Panels;
 use crate::device::TakeRows;
 use crate::reference::matrices;
@@ -31,32 +31,31 @@ fn by_cublas(device: &mut dyn Accelerator, arithmetic: Arithmetic, side: usize) 
     let [a, b, c] = [device.allocate(bytes)?, device.allocate(bytes)?, device.allocate(bytes)?];
     for a in [a, b] {
         device.launch(
-            Step::MakeNoise,
-            Arguments {
+            KernelStep::MakeNoise,
+            KernelArguments {
                 key: Hex::random()?.0,
                 a,
                 count: (bytes / 64).try_into()?,
-                ..Arguments::default()
+                ..KernelArguments::default()
             },
         )?;
     }
-    let operands = Arguments { a, b, c, n: side.try_into()?, ..Arguments::default() };
+    let operands = KernelArguments { a, b, c, n: side.try_into()?, ..KernelArguments::default() };
     // The first call loads the library's kernels.
-    device.multiply_by_cublas(arithmetic, Arguments { n: 32, ..operands })?;
+    device.multiply_by_cublas(arithmetic, KernelArguments { n: 32, ..operands })?;
     let took = timed(device, |device| device.multiply_by_cublas(arithmetic, operands))?;
     Ok(2.0 * (side as f64).powi(3) / took.as_secs_f64() / 1e12)
 }
 
 fn by_own_kernel(device: &mut dyn Accelerator, arithmetic: Arithmetic) -> Result<f64> {
     let lines = device.description().panel_lines;
-    let (panels, task) = (
-        Panels::allocate(device, lines, arithmetic)?,
-        ProductTask::new(&Hex::random()?, 0, Size::at_most(lines)),
-    );
+    let panels = Panels::allocate(device, lines, arithmetic)?;
+    let task = ProductTask::new(&Hex::random()?, 0, Size::at_most(lines));
     panels.fill(device, &task, (0, lines), (0, lines))?;
     // The first run of a shader may compile it.
     panels.first_block(device)?;
-    let (mut operations, mut took) = (0.0, Duration::ZERO);
+    let mut operations = 0.0;
+    let mut took = Duration::ZERO;
     while took < LONG_ENOUGH {
         took += timed(device, |device| panels.multiply(device, lines, lines))?;
         operations += task.size.operations();
@@ -66,8 +65,8 @@ fn by_own_kernel(device: &mut dyn Accelerator, arithmetic: Arithmetic) -> Result
 
 pub fn figures(device: &mut dyn Accelerator) -> Result<Figures> {
     device.free_all()?;
-    let (usable_vram_gb, has_cublas) =
-        (matrices::usable_vram(device.free_bytes()?), device.has_cublas());
+    let usable_vram_gb = matrices::usable_vram(device.free_bytes()?);
+    let has_cublas = device.has_cublas();
     ensure!(usable_vram_gb > 0.0, "no memory is free");
     let has_fp16 = has_cublas || device.description().has_fp16;
     let [fp16_side, fp32_side] = matrices::benchmark_sides(usable_vram_gb);
@@ -86,7 +85,8 @@ pub fn figures(device: &mut dyn Accelerator) -> Result<Figures> {
     })
 }
 
-/// The reference protocol's product, some rows at a time. Returns the seconds spent multiplying.
+/// Computes the reference protocol's product, some rows at a time. Returns the seconds spent
+/// multiplying.
 pub fn reference_product(
     device: &mut dyn Accelerator,
     side: usize,
@@ -94,24 +94,27 @@ pub fn reference_product(
     take: &mut TakeRows<'_>,
 ) -> Result<f64> {
     device.free_all()?;
-    // The threads at the edge read a little past it.
+    // The threads at the edge read a little past the last entry, so the factors are padded.
     let [a, b] = factors.map(|entries| device.upload(&[entries, &[0.0; 16]].concat()));
     let rows_at_once =
         ((device.description().panel_lines as usize).pow(2) / 4 / side).next_multiple_of(8).max(8);
-    let (a, b, c) = (a?, b?, device.allocate((4 * side * rows_at_once) as u64)?);
+    let a = a?;
+    let b = b?;
+    let c = device.allocate((4 * side * rows_at_once) as u64)?;
     let mut took = Duration::ZERO;
     for top in (0..side).step_by(rows_at_once) {
-        let (m, n) = (rows_at_once.min(side - top) as u32, side as u32);
-        let strip = Arguments {
+        let m = rows_at_once.min(side - top) as u32;
+        let n = side as u32;
+        let strip = KernelArguments {
             a: a + 4 * top as u64,
             b,
             c,
             m,
             n,
             count: m.div_ceil(8) * n.div_ceil(8),
-            ..Arguments::default()
+            ..KernelArguments::default()
         };
-        took += timed(device, |device| device.launch(Step::ReferenceProduct, strip))?;
+        took += timed(device, |device| device.launch(KernelStep::ReferenceProduct, strip))?;
         take(&device.read_vector(c, 4 * side * m as usize)?)?;
     }
     Ok(took.as_secs_f64())

@@ -6,43 +6,43 @@ use rigboot_proofs::Seed;
 use rigboot_proofs::pog::vram::{CELL_BYTES, MemoryTask};
 use rigboot_proofs::tree::Key;
 
-use super::accelerator::{Accelerator, Address, Arguments, Step};
-use super::tree::Tree;
+use super::accelerator::{Accelerator, Address, KernelArguments, KernelStep};
+use super::tree::DeviceTree;
 
 /// Drivers limit one allocation, and the time of one launch. Slabs of 128 MiB suit them all.
 const MAX_SLAB_LOG: u32 = 21;
-/// So that the smallest memory takes the same path as the largest.
+/// Even the smallest memory has several slabs, so that it runs the same code as the largest.
 const MIN_SLABS: u64 = 8;
 
-pub struct Memory {
+pub struct FilledMemory {
     task: MemoryTask,
-    /// The list of the slabs' addresses.
+    /// The list of the slabs' addresses lies here.
     slabs: Address,
     slab_log: u32,
-    tree: Tree,
+    tree: DeviceTree,
     epoch_keys: Vec<Key>,
 }
 
-impl Memory {
+impl FilledMemory {
     pub fn fill(device: &mut dyn Accelerator, task: &MemoryTask) -> Result<Self> {
         device.free_all()?;
         let no_room =
             || format!("cannot allocate the {} to prove", megabytes(task.cells() * CELL_BYTES));
-        let tree =
-            Tree::allocate(device, task.walks_per_epoch().try_into()?).with_context(no_room)?;
+        let tree = DeviceTree::allocate(device, task.walks_per_epoch().try_into()?)
+            .with_context(no_room)?;
         let slab_log = (task.cells() / MIN_SLABS).ilog2().min(MAX_SLAB_LOG);
         let mut slabs = Vec::new();
         for first in (0..task.cells()).step_by(1 << slab_log) {
             let count = (task.cells() - first).min(1 << slab_log);
             let a = device.allocate(count * CELL_BYTES).with_context(no_room)?;
             device.launch(
-                Step::FillCells,
-                Arguments {
+                KernelStep::FillCells,
+                KernelArguments {
                     key: task.fill_key,
                     a,
                     b: first,
                     count: count as u32,
-                    ..Arguments::default()
+                    ..KernelArguments::default()
                 },
             )?;
             slabs.push(a);
@@ -54,7 +54,7 @@ impl Memory {
 
     fn epoch(&self, device: &mut dyn Accelerator, key: Key) -> Result<Hash> {
         let Self { task, tree, .. } = self;
-        let walks = Arguments {
+        let walks = KernelArguments {
             key,
             leaf_key: task.leaf_key,
             a: self.slabs,
@@ -62,14 +62,15 @@ impl Memory {
             c: task.cells(),
             m: self.slab_log,
             count: task.walks_per_epoch().try_into()?,
-            ..Arguments::default()
+            ..KernelArguments::default()
         };
-        device.launch(Step::Walk, walks)?;
+        device.launch(KernelStep::Walk, walks)?;
         tree.build(device, task.node_key)
     }
 
     pub fn walk(&mut self, device: &mut dyn Accelerator, nonce: &Seed) -> Result<Vec<Hash>> {
-        let (mut key, mut roots) = (self.task.first_epoch_key(nonce), Vec::new());
+        let mut key = self.task.first_epoch_key(nonce);
+        let mut roots = Vec::new();
         self.epoch_keys.clear();
         for _ in 0..self.task.epochs.get() {
             let root = self.epoch(device, key)?;
@@ -85,11 +86,12 @@ impl Memory {
         device: &mut dyn Accelerator,
         samples: &[(usize, u64)],
     ) -> Result<Vec<Vec<Hash>>> {
-        let (mut paths, mut in_hand) = (vec![Vec::new(); samples.len()], None);
+        let mut paths = vec![Vec::new(); samples.len()];
+        let mut loaded_epoch = None;
         let mut order = Vec::from_iter(samples.iter().zip(&mut paths));
         order.sort();
         for (&(epoch, walk), path) in order {
-            if in_hand.replace(epoch) != Some(epoch) {
+            if loaded_epoch.replace(epoch) != Some(epoch) {
                 self.epoch(
                     device,
                     *self.epoch_keys.get(epoch).context("that epoch was never walked")?,

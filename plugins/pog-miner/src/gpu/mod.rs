@@ -8,7 +8,7 @@ mod tree;
 
 use accelerator::{Accelerator, Arithmetic};
 use anyhow::{Context, Result, ensure};
-use memory::Memory;
+use memory::FilledMemory;
 use product::{Panels, Product};
 use rigboot_formats::{Hash, Hex};
 use rigboot_proofs::Seed;
@@ -19,33 +19,35 @@ use rigboot_proofs::pog::vram::MemoryTask;
 use crate::cpu;
 use crate::device::{Device, TakeRows};
 
-/// Names an exact multiplication to use in place of the fastest.
-const CHOICE: &str = "RIGBOOT_POG_ARITHMETIC";
+/// This variable names an exact multiplication to use in place of the fastest.
+const ARITHMETIC_VARIABLE: &str = "RIGBOOT_POG_ARITHMETIC";
 
 pub struct Gpu {
     device: Box<dyn Accelerator>,
     arithmetic: Arithmetic,
-    /// Whatever allocates anew ends both of these.
+    /// Each new task frees the device's memory, and so invalidates both the product and the filled
+    /// memory.
     product: Option<Product>,
-    memory: Option<Memory>,
+    memory: Option<FilledMemory>,
 }
 
 impl Gpu {
-    /// That tensor cores are exact is an argument, so each device shows it before it is used.
+    /// Tensor cores should be exact in theory. Each device must also show that it is exact before
+    /// it is used.
     pub fn tested(mut device: Box<dyn Accelerator>) -> Result<Self> {
-        let (exact, wish) =
-            (&device.description().exact, std::env::var(CHOICE).unwrap_or_default().to_lowercase());
+        let exact = &device.description().exact;
+        let requested = std::env::var(ARITHMETIC_VARIABLE).unwrap_or_default().to_lowercase();
         let arithmetic = *exact
             .iter()
-            .find(|arithmetic| wish.is_empty() || arithmetic.to_string() == wish)
+            .find(|arithmetic| requested.is_empty() || arithmetic.to_string() == requested)
             .with_context(|| {
                 format!(
-                    "{CHOICE} is {wish}, and it has {}",
+                    "{ARITHMETIC_VARIABLE} is {requested}, and it has {}",
                     Vec::from_iter(exact.iter().map(Arithmetic::to_string)).join(", ")
                 )
             })?;
-        let (task, index) =
-            (ProductTask::new(&Hex::random()?, 0, Size::MAX), fastrand::usize(..1 << 24));
+        let task = ProductTask::new(&Hex::random()?, 0, Size::MAX);
+        let index = fastrand::usize(..1 << 24);
         let side = task.size.blocks_per_side();
         let right = cpu::kernel::multiply(
             &cpu::panel(&task.a_key, index / side, BLOCK_SIDE),
@@ -72,18 +74,19 @@ impl Gpu {
     }
 
     fn cleared(&mut self) -> &mut dyn Accelerator {
-        (self.product, self.memory) = (None, None);
+        self.product = None;
+        self.memory = None;
         &mut *self.device
     }
 }
 
 impl Device for Gpu {
     fn facts(&self) -> Facts {
-        let about = self.device.description();
+        let description = self.device.description();
         Facts {
-            name: about.name.clone(),
-            backend: format!("{} {}", about.backend, self.arithmetic),
-            memory_bytes: about.memory_bytes,
+            name: description.name.clone(),
+            backend: format!("{} {}", description.backend, self.arithmetic),
+            memory_bytes: description.memory_bytes,
             ..Facts::default()
         }
     }
@@ -103,7 +106,7 @@ impl Device for Gpu {
     }
 
     fn fill(&mut self, task: &MemoryTask) -> Result<()> {
-        self.memory = Some(Memory::fill(self.cleared(), task)?);
+        self.memory = Some(FilledMemory::fill(self.cleared(), task)?);
         Ok(())
     }
 

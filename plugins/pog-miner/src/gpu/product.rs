@@ -6,17 +6,17 @@ use rigboot_proofs::messages::Openings;
 use rigboot_proofs::pog::task::{BLOCK_SIDE, Cell, K, ProductTask, TILE_SIDE, TILES_PER_BLOCK};
 use rigboot_proofs::tree::Key;
 
-use super::accelerator::{Accelerator, Address, Arguments, Arithmetic, Step};
-use super::tree::{Tree, pairs};
+use super::accelerator::{Accelerator, Address, Arithmetic, KernelArguments, KernelStep};
+use super::tree::{DeviceTree, pairs};
 use crate::block::{self, Block, Samples};
 
 const BLOCK: u32 = BLOCK_SIDE as u32;
 const TILE: u32 = TILE_SIDE as u32;
 const DEPTH: u32 = K as u32;
-/// As in `kernels/layout.h`.
+/// This must match `kernels/layout.h`.
 const GROUP: u32 = 128;
 
-/// The first line of a panel, and their number.
+/// A span is the first line of a panel, and the panel's number of lines.
 type Span = (u32, u32);
 
 /// Room for two panels and their product.
@@ -30,18 +30,21 @@ pub struct Panels {
 
 fn generate(device: &mut dyn Accelerator, key: Key, a: Address, (m, lines): Span) -> Result<()> {
     device.launch(
-        Step::Generate,
-        Arguments { key, a, m, count: lines * (DEPTH / 64), ..Arguments::default() },
+        KernelStep::Generate,
+        KernelArguments { key, a, m, count: lines * (DEPTH / 64), ..KernelArguments::default() },
     )
 }
 
 /// Adds the `m` vectors at `a`, each `n` long, to the one at `b`.
 fn accumulate(device: &mut dyn Accelerator, a: Address, m: u32, n: u32, b: Address) -> Result<()> {
-    device.launch(Step::Accumulate, Arguments { a, b, m, n, count: n, ..Arguments::default() })
+    device.launch(
+        KernelStep::Accumulate,
+        KernelArguments { a, b, m, n, count: n, ..KernelArguments::default() },
+    )
 }
 
 impl Panels {
-    /// Frees all else on the device.
+    /// Frees everything else on the device first.
     pub fn allocate(
         device: &mut dyn Accelerator,
         lines: u32,
@@ -72,11 +75,18 @@ impl Panels {
     pub fn multiply(&self, device: &mut dyn Accelerator, m: u32, n: u32) -> Result<()> {
         device.multiply(
             self.arithmetic,
-            Arguments { a: self.a, b: self.b, c: self.cells, m, n, ..Arguments::default() },
+            KernelArguments {
+                a: self.a,
+                b: self.b,
+                c: self.cells,
+                m,
+                n,
+                ..KernelArguments::default()
+            },
         )
     }
 
-    /// Of the first 256 lines of each panel.
+    /// Returns the product of the first 256 lines of each panel.
     pub fn first_block(&self, device: &mut dyn Accelerator) -> Result<Block> {
         self.multiply(device, BLOCK, BLOCK)?;
         Ok(device.read_vector::<i32>(self.cells, BLOCK_SIDE * BLOCK_SIDE)?.as_chunks().0.to_vec())
@@ -96,21 +106,22 @@ impl Panels {
     }
 
     fn spans(&self, task: &ProductTask) -> impl Iterator<Item = Span> + use<> {
-        let (side, lines) = (task.size.get(), self.lines);
+        let side = task.size.get();
+        let lines = self.lines;
         (0..side).step_by(lines as usize).map(move |first| (first, lines.min(side - first)))
     }
 }
 
 /// Freivalds' check, for the rows or for the columns.
-struct Direction {
-    /// For the other direction's lines.
+struct FreivaldsSums {
+    /// There is one weight for each line of the other direction.
     weights: Address,
     sums: Address,
-    /// One pair of panels' share in the sums, tile by tile.
+    /// One pair of panels leaves its share of the sums here, tile by tile.
     parts: Address,
 }
 
-impl Direction {
+impl FreivaldsSums {
     fn allocate(device: &mut dyn Accelerator, side: u32, lines: u32) -> Result<Self> {
         Ok(Self {
             weights: device.upload(&block::random_weights(side as usize))?,
@@ -123,9 +134,9 @@ impl Direction {
 pub struct Product {
     task: ProductTask,
     panels: Panels,
-    block_roots: Tree,
-    rows: Direction,
-    columns: Direction,
+    block_roots: DeviceTree,
+    rows: FreivaldsSums,
+    columns: FreivaldsSums,
 }
 
 impl Product {
@@ -139,9 +150,9 @@ impl Product {
         let product = Self {
             task: task.clone(),
             panels: Panels::allocate(device, lines, arithmetic)?,
-            block_roots: Tree::allocate(device, (side / BLOCK).pow(2))?,
-            rows: Direction::allocate(device, side, lines)?,
-            columns: Direction::allocate(device, side, lines)?,
+            block_roots: DeviceTree::allocate(device, (side / BLOCK).pow(2))?,
+            rows: FreivaldsSums::allocate(device, side, lines)?,
+            columns: FreivaldsSums::allocate(device, side, lines)?,
         };
         let leaf_bytes = 32 * u64::from(lines / TILE).pow(2);
         let hashes = [device.allocate(leaf_bytes)?, device.allocate(leaf_bytes / 2)?];
@@ -158,7 +169,7 @@ impl Product {
         Ok((product, root))
     }
 
-    /// Turns the cells in hand into their blocks' roots, and adds them to the sums.
+    /// Turns the current panels' cells into their blocks' roots, and adds the cells to the sums.
     fn digest(
         &self,
         device: &mut dyn Accelerator,
@@ -167,9 +178,9 @@ impl Product {
         [mut from, mut to]: [Address; 2],
     ) -> Result<()> {
         let Self { task, rows, columns, .. } = self;
-        let (mut nodes, at) =
-            ((m / TILE) * (n / TILE), |start: Address, line: u32| start + 8 * u64::from(line));
-        let tiles = Arguments {
+        let mut nodes = (m / TILE) * (n / TILE);
+        let at = |start: Address, line: u32| start + 8 * u64::from(line);
+        let tiles = KernelArguments {
             leaf_key: task.leaf_key,
             a: self.panels.cells,
             b: from,
@@ -180,26 +191,28 @@ impl Product {
             count: nodes,
             m,
             n,
-            ..Arguments::default()
+            ..KernelArguments::default()
         };
-        device.launch(Step::HashTiles, tiles)?;
+        device.launch(KernelStep::HashTiles, tiles)?;
         accumulate(device, rows.parts, n / TILE, m, at(rows.sums, top))?;
         accumulate(device, columns.parts, m / TILE, n, at(columns.sums, left))?;
 
         for _ in 1..TILES_PER_BLOCK.ilog2() {
-            device.launch(Step::HashPairs, pairs(task.node_key, from, nodes, to))?;
-            (from, to, nodes) = (to, from, nodes / 2);
+            device.launch(KernelStep::HashPairs, pairs(task.node_key, from, nodes, to))?;
+            std::mem::swap(&mut from, &mut to);
+            nodes /= 2;
         }
         let across = task.size.get() / BLOCK;
         let first = self.block_roots.leaves() + 32 * u64::from(top / BLOCK * across + left / BLOCK);
         device.launch(
-            Step::HashPairs,
-            Arguments { m: n / BLOCK, n: across, ..pairs(task.node_key, from, nodes, first) },
+            KernelStep::HashPairs,
+            KernelArguments { m: n / BLOCK, n: across, ..pairs(task.node_key, from, nodes, first) },
         )
     }
 
     pub fn open(&self, device: &mut dyn Accelerator, cells: &[Cell]) -> Result<Openings> {
-        let (task, mut samples) = (&self.task, Samples::new(&self.task, cells));
+        let task = &self.task;
+        let mut samples = Samples::new(&self.task, cells);
         for index in samples.blocks() {
             let block = self.panels.block(device, task, index)?;
             samples.add(
@@ -216,28 +229,30 @@ impl Product {
         })
     }
 
-    /// The lines whose sums differ from own · (other · weights).
+    /// Returns the lines whose sums differ from own · (other · weights).
     fn mismatches(
         &self,
         device: &mut dyn Accelerator,
-        direction: &Direction,
+        direction: &FreivaldsSums,
         own: Key,
         other: Key,
     ) -> Result<Vec<u32>> {
-        let (a, spare, side) = (self.panels.a, self.panels.cells, self.task.size.get() as usize);
-        let (folded, expected) =
-            (device.upload(&vec![0_u64; K])?, device.allocate(8 * side as u64)?);
+        let a = self.panels.a;
+        let spare = self.panels.cells;
+        let side = self.task.size.get() as usize;
+        let folded = device.upload(&vec![0_u64; K])?;
+        let expected = device.allocate(8 * side as u64)?;
         for span @ (first, lines) in self.panels.spans(&self.task) {
             generate(device, other, a, span)?;
             let b = direction.weights + 8 * u64::from(first);
             device.launch(
-                Step::Fold,
-                Arguments {
+                KernelStep::Fold,
+                KernelArguments {
                     a,
                     b,
                     c: spare,
                     count: lines / GROUP * (DEPTH / 4),
-                    ..Arguments::default()
+                    ..KernelArguments::default()
                 },
             )?;
             accumulate(device, spare, lines / GROUP, DEPTH, folded)?;
@@ -245,13 +260,13 @@ impl Product {
         for span @ (first, count) in self.panels.spans(&self.task) {
             generate(device, own, a, span)?;
             device.launch(
-                Step::Project,
-                Arguments {
+                KernelStep::Project,
+                KernelArguments {
                     a,
                     b: folded,
                     c: expected + 8 * u64::from(first),
                     count,
-                    ..Arguments::default()
+                    ..KernelArguments::default()
                 },
             )?;
         }

@@ -4,21 +4,21 @@ use anyhow::Result;
 use rigboot_formats::{Hash, Hex};
 use rigboot_proofs::tree::Key;
 
-use super::accelerator::{Accelerator, Address, Arguments, Step};
+use super::accelerator::{Accelerator, Address, KernelArguments, KernelStep};
 
-/// Each level's place and size, leaves first.
-pub struct Tree(Vec<(Address, u32)>);
+/// The tree is each level's address and size, with the leaves first.
+pub struct DeviceTree(Vec<(Address, u32)>);
 
-/// For one level: the parents of `nodes` nodes at `a`, side by side at `b`.
-pub fn pairs(key: Key, a: Address, nodes: u32, b: Address) -> Arguments {
-    Arguments {
+/// Returns the arguments that hash `nodes` nodes at `a` into their parents, side by side at `b`.
+pub fn pairs(key: Key, a: Address, nodes: u32, b: Address) -> KernelArguments {
+    KernelArguments {
         key,
         a,
         b,
         c: nodes.into(),
         count: nodes.div_ceil(2),
         m: u32::MAX,
-        ..Arguments::default()
+        ..KernelArguments::default()
     }
 }
 
@@ -28,7 +28,7 @@ fn node(device: &mut dyn Accelerator, level: Address, index: u64) -> Result<Hash
     Ok(hash)
 }
 
-impl Tree {
+impl DeviceTree {
     pub fn allocate(device: &mut dyn Accelerator, leaves: u32) -> Result<Self> {
         let sizes = Vec::from_iter(std::iter::successors(Some(leaves), |&size| {
             (size > 1).then(|| size.div_ceil(2))
@@ -47,7 +47,7 @@ impl Tree {
     /// Returns the root.
     pub fn build(&self, device: &mut dyn Accelerator, key: Key) -> Result<Hash> {
         for [(below, size), (above, _)] in self.0.array_windows() {
-            device.launch(Step::HashPairs, pairs(key, *below, *size, *above))?;
+            device.launch(KernelStep::HashPairs, pairs(key, *below, *size, *above))?;
         }
         node(device, self.0[self.0.len() - 1].0, 0)
     }

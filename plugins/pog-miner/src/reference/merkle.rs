@@ -11,7 +11,7 @@ fn parent(left: Hash, right: Hash) -> Hash {
     sha256([left.0, right.0].as_flattened())
 }
 
-/// All levels, leaves first. An unpaired last node is paired with itself.
+/// Returns all levels, with the leaves first. An unpaired last node is paired with itself.
 pub fn tree(leaves: Vec<Hash>) -> Vec<Hash> {
     let mut nodes = leaves;
     let mut start = 0;
@@ -25,13 +25,13 @@ pub fn tree(leaves: Vec<Hash>) -> Vec<Hash> {
     nodes
 }
 
-/// The sizes of the levels below the root.
+/// Yields the sizes of the levels below the root.
 fn levels(leaves: usize) -> impl Iterator<Item = usize> {
     std::iter::successors(Some(leaves), |count| Some(count.div_ceil(2)))
         .take_while(|count| *count > 1)
 }
 
-/// `None` if `nodes` is no tree with that leaf.
+/// Returns `None` unless `nodes` is a tree that has this leaf.
 pub fn path(nodes: &[Hash], leaves: usize, leaf: usize) -> Option<Vec<Hash>> {
     let mut start = 0;
     let sibling = |(height, count): (usize, usize)| {

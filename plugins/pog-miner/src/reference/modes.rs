@@ -45,7 +45,7 @@ impl ModeOptions {
         TextFile::read(&self.directory.as_deref().unwrap_or(Path::new("/tmp")).join(name))
     }
 
-    fn state(&self, kind: &str, gpu: usize) -> PathBuf {
+    fn output_path(&self, kind: &str, gpu: usize) -> PathBuf {
         self.directory
             .as_deref()
             .unwrap_or(Path::new("/dev/shm"))
@@ -57,7 +57,8 @@ impl ModeOptions {
     }
 }
 
-/// That protocol takes any word on the standard error for a failure, and wants causes on the output.
+/// The reference validator treats any text on the standard error as a failure, and expects causes
+/// on the standard output.
 pub fn run(options: &ModeOptions, open: Opener) -> Result<()> {
     let result = match options.mode {
         Mode::GpuInfo => gpu_info(options, open),
@@ -65,7 +66,10 @@ pub fn run(options: &ModeOptions, open: Opener) -> Result<()> {
         Mode::Compute => compute(options, open),
         Mode::Proof => proof(options),
     };
-    result.inspect_err(|error| drop(print(format!("Error: {error:#}"))))
+    if let Err(error) = &result {
+        let _ = print(format!("Error: {error:#}"));
+    }
+    result
 }
 
 fn gpu_info(options: &ModeOptions, open: Opener) -> Result<()> {
@@ -114,9 +118,10 @@ fn compute_on(
     let [a, b] = seeds
         .map(|seed| Vec::from_iter((0..2 * side).map(|diagonal| worker_entry(seed, diagonal))));
     let generation_time = started.elapsed().as_secs_f64();
-    let mut product = BufWriter::new(File::create(options.state("C", gpu))?);
+    let mut product = BufWriter::new(File::create(options.output_path("C", gpu))?);
     product.write_all(&npy_header("<f4", &format!("({side}, {side})")))?;
-    let (mut leaves, mut merkle_tree_time) = (Vec::new(), 0.0);
+    let mut leaves = Vec::new();
+    let mut merkle_tree_time = 0.0;
     let multiplication_time = device.reference_product(side, [&a, &b], &mut |rows| {
         let started = Instant::now();
         std::thread::scope(|scope| {
@@ -130,7 +135,7 @@ fn compute_on(
     let nodes = merkle::tree(leaves);
     let header = npy_header("|S32", &format!("({},)", nodes.len()));
     fs::write(
-        options.state("merkle_tree", gpu),
+        options.output_path("merkle_tree", gpu),
         Vec::from_iter(header.into_iter().chain(nodes.iter().flat_map(|node| node.0))),
     )?;
     print(format!(
@@ -146,23 +151,22 @@ fn compute_on(
 }
 
 fn compute(options: &ModeOptions, open: Opener) -> Result<()> {
-    let (Seeds { side, by_gpu }, gpus) =
-        (Seeds::parse(&options.input("seeds.txt")?)?, options.gpus());
+    let Seeds { side, by_gpu } = Seeds::parse(&options.input("seeds.txt")?)?;
+    let gpus = options.gpus();
     ensure!(!gpus.is_empty(), "no GPU is found");
     let (done, results) = std::sync::mpsc::channel();
+    let compute_gpu = |gpu: usize, id: &str| {
+        let seeds = *by_gpu.get(&gpu).context("seeds.txt has no line for it")?;
+        compute_on(&mut *open(id)?, side, seeds, options, gpu)
+    };
     std::thread::scope(|scope| {
         for (gpu, id) in gpus.iter().enumerate() {
-            let (done, seeds) =
-                (done.clone(), by_gpu.get(&gpu).copied().context("seeds.txt has no line for it"));
-            scope.spawn(move || {
-                done.send((
-                    gpu,
-                    seeds.and_then(|seeds| compute_on(&mut *open(id)?, side, seeds, options, gpu)),
-                ))
-            });
+            let done = done.clone();
+            scope.spawn(move || done.send((gpu, compute_gpu(gpu, id))));
         }
     });
-    let (mut roots, mut timings) = (Vec::new(), Vec::new());
+    let mut roots = Vec::new();
+    let mut timings = Vec::new();
     for (gpu, result) in results.try_iter() {
         match result {
             Ok((root, timing)) => {
@@ -184,13 +188,11 @@ fn proof(options: &ModeOptions) -> Result<()> {
     let side = Seeds::parse(&options.input("seeds.txt")?)?.side;
     let header_bytes = npy_header("", "").len();
     for (gpu, cells) in parse_challenges(&options.input("challenge_indices.txt")?, side)? {
-        let (started, absent) = (Instant::now(), || {
-            format!("GPU {gpu} has no product of side {side}; run --mode compute first")
-        });
-        let (product, tree) = (
-            File::open(options.state("C", gpu)).with_context(absent)?,
-            fs::read(options.state("merkle_tree", gpu)).with_context(absent)?,
-        );
+        let started = Instant::now();
+        let absent =
+            || format!("GPU {gpu} has no product of side {side}; run --mode compute first");
+        let product = File::open(options.output_path("C", gpu)).with_context(absent)?;
+        let tree = fs::read(options.output_path("merkle_tree", gpu)).with_context(absent)?;
         let nodes = Vec::from_iter(
             tree.get(header_bytes..).unwrap_or_default().as_chunks().0.iter().copied().map(Hex),
         );
@@ -206,7 +208,7 @@ fn proof(options: &ModeOptions) -> Result<()> {
             })
         };
         fs::write(
-            options.state("responses", gpu),
+            options.output_path("responses", gpu),
             responses::write(&cells.into_iter().map(respond).collect::<Result<Vec<_>>>()?),
         )?;
         print(format!(

@@ -5,43 +5,44 @@ use anyhow::{Context, Result, bail, ensure};
 
 const MAX_OBJECTS: usize = 1_000_000;
 
-/// An index into [`Pickle::objects`]. Objects may refer to each other in circles.
-pub type Id = usize;
+/// An ID is an index into [`Pickle::objects`]. Objects may refer to each other in cycles.
+pub type ObjectId = usize;
 
 #[derive(Debug)]
-pub enum Object<'a> {
-    /// `None`, `True` or `False`.
+pub enum PickleObject<'a> {
+    /// The constant is `None`, `True` or `False`.
     Constant,
     Integer(i64),
     Text(&'a str),
     Bytes(&'a [u8]),
-    /// A tuple or a list, or a dictionary's keys and values in turn.
-    Items(Vec<Id>),
+    /// The items are those of a tuple or a list, or a dictionary's keys and values in turn.
+    Items(Vec<ObjectId>),
     Global(&'a str, &'a str),
     Call {
-        function: Id,
-        arguments: Id,
-        state: Option<Id>,
+        function: ObjectId,
+        arguments: ObjectId,
+        state: Option<ObjectId>,
     },
 }
 
 #[derive(Default)]
 pub struct Pickle<'a> {
     rest: &'a [u8],
-    pub objects: Vec<Object<'a>>,
-    stack: Vec<Id>,
+    pub objects: Vec<PickleObject<'a>>,
+    stack: Vec<ObjectId>,
     marks: Vec<usize>,
-    memo: Vec<Id>,
+    memo: Vec<ObjectId>,
 }
 
 impl<'a> Pickle<'a> {
-    /// Returns the objects, and the outermost. It knows what NumPy writes under protocols 3 and 4.
-    pub fn read(bytes: &'a [u8]) -> Result<(Self, Id)> {
+    /// Returns the objects, and the ID of the outermost. The reader knows the instructions that
+    /// NumPy writes under protocols 3 and 4.
+    pub fn read(bytes: &'a [u8]) -> Result<(Self, ObjectId)> {
         let mut pickle = Self { rest: bytes, ..Self::default() };
         for _ in 0..MAX_OBJECTS {
             match pickle.take(1)?[0] {
                 b'.' => return pickle.pop().map(|top| (pickle, top)),
-                code => pickle.obey(code)?,
+                code => pickle.apply(code)?,
             }
         }
         bail!("it has over {MAX_OBJECTS} instructions")
@@ -65,44 +66,50 @@ impl<'a> Pickle<'a> {
         Ok(str::from_utf8(&self.take(end + 1)?[..end])?)
     }
 
-    fn pop(&mut self) -> Result<Id> {
+    fn pop(&mut self) -> Result<ObjectId> {
         self.stack.pop().context("its stack is empty")
     }
 
-    fn pop_many(&mut self, count: usize) -> Result<Vec<Id>> {
+    fn pop_many(&mut self, count: usize) -> Result<Vec<ObjectId>> {
         Ok(self.stack.split_off(self.stack.len().checked_sub(count).context("its stack is empty")?))
     }
 
-    fn pop_marked(&mut self) -> Result<Vec<Id>> {
+    fn pop_marked(&mut self) -> Result<Vec<ObjectId>> {
         let mark =
             self.marks.pop().filter(|mark| *mark <= self.stack.len()).context("it lacks a mark")?;
         Ok(self.stack.split_off(mark))
     }
 
-    fn top(&self) -> Result<Id> {
+    fn top(&self) -> Result<ObjectId> {
         self.stack.last().copied().context("its stack is empty")
     }
 
-    fn obey(&mut self, code: u8) -> Result<()> {
+    fn apply(&mut self, code: u8) -> Result<()> {
         let object = match code {
-            b'N' | 0x88 | 0x89 => Object::Constant,
-            b'K' => Object::Integer(self.unsigned(1)? as i64),
-            b'M' => Object::Integer(self.unsigned(2)? as i64),
-            b'J' => Object::Integer((self.unsigned(4)? as i32).into()),
-            0x8c | b'X' => {
-                Object::Text(str::from_utf8(self.counted(if code == b'X' { 4 } else { 1 })?)?)
-            }
-            b'C' | b'B' => Object::Bytes(self.counted(if code == b'B' { 4 } else { 1 })?),
-            b')' | b']' | b'}' => Object::Items(Vec::new()),
-            0x85..=0x87 => Object::Items(self.pop_many(usize::from(code - 0x84))?),
-            b't' => Object::Items(self.pop_marked()?),
-            b'c' => Object::Global(self.line()?, self.line()?),
+            b'N' | 0x88 | 0x89 => PickleObject::Constant,
+            b'K' => PickleObject::Integer(self.unsigned(1)? as i64),
+            b'M' => PickleObject::Integer(self.unsigned(2)? as i64),
+            b'J' => PickleObject::Integer((self.unsigned(4)? as i32).into()),
+            0x8c | b'X' => PickleObject::Text(str::from_utf8(self.counted(if code == b'X' {
+                4
+            } else {
+                1
+            })?)?),
+            b'C' | b'B' => PickleObject::Bytes(self.counted(if code == b'B' { 4 } else { 1 })?),
+            b')' | b']' | b'}' => PickleObject::Items(Vec::new()),
+            0x85..=0x87 => PickleObject::Items(self.pop_many(usize::from(code - 0x84))?),
+            b't' => PickleObject::Items(self.pop_marked()?),
+            b'c' => PickleObject::Global(self.line()?, self.line()?),
             0x93 => match Vec::from_iter(self.pop_many(2)?.iter().map(|&id| &self.objects[id]))[..]
             {
-                [&Object::Text(module), &Object::Text(name)] => Object::Global(module, name),
+                [&PickleObject::Text(module), &PickleObject::Text(name)] => {
+                    PickleObject::Global(module, name)
+                }
                 _ => bail!("it names a function by something that is no text"),
             },
-            b'R' => Object::Call { arguments: self.pop()?, function: self.pop()?, state: None },
+            b'R' => {
+                PickleObject::Call { arguments: self.pop()?, function: self.pop()?, state: None }
+            }
             _ => return self.rearrange(code),
         };
         self.stack.push(self.objects.len());
@@ -110,11 +117,12 @@ impl<'a> Pickle<'a> {
         Ok(())
     }
 
-    /// The instructions that make no object.
+    /// Applies one of the instructions that make no object.
     fn rearrange(&mut self, code: u8) -> Result<()> {
         match code {
-            0x80 => drop(self.take(1)?),
-            0x95 => drop(self.take(8)?),
+            // The protocol's version and a frame's length are skipped.
+            0x80 => _ = self.take(1)?,
+            0x95 => _ = self.take(8)?,
             b'(' => self.marks.push(self.stack.len()),
             0x94 => self.memo.push(self.top()?),
             b'q' | b'r' => {
@@ -135,8 +143,10 @@ impl<'a> Pickle<'a> {
                 };
                 let top = self.top()?;
                 match &mut self.objects[top] {
-                    Object::Call { state, .. } if code == b'b' => *state = added.first().copied(),
-                    Object::Items(items) if code != b'b' => items.extend(added),
+                    PickleObject::Call { state, .. } if code == b'b' => {
+                        *state = added.first().copied()
+                    }
+                    PickleObject::Items(items) if code != b'b' => items.extend(added),
                     _ => bail!("it adds to something that holds nothing"),
                 }
             }

@@ -1,26 +1,27 @@
-//! `responses_gpu_N.npy`, and the header of the protocol's other NPY files.
+//! Reads and writes `responses_gpu_N.npy`, and writes the header of the protocol's other NPY files.
 
 use anyhow::{Context, Result, bail, ensure};
 use rigboot_formats::text::printable;
 use rigboot_formats::{Hash, Hex};
 
-use super::pickle::{Id, Object, Pickle};
+use super::pickle::{ObjectId, Pickle, PickleObject};
 
 pub const MAX_BYTES: usize = 64 << 20;
 const MAX_CELLS: usize = 1024;
 const MAX_PATH: usize = 64;
 const MAGIC: &[u8] = b"\x93NUMPY\x01\x00";
 
-/// For one cell.
+/// The opening of one cell.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Response {
     pub cell: (usize, usize),
-    /// Little-endian `f32`.
+    /// The row's values are little-endian `f32`.
     pub row: Vec<u8>,
     pub path: Vec<Hash>,
 }
 
-/// `shape` is a Python tuple. With the sizes of this protocol, the header is always 128 bytes.
+/// Returns the header byte for byte as NumPy writes it. `shape` is a Python tuple. With the sizes
+/// of this protocol, the header is always 128 bytes.
 pub fn npy_header(kind: &str, shape: &str) -> Vec<u8> {
     let fields = format!("{{'descr': '{kind}', 'fortran_order': False, 'shape': {shape}, }}");
     [MAGIC, &118_u16.to_le_bytes(), format!("{fields:<117}\n").as_bytes()].concat()
@@ -38,7 +39,7 @@ fn list(items: impl Iterator<Item = Vec<u8>>) -> Vec<u8> {
     [b"](".to_vec(), items.flatten().collect(), b"e".to_vec()].concat()
 }
 
-/// The pickle of an array. `order` and `flags` are those of NumPy's type `kind`.
+/// Returns the pickle of an array. `order` and `flags` are those of NumPy's type `kind`.
 fn array(shape: &[u8], (kind, order, flags): (&str, &str, usize), contents: &[u8]) -> Vec<u8> {
     let [kind, order] = [kind, order].map(|text| counted(b'X', text.as_bytes()));
     let empty = b"cnumpy.core.multiarray\n_reconstruct\ncnumpy\nndarray\nK\x00\x85C\x01b\x87R";
@@ -89,7 +90,7 @@ pub fn write(responses: &[Response]) -> Vec<u8> {
     [npy_header("|O", "()"), b"\x80\x03".to_vec(), whole, b".".to_vec()].concat()
 }
 
-/// Takes that one shape, and refuses any other.
+/// Accepts only the structure that the protocol writes.
 pub fn read(file: &[u8]) -> Result<Vec<Response>> {
     ensure!(file.len() <= MAX_BYTES, "it is over {MAX_BYTES} bytes");
     let (length, rest) = file
@@ -99,7 +100,7 @@ pub fn read(file: &[u8]) -> Result<Vec<Response>> {
     let (pickle, top) =
         Pickle::read(rest.get(u16::from_le_bytes(*length).into()..).context("it is cut short")?)?;
     for object in &pickle.objects {
-        if let Object::Global(module, name) = object {
+        if let PickleObject::Global(module, name) = object {
             let inner = ["numpy.core.multiarray", "numpy._core.multiarray"].contains(module)
                 && ["_reconstruct", "scalar"].contains(name);
             ensure!(
@@ -128,7 +129,7 @@ pub fn read(file: &[u8]) -> Result<Vec<Response>> {
     );
     // A pickle can name one large row many times.
     let mut room = file.len();
-    let response = |((&row, &path), &cell): ((&Id, &Id), &Id)| {
+    let response = |((&row, &path), &cell): ((&ObjectId, &ObjectId), &ObjectId)| {
         let row = pickle.bytes(pickle.array_contents(row, "f4")?)?;
         let path = pickle.items(path)?;
         room = room.checked_sub(row.len()).context("it repeats its rows")?;
@@ -141,48 +142,48 @@ pub fn read(file: &[u8]) -> Result<Vec<Response>> {
 }
 
 impl Pickle<'_> {
-    fn items(&self, id: Id) -> Result<&[Id]> {
-        if let Object::Items(items) = &self.objects[id] {
+    fn items(&self, id: ObjectId) -> Result<&[ObjectId]> {
+        if let PickleObject::Items(items) = &self.objects[id] {
             Ok(items)
         } else {
             bail!("a list is missing")
         }
     }
 
-    fn bytes(&self, id: Id) -> Result<&[u8]> {
-        if let Object::Bytes(bytes) = self.objects[id] {
+    fn bytes(&self, id: ObjectId) -> Result<&[u8]> {
+        if let PickleObject::Bytes(bytes) = self.objects[id] {
             Ok(bytes)
         } else {
             bail!("bytes are missing")
         }
     }
 
-    fn index(&self, id: Id) -> Result<usize> {
-        if let Object::Integer(number) = self.objects[id] {
+    fn index(&self, id: ObjectId) -> Result<usize> {
+        if let PickleObject::Integer(number) = self.objects[id] {
             Ok(number.try_into()?)
         } else {
             bail!("a number is missing")
         }
     }
 
-    fn is_text(&self, id: Id, wanted: &str) -> bool {
-        matches!(self.objects[id], Object::Text(text) if text == wanted)
+    fn is_text(&self, id: ObjectId, wanted: &str) -> bool {
+        matches!(self.objects[id], PickleObject::Text(text) if text == wanted)
     }
 
-    /// The arguments and the state of a call to this function.
-    fn call(&self, id: Id, wanted: &str) -> Result<(&[Id], &[Id])> {
+    /// Returns the arguments and the state of a call to the function `wanted`.
+    fn call(&self, id: ObjectId, wanted: &str) -> Result<(&[ObjectId], &[ObjectId])> {
+        let is_wanted = |function: ObjectId| matches!(self.objects[function], PickleObject::Global(_, name) if name == wanted);
         match self.objects[id] {
-            Object::Call { function, arguments, state } if matches!(self.objects[function], Object::Global(_, name) if name == wanted) => {
-                Ok((
-                    self.items(arguments)?,
-                    state.map(|state| self.items(state)).transpose()?.unwrap_or_default(),
-                ))
+            PickleObject::Call { function, arguments, state } if is_wanted(function) => {
+                let arguments = self.items(arguments)?;
+                let state = state.map(|state| self.items(state)).transpose()?;
+                Ok((arguments, state.unwrap_or_default()))
             }
             _ => bail!("it has something else in the place of NumPy's {wanted}"),
         }
     }
 
-    fn array_contents(&self, id: Id, kind: &str) -> Result<Id> {
+    fn array_contents(&self, id: ObjectId, kind: &str) -> Result<ObjectId> {
         let (_, &[_, _, element, _, contents]) = self.call(id, "_reconstruct")? else {
             bail!("an array is malformed")
         };
@@ -193,7 +194,7 @@ impl Pickle<'_> {
     }
 
     /// NumPy drops a hash's last bytes where they are zero.
-    fn hash(&self, id: Id) -> Result<Hash> {
+    fn hash(&self, id: ObjectId) -> Result<Hash> {
         let scalar = self.call(id, "scalar").ok().and_then(|(arguments, _)| arguments.get(1));
         let bytes = self.bytes(*scalar.unwrap_or(&id))?;
         let mut hash = Hex([0; 32]);

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::matrices;
 use super::merkle::{self, sha256};
 use super::responses::{self, Response};
-use super::text::{Benchmark, Computed, Seeds, parse_challenges};
+use super::text::{BenchmarkLine, ComputeOutput, Seeds, parse_challenges};
 use super::verifier::{self, RecordedRun, RunVerdict};
 
 fn vectors(key: &str) -> Value {
@@ -125,7 +125,7 @@ fn tolerance_and_quorum_match() {
 #[test]
 fn output_parses_as_it_does_there_and_senseless_figures_are_refused() {
     for case in cases(&vectors("benchmark_lines")) {
-        let Ok(line) = Benchmark::parse(case["stdout"].as_str().unwrap()) else {
+        let Ok(line) = BenchmarkLine::parse(case["stdout"].as_str().unwrap()) else {
             assert_eq!(case["error"], "parse");
             continue;
         };
@@ -154,7 +154,7 @@ fn output_parses_as_it_does_there_and_senseless_figures_are_refused() {
         }
     }
     for case in cases(&vectors("compute_output_parsing")) {
-        let parsed = Computed::parse(case["stdout"].as_str().unwrap())
+        let parsed = ComputeOutput::parse(case["stdout"].as_str().unwrap())
             .map(|found| json!([found.roots, found.timings]));
         assert_eq!(
             parsed.ok(),
@@ -181,8 +181,8 @@ fn judge((from, to): (&str, &str), edit: fn(&mut Vec<Response>)) -> RunVerdict {
     let recorded = RecordedRun {
         challenges: &parse_challenges(&file(text("challenge_file")), seeds.side).unwrap(),
         seeds: &seeds,
-        benchmark: &Benchmark::parse(&"2 0.0001 128 1.5 64 0.5".replace(from, to)).unwrap(),
-        computed: &Computed::parse(&text("compute_stdout").replace(from, to)).unwrap(),
+        benchmark: &BenchmarkLine::parse(&"2 0.0001 128 1.5 64 0.5".replace(from, to)).unwrap(),
+        computed: &ComputeOutput::parse(&text("compute_stdout").replace(from, to)).unwrap(),
         seconds: 5.9,
     };
     let mut second = recorded_responses(1);
@@ -226,7 +226,7 @@ fn a_hash_that_lost_its_last_zero_is_padded() {
     let short = given.iter().find(|hash| hash.len() == 31).unwrap();
     let at = file.windows(31).position(|window| window == short).unwrap();
     file[at - 4] = 31;
-    _ = file.remove(at + 31);
+    file.remove(at + 31);
     let Response { row, path, .. } = responses::read(&file).unwrap().remove(0);
     assert!(merkle::leads_to(read(&case["root_hex"]), &row, 6, 8, &path));
 }

@@ -9,13 +9,13 @@ use rigboot_proofs::pog::table::require_positive;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-/// A product of this side is 256 GiB.
+/// A product of this side takes 256 GiB.
 const MAX_SIDE: usize = 1 << 18;
 
-/// `seeds.txt`.
+/// The contents of `seeds.txt`.
 pub struct Seeds {
     pub side: usize,
-    /// Those of A and B, by GPU.
+    /// Each GPU has a seed for A and one for B.
     pub by_gpu: BTreeMap<usize, [u64; 2]>,
 }
 
@@ -38,7 +38,7 @@ impl Seeds {
     }
 }
 
-/// `challenge_indices.txt`: rows and columns, by GPU.
+/// `challenge_indices.txt` lists the rows and columns that each GPU must open.
 pub type Challenges = BTreeMap<usize, Vec<(usize, usize)>>;
 
 pub fn parse_challenges(file: &TextFile, side: usize) -> Result<Challenges> {
@@ -62,15 +62,15 @@ pub fn parse_challenges(file: &TextFile, side: usize) -> Result<Challenges> {
 
 /// The line that `benchmark` prints.
 #[derive(Debug)]
-pub struct Benchmark {
+pub struct BenchmarkLine {
     pub gpus: i64,
     pub vram_gb: f64,
-    /// The side and the seconds of each product.
+    /// Each product has its side and its seconds.
     pub fp16: (i64, f64),
     pub fp32: (i64, f64),
 }
 
-/// As Python reads numbers, with `_` between digits.
+/// Reads a number as Python does, which allows `_` between digits.
 fn number<T: FromStr>(field: Option<&str>) -> Result<T> {
     let field = field.context("the benchmark's line has fewer than six fields")?;
     let parts = Vec::from_iter(field.split('_'));
@@ -81,7 +81,7 @@ fn number<T: FromStr>(field: Option<&str>) -> Result<T> {
         .with_context(|| format!("{field:?} in the benchmark's line is no number of its kind"))
 }
 
-impl Benchmark {
+impl BenchmarkLine {
     pub fn parse(text: &str) -> Result<Self> {
         let mut fields = text.split_whitespace();
         Ok(Self {
@@ -92,7 +92,7 @@ impl Benchmark {
         })
     }
 
-    /// FP16 and FP32 TFLOPS, and usable VRAM.
+    /// Returns the FP16 and FP32 TFLOPS, and the usable VRAM.
     pub fn figures(&self) -> Result<[f64; 3]> {
         let tflops = |(side, seconds): (i64, f64)| 2.0 * (side as f64).powi(3) / seconds / 1e12;
         let figures = [tflops(self.fp16), tflops(self.fp32), self.vram_gb];
@@ -105,12 +105,12 @@ impl Benchmark {
 }
 
 /// What `compute` prints, by GPU.
-pub struct Computed {
+pub struct ComputeOutput {
     pub roots: Vec<(usize, String)>,
     pub timings: Vec<(usize, Value)>,
 }
 
-impl Computed {
+impl ComputeOutput {
     pub fn parse(text: &str) -> Result<Self> {
         fn list<T: DeserializeOwned>(text: &str, title: &str) -> Result<T> {
             let line = text

@@ -1,36 +1,36 @@
-//! The reference verdict, with the holes closed that can be.
+//! Judges a run as the reference validator does, but closes those of its holes that can be closed.
 
 use anyhow::{Context, Result, ensure};
-use serde::Serialize;
 
 use super::matrices::{proof_side, validator_entry};
 use super::merkle::leads_to;
 use super::responses::{self, Response};
-use super::text::{Benchmark, Challenges, Computed, Seeds};
+use super::text::{BenchmarkLine, Challenges, ComputeOutput, Seeds};
 
 const TIME_TOLERANCE: f64 = 5.0;
 
-/// What the validator itself chose and saw. The GPUs that it gave seeds are those that it expects.
+/// What the validator itself chose and saw. It expects the GPUs to which it gave seeds.
 pub struct RecordedRun<'a> {
     pub seeds: &'a Seeds,
     pub challenges: &'a Challenges,
-    pub benchmark: &'a Benchmark,
-    pub computed: &'a Computed,
-    /// How long `compute` took, by the validator's clock.
+    pub benchmark: &'a BenchmarkLine,
+    pub computed: &'a ComputeOutput,
+    /// `compute` took this long, by the validator's clock.
     pub seconds: f64,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct RunVerdict {
-    /// By GPU: why it failed, if it did.
+    /// Each GPU is listed with the reason why it failed, if it did.
     pub faults: Vec<(usize, Option<String>)>,
-    /// Those that passed, if enough did and in time. Otherwise none.
+    /// The GPUs that passed are credited only if enough passed, and in time.
     pub credited_gpus: usize,
-    /// Why none is credited.
+    /// The cause says why no GPU is credited.
     pub cause: Option<String>,
 }
 
-/// Summed in f64, since the errors of a long FP32 sum could by themselves exceed the tolerance.
+/// The sum is taken in f64, since the errors of a long FP32 sum could by themselves exceed the
+/// tolerance.
 pub fn cell_value([a, b]: [u64; 2], side: usize, (row, column): (usize, usize)) -> f32 {
     let term = |k| f64::from(validator_entry(a, row + k) * validator_entry(b, k + column));
     (0..side).map(term).sum::<f64>() as f32
@@ -44,7 +44,7 @@ pub fn quorum(gpus: usize) -> usize {
     if gpus < 4 { gpus } else { (3 * gpus).div_ceil(4) }
 }
 
-/// The one entry for this GPU.
+/// Returns the entry for this GPU, which must be the only one.
 fn sole<'a, T>(entries: &'a [(usize, T)], gpu: usize, what: &str) -> Result<&'a T> {
     let own = Vec::from_iter(entries.iter().filter(|(other, _)| *other == gpu));
     ensure!(own.len() == 1, "it has {} {what}, not one", own.len());
@@ -54,18 +54,13 @@ fn sole<'a, T>(entries: &'a [(usize, T)], gpu: usize, what: &str) -> Result<&'a 
 impl RecordedRun<'_> {
     /// `responses_of` gives the contents of a GPU's file.
     pub fn judge(&self, responses_of: impl Fn(usize) -> Result<Vec<u8>>) -> RunVerdict {
-        let fault = |(&gpu, &seeds): (&usize, &[u64; 2])| {
-            let checked =
-                responses_of(gpu).and_then(|file| responses::read(&file).context("its responses"));
-            (
-                gpu,
-                checked
-                    .and_then(|responses| self.check_gpu(gpu, seeds, &responses))
-                    .err()
-                    .map(|error| format!("{error:#}")),
-            )
+        let check = |gpu, seeds| {
+            let responses = responses::read(&responses_of(gpu)?).context("its responses")?;
+            self.check_gpu(gpu, seeds, &responses)
         };
-        let faults = Vec::from_iter(self.seeds.by_gpu.iter().map(fault));
+        let faults = Vec::from_iter(self.seeds.by_gpu.iter().map(|(&gpu, &seeds)| {
+            (gpu, check(gpu, seeds).err().map(|error| format!("{error:#}")))
+        }));
         let passed = faults.iter().filter(|(_, fault)| fault.is_none()).count();
         let cause = self.check_node(passed).err().map(|error| format!("{error:#}"));
         RunVerdict { faults, credited_gpus: if cause.is_none() { passed } else { 0 }, cause }
@@ -96,7 +91,7 @@ impl RecordedRun<'_> {
 
     fn check_node(&self, passed: usize) -> Result<()> {
         let gpus = self.seeds.by_gpu.len();
-        let Computed { roots, timings } = self.computed;
+        let ComputeOutput { roots, timings } = self.computed;
         ensure!(gpus > 0, "no GPU is expected");
         ensure!(
             roots.len() == gpus && timings.len() == gpus,

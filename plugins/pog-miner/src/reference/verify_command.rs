@@ -1,4 +1,4 @@
-//! `rigboot-pog verify-reference`.
+//! `rigboot-pog verify-reference` judges the files of a run of the reference protocol.
 
 use std::fs::File;
 use std::io::Read;
@@ -10,7 +10,7 @@ use rigboot_proofs::pog::table::require_positive;
 use serde_json::json;
 
 use super::responses;
-use super::text::{Benchmark, Computed, Seeds, parse_challenges};
+use super::text::{BenchmarkLine, ComputeOutput, Seeds, parse_challenges};
 use super::verifier::RecordedRun;
 
 #[derive(clap::Args)]
@@ -29,22 +29,22 @@ pub struct VerifyOptions {
 
 pub fn verify(options: &VerifyOptions) -> Result<()> {
     require_positive(options.seconds).context("--seconds")?;
-    let (table, read) = (crate::table_in(options.table.as_ref())?, |name: &str| {
-        TextFile::read(&options.directory.join(name))
-    });
+    let table = crate::table_in(options.table.as_ref())?;
+    let read = |name: &str| TextFile::read(&options.directory.join(name));
     let seeds = Seeds::parse(&read("seeds.txt")?)?;
     let info: serde_json::Value =
         serde_json::from_str(&read("gpu_info.out")?.text).context("gpu_info.out")?;
-    let benchmark = Benchmark::parse(&read("benchmark.out")?.text).context("benchmark.out")?;
+    let benchmark = BenchmarkLine::parse(&read("benchmark.out")?.text).context("benchmark.out")?;
     let recorded = RecordedRun {
         challenges: &parse_challenges(&read("challenge_indices.txt")?, seeds.side)?,
         seeds: &seeds,
         benchmark: &benchmark,
-        computed: &Computed::parse(&read("compute.out")?.text).context("compute.out")?,
+        computed: &ComputeOutput::parse(&read("compute.out")?.text).context("compute.out")?,
         seconds: options.seconds,
     };
     let verdict = recorded.judge(|gpu| {
-        let (name, mut bytes) = (format!("responses_gpu_{gpu}.npy"), Vec::new());
+        let name = format!("responses_gpu_{gpu}.npy");
+        let mut bytes = Vec::new();
         let file = File::open(options.directory.join(&name))
             .with_context(|| format!("cannot read {name}"))?;
         file.take(responses::MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
@@ -59,10 +59,15 @@ pub fn verify(options: &VerifyOptions) -> Result<()> {
     let gpus = Vec::from_iter(
         verdict.faults.iter().map(|(gpu, fault)| json!({"gpu": gpu, "fault": fault})),
     );
-    crate::print(format!(
-        "{:#}",
-        json!({"result": result, "cause": verdict.cause, "gpus": gpus, "credited_gpus": verdict.credited_gpus, "nearest": nearest, "score": score})
-    ))?;
+    let report = json!({
+        "result": result,
+        "cause": verdict.cause,
+        "gpus": gpus,
+        "credited_gpus": verdict.credited_gpus,
+        "nearest": nearest,
+        "score": score,
+    });
+    crate::print(format!("{report:#}"))?;
     if let Some(cause) = verdict.cause {
         bail!(printable(&cause, 300));
     }

@@ -17,11 +17,11 @@ pub struct Adapter {
     extensions: Vec<vk::ExtensionProperties>,
 }
 
-pub struct Started {
+pub struct LogicalDevice {
     pub device: ash::Device,
     pub queue_family: u32,
     pub has_fp16: bool,
-    /// The size of a subgroup, and M, N and K of an INT8 cooperative matrix.
+    /// The shape is the size of a subgroup, and M, N and K of an INT8 cooperative matrix.
     pub cooperative: Option<[u32; 4]>,
 }
 
@@ -41,10 +41,8 @@ impl Adapter {
                 )
                 .context("Vulkan does not start")?;
             let describe = |handle| {
-                let (properties, extensions) = (
-                    instance.get_physical_device_properties(handle),
-                    instance.enumerate_device_extension_properties(handle)?,
-                );
+                let properties = instance.get_physical_device_properties(handle);
+                let extensions = instance.enumerate_device_extension_properties(handle)?;
                 Ok(Self {
                     entry: entry.clone(),
                     instance: instance.clone(),
@@ -80,7 +78,7 @@ impl Adapter {
 
     fn feature<T: vk::ExtendsPhysicalDeviceFeatures2 + Default>(&self) -> T {
         let mut wanted = T::default();
-        // SAFETY: likewise.
+        // SAFETY: the handle is this instance's, and the chain outlives the call.
         unsafe {
             self.instance.get_physical_device_features2(
                 self.handle,
@@ -102,17 +100,15 @@ impl Adapter {
         ))
     }
 
-    /// The memories, and the bytes that each heap has free.
+    /// Returns the memory types and heaps, and the bytes that each heap has free.
     pub fn memory(&self) -> (vk::PhysicalDeviceMemoryProperties, [u64; vk::MAX_MEMORY_HEAPS]) {
-        let (mut budget, has_budget) = (
-            vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default(),
-            self.has(ext::memory_budget::NAME),
-        );
+        let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
+        let has_budget = self.has(ext::memory_budget::NAME);
         let mut asked = vk::PhysicalDeviceMemoryProperties2::default();
         if has_budget {
             asked = asked.push_next(&mut budget);
         }
-        // SAFETY: likewise.
+        // SAFETY: the handle is this instance's, and the chain outlives the call.
         unsafe { self.instance.get_physical_device_memory_properties2(self.handle, &mut asked) };
         let memory = asked.memory_properties;
         let free = |heap: usize| {
@@ -138,7 +134,8 @@ impl Adapter {
                 .ok()?;
         let suits = |shape: &&vk::CooperativeMatrixPropertiesKHR<'_>| {
             let types = [shape.a_type, shape.b_type, shape.c_type, shape.result_type];
-            let (narrow, wide) = (vk::ComponentTypeKHR::SINT8, vk::ComponentTypeKHR::SINT32);
+            let narrow = vk::ComponentTypeKHR::SINT8;
+            let wide = vk::ComponentTypeKHR::SINT32;
             types == [narrow, narrow, wide, wide]
                 && shape.scope == vk::ScopeKHR::SUBGROUP
                 && shape.saturating_accumulation == vk::FALSE
@@ -158,7 +155,7 @@ impl Adapter {
         ])
     }
 
-    pub fn start(&self) -> Result<Started> {
+    pub fn start(&self) -> Result<LogicalDevice> {
         ensure!(
             self.properties.api_version >= vk::API_VERSION_1_2,
             "its driver is older than Vulkan 1.2"
@@ -169,7 +166,7 @@ impl Adapter {
         // SAFETY: the handle is this instance's.
         let families =
             unsafe { self.instance.get_physical_device_queue_family_properties(self.handle) };
-        // A queue without graphics leaves a screen usable, and has the more patient watchdog.
+        // A queue without graphics leaves a screen usable, and its watchdog allows more time.
         let computing = (0..)
             .zip(&families)
             .filter(|(_, family)| family.queue_flags.contains(vk::QueueFlags::COMPUTE));
@@ -192,20 +189,20 @@ impl Adapter {
         let mut matrices =
             vk::PhysicalDeviceCooperativeMatrixFeaturesKHR::default().cooperative_matrix(true);
         let extensions = [khr::cooperative_matrix::NAME.as_ptr()];
-        let mut wishes = vk::DeviceCreateInfo::default()
+        let mut request = vk::DeviceCreateInfo::default()
             .queue_create_infos(&queues)
             .enabled_features(&basic)
             .push_next(&mut newer);
         if cooperative.is_some() {
-            wishes = wishes
+            request = request
                 .enabled_extension_names(&extensions)
                 .push_next(&mut subgroups)
                 .push_next(&mut matrices);
         }
-        // SAFETY: all that `wishes` points to outlives the call.
-        let device = unsafe { self.instance.create_device(self.handle, &wishes, None) };
+        // SAFETY: all that `request` points to outlives the call.
+        let device = unsafe { self.instance.create_device(self.handle, &request, None) };
         let device =
             device.context("it does not start, with 64-bit integers and buffer addresses")?;
-        Ok(Started { device, queue_family, has_fp16, cooperative })
+        Ok(LogicalDevice { device, queue_family, has_fp16, cooperative })
     }
 }

@@ -7,7 +7,7 @@ use std::io::Cursor;
 use anyhow::{Context, Result};
 use ash::{Device, vk};
 
-use crate::gpu::accelerator::Arguments;
+use crate::gpu::accelerator::KernelArguments;
 
 pub struct Queue {
     device: Device,
@@ -21,7 +21,7 @@ impl Queue {
     pub fn new(device: &Device, family: u32) -> Result<Self> {
         let given = [vk::PushConstantRange::default()
             .stage_flags(vk::ShaderStageFlags::COMPUTE)
-            .size(size_of::<Arguments>() as u32)];
+            .size(size_of::<KernelArguments>() as u32)];
         let pool = vk::CommandPoolCreateInfo::default()
             .queue_family_index(family)
             .flags(vk::CommandPoolCreateFlags::RESET_COMMAND_BUFFER);
@@ -82,11 +82,11 @@ impl Queue {
         &mut self,
         pipeline: vk::Pipeline,
         groups: u32,
-        arguments: &Arguments,
+        arguments: &KernelArguments,
     ) -> Result<()> {
         let Self { ref device, queue, commands, fence, layout } = *self;
-        let (shaders, host) =
-            (vk::PipelineStageFlags::COMPUTE_SHADER, vk::PipelineStageFlags::HOST);
+        let shaders = vk::PipelineStageFlags::COMPUTE_SHADER;
+        let host = vk::PipelineStageFlags::HOST;
         let readers = vk::AccessFlags::SHADER_READ
             | vk::AccessFlags::SHADER_WRITE
             | vk::AccessFlags::HOST_READ;

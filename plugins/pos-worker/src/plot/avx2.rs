@@ -4,7 +4,7 @@
 
 use std::arch::x86_64::*;
 
-use super::hashing::{self, Batch, Shape, Word};
+use super::hashing::{self, Batch, RecordLayout, Word};
 use super::matching::{Cell, Plane, Targets};
 
 #[target_feature(enable = "avx2")]
@@ -25,22 +25,22 @@ pub fn find_hits(planes: &[Plane], targets: &Targets, left: &[Cell], hits: &mut 
 }
 
 #[target_feature(enable = "avx2")]
-pub fn combine(shape: &Shape, batches: &mut [Batch]) {
-    hashing::combine::<Eight>(shape, batches);
+pub fn combine(layout: &RecordLayout, batches: &mut [Batch]) {
+    hashing::combine::<EightLanes>(layout, batches);
 }
 
 #[derive(Clone, Copy)]
-struct Eight(__m256i);
+struct EightLanes(__m256i);
 
 macro_rules! eight {
     ($value:expr) => {
         // SAFETY: these instructions touch no memory, and need only AVX2. The type is private, and
         // used by `combine` alone, which has that.
-        Eight(unsafe { $value })
+        EightLanes(unsafe { $value })
     };
 }
 
-impl Eight {
+impl EightLanes {
     /// Puts the bytes of each word in this order.
     #[inline(always)]
     fn shuffle(self, order: [u8; 4]) -> Self {
@@ -50,7 +50,7 @@ impl Eight {
     }
 }
 
-impl Word for Eight {
+impl Word for EightLanes {
     const LANES: usize = 8;
 
     #[inline(always)]

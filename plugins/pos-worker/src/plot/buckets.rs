@@ -9,13 +9,13 @@ use super::pages;
 use super::records::Records;
 use crate::threads;
 
-/// With more, threads would mostly write to each other's cache lines.
+/// More threads would mostly write to each other's cache lines.
 const MAX_THREADS: usize = 8;
 
 #[derive(Clone, Copy)]
 pub struct Buckets<'a> {
     pub slots: &'a [u32],
-    /// The entries that fell into each bucket, kept or not.
+    /// Each count covers all entries that fell into a bucket, whether they were kept or not.
     pub counts: &'a [u32],
 }
 
@@ -27,7 +27,8 @@ impl<'a> Buckets<'a> {
 
 /// Each bucket keeps its first entries, in the order of their positions. Returns the counts.
 pub fn fill(slots: &mut [u32], records: &Records, threads: usize) -> Vec<u32> {
-    let (buckets, stripes) = (slots.len() / BUCKET_SLOTS, records.lengths.len());
+    let buckets = slots.len() / BUCKET_SLOTS;
+    let stripes = records.lengths.len();
     let shares = threads.min(MAX_THREADS);
     let share = |number: usize| stripes * number / shares..stripes * (number + 1) / shares;
     let count = |number: usize| {
@@ -35,7 +36,7 @@ pub fn fill(slots: &mut [u32], records: &Records, threads: usize) -> Vec<u32> {
         records.each(share(number), |_, y| counts[(y / BUCKET_SPAN) as usize] += 1);
         counts
     };
-    // Each share starts in a bucket where those before it will have ended.
+    // In each bucket, a thread's share starts where the earlier shares will have ended.
     let mut starts = vec![vec![0; buckets]];
     for (number, counts) in threads::map(shares, 0..shares - 1, || count).iter().enumerate() {
         starts.push(starts[number].iter().zip(counts).map(|(start, own)| start + own).collect());

@@ -6,9 +6,9 @@ use rigboot_proofs::pos::K;
 use rigboot_proofs::pos::functions::joins_metadata;
 
 pub const LANES: usize = 8;
-/// The words of the widest record, at K = 25.
+/// The widest record, at K = 25, has this many words.
 pub const MAX_WIDTH: usize = 5;
-/// The words of the longest input.
+/// The longest input has this many words.
 const INPUT_WORDS: usize = 8;
 
 const IV: [u32; 8] = [
@@ -25,7 +25,7 @@ const IV: [u32; 8] = [
 const FLAGS: u32 = 1 | 2 | 8;
 const PERMUTATION: [usize; 16] = [2, 6, 3, 10, 7, 0, 4, 13, 1, 11, 12, 5, 9, 14, 15, 8];
 
-/// Eight records, word by word.
+/// Lanes hold eight records, word by word.
 pub type Lanes = [[u32; LANES]; MAX_WIDTH];
 
 #[derive(Clone, Copy, Default)]
@@ -37,26 +37,28 @@ pub struct Batch {
 }
 
 /// Where the fields lie for one table.
-pub struct Shape {
+pub struct RecordLayout {
     y_mask: u32,
-    /// How far the right record's metadata moves, to follow the left one's.
+    /// The right record's metadata moves this far, to follow the left record's.
     parent_bits: u32,
     input_bytes: u32,
-    /// The bits of the new record that come from the hash, and those that come from its input.
+    /// These masks select the bits of the new record that come from the hash, and those that come
+    /// from the hash's input.
     from_hash: [u32; MAX_WIDTH],
     from_input: [u32; MAX_WIDTH],
 }
 
-impl Shape {
+impl RecordLayout {
     pub fn new(k: K, table: usize) -> Self {
         let first_bits = |bits: u32| -> [u32; MAX_WIDTH] {
             std::array::from_fn(|word| {
                 !u32::MAX.unbounded_shr(bits.saturating_sub(32 * word as u32))
             })
         };
-        let (y, record) = (first_bits(k.y_bits()), first_bits(k.y_bits() + k.metadata_bits(table)));
-        let (parent_bits, from_hash) =
-            (k.metadata_bits(table - 1), if joins_metadata(table) { y } else { record });
+        let y = first_bits(k.y_bits());
+        let record = first_bits(k.y_bits() + k.metadata_bits(table));
+        let parent_bits = k.metadata_bits(table - 1);
+        let from_hash = if joins_metadata(table) { y } else { record };
         Self {
             y_mask: y[0],
             parent_bits,
@@ -128,8 +130,8 @@ impl Word for u32 {
     }
 }
 
-/// Half of BLAKE3's G on four columns or diagonals. They go step by step together, so that the
-/// processor always has four independent instructions at hand.
+/// Applies half of BLAKE3's G to four columns or diagonals. They go step by step together, so that
+/// the processor always has four independent instructions at hand.
 #[inline(always)]
 fn mix<W: Word>(state: &mut [W; 16], groups: [[usize; 4]; 4], words: [W; 4], bits: [u32; 2]) {
     for ([a, b, _, _], word) in groups.into_iter().zip(words) {
@@ -181,11 +183,12 @@ fn compress<W: Word>(mut message: [W; 16], bytes: u32) -> [W; 16] {
     state
 }
 
-/// Always inlined, and free of closures that compute, so that all of it gets the instructions of
-/// its caller.
+/// This function is always inlined, and has no closures that compute, so that all of it is compiled
+/// with its caller's instruction set.
 #[inline(always)]
-pub fn combine<W: Word>(shape: &Shape, batches: &mut [Batch]) {
-    let (skipped, shift) = (shape.parent_bits as usize / 32 % 4, shape.parent_bits % 32);
+pub fn combine<W: Word>(layout: &RecordLayout, batches: &mut [Batch]) {
+    let skipped = layout.parent_bits as usize / 32 % 4;
+    let shift = layout.parent_bits % 32;
     for Batch { left, right, made } in batches {
         for lane in (0..LANES).step_by(W::LANES) {
             let mut input = [W::splat(0); INPUT_WORDS + 1];
@@ -193,8 +196,9 @@ pub fn combine<W: Word>(shape: &Shape, batches: &mut [Batch]) {
                 *own = W::load(&word[lane..]);
             }
             for (place, word) in right.iter().enumerate() {
-                let mask = if place == 0 { !shape.y_mask } else { u32::MAX };
-                let (bits, place) = (W::load(&word[lane..]).and(W::splat(mask)), skipped + place);
+                let mask = if place == 0 { !layout.y_mask } else { u32::MAX };
+                let bits = W::load(&word[lane..]).and(W::splat(mask));
+                let place = skipped + place;
                 input[place] = input[place].xor(bits.shift_right(shift));
                 input[place + 1] = input[place + 1].xor(bits.shift_left(32 - shift));
             }
@@ -202,11 +206,11 @@ pub fn combine<W: Word>(shape: &Shape, batches: &mut [Batch]) {
             for (own, word) in message.iter_mut().zip(&input[..INPUT_WORDS]) {
                 *own = word.swap_bytes();
             }
-            let state = compress(message, shape.input_bytes);
+            let state = compress(message, layout.input_bytes);
             for (place, word) in made.iter_mut().enumerate() {
                 let hash = state[place].xor(state[place + 8]).swap_bytes();
-                let kept = input[place].and(W::splat(shape.from_input[place]));
-                hash.and(W::splat(shape.from_hash[place])).xor(kept).store(&mut word[lane..]);
+                let kept = input[place].and(W::splat(layout.from_input[place]));
+                hash.and(W::splat(layout.from_hash[place])).xor(kept).store(&mut word[lane..]);
             }
         }
     }
@@ -233,7 +237,8 @@ mod tests {
     fn each_kernel_agrees_with_the_verifier_at_every_k_and_table() {
         let mut random = fastrand::Rng::with_seed(1);
         for (k, table) in (15..=25).flat_map(|k| (2..=7).map(move |table| (k, table))) {
-            let (k, mut batch) = (K::try_from(k).unwrap(), [Batch::default()]);
+            let k = K::try_from(k).unwrap();
+            let mut batch = [Batch::default()];
             let wanted: [_; LANES] = std::array::from_fn(|lane| {
                 let [Batch { left, right, .. }] = &mut batch;
                 let [left, right] = [left, right].map(|side| {
@@ -248,7 +253,7 @@ mod tests {
             });
             for kernel in [Kernel::SCALAR, Kernel::fastest()] {
                 let mut batch = batch;
-                kernel.combine(&Shape::new(k, table), &mut batch);
+                kernel.combine(&RecordLayout::new(k, table), &mut batch);
                 let made = std::array::from_fn(|lane| batch[0].made.map(|word| word[lane]));
                 assert_eq!(made, wanted, "K = {k}, table {table}, {kernel:?}");
             }

@@ -4,7 +4,7 @@
 
 #[cfg(target_arch = "x86_64")]
 use super::avx2;
-use super::hashing::{self, Batch, Shape};
+use super::hashing::{self, Batch, RecordLayout};
 use super::matching::{Cell, Plane, Targets};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,7 +14,8 @@ enum Instructions {
     Avx2,
 }
 
-/// It exists only for instructions that this processor has. All give the same results.
+/// A kernel can be made only for instructions that this processor has. All kernels give the same
+/// results.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Kernel(Instructions);
 
@@ -49,12 +50,12 @@ impl Kernel {
         }
     }
 
-    pub(super) fn combine(self, shape: &Shape, batches: &mut [Batch]) {
+    pub(super) fn combine(self, layout: &RecordLayout, batches: &mut [Batch]) {
         match self.0 {
-            Instructions::Scalar => hashing::combine::<u32>(shape, batches),
+            Instructions::Scalar => hashing::combine::<u32>(layout, batches),
             #[cfg(target_arch = "x86_64")]
             // SAFETY: it needs only AVX2, which `fastest` found.
-            Instructions::Avx2 => unsafe { avx2::combine(shape, batches) },
+            Instructions::Avx2 => unsafe { avx2::combine(layout, batches) },
         }
     }
 }
@@ -72,7 +73,8 @@ pub(super) fn prefetch<T>(place: &T) {
 
 fn scalar_hits(planes: &[Plane], targets: &Targets, left: &[Cell], hits: &mut [u64]) {
     for (&cell, hits) in left.iter().zip(hits) {
-        let (targets, mut found) = (&targets.0[cell.column()], [0_u8; 64]);
+        let targets = &targets.0[cell.column()];
+        let mut found = [0_u8; 64];
         for plane in planes {
             for ((found, column), target) in found.iter_mut().zip(plane.window(cell)).zip(targets) {
                 *found |= u8::from(column == target).wrapping_neg();

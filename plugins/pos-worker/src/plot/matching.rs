@@ -10,9 +10,10 @@ use rigboot_proofs::pos::layout::BUCKET_SLOTS;
 
 use super::kernel::Kernel;
 
-/// A power of two above any slot and any count of matches, so that indices need no checks.
-pub const ROOM: usize = 512;
-/// One row in 10⁹ has as many entries. The last plane takes those, and is never read.
+/// This is a power of two above any slot and any count of matches, so that indices need no bounds
+/// checks.
+pub const CAPACITY: usize = 512;
+/// Only one row in 10⁹ has this many entries. The last plane takes the excess, and is never read.
 const PLANES: usize = 16;
 const NO_COLUMN: u8 = u8::MAX;
 
@@ -35,7 +36,7 @@ impl Cell {
 /// The cell of each slot of a bucket, and [`Cell::NONE`] in those that are empty.
 pub struct Cells {
     length: usize,
-    cells: [Cell; ROOM],
+    cells: [Cell; CAPACITY],
 }
 
 impl Cells {
@@ -55,10 +56,10 @@ impl Cells {
     }
 }
 
-/// A column for each of the 64 rows from some row on.
+/// A window has a column for each of the 64 rows from some row on.
 pub type Window = [u8; TARGETS as usize];
 
-/// The first rows stand again after the last, so that no window wraps around.
+/// The first rows are repeated after the last, so that no window wraps around.
 #[derive(Clone, Copy)]
 #[repr(align(64))]
 pub struct Plane([u8; 192]);
@@ -74,9 +75,11 @@ impl Plane {
 pub struct Targets(pub [Window; 128]);
 
 const fn targets(parity: u32) -> Targets {
-    let (mut windows, mut place) = ([[0; _]; _], 0);
+    let mut windows = [[0; _]; _];
+    let mut place = 0;
     while place < COLUMNS * TARGETS {
-        let (column, step) = (place / TARGETS, place % TARGETS);
+        let column = place / TARGETS;
+        let step = place % TARGETS;
         windows[column as usize][step as usize] = target_column(column, step, parity) as u8;
         place += 1;
     }
@@ -85,20 +88,21 @@ const fn targets(parity: u32) -> Targets {
 
 static TARGETS_BY_PARITY: [Targets; 2] = [targets(0), targets(1)];
 
-/// The slots of a left and a right entry.
+/// A pair is the slots of a left and a right entry.
 pub type Pair = [u16; 2];
 
 pub struct Matcher {
     planes: [Plane; PLANES],
-    /// The first right slot in each cell. It is never cleared, since only hits are looked up.
+    /// Holds the first right slot in each cell. It is never cleared, since only hits are looked up.
     first: [u16; 128 * 128],
-    /// For each right slot, the next in its cell if there is one, and else a leftover.
-    next: [u16; ROOM],
-    /// For each left slot, a bit for each target that is there and not yet paired.
-    hits: [u64; ROOM],
-    /// The left slots with such bits.
-    queue: [u16; ROOM],
-    pairs: [Pair; ROOM],
+    /// Holds, for each right slot, the next slot in the same cell, or a stale value if there is
+    /// none.
+    next: [u16; CAPACITY],
+    /// Holds, for each left slot, a bit for each target that is present and not yet paired.
+    hits: [u64; CAPACITY],
+    /// The left slots that have such bits wait here.
+    queue: [u16; CAPACITY],
+    pairs: [Pair; CAPACITY],
 }
 
 impl Matcher {
@@ -121,7 +125,7 @@ impl Matcher {
             self.planes[usize::from(*depth) % PLANES].0[cell.row()] = cell.column() as u8;
             *depth = depth.wrapping_add(1).min(PLANES as u8 - 1);
             let first = &mut self.first[cell.row() * 128 + cell.column()];
-            self.next[slot % ROOM] = std::mem::replace(first, slot as u16);
+            self.next[slot % CAPACITY] = std::mem::replace(first, slot as u16);
         }
         let planes = depths.into_iter().fold(0, u8::max).into();
         for Plane(columns) in &mut self.planes[..planes] {
@@ -132,36 +136,43 @@ impl Matcher {
 
     /// Of right entries with one y, only the first and one duplicate are paired.
     pub fn pairs(&mut self, kernel: Kernel, bucket: usize, cells: [&Cells; 2]) -> &[Pair] {
-        const { assert!(BUCKET_SLOTS < ROOM) };
-        let (left, right, targets) = (cells[0].used(), cells[1], &TARGETS_BY_PARITY[bucket % 2]);
+        const { assert!(BUCKET_SLOTS < CAPACITY) };
+        let left = cells[0].used();
+        let right = cells[1];
+        let targets = &TARGETS_BY_PARITY[bucket % 2];
         let planes = self.index(right.used());
         kernel.find_hits(&self.planes[..planes], targets, left, &mut self.hits);
         self.planes[..planes].fill(Plane([NO_COLUMN; _]));
 
         // A loop over each entry's bits would be mispredicted about once for each entry. This one
         // takes one bit, and sends the entry to the back of the queue if it has more.
-        let (mut head, mut tail, mut count) = (0_usize, 0_usize, 0);
+        let mut head = 0_usize;
+        let mut tail = 0_usize;
+        let mut count = 0;
         for (slot, &hits) in self.hits[..left.len()].iter().enumerate() {
-            self.queue[tail % ROOM] = slot as u16;
+            self.queue[tail % CAPACITY] = slot as u16;
             tail = tail.wrapping_add((hits != 0).into());
         }
-        while head != tail && count < ROOM - 1 {
-            let slot = self.queue[head % ROOM];
-            let (own, hits) = (left[usize::from(slot)], &mut self.hits[usize::from(slot) % ROOM]);
+        while head != tail && count < CAPACITY - 1 {
+            let slot = self.queue[head % CAPACITY];
+            let own = left[usize::from(slot)];
+            let hits = &mut self.hits[usize::from(slot) % CAPACITY];
             let step = (hits.trailing_zeros() % TARGETS) as usize;
             *hits &= hits.wrapping_sub(1);
-            self.queue[tail % ROOM] = slot;
-            (head, tail) = (head.wrapping_add(1), tail.wrapping_add((*hits != 0).into()));
+            self.queue[tail % CAPACITY] = slot;
+            head = head.wrapping_add(1);
+            tail = tail.wrapping_add((*hits != 0).into());
 
             let row = own.row() + step;
             let row = row.min(row.wrapping_sub(ROWS as usize)) % 128;
             let target = row * 128 + usize::from(targets.0[own.column()][step]) % 128;
             let first = self.first[target];
-            let second = self.next[usize::from(first) % ROOM];
+            let second = self.next[usize::from(first) % CAPACITY];
             self.pairs[count] = [slot, first];
             count += 1;
-            // A leftover that passes this test is a duplicate all the same.
-            if right.cells[usize::from(second) % ROOM] == Cell(target as u16) && second != first {
+            // A stale value that passes this test names a true duplicate too.
+            if right.cells[usize::from(second) % CAPACITY] == Cell(target as u16) && second != first
+            {
                 self.pairs[count] = [slot, second];
                 count += 1;
             }
@@ -178,16 +189,19 @@ mod tests {
 
     #[test]
     fn each_kernel_finds_the_pairs_that_trying_all_does_with_one_duplicate_at_most() {
-        let (mut random, mut matcher) = (fastrand::Rng::with_seed(1), Matcher::new());
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut matcher = Matcher::new();
         let mut cells = [Cells::EMPTY, Cells::EMPTY];
         for bucket in 0..200 {
             let mut draw = || {
                 let length = random.usize(..=BUCKET_SLOTS) * usize::from(bucket % 50 != 7);
                 Vec::from_iter((0..length).map(|_| random.u16(..BUCKET_SPAN as u16)))
             };
-            let (left, mut right) = (draw(), draw());
+            let left = draw();
+            let mut right = draw();
             if let [first, second, .., last] = &mut right[..] {
-                (*second, *last) = (*first, *first);
+                *second = *first;
+                *last = *first;
             }
             let y = |side: u32, offset: u16| (bucket + side) * BUCKET_SPAN + u32::from(offset);
             let is_kept =
@@ -210,9 +224,10 @@ mod tests {
 
     #[test]
     fn buckets_whose_entries_all_match_fill_the_slots_and_no_more() {
-        let (mut left, mut right) = (Cells::EMPTY, Cells::EMPTY);
+        let mut left = Cells::EMPTY;
+        let mut right = Cells::EMPTY;
         left.set([0; BUCKET_SLOTS].into_iter());
         right.set([0; BUCKET_SLOTS].into_iter());
-        assert_eq!(Matcher::new().pairs(Kernel::fastest(), 0, [&left, &right]).len(), ROOM);
+        assert_eq!(Matcher::new().pairs(Kernel::fastest(), 0, [&left, &right]).len(), CAPACITY);
     }
 }

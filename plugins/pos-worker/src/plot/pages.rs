@@ -12,12 +12,13 @@ use rigboot_formats::megabytes;
 pub fn zeroed(bytes: usize) -> Result<MmapMut> {
     let pages = MmapMut::map_anon(bytes)
         .with_context(|| format!("cannot allocate {}", megabytes(bytes as u64)))?;
-    // Tables are read at random, which small pages make slow. Without huge ones it still works.
+    // Tables are read at random, which is slow with small pages. A refusal of huge pages only costs
+    // speed.
     let _ = pages.advise(Advice::HugePage);
     Ok(pages)
 }
 
-/// So that several threads can write to places that lie between each other's.
+/// Lets several threads write to interleaved places in `words`.
 pub fn shared(words: &mut [u32]) -> &[AtomicU32] {
     const { assert!(align_of::<AtomicU32>() == align_of::<u32>()) };
     // SAFETY: the types have one size and alignment, and the exclusive borrow lasts as long as the

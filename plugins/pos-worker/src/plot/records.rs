@@ -15,10 +15,10 @@ use crate::threads;
 
 pub struct Records {
     k: K,
-    /// The words in one record.
+    /// One record has this many words.
     pub width: usize,
     pages: MmapMut,
-    /// The entries in each stripe.
+    /// Each length is the number of entries in one stripe.
     pub lengths: Vec<usize>,
 }
 
@@ -28,13 +28,14 @@ impl Records {
         Ok(Self { k, width: k.record_words(table), pages, lengths: Vec::new() })
     }
 
-    /// Table 1, in which an entry's position is its x.
+    /// Makes table 1, in which an entry's position is its x.
     pub fn first(k: K, seed: &Seed, threads: usize) -> Result<Self> {
-        let (mut records, bits) = (Self::empty(k, 1)?, k.get() as usize);
+        let mut records = Self::empty(k, 1)?;
+        let bits = k.get() as usize;
         let stripes = records.stripes_mut().take(k.indices() as usize / STRIPE_SLOTS).enumerate();
         records.lengths = threads::map(threads, stripes, || {
-            let (mut keystream, mut bytes) =
-                (Keystream::new(seed), vec![0; STRIPE_SLOTS * bits / 8 + 8]);
+            let mut keystream = Keystream::new(seed);
+            let mut bytes = vec![0; STRIPE_SLOTS * bits / 8 + 8];
             move |(stripe, words): (usize, &mut [u32])| {
                 let first = stripe * STRIPE_SLOTS;
                 keystream.read((first * bits / 32) as u32, &mut bytes);
@@ -60,7 +61,7 @@ impl Records {
         bytemuck::cast_slice_mut(&mut self.pages).chunks_mut(STRIPE_SLOTS * self.width)
     }
 
-    /// Takes a record's first word.
+    /// Returns a function that extracts the y from a record's first word.
     pub fn y_in(&self) -> impl Fn(u32) -> u32 + Copy + use<> {
         let spare_bits = 32 - self.k.y_bits();
         move |word| word >> spare_bits

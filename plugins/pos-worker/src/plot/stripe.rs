@@ -5,9 +5,9 @@ use rigboot_proofs::pos::functions::BUCKET_SPAN;
 use rigboot_proofs::pos::layout::{STRIPE_BUCKETS, STRIPE_SLOTS};
 
 use super::buckets::Buckets;
-use super::hashing::{Batch, LANES, MAX_WIDTH, Shape};
+use super::hashing::{Batch, LANES, MAX_WIDTH, RecordLayout};
 use super::kernel::{Kernel, prefetch};
-use super::matching::{Cells, Matcher, Pair, ROOM};
+use super::matching::{CAPACITY, Cells, Matcher, Pair};
 use super::records::Records;
 
 /// A link is written as eight bytes, which would not fit in the last slot.
@@ -15,7 +15,7 @@ const MAX_ENTRIES: usize = STRIPE_SLOTS - 1;
 
 /// What all threads read while they make one table.
 #[derive(Clone, Copy)]
-pub struct Step<'a> {
+pub struct TableBuilder<'a> {
     pub k: K,
     pub table: usize,
     pub kernel: Kernel,
@@ -23,13 +23,13 @@ pub struct Step<'a> {
     pub buckets: Buckets<'a>,
 }
 
-/// Its number, and where its records and links go.
+/// A stripe is its number, and the places for its records and its links.
 pub type Stripe<'a> = (usize, (&'a mut [u32], &'a mut [u8]));
 
 /// One bucket's entries, fetched from all over the table.
 struct Bucket<const WIDTH: usize> {
-    positions: [u32; ROOM],
-    records: [[u32; WIDTH]; ROOM],
+    positions: [u32; CAPACITY],
+    records: [[u32; WIDTH]; CAPACITY],
     cells: Cells,
 }
 
@@ -38,9 +38,11 @@ impl<const WIDTH: usize> Bucket<WIDTH> {
         Box::new(Self { positions: [0; _], records: [[0; _]; _], cells: Cells::EMPTY })
     }
 
-    fn fetch(&mut self, step: Step<'_>, number: usize) {
-        let (all, y_in) = (step.parents.words().as_chunks().0, step.parents.y_in());
-        let (positions, first_y) = (step.buckets.positions(number), number as u32 * BUCKET_SPAN);
+    fn fetch(&mut self, builder: TableBuilder<'_>, number: usize) {
+        let all = builder.parents.words().as_chunks().0;
+        let y_in = builder.parents.y_in();
+        let positions = builder.buckets.positions(number);
+        let first_y = number as u32 * BUCKET_SPAN;
         self.positions[..positions.len()].copy_from_slice(positions);
         let records = &mut self.records[..positions.len()];
         for (record, &position) in records.iter_mut().zip(positions) {
@@ -50,8 +52,8 @@ impl<const WIDTH: usize> Bucket<WIDTH> {
     }
 }
 
-impl<'a> Step<'a> {
-    /// For one thread. It returns the number of entries that it made.
+impl<'a> TableBuilder<'a> {
+    /// Makes one thread's worker, which fills a stripe and returns the number of entries in it.
     pub fn worker(self) -> Box<dyn FnMut(Stripe<'_>) -> usize + 'a> {
         match self.parents.width {
             2 => Box::new(self.worker_for::<2>()),
@@ -62,13 +64,18 @@ impl<'a> Step<'a> {
     }
 
     fn worker_for<const WIDTH: usize>(self) -> impl FnMut(Stripe<'_>) -> usize + 'a {
-        let (k, shape) = (self.k, Shape::new(self.k, self.table));
-        let (mut left, mut right) = (Bucket::<WIDTH>::new(), Bucket::new());
-        let (mut matcher, mut batches) = (Matcher::new(), vec![Batch::default(); ROOM / LANES]);
-        let (parents, width) =
-            (self.parents.words().as_chunks::<WIDTH>().0, k.record_words(self.table));
+        let k = self.k;
+        let layout = RecordLayout::new(self.k, self.table);
+        let mut left = Bucket::<WIDTH>::new();
+        let mut right = Bucket::new();
+        let mut matcher = Matcher::new();
+        let mut batches = vec![Batch::default(); CAPACITY / LANES];
+        let parents = self.parents.words().as_chunks::<WIDTH>().0;
+        let width = k.record_words(self.table);
         move |(stripe, (records, links))| {
-            let (first, last, mut made) = (stripe * STRIPE_BUCKETS, k.buckets() - 1, 0);
+            let first = stripe * STRIPE_BUCKETS;
+            let last = k.buckets() - 1;
+            let mut made = 0;
             right.fetch(self, first);
             for number in first..last.min(first + STRIPE_BUCKETS) {
                 std::mem::swap(&mut left, &mut right);
@@ -84,7 +91,7 @@ impl<'a> Step<'a> {
                     for &position in coming.next().unwrap_or_default() {
                         prefetch(&parents[position as usize]);
                     }
-                    self.kernel.combine(&shape, batches);
+                    self.kernel.combine(&layout, batches);
                 }
                 let records = &mut records[made * width..][..pairs.len() * width];
                 match width {
@@ -105,9 +112,10 @@ fn load<const WIDTH: usize>(pairs: &[Pair], from: [&Bucket<WIDTH>; 2], batches: 
     for (pairs, batch) in pairs.chunks(LANES).zip(batches) {
         for (lane, pair) in pairs.iter().enumerate() {
             let [left, right] =
-                [0, 1].map(|side| from[side].records[usize::from(pair[side]) % ROOM]);
+                [0, 1].map(|side| from[side].records[usize::from(pair[side]) % CAPACITY]);
             for word in 0..WIDTH {
-                (batch.left[word][lane], batch.right[word][lane]) = (left[word], right[word]);
+                batch.left[word][lane] = left[word];
+                batch.right[word][lane] = right[word];
             }
         }
     }
@@ -128,13 +136,14 @@ fn write_links<const WIDTH: usize>(
     links: &mut [u8],
     earlier: usize,
 ) {
-    let (position_bits, link_bits) = (k.position_bits(), k.link_bits());
+    let position_bits = k.position_bits();
+    let link_bits = k.link_bits();
     let mut bit = earlier * link_bits;
-    // The bits that the last link left in its last byte.
+    // The previous link may have left bits in its last byte.
     let mut pending = u64::from(links[bit / 8]);
     for pair in pairs {
         let [left, right] =
-            [0, 1].map(|side| u64::from(from[side].positions[usize::from(pair[side]) % ROOM]));
+            [0, 1].map(|side| u64::from(from[side].positions[usize::from(pair[side]) % CAPACITY]));
         pending |= (right << position_bits | left) << (bit % 8);
         links[bit / 8..][..8].copy_from_slice(&pending.to_le_bytes());
         pending >>= (bit % 8 + link_bits) / 8 * 8;
