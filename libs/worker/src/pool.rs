@@ -103,3 +103,73 @@ pub type Crew = DevicePool;
 pub fn unshared(setup: &Setup) -> Result<Vec<bool>, String> {
     busy::never_busy(setup)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc::{self, Receiver};
+
+    use rigboot_formats::Hex;
+    use rigboot_proofs::messages::{Answer, RoundId};
+
+    use super::*;
+    use crate::busy::never_busy;
+
+    const ROUND: RoundId = Hex([1; 8]);
+
+    /// The device `dies` exits at its first message, and `answers` says `Filled` to every message.
+    fn launch(id: &str) -> Result<Command> {
+        let facts = serde_json::to_string(&Ok::<_, String>(Facts::default()))?;
+        let answer = FromWorker::Answer { round: ROUND, index: 0, answer: Answer::Filled };
+        let script = match id {
+            "answers" => r#"echo noise; echo "$FACTS"; while read -r _; do echo "$ANSWER"; done"#,
+            "dies" => r#"echo "$FACTS"; read -r _; exit 3"#,
+            _ => "exit 4",
+        };
+        let mut command = Command::new("sh");
+        command.args(["-c", script]).env("FACTS", facts);
+        command.env("ANSWER", serde_json::to_string(&answer)?);
+        Ok(command)
+    }
+
+    fn new_pool() -> (DevicePool, Receiver<FromWorker>) {
+        let (sender, inbox) = mpsc::channel();
+        let outbox = Arc::new(move |message| {
+            let _ = sender.send(message);
+        });
+        (DevicePool::new(Box::new(launch), never_busy, outbox), inbox)
+    }
+
+    fn setup(devices: &[&str]) -> Setup {
+        Setup { devices: devices.iter().map(|&id| id.into()).collect(), ..Setup::default() }
+    }
+
+    fn next_answer(inbox: &Receiver<FromWorker>) -> (u32, Answer) {
+        match inbox.recv_timeout(Duration::from_secs(60)).unwrap() {
+            FromWorker::Answer { round: ROUND, index, answer } => (index, answer),
+            other => panic!("{other:?}"),
+        }
+    }
+
+    #[test]
+    fn a_device_that_does_not_start_is_reported_beside_those_that_do() {
+        let (mut pool, _inbox) = new_pool();
+        let expected = [Err("its process ended (exit status: 4)".into()), Ok(Facts::default())];
+        assert_eq!(pool.prepare(&setup(&["broken", "answers"])).unwrap(), expected);
+    }
+
+    #[test]
+    fn the_pool_answers_for_a_dead_device_in_every_round_until_it_is_restarted() {
+        let (mut pool, inbox) = new_pool();
+        let setup = setup(&["answers", "dies"]);
+        pool.prepare(&setup).unwrap();
+        let death = Answer::Error("its process ended (exit status: 3)".into());
+        for _ in 0..2 {
+            pool.handle(&ToWorker::Measure { round: ROUND, devices: setup.devices.clone() })
+                .unwrap();
+            let mut answers = [next_answer(&inbox), next_answer(&inbox)];
+            answers.sort_by_key(|(index, _)| *index);
+            assert_eq!(answers, [(0, Answer::Filled), (1, death.clone())]);
+        }
+        assert!(pool.prepare(&setup).unwrap().iter().all(Result::is_ok));
+    }
+}
