@@ -9,6 +9,7 @@ pub mod doctor;
 mod fleet;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
+pub mod gc;
 mod http;
 mod jobs;
 mod keys;
