@@ -7,8 +7,8 @@ use rigboot_server::doctor::{self, Finding, Grade};
 use crate::context::Context;
 use crate::output::columns;
 
-fn configuration(context: &Context, overrides: Overrides) -> (Vec<Finding>, Option<Config>) {
-    let loaded = Source::new(&context.data, overrides)
+fn check_configuration(context: &Context, overrides: Overrides) -> (Vec<Finding>, Option<Config>) {
+    let loaded = Source::new(context.data.root(), overrides)
         .load()
         .and_then(|config| config.require_interface().map(|()| config));
     let config = match loaded {
@@ -29,21 +29,22 @@ fn configuration(context: &Context, overrides: Overrides) -> (Vec<Finding>, Opti
 }
 
 pub fn check(context: &Context, overrides: Overrides) -> Result<()> {
-    conclude(context, &configuration(context, overrides).0)
+    report_findings(context, &check_configuration(context, overrides).0)
 }
 
 pub async fn doctor(context: &Context, overrides: Overrides) -> Result<()> {
-    let (mut findings, config) = configuration(context, overrides);
+    let (mut findings, config) = check_configuration(context, overrides);
     if let Some(config) = config {
-        findings
-            .extend(doctor::examine(&context.data, &config, context.head().await.is_ok()).await);
+        findings.extend(
+            doctor::examine(context.data.root(), &config, context.head().await.is_ok()).await,
+        );
     }
     let tools = rigboot_image_builder::check_tools().await;
     findings.extend(tools.into_iter().map(|outcome| Finding::of(outcome, Grade::Warning)));
-    conclude(context, &findings)
+    report_findings(context, &findings)
 }
 
-fn conclude(context: &Context, findings: &Vec<Finding>) -> Result<()> {
+fn report_findings(context: &Context, findings: &Vec<Finding>) -> Result<()> {
     let row = |finding: &Finding| {
         let grade = match finding.grade {
             Grade::Good => "ok",

@@ -1,35 +1,37 @@
 //! What every command starts from.
 
 use std::io::ErrorKind;
-use std::path::PathBuf;
 
 use anyhow::{Context as _, Result, bail};
+use rigboot_api::{Status, paths};
 use rigboot_delivery::client::Endpoint;
+use rigboot_formats::DataDir;
 use rigboot_image_builder::Workshop;
-use rigboot_server::api::{self, types::Status};
 use serde::Serialize;
 
 use crate::output;
 
 pub struct Context {
-    pub data: PathBuf,
+    pub data: DataDir,
     pub json: bool,
 }
 
 impl Context {
+    /// Returns the head's API, without checking that a head is running.
     pub fn api(&self) -> Endpoint {
-        Endpoint::Unix(api::socket_path(&self.data))
+        Endpoint::Unix(self.data.api_socket())
     }
 
-    /// The running head. Says so if that is not using the configuration on disk.
+    /// Returns the API of the running head, and warns if that head has refused the configuration
+    /// on disk.
     pub async fn head(&self) -> Result<Endpoint> {
-        let status: Status = match self.api().get("/api/v1/status").await {
+        let status: Status = match self.api().get(paths::STATUS).await {
             Ok(status) => status,
             Err(error) => match error.downcast_ref().map(std::io::Error::kind) {
                 Some(ErrorKind::PermissionDenied) => bail!("{error:#}; run this with sudo"),
                 Some(_) => bail!(
                     "no head is serving from {}; start `rigboot serve`, or set --data",
-                    self.data.display()
+                    self.data
                 ),
                 None => return Err(error),
             },
@@ -40,17 +42,18 @@ impl Context {
         Ok(self.api())
     }
 
-    /// The init, the agent and the workers are installed beside this program.
+    /// Waits for any other build to end. A build takes the init, the agent and the workers from
+    /// the directory of this program.
     pub fn workshop(&self, refresh: bool) -> Result<Workshop> {
         let program = std::env::current_exe()?;
         Workshop::open(
-            &self.data,
+            self.data.root(),
             program.parent().context("cannot tell where rigboot is installed")?,
             refresh,
         )
     }
 
-    /// Prints `value` as JSON if asked to, or else as `describe` has it.
+    /// Prints `value` as JSON if `--json` is given, and otherwise prints what `describe` returns.
     pub fn report<T: Serialize>(
         &self,
         value: &T,

@@ -10,7 +10,7 @@ use crate::context::Context;
 use crate::plugin::mention_stale;
 
 #[derive(Subcommand)]
-pub enum Command {
+pub enum ImageCommand {
     /// Turn a profile into a kernel and an initramfs
     Build {
         /// A TOML file, or `default` for the built-in profile
@@ -27,25 +27,25 @@ pub enum Command {
     Rebuild,
 }
 
-pub async fn run(context: &Context, command: Command) -> Result<()> {
+pub async fn run(context: &Context, command: ImageCommand) -> Result<()> {
     match command {
-        Command::Build { profile, out, refresh } => {
-            let shop = context.workshop(refresh)?;
-            let built = image::build(&shop, &profile).await?;
+        ImageCommand::Build { profile, out, refresh } => {
+            let builder = context.workshop(refresh)?;
+            let built = image::build(&builder, &profile).await?;
             if let Some(directory) = out {
-                image::export(&shop, &built.image, &directory)?;
+                image::export(&builder, &built.image, &directory)?;
             }
             context.report(&built.image, |_| built.to_string())?;
-            mention_stale(&shop)
+            mention_stale(&builder)
         }
-        Command::Rebuild => {
-            let shop = context.workshop(true)?;
-            let all = image::rebuild(&shop).await?;
+        ImageCommand::Rebuild => {
+            let builder = context.workshop(true)?;
+            let all = image::rebuild(&builder).await?;
             let images = Vec::from_iter(all.iter().map(|built| &built.image));
             context.report(&images, |_| {
                 Vec::from_iter(all.iter().map(ToString::to_string)).join("\n")
             })?;
-            mention_stale(&shop)
+            mention_stale(&builder)
         }
     }
 }

@@ -14,7 +14,7 @@ use rigboot_server::config::{NodeList, Overrides, Source};
 use crate::context::Context;
 
 #[derive(Subcommand)]
-pub enum Command {
+pub enum ImportCommand {
     /// Take over a Coinboot site's DHCP settings, environment, plugins and recipes
     Coinboot {
         /// The top of the checkout; nothing in it is changed
@@ -38,22 +38,23 @@ pub enum Command {
     },
 }
 
-pub async fn run(context: &Context, command: Command) -> Result<()> {
+pub async fn run(context: &Context, command: ImportCommand) -> Result<()> {
     match command {
-        Command::Coinboot { directory, interface, image } => {
+        ImportCommand::Coinboot { directory, interface, image } => {
             coinboot(context, &directory, interface, image).await
         }
-        Command::Nodes { file, overwrite } => nodes(context, &file, overwrite),
+        ImportCommand::Nodes { file, overwrite } => nodes(context, &file, overwrite),
     }
 }
 
 fn nodes(context: &Context, file: &Path, overwrite: bool) -> Result<()> {
     let Sheet { rows, mut faults, ignored_columns } = Sheet::read(file)?;
-    let source = Source::new(&context.data, Overrides::default());
-    let (mut list, mut changed) = (NodeList::open(&source)?, 0);
+    let source = Source::new(context.data.root(), Overrides::default());
+    let mut list = NodeList::open(&source)?;
+    let mut changed = 0;
     for row in &rows {
         match list.merge(row.mac, &row.values, overwrite) {
-            Ok(is_new) => changed += usize::from(is_new),
+            Ok(is_changed) => changed += usize::from(is_changed),
             Err(error) => faults.push((row.line, error.to_string())),
         }
     }
@@ -86,14 +87,16 @@ async fn coinboot(
     interface: Option<String>,
     image: Name,
 ) -> Result<()> {
-    let site = Site::open(directory, &context.data)?;
-    let shop = context.workshop(false)?;
-    if image == Name::default() && shop.artifacts.images()?.iter().all(|built| built.name != image)
+    let site = Site::open(directory, context.data.root())?;
+    let builder = context.workshop(false)?;
+    if image == Name::default()
+        && builder.artifacts.images()?.iter().all(|built| built.name != image)
     {
-        image::build(&shop, Path::new("default")).await?;
+        image::build(&builder, Path::new("default")).await?;
     }
-    shop.artifacts.image(&image)?;
-    context.report(&site.import(&shop, &image, interface.as_deref())?, |items| describe(items))?;
+    builder.artifacts.image(&image)?;
+    context
+        .report(&site.import(&builder, &image, interface.as_deref())?, |items| describe(items))?;
     eprintln!(
         "\nNext, run `rigboot check`, and on a running head `rigboot release create --promote`."
     );

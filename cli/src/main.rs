@@ -1,25 +1,23 @@
-//! The `rigboot` command: arguments and output only.
+//! The `rigboot` command. It parses arguments and prints results, and libraries do the work.
 
-mod access;
+mod audit;
 mod backup;
 mod checks;
 mod context;
 mod demo;
 mod events;
-mod exec;
 mod image;
 mod import;
 mod job;
 mod manuals;
 mod node;
-mod node_text;
 mod output;
 mod plugin;
-mod proof;
+#[cfg(test)]
+mod reference;
 mod release;
-mod rollout;
-mod selection;
-mod ssh;
+mod secret;
+mod token;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -27,6 +25,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 use context::Context;
+use rigboot_formats::DataDir;
 use rigboot_server::config::{AddressRange, Overrides};
 
 /// Boots diskless GPU nodes from the network, and has them prove their hardware.
@@ -52,33 +51,33 @@ enum Command {
     /// Look for what would keep nodes from booting: ports, other DHCP servers, limits, tools
     Doctor(NetworkOptions),
     /// Boot virtual nodes on a private network, and watch them prove themselves
-    Demo(demo::Options),
+    Demo(demo::DemoOptions),
     /// Build the system that nodes boot
     #[command(subcommand)]
-    Image(image::Command),
+    Image(image::ImageCommand),
     /// Build what nodes add to the image
     #[command(subcommand)]
-    Plugin(plugin::Command),
+    Plugin(plugin::PluginCommand),
     /// Move over from another system, or from a spreadsheet
     #[command(subcommand)]
-    Import(import::Command),
+    Import(import::ImportCommand),
     /// Choose what nodes boot, and roll it out
     #[command(subcommand)]
-    Release(release::Command),
+    Release(release::ReleaseCommand),
     /// Look at nodes, switch them, and log in to them
     #[command(subcommand)]
-    Node(node::Command),
+    Node(node::NodeCommand),
     /// Run work on proved nodes, and check its results
     #[command(subcommand)]
-    Job(job::Command),
+    Job(job::JobCommand),
     /// Run Slurm's controller beside the head, and drain nodes that may take no jobs
     Slurm,
     /// Keep what only trusted nodes may have
     #[command(subcommand)]
-    Secret(access::SecretCommand),
+    Secret(secret::SecretCommand),
     /// Let people and programs into the dashboard and the API
     #[command(subcommand)]
-    Token(access::TokenCommand),
+    Token(token::TokenCommand),
     /// Print what happens in the fleet, as it happens
     Events {
         /// Start behind the event with this id; 0 is the oldest on record [default: now]
@@ -131,16 +130,17 @@ impl From<NetworkOptions> for Overrides {
 }
 
 async fn run(Arguments { data, json, command }: Arguments) -> Result<()> {
-    let usual = if matches!(command, Command::Demo(_)) {
+    let default_data = if matches!(command, Command::Demo(_)) {
         "/var/lib/rigboot-demo"
     } else {
         "/var/lib/rigboot"
     };
-    let context = Context { data: std::path::absolute(data.unwrap_or(usual.into()))?, json };
+    let data = DataDir::new(data.unwrap_or(default_data.into())).absolute()?;
+    let context = Context { data, json };
     match command {
         Command::Serve(network) => {
             tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
-            rigboot_server::serve(&context.data, network.into()).await
+            rigboot_server::serve(context.data.root(), network.into()).await
         }
         Command::Check(network) => checks::check(&context, network.into()),
         Command::Doctor(network) => checks::doctor(&context, network.into()).await,
@@ -151,11 +151,11 @@ async fn run(Arguments { data, json, command }: Arguments) -> Result<()> {
         Command::Release(command) => release::run(&context, command).await,
         Command::Node(command) => node::run(&context, command).await,
         Command::Job(command) => job::run(&context, command).await,
-        Command::Slurm => rigboot_jobs::slurm::keep(&context.data).await,
-        Command::Secret(command) => access::secret(&context, command).await,
-        Command::Token(command) => access::token(&context, command).await,
+        Command::Slurm => rigboot_jobs::slurm::supervise(context.data.root()).await,
+        Command::Secret(command) => secret::run(&context, command).await,
+        Command::Token(command) => token::run(&context, command).await,
         Command::Events { after } => events::follow(&context, after).await,
-        Command::Audit { count } => access::audit(&context, count).await,
+        Command::Audit { count } => audit::run(&context, count).await,
         Command::Backup { file } => backup::write(&context, &file),
         Command::Restore { file } => backup::restore(&context, &file),
         Command::Completions { shell } => manuals::print_completions(shell),
@@ -174,7 +174,7 @@ fn main() -> ExitCode {
     });
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
-        Err(error) if error.is::<output::ReaderLeft>() => ExitCode::SUCCESS,
+        Err(error) if error.is::<output::OutputClosed>() => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("rigboot: {error:#}");
             ExitCode::FAILURE

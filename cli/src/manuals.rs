@@ -9,8 +9,19 @@ use clap_complete::Shell;
 
 use crate::{Arguments, output};
 
+/// Returns the arguments of every program that people run themselves.
+pub fn user_programs() -> [Command; 4] {
+    [
+        Arguments::command(),
+        rigboot_pog_miner::usage(),
+        rigboot_pos_worker::usage(),
+        rigboot_weights::usage(),
+    ]
+}
+
 fn completions(shell: Shell, mut program: Command) -> Result<String> {
-    let (name, mut script) = (program.get_name().to_owned(), Vec::new());
+    let name = program.get_name().to_owned();
+    let mut script = Vec::new();
     clap_complete::generate(shell, &mut program, name, &mut script);
     Ok(String::from_utf8(script)?)
 }
@@ -19,16 +30,11 @@ pub fn print_completions(shell: Shell) -> Result<()> {
     output::print(&completions(shell, Arguments::command())?)
 }
 
-/// For all programs that people run, where Debian has them below `/usr/share`.
+/// Writes the man pages and completions of all programs, laid out as in Debian's `/usr/share`.
 pub fn write_all(share: &Path) -> Result<()> {
     let pages = share.join("man/man1");
     fs::create_dir_all(&pages)?;
-    for program in [
-        Arguments::command(),
-        rigboot_pog_miner::usage(),
-        rigboot_pos_worker::usage(),
-        rigboot_weights::usage(),
-    ] {
+    for program in user_programs() {
         let name = program.get_name();
         for (shell, path) in [
             (Shell::Bash, format!("bash-completion/completions/{name}")),

@@ -1,4 +1,4 @@
-//! Text for people.
+//! Prints text, and formats the values that many commands show.
 
 use std::fmt::{self, Display};
 use std::io::{ErrorKind, Write};
@@ -6,12 +6,13 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::Result;
 pub use rigboot_formats::text::columns;
+use rigboot_formats::{Name, host_list};
 
-/// The output went to a program such as `head`, which has seen enough.
+/// The output went to a program such as `head -n 1`, which has closed it.
 #[derive(Debug)]
-pub struct ReaderLeft;
+pub struct OutputClosed;
 
-impl Display for ReaderLeft {
+impl Display for OutputClosed {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str("the output was closed")
     }
@@ -19,7 +20,9 @@ impl Display for ReaderLeft {
 
 pub fn print(text: &str) -> Result<()> {
     match writeln!(std::io::stdout(), "{text}") {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(anyhow::Error::msg(ReaderLeft)),
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => {
+            Err(anyhow::Error::msg(OutputClosed))
+        }
         result => Ok(result?),
     }
 }
@@ -38,6 +41,11 @@ pub fn or_dash(value: Option<impl Display>) -> String {
 pub fn list(items: impl IntoIterator<Item: Display>) -> String {
     let items = Vec::from_iter(items.into_iter().map(|item| item.to_string()));
     if items.is_empty() { "-".into() } else { items.join(", ") }
+}
+
+/// Writes many names briefly, as in `rig[001-240]`.
+pub fn as_host_list<'a>(names: impl IntoIterator<Item = &'a Name>) -> String {
+    host_list::fold(names.into_iter().map(Name::as_str))
 }
 
 pub fn ago(unix_ms: u64) -> String {

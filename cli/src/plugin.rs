@@ -18,7 +18,7 @@ use crate::output::{list, table};
 const PATTERNS_SHOWN: usize = 2;
 
 #[derive(Subcommand)]
-pub enum Command {
+pub enum PluginCommand {
     /// Turn a recipe into a plugin
     Build {
         #[arg(help = format!(
@@ -27,7 +27,7 @@ pub enum Command {
         ))]
         recipe: PathBuf,
         #[command(flatten)]
-        target: Target,
+        target: PluginOptions,
         /// Set one of the recipe's parameters; a VALUE of @FILE is that file's text
         #[arg(long = "set", value_name = "PARAMETER=VALUE", value_parser = parameter)]
         parameters: Vec<(String, String)>,
@@ -50,7 +50,7 @@ pub enum Command {
     Import {
         archive: PathBuf,
         #[command(flatten)]
-        target: Target,
+        target: PluginOptions,
     },
     /// Show the plugins that are built
     List,
@@ -59,7 +59,7 @@ pub enum Command {
 }
 
 #[derive(clap::Args)]
-pub struct Target {
+pub struct PluginOptions {
     /// The image that it must fit
     #[arg(long, default_value_t, value_name = "NAME")]
     image: Name,
@@ -71,7 +71,7 @@ pub struct Target {
     depends: Option<Vec<Name>>,
 }
 
-impl Target {
+impl PluginOptions {
     fn origin(self, source: PathBuf) -> Origin {
         Origin {
             source,
@@ -93,29 +93,30 @@ fn parameter(text: &str) -> Result<(String, String)> {
 }
 
 #[derive(Serialize)]
-struct Listed {
+struct ListedPlugin {
     #[serde(flatten)]
     built: BuiltPlugin,
-    /// Why it needs building again.
+    /// This says why the plugin must be built again, if it must.
     stale: Option<String>,
 }
 
-pub async fn run(context: &Context, command: Command) -> Result<()> {
+pub async fn run(context: &Context, command: PluginCommand) -> Result<()> {
     let artifacts = Artifacts::in_data_dir(&context.data);
-    let listed = |all: Vec<BuiltPlugin>| -> Result<Vec<Listed>> {
+    let listed = |all: Vec<BuiltPlugin>| -> Result<Vec<ListedPlugin>> {
         let mut stale = stale::find(&artifacts)?;
         Ok(all
             .into_iter()
-            .map(|built| Listed { stale: stale.remove(built.name()), built })
+            .map(|built| ListedPlugin { stale: stale.remove(built.name()), built })
             .collect())
     };
-    let show_one = |built, shop: &Workshop| {
-        context
-            .report(&Listed { built, stale: None }, |one| describe(std::slice::from_ref(one)))?;
-        mention_stale(shop)
+    let show_one = |built, builder: &Workshop| {
+        context.report(&ListedPlugin { built, stale: None }, |one| {
+            describe(std::slice::from_ref(one))
+        })?;
+        mention_stale(builder)
     };
     match command {
-        Command::Build {
+        PluginCommand::Build {
             recipe,
             target,
             parameters,
@@ -135,19 +136,20 @@ pub async fn run(context: &Context, command: Command) -> Result<()> {
                 signing,
                 ..target.origin(recipe)
             };
-            let shop = context.workshop(refresh)?;
+            let builder = context.workshop(refresh)?;
             if shell {
-                plugin::shell(&shop, &origin).await
+                plugin::shell(&builder, &origin).await
             } else {
-                show_one(plugin::build(&shop, origin).await?, &shop)
+                show_one(plugin::build(&builder, origin).await?, &builder)
             }
         }
-        Command::Import { archive, target } => {
-            let shop = context.workshop(false)?;
-            show_one(import::one(&shop, target.origin(archive))?, &shop)
+        PluginCommand::Import { archive, target } => {
+            let builder = context.workshop(false)?;
+            show_one(import::one(&builder, target.origin(archive))?, &builder)
         }
-        Command::Rebuild => {
-            let (mut rebuilt, mut failed) = (Vec::new(), Vec::new());
+        PluginCommand::Rebuild => {
+            let mut rebuilt = Vec::new();
+            let mut failed = Vec::new();
             for (name, outcome) in stale::rebuild(&context.workshop(false)?).await? {
                 match outcome {
                     Ok(built) => rebuilt.push(built),
@@ -167,13 +169,13 @@ pub async fn run(context: &Context, command: Command) -> Result<()> {
             );
             Ok(())
         }
-        Command::List => context.report(&listed(artifacts.plugins()?)?, |all| describe(all)),
-        Command::Remove { name } => context.workshop(false)?.artifacts.remove_plugin(&name),
+        PluginCommand::List => context.report(&listed(artifacts.plugins()?)?, |all| describe(all)),
+        PluginCommand::Remove { name } => context.workshop(false)?.artifacts.remove_plugin(&name),
     }
 }
 
-pub fn mention_stale(shop: &Workshop) -> Result<()> {
-    let stale = stale::find(&shop.artifacts)?;
+pub fn mention_stale(builder: &Workshop) -> Result<()> {
+    let stale = stale::find(&builder.artifacts)?;
     if !stale.is_empty() {
         eprintln!(
             "these plugins no longer fit: {}; run `rigboot plugin rebuild`",
@@ -183,7 +185,7 @@ pub fn mention_stale(shop: &Workshop) -> Result<()> {
     Ok(())
 }
 
-fn describe(plugins: &[Listed]) -> String {
+fn describe(plugins: &[ListedPlugin]) -> String {
     let row = |Plugin { info, archive }: &Plugin, stale: &Option<String>| {
         let kernel = info.needs.kernel.iter().map(|release| format!("kernel {release}"));
         let needs = kernel.chain(info.depends.iter().map(Name::to_string));
@@ -198,12 +200,11 @@ fn describe(plugins: &[Listed]) -> String {
             None if info.unsigned_modules.is_empty() => "ok".into(),
             None => "ok, but not for Secure Boot".into(),
         };
-        let [size, unpacked] = [archive.size, info.unpacked_size].map(megabytes);
         [
             info.name.to_string(),
             printable(&info.version, 40),
-            size,
-            unpacked,
+            megabytes(archive.size),
+            megabytes(info.unpacked_size),
             list(needs),
             matches,
             state,
@@ -211,6 +212,6 @@ fn describe(plugins: &[Listed]) -> String {
     };
     let rows = plugins
         .iter()
-        .flat_map(|Listed { built, stale }| built.all().map(|plugin| row(plugin, stale)));
+        .flat_map(|ListedPlugin { built, stale }| built.all().map(|plugin| row(plugin, stale)));
     table(["PLUGIN", "VERSION", "SIZE", "UNPACKED", "NEEDS", "MATCHES", "STATE"], rows)
 }

@@ -13,6 +13,7 @@ use rigboot_formats::{Mac, Name};
 
 use super::Nodes;
 
+/// The nodes that a file is for.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Scope {
     All,
@@ -35,14 +36,14 @@ pub struct Subject {
 }
 
 impl Subject {
-    /// From the widest to the narrowest.
+    /// Returns the node's scopes, from the widest to the narrowest.
     pub(super) fn scopes(&self) -> [Scope; 3] {
         [Scope::All, Scope::Group(self.group.clone()), Scope::Node(self.mac)]
     }
 }
 
-/// What editors and file managers leave about.
-pub fn is_clutter(path: &Path) -> bool {
+/// Whether this is a temporary file that an editor or a file manager has left behind.
+pub fn is_editor_leftover(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     ["#", ".#", "._", ".DS_Store"].iter().any(|start| name.starts_with(start))
         || ["~", ".swp"].iter().any(|end| name.ends_with(end))
@@ -51,7 +52,7 @@ pub fn is_clutter(path: &Path) -> bool {
 #[derive(Default)]
 pub struct Environments(HashMap<Scope, Vec<EnvironmentFile>>);
 
-/// By name, without hidden files and editors' backups.
+/// Lists a directory's files in name order, without hidden files and editors' backups.
 pub fn files_in(directory: &Path) -> Result<Vec<PathBuf>> {
     let entries = match fs::read_dir(directory) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
@@ -61,7 +62,7 @@ pub fn files_in(directory: &Path) -> Result<Vec<PathBuf>> {
     for entry in entries {
         let entry = entry?;
         let name = entry.file_name().to_string_lossy().into_owned();
-        if !name.starts_with('.') && !is_clutter(&entry.path()) && !entry.path().is_dir() {
+        if !name.starts_with('.') && !is_editor_leftover(&entry.path()) && !entry.path().is_dir() {
             paths.push(entry.path());
         }
     }

@@ -12,24 +12,29 @@ use rigboot_formats::text::TextFile;
 use walkdir::WalkDir;
 
 use super::Nodes;
-use super::environment::{Scope, Subject, is_clutter};
+use super::environment::{Scope, Subject, is_editor_leftover};
 
-/// For one node's files together, once they are filled in.
+/// This limit holds for one node's files together, once the templates are filled in.
 const MAX_BYTES: usize = 1_000_000;
 const MAX_DEPTH: usize = 20;
 const MAX_TEMPLATE_STEPS: u64 = 100_000;
 const TEMPLATE_ENDING: &str = ".j2";
 
-enum Body {
+enum FileBody {
     Plain(String),
-    /// Its name among the templates, which is its path.
+    /// This holds the template's name, which is the path of its source.
     Template(String),
 }
 
+struct SourceFile {
+    body: FileBody,
+    executable: bool,
+}
+
 #[derive(Default)]
-pub struct Files {
-    /// By their paths on the node, each with whether it is executable.
-    by_scope: HashMap<Scope, BTreeMap<String, (Body, bool)>>,
+pub struct NodeFiles {
+    /// Each scope's files are keyed by their paths on the node.
+    by_scope: HashMap<Scope, BTreeMap<String, SourceFile>>,
     templates: minijinja::Environment<'static>,
 }
 
@@ -44,7 +49,7 @@ pub fn paths_below(config: &Path) -> impl Iterator<Item = walkdir::Result<PathBu
                 .is_ok_and(|entry| entry.file_type().is_dir() && entry.depth() < MAX_DEPTH)
         })
         .map(|entry| entry.map(walkdir::DirEntry::into_path))
-        .filter(|path| !path.as_ref().is_ok_and(|path| is_clutter(path)))
+        .filter(|path| !path.as_ref().is_ok_and(|path| is_editor_leftover(path)))
 }
 
 fn explain(error: minijinja::Error) -> anyhow::Error {
@@ -59,7 +64,7 @@ fn explain(error: minijinja::Error) -> anyhow::Error {
     anyhow!("{name}:{line}: {}{detail}{remedy}", error.kind())
 }
 
-impl Files {
+impl NodeFiles {
     pub(super) fn load(config: &Path, nodes: &Nodes, warnings: &mut Vec<String>) -> Result<Self> {
         // The default environment lacks the built-in filters.
         let mut all = Self { templates: minijinja::Environment::new(), ..Self::default() };
@@ -102,21 +107,21 @@ impl Files {
             "{}: no plain file, or over {MAX_DEPTH} folders deep",
             path.display()
         );
-        let (text, executable) =
-            (TextFile::read(path)?.text, path.metadata()?.permissions().mode() & 0o100 != 0);
+        let text = TextFile::read(path)?.text;
+        let executable = path.metadata()?.permissions().mode() & 0o100 != 0;
         let (target, body) = match target.strip_suffix(TEMPLATE_ENDING) {
             Some(target) => {
                 let name = path.display().to_string();
                 self.templates.add_template_owned(name.clone(), text).map_err(explain)?;
-                (target, Body::Template(name))
+                (target, FileBody::Template(name))
             }
-            None => (target, Body::Plain(text)),
+            None => (target, FileBody::Plain(text)),
         };
         let earlier = self
             .by_scope
             .entry(scope)
             .or_default()
-            .insert(format!("/{target}"), (body, executable));
+            .insert(format!("/{target}"), SourceFile { body, executable });
         ensure!(
             earlier.is_none(),
             "{}: another file there also makes /{target}; remove one",
@@ -129,7 +134,7 @@ impl Files {
         self.by_scope.contains_key(scope)
     }
 
-    /// Of files with one path, the narrowest scope's is placed.
+    /// Returns the node's files. If several have the same path, the narrowest scope's file wins.
     pub(super) fn render(
         &self,
         node: &Subject,
@@ -151,10 +156,10 @@ impl Files {
             "address": node.address.map(|address| address.to_string()).unwrap_or_default(),
         })));
         let mut size = 0;
-        let render = |(path, (body, executable)): (&String, &(Body, bool))| {
+        let render = |(path, SourceFile { body, executable }): (&String, &SourceFile)| {
             let text = match body {
-                Body::Plain(text) => text.clone(),
-                Body::Template(name) => (self.templates.get_template(name))
+                FileBody::Plain(text) => text.clone(),
+                FileBody::Template(name) => (self.templates.get_template(name))
                     .and_then(|template| template.render(context.clone()))
                     .map_err(explain)?,
             };

@@ -1,4 +1,4 @@
-//! The conditions by which a `[[group]]` takes its nodes.
+//! The conditions that put a node into a `[[group]]`.
 
 use std::net::Ipv4Addr;
 
@@ -8,21 +8,21 @@ use rigboot_formats::pci::{self, PciDevice};
 use rigboot_formats::wire::Inventory;
 use serde::{Deserialize, Serialize};
 
-use super::nodes::Group;
+use super::node_entries::GroupEntry;
 
-/// What the head has learnt of a node, beside its MAC.
+/// What the head has learnt about a node, beside its MAC. The hardware is what the node itself
+/// reported in its last boot.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Traits {
     pub address: Option<Ipv4Addr>,
-    /// Option 82's remote ID.
+    /// This is the remote ID in DHCP option 82.
     pub relay_switch: Option<String>,
-    /// Its circuit ID.
+    /// This is the circuit ID in DHCP option 82.
     pub relay_port: Option<String>,
-    /// These three are from the last boot, and are the node's word.
     pub cpu: Option<String>,
     pub memory_bytes: Option<u64>,
-    /// One of each model.
+    /// The list has one card of each model.
     pub gpus: Vec<PciDevice>,
 }
 
@@ -38,26 +38,34 @@ impl Traits {
             inventory.pci.iter().filter(|gpu| gpu.gpu_vendor().is_some()).map(model).collect();
         self.gpus.sort_by_key(|gpu| (gpu.vendor, gpu.device));
         self.gpus.dedup();
-        (self.cpu, self.memory_bytes) = (Some(inventory.cpu.clone()), Some(inventory.memory_bytes));
+        self.cpu = Some(inventory.cpu.clone());
+        self.memory_bytes = Some(inventory.memory_bytes);
     }
 }
 
-impl Group {
-    /// Whether what this node says could bring it into the group, or keep it out. It reports its
-    /// hardware itself, and can write option 82 into its own requests.
-    pub(super) fn hangs_on_word_of(&self, mac: Mac, traits: &Traits) -> bool {
-        let (seen, said) = self.conditions(mac, traits);
-        !seen.contains(&Some(false)) && said.iter().any(Option::is_some)
+/// Whether each of a group's conditions holds for a node. `None` means that it is not set.
+struct ConditionResults {
+    /// The head sees a node's MAC and address for itself.
+    observed: [Option<bool>; 2],
+    /// A node reports its hardware itself, and can write option 82 into its own requests.
+    self_reported: [Option<bool>; 5],
+}
+
+impl GroupEntry {
+    /// Whether what the node reports about itself could bring it into the group, or keep it out.
+    pub(super) fn depends_on_self_report(&self, mac: Mac, traits: &Traits) -> bool {
+        let ConditionResults { observed, self_reported } = self.evaluate(mac, traits);
+        !observed.contains(&Some(false)) && self_reported.iter().any(Option::is_some)
     }
 
-    /// Every condition that is set must hold, and one must be set.
-    pub(super) fn takes(&self, mac: Mac, traits: &Traits) -> bool {
-        let (seen, said) = self.conditions(mac, traits);
-        seen.into_iter().chain(said).flatten().min() == Some(true)
+    /// At least one condition must be set, and every condition that is set must hold.
+    pub(super) fn matches(&self, mac: Mac, traits: &Traits) -> bool {
+        let ConditionResults { observed, self_reported } = self.evaluate(mac, traits);
+        let mut results = observed.into_iter().chain(self_reported).flatten().peekable();
+        results.peek().is_some() && results.all(|holds| holds)
     }
 
-    /// Those that the head sees for itself, and those that the node says. `None` is not set.
-    fn conditions(&self, mac: Mac, traits: &Traits) -> ([Option<bool>; 2], [Option<bool>; 5]) {
+    fn evaluate(&self, mac: Mac, traits: &Traits) -> ConditionResults {
         fn any<T>(choices: &[T], fits: impl Fn(&T) -> bool) -> Option<bool> {
             (!choices.is_empty()).then(|| choices.iter().any(fits))
         }
@@ -65,11 +73,11 @@ impl Group {
             any(patterns, |pattern| text.as_ref().is_some_and(|text| pattern.matches(text)))
         };
         let has_gpu = || traits.gpus.iter().any(|gpu| pci::covers(&self.gpu_models, gpu));
-        let seen = [
+        let observed = [
             any(&self.macs, |pattern| pattern.matches(mac)),
             any(&self.subnets, |subnet| traits.address.is_some_and(|own| subnet.contains(&own))),
         ];
-        let said = [
+        let self_reported = [
             text(&self.relay_switches, &traits.relay_switch),
             text(&self.relay_ports, &traits.relay_port),
             text(&self.cpus, &traits.cpu),
@@ -77,11 +85,11 @@ impl Group {
             self.min_memory_mb
                 .map(|least| traits.memory_bytes >= Some(u64::from(least) * 1_000_000)),
         ];
-        (seen, said)
+        ConditionResults { observed, self_reported }
     }
 }
 
-/// A shell's pattern, in either case.
+/// A shell pattern that ignores case.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "String")]
 pub struct TextPattern(glob::Pattern);
@@ -169,7 +177,8 @@ mod tests {
         traits.take_hardware(&inventory);
         assert_eq!(group(0, &traits), "big true");
 
-        (traits.relay_switch, traits.relay_port) = (Some("rack7".into()), Some("ge-0/0/5".into()));
+        traits.relay_switch = Some("rack7".into());
+        traits.relay_port = Some("ge-0/0/5".into());
         assert_eq!(group(0, &traits), "big true");
         traits.relay_port = Some("ge-0/0/4".into());
         assert_eq!(group(0, &traits), "port true");

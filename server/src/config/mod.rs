@@ -1,39 +1,54 @@
-//! The operator's `config/` directory, checked as a whole. `docs/configuration.md` lists the keys.
+//! The operator's `config/` directory, checked as a whole.
+//!
+//! `docs/reference/configuration.md` lists the keys, and is generated from the types in here.
 
+mod boot;
+mod calibration;
 mod environment;
 mod files;
+mod health;
 mod matching;
 mod network;
+mod node_entries;
 mod node_list;
 mod nodes;
-mod operations;
 mod peers;
+mod ports;
+mod power;
 pub mod proof;
+mod rates;
+#[cfg(test)]
+mod reference;
+mod settings_file;
 mod source;
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail};
+pub use boot::{BootSettings, Loader};
+pub use calibration::{Calibration, SavedCalibration};
 pub(crate) use environment::Subject;
 use environment::{Environments, Scope};
-use files::Files;
+use files::NodeFiles;
+use health::HealthSettings;
 use ipnet::Ipv4Net;
 pub use matching::Traits;
 pub use network::{AddressRange, Interface, Network};
 pub use node_list::NodeList;
-pub use nodes::{BootSettings, Loader, Membership, Nodes};
-pub use operations::Recovery;
-use operations::{ApiSettings, HealthSettings, PowerSettings};
+pub use nodes::{Membership, Nodes};
+use ports::ApiSettings;
+pub use ports::Ports;
+use power::PowerSettings;
+pub use power::Recovery;
 pub use proof::ProofSettings;
+pub use rates::RATES_FILE;
 use rigboot_formats::environment::Environment;
 use rigboot_formats::text::TextFile;
-use rigboot_formats::version::V1;
 use rigboot_formats::{Mac, Name};
-use serde::Deserialize;
+use settings_file::SettingsFile;
 pub use source::Source;
-use toml::Spanned;
 
-/// What the command line says, over the file.
+/// The flags of `rigboot serve`, which override `rigboot.toml`.
 #[derive(Clone, Default)]
 pub struct Overrides {
     pub interface: Option<String>,
@@ -42,49 +57,7 @@ pub struct Overrides {
     pub allow_other_dhcp: bool,
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Document {
-    #[serde(default, rename = "format")]
-    _format: V1,
-    #[serde(default)]
-    ports: Ports,
-    #[serde(default)]
-    boot: BootSettings,
-    #[serde(default)]
-    peers: peers::PeerSettings,
-    #[serde(default)]
-    proof: proof::Entry,
-    #[serde(default)]
-    health: HealthSettings,
-    #[serde(default)]
-    power: PowerSettings,
-    #[serde(default)]
-    api: ApiSettings,
-    #[serde(default)]
-    network: Vec<Spanned<network::Entry>>,
-    #[serde(default)]
-    group: Vec<Spanned<nodes::Group>>,
-    #[serde(default)]
-    node: Vec<Spanned<nodes::Node>>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Ports {
-    pub http: u16,
-    pub tls: u16,
-    pub netconsole: u16,
-    /// On the nodes.
-    pub peers: u16,
-}
-
-impl Default for Ports {
-    fn default() -> Self {
-        Self { http: 8470, tls: 8471, netconsole: 8472, peers: 8473 }
-    }
-}
-
+/// All that the configuration directory says, checked and with the defaults filled in.
 pub struct Config {
     pub health: HealthSettings,
     pub power: PowerSettings,
@@ -97,11 +70,11 @@ pub struct Config {
     pub nodes: Nodes,
     pub proof: ProofSettings,
     environments: Environments,
-    files: Files,
+    files: NodeFiles,
     pub authorized_keys: Vec<String>,
     pub warnings: Vec<String>,
     host_addresses: BTreeMap<String, Ipv4Net>,
-    /// False while there is no `rigboot.toml`, and flags say it all.
+    /// This is false while there is no `rigboot.toml`, and the flags are all that is set.
     on_disk: bool,
 }
 
@@ -112,21 +85,21 @@ impl Config {
         overrides: &Overrides,
         host_addresses: BTreeMap<String, Ipv4Net>,
     ) -> Result<Self> {
-        let document: Document = file.toml()?;
+        let written: SettingsFile = file.toml()?;
         let (interfaces, networks) =
-            network::resolve(document.network, overrides, &host_addresses, file)?;
+            network::resolve(written.network, overrides, &host_addresses, file)?;
         Ok(Self {
-            health: document.health,
-            power: document.power,
-            api: document.api,
-            files: Files::default(),
-            ports: document.ports,
-            nodes: Nodes::resolve(document.group, document.node, &networks, &interfaces, file)?,
+            health: written.health,
+            power: written.power,
+            api: written.api,
+            files: NodeFiles::default(),
+            ports: written.ports,
+            nodes: Nodes::resolve(written.group, written.node, &networks, &interfaces, file)?,
             interfaces,
             networks,
-            boot: document.boot,
-            peers: document.peers,
-            proof: ProofSettings::resolve(document.proof, file)?,
+            boot: written.boot,
+            peers: written.peers,
+            proof: ProofSettings::resolve(written.proof, file)?,
             environments: Environments::default(),
             authorized_keys: Vec::new(),
             warnings: Vec::new(),
@@ -144,28 +117,27 @@ impl Config {
     /// that a fault shows now and not at some boot.
     fn try_templates(&self) -> Result<()> {
         let address = Some(std::net::Ipv4Addr::UNSPECIFIED);
-        let (mac, mut subjects) = (Mac([0; 6]), Vec::new());
+        let try_for = |whose: String, node: Subject| {
+            self.environment_for(&node).with_context(|| format!("the files of {whose}"))
+        };
         for group in self.nodes.group_names() {
-            subjects.push((
-                format!("group {group}"),
-                Subject { mac, name: Name::for_unnamed_node(mac), group, address },
-            ));
+            let mac = Mac([0; 6]);
+            let name = Name::for_unnamed_node(mac);
+            try_for(format!("group {group}"), Subject { mac, name, group, address })?;
         }
         for mac in self.nodes.listed() {
-            if self.files.has_own(&Scope::Node(mac)) || self.environments.has_own(&Scope::Node(mac))
-            {
+            let scope = Scope::Node(mac);
+            if self.files.has_own(&scope) || self.environments.has_own(&scope) {
                 let traits = Traits {
                     address: self.nodes.get(mac).and_then(|node| node.address),
                     ..Traits::default()
                 };
-                let (name, group) =
-                    (self.nodes.name_of(mac), self.nodes.group_of(mac, &traits).name);
-                subjects.push((name.to_string(), Subject { mac, name, group, address }));
+                let name = self.nodes.name_of(mac);
+                let group = self.nodes.group_of(mac, &traits).name;
+                try_for(name.to_string(), Subject { mac, name, group, address })?;
             }
         }
-        subjects.iter().try_for_each(|(who, subject)| {
-            self.environment_for(subject).map(drop).with_context(|| format!("the files of {who}"))
-        })
+        Ok(())
     }
 
     pub fn network_of(&self, address: std::net::Ipv4Addr) -> Option<&Network> {
@@ -177,7 +149,7 @@ impl Config {
         if self.interfaces.is_empty() {
             bail!(
                 "name the interface that faces the nodes; {}",
-                network::candidates(&self.host_addresses)
+                network::interface_hint(&self.host_addresses)
             );
         }
         Ok(())
@@ -187,10 +159,11 @@ impl Config {
 #[cfg(test)]
 pub(crate) mod tests {
     use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
 
     use super::*;
 
-    /// On a machine whose `lan0` is 10.0.0.1/24.
+    /// Reads `text` as the `rigboot.toml` of a machine whose `lan0` is 10.0.0.1/24.
     pub fn parse(text: &str) -> Result<Config> {
         let file = TextFile::decode("rigboot.toml".as_ref(), text.as_bytes())?;
         Config::parse(
@@ -255,7 +228,7 @@ pub(crate) mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded())]
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
         fn an_accepted_range_holds_only_host_addresses(prefix in 0..=32_u8, first: u8, last: u8, ranged: bool) {

@@ -2,37 +2,78 @@
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use ipnet::Ipv4Net;
 use rigboot_formats::text::TextFile;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use toml::Spanned;
 
 use super::Overrides;
 
 const DEFAULT_LEASE_SECONDS: u32 = 12 * 3600;
-/// Left out of a default range, for switches and the like.
-const SPARED_ADDRESSES: u32 = 10;
-/// Keeps every reply within the 576 bytes that all clients take.
+/// The longest lease is a year.
+const LEASE_SECONDS: RangeInclusive<u32> = 20..=31_536_000;
+/// A default range starts this far into its subnet, to leave addresses for switches and the like.
+const DEFAULT_RANGE_OFFSET: u32 = 10;
+/// This limit keeps every DHCP reply within the 576 bytes that all clients accept.
 const MAX_SERVERS: usize = 6;
 
-#[derive(Default, Deserialize)]
+/// Each entry is one network that the head serves, either on a local `interface` or as a `subnet`
+/// behind a DHCP relay. A network's prefix must lie between /12 and /30, and networks must not
+/// overlap. The head does not route, and serves neither DNS nor time.
+///
+/// The flags of `rigboot serve` override the entry for their interface, or make such an entry. An
+/// entry with neither `interface` nor `subnet` is for the interface that `--interface` names.
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Entry {
+pub struct NetworkEntry {
+    /// This is the head's interface that faces the nodes. Its first IPv4 address gives the subnet.
+    /// A change takes a restart of the head.
+    #[schemars(extend("x-limits" = "not together with `subnet`"))]
     interface: Option<String>,
+    /// This is a subnet behind a DHCP relay, such as `"10.1.0.0/24"`. Point the relay at the head's
+    /// address, and give the head a route to the subnet. Such an entry needs a `router`, unless
+    /// `proxy` is set.
+    #[schemars(with = "Option<String>", extend("x-limits" = "not together with `interface`"))]
     subnet: Option<Ipv4Net>,
+    /// The head leases addresses from this pool, which is written as `"10.0.0.100-10.0.0.250"`. It
+    /// leaves out fixed addresses, its own address, the router, and the DNS and NTP servers. A MAC
+    /// keeps its address even after its lease has ended, until the pool has no other address left.
+    #[schemars(with = "Option<String>")]
+    #[schemars(extend("x-default" = "the subnet from its tenth address on, or all of a /28 or smaller"))]
+    #[schemars(extend("x-limits" = "host addresses of the subnet; not together with `proxy`"))]
     range: Option<AddressRange>,
+    /// Nodes get this address as their default gateway. Nodes in different subnets fetch boot files
+    /// from each other only if both subnets have a router.
+    #[schemars(extend("x-limits" = "a host address of the subnet"))]
     router: Option<Ipv4Addr>,
+    /// Nodes get these IPv4 addresses as their DNS servers.
     #[serde(default)]
+    #[schemars(length(max = MAX_SERVERS))]
     dns: Vec<Ipv4Addr>,
+    /// Nodes get these IPv4 addresses as their time servers.
     #[serde(default)]
+    #[schemars(length(max = MAX_SERVERS))]
     ntp: Vec<Ipv4Addr>,
+    /// A DHCP lease lasts this many seconds. The upper limit is a year.
+    #[schemars(range(min = *LEASE_SECONDS.start(), max = *LEASE_SECONDS.end()))]
+    #[schemars(extend("default" = DEFAULT_LEASE_SECONDS))]
     lease_seconds: Option<u32>,
+    /// With `true`, another DHCP server hands out the addresses, and the head only tells machines
+    /// what to boot. That server then also decides the router, the DNS and NTP servers, and the
+    /// length of a lease.
     #[serde(default)]
     proxy: bool,
+    /// With `true`, the head boots only machines that have a `[[node]]` entry or were approved with
+    /// `rigboot node approve`. Other machines get no answer, and are listed as `REFUSED`.
+    #[schemars(extend("x-default" = "the value of `proxy`"))]
     known_only: Option<bool>,
+    /// Before it leases anything, the head looks for another DHCP server on the interface, and
+    /// stops if one answers. With `true`, the head leases addresses all the same.
     #[serde(default)]
     allow_other_dhcp: bool,
 }
@@ -51,7 +92,7 @@ pub struct Network {
     pub dns: Vec<Ipv4Addr>,
     pub ntp: Vec<Ipv4Addr>,
     pub lease_seconds: u32,
-    /// Another server hands out the addresses, so the settings above do not apply.
+    /// Another server hands out the addresses, so the fields above do not apply.
     pub proxy: bool,
     pub known_only: bool,
     pub allow_other_dhcp: bool,
@@ -107,7 +148,8 @@ pub fn is_host_in(subnet: Ipv4Net, address: Ipv4Addr) -> bool {
     subnet.network() < address && address < subnet.broadcast()
 }
 
-pub fn candidates(host_addresses: &BTreeMap<String, Ipv4Net>) -> String {
+/// Tells the operator which interfaces there are to choose from.
+pub fn interface_hint(host_addresses: &BTreeMap<String, Ipv4Net>) -> String {
     let real = host_addresses.iter().filter(|(_, address)| !address.addr().is_loopback());
     match Vec::from_iter(real.map(|(name, address)| format!("{name} ({address})"))) {
         list if list.is_empty() => "give one a static IPv4 address first".into(),
@@ -115,8 +157,31 @@ pub fn candidates(host_addresses: &BTreeMap<String, Ipv4Net>) -> String {
     }
 }
 
+/// An entry with its offset in `rigboot.toml`. An entry that only the flags make has no offset.
+type LocatedEntry = (Option<usize>, NetworkEntry);
+
+fn apply_overrides(entries: &mut Vec<LocatedEntry>, overrides: &Overrides) {
+    if overrides.interface.is_none() {
+        return;
+    }
+    let is_unassigned = |entry: &NetworkEntry| entry.interface.is_none() && entry.subnet.is_none();
+    if let Some((_, entry)) = entries.iter_mut().find(|(_, entry)| is_unassigned(entry)) {
+        entry.interface = overrides.interface.clone();
+    }
+    let is_overridden = |entry: &NetworkEntry| entry.interface == overrides.interface;
+    if !entries.iter().any(|(_, entry)| is_overridden(entry)) {
+        let interface = overrides.interface.clone();
+        entries.push((None, NetworkEntry { interface, ..NetworkEntry::default() }));
+    }
+    for (_, entry) in entries.iter_mut().filter(|(_, entry)| is_overridden(entry)) {
+        entry.range = overrides.range.or(entry.range);
+        entry.proxy |= overrides.proxy;
+        entry.allow_other_dhcp |= overrides.allow_other_dhcp;
+    }
+}
+
 pub fn resolve(
-    entries: Vec<Spanned<Entry>>,
+    entries: Vec<Spanned<NetworkEntry>>,
     overrides: &Overrides,
     host_addresses: &BTreeMap<String, Ipv4Net>,
     file: &TextFile,
@@ -124,24 +189,9 @@ pub fn resolve(
     let mut entries = Vec::from_iter(
         entries.into_iter().map(|entry| (Some(entry.span().start), entry.into_inner())),
     );
-    if overrides.interface.is_some() {
-        let unplaced = |entry: &&mut Entry| entry.interface.is_none() && entry.subnet.is_none();
-        if let Some(entry) = entries.iter_mut().map(|(_, entry)| entry).find(unplaced) {
-            entry.interface = overrides.interface.clone();
-        }
-        if !entries.iter().any(|(_, entry)| entry.interface == overrides.interface) {
-            entries
-                .push((None, Entry { interface: overrides.interface.clone(), ..Entry::default() }));
-        }
-        for (_, entry) in
-            entries.iter_mut().filter(|(_, entry)| entry.interface == overrides.interface)
-        {
-            entry.range = overrides.range.or(entry.range);
-            entry.proxy |= overrides.proxy;
-            entry.allow_other_dhcp |= overrides.allow_other_dhcp;
-        }
-    }
-    let (mut interfaces, mut networks) = (Vec::new(), Vec::new());
+    apply_overrides(&mut entries, overrides);
+    let mut interfaces = Vec::new();
+    let mut networks = Vec::new();
     for (offset, entry) in entries {
         let (interface, network) =
             entry.resolve(host_addresses, &networks).map_err(|error| match offset {
@@ -154,7 +204,7 @@ pub fn resolve(
     Ok((interfaces, networks))
 }
 
-impl Entry {
+impl NetworkEntry {
     fn resolve(
         self,
         host_addresses: &BTreeMap<String, Ipv4Net>,
@@ -165,7 +215,7 @@ impl Entry {
                 let address = *host_addresses.get(&name).ok_or_else(|| {
                     anyhow!(
                         "{name:?} is no interface with an IPv4 address; {}",
-                        candidates(host_addresses)
+                        interface_hint(host_addresses)
                     )
                 })?;
                 (Some(Interface { name, address }), address.trunc())
@@ -176,7 +226,7 @@ impl Entry {
             (None, Some(subnet)) => (None, subnet.trunc()),
             (None, None) => bail!(
                 "name its `interface`, here or with --interface; {}",
-                candidates(host_addresses)
+                interface_hint(host_addresses)
             ),
             _ => bail!("give either `interface` or, for a network behind a DHCP relay, `subnet`"),
         };
@@ -194,21 +244,21 @@ impl Entry {
             !(self.proxy && self.range.is_some()),
             "a proxy hands out no addresses; drop the range, or the proxy"
         );
-        let spared = if subnet.prefix_len() <= 27 { SPARED_ADDRESSES } else { 1 };
+        let offset = if subnet.prefix_len() <= 27 { DEFAULT_RANGE_OFFSET } else { 1 };
         let range = self.range.unwrap_or(AddressRange {
-            first: (subnet.network().to_bits() + spared).into(),
+            first: (subnet.network().to_bits() + offset).into(),
             last: (subnet.broadcast().to_bits() - 1).into(),
         });
-        if let Some(stray) = [range.first, range.last]
+        if let Some(outside) = [range.first, range.last]
             .into_iter()
             .chain(self.router)
             .find(|&address| !is_host_in(subnet, address))
         {
-            bail!("{stray} is no host address in {subnet}; correct it, or widen the subnet");
+            bail!("{outside} is no host address in {subnet}; correct it, or widen the subnet");
         }
         let lease_seconds = self.lease_seconds.unwrap_or(DEFAULT_LEASE_SECONDS);
         ensure!(
-            (20..=31_536_000).contains(&lease_seconds),
+            LEASE_SECONDS.contains(&lease_seconds),
             "lease_seconds must lie between 20 and a year's"
         );
         ensure!(

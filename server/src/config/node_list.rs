@@ -12,21 +12,22 @@ use rigboot_formats::{Mac, Name};
 use toml_edit::{ArrayOfTables, DocumentMut, Item, Table};
 
 use super::source::{TEMPLATE, host_addresses};
-use super::{Document, Nodes, Source, network};
+use super::{Nodes, SettingsFile, Source, network};
 
 pub struct NodeList<'a> {
     source: &'a Source,
     path: PathBuf,
     document: DocumentMut,
     entries: Vec<Table>,
-    places: HashMap<Mac, usize>,
+    /// This maps each MAC to its index in `entries`.
+    indices: HashMap<Mac, usize>,
 }
 
 fn text_of<'a>(entry: &'a Table, key: &str) -> Option<&'a str> {
     entry.get(key)?.as_str().map(str::trim)
 }
 
-/// A comment behind the value stays.
+/// Sets a value, and keeps any comment that follows the old value.
 fn set(entry: &mut Table, key: &str, text: &str) {
     let mut value = toml_edit::Value::from(text);
     if let Some(old) = entry.get(key).and_then(Item::as_value) {
@@ -43,21 +44,21 @@ impl<'a> NodeList<'a> {
         } else {
             TextFile::decode(&path, TEMPLATE.as_bytes())?
         };
-        let macs = file.toml::<Document>()?.node.into_iter().map(|node| node.get_ref().mac);
+        let macs = file.toml::<SettingsFile>()?.node.into_iter().map(|node| node.get_ref().mac);
         let mut document: DocumentMut = file.text.parse()?;
         let entries = document.remove("node").map(Item::into_array_of_tables);
         let entries = Vec::from_iter(entries.into_iter().flatten().flatten());
-        Ok(Self { source, path, document, entries, places: macs.zip(0..).collect() })
+        Ok(Self { source, path, document, entries, indices: macs.zip(0..).collect() })
     }
 
     /// Returns whether anything changed. Only with `overwrite` may a value replace another.
     pub fn merge(&mut self, mac: Mac, values: &[(&str, String)], overwrite: bool) -> Result<bool> {
-        let mut changed = !self.places.contains_key(&mac);
+        let mut changed = !self.indices.contains_key(&mac);
         if changed {
-            self.places.insert(mac, self.entries.len());
+            self.indices.insert(mac, self.entries.len());
             self.entries.push(Table::from_iter([("mac", mac.to_string())]));
         }
-        let entry = &mut self.entries[self.places[&mac]];
+        let entry = &mut self.entries[self.indices[&mac]];
         for (key, text) in values {
             match text_of(entry, key) {
                 Some(old) if old.eq_ignore_ascii_case(text) => continue,
@@ -75,38 +76,39 @@ impl<'a> NodeList<'a> {
 
     /// Gives the entry named `name` to another machine, and returns the MAC that it had.
     pub fn hand_over(&mut self, name: &Name, successor: Mac) -> Result<Mac> {
-        let is_named = |place: usize| {
-            text_of(&self.entries[place], "name")
+        let is_named = |index: usize| {
+            text_of(&self.entries[index], "name")
                 .is_some_and(|own| own.eq_ignore_ascii_case(name.as_str()))
         };
-        let (&old, &place) = (self.places.iter().find(|(_, place)| is_named(**place)))
+        let (&old, &index) = (self.indices.iter().find(|(_, index)| is_named(**index)))
             .with_context(|| {
                 format!("no [[node]] entry is named {name}, so there is no name to take over")
             })?;
         ensure!(
-            !self.places.contains_key(&successor),
+            !self.indices.contains_key(&successor),
             "rigboot.toml already lists {successor}; remove that entry first"
         );
-        set(&mut self.entries[place], "mac", &successor.to_string());
-        self.places.remove(&old);
-        self.places.insert(successor, place);
+        set(&mut self.entries[index], "mac", &successor.to_string());
+        self.indices.remove(&old);
+        self.indices.insert(successor, index);
         Ok(old)
     }
 
-    /// What the head would refuse. Of two entries that clash, the later among `suspects` is blamed.
-    pub fn faults(&self, suspects: &[Mac]) -> Result<Vec<(Mac, anyhow::Error)>> {
+    /// Returns the entries that the head would refuse. When two entries clash, the fault goes to
+    /// the one that comes later in `edited`. An entry that is not in `edited` counts as earlier.
+    pub fn faults(&self, edited: &[Mac]) -> Result<Vec<(Mac, anyhow::Error)>> {
         let file = TextFile::decode(&self.path, self.document.to_string().as_bytes())?;
-        let document: Document = file.toml()?;
-        // In a builder's container, the head's interfaces are not there to look at.
+        let written: SettingsFile = file.toml()?;
+        // The builder's container lacks the head's interfaces, so the networks may not resolve.
         let (interfaces, networks) =
-            network::resolve(document.network, &self.source.overrides, &host_addresses()?, &file)
+            network::resolve(written.network, &self.source.overrides, &host_addresses()?, &file)
                 .unwrap_or_default();
-        let mut nodes = Nodes::resolve(document.group, Vec::new(), &networks, &interfaces, &file)?;
-        let rank = HashMap::<_, _>::from_iter(suspects.iter().zip(0_usize..));
-        let mut order = Vec::from_iter(&self.places);
-        order.sort_by_key(|(mac, place)| (rank.get(mac), **place));
-        let fault = |(mac, place): (&Mac, &usize)| {
-            let node = toml::from_str(&self.entries[*place].to_string());
+        let mut nodes = Nodes::resolve(written.group, Vec::new(), &networks, &interfaces, &file)?;
+        let rank = HashMap::<_, _>::from_iter(edited.iter().zip(0_usize..));
+        let mut order = Vec::from_iter(&self.indices);
+        order.sort_by_key(|(mac, index)| (rank.get(mac), **index));
+        let fault = |(mac, index): (&Mac, &usize)| {
+            let node = toml::from_str(&self.entries[*index].to_string());
             let node = node.map_err(|error| anyhow::Error::msg(error.message().to_owned()));
             Some((*mac, node.and_then(|node| nodes.add(node, &networks)).err()?))
         };
@@ -123,7 +125,7 @@ impl<'a> NodeList<'a> {
         let path = fs::canonicalize(&self.path).unwrap_or(self.path);
         let before = fs::metadata(&path).ok();
         files::replace(&path, before.as_ref().map_or(0o644, MetadataExt::mode), text)?;
-        // Run with sudo, this must not take the file from its owner.
+        // A command that runs under sudo must not take the file away from its owner.
         let _ = before.map(|before| chown(path, Some(before.uid()), Some(before.gid())));
         Ok(())
     }

@@ -1,194 +1,51 @@
-//! The `[boot]`, `[[group]]` and `[[node]]` entries.
+//! The listed nodes and the groups, checked against each other, and which group a node is in.
 
 use std::collections::{HashMap, HashSet};
 use std::net::Ipv4Addr;
 
 use anyhow::{Result, bail, ensure};
-use ipnet::Ipv4Net;
-use rigboot_formats::image::RootMode;
-use rigboot_formats::kernel_args::{KernelArgs, ZRAM_PERCENT};
-use rigboot_formats::pci::PciMatch;
 use rigboot_formats::text::TextFile;
 use rigboot_formats::{Mac, Name};
-use serde::Deserialize;
 use toml::Spanned;
 
-use super::matching::{MacPattern, TextPattern, Traits};
+use super::matching::Traits;
 use super::network::{Interface, Network, is_host_in};
+use super::node_entries::{GroupEntry, MAX_LABEL_BYTES, NodeEntry};
 
-/// For each of site, group and node. With the head's own, all stay under the kernel's 2,047.
-const MAX_KERNEL_ARGS_BYTES: usize = 480;
-
-/// Declares a table that has the boot settings beside its own keys. With `#[serde(flatten)]`,
-/// errors would lose their line, and typos would pass.
-macro_rules! with_boot_settings {
-    ($name:ident { $($(#[$attribute:meta])* $field:ident: $type:ty,)* }) => {
-        #[derive(Clone, Debug, Deserialize)]
-        #[serde(deny_unknown_fields)]
-        pub struct $name {
-            $($(#[$attribute])* pub $field: $type,)*
-            root: Option<RootMode>,
-            loader: Option<Loader>,
-            zram_percent: Option<ZramPercent>,
-            kernel_args: Option<ExtraArgs>,
-        }
-
-        impl $name {
-            pub fn boot(&self) -> BootSettings {
-                BootSettings {
-                    root: self.root,
-                    loader: self.loader,
-                    zram_percent: self.zram_percent,
-                    kernel_args: self.kernel_args.clone(),
-                }
-            }
-        }
-    };
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct BootSettings {
-    pub root: Option<RootMode>,
-    pub loader: Option<Loader>,
-    pub zram_percent: Option<ZramPercent>,
-    pub kernel_args: Option<ExtraArgs>,
-}
-
-with_boot_settings!(Group {
-    name: Name,
-    #[serde(default)]
-    macs: Vec<MacPattern>,
-    #[serde(default)]
-    subnets: Vec<Ipv4Net>,
-    #[serde(default)]
-    relay_switches: Vec<TextPattern>,
-    #[serde(default)]
-    relay_ports: Vec<TextPattern>,
-    #[serde(default)]
-    gpu_models: Vec<PciMatch>,
-    #[serde(default)]
-    cpus: Vec<TextPattern>,
-    min_memory_mb: Option<u32>,
-    gpus: Option<u8>,
-    trusted: Option<bool>,
-});
-
-with_boot_settings!(Node {
-    mac: Mac,
-    name: Option<Name>,
-    address: Option<Ipv4Addr>,
-    group: Option<Name>,
-    switch: Option<String>,
-    outlet: Option<String>,
-    trusted: Option<bool>,
-});
-
+/// The group that a node is in, and why.
 pub struct Membership<'a> {
     pub name: Name,
-    pub entry: Option<&'a Group>,
+    /// The group `default` need not have an entry.
+    pub entry: Option<&'a GroupEntry>,
     pub reason: &'static str,
-    /// By saying something else, the node could have landed in another group.
+    /// By reporting something else about itself, the node could have landed in another group.
     pub by_own_word: bool,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "String")]
-pub enum Loader {
-    #[default]
-    Auto,
-    Snponly,
-    Ipxe,
-    Shim,
-    /// Also for a BIOS whose NIC has an iPXE of its own.
-    Undionly,
-}
-
-impl TryFrom<String> for Loader {
-    type Error = anyhow::Error;
-
-    fn try_from(text: String) -> Result<Self> {
-        Ok(match text.trim().to_ascii_lowercase().split('.').next().unwrap_or_default() {
-            "auto" => Self::Auto,
-            "snponly" => Self::Snponly,
-            "ipxe" => Self::Ipxe,
-            "shim" | "shimx64" => Self::Shim,
-            "undionly" => Self::Undionly,
-            _ => bail!("{text:?} is no loader; use auto, snponly, ipxe, shim or undionly"),
-        })
-    }
-}
-
-#[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(try_from = "i64")]
-pub struct ZramPercent(pub u8);
-
-impl TryFrom<i64> for ZramPercent {
-    type Error = String;
-
-    fn try_from(number: i64) -> Result<Self, String> {
-        let percent = u8::try_from(number).ok().filter(|percent| ZRAM_PERCENT.contains(percent));
-        percent.map(Self).ok_or_else(|| format!("zram_percent must lie in {ZRAM_PERCENT:?}"))
-    }
-}
-
-/// Kernel arguments that no boot loader takes for commands.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(try_from = "String")]
-pub struct ExtraArgs(pub Vec<String>);
-
-impl TryFrom<String> for ExtraArgs {
-    type Error = anyhow::Error;
-
-    fn try_from(text: String) -> Result<Self> {
-        let risky = |c: &char| {
-            !(c.is_ascii_graphic() || c.is_ascii_whitespace()) || "$\\'\"#;&|".contains(*c)
-        };
-        if let Some(character) = text.chars().find(risky) {
-            bail!("kernel arguments cannot hold {character:?}, which a boot loader would act on");
-        }
-        ensure!(
-            text.len() <= MAX_KERNEL_ARGS_BYTES,
-            "kernel_args is over {MAX_KERNEL_ARGS_BYTES} bytes"
-        );
-        let words = Vec::from_iter(text.split_whitespace().map(String::from));
-        let reserved = |word: &&String| {
-            ["rigboot.", "BOOTIF="].iter().any(|start| word.starts_with(start))
-                && !word.starts_with("rigboot.break=")
-        };
-        if let Some(word) = words.iter().find(reserved) {
-            bail!(
-                "the head sets {word} itself; of Rigboot's arguments only rigboot.break belongs here"
-            );
-        }
-        text.parse::<KernelArgs>()?;
-        Ok(Self(words))
-    }
-}
-
-/// Neither a shell nor a spreadsheet acts on such a text, and no program takes it for an option.
+/// Neither a shell nor a spreadsheet acts on a label, and no program takes one for an option.
 fn is_label(text: &str) -> bool {
-    text.len() <= 100
+    text.len() <= MAX_LABEL_BYTES
         && text.starts_with(|first: char| first.is_ascii_alphanumeric())
         && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b" .:/_-".contains(&byte))
 }
 
 #[derive(Default)]
 pub struct Nodes {
-    groups: Vec<Group>,
-    by_mac: HashMap<Mac, Node>,
+    groups: Vec<GroupEntry>,
+    by_mac: HashMap<Mac, NodeEntry>,
     by_name: HashMap<Name, Mac>,
     fixed_addresses: HashSet<Ipv4Addr>,
     outlets: HashSet<String>,
+    /// These are the head's and the routers' addresses, which no node may have.
     infrastructure: HashSet<Ipv4Addr>,
-    /// DNS and NTP servers, which a node with a fixed address may be.
+    /// These are the DNS and NTP servers. A node with a fixed address may be one of them.
     servers: HashSet<Ipv4Addr>,
 }
 
 impl Nodes {
     pub(super) fn resolve(
-        groups: Vec<Spanned<Group>>,
-        nodes: Vec<Spanned<Node>>,
+        groups: Vec<Spanned<GroupEntry>>,
+        nodes: Vec<Spanned<NodeEntry>>,
         networks: &[Network],
         interfaces: &[Interface],
         file: &TextFile,
@@ -199,7 +56,8 @@ impl Nodes {
         all.servers
             .extend(networks.iter().flat_map(|network| network.dns.iter().chain(&network.ntp)));
         for group in groups {
-            let (offset, group) = (group.span().start, group.into_inner());
+            let offset = group.span().start;
+            let group = group.into_inner();
             let repeated = all.groups.iter().any(|other| other.name == group.name);
             ensure!(
                 !repeated,
@@ -217,7 +75,7 @@ impl Nodes {
         Ok(all)
     }
 
-    pub(super) fn add(&mut self, node: Node, networks: &[Network]) -> Result<()> {
+    pub(super) fn add(&mut self, node: NodeEntry, networks: &[Network]) -> Result<()> {
         ensure!(
             !self.by_mac.contains_key(&node.mac),
             "{} is listed twice; merge the entries",
@@ -250,7 +108,7 @@ impl Nodes {
         for label in node.outlet.iter().chain(&node.switch) {
             ensure!(
                 is_label(label),
-                "{label:?} cannot name an outlet or a switch; use up to 100 letters, digits, spaces and . : / _ -"
+                "{label:?} cannot name an outlet or a switch; use up to {MAX_LABEL_BYTES} letters, digits, spaces and . : / _ -"
             );
         }
         if let Some(outlet) = &node.outlet {
@@ -274,7 +132,7 @@ impl Nodes {
         self.by_mac.keys().copied()
     }
 
-    pub fn get(&self, mac: Mac) -> Option<&Node> {
+    pub fn get(&self, mac: Mac) -> Option<&NodeEntry> {
         self.by_mac.get(&mac)
     }
 
@@ -284,7 +142,7 @@ impl Nodes {
             .unwrap_or_else(|| Name::for_unnamed_node(mac))
     }
 
-    /// Takes a name or a MAC.
+    /// Finds a node by its name or its MAC.
     pub fn find(&self, text: &str) -> Option<Mac> {
         let named = text.parse().ok().and_then(|name| self.by_name.get(&name).copied());
         named.or_else(|| text.to_ascii_lowercase().trim_start_matches("rig-").parse().ok())
@@ -292,15 +150,15 @@ impl Nodes {
 
     pub fn group_of(&self, mac: Mac, traits: &Traits) -> Membership<'_> {
         let listed = self.get(mac).and_then(|node| node.group.clone());
-        let matching = || self.groups.iter().position(|group| group.takes(mac, traits));
-        let (name, reason, tried) = match listed.ok_or_else(matching) {
-            Ok(name) => (name, "its [[node]] entry says so", &[][..]),
-            Err(Some(place)) => {
-                (self.groups[place].name.clone(), "the first that matches", &self.groups[..=place])
-            }
-            Err(None) => (Name::default(), "no [[group]] matches", &self.groups[..]),
+        let (name, reason, tried) = if let Some(name) = listed {
+            (name, "its [[node]] entry says so", &[][..])
+        } else if let Some(index) = self.groups.iter().position(|group| group.matches(mac, traits))
+        {
+            (self.groups[index].name.clone(), "the first that matches", &self.groups[..=index])
+        } else {
+            (Name::default(), "no [[group]] matches", &self.groups[..])
         };
-        let by_own_word = tried.iter().any(|group| group.hangs_on_word_of(mac, traits));
+        let by_own_word = tried.iter().any(|group| group.depends_on_self_report(mac, traits));
         let entry = self.groups.iter().find(|group| group.name == name);
         Membership { name, entry, reason, by_own_word }
     }

@@ -1,6 +1,8 @@
-//! The `[proof]` table, `rates.toml` and the table of GPU models.
+//! The `[proof]` table, and the settings for proofs that result from it and the files beside it.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU16;
+use std::ops::RangeInclusive;
 use std::path::Path;
 use std::time::Duration;
 
@@ -8,57 +10,109 @@ use anyhow::{Result, ensure};
 use rigboot_formats::Name;
 use rigboot_formats::node_paths::WORK_TARGET;
 use rigboot_formats::text::TextFile;
-use rigboot_formats::version::V1;
 use rigboot_proofs::pog::table::Table;
 use rigboot_proofs::pos::K;
 use rigboot_proofs::sizing::{Expected, SpaceSettings};
-use serde::{Deserialize, Serialize};
+use schemars::JsonSchema;
+use serde::Deserialize;
 use toml::Spanned;
 
-/// What `rigboot node calibrate` writes.
-pub const RATES_FILE: &str = "rates.toml";
+use super::rates::{Figure, GIGA, GpuModel, GpuRates, MEGA, MeasuredRates};
+
+/// The operator's own table of GPU models has this name in the configuration directory.
 pub const TABLE_FILE: &str = "gpu-performance.yaml";
 
-#[derive(Deserialize)]
+const DEFAULT_CONCURRENCY: NonZeroU16 = NonZeroU16::new(256).unwrap();
+/// The longest interval is a year.
+const INTERVAL_MINUTES: RangeInclusive<f64> = 0.0..=525_600.0;
+const MEMORY_PERCENT: RangeInclusive<i64> = 1..=95;
+const ANSWER_SECONDS: RangeInclusive<f64> = 0.01..=60.0;
+
+/// The head proves each node's hardware after the node has booted, and then again on a schedule.
+/// The proof of GPU and the proof of space share this schedule and the paused units.
+#[derive(Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct Entry {
+pub struct ProofTable {
+    /// This is the expected rate of a node's CPU, in 10⁹ operations a second. A CPU that misses the
+    /// deadline for this rate gets the verdict `slow`. Without this key, the head reports the
+    /// measured rate with "no expectation set".
     cpu_gops: Option<Figure>,
+    /// After the proof at boot, the head proves a node again each time that this many minutes have
+    /// passed. With 0, it proves a node only at boot and on request.
+    #[schemars(with = "f64", range(min = *INTERVAL_MINUTES.start(), max = *INTERVAL_MINUTES.end()))]
     interval_minutes: Spanned<f64>,
+    /// The head adds a random delay of up to this many seconds to each interval.
     random_delay_seconds: u32,
-    concurrency: std::num::NonZeroU16,
+    /// The head proves at most this many nodes at once. A change takes a restart of the head.
+    concurrency: NonZeroU16,
+    /// These systemd units are frozen while a node is proved, and keep their memory meanwhile. A
+    /// target stands for the units that it wants.
     pause: Vec<String>,
-    gpu: BTreeMap<Model, Rates>,
-    space: SpaceEntry,
+    #[schemars(with = "BTreeMap<String, GpuRates>")]
+    gpu: BTreeMap<GpuModel, GpuRates>,
+    space: SpaceTable,
 }
 
-#[derive(Default, Deserialize)]
+impl Default for ProofTable {
+    fn default() -> Self {
+        Self {
+            cpu_gops: None,
+            interval_minutes: Spanned::new(0..0, 1440.0),
+            random_delay_seconds: 900,
+            concurrency: DEFAULT_CONCURRENCY,
+            pause: vec![WORK_TARGET.into()],
+            gpu: BTreeMap::new(),
+            space: SpaceTable::default(),
+        }
+    }
+}
+
+/// These keys set up the proof of space, which tests a node's CPU and RAM. They apply to nodes
+/// whose release has the plugin `pos-worker`.
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-struct SpaceEntry {
+struct SpaceTable {
+    /// This sets the size of a plot. A plot takes 43 MB at 20, and each step up doubles its size
+    /// and the time to build it. A rollout compares a node's rate with its earlier rate, so do not
+    /// change this key together with a rollout.
+    #[schemars(with = "u32", range(min = K::MIN.get(), max = K::MAX.get()))]
     k: K,
+    /// In the memory round, a node fills this percentage of its RAM with plots. A round has at
+    /// least one plot and at most 16,384. Lower this value if a node refuses the round for lack of
+    /// RAM, or is `silent` because it takes too long.
+    #[schemars(with = "Option<i64>")]
+    #[schemars(range(min = *MEMORY_PERCENT.start(), max = *MEMORY_PERCENT.end()))]
+    #[schemars(extend("default" = SpaceSettings::default().memory_percent))]
     memory_percent: Option<Spanned<i64>>,
+    /// This is the amount of RAM, in megabytes, of which `memory_percent` is taken. Without this
+    /// key, a node sets the size of its own round.
+    #[schemars(extend("x-default" = "what the node reports"))]
     memory_mb: Option<Figure>,
+    /// A node is expected to build this many plots a second, at this `k`. The head then asks for
+    /// ten seconds' worth of plots, and allows 1.25 times the expected time plus 0.5 seconds.
+    /// Without this key, the speed round has no deadline. `rigboot node show` prints the rate that
+    /// a node has reached.
     plots_per_second: Option<Figure>,
+    /// A node has this many seconds to answer in the memory round, and 0.5 ms more for each plot.
+    /// The network's delay counts against this time. A longer time lets a node rebuild more plots
+    /// instead of holding them.
+    #[schemars(with = "Option<f64>")]
+    #[schemars(range(min = *ANSWER_SECONDS.start(), max = *ANSWER_SECONDS.end()))]
+    #[schemars(extend("default" = SpaceSettings::default().answer_time.as_secs_f64()))]
     answer_seconds: Option<Spanned<f64>>,
 }
 
-impl SpaceEntry {
+impl SpaceTable {
     fn settings(&self, file: &TextFile) -> Result<SpaceSettings> {
         let mut settings = SpaceSettings { k: self.k, ..SpaceSettings::default() };
         if let Some(percent) = &self.memory_percent {
             let fault = "memory_percent must lie between 1 and 95";
-            ensure!(
-                (1..=95).contains(percent.get_ref()),
-                file.error_at(percent.span().start, fault)
-            );
-            settings.memory_percent = *percent.get_ref() as u8;
+            settings.memory_percent = within(percent, MEMORY_PERCENT, file, fault)? as u8;
         }
         if let Some(seconds) = &self.answer_seconds {
             let fault = "answer_seconds must lie between 0.01 and 60";
-            ensure!(
-                (0.01..=60.0).contains(seconds.get_ref()),
-                file.error_at(seconds.span().start, fault)
-            );
-            settings.answer_time = Duration::from_secs_f64(*seconds.get_ref());
+            settings.answer_time =
+                Duration::from_secs_f64(within(seconds, ANSWER_SECONDS, file, fault)?);
         }
         Ok(settings)
     }
@@ -66,94 +120,21 @@ impl SpaceEntry {
     fn expected(&self) -> Expected {
         Expected {
             operations_per_second: self.plots_per_second.map(|rate| rate.0),
-            memory_bytes: self.memory_mb.map(|size| (size.0 * 1e6) as u64),
+            memory_bytes: self.memory_mb.map(|size| (size.0 * MEGA) as u64),
             ..Expected::default()
         }
     }
 }
 
-impl Default for Entry {
-    fn default() -> Self {
-        Self {
-            cpu_gops: None,
-            interval_minutes: Spanned::new(0..0, 1440.0),
-            random_delay_seconds: 900,
-            concurrency: std::num::NonZeroU16::MIN.saturating_add(255),
-            pause: vec![WORK_TARGET.into()],
-            gpu: BTreeMap::new(),
-            space: SpaceEntry::default(),
-        }
-    }
-}
-
-#[derive(Clone, Copy, Serialize, Deserialize)]
-#[serde(try_from = "f64")]
-pub struct Figure(f64);
-
-impl TryFrom<f64> for Figure {
-    type Error = &'static str;
-
-    fn try_from(figure: f64) -> Result<Self, Self::Error> {
-        (0.001..=1e7)
-            .contains(&figure)
-            .then_some(Self(figure))
-            .ok_or("the figure must lie between 0.001 and 10000000")
-    }
-}
-
-/// `VENDOR:DEVICE`, or `VENDOR:DEVICE@GROUP`.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(try_from = "String")]
-pub struct Model(String);
-
-impl TryFrom<String> for Model {
-    type Error = anyhow::Error;
-
-    fn try_from(text: String) -> Result<Self> {
-        let (id, group) = text.trim().split_once('@').unwrap_or((text.trim(), "default"));
-        let is_number =
-            |part: &str| part.len() == 4 && part.bytes().all(|byte| byte.is_ascii_hexdigit());
-        ensure!(
-            id.split_once(':')
-                .is_some_and(|(vendor, device)| is_number(vendor) && is_number(device))
-                && group.parse::<Name>().is_ok(),
-            "{text:?} is no model; write its PCI ID, as \"10de:2684\" or \"10de:2684@GROUP\""
-        );
-        Ok(Self(text.trim().to_lowercase()))
-    }
-}
-
-#[derive(Clone, Copy, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Rates {
-    pub tops: Option<Figure>,
-    pub memory_mb: Option<Figure>,
-    pub giga_reads: Option<Figure>,
-}
-
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct MeasuredRates {
-    format: V1,
-    pub gpu: BTreeMap<Model, Rates>,
-}
-
-impl MeasuredRates {
-    /// `config` is that directory.
-    pub fn load(config: &Path) -> Result<Self> {
-        let path = config.join(RATES_FILE);
-        if path.exists() { TextFile::read(&path)?.toml() } else { Ok(Self::default()) }
-    }
-
-    pub fn save(&self, config: &Path) -> Result<()> {
-        let title =
-            "# Written by `rigboot node calibrate`. [proof.gpu] in rigboot.toml overrides it.";
-        rigboot_delivery::files::replace(
-            config.join(RATES_FILE),
-            0o644,
-            format!("{title}\n{}", toml::to_string(self)?),
-        )
-    }
+/// Returns the value if it lies in `range`, and otherwise reports `fault` at the value's line.
+fn within<T: Copy + PartialOrd>(
+    value: &Spanned<T>,
+    range: RangeInclusive<T>,
+    file: &TextFile,
+    fault: &str,
+) -> Result<T> {
+    ensure!(range.contains(value.get_ref()), file.error_at(value.span().start, fault));
+    Ok(*value.get_ref())
 }
 
 #[derive(Default)]
@@ -161,63 +142,53 @@ pub struct ProofSettings {
     pub expected_of_cpu: Expected,
     pub expected_of_space: Expected,
     pub space: SpaceSettings,
-    /// `None`: only after a boot and on request.
+    /// With `None`, a node is proved only after a boot and on request.
     pub interval_ms: Option<u64>,
     pub random_delay_ms: u64,
     pub concurrency: usize,
     pub pause: Vec<String>,
     pub table: Table,
-    pub rates: BTreeMap<Model, Rates>,
+    pub rates: BTreeMap<GpuModel, GpuRates>,
 }
 
 impl ProofSettings {
-    pub(super) fn resolve(entry: Entry, file: &TextFile) -> Result<Self> {
-        let minutes = *entry.interval_minutes.get_ref();
-        let fault = || {
-            file.error_at(
-                entry.interval_minutes.span().start,
-                "interval_minutes must lie between 0, for never, and a year's",
-            )
-        };
-        ensure!((0.0..=525_600.0).contains(&minutes), fault());
+    pub(super) fn resolve(written: ProofTable, file: &TextFile) -> Result<Self> {
+        let fault = "interval_minutes must lie between 0, for never, and a year's";
+        let minutes = within(&written.interval_minutes, INTERVAL_MINUTES, file, fault)?;
         Ok(Self {
             expected_of_cpu: Expected {
-                operations_per_second: entry.cpu_gops.map(|rate| rate.0 * 1e9),
+                operations_per_second: written.cpu_gops.map(|rate| rate.0 * GIGA),
                 ..Expected::default()
             },
-            expected_of_space: entry.space.expected(),
-            space: entry.space.settings(file)?,
+            expected_of_space: written.space.expected(),
+            space: written.space.settings(file)?,
             interval_ms: (minutes > 0.0).then_some((minutes * 60e3) as u64),
-            random_delay_ms: u64::from(entry.random_delay_seconds) * 1000,
-            concurrency: entry.concurrency.get().into(),
-            pause: entry.pause,
+            random_delay_ms: u64::from(written.random_delay_seconds) * 1000,
+            concurrency: written.concurrency.get().into(),
+            pause: written.pause,
             table: Table::default(),
-            rates: entry.gpu,
+            rates: written.gpu,
         })
     }
 
-    /// Adds what the other two files in `config` say.
-    pub(super) fn load_files(&mut self, config: &Path) -> Result<()> {
-        for (model, rates) in MeasuredRates::load(config)?.gpu {
+    /// Adds the measured rates and the operator's table of GPU models, where those files exist.
+    pub(super) fn load_files(&mut self, config_directory: &Path) -> Result<()> {
+        for (model, rates) in MeasuredRates::load(config_directory)?.gpu {
             self.rates.entry(model).or_insert(rates);
         }
-        if config.join(TABLE_FILE).exists() {
-            self.table = Table::parse(&TextFile::read(&config.join(TABLE_FILE))?)?;
+        let table_path = config_directory.join(TABLE_FILE);
+        if table_path.exists() {
+            self.table = Table::parse(&TextFile::read(&table_path)?)?;
         }
         Ok(())
     }
 
     pub fn expected_of(&self, model: &str, group: &Name) -> Expected {
-        let rates = [format!("{model}@{group}"), model.into()]
+        [format!("{model}@{group}"), model.into()]
             .into_iter()
-            .find_map(|key| self.rates.get(&Model(key)));
-        let scaled =
-            |figure: fn(&Rates) -> Option<Figure>, unit: f64| Some(figure(rates?)?.0 * unit);
-        Expected {
-            operations_per_second: scaled(|rates| rates.tops, 1e12),
-            memory_bytes: scaled(|rates| rates.memory_mb, 1e6).map(|bytes| bytes as u64),
-            reads_per_second: scaled(|rates| rates.giga_reads, 1e9),
-        }
+            .find_map(|key| self.rates.get(&GpuModel(key)))
+            .map(GpuRates::expected)
+            .unwrap_or_default()
     }
 }
 
@@ -234,7 +205,8 @@ mod tests {
             "k = 22\nmemory_percent = 70\nanswer_seconds = 2\nmemory_mb = 8000\nplots_per_second = 3",
         )
         .unwrap();
-        let (k, answer_time) = (22.try_into().unwrap(), Duration::from_secs(2));
+        let k = 22.try_into().unwrap();
+        let answer_time = Duration::from_secs(2);
         assert_eq!(proof.space, SpaceSettings { k, memory_percent: 70, answer_time });
         let Expected { operations_per_second, memory_bytes, .. } = proof.expected_of_space;
         assert_eq!((operations_per_second, memory_bytes), (Some(3.0), Some(8_000_000_000)));

@@ -15,7 +15,7 @@ use rigboot_formats::text::TextFile;
 use tracing::{info, warn};
 
 use super::environment::{self, Environments};
-use super::files::{Files, paths_below};
+use super::files::{NodeFiles, paths_below};
 use super::{Config, Overrides, proof};
 use crate::Head;
 
@@ -59,7 +59,7 @@ impl Source {
         config.on_disk = on_disk;
         config.environments =
             Environments::load(&self.directory, &config.nodes, &mut config.warnings)?;
-        config.files = Files::load(&self.directory, &config.nodes, &mut config.warnings)?;
+        config.files = NodeFiles::load(&self.directory, &config.nodes, &mut config.warnings)?;
         config.try_templates()?;
         if let Some(hook) = &mut config.power.hook {
             *hook = self.directory.join(&hook);
@@ -91,7 +91,7 @@ impl Source {
             .iter()
             .flat_map(|name| environment::files_in(&self.directory.join(name)).unwrap_or_default());
         let for_proofs =
-            [proof::RATES_FILE, proof::TABLE_FILE].map(|name| self.directory.join(name));
+            [super::RATES_FILE, proof::TABLE_FILE].map(|name| self.directory.join(name));
         for path in scripts
             .chain(paths_below(&self.directory).flatten())
             .chain(for_proofs)

@@ -5,20 +5,17 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
 use clap::Subcommand;
+use rigboot_api::{NewRollout, Rollout, RolloutOptions, RolloutState, paths};
 use rigboot_delivery::client::{Endpoint, Refused};
 use rigboot_formats::Name;
-use rigboot_server::api::types::{NewRollout, Rollout, RolloutOptions, RolloutState};
 
 use crate::context::Context;
-use crate::output::{ago, columns};
-use crate::selection::folded;
-
-const ROLLOUTS: &str = "/api/v1/rollouts";
+use crate::output::{ago, as_host_list, columns};
 
 #[derive(Subcommand)]
-pub enum Command {
+pub enum RolloutCommand {
     /// Reboot a group into a release, canaries first; it goes back by itself if a node does badly
-    Rollout(Options),
+    Rollout(StartOptions),
     /// Show the last rollout
     Status {
         /// Wait for its end; exit 1 if it was rolled back
@@ -30,7 +27,7 @@ pub enum Command {
 }
 
 #[derive(clap::Args)]
-pub struct Options {
+pub struct StartOptions {
     release: u32,
     /// `default` includes all groups without a release of their own
     #[arg(long, default_value_t)]
@@ -58,39 +55,38 @@ pub struct Options {
     detach: bool,
 }
 
-pub async fn run(context: &Context, head: &Endpoint, command: Command) -> Result<()> {
+impl StartOptions {
+    fn request(self) -> NewRollout {
+        let options = RolloutOptions {
+            canaries: self.canaries,
+            wave: self.wave,
+            slower_percent: self.slower,
+            settle_seconds: self.settle,
+            timeout_seconds: self.timeout,
+            tolerate: self.tolerate,
+        };
+        NewRollout { release: self.release, group: self.group, options }
+    }
+}
+
+pub async fn run(context: &Context, head: &Endpoint, command: RolloutCommand) -> Result<()> {
     let last = async || {
-        head.get::<Vec<Rollout>>(ROLLOUTS)
+        head.get::<Vec<Rollout>>(paths::ROLLOUTS)
             .await?
             .into_iter()
             .next()
             .context("there has been no rollout")
     };
-    let (rollout, waits) = match command {
-        Command::Rollout(Options {
-            release,
-            group,
-            canaries,
-            wave,
-            slower,
-            settle,
-            timeout,
-            tolerate,
-            detach,
-        }) => {
-            let options = RolloutOptions {
-                canaries,
-                wave,
-                slower_percent: slower,
-                settle_seconds: settle,
-                timeout_seconds: timeout,
-                tolerate,
-            };
-            (head.post(ROLLOUTS, &NewRollout { release, group, options }).await?, !detach)
-        }
-        Command::Status { follow } => (last().await?, follow),
-        Command::Abort => {
-            (head.post(&format!("{ROLLOUTS}/{}/abort", last().await?.number), &()).await?, false)
+    let waits = match &command {
+        RolloutCommand::Rollout(options) => !options.detach,
+        RolloutCommand::Status { follow } => *follow,
+        RolloutCommand::Abort => false,
+    };
+    let rollout = match command {
+        RolloutCommand::Rollout(options) => head.post(paths::ROLLOUTS, &options.request()).await?,
+        RolloutCommand::Status { .. } => last().await?,
+        RolloutCommand::Abort => {
+            head.post(&paths::fill(paths::ROLLOUT_ABORT, &[&last().await?.number]), &()).await?
         }
     };
     let rollout = if waits { follow(head, rollout).await? } else { rollout };
@@ -109,7 +105,7 @@ async fn follow(head: &Endpoint, mut rollout: Rollout) -> Result<Rollout> {
         eprintln!("Ctrl-C leaves it running; `rigboot release abort` stops it.");
     }
     while rollout.ended_ms.is_none() {
-        let text = match head.get(&format!("{ROLLOUTS}/{}", rollout.number)).await {
+        let text = match head.get(&paths::fill(paths::ROLLOUT, &[&rollout.number])).await {
             Ok(now) => {
                 rollout = now;
                 describe(&rollout)
@@ -117,8 +113,9 @@ async fn follow(head: &Endpoint, mut rollout: Rollout) -> Result<Rollout> {
             Err(error) if error.is::<Refused>() => return Err(error),
             Err(_) => "waiting for the head, which goes on from here when it is back".into(),
         };
-        if rollout.ended_ms.is_none() && std::mem::replace(&mut shown, text) != shown {
-            eprintln!("{shown}");
+        if rollout.ended_ms.is_none() && text != shown {
+            eprintln!("{text}");
+            shown = text;
         }
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
@@ -136,15 +133,19 @@ fn describe(rollout: &Rollout) -> String {
         RolloutState::RollingBack => format!("ROLLING BACK from wave {wave}: {cause}"),
         RolloutState::RolledBack => format!("ROLLED BACK from wave {wave}: {cause}"),
     };
-    let mut alike: BTreeMap<_, Vec<&Name>> = BTreeMap::new();
+    let mut by_progress: BTreeMap<_, Vec<&Name>> = BTreeMap::new();
     for node in &rollout.nodes {
-        alike
+        by_progress
             .entry((node.step, node.canary, node.note.clone().unwrap_or_default()))
             .or_default()
             .push(&node.name);
     }
-    let rows = alike.into_iter().map(|((step, canary, note), names)| {
-        [folded(names), format!("{}{}", step.name(), if canary { " (canary)" } else { "" }), note]
+    let rows = by_progress.into_iter().map(|((step, canary, note), names)| {
+        [
+            as_host_list(names),
+            format!("{}{}", step.name(), if canary { " (canary)" } else { "" }),
+            note,
+        ]
     });
     format!("release {release} to group {group}: {progress}\n{}", columns("  ", rows))
         .trim_end()

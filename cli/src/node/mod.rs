@@ -1,24 +1,31 @@
 //! `rigboot node`.
 
+mod batch;
+mod exec;
+mod proof;
+mod proof_text;
+mod selection;
+mod spreadsheet;
+mod ssh;
+pub mod text;
+
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use clap::Subcommand;
-use rigboot_formats::{Mac, Name, host_list};
-use rigboot_server::api::types::{
-    APPLYING, Application, LogPage, NodeDetail, NodeId, NodeSummary, Succession,
+use rigboot_api::{
+    APPLYING, Application, LogPage, NodeDetail, NodeId, NodeSummary, Succession, paths,
 };
+use rigboot_formats::{Mac, Name, host_list};
 use rigboot_server::config::{NodeList, Overrides, Source};
 
+use self::selection::Selection;
 use crate::context::Context;
-use crate::selection::{self, Selection};
-use crate::{exec, node_text, output, proof, ssh};
-
-pub const NODES: &str = "/api/v1/nodes";
+use crate::output;
 
 #[derive(Subcommand)]
-pub enum Command {
+pub enum NodeCommand {
     /// Show how far each node has come
     List {
         #[command(flatten)]
@@ -75,7 +82,7 @@ pub enum Command {
         mac: Mac,
     },
     #[command(flatten)]
-    Proof(proof::Command),
+    Proof(proof::ProofCommand),
     /// Log in as root through the head, which vouches for the host key
     Ssh {
         /// The private key to use [default: as ssh chooses]
@@ -88,73 +95,81 @@ pub enum Command {
         command: Vec<String>,
     },
     /// Run a command on many nodes over SSH, and fold equal output together
-    Exec(exec::Options),
+    Exec(exec::ExecOptions),
     /// What `node ssh` has ssh run to reach the node
     #[command(hide = true)]
     Tunnel { node: Name },
 }
 
+/// Reads an argument that is the name or the MAC of a node.
 pub fn node_name(text: &str) -> Result<Name> {
     text.parse().or_else(|error| text.parse::<Mac>().map(Name::for_unnamed_node).map_err(|_| error))
 }
 
-pub async fn run(context: &Context, command: Command) -> Result<()> {
-    let (nodes, action, done) = match command {
-        Command::List { nodes, csv } => {
-            let nodes: Vec<NodeSummary> = nodes.fetch(&context.head().await?, "nodes").await?;
-            return match csv {
-                true => output::print(node_text::as_csv(&nodes)?.trim_end()),
-                false => context.report(&nodes, |nodes| node_text::describe_all(nodes)),
-            };
-        }
-        Command::Show { node } => {
-            return context.report(&detail(context, &node).await?, node_text::describe);
-        }
-        Command::Ssh { identity, node, command } => {
-            return ssh::log_in(
-                context,
-                &detail(context, &node).await?,
-                identity.as_deref(),
-                &command,
-            );
-        }
-        Command::Exec(options) => return exec::run(context, options).await,
-        Command::Proof(command) => return proof::run(context, command).await,
-        Command::Tunnel { node } => return ssh::tunnel(context, &node).await,
-        Command::Logs { node, follow, previous } => {
-            return logs(context, &node, follow, previous).await;
-        }
-        Command::Apply { nodes, restart } => {
-            return apply(context, &nodes, Application { restart }).await;
-        }
-        Command::Replace { node, mac } => return replace(context, &node, mac).await,
-        Command::Approve(nodes) => (nodes, "approve", "approved"),
-        Command::Pardon(nodes) => (nodes, "pardon", "pardoned"),
-        Command::Forget(nodes) => (nodes, "forget", "forgotten"),
-        Command::Reboot(nodes) => (nodes, "reboot", "told to reboot"),
-        Command::Poweroff(nodes) => (nodes, "poweroff", "told to power off"),
-        Command::Wake(nodes) => (nodes, "wake", "queued for waking"),
-        Command::Cycle(nodes) => {
-            (nodes, "cycle", "queued for cycling; `rigboot events` tells how it goes")
-        }
+pub async fn run(context: &Context, command: NodeCommand) -> Result<()> {
+    let post = async |nodes: Selection, path: &str, done: &str| {
+        batch::post(context, nodes.names(&context.head().await?).await?, path, done).await
     };
+    match command {
+        NodeCommand::List { nodes, csv } => list(context, &nodes, csv).await,
+        NodeCommand::Show { node } => {
+            context.report(&detail(context, &node).await?, text::describe)
+        }
+        NodeCommand::Ssh { identity, node, command } => {
+            ssh::log_in(context, &detail(context, &node).await?, identity.as_deref(), &command)
+        }
+        NodeCommand::Exec(options) => exec::run(context, options).await,
+        NodeCommand::Proof(command) => proof::run(context, command).await,
+        NodeCommand::Tunnel { node } => ssh::tunnel(context, &node).await,
+        NodeCommand::Logs { node, follow, previous } => {
+            logs(context, &node, follow, previous).await
+        }
+        NodeCommand::Apply { nodes, restart } => {
+            apply(context, &nodes, Application { restart }).await
+        }
+        NodeCommand::Replace { node, mac } => replace(context, &node, mac).await,
+        NodeCommand::Approve(nodes) => approve(context, &nodes).await,
+        NodeCommand::Pardon(nodes) => post(nodes, paths::NODE_PARDON, "pardoned").await,
+        NodeCommand::Forget(nodes) => post(nodes, paths::NODE_FORGET, "forgotten").await,
+        NodeCommand::Reboot(nodes) => post(nodes, paths::NODE_REBOOT, "told to reboot").await,
+        NodeCommand::Poweroff(nodes) => {
+            post(nodes, paths::NODE_POWEROFF, "told to power off").await
+        }
+        NodeCommand::Wake(nodes) => post(nodes, paths::NODE_WAKE, "queued for waking").await,
+        NodeCommand::Cycle(nodes) => {
+            let done = "queued for cycling; `rigboot events` tells how it goes";
+            post(nodes, paths::NODE_CYCLE, done).await
+        }
+    }
+}
+
+async fn list(context: &Context, nodes: &Selection, as_csv: bool) -> Result<()> {
+    let nodes: Vec<NodeSummary> = nodes.fetch(&context.head().await?, paths::NODES).await?;
+    if as_csv {
+        output::print(spreadsheet::as_csv(&nodes)?.trim_end())
+    } else {
+        context.report(&nodes, |nodes| text::describe_all(nodes))
+    }
+}
+
+async fn approve(context: &Context, nodes: &Selection) -> Result<()> {
     let head = context.head().await?;
-    // A machine can be approved before the head has ever seen it.
-    let unseen = (action == "approve" && nodes.is_by_name_alone())
-        .then(|| host_list::expand(&nodes.lists.join(",")));
-    let names = match unseen {
-        Some(names) => names?.iter().map(|name| node_name(name)).collect::<Result<_>>()?,
-        None => nodes.names(&head).await?,
+    // A machine can be approved before the head has ever seen it, so its name is not looked up.
+    let names = if nodes.is_by_name_alone() {
+        let names = host_list::expand(&nodes.lists.join(","))?;
+        names.iter().map(|name| node_name(name)).collect::<Result<_>>()?
+    } else {
+        nodes.names(&head).await?
     };
-    selection::order(context, names, (action, &()), done).await
+    batch::post(context, names, paths::NODE_APPROVE, "approved").await
 }
 
 async fn apply(context: &Context, nodes: &Selection, request: Application) -> Result<()> {
     let head = context.head().await?;
     let apply = async |node: &Name| {
-        let _: NodeId = head.post(&format!("{NODES}/{node}/apply"), &request).await?;
+        let _: NodeId = head.post(&paths::fill(paths::NODE_APPLY, &[node]), &request).await?;
         loop {
-            let node: NodeDetail = head.get(&format!("{NODES}/{node}")).await?;
+            let node: NodeDetail = head.get(&paths::fill(paths::NODE, &[node])).await?;
             match node.unapplied {
                 None => return Ok(()),
                 Some(why) if why != APPLYING || !node.summary.online => bail!(why),
@@ -162,16 +177,17 @@ async fn apply(context: &Context, nodes: &Selection, request: Application) -> Re
             }
         }
     };
-    selection::for_each(context, nodes.names(&head).await?, "applied", apply).await
+    batch::for_each(context, nodes.names(&head).await?, "applied", apply).await
 }
 
 async fn replace(context: &Context, node: &Name, successor: Mac) -> Result<()> {
-    let (head, source) = (context.head().await?, Source::new(&context.data, Overrides::default()));
+    let head = context.head().await?;
+    let source = Source::new(context.data.root(), Overrides::default());
     let mut list = NodeList::open(&source)?;
     let old = list.hand_over(node, successor)?;
-    // Should the file not be saved, this can be run again.
+    // The head is told before the file is saved, so that the command can be repeated if saving fails.
     let _: NodeId = head
-        .post(&format!("{NODES}/{}/hand-over", old.dashed()), &Succession { successor })
+        .post(&paths::fill(paths::NODE_HAND_OVER, &[&old.dashed()]), &Succession { successor })
         .await?;
     list.save()?;
     context.report(&NodeId { name: node.clone(), mac: successor }, |_| {
@@ -180,10 +196,11 @@ async fn replace(context: &Context, node: &Name, successor: Mac) -> Result<()> {
 }
 
 async fn logs(context: &Context, node: &Name, follow: bool, previous: usize) -> Result<()> {
-    let (head, mut cursor) = (context.head().await?, String::new());
+    let head = context.head().await?;
+    let path = paths::fill(paths::NODE_LOGS, &[node]);
+    let mut cursor = String::new();
     loop {
-        let page: LogPage =
-            head.get(&format!("{NODES}/{node}/logs?previous={previous}&after={cursor}")).await?;
+        let page: LogPage = head.get(&format!("{path}?previous={previous}&after={cursor}")).await?;
         if !page.lines.is_empty() || (context.json && !follow) {
             context.report(&page, |page| page.lines.join("\n"))?;
         }
@@ -191,10 +208,10 @@ async fn logs(context: &Context, node: &Name, follow: bool, previous: usize) -> 
             return Ok(());
         }
         cursor = page.cursor;
-        tokio::time::sleep(std::time::Duration::from_millis(500)).await;
+        tokio::time::sleep(Duration::from_millis(500)).await;
     }
 }
 
-pub async fn detail(context: &Context, node: &Name) -> Result<NodeDetail> {
-    context.head().await?.get(&format!("{NODES}/{node}")).await
+async fn detail(context: &Context, node: &Name) -> Result<NodeDetail> {
+    context.head().await?.get(&paths::fill(paths::NODE, &[node])).await
 }

@@ -1,14 +1,13 @@
-//! Nodes as tables, for people and for spreadsheets.
+//! The text of `rigboot node list` and `rigboot node show`.
 
-use anyhow::Result;
+use rigboot_api::{NodeDetail, NodeState, NodeSummary, Staleness, TimedEvent};
 use rigboot_formats::megabytes;
 use rigboot_formats::wire::Outcome;
-use rigboot_server::api::types::{NodeDetail, NodeState, NodeSummary, Staleness, TimedEvent};
 
+use super::proof_text;
 use crate::output::{ago, columns, or_dash, table};
-use crate::proof;
 
-/// What needs the operator stands out.
+/// A state that needs the operator's attention is written in capitals.
 fn state(node: &NodeSummary) -> String {
     let name = node.state.name();
     if node.state.is_failure() || node.state == NodeState::Refused {
@@ -50,7 +49,7 @@ pub fn describe_all(nodes: &[NodeSummary]) -> String {
     )
 }
 
-/// The word that stands before an event's detail.
+/// Returns the word that stands before an event's detail.
 pub fn label(event: &TimedEvent) -> String {
     match event.outcome {
         Outcome::Reached => event.stage.to_string(),
@@ -114,84 +113,13 @@ pub fn describe(node: &NodeDetail) -> String {
     });
     let sections = [
         (format!("{} ({})", summary.name, summary.mac), columns("  ", facts)),
-        ("GPUs".into(), proof::describe_gpus(summary)),
+        ("GPUs".into(), proof_text::describe_gpus(summary)),
         ("Workers".into(), columns("  ", workers)),
         (format!("This boot, begun {}", ago(started)), columns("  ", events)),
-        ("Proofs".into(), proof::describe_attempts(&node.proofs)),
+        ("Proofs".into(), proof_text::describe_attempts(&node.proofs)),
         ("Next boot".into(), columns("  ", node.next_boot.iter().map(|line| [line.clone()]))),
         ("Other boots".into(), columns("  ", others)),
     ];
     let filled = sections.iter().filter(|(_, body)| !body.is_empty());
     Vec::from_iter(filled.map(|(title, body)| format!("{title}\n{body}"))).join("\n\n")
-}
-
-/// A spreadsheet would run a cell that starts like a formula, also behind a separator of its own.
-fn inert(cell: String) -> String {
-    let mut starts_cell = true;
-    let mut text = String::new();
-    for character in cell.chars() {
-        if starts_cell && "=+-@".contains(character) {
-            text.push('\'');
-        }
-        starts_cell = ",;".contains(character)
-            || (starts_cell && (character == '"' || character.is_whitespace()));
-        text.push(character);
-    }
-    text
-}
-
-/// Its addresses are not headed `address`, so that importing it does not make them fixed ones.
-pub fn as_csv(nodes: &[NodeSummary]) -> Result<String> {
-    fn cell(value: Option<impl ToString>) -> String {
-        value.map(|value| value.to_string()).unwrap_or_default()
-    }
-    let mut out = csv::Writer::from_writer(Vec::new());
-    out.write_record([
-        "name",
-        "mac",
-        "current address",
-        "current group",
-        "release",
-        "stale",
-        "state",
-        "cpu",
-        "memory MB",
-        "link Mbit/s",
-        "gpus",
-        "gpu models",
-        "problem",
-    ])?;
-    for node in nodes {
-        let mut models =
-            Vec::from_iter(node.gpus.iter().map(|gpu| gpu.name.as_deref().unwrap_or(&gpu.id)));
-        models.sort_unstable();
-        models.dedup();
-        let cells = [
-            node.name.to_string(),
-            node.mac.to_string(),
-            cell(node.address),
-            node.group.to_string(),
-            cell(node.release),
-            cell(node.stale.map(Staleness::name)),
-            node.state.name().into(),
-            cell(node.cpu.as_ref()),
-            cell(node.memory_bytes.map(|bytes| bytes / 1_000_000)),
-            cell(node.nic_mbps),
-            node.gpus.len().to_string(),
-            models.join(" / "),
-            node.causes(),
-        ];
-        out.write_record(cells.map(inert))?;
-    }
-    Ok(String::from_utf8(out.into_inner()?)?)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_formula_stays_text_whatever_the_spreadsheets_separator() {
-        assert_eq!(inert(" =1+1; \"@x,-2 a-b".into()), " '=1+1; \"'@x,'-2 a-b");
-    }
 }

@@ -1,16 +1,15 @@
-//! `rigboot node ssh`: the user's own ssh, with the head as its path and its source of host keys.
+//! `rigboot node ssh`, which runs the user's own ssh through the head, with the head's host keys.
 
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context as _, Result};
+use rigboot_api::{NodeDetail, paths};
 use rigboot_formats::Name;
-use rigboot_server::api::types::NodeDetail;
 use tokio::io::{self, AsyncWriteExt};
 
 use crate::context::Context;
-use crate::node::NODES;
 
 pub fn log_in(
     context: &Context,
@@ -18,12 +17,12 @@ pub fn log_in(
     identity: Option<&Path>,
     command: &[String],
 ) -> Result<()> {
-    Err(prepare(context, node, identity, &[])?.args(command).exec()).context(MISSING)
+    Err(prepare(context, node, identity, &[])?.args(command).exec()).context(NOT_INSTALLED)
 }
 
-pub const MISSING: &str = "cannot run ssh; install openssh-client";
+pub const NOT_INSTALLED: &str = "cannot run ssh; install openssh-client";
 
-/// All but the remote command.
+/// Returns the ssh command for a node, to which the caller adds the remote command.
 pub fn prepare(
     context: &Context,
     node: &NodeDetail,
@@ -34,7 +33,7 @@ pub fn prepare(
     let host_key = node.ssh_host_key.as_ref().context("it has never booted")?;
     let mut ssh = Command::new("ssh");
     // Paths travel in the environment, where neither ssh nor its shell can misread them.
-    ssh.env("RIGBOOT_PROGRAM", std::env::current_exe()?).env("RIGBOOT_DATA", &context.data);
+    ssh.env("RIGBOOT_PROGRAM", std::env::current_exe()?).env("RIGBOOT_DATA", context.data.root());
     for option in [
         format!("ProxyCommand=\"$RIGBOOT_PROGRAM\" node tunnel {name}"),
         format!("KnownHostsCommand=/bin/echo %H {host_key}"),
@@ -54,7 +53,7 @@ pub fn prepare(
 
 pub async fn tunnel(context: &Context, node: &Name) -> Result<()> {
     let (mut from_node, mut to_node) =
-        io::split(context.api().upgrade(&format!("{NODES}/{node}/ssh"), "ssh").await?);
+        io::split(context.api().upgrade(&paths::fill(paths::NODE_SSH, &[node]), "ssh").await?);
     tokio::spawn(async move {
         let _ = io::copy(&mut io::stdin(), &mut to_node).await;
         let _ = to_node.shutdown().await;

@@ -1,24 +1,16 @@
-//! Which nodes a command is for, and doing one thing to each of them.
+//! The arguments that say which nodes a command is for.
 
-use std::collections::BTreeMap;
-
-use anyhow::{Result, bail, ensure};
-use futures_util::{StreamExt, stream};
+use anyhow::{Result, ensure};
+use rigboot_api::{MapCell, NodeState, Page, paths};
 use rigboot_delivery::client::Endpoint;
 use rigboot_formats::{Name, host_list};
-use rigboot_server::api::types::{MapCell, NodeState, Page};
-use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::context::Context;
-use crate::output::list;
-
-const PAGE: usize = 5000;
-const REQUESTS_AT_ONCE: usize = 200;
-/// Keeps a request's line within the head's limit.
+const PAGE_SIZE: usize = 5000;
+/// This limit keeps a request's first line within what the head accepts.
 const MAX_LIST_BYTES: usize = 15_000;
 
-/// All that are given must hold.
+/// A node must meet all of the conditions that are given.
 #[derive(clap::Args)]
 pub struct Selection {
     /// Names, MACs or host lists, as in 'rig[001-240]'
@@ -77,12 +69,14 @@ impl Selection {
             .collect())
     }
 
-    /// `route` is `nodes` or `map`. With nothing given, all are fetched.
-    pub async fn fetch<T: DeserializeOwned>(&self, head: &Endpoint, route: &str) -> Result<Vec<T>> {
-        let (query, mut all, mut after) = (self.query()?, Vec::new(), String::new());
+    /// Fetches all pages of a list of nodes. An empty selection fetches every node.
+    pub async fn fetch<T: DeserializeOwned>(&self, head: &Endpoint, path: &str) -> Result<Vec<T>> {
+        let query = self.query()?;
+        let mut all = Vec::new();
+        let mut after = String::new();
         loop {
             let page: Page<T> =
-                head.get(&format!("/api/v1/{route}?limit={PAGE}{query}{after}")).await?;
+                head.get(&format!("{path}?limit={PAGE_SIZE}{query}{after}")).await?;
             all.extend(page.items);
             let Some(next) = page.next else { return Ok(all) };
             after = format!("&after={next}");
@@ -93,7 +87,8 @@ impl Selection {
         !self.lists.is_empty() && self.group.is_empty() && self.state.is_empty() && !self.stale
     }
 
-    /// For commands that act: they never take all nodes by default.
+    /// Returns the nodes for a command that acts on them. Such a command never takes all nodes by
+    /// default, so an empty selection is a mistake in the arguments.
     pub async fn names(&self, head: &Endpoint) -> Result<Vec<Name>> {
         if !self.all && self.query()?.is_empty() {
             clap::Error::raw(
@@ -103,72 +98,10 @@ impl Selection {
             .exit();
         }
         let names = Vec::from_iter(
-            self.fetch::<MapCell>(head, "map").await?.into_iter().map(|cell| cell.name),
+            self.fetch::<MapCell>(head, paths::MAP).await?.into_iter().map(|cell| cell.name),
         );
-        // To find none stale is to be done.
+        // If no node is stale, the command has nothing left to do, which is not a failure.
         ensure!(!names.is_empty() || self.stale, "no node matches; see `rigboot node list`");
         Ok(names)
     }
-}
-
-pub fn folded<'a>(names: impl IntoIterator<Item = &'a Name>) -> String {
-    host_list::fold(names.into_iter().map(Name::as_str))
-}
-
-#[derive(Serialize)]
-struct Outcome {
-    node: Name,
-    error: Option<String>,
-}
-
-/// Tries `action` on every node, says how it went with equal outcomes folded, and fails if any did.
-pub async fn for_each(
-    context: &Context,
-    names: Vec<Name>,
-    done: &str,
-    action: impl AsyncFn(&Name) -> Result<()>,
-) -> Result<()> {
-    let attempt = async |node: Name| Outcome {
-        error: action(&node).await.err().map(|error| format!("{error:#}")),
-        node,
-    };
-    let outcomes: Vec<Outcome> =
-        stream::iter(names).map(attempt).buffered(REQUESTS_AT_ONCE).collect().await;
-    let mut by_error: BTreeMap<Option<&str>, Vec<&Name>> = BTreeMap::new();
-    outcomes.iter().for_each(|outcome| {
-        by_error.entry(outcome.error.as_deref()).or_default().push(&outcome.node)
-    });
-    let succeeded = by_error.remove(&None).unwrap_or_default();
-    if context.json || !succeeded.is_empty() || by_error.is_empty() {
-        context.report(&outcomes, |_| {
-            if succeeded.is_empty() {
-                "no node is stale".into()
-            } else {
-                format!("{}: {done}", folded(succeeded))
-            }
-        })?;
-    }
-    let failures = Vec::from_iter(
-        by_error.into_iter().map(|(error, names)| format!("{}: {}", folded(names), list(error))),
-    );
-    if !failures.is_empty() {
-        bail!("{}", failures.join("\nrigboot: "));
-    }
-    Ok(())
-}
-
-/// Posts `body` to the route `action` of every node.
-pub async fn order(
-    context: &Context,
-    names: Vec<Name>,
-    (action, body): (&str, &impl Serialize),
-    done: &str,
-) -> Result<()> {
-    let head = context.api();
-    for_each(context, names, done, async |node| {
-        head.post::<serde::de::IgnoredAny>(&format!("{}/{node}/{action}", crate::node::NODES), body)
-            .await
-            .map(drop)
-    })
-    .await
 }

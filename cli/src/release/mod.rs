@@ -1,22 +1,19 @@
 //! `rigboot release`.
 
+mod rollout;
+
 use anyhow::{Context as _, Result};
 use clap::Subcommand;
+use rigboot_api::{Change, NewRelease, PluginChoice, Promotion, Pruning, ReleaseSummary, paths};
 use rigboot_delivery::client::Endpoint;
 use rigboot_formats::{Name, megabytes};
-use rigboot_server::api::types::{
-    Change, NewRelease, PluginChoice, Promotion, Pruned, Pruning, ReleaseSummary,
-};
-use rigboot_server::backup;
+use rigboot_server::gc::{self, CollectedGarbage};
 
 use crate::context::Context;
 use crate::output::{ago, list, or_dash, table};
-use crate::rollout;
-
-const RELEASES: &str = "/api/v1/releases";
 
 #[derive(Subcommand)]
-pub enum Command {
+pub enum ReleaseCommand {
     /// Have the head sign an image and its plugins
     Create {
         #[arg(long, default_value_t, value_name = "NAME")]
@@ -54,7 +51,7 @@ pub enum Command {
     /// Show which packages and plugins differ between two releases
     Diff { from: u32, to: u32 },
     #[command(flatten)]
-    Rollout(rollout::Command),
+    Rollout(rollout::RolloutCommand),
     /// Drop old releases that nothing uses, and delete the files that nothing needs
     Gc {
         /// The newest releases stay, used or not
@@ -77,24 +74,26 @@ fn plugin_choice(text: &str) -> Result<PluginChoice> {
 }
 
 async fn promote(head: &Endpoint, group: &Name, release: u32) -> Result<ReleaseSummary> {
-    head.post(&format!("/api/v1/groups/{group}/promote"), &Promotion { release }).await
+    head.post(&paths::fill(paths::GROUP_PROMOTE, &[group]), &Promotion { release }).await
 }
 
 async fn current_for(head: &Endpoint, group: &Name) -> Result<ReleaseSummary> {
-    let all: Vec<ReleaseSummary> = head.get(RELEASES).await?;
+    let all: Vec<ReleaseSummary> = head.get(paths::RELEASES).await?;
     all.into_iter().find(|release| release.current_for.contains(group)).with_context(|| {
         format!("group {group} has no release of its own; see `rigboot release list`")
     })
 }
 
-pub async fn run(context: &Context, command: Command) -> Result<()> {
+pub async fn run(context: &Context, command: ReleaseCommand) -> Result<()> {
     let head = context.head().await?;
     let release: ReleaseSummary = match command {
-        Command::List => {
+        ReleaseCommand::List => {
             return context
-                .report(&head.get::<Vec<ReleaseSummary>>(RELEASES).await?, |all| describe(all));
+                .report(&head.get::<Vec<ReleaseSummary>>(paths::RELEASES).await?, |all| {
+                    describe(all)
+                });
         }
-        Command::Create { image, plugins, no_plugins, like, note, promote: now } => {
+        ReleaseCommand::Create { image, plugins, no_plugins, like, note, promote: now } => {
             let (image, plugins) = match like {
                 Some(group) => {
                     let model = current_for(&head, &group).await?;
@@ -103,33 +102,19 @@ pub async fn run(context: &Context, command: Command) -> Result<()> {
                 None => (image, (no_plugins || !plugins.is_empty()).then_some(plugins)),
             };
             let created: ReleaseSummary =
-                head.post(RELEASES, &NewRelease { image, plugins, note }).await?;
+                head.post(paths::RELEASES, &NewRelease { image, plugins, note }).await?;
             if now { promote(&head, &Name::default(), created.number).await? } else { created }
         }
-        Command::Rollout(command) => return rollout::run(context, &head, command).await,
-        Command::Diff { from, to } => {
-            let changes: Vec<Change> = head.get(&format!("{RELEASES}/{from}/diff/{to}")).await?;
-            let row = |change: &Change| {
-                [
-                    change.kind.clone(),
-                    change.name.clone(),
-                    or_dash(change.from.as_ref()),
-                    or_dash(change.to.as_ref()),
-                ]
-            };
-            return context.report(&changes, |all| {
-                table(
-                    ["KIND", "NAME", &format!("RELEASE {from}"), &format!("RELEASE {to}")],
-                    all.iter().map(row),
-                )
-            });
+        ReleaseCommand::Rollout(command) => return rollout::run(context, &head, command).await,
+        ReleaseCommand::Diff { from, to } => {
+            return diff(context, &head, from, to).await;
         }
-        Command::Gc { keep, dry_run } => {
+        ReleaseCommand::Gc { keep, dry_run } => {
             return collect_garbage(context, &head, Pruning { keep, dry_run }).await;
         }
-        Command::Promote { release, group } => promote(&head, &group, release).await?,
-        Command::Rollback { group } => {
-            head.post(&format!("/api/v1/groups/{group}/rollback"), &()).await?
+        ReleaseCommand::Promote { release, group } => promote(&head, &group, release).await?,
+        ReleaseCommand::Rollback { group } => {
+            head.post(&paths::fill(paths::GROUP_ROLLBACK, &[&group]), &()).await?
         }
     };
     context.report(&release, |release| describe(std::slice::from_ref(release)))?;
@@ -142,45 +127,37 @@ pub async fn run(context: &Context, command: Command) -> Result<()> {
     Ok(())
 }
 
+async fn diff(context: &Context, head: &Endpoint, from: u32, to: u32) -> Result<()> {
+    let changes: Vec<Change> = head.get(&paths::fill(paths::RELEASES_DIFF, &[&from, &to])).await?;
+    let row = |change: &Change| {
+        [
+            change.kind.clone(),
+            change.name.clone(),
+            or_dash(change.from.as_ref()),
+            or_dash(change.to.as_ref()),
+        ]
+    };
+    context.report(&changes, |all| {
+        table(
+            ["KIND", "NAME", &format!("RELEASE {from}"), &format!("RELEASE {to}")],
+            all.iter().map(row),
+        )
+    })
+}
+
 async fn collect_garbage(context: &Context, head: &Endpoint, pruning: Pruning) -> Result<()> {
-    // With no build under way, no blob is still waiting for its manifest.
-    let (shop, _no_backup) =
-        (context.workshop(false)?, backup::lock_artifacts(&context.data, true)?);
-    let Pruned { removed, mut blobs_in_use } =
-        head.post(&format!("{RELEASES}/prune"), &pruning).await?;
-    blobs_in_use.extend(
-        shop.artifacts.images()?.iter().flat_map(|image| image.blobs()).map(|blob| blob.hash),
-    );
-    blobs_in_use.extend(
-        shop.artifacts
-            .plugins()?
-            .iter()
-            .flat_map(|built| built.all())
-            .map(|plugin| plugin.archive.hash),
-    );
-    let mut freed_bytes = 0;
-    for entry in std::fs::read_dir(context.data.join("artifacts/blobs")).into_iter().flatten() {
-        let entry = entry?;
-        if entry
-            .file_name()
-            .to_string_lossy()
-            .parse()
-            .is_ok_and(|hash| !blobs_in_use.contains(&hash))
-        {
-            freed_bytes += entry.metadata()?.len();
-            if !pruning.dry_run {
-                std::fs::remove_file(entry.path())?;
-            }
-        }
-    }
+    // While this lock is held, no build can have blobs that still wait for their manifest.
+    let _excludes_builds = context.workshop(false)?;
+    let prune_releases = async || head.post(paths::RELEASES_PRUNE, &pruning).await;
+    let collected = gc::collect(&context.data, pruning.dry_run, prune_releases).await?;
     let verb = if pruning.dry_run { "would drop" } else { "dropped" };
-    context.report(&serde_json::json!({"removed": removed, "freed_bytes": freed_bytes}), |_| {
+    context.report(&collected, |CollectedGarbage { removed, freed_bytes }| {
         let releases = if removed.is_empty() {
             "no release".into()
         } else {
-            format!("release {}", list(&removed))
+            format!("release {}", list(removed))
         };
-        format!("{verb} {releases}, and {} of files", megabytes(freed_bytes))
+        format!("{verb} {releases}, and {} of files", megabytes(*freed_bytes))
     })
 }
 

@@ -1,0 +1,123 @@
+//! `rigboot job`.
+
+mod submit;
+mod text;
+
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, bail, ensure};
+use clap::Subcommand;
+use rigboot_formats::text::printable;
+use rigboot_jobs::slurm::SlurmExecutor;
+use rigboot_spool::progress::{JobState, JobStatus};
+use rigboot_spool::{JobDirectory, Spool};
+
+use self::text::{ProgressPrinter, describe, row};
+use crate::context::Context;
+use crate::output::{or_dash, table};
+
+#[derive(Subcommand)]
+pub enum JobCommand {
+    /// Run a job and check its results; if it was interrupted, go on with it
+    Submit(submit::SubmitOptions),
+    /// Show all jobs, or one
+    Status {
+        number: Option<u32>,
+        /// Wait for its end; exit 1 unless it is done
+        #[arg(short, long, requires = "number")]
+        follow: bool,
+    },
+    /// Stop a job; its accepted results are delivered
+    Cancel { number: u32 },
+    /// Show which nodes take jobs, and their reputations
+    Nodes,
+}
+
+pub async fn run(context: &Context, command: JobCommand) -> Result<()> {
+    let spool = Spool::in_data_dir(context.data.root());
+    let find = |number| {
+        spool
+            .job(number)
+            .with_context(|| format!("there is no job {number}; see `rigboot job status`"))
+    };
+    match command {
+        JobCommand::Submit(options) => submit::run(context, spool, options).await,
+        JobCommand::Status { number: None, .. } => {
+            let all = Vec::from_iter(spool.jobs().iter().flat_map(JobDirectory::status));
+            context.report(&all, |all| {
+                table(
+                    ["JOB", "NAME", "STATE", "ACCEPTED", "SUBMITTED", "CAUGHT"],
+                    all.iter().map(row),
+                )
+            })
+        }
+        JobCommand::Status { number: Some(number), follow: false } => {
+            context.report(&find(number)?.status()?, describe)
+        }
+        JobCommand::Status { number: Some(number), follow: true } => {
+            conclude(context, &follow(&find(number)?).await?)
+        }
+        JobCommand::Cancel { number } => {
+            let job = find(number)?;
+            job.cancel()?;
+            if !job.has_controller() && !job.is_delivered() {
+                eprintln!("it was paused; submit it once more to get its accepted results");
+            }
+            context.report(&follow(&job).await?, describe)
+        }
+        JobCommand::Nodes => nodes(context, &spool),
+    }
+}
+
+/// Prints the status of a job that has stopped running, and fails unless the job is done.
+fn conclude(context: &Context, status: &JobStatus) -> Result<()> {
+    context.report(status, describe)?;
+    match (status.progress.state, &status.progress.cause) {
+        (JobState::Done, _) => Ok(()),
+        (JobState::Failed, Some(cause)) => {
+            bail!("job {} failed: {}", status.number, printable(cause, 2000))
+        }
+        (state, _) => bail!("job {} is {}", status.number, state.name()),
+    }
+}
+
+async fn follow(job: &JobDirectory) -> Result<JobStatus> {
+    let mut printer = ProgressPrinter::new();
+    loop {
+        let status = job.status()?;
+        if status.progress.state != JobState::Running {
+            return Ok(status);
+        }
+        printer.print(&status.progress);
+        tokio::time::sleep(Duration::from_millis(500)).await;
+    }
+}
+
+fn nodes(context: &Context, spool: &Spool) -> Result<()> {
+    let membership =
+        spool.membership().ok().context("no release has the plugin slurm; see docs/jobs.md")?;
+    let report = spool.slurm_report().filter(|report| report.is_fresh(rigboot_spool::unix_ms()));
+    ensure!(report.is_some() || context.json, SlurmExecutor::NOT_RUNNING);
+    let rows = membership.members.iter().map(|member| {
+        let state = match report.as_ref().and_then(|report| report.nodes.get(member.name.as_str()))
+        {
+            None => "not joined",
+            Some(node) if node.drained && node.busy => "draining",
+            Some(node) if node.drained => "drained",
+            Some(node) if node.busy => "busy",
+            Some(_) => "idle",
+        };
+        let trusted = if member.trusted { "yes" } else { "no" };
+        [
+            member.name.to_string(),
+            state.into(),
+            trusted.into(),
+            format!("{:.2}", member.reputation),
+            member.checks_passed.to_string(),
+            or_dash(member.hold.as_ref()),
+        ]
+    });
+    context.report(&membership.members, |_| {
+        table(["NODE", "SLURM", "TRUSTED", "REPUTATION", "CHECKS", "WHY NO JOBS"], rows)
+    })
+}

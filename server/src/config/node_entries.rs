@@ -1,0 +1,167 @@
+//! The `[[group]]` and `[[node]]` entries, as `rigboot.toml` has them.
+
+use std::net::Ipv4Addr;
+
+use ipnet::Ipv4Net;
+use rigboot_formats::image::RootMode;
+use rigboot_formats::kernel_args::ZRAM_PERCENT;
+use rigboot_formats::pci::PciMatch;
+use rigboot_formats::{Mac, Name};
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::boot::{
+    BootSettings, ExtraArgs, KERNEL_ARGS_LIMITS, LOADERS, Loader, MAX_KERNEL_ARGS_BYTES,
+    ROOT_MODES, ZramPercent,
+};
+use super::matching::{MacPattern, TextPattern};
+
+/// This limit holds for the name of a switch and for that of an outlet.
+pub(super) const MAX_LABEL_BYTES: usize = 100;
+const LABEL_LIMITS: &str = "letters, digits, spaces and `. : / _ -`; a letter or digit first";
+const NAME_LIMITS: &str = "up to 63 letters, digits and inner dashes";
+
+/// Declares an entry that has the boot settings beside its own keys. With `#[serde(flatten)]`,
+/// errors would lose their line, and misspelt keys would pass.
+macro_rules! with_boot_settings {
+    ($(#[$outer:meta])* pub struct $name:ident { $($own_fields:tt)* }) => {
+        $(#[$outer])*
+        #[derive(Clone, Debug, Deserialize, JsonSchema)]
+        #[serde(deny_unknown_fields)]
+        pub struct $name {
+            $($own_fields)*
+            /// This replaces `root` of [`[boot]`](#boot) for the nodes of this entry.
+            #[schemars(with = "Option<String>")]
+            #[schemars(extend("enum" = ROOT_MODES, "x-default" = "inherited"))]
+            root: Option<RootMode>,
+            /// This replaces `loader` of [`[boot]`](#boot) for the nodes of this entry.
+            #[schemars(with = "Option<String>")]
+            #[schemars(extend("enum" = LOADERS, "x-default" = "inherited"))]
+            loader: Option<Loader>,
+            /// This replaces `zram_percent` of [`[boot]`](#boot) for the nodes of this entry.
+            #[schemars(with = "Option<u8>", extend("x-default" = "inherited"))]
+            #[schemars(range(min = *ZRAM_PERCENT.start(), max = *ZRAM_PERCENT.end()))]
+            zram_percent: Option<ZramPercent>,
+            /// The nodes of this entry get these kernel arguments too. Those of
+            /// [`[boot]`](#boot) come first, then the group's, and then the node's own.
+            #[schemars(with = "Option<String>", length(max = MAX_KERNEL_ARGS_BYTES))]
+            #[schemars(extend("x-limits" = KERNEL_ARGS_LIMITS))]
+            kernel_args: Option<ExtraArgs>,
+        }
+
+        impl $name {
+            pub fn boot(&self) -> BootSettings {
+                BootSettings {
+                    root: self.root,
+                    loader: self.loader,
+                    zram_percent: self.zram_percent,
+                    kernel_args: self.kernel_args.clone(),
+                }
+            }
+        }
+    };
+}
+
+with_boot_settings! {
+    /// Each entry defines a group of nodes. A node whose `[[node]]` entry names a group is in that
+    /// group. Any other node is in the first group of the file whose conditions all hold, or else
+    /// in the group `default`.
+    ///
+    /// The conditions are `macs`, `subnets`, `relay_switches`, `relay_ports`, `gpu_models`, `cpus`
+    /// and `min_memory_mb`. A list holds if any of its items matches. A group without conditions
+    /// has only the nodes that name it.
+    ///
+    /// The head knows a node's hardware from the node's last boot. A new node therefore joins a
+    /// group that matches by hardware with its second boot, and is shown as stale until then.
+    ///
+    /// A node can lie about its hardware and its switch port. If such a condition put the node in
+    /// its group, or kept it out of an earlier group, the node does not get its group's secrets.
+    /// To avoid that, name the group in the node's entry, or put the groups that match by MAC or
+    /// subnet first.
+    pub struct GroupEntry {
+        /// This is the group's name, which no other group may have. It is turned to lower case.
+        #[schemars(with = "String", extend("x-limits" = NAME_LIMITS))]
+        pub name: Name,
+        /// A node matches if its MAC is in this list. An item is a whole MAC, or its first bytes
+        /// and a `*`, such as `"52:54:00:*"`.
+        #[serde(default)]
+        #[schemars(with = "Vec<String>")]
+        pub macs: Vec<MacPattern>,
+        /// A node matches if its address lies in one of these subnets, such as `"10.1.0.0/24"`.
+        #[serde(default)]
+        #[schemars(with = "Vec<String>")]
+        pub subnets: Vec<Ipv4Net>,
+        /// A node matches if the remote ID in its DHCP option 82, which names its switch, fits one
+        /// of these shell patterns. Case is ignored. `rigboot node show` prints a node's value.
+        #[serde(default)]
+        #[schemars(with = "Vec<String>")]
+        pub relay_switches: Vec<TextPattern>,
+        /// A node matches if the circuit ID in its DHCP option 82, which names its switch port,
+        /// fits one of these shell patterns, such as `"ge-0/0/*"`. Case is ignored.
+        /// `rigboot node show` prints a node's value.
+        #[serde(default)]
+        #[schemars(with = "Vec<String>")]
+        pub relay_ports: Vec<TextPattern>,
+        /// A node matches if at least one of its GPUs fits these PCI patterns. A pattern is
+        /// `VENDOR:DEVICE[:CLASS]` in hexadecimal, such as `"10de:2684"` or `"1002:*:03*"`. A `!`
+        /// in front of a pattern makes it an exception to the others.
+        #[serde(default)]
+        #[schemars(with = "Vec<String>")]
+        pub gpu_models: Vec<PciMatch>,
+        /// A node matches if the name of its CPU fits one of these shell patterns, such as
+        /// `"*celeron*"`. Case is ignored.
+        #[serde(default)]
+        #[schemars(with = "Vec<String>")]
+        pub cpus: Vec<TextPattern>,
+        /// A node matches if Linux sees at least this many megabytes of RAM in it.
+        pub min_memory_mb: Option<u32>,
+        /// A node of this group fails its proof if it has fewer GPUs than this. This key is not a
+        /// condition for joining the group.
+        #[schemars(extend("x-default" = "the most that the node has shown"))]
+        pub gpus: Option<u8>,
+        /// With `true`, the group's nodes may run work whose results are not checked, and may
+        /// check the results of other nodes. As with the group's secrets, this holds only for a
+        /// node that is listed or approved, and whose own reports had no part in choosing its group.
+        #[schemars(extend("default" = false))]
+        pub trusted: Option<bool>,
+    }
+}
+
+with_boot_settings! {
+    /// Each entry lists one node. A listed node boots on a network that takes known machines only,
+    /// and gets secrets, as an approved node does. `rigboot import nodes` adds entries from a
+    /// spreadsheet.
+    pub struct NodeEntry {
+        /// This is the MAC of the NIC that the node boots from, in any common spelling. No other
+        /// entry may have it.
+        #[schemars(with = "String", extend("x-limits" = "a MAC address"))]
+        pub mac: Mac,
+        /// This is the node's host name, which no other node may have. It is turned to lower case.
+        #[schemars(with = "Option<String>", extend("x-limits" = NAME_LIMITS))]
+        #[schemars(extend("x-default" = "`rig-` and the MAC's digits"))]
+        pub name: Option<Name>,
+        /// The node always gets this address, which may lie inside or outside its network's
+        /// `range`. It must not belong to the head, a router or another node.
+        #[schemars(extend("x-limits" = "an IPv4 address in one of the networks"))]
+        #[schemars(extend("x-default" = "an address from the pool"))]
+        pub address: Option<Ipv4Addr>,
+        /// The node is in this group, whatever the groups' conditions say.
+        #[schemars(with = "Option<String>", extend("x-default" = "the first group that matches"))]
+        #[schemars(extend("x-limits" = "the name of a `[[group]]`, or `default`"))]
+        pub group: Option<Name>,
+        /// This names the switch that the node is connected to. Any text will do that is the same
+        /// for all nodes on one switch. Peer delivery prefers a source on the same switch. Without
+        /// this key and without option 82, the head takes a whole subnet for one switch.
+        #[schemars(length(max = MAX_LABEL_BYTES), extend("x-limits" = LABEL_LIMITS))]
+        #[schemars(extend("x-default" = "the remote ID in DHCP option 82"))]
+        pub switch: Option<String>,
+        /// This is what the `hook` of [`[power]`](#power) calls the node's outlet, such as
+        /// `"10.0.9.3:12"`. No other node may have the same outlet.
+        #[schemars(length(max = MAX_LABEL_BYTES), extend("x-limits" = LABEL_LIMITS))]
+        pub outlet: Option<String>,
+        /// With `true`, the node may run work whose results are not checked, and may check the
+        /// results of other nodes. This value wins over the group's.
+        #[schemars(extend("x-default" = "as its group"))]
+        pub trusted: Option<bool>,
+    }
+}
