@@ -1,14 +1,12 @@
-//! Reads a list of nodes as a spreadsheet exports it, whatever its encoding, separator and titles.
+//! Reads a list of nodes as a spreadsheet exports it, whatever its separator and titles.
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::io::Read;
 use std::net::Ipv4Addr;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use rigboot_formats::text::{MAX_TEXT_BYTES, TextFile, printable};
-use rigboot_formats::{Mac, Name, megabytes};
+use rigboot_formats::text::{TextFile, printable, read_limited};
+use rigboot_formats::{Mac, Name};
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
 /// The headings stand within this many rows of the top.
@@ -46,14 +44,14 @@ const HEADINGS: [(&str, &[&str]); 6] = [
 pub struct Row {
     pub line: u64,
     pub mac: Mac,
-    /// By the key of a `[[node]]` entry.
+    /// The row's other values, each with its key in a `[[node]]` entry.
     pub values: Vec<(&'static str, String)>,
 }
 
 #[derive(Debug, Default)]
 pub struct Sheet {
     pub rows: Vec<Row>,
-    /// Each with its line.
+    /// The errors in rows, each with its line number.
     pub faults: Vec<(u64, String)>,
     pub ignored_columns: Vec<String>,
 }
@@ -63,16 +61,7 @@ type Columns = Vec<(&'static str, usize)>;
 
 impl Sheet {
     pub fn read(path: &Path) -> Result<Self> {
-        let mut bytes = Vec::new();
-        (File::open(path).and_then(|file| file.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes)))
-            .with_context(|| format!("cannot read {}", path.display()))?;
-        ensure!(
-            bytes.len() as u64 <= MAX_TEXT_BYTES,
-            "{}: larger than the limit of {}",
-            path.display(),
-            megabytes(MAX_TEXT_BYTES)
-        );
-        Self::parse(path, &bytes)
+        Self::parse(path, &read_limited(path)?)
     }
 
     fn parse(path: &Path, bytes: &[u8]) -> Result<Self> {
@@ -118,20 +107,12 @@ impl Sheet {
     }
 }
 
-/// Beside what all our files may be: UTF-16 without a mark, and the code pages of Windows. Those
-/// differ only in letters that no value of ours can hold.
+/// A file in a Windows code page decodes with U+FFFD in place of its letters outside ASCII. That
+/// does no harm in titles and notes, and [`read_row`] refuses it in the imported columns.
 fn decode(path: &Path, bytes: &[u8]) -> Result<String> {
-    let bytes = match bytes {
-        [b'P', b'K', 3, 4, ..] | [0xd0, 0xcf, 0x11, 0xe0, ..] => {
-            bail!("{}: this is a workbook; save it as CSV", path.display())
-        }
-        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => bytes.to_vec(),
-        [1..=255, 0, ..] => [&[0xff, 0xfe], bytes].concat(),
-        [0, 1..=255, ..] => [&[0xfe, 0xff], bytes].concat(),
-        _ if std::str::from_utf8(bytes).is_ok() => bytes.to_vec(),
-        _ => String::from_iter(bytes.iter().map(|&byte| char::from(byte))).into_bytes(),
-    };
-    Ok(TextFile::decode(path, &bytes)?.text)
+    let is_workbook = matches!(bytes, [b'P', b'K', 3, 4, ..] | [0xd0, 0xcf, 0x11, 0xe0, ..]);
+    ensure!(!is_workbook, "{}: this is a workbook; save it as CSV", path.display());
+    Ok(TextFile::decode_lossy(path, bytes)?.text)
 }
 
 /// Takes off what keeps a spreadsheet from reading a text as a number or a formula.
@@ -144,7 +125,7 @@ fn clean(cell: &str) -> String {
     quoted.unwrap_or(cell.strip_prefix('\'').unwrap_or(cell)).trim_matches(blank).into()
 }
 
-/// Without blank rows and comments.
+/// Returns the rows that are not blank, each with its line number.
 fn records(text: &str, separator: u8) -> impl Iterator<Item = Record> {
     let reader = csv::ReaderBuilder::new()
         .delimiter(separator)
@@ -152,7 +133,7 @@ fn records(text: &str, separator: u8) -> impl Iterator<Item = Record> {
         .flexible(true)
         .from_reader(text.as_bytes());
     let numbered = reader.into_records().flatten().filter_map(|record| {
-        // Its position lies before any empty lines above it.
+        // A record's position lies before any empty lines above it.
         let position = record.position()?;
         let skipped = text
             .as_bytes()
@@ -165,7 +146,7 @@ fn records(text: &str, separator: u8) -> impl Iterator<Item = Record> {
     numbered.filter(|(_, cells)| cells.iter().any(|cell| !cell.is_empty()))
 }
 
-/// The first row of nodes, and each key's column.
+/// Finds the row of headings. Returns the first row of nodes, and each key's column.
 fn by_headings(top: &[Record]) -> Option<(usize, Columns)> {
     top.iter().enumerate().find_map(|(place, (_, cells))| {
         let fold = |cell: &String| {
@@ -183,9 +164,13 @@ fn by_headings(top: &[Record]) -> Option<(usize, Columns)> {
 
 /// Without headings, only a column that can be nothing else is taken.
 fn by_contents(top: &[Record]) -> Option<(usize, Columns)> {
-    let first_row =
-        top.iter().position(|(_, cells)| cells.iter().any(|cell| read_mac(cell).is_ok()))?;
-    let cells = &top[first_row].1;
+    // A row with undecodable bytes must not pass for a title, so the layout ignores those bytes.
+    let readable = |(_, cells): &Record| {
+        Vec::from_iter(cells.iter().map(|cell| cell.replace(char::REPLACEMENT_CHARACTER, "")))
+    };
+    let has_mac = |cells: &[String]| cells.iter().any(|cell| read_mac(cell).is_ok());
+    let (first_row, cells) =
+        top.iter().map(readable).enumerate().find(|(_, cells)| has_mac(cells))?;
     let only = |fits: &dyn Fn(&String) -> bool| match Vec::from_iter(
         cells.iter().enumerate().filter(|(_, cell)| fits(cell)),
     )[..]
@@ -226,23 +211,32 @@ fn read_mac(cell: &str) -> Result<Mac> {
 
 /// A formula that failed leaves `#N/A`, `#REF!` or `#NAME?`, in the spreadsheet's language.
 fn is_comment(cell: &str) -> bool {
+    // In a Windows code page, the first letter of `#ÜBERLAUF!` does not decode.
+    let is_capital = |letter: char| letter.is_uppercase() || letter == char::REPLACEMENT_CHARACTER;
     let is_error = |word: &str| {
-        word.starts_with(char::is_uppercase)
-            && word.chars().all(|letter| letter.is_uppercase() || "/!?.0".contains(letter))
+        word.starts_with(is_capital)
+            && word.chars().all(|letter| is_capital(letter) || "/!?.0".contains(letter))
     };
     cell.strip_prefix('#').is_some_and(|rest| !is_error(rest))
 }
 
-/// `None` for a comment, and for a row with nothing in our columns.
+/// Returns `None` for a comment, and for a row with nothing in the imported columns.
 fn read_row(line: u64, cells: &[String], columns: &Columns) -> Result<Option<Row>> {
     let filled = columns.iter().filter_map(|(key, place)| {
         Some((*key, cells.get(*place).filter(|cell| !cell.is_empty())?))
     });
     let filled = Vec::from_iter(filled);
-    // In a column that is not ours, `#12` may be a label.
+    // In a column that is not imported, `#12` may be a label.
     let is_first_ours = columns.iter().any(|(_, place)| *place == 0);
     if filled.is_empty() || (is_first_ours && cells.first().is_some_and(|cell| is_comment(cell))) {
         return Ok(None);
+    }
+    if let Some((key, cell)) =
+        filled.iter().find(|(_, cell)| cell.contains(char::REPLACEMENT_CHARACTER))
+    {
+        bail!(
+            "the {key} \"{cell}\" holds a character that is not UTF-8; save the file as CSV UTF-8"
+        );
     }
     let [("mac", mac), others @ ..] = &filled[..] else {
         bail!("this row has no MAC; fill it in, or delete the row")
@@ -291,13 +285,53 @@ mod tests {
             titled.into(),
             Vec::from_iter(titled.chars().map(|letter| letter as u8)),
             utf16(&format!("\u{feff}{}", titled.replace(';', "\t"))),
-            utf16(titled),
             "sep=|\n\"MAC\"|name|ip\n=\"52540000000a\"|'rig1|10.0.0.5\n# spare\nMAC|name|ip".into(),
             "Our rigs\nrig1,5254.0000.000a,10.0.0.5\rrig1,52:54:0:0:0:a,10.0.0.5".into(),
         ] {
             assert_eq!(nodes(&bytes), clean, "{}", String::from_utf8_lossy(&bytes));
         }
         assert_eq!(parse(titled).unwrap().ignored_columns, ["No."]);
+    }
+
+    #[test]
+    fn a_windows_code_page_imports_whatever_its_other_cells_hold() {
+        let clean = nodes("mac,name,switch\n525400000001,rig1,sw1\n525400000002,rig2,sw1\n");
+        // Each line has bytes that would start a longer UTF-8 sequence just before a separator.
+        let windows_1252 = b"Ger\xe4te \x96 Halle 2\r\nR\xe9f\xe9;MAC;Name;Switch;Gr\xf6\xdfe\r\n\
+            caf\xe9;525400000001;rig1;sw1;5 \x80\r\n\xf0\x9f;525400000002;rig2;sw1;\xdf\r\n";
+        assert_eq!(nodes(windows_1252), clean);
+        assert_eq!(clean.len(), 2);
+    }
+
+    #[test]
+    fn an_undecodable_byte_in_an_imported_cell_is_an_error_with_the_remedy() {
+        for (bytes, wanted_line, key) in [
+            (&b"mac,switch\n525400000001,S\xfcd"[..], 2, "switch"),
+            (b"mac,outlet\n525400000001,A\x961", 2, "outlet"),
+            (b"mac,name\n525400000001,rig1\xa0", 2, "name"),
+            (b"mac,name\n#\xdcBERLAUF!,rig1", 2, "mac"),
+            (b"525400000001\xa0,rig1", 1, "mac"),
+        ] {
+            let sheet = parse(bytes).unwrap();
+            assert_eq!(sheet.rows, []);
+            let [(line, message)] = &sheet.faults[..] else { panic!("{:?}", sheet.faults) };
+            assert_eq!(*line, wanted_line);
+            assert!(message.starts_with(&format!("the {key} ")), "{message}");
+            assert!(message.ends_with("save the file as CSV UTF-8"), "{message}");
+        }
+        assert!(nodes("mac,switch\n525400000001,Süd")[0].contains("Süd"));
+    }
+
+    #[test]
+    fn utf16_without_a_byte_order_mark_is_refused_with_the_remedy() {
+        let text = "mac,name\n525400000001,rig1\n";
+        for unit in [u16::to_le_bytes, u16::to_be_bytes] {
+            let error = parse(Vec::from_iter(text.encode_utf16().flat_map(unit))).unwrap_err();
+            assert_eq!(
+                error.to_string(),
+                "nodes.csv:1: holds a NUL byte; save the file as UTF-8 text"
+            );
+        }
     }
 
     #[test]
