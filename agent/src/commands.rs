@@ -1,13 +1,14 @@
-//! Carries out the head's orders to the node as a whole.
+//! Carries out the head's commands to the node as a whole.
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, bail};
+use rigboot_formats::command::output_of_async;
 use rigboot_formats::node_paths::{APPLY_ARGUMENT, STAGE2, WORK_TARGET};
 use rigboot_formats::wire::FromAgent;
 use tokio::process::Command;
 
-use crate::startup::output_of;
+use crate::programs::run_and_log;
 
 const STEP_TIME: Duration = Duration::from_secs(240);
 
@@ -29,17 +30,17 @@ const RESTART: &str = r#"for unit; do
 done"#;
 
 pub async fn start_work() {
-    output_of("systemctl", &["start", "--no-block", WORK_TARGET]).await;
+    run_and_log("systemctl", &["start", "--no-block", WORK_TARGET]).await;
 }
 
 pub async fn stop_work() {
-    output_of("sh", &["-c", STOP_WORK, WORK_TARGET]).await;
+    run_and_log("sh", &["-c", STOP_WORK, WORK_TARGET]).await;
 }
 
-/// `verb` is systemctl's.
+/// Stops the work, and then runs `systemctl VERB`.
 pub async fn shut_down(verb: &str) {
     stop_work().await;
-    output_of("systemctl", &[verb, "--no-block", "--check-inhibitors=no"]).await;
+    run_and_log("systemctl", &[verb, "--no-block", "--check-inhibitors=no"]).await;
 }
 
 pub async fn apply(restart: Vec<String>) -> FromAgent {
@@ -51,9 +52,11 @@ pub async fn apply(restart: Vec<String>) -> FromAgent {
     FromAgent::Applied { error: steps.await.err().map(|error| format!("{error:#}")) }
 }
 
+/// The scripts above write whole messages for the operator, so those are passed on as they are.
 async fn run(command: &mut Command) -> Result<()> {
-    let output = tokio::time::timeout(STEP_TIME, command.kill_on_drop(true).output()).await;
-    let output = output.context("it takes too long")??;
-    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
-    Ok(())
+    match output_of_async(command, b"", Some(STEP_TIME)).await {
+        Ok(_) => Ok(()),
+        Err(error) if error.tail().is_empty() => Err(error.into()),
+        Err(error) => bail!(error.tail()),
+    }
 }

@@ -1,6 +1,6 @@
 //! Reads in the kernel's log why a driver did not take its device.
 
-/// The kernel's words under a signature rule and under lockdown.
+/// The kernel logs these words when a signature rule or lockdown refuses a module.
 const REJECTIONS: [&str; 3] = [
     "Loading of unsigned module is rejected",
     "Loading of module with unavailable key is rejected",
@@ -14,7 +14,8 @@ pub fn rejected_module(log: &str) -> Option<&'static str> {
     )
 }
 
-/// Only for a device without a driver: drivers also ask for firmware that they can do without.
+/// Call this only for a device without a driver, because drivers also ask for firmware that they
+/// can do without.
 pub fn of_device(address: &str, log: &str) -> Option<String> {
     let own = || log.lines().rev().filter(|line| line.contains(address));
     let firmware =

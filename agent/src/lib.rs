@@ -1,9 +1,10 @@
-//! The node's one link to the head. It reports, takes commands, and passes workers' messages on
-//! unread.
+//! The node's one link to the head. The agent reports, takes commands, and passes workers' messages
+//! on unread.
 
+mod commands;
 mod driver_faults;
 mod link;
-mod orders;
+mod programs;
 mod sensors;
 mod startup;
 mod system_log;
@@ -14,7 +15,7 @@ use std::convert::Infallible;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use rigboot_delivery::retry::Backoff;
+use rigboot_delivery::retry::Delays;
 use rigboot_delivery::{files, journal};
 use rigboot_formats::node_paths;
 use rigboot_formats::wire::{Credentials, HEARTBEAT};
@@ -33,27 +34,36 @@ async fn run() -> Result<Infallible> {
     let credentials: Credentials = files::read_json(node_paths::CREDENTIALS)
         .context("this is not a node that a head booted")?;
     let listener = workers::listen()?;
-    let status = watch::Sender::new(startup::Status { report: journal::load(), devices: None });
+    let status =
+        watch::Sender::new(startup::StartupStatus { report: journal::load(), devices: None });
     tokio::spawn(startup::watch(status.clone()));
-    let (news, mut to_tell) = mpsc::channel(2);
-    tokio::spawn(system_log::forward(news.clone(), status.subscribe()));
-    tokio::spawn(sensors::watch(news, status.subscribe()));
+    let (outbox, mut outbox_receiver) = mpsc::channel(2);
+    tokio::spawn(system_log::forward(outbox.clone(), status.subscribe()));
+    tokio::spawn(sensors::watch(outbox, status.subscribe()));
     let units = watch::Sender::default();
     tokio::spawn(units::watch(units.clone(), status.subscribe()));
 
-    let (mut backoff, mut last_complaint) = (Backoff::default(), String::new());
+    let mut delays = Delays::default();
+    let mut last_error = String::new();
     loop {
         let started = Instant::now();
-        let watched = (status.subscribe(), units.subscribe());
-        let Err(error) = link::serve(&credentials.into(), watched, &listener, &mut to_tell).await;
+        let Err(error) = link::serve(
+            &credentials.into(),
+            status.subscribe(),
+            units.subscribe(),
+            &listener,
+            &mut outbox_receiver,
+        )
+        .await;
         if started.elapsed() > HEARTBEAT {
-            (backoff, last_complaint) = Default::default();
+            delays = Delays::default();
+            last_error.clear();
         }
-        let complaint = format!("{error:#}");
-        if complaint != last_complaint {
-            eprintln!("no link to the head: {complaint}; trying again");
-            last_complaint = complaint;
+        let message = format!("{error:#}");
+        if message != last_error {
+            eprintln!("no link to the head: {message}; trying again");
+            last_error = message;
         }
-        backoff.wait().await;
+        delays.wait().await;
     }
 }

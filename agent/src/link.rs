@@ -13,20 +13,23 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_tungstenite::tungstenite::Message;
 
-use crate::orders;
-use crate::startup::Status;
+use crate::commands;
+use crate::startup::StartupStatus;
 use crate::workers::Workers;
 
 pub async fn serve(
     head: &Endpoint,
-    (mut status, mut units): (watch::Receiver<Status>, watch::Receiver<Vec<Unit>>),
+    mut status: watch::Receiver<StartupStatus>,
+    mut units: watch::Receiver<Vec<Unit>>,
     listener: &UnixListener,
-    news: &mut mpsc::Receiver<FromAgent>,
+    outbox: &mut mpsc::Receiver<FromAgent>,
 ) -> Result<Infallible> {
     let mut socket = link::connect(head).await?;
-    // Dropping this hangs up on the workers, so that each starts afresh on the next link.
+    // Dropping `workers` closes their connections, so that each worker starts afresh on the next
+    // link.
     let mut workers = Workers::default();
-    let (mut last_heard, mut applying) = (Instant::now(), JoinSet::new());
+    let mut last_heard = Instant::now();
+    let mut applying = JoinSet::new();
     status.mark_changed();
     units.mark_changed();
     loop {
@@ -34,18 +37,20 @@ pub async fn serve(
         tokio::select! {
             changed = status.changed() => {
                 changed?;
-                let Status { report, devices } = status.borrow_and_update().clone();
+                let StartupStatus { report, devices } = status.borrow_and_update().clone();
                 outgoing.extend(devices.map(|pci| FromAgent::Devices { pci }));
                 outgoing.push(FromAgent::Report(report));
             }
             message = workers.next(listener) => outgoing.push(message),
-            Ok(()) = units.changed() => outgoing.push(FromAgent::Units { units: units.borrow_and_update().clone() }),
-            Some(message) = news.recv() => outgoing.push(message),
+            Ok(()) = units.changed() => {
+                outgoing.push(FromAgent::Units { units: units.borrow_and_update().clone() });
+            }
+            Some(message) = outbox.recv() => outgoing.push(message),
             Some(answer) = applying.join_next() => outgoing.push(answer?),
             message = socket.next() => {
                 last_heard = Instant::now();
                 if let Message::Text(text) = message.context("the head hung up")?? {
-                    obey(serde_json::from_str(&text)?, &workers, &mut applying).await;
+                    execute(serde_json::from_str(&text)?, &workers, &mut applying).await;
                 }
             }
             () = sleep_until(last_heard + 3 * HEARTBEAT) => bail!("the head has gone silent"),
@@ -57,15 +62,17 @@ pub async fn serve(
     }
 }
 
-async fn obey(command: ToAgent, workers: &Workers, applying: &mut JoinSet<FromAgent>) {
+async fn execute(command: ToAgent, workers: &Workers, applying: &mut JoinSet<FromAgent>) {
     match command {
         ToAgent::Worker { worker, line } => workers.send(&worker, line),
-        ToAgent::StartWork => orders::start_work().await,
-        ToAgent::StopWork => orders::stop_work().await,
+        ToAgent::StartWork => commands::start_work().await,
+        ToAgent::StopWork => commands::stop_work().await,
         // The head waits for one answer before it asks again.
-        ToAgent::Apply { restart } => drop(applying.spawn(orders::apply(restart))),
-        ToAgent::Reboot => orders::shut_down("reboot").await,
-        ToAgent::PowerOff => orders::shut_down("poweroff").await,
+        ToAgent::Apply { restart } => {
+            applying.spawn(commands::apply(restart));
+        }
+        ToAgent::Reboot => commands::shut_down("reboot").await,
+        ToAgent::PowerOff => commands::shut_down("poweroff").await,
         ToAgent::Unknown => {}
     }
 }

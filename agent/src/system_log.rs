@@ -1,4 +1,4 @@
-//! Reads the systemd journal for the head. While the head is away, the journal itself waits.
+//! Forwards the systemd journal to the head. While the head is away, the lines wait in the journal.
 
 use std::process::Stdio;
 use std::time::Duration;
@@ -11,14 +11,14 @@ use tokio::process::Command;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{sleep, timeout};
 
-use crate::startup::Status;
+use crate::startup::StartupStatus;
 
 const BATCH_BYTES: usize = 30_000;
 const BATCH_PAUSE: Duration = Duration::from_millis(500);
-/// A boot that takes longer is one whose log is wanted now.
+/// If the boot takes longer than this, the operator needs its log at once.
 const MAX_DELAY: Duration = Duration::from_secs(60);
 
-pub async fn forward(batches: mpsc::Sender<FromAgent>, mut status: watch::Receiver<Status>) {
+pub async fn forward(batches: mpsc::Sender<FromAgent>, mut status: watch::Receiver<StartupStatus>) {
     // The journal keeps what it has, and reading it now would slow the boot.
     let _ = timeout(MAX_DELAY, status.wait_for(|status| status.devices.is_some())).await;
     let Err(error) = follow(&batches).await;

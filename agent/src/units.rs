@@ -7,7 +7,8 @@ use rigboot_formats::node_paths::WORK_TARGET;
 use rigboot_formats::wire::Unit;
 use tokio::sync::watch;
 
-use crate::startup::{Status, output_of};
+use crate::programs::run_and_log;
+use crate::startup::StartupStatus;
 
 const POLL: Duration = Duration::from_secs(15);
 const LOOP_RESTARTS: usize = 3;
@@ -16,7 +17,7 @@ const LOOP_TIME: Duration = Duration::from_secs(600);
 const SHOW: &str = r#"exec systemctl show --property=Id,SubState,NRestarts -- 'rigboot-*.service' \
     $(systemctl show --value --property=Wants,Requires "$0")"#;
 
-/// By unit, its count of restarts, and when the last few were seen.
+/// Holds each unit's count of restarts, and the times at which the last few were seen.
 #[derive(Default)]
 struct Restarts(HashMap<String, (u32, VecDeque<Instant>)>);
 
@@ -24,7 +25,8 @@ impl Restarts {
     fn read(&mut self, listing: &str, now: Instant) -> Vec<Unit> {
         let mut unit = |stanza: &str| {
             let field = |name| stanza.lines().find_map(|line| line.strip_prefix(name));
-            let (name, state) = (field("Id=")?, field("SubState=")?);
+            let name = field("Id=")?;
+            let state = field("SubState=")?;
             let restarts: u32 = field("NRestarts=")?.parse().ok()?;
             let (before, times) = self.0.entry(name.into()).or_default();
             // A restart by hand sets the count back.
@@ -43,11 +45,12 @@ impl Restarts {
     }
 }
 
-pub async fn watch(units: watch::Sender<Vec<Unit>>, mut status: watch::Receiver<Status>) {
+pub async fn watch(units: watch::Sender<Vec<Unit>>, mut status: watch::Receiver<StartupStatus>) {
     let _ = status.wait_for(|status| status.devices.is_some()).await;
     let mut restarts = Restarts::default();
     loop {
-        let now = restarts.read(&output_of("sh", &["-c", SHOW, WORK_TARGET]).await, Instant::now());
+        let now =
+            restarts.read(&run_and_log("sh", &["-c", SHOW, WORK_TARGET]).await, Instant::now());
         units.send_if_modified(|known| std::mem::replace(known, now) != *known);
         tokio::time::sleep(POLL).await;
     }
@@ -59,7 +62,8 @@ mod tests {
 
     #[test]
     fn three_restarts_in_ten_minutes_are_a_loop_until_it_holds_or_is_restarted_by_hand() {
-        let (mut restarts, start) = (Restarts::default(), Instant::now());
+        let mut restarts = Restarts::default();
+        let start = Instant::now();
         let mut looping = |minute: u64, count: u32, state: &str| {
             let listing = format!(
                 "Id=a.mount\nSubState=x\n\nNRestarts={count}\nId=a.service\nSubState={state}"

@@ -15,12 +15,12 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio_util::codec::{Framed, LinesCodec};
 
-/// Leaves room for the line's envelope on the link.
+/// This leaves room for the line's envelope on the link.
 const MAX_LINE_BYTES: usize = MAX_MESSAGE_BYTES / 4 * 3;
 const QUEUE_LENGTH: usize = 16;
 
 pub fn listen() -> Result<UnixListener> {
-    // It is made under another name, so that it is never open to other users.
+    // The socket is made under another name, so that it is never open to other users.
     let private = tempfile::Builder::new()
         .permissions(Permissions::from_mode(0o700))
         .tempdir_in(node_paths::RUN_DIR)?;
@@ -31,24 +31,22 @@ pub fn listen() -> Result<UnixListener> {
     Ok(listener)
 }
 
-enum News {
-    Joined(Name, mpsc::Sender<String>),
-    Said(FromAgent),
+enum WorkerEvent {
+    Connected(Name, mpsc::Sender<String>),
+    Message(FromAgent),
 }
 
 pub struct Workers {
     inboxes: HashMap<Name, mpsc::Sender<String>>,
-    news: (mpsc::Sender<News>, mpsc::Receiver<News>),
+    event_sender: mpsc::Sender<WorkerEvent>,
+    events: mpsc::Receiver<WorkerEvent>,
     connections: JoinSet<Option<()>>,
 }
 
 impl Default for Workers {
     fn default() -> Self {
-        Self {
-            inboxes: HashMap::new(),
-            news: mpsc::channel(QUEUE_LENGTH),
-            connections: JoinSet::new(),
-        }
+        let (event_sender, events) = mpsc::channel(QUEUE_LENGTH);
+        Self { inboxes: HashMap::new(), event_sender, events, connections: JoinSet::new() }
     }
 }
 
@@ -58,12 +56,16 @@ impl Workers {
         loop {
             tokio::select! {
                 accepted = listener.accept() => match accepted {
-                    Ok((stream, _)) => drop(self.connections.spawn(relay(stream, self.news.0.clone()))),
+                    Ok((stream, _)) => {
+                        self.connections.spawn(relay(stream, self.event_sender.clone()));
+                    }
                     Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
                 },
-                Some(news) = self.news.1.recv() => match news {
-                    News::Joined(name, inbox) => drop(self.inboxes.insert(name, inbox)),
-                    News::Said(message) => return message,
+                Some(event) = self.events.recv() => match event {
+                    WorkerEvent::Connected(name, inbox) => {
+                        self.inboxes.insert(name, inbox);
+                    }
+                    WorkerEvent::Message(message) => return message,
                 },
                 Some(_) = self.connections.join_next() => {}
             }
@@ -78,16 +80,17 @@ impl Workers {
     }
 }
 
-async fn relay(stream: UnixStream, news: mpsc::Sender<News>) -> Option<()> {
+async fn relay(stream: UnixStream, events: mpsc::Sender<WorkerEvent>) -> Option<()> {
     let mut lines = Framed::new(stream, LinesCodec::new_with_max_length(MAX_LINE_BYTES));
     let worker: Name = lines.next().await?.ok()?.parse().ok()?;
     let (inbox, mut incoming) = mpsc::channel(QUEUE_LENGTH);
-    news.send(News::Joined(worker.clone(), inbox)).await.ok()?;
+    events.send(WorkerEvent::Connected(worker.clone(), inbox)).await.ok()?;
     loop {
         tokio::select! {
             line = lines.next() => {
                 let Some(Ok(line)) = line else { break };
-                news.send(News::Said(FromAgent::Worker { worker: worker.clone(), line })).await.ok()?;
+                let message = FromAgent::Worker { worker: worker.clone(), line };
+                events.send(WorkerEvent::Message(message)).await.ok()?;
             }
             // The inbox closes when a newer worker takes the name.
             line = incoming.recv() => if lines.send(line?).await.is_err() {
@@ -95,5 +98,5 @@ async fn relay(stream: UnixStream, news: mpsc::Sender<News>) -> Option<()> {
             },
         }
     }
-    news.send(News::Said(FromAgent::WorkerGone { worker })).await.ok()
+    events.send(WorkerEvent::Message(FromAgent::WorkerGone { worker })).await.ok()
 }

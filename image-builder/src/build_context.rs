@@ -1,4 +1,4 @@
-//! What every build works with: the artifact store, the cache, a scratch directory and the log.
+//! The context of every build: the artifact store, the cache, a scratch directory and the log.
 
 use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File, TryLockError};
@@ -9,27 +9,30 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use rigboot_delivery::files;
 use rigboot_delivery::store::Artifacts;
-use rigboot_formats::Hash;
 use rigboot_formats::text::printable;
+use rigboot_formats::{DataDir, Hash};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub struct Workshop {
+pub struct BuildContext {
     pub artifacts: Artifacts,
-    pub(crate) cache: PathBuf,
+    /// The paths are absolute, because some tools run in another directory.
+    pub(crate) data: DataDir,
     programs: PathBuf,
-    /// Ask the mirror again, whatever is cached.
+    /// Whether to ask the mirror again, whatever is cached.
     pub(crate) refresh: bool,
     started: Instant,
     _lock: File,
 }
 
-impl Workshop {
+impl BuildContext {
     /// `programs` is the directory that holds the init, the agent and the workers.
-    pub fn open(data: &Path, programs: &Path, refresh: bool) -> Result<Self> {
-        let cache = std::path::absolute(data)?.join("cache");
+    pub fn open(data: impl Into<DataDir>, programs: &Path, refresh: bool) -> Result<Self> {
+        let data: DataDir = data.into();
+        let absolute = data.absolute()?;
+        let cache = absolute.cache();
         // The trees in here hold setuid programs, which other users must not reach.
-        fs::create_dir_all(data)
+        fs::create_dir_all(data.root())
             .and_then(|()| DirBuilder::new().recursive(true).mode(0o700).create(&cache))
             .with_context(|| {
                 format!("cannot create {}; run as root, or set --data", cache.display())
@@ -37,13 +40,13 @@ impl Workshop {
         let lock = File::create(cache.join("lock"))
             .with_context(|| format!("cannot write to {}; run as root", cache.display()))?;
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
-            eprintln!("waiting for another build in {}", data.display());
+            eprintln!("waiting for another build in {data}");
         }
         lock.lock()?;
         let artifacts = Artifacts::in_data_dir(data);
         Ok(Self {
             artifacts,
-            cache,
+            data: absolute,
             programs: programs.into(),
             refresh,
             started: Instant::now(),
@@ -59,7 +62,7 @@ impl Workshop {
         if !absent.is_empty() {
             self.say(format!(
                 "warning: {who} may ask for firmware that is not there, which matters only to hardware that needs it: {}",
-                some_of(absent)
+                short_list(absent)
             ));
         }
     }
@@ -74,36 +77,36 @@ impl Workshop {
         Ok(path)
     }
 
-    /// An empty directory, cleared also of what an interrupted build left.
-    pub(crate) fn scratch(&self) -> Result<Scratch> {
-        let path = self.cache.join("scratch");
+    /// Returns an empty directory, cleared also of what an interrupted build left.
+    pub(crate) fn scratch(&self) -> Result<ScratchDir> {
+        let path = self.data.cache().join("scratch");
         if path.exists() {
             fs::remove_dir_all(&path)
                 .with_context(|| format!("cannot clear {}", path.display()))?;
         }
         fs::create_dir(&path)?;
-        Ok(Scratch(path))
+        Ok(ScratchDir(path))
     }
 
     pub(crate) fn cache_key(inputs: &impl Serialize) -> Result<Hash> {
         Ok(Hash::of(&serde_json::to_vec(&(env!("BUILDER_FINGERPRINT"), inputs))?))
     }
 
-    pub(crate) fn recall<T: DeserializeOwned>(&self, key: Hash) -> Option<T> {
+    pub(crate) fn cached_result<T: DeserializeOwned>(&self, key: Hash) -> Option<T> {
         files::read_json(self.result_path(key)).ok().filter(|_| !self.refresh)
     }
 
-    pub(crate) fn remember(&self, key: Hash, result: &impl Serialize) -> Result<()> {
+    pub(crate) fn cache_result(&self, key: Hash, result: &impl Serialize) -> Result<()> {
         files::replace(self.result_path(key), 0o644, serde_json::to_vec(result)?)
     }
 
     fn result_path(&self, key: Hash) -> PathBuf {
-        self.cache.join(format!("results/{key}.json"))
+        self.data.cache().join(format!("results/{key}.json"))
     }
 }
 
-/// A list that fits a message.
-pub(crate) fn some_of(names: &BTreeSet<String>) -> String {
+/// Lists the first few names, so that the list fits into a message.
+pub(crate) fn short_list(names: &BTreeSet<String>) -> String {
     const SHOWN: usize = 8;
     let shown =
         Vec::from_iter(names.iter().take(SHOWN).map(|name| printable(name, 100))).join(", ");
@@ -113,17 +116,17 @@ pub(crate) fn some_of(names: &BTreeSet<String>) -> String {
     }
 }
 
-pub(crate) struct Scratch(PathBuf);
+pub(crate) struct ScratchDir(PathBuf);
 
-impl Scratch {
+impl ScratchDir {
     pub fn join(&self, name: &str) -> PathBuf {
         self.0.join(name)
     }
 }
 
-impl Drop for Scratch {
+impl Drop for ScratchDir {
     fn drop(&mut self) {
-        // What stays is cleared by the next build.
+        // The next build clears whatever cannot be removed now.
         let _ = fs::remove_dir_all(&self.0);
     }
 }

@@ -19,7 +19,7 @@ use tokio_util::io::ReaderStream;
 
 use crate::engine::Engine;
 use crate::terminal::RawTerminal;
-use crate::tool::Tail;
+use crate::tool::OutputTail;
 
 impl Engine {
     /// Runs `work` in a new container, which is gone afterwards whatever happens.
@@ -35,7 +35,7 @@ impl Engine {
             image: Some(image_name.into()),
             cmd: Some(vec!["cat".into()]),
             env: Some(environment),
-            // Compilers and installers write it into what they make.
+            // Compilers and installers write the host name into what they make.
             hostname: Some("rigboot".into()),
             working_dir: Some("/tmp".into()),
             attach_stdin: Some(true),
@@ -45,7 +45,7 @@ impl Engine {
             ..Default::default()
         };
         let id = self.0.create_container(None::<CreateContainerOptions>, settings).await?.id;
-        let mut lifeline: Option<AttachContainerResults> = None;
+        let mut attachment: Option<AttachContainerResults> = None;
         let result = async {
             let attach = AttachContainerOptions {
                 stream: true,
@@ -53,13 +53,13 @@ impl Engine {
                 stdout: true,
                 ..Default::default()
             };
-            lifeline = Some(self.0.attach_container(&id, Some(attach)).await?);
+            attachment = Some(self.0.attach_container(&id, Some(attach)).await?);
             self.0.start_container(&id, None).await.context("the container does not start")?;
             work(&Container { docker: self.0.clone(), id: id.clone() }).await
         }
         .await;
         let force = RemoveContainerOptions { force: true, ..Default::default() };
-        // It may be gone already.
+        // The container may be gone already.
         let _ = self.0.remove_container(&id, Some(force)).await;
         result
     }
@@ -91,7 +91,7 @@ impl Container {
     pub async fn exec(
         &self,
         command: &[&str],
-        mut take: impl FnMut(&[u8], &mut Tail) -> Result<()>,
+        mut take: impl FnMut(&[u8], &mut OutputTail) -> Result<()>,
     ) -> Result<()> {
         let settings = ExecConfig {
             cmd: Some(command.iter().map(|word| word.to_string()).collect()),
@@ -100,7 +100,7 @@ impl Container {
             ..Default::default()
         };
         let id = self.docker.create_exec(&self.id, settings).await?.id;
-        let mut tail = Tail::default();
+        let mut tail = OutputTail::default();
         if let StartExecResults::Attached { mut output, .. } =
             self.docker.start_exec(&id, None).await?
         {
@@ -145,19 +145,19 @@ impl Container {
         };
         let terminal = has_terminal.then(RawTerminal::enter).transpose()?;
         if let Some((h, w)) = terminal.as_ref().and_then(RawTerminal::rows_and_columns) {
-            // A shell works at the usual size too.
+            // If the resize fails, the shell still works at the default size.
             let _ = self.docker.resize_exec(&id, ResizeExecOptions { h, w }).await;
         }
-        let typing = tokio::spawn(async move {
+        let forward_input = tokio::spawn(async move {
             let _ = tokio::io::copy(&mut tokio::io::stdin(), &mut input).await;
             let _ = input.shutdown().await;
         });
-        let mut screen = tokio::io::stdout();
+        let mut stdout = tokio::io::stdout();
         while let Some(chunk) = output.try_next().await? {
-            screen.write_all(chunk.as_ref()).await?;
-            screen.flush().await?;
+            stdout.write_all(chunk.as_ref()).await?;
+            stdout.flush().await?;
         }
-        typing.abort();
+        forward_input.abort();
         Ok(())
     }
 

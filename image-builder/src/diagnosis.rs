@@ -1,6 +1,7 @@
-//! Names the troubles of the building machine, which tools report in many ways and far down.
+//! Recognises a full disk and an unreachable mirror, which tools report in many ways and deep in
+//! their output.
 
-use crate::Workshop;
+use crate::BuildContext;
 
 const FULL_DISK: [&str; 3] =
     ["no space left on device", "enough free space", "disk quota exceeded"];
@@ -12,12 +13,12 @@ const NO_MIRROR: [&str; 5] = [
     "cannot initiate the connection",
 ];
 
-impl Workshop {
+impl BuildContext {
     pub(crate) fn explain(&self, error: anyhow::Error) -> anyhow::Error {
         let text = format!("{error:#}").to_lowercase();
         let mentions = |signs: &[&str]| signs.iter().any(|sign| text.contains(sign));
         if mentions(&FULL_DISK) {
-            let data = self.cache.parent().unwrap_or(&self.cache).display();
+            let data = &self.data;
             error.context(format!(
                 "a disk is full; make room in {data}, or in the container engine's storage"
             ))

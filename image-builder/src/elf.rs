@@ -13,7 +13,7 @@ fn parse_version(text: &str) -> Option<Version> {
     Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
 }
 
-/// The whole file, if it starts as programs, libraries and modules do.
+/// Reads the whole file if it is an ELF file, as programs, libraries and modules are.
 pub fn read(data: &mut dyn Read) -> Result<Option<Vec<u8>>> {
     let mut bytes = Vec::new();
     data.take(4).read_to_end(&mut bytes)?;
@@ -31,7 +31,7 @@ pub struct Needs {
 }
 
 impl Needs {
-    /// Nothing, for a file that is no dynamically linked x86-64 program or library.
+    /// A file that is not a dynamically linked x86-64 program or library needs nothing.
     pub fn of(bytes: &[u8]) -> Self {
         match ElfFile64::<Endianness>::parse(bytes) {
             Ok(file) if file.elf_header().e_machine(file.endian()) == elf::EM_X86_64 => Self {
@@ -42,7 +42,7 @@ impl Needs {
         }
     }
 
-    /// `libc6` is that package's version.
+    /// `libc6` is the version of the image's libc6 package.
     pub fn check_libc(&self, program: impl std::fmt::Display, libc6: &str) -> Result<()> {
         if let Some((major, minor)) = self
             .glibc
@@ -57,7 +57,8 @@ impl Needs {
 }
 
 fn libraries_needed(file: &ElfFile64<'_, Endianness>, bytes: &[u8]) -> Option<Vec<String>> {
-    let (endian, sections) = (file.endian(), file.elf_section_table());
+    let endian = file.endian();
+    let sections = file.elf_section_table();
     let (entries, link) = sections.dynamic(endian, bytes).ok()??;
     let strings = sections.strings(endian, bytes, link).ok()?;
     let needed = entries.iter().filter(|entry| entry.d_tag(endian) == elf::DT_NEEDED);
@@ -67,7 +68,8 @@ fn libraries_needed(file: &ElfFile64<'_, Endianness>, bytes: &[u8]) -> Option<Ve
 }
 
 fn newest_glibc_needed(file: &ElfFile64<'_, Endianness>, bytes: &[u8]) -> Option<Version> {
-    let (endian, sections) = (file.endian(), file.elf_section_table());
+    let endian = file.endian();
+    let sections = file.elf_section_table();
     let (mut libraries, link) = sections.gnu_verneed(endian, bytes).ok()??;
     let strings = sections.strings(endian, bytes, link).ok()?;
     let mut newest = None;

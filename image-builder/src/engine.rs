@@ -11,7 +11,7 @@ use bollard::{Docker, body_try_stream};
 use futures_util::{StreamExt, TryStreamExt};
 use tokio_util::io::ReaderStream;
 
-use crate::tool::{self, Tail};
+use crate::tool::{self, OutputTail};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(1800);
 
@@ -22,7 +22,8 @@ async fn stream_of(path: &Path) -> Result<ReaderStream<tokio::fs::File>> {
 }
 
 impl Engine {
-    /// Takes `DOCKER_HOST` at its word. Without it, tries Docker's socket and then Podman's.
+    /// Uses only `DOCKER_HOST` if it is set. Otherwise this tries Docker's socket and then
+    /// Podman's.
     pub async fn connect() -> Result<Self> {
         let ways = [Docker::connect_with_defaults, Docker::connect_with_podman_defaults];
         let mut causes = Vec::new();
@@ -53,12 +54,13 @@ impl Engine {
         steps.await.map(drop).context("the container engine cannot import the image's root")
     }
 
-    /// This fails, rightly and quietly, while another build uses the image.
+    /// The removal fails while another build uses the image, and that failure is ignored.
     pub async fn remove(&self, name: &str) {
         let _ = self.0.remove_image(name, None::<RemoveImageOptions>, None).await;
     }
 
-    /// An image's ID. It is pulled if the engine lacks it, or if `refresh` and a registry has it.
+    /// Returns an image's ID. The image is pulled if the engine lacks it, or if `refresh` is set
+    /// and a registry has it.
     pub async fn find(&self, reference: &str, refresh: bool) -> Result<String> {
         let local = self.0.inspect_image(reference).await.ok();
         let has_registry =
@@ -66,7 +68,7 @@ impl Engine {
         if local
             .is_none_or(|image| refresh && image.repo_digests.as_ref().is_some_and(has_registry))
         {
-            // Without a tag, Docker would pull them all.
+            // Without a tag, Docker would pull every tag of the image.
             let tagged = reference.rsplit('/').next().is_some_and(|name| name.contains(':'));
             let from_image = Some(format!("{reference}{}", if tagged { "" } else { ":latest" }));
             let pull = self.0.create_image(
@@ -101,10 +103,10 @@ impl Engine {
             ),
             ..Default::default()
         };
-        let mut news =
+        let mut messages =
             self.0.build_image(options, None, Some(body_try_stream(stream_of(context).await?)));
-        let mut tail = Tail::default();
-        while let Some(item) = news.next().await {
+        let mut tail = OutputTail::default();
+        while let Some(item) = messages.next().await {
             let text = item.map_err(|error| anyhow!("{error}{tail}"))?.stream.unwrap_or_default();
             if text.to_lowercase().starts_with("step ") {
                 step(text.trim());
@@ -114,9 +116,10 @@ impl Engine {
         Ok(())
     }
 
-    /// As `docker save` does.
+    /// Writes the image to `out`, as `docker save` does.
     pub async fn save(&self, id: &str, out: &Path) -> Result<()> {
-        let (mut chunks, mut out) = (self.0.export_image(id), File::create(out)?);
+        let mut chunks = self.0.export_image(id);
+        let mut out = File::create(out)?;
         while let Some(chunk) = chunks.try_next().await? {
             out.write_all(&chunk)?;
         }

@@ -35,18 +35,18 @@ rigboot_formats::serde_as_string!(Glob);
 
 /// `/PATTERN` drops what matches and all below it; `!/PATTERN` keeps what matches.
 #[derive(Clone, Debug)]
-pub struct Rule {
+pub struct PathRule {
     keeps: bool,
     pattern: Glob,
 }
 
-impl Rule {
+impl PathRule {
     pub fn as_dpkg_option(&self) -> String {
         format!("path-{}={}\n", if self.keeps { "include" } else { "exclude" }, self.pattern)
     }
 }
 
-impl FromStr for Rule {
+impl FromStr for PathRule {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
@@ -59,18 +59,18 @@ impl FromStr for Rule {
     }
 }
 
-impl fmt::Display for Rule {
+impl fmt::Display for PathRule {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{}{}", if self.keeps { "!" } else { "" }, self.pattern)
     }
 }
 
-rigboot_formats::serde_as_string!(Rule);
+rigboot_formats::serde_as_string!(PathRule);
 
 /// The last rule that matches decides.
-pub fn excludes(rules: &[Rule], path: &Path) -> bool {
+pub fn excludes(rules: &[PathRule], path: &Path) -> bool {
     let path = Path::new("/").join(path);
-    let applies = |rule: &&Rule| {
+    let applies = |rule: &&PathRule| {
         let reach = if rule.keeps { 1 } else { usize::MAX };
         path.ancestors().take(reach).any(|part| rule.pattern.matches(&part.to_string_lossy()))
     };

@@ -9,12 +9,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use rigboot_delivery::store::hash_file;
 use rigboot_formats::Hash;
-use rigboot_formats::plugin::{Kind, Member, checked_path};
+use rigboot_formats::plugin::{ArchiveMember, MemberKind, checked_path};
 use rigboot_formats::text::TextFile;
 use serde::Deserialize;
 use toml::Spanned;
 
-use crate::{Workshop, elf};
+use crate::{BuildContext, elf};
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -35,7 +35,7 @@ enum Contents {
 
 /// Members by path. A later entry replaces an earlier one, and parents sort first.
 #[derive(Default)]
-pub struct Files(BTreeMap<PathBuf, (Member, Contents)>);
+pub struct Files(BTreeMap<PathBuf, (ArchiveMember, Contents)>);
 
 impl Files {
     /// Adds entries that were read from `file`, whose directory anchors their sources.
@@ -43,47 +43,57 @@ impl Files {
         &mut self,
         specs: &[Spanned<FileSpec>],
         file: &TextFile,
-        shop: &Workshop,
+        context: &BuildContext,
     ) -> Result<()> {
         let directory = file.path.parent().unwrap_or(Path::new("."));
         specs.iter().try_for_each(|spec| {
-            self.add_one(spec.get_ref(), directory, shop)
+            self.add_one(spec.get_ref(), directory, context)
                 .map_err(|error| file.error_at(spec.span().start, format!("{error:#}")))
         })
     }
 
     pub fn add_script(&mut self, path: &str, text: &str) {
-        let member = Member::new(path, Kind::File { size: text.len() as u64 }, 0o755);
+        let member = ArchiveMember::new(path, MemberKind::File { size: text.len() as u64 }, 0o755);
         self.0.insert(path.into(), (member, Contents::Text(text.into())));
     }
 
-    pub fn add_tree(&mut self, path: &Path, source: &Path, shop: &Workshop) -> Result<()> {
+    pub fn add_tree(&mut self, path: &Path, source: &Path, context: &BuildContext) -> Result<()> {
         let spec =
             FileSpec { path: path.into(), source: Some(source.into()), ..FileSpec::default() };
-        self.add_one(&spec, Path::new(""), shop)
+        self.add_one(&spec, Path::new(""), context)
     }
 
-    fn add_one(&mut self, spec: &FileSpec, directory: &Path, shop: &Workshop) -> Result<()> {
+    fn add_one(&mut self, spec: &FileSpec, directory: &Path, context: &BuildContext) -> Result<()> {
         let path = merged_usr(&spec.path);
         let mode = spec.mode.as_deref().map(parse_mode).transpose()?;
         let (uid, gid) = spec.owner.as_deref().map_or(Ok((0, 0)), parse_owner)?;
-        let mut insert =
-            |path: &Path, kind: Kind, usual_mode: u32, contents: Contents| -> Result<()> {
-                let mode = mode.filter(|_| matches!(kind, Kind::File { .. })).unwrap_or(usual_mode);
-                let member = Member { uid, gid, ..Member::new(checked_path(path)?, kind, mode) };
-                self.0.insert(member.path.clone(), (member, contents));
-                Ok(())
-            };
+        let mut insert = |path: &Path,
+                          kind: MemberKind,
+                          usual_mode: u32,
+                          contents: Contents|
+         -> Result<()> {
+            let mode =
+                mode.filter(|_| matches!(kind, MemberKind::File { .. })).unwrap_or(usual_mode);
+            let member =
+                ArchiveMember { uid, gid, ..ArchiveMember::new(checked_path(path)?, kind, mode) };
+            self.0.insert(member.path.clone(), (member, contents));
+            Ok(())
+        };
         let nothing = || Contents::Text(String::new());
         let source = match (&spec.source, &spec.text, &spec.link, &spec.program) {
             (Some(source), None, None, None) => directory.join(source),
-            (None, None, None, Some(program)) => shop.program(program)?,
+            (None, None, None, Some(program)) => context.program(program)?,
             (None, Some(text), None, None) => {
-                let kind = Kind::File { size: text.len() as u64 };
+                let kind = MemberKind::File { size: text.len() as u64 };
                 return insert(&path, kind, 0o644, Contents::Text(text.clone()));
             }
             (None, None, Some(target), None) => {
-                return insert(&path, Kind::Symlink { target: target.clone() }, 0o777, nothing());
+                return insert(
+                    &path,
+                    MemberKind::Symlink { target: target.clone() },
+                    0o777,
+                    nothing(),
+                );
             }
             _ => bail!("give exactly one of source, text, link and program"),
         };
@@ -96,7 +106,7 @@ impl Files {
             if metadata.is_symlink() {
                 insert(
                     &target,
-                    Kind::Symlink { target: fs::read_link(entry.path())? },
+                    MemberKind::Symlink { target: fs::read_link(entry.path())? },
                     0o777,
                     nothing(),
                 )?;
@@ -104,14 +114,15 @@ impl Files {
                 // The checkout's umask says nothing about what the node needs.
                 let usual_mode = if metadata.mode() & 0o100 == 0 { 0o644 } else { 0o755 };
                 let contents = Contents::File(entry.into_path());
-                insert(&target, Kind::File { size: metadata.len() }, usual_mode, contents)?;
+                insert(&target, MemberKind::File { size: metadata.len() }, usual_mode, contents)?;
             } else {
                 ensure!(metadata.is_dir(), "{} is a special file", entry.path().display());
-                // Others are implied, so that directories which the root has keep their modes.
+                // Other directories are left implied, so that those which the root has keep their
+                // modes.
                 if (entry.depth() > 0 && fs::read_dir(entry.path())?.next().is_none())
                     || spec.owner.is_some()
                 {
-                    insert(&target, Kind::Directory, 0o755, nothing())?;
+                    insert(&target, MemberKind::Directory, 0o755, nothing())?;
                 }
             }
         }
@@ -120,7 +131,7 @@ impl Files {
 
     pub fn for_each(
         &self,
-        mut visit: impl FnMut(&Member, &mut dyn Read) -> Result<()>,
+        mut visit: impl FnMut(&ArchiveMember, &mut dyn Read) -> Result<()>,
     ) -> Result<()> {
         self.0.values().try_for_each(|(member, contents)| match contents {
             Contents::Text(text) => visit(member, &mut text.as_bytes()),
@@ -144,8 +155,9 @@ impl Files {
 
     pub fn fingerprint_outside(&self, directory: Option<&str>) -> Result<Hash> {
         let mut hasher = blake3::Hasher::new();
-        let counts =
-            |member: &Member| directory.is_none_or(|directory| !member.path.starts_with(directory));
+        let counts = |member: &ArchiveMember| {
+            directory.is_none_or(|directory| !member.path.starts_with(directory))
+        };
         for (member, contents) in self.0.values().filter(|(member, _)| counts(member)) {
             let hash = match contents {
                 Contents::Text(text) => Hash::of(text.as_bytes()),
@@ -153,12 +165,12 @@ impl Files {
             };
             // Plugins store the result, so it must not follow the layout of our types.
             let (kind, target) = match &member.kind {
-                Kind::Directory => ("directory", None),
-                Kind::File { .. } => ("file", None),
-                Kind::Symlink { target } => ("symlink", Some(target.to_string_lossy())),
-                Kind::HardLink { target } => ("hard link", Some(target.to_string_lossy())),
+                MemberKind::Directory => ("directory", None),
+                MemberKind::File { .. } => ("file", None),
+                MemberKind::Symlink { target } => ("symlink", Some(target.to_string_lossy())),
+                MemberKind::HardLink { target } => ("hard link", Some(target.to_string_lossy())),
             };
-            let Member { path, mode, uid, gid, xattrs, .. } = member;
+            let ArchiveMember { path, mode, uid, gid, xattrs, .. } = member;
             let fields = (path.to_string_lossy(), kind, target, mode, uid, gid, xattrs, hash);
             serde_json::to_writer(&mut hasher, &fields)?;
         }

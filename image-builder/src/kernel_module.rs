@@ -7,11 +7,11 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use object::read::elf::ElfFile64;
 use object::{Endianness, Object, ObjectSection};
-use rigboot_formats::plugin::{Kind, Member, SigningKey};
+use rigboot_formats::plugin::{ArchiveMember, MemberKind, SigningKey};
 
+use crate::build_context::ScratchDir;
 use crate::compression::decompress;
 use crate::tool::Tool;
-use crate::workshop::Scratch;
 
 const MAX_BYTES: u64 = 1_000_000_000;
 const SIGNATURE_MARK: &[u8] = b"~Module signature appended~\n";
@@ -28,13 +28,13 @@ pub fn firmware_paths(name: &str) -> [String; 3] {
     ["", ".xz", ".zst"].map(|suffix| format!("usr/lib/firmware/{name}{suffix}"))
 }
 
-/// Decompressed.
-pub struct Module(Vec<u8>);
+/// The decompressed contents of a module's file.
+pub struct KernelModule(Vec<u8>);
 
-impl Module {
-    pub fn is_one(member: &Member) -> bool {
+impl KernelModule {
+    pub fn is_module(member: &ArchiveMember) -> bool {
         let path = member.path.to_string_lossy();
-        matches!(member.kind, Kind::File { .. })
+        matches!(member.kind, MemberKind::File { .. })
             && member.kernel_release().is_some()
             && [".ko", ".ko.xz", ".ko.zst"].iter().any(|ending| path.ends_with(ending))
     }
@@ -46,7 +46,7 @@ impl Module {
         Ok(Self(bytes))
     }
 
-    /// As `modinfo --field` prints them.
+    /// Returns the values of a field, as `modinfo --field` prints them.
     pub fn field(&self, name: &str) -> Vec<String> {
         let file = ElfFile64::<Endianness>::parse(&self.0[..]).ok();
         let section = file.as_ref().and_then(|file| file.section_by_name(".modinfo")?.data().ok());
@@ -72,10 +72,11 @@ impl Module {
         signature.is_empty() || signature.windows(4).any(|letters| letters == b"DKMS")
     }
 
-    /// The contents for the file at `path`, compressed as its name says.
-    pub fn sign(&self, path: &Path, signing: &SigningKey, scratch: &Scratch) -> Result<Vec<u8>> {
+    /// Returns the signed contents for the file at `path`, compressed as its name says.
+    pub fn sign(&self, path: &Path, signing: &SigningKey, scratch: &ScratchDir) -> Result<Vec<u8>> {
         let (body, _) = self.body_and_signature();
-        let (input, output) = (scratch.join("module"), scratch.join("module.p7s"));
+        let input = scratch.join("module");
+        let output = scratch.join("module.p7s");
         fs::write(&input, body)?;
         Tool::new("openssl")
             .args(
@@ -91,7 +92,7 @@ impl Module {
         match path.extension().and_then(|extension| extension.to_str()) {
             Some("zst") => Ok(zstd::encode_all(&signed[..], 0)?),
             Some("xz") => {
-                // The kernel's decoder knows no other check.
+                // The kernel's xz decoder knows no integrity check but CRC32.
                 let stream =
                     liblzma::stream::Stream::new_easy_encoder(1, liblzma::stream::Check::Crc32)?;
                 let mut encoder = liblzma::write::XzEncoder::new_stream(Vec::new(), stream);

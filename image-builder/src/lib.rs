@@ -1,8 +1,9 @@
 //! Turns a profile into a kernel and initramfs, and a recipe into a plugin.
 
-mod causes;
+mod build_context;
 mod compression;
 mod container;
+mod diagnosis;
 mod elf;
 mod engine;
 mod exclusions;
@@ -13,9 +14,8 @@ mod links;
 pub mod plugin;
 mod terminal;
 mod tool;
-mod workshop;
 
-pub use workshop::Workshop;
+pub use build_context::BuildContext;
 
 /// No file is dated later, so that equal inputs give equal bytes. It is 2025-01-01: a password
 /// that was last changed on day 0 counts as expired.
@@ -32,6 +32,9 @@ pub async fn check_tools() -> [anyhow::Result<String>; 2] {
 pub async fn check_engine() -> anyhow::Result<()> {
     engine::Engine::connect().await.map(drop)
 }
+
+#[deprecated(note = "BuildContext")]
+pub type Workshop = BuildContext;
 
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {

@@ -4,16 +4,17 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
-/// As in Linux.
+/// Linux has the same limit.
 const MAX_LINKS: usize = 40;
 
-/// Where `path` leads, relative to the root. `target_of` knows the tree's links.
+/// Returns where `path` leads, relative to the root. `target_of` knows the tree's links.
 pub fn follow<'a>(
     path: &'a Path,
     target_of: impl Fn(&Path) -> Option<&'a Path>,
 ) -> Result<PathBuf> {
-    let (mut place, mut pending, mut links) =
-        (PathBuf::new(), Vec::from_iter(path.components().rev()), 0);
+    let mut place = PathBuf::new();
+    let mut pending = Vec::from_iter(path.components().rev());
+    let mut links = 0;
     while let Some(part) = pending.pop() {
         match part {
             Component::Normal(name) => {
@@ -25,7 +26,9 @@ pub fn follow<'a>(
                     pending.extend(target.components().rev());
                 }
             }
-            Component::ParentDir => drop(place.pop()),
+            Component::ParentDir => {
+                place.pop();
+            }
             Component::RootDir => place.clear(),
             _ => {}
         }
@@ -33,7 +36,7 @@ pub fn follow<'a>(
     Ok(place)
 }
 
-/// As [`follow`], but a link in last place is meant itself.
+/// Works like [`follow`], but does not follow a link in the path's last component.
 pub fn locate<'a>(
     path: &'a Path,
     target_of: impl Fn(&Path) -> Option<&'a Path>,

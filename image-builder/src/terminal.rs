@@ -5,6 +5,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::Result;
 use nix::sys::termios::{SetArg, Termios, cfmakeraw, tcgetattr, tcsetattr};
+use rigboot_formats::command::output_of;
 
 /// Holds the settings that dropping it restores.
 pub struct RawTerminal(Termios);
@@ -19,8 +20,8 @@ impl RawTerminal {
     }
 
     pub fn rows_and_columns(&self) -> Option<(i32, i32)> {
-        let size = Command::new("stty").arg("size").stdin(Stdio::inherit()).output().ok()?.stdout;
-        let (rows, columns) = str::from_utf8(&size).ok()?.trim().split_once(' ')?;
+        let size = output_of(Command::new("stty").arg("size").stdin(Stdio::inherit())).ok()?;
+        let (rows, columns) = size.trim().split_once(' ')?;
         Some((rows.parse().ok()?, columns.parse().ok()?))
     }
 }

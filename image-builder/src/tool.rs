@@ -1,4 +1,5 @@
-//! Runs the programs that do the real work, so that none outlives the build.
+//! Runs the build's external programs. Their output can be followed line by line, and none outlives
+//! the build.
 
 use std::collections::VecDeque;
 use std::ffi::OsStr;
@@ -18,9 +19,9 @@ const TAIL_LINES: usize = 25;
 
 /// The end of a program's output, for the error message.
 #[derive(Default)]
-pub struct Tail(VecDeque<String>);
+pub struct OutputTail(VecDeque<String>);
 
-impl Tail {
+impl OutputTail {
     pub fn push(&mut self, text: &[u8]) {
         for line in String::from_utf8_lossy(text).lines() {
             // As on a terminal, a progress line shows only its last state.
@@ -31,7 +32,7 @@ impl Tail {
     }
 }
 
-impl std::fmt::Display for Tail {
+impl std::fmt::Display for OutputTail {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.0.iter().try_for_each(|line| write!(out, "\n  | {line}"))
     }
@@ -51,7 +52,7 @@ impl Tool {
         Self { name: program.into(), command }
     }
 
-    /// With mounts and processes of its own, which vanish with it however it ends.
+    /// The program gets mount and PID namespaces of its own, which vanish however it ends.
     pub fn contained(program: &str, root: Option<&Path>) -> Self {
         let mut tool =
             Self::new("unshare").args(["--mount", "--pid", "--kill-child", "--mount-proc"]);
@@ -96,9 +97,9 @@ impl Tool {
         let (reader, writer) = std::io::pipe()?;
         let mut child = (command.stdout(writer.try_clone()?).stderr(writer).spawn())
             .context("cannot run setpriv; install util-linux")?;
-        // It holds the pipe's writing end, which must close for the reading to finish.
+        // The command holds the pipe's writing end, which must close for the reading to finish.
         drop(command);
-        let mut tail = Tail::default();
+        let mut tail = OutputTail::default();
         for line in BufReader::new(reader).split(b'\n') {
             let line = line?;
             observe(&String::from_utf8_lossy(&line));
@@ -117,7 +118,7 @@ impl Tool {
     }
 }
 
-/// What scripts in an image's root need, beside a `PATH`.
+/// The variables that scripts in an image's root need, beside a `PATH`.
 pub fn script_environment() -> impl Iterator<Item = (&'static str, String)> {
     let own = [
         ("DEBIAN_FRONTEND", "noninteractive".into()),
@@ -131,7 +132,7 @@ pub fn proxy_settings() -> impl Iterator<Item = (&'static str, String)> {
     names.into_iter().filter_map(|name| Some((name, std::env::var(name).ok()?)))
 }
 
-/// Takes pairs of program and Debian package.
+/// Checks that programs are installed. Each pair is a program and its Debian package.
 pub fn require(tools: &[(&str, &str)]) -> Result<()> {
     for (program, package) in tools {
         let found = Tool::new("sh").args(["-c", "command -v \"$0\"", program]).run();

@@ -8,7 +8,7 @@ use rigboot_formats::text::TextFile;
 use rigboot_formats::{Mac, Name};
 use serde::Serialize;
 
-use crate::Report;
+use crate::ImportReport;
 
 /// Settings whose purpose Rigboot serves by itself.
 const BUILT_IN: &str = "bind-dynamic bind-interfaces dhcp-authoritative dhcp-ignore-clid dhcp-lease-max \
@@ -18,7 +18,7 @@ const YEAR: u32 = 31_536_000;
 const DNSMASQ_LEASE_SECONDS: u32 = 3600;
 const MAX_SERVERS: usize = 6;
 
-/// As `rigboot.toml` has it.
+/// A `[[network]]` entry of `rigboot.toml`.
 #[derive(Default, Serialize)]
 pub struct Network {
     pub interface: Option<String>,
@@ -37,7 +37,7 @@ pub struct Network {
 }
 
 #[derive(Serialize)]
-pub struct Node {
+pub struct StaticHost {
     pub mac: Mac,
     pub name: Option<Name>,
     pub address: Option<Ipv4Addr>,
@@ -46,9 +46,9 @@ pub struct Node {
 }
 
 #[derive(Default)]
-pub struct Dhcp {
+pub struct DhcpSettings {
     pub networks: Vec<Network>,
-    pub nodes: Vec<Node>,
+    pub nodes: Vec<StaticHost>,
 }
 
 impl Network {
@@ -61,14 +61,14 @@ impl Network {
     }
 }
 
-struct Line<'a> {
+struct ConfigLine<'a> {
     source: String,
     text: &'a str,
     key: String,
     fields: Vec<&'a str>,
 }
 
-impl<'a> Line<'a> {
+impl<'a> ConfigLine<'a> {
     fn parse(file: &TextFile, (number, line): (usize, &'a str)) -> Self {
         let text = line
             .split(" #")
@@ -105,9 +105,10 @@ fn lease_seconds(text: &str) -> Option<u32> {
     Some(digits.parse::<u32>().ok()?.saturating_mul(unit).clamp(120, YEAR))
 }
 
-fn range(line: &Line<'_>) -> Result<Network> {
+fn range(line: &ConfigLine<'_>) -> Result<Network> {
     let mut network = Network { source: line.source.clone(), ..Network::default() };
-    let (mut addresses, mut seconds) = (Vec::<Ipv4Addr>::new(), DNSMASQ_LEASE_SECONDS);
+    let mut addresses = Vec::<Ipv4Addr>::new();
+    let mut seconds = DNSMASQ_LEASE_SECONDS;
     for field in &line.fields {
         if let Ok(address) = field.parse() {
             addresses.push(address);
@@ -115,7 +116,7 @@ fn range(line: &Line<'_>) -> Result<Network> {
         {
             network.tag = Some(field.trim_start_matches("set:").into());
         } else if field.eq_ignore_ascii_case("proxy") {
-            // Coinboot boots whatever asks.
+            // Coinboot boots every machine that asks.
             return Ok(Network { proxy: Some(true), known_only: Some(false), ..network });
         } else {
             seconds = lease_seconds(field).with_context(|| {
@@ -139,7 +140,7 @@ fn range(line: &Line<'_>) -> Result<Network> {
     })
 }
 
-fn option(line: &Line<'_>, networks: &mut [Network], server: Option<Ipv4Addr>) -> Result<()> {
+fn option(line: &ConfigLine<'_>, networks: &mut [Network], server: Option<Ipv4Addr>) -> Result<()> {
     let (tag, fields) = match &line.fields[..] {
         [first, rest @ ..]
             if !first.to_lowercase().starts_with("option") && first.parse::<u8>().is_err() =>
@@ -175,8 +176,10 @@ fn option(line: &Line<'_>, networks: &mut [Network], server: Option<Ipv4Addr>) -
     Ok(())
 }
 
-fn host(line: &Line<'_>) -> Result<Node> {
-    let (mut macs, mut name, mut address) = (Vec::new(), None, None);
+fn host(line: &ConfigLine<'_>) -> Result<StaticHost> {
+    let mut macs = Vec::new();
+    let mut name = None;
+    let mut address = None;
     for field in &line.fields {
         if let Ok(parsed) = field.parse() {
             address = Some(parsed);
@@ -191,7 +194,7 @@ fn host(line: &Line<'_>) -> Result<Node> {
         }
     }
     let [mac] = macs[..] else { bail!("a node needs exactly one MAC") };
-    Ok(Node { mac, name, address, source: line.source.clone() })
+    Ok(StaticHost { mac, name, address, source: line.source.clone() })
 }
 
 /// `server` is Coinboot's address, and `interface` the one that the operator named.
@@ -199,15 +202,16 @@ pub fn read(
     fragments: &[TextFile],
     mut server: Option<Ipv4Addr>,
     interface: Option<&str>,
-    report: &mut Report,
-) -> Dhcp {
+    report: &mut ImportReport,
+) -> DhcpSettings {
     let in_use = fragments.iter().filter(|file| !file.path.to_string_lossy().ends_with(['~', '#']));
     let mut lines = Vec::from_iter(
-        in_use.flat_map(|file| file.content_lines().map(|line| Line::parse(file, line))),
+        in_use.flat_map(|file| file.content_lines().map(|line| ConfigLine::parse(file, line))),
     );
-    // Options need their ranges, and one with a tag beats one without.
+    // Ranges are read before their options, and an option with a tag overrides one without.
     lines.sort_by_key(|line| (line.key != "dhcp-range", line.text.contains("tag:")));
-    let (mut dhcp, mut interface) = (Dhcp::default(), interface);
+    let mut dhcp = DhcpSettings::default();
+    let mut interface = interface;
     for line in &lines {
         let outcome = match line.key.as_str() {
             // Unless an option says otherwise, dnsmasq names its own machine as the router.
@@ -253,7 +257,7 @@ pub fn read(
 }
 
 /// The first range is on the head's own interface. Any other must lie behind a relay.
-fn place(ranges: Vec<Network>, interface: Option<&str>, report: &mut Report) -> Vec<Network> {
+fn place(ranges: Vec<Network>, interface: Option<&str>, report: &mut ImportReport) -> Vec<Network> {
     let mut networks: Vec<Network> = Vec::new();
     let mut taken: Vec<Ipv4Addr> = Vec::new();
     for network in ranges {
@@ -283,18 +287,19 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::Outcome;
+    use crate::ImportOutcome;
 
-    /// The settings on one line, and what was left.
+    /// Returns the settings on one line, and the sources of what was not imported.
     fn import(text: &str) -> (String, Vec<String>) {
-        let (file, mut report) =
-            (TextFile::decode("d.conf".as_ref(), text.as_bytes()).unwrap(), Report::default());
+        let file = TextFile::decode("d.conf".as_ref(), text.as_bytes()).unwrap();
+        let mut report = ImportReport::default();
         let dhcp = read(&[file], Some([192, 168, 1, 2].into()), None, &mut report);
         let networks = dhcp.networks.iter().map(|network| toml::to_string(network).unwrap());
         let tables = Vec::from_iter(
             networks.chain(dhcp.nodes.iter().map(|node| toml::to_string(node).unwrap())),
         );
-        let left = report.into_items().into_iter().filter(|item| item.outcome == Outcome::Left);
+        let left =
+            report.into_items().into_iter().filter(|item| item.outcome == ImportOutcome::Left);
         (
             tables.join("| ").replace('\n', " ").replace('"', ""),
             left.map(|item| item.source).collect(),

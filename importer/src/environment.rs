@@ -7,7 +7,7 @@ use anyhow::Result;
 use rigboot_formats::environment::{MAX_ENVIRONMENT_BYTES, parse_literal};
 use rigboot_formats::text::TextFile;
 
-use crate::{Report, Site};
+use crate::{CoinbootSite, ImportReport};
 
 /// On Coinboot's `develop` line all files are shell. On `main` they are meant to be plain.
 fn is_shell(file: &TextFile, on_develop: bool) -> bool {
@@ -40,13 +40,14 @@ fn new_names(files: &[TextFile], on_develop: bool) -> Vec<String> {
 }
 
 /// Returns the Coinboot server's address, if a file names it.
-pub fn import(site: &Site, report: &mut Report) -> Result<Option<Ipv4Addr>> {
+pub fn import(site: &CoinbootSite, report: &mut ImportReport) -> Result<Option<Ipv4Addr>> {
     let on_develop = site.top.join("plugins/enabled").exists();
-    let (mut server_address, mut size) = (None, 0);
+    let mut server_address = None;
+    let mut size = 0;
     let files = site.texts_in("conf/environment", report)?;
     for (file, target) in files.iter().zip(new_names(&files, on_develop)) {
-        let (source, name) =
-            (file.path.display(), file.path.file_name().unwrap_or_default().to_string_lossy());
+        let source = file.path.display();
+        let name = file.path.file_name().unwrap_or_default().to_string_lossy();
         if name.ends_with('~') {
             report.note(source, "an editor's backup, which Rigboot ignores");
             continue;
@@ -59,11 +60,11 @@ pub fn import(site: &Site, report: &mut Report) -> Result<Option<Ipv4Addr>> {
             continue;
         }
         size += file.text.len();
-        let manner =
+        let treatment =
             if target.ends_with(".sh") { "evaluated on each node" } else { "plain values" };
         let target = Path::new("env").join(target);
         if site.place(&target, 0o644, file.text.as_bytes(), &file.path, report)? {
-            report.carried(&source, format!("config/{}, {manner}", target.display()));
+            report.carried(&source, format!("config/{}, {treatment}", target.display()));
         }
         server_address =
             value(file, "COINBOOT_SERVER_IP").and_then(|text| text.parse().ok()).or(server_address);

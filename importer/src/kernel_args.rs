@@ -2,9 +2,10 @@
 
 use rigboot_formats::text::TextFile;
 
-use crate::Report;
+use crate::ImportReport;
 
-/// Coinboot's own, which Rigboot's replace. One that ends in `=` takes any value.
+/// These are Coinboot's own arguments, which Rigboot's replace. One that ends in `=` takes any
+/// value.
 const REPLACED: [&str; 7] = [
     "coinboot-server=",
     "initrd=",
@@ -14,14 +15,14 @@ const REPLACED: [&str; 7] = [
     "console=tty0",
     "zram",
 ];
-/// The head's limit.
+/// The head limits `kernel_args` to this length.
 const MAX_BYTES: usize = 480;
 
-pub fn read(script: &TextFile, report: &mut Report) -> Vec<String> {
+pub fn read(script: &TextFile, report: &mut ImportReport) -> Vec<String> {
     let joined = script.text.replace("\\\n", " ");
     let lines = joined.lines().map(str::split_whitespace).filter_map(|mut words| {
         words.next().filter(|command| ["kernel", "imgargs", "imgselect"].contains(command))?;
-        // Options, and then the kernel itself.
+        // The command's options and the kernel's path come before the arguments.
         Some(words.skip_while(|word| word.starts_with("--")).skip(1))
     });
     let mut kept: Vec<String> = Vec::new();
@@ -54,7 +55,7 @@ mod tests {
     #[test]
     fn only_whole_words_are_taken_for_coinboots_own() {
         let text = "#!ipxe\r\n# kernel old x\r\nkernel ${base}/vmlinuz coinboot-server=http://${s} zram \\\r\n zram.num_devices=2 proxy=http://x a=${mac} || shell";
-        let mut report = Report::default();
+        let mut report = ImportReport::default();
         let kept = read(
             &TextFile::decode("coinboot.ipxe".as_ref(), text.as_bytes()).unwrap(),
             &mut report,

@@ -14,24 +14,25 @@ use std::os::unix::fs::{MetadataExt, chown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use report::Report;
-pub use report::{Item, Outcome};
+use report::ImportReport;
+pub use report::{ImportItem, ImportOutcome};
 use rigboot_delivery::files;
-use rigboot_formats::Name;
 use rigboot_formats::text::TextFile;
-use rigboot_image_builder::Workshop;
+use rigboot_formats::{DataDir, Name};
+use rigboot_image_builder::BuildContext;
 
 /// A Coinboot checkout, which is only ever read.
-pub struct Site {
+pub struct CoinbootSite {
     top: PathBuf,
     /// The directory with `conf`, `boot` and the active `plugins`.
     server: PathBuf,
-    config: PathBuf,
+    data: DataDir,
 }
 
-impl Site {
-    /// `data` is Rigboot's data directory.
-    pub fn open(directory: &Path, data: &Path) -> Result<Self> {
+impl CoinbootSite {
+    /// Opens the checkout in `directory` for an import into the data directory `data`.
+    pub fn open(directory: &Path, data: impl Into<DataDir>) -> Result<Self> {
+        let data: DataDir = data.into();
         let mut top = directory
             .canonicalize()
             .with_context(|| format!("cannot read {}", directory.display()))?;
@@ -47,23 +48,23 @@ impl Site {
         if top == server && top.ends_with("server") {
             top.pop();
         }
-        let existing = data.ancestors().find_map(|part| part.canonicalize().ok());
+        let existing = data.root().ancestors().find_map(|part| part.canonicalize().ok());
         ensure!(
             existing.is_none_or(|data| !data.starts_with(&top)),
             "the data directory lies in {}, which must stay as it is; choose another --data",
             top.display()
         );
-        Ok(Self { top, server, config: data.join("config") })
+        Ok(Self { top, server, data })
     }
 
     /// Plugins are checked against `image`. `interface` faces the nodes, if it is known.
     pub fn import(
         &self,
-        shop: &Workshop,
+        context: &BuildContext,
         image: &Name,
         interface: Option<&str>,
-    ) -> Result<Vec<Item>> {
-        let mut report = Report::default();
+    ) -> Result<Vec<ImportItem>> {
+        let mut report = ImportReport::default();
         let server_address = environment::import(self, &mut report)?;
         let fragments = self.texts_in("conf/dnsmasq", &mut report)?;
         let dhcp = dnsmasq::read(&fragments, server_address, interface, &mut report);
@@ -74,13 +75,13 @@ impl Site {
             _ => None,
         };
         settings::write(
-            &self.config.join("rigboot.toml"),
+            &self.data.settings_file(),
             &dhcp,
             &arguments.unwrap_or_default(),
             &mut report,
         )?;
         let recipes = plugins::copy_recipes(self, &mut report)?;
-        plugins::import(self, &recipes, shop, image, &mut report)?;
+        plugins::import(self, &recipes, context, image, &mut report)?;
         Ok(report.into_items())
     }
 
@@ -88,7 +89,7 @@ impl Site {
         path.strip_prefix(&self.top).unwrap_or(path)
     }
 
-    /// By name, and without the hidden files that Coinboot does not serve.
+    /// Lists a directory's files by name, without the hidden files that Coinboot does not serve.
     fn files_in(&self, directory: &str) -> Result<Vec<PathBuf>> {
         let directory = self.server.join(directory);
         let entries = match fs::read_dir(&directory) {
@@ -104,28 +105,29 @@ impl Site {
         Ok(paths)
     }
 
-    /// One file that cannot be read does not stop the rest.
-    fn text(&self, path: &Path, report: &mut Report) -> Option<TextFile> {
+    /// Reads a text file. A file that cannot be read is reported, and does not stop the import.
+    fn text(&self, path: &Path, report: &mut ImportReport) -> Option<TextFile> {
         let name = self.name_of(path);
         let file = TextFile::read(path)
             .inspect_err(|error| report.left(name.display(), format!("{error:#}")));
         Some(TextFile { path: name.into(), ..file.ok()? })
     }
 
-    fn texts_in(&self, directory: &str, report: &mut Report) -> Result<Vec<TextFile>> {
+    fn texts_in(&self, directory: &str, report: &mut ImportReport) -> Result<Vec<TextFile>> {
         Ok(self.files_in(directory)?.iter().filter_map(|path| self.text(path, report)).collect())
     }
 
-    /// Writes a file under `config/`, unless the operator has another there. Says if it is ours.
+    /// Writes a file under `config/`, unless the operator has a different one there. Returns
+    /// whether the file now has these contents.
     fn place(
         &self,
         target: &Path,
         mode: u32,
         contents: &[u8],
         source: &Path,
-        report: &mut Report,
+        report: &mut ImportReport,
     ) -> Result<bool> {
-        let path = self.config.join(target);
+        let path = self.data.config().join(target);
         match fs::read(&path) {
             Ok(present) if present != contents => {
                 let why = format!(
@@ -154,6 +156,13 @@ fn write_as_operator(path: &Path, usual_mode: u32, contents: &[u8]) -> Result<()
     }
     Ok(())
 }
+
+#[deprecated(note = "ImportOutcome")]
+pub type Outcome = ImportOutcome;
+#[deprecated(note = "ImportItem")]
+pub type Item = ImportItem;
+#[deprecated(note = "CoinbootSite")]
+pub type Site = CoinbootSite;
 
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {

@@ -6,20 +6,25 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use rigboot_formats::plugin::Origin;
+use rigboot_formats::plugin::PluginOrigin;
 use rigboot_formats::text::{MAX_TEXT_BYTES, TextFile};
 use rigboot_formats::{Name, megabytes};
-use rigboot_image_builder::Workshop;
+use rigboot_image_builder::BuildContext;
 use rigboot_image_builder::plugin::{describe_coinboot_recipe, import};
 
-use crate::{Report, Site};
+use crate::{CoinbootSite, ImportReport};
 
-/// Under `config/`. It keeps Coinboot's layout, since recipes reach their neighbours by it.
+/// The recipes are copied to this folder of `config/`. It keeps Coinboot's layout, since recipes
+/// refer to neighbouring files.
 const RECIPES: &str = "coinboot";
 
 /// Returns each recipe's new path, by the plugin that it builds.
-pub fn copy_recipes(site: &Site, report: &mut Report) -> Result<BTreeMap<Name, PathBuf>> {
-    let (sources, mut recipes) = (site.top.join("plugins/src"), BTreeMap::new());
+pub fn copy_recipes(
+    site: &CoinbootSite,
+    report: &mut ImportReport,
+) -> Result<BTreeMap<Name, PathBuf>> {
+    let sources = site.top.join("plugins/src");
+    let mut recipes = BTreeMap::new();
     if !sources.exists() {
         return Ok(recipes);
     }
@@ -37,7 +42,8 @@ pub fn copy_recipes(site: &Site, report: &mut Report) -> Result<BTreeMap<Name, P
             );
             continue;
         }
-        let (target, contents) = (Path::new(RECIPES).join(source), fs::read(&path)?);
+        let target = Path::new(RECIPES).join(source);
+        let contents = fs::read(&path)?;
         let mode = if metadata.permissions().mode() & 0o100 == 0 { 0o644 } else { 0o755 };
         let placed = site.place(&target, mode, &contents, source, report)?;
         match TextFile::decode(source, &contents)
@@ -59,14 +65,14 @@ pub fn copy_recipes(site: &Site, report: &mut Report) -> Result<BTreeMap<Name, P
 }
 
 pub fn import(
-    site: &Site,
+    site: &CoinbootSite,
     recipes: &BTreeMap<Name, PathBuf>,
-    shop: &Workshop,
+    context: &BuildContext,
     image: &Name,
-    report: &mut Report,
+    report: &mut ImportReport,
 ) -> Result<()> {
-    let present = shop.artifacts.plugins()?;
-    let mut origins: Vec<Origin> = Vec::new();
+    let present = context.artifacts.plugins()?;
+    let mut origins: Vec<PluginOrigin> = Vec::new();
     for path in site.files_in("plugins")? {
         let source = site.name_of(&path).display();
         let mut name = match import::name_and_version(&path) {
@@ -76,7 +82,7 @@ pub fn import(
                 continue;
             }
         };
-        // Two versions may both be active. Both apply, as they did.
+        // Two versions of a plugin may both be active. Both apply, as they did under Coinboot.
         let plain = name.clone();
         for number in 2.. {
             if origins.iter().all(|earlier| earlier.name.as_ref() != Some(&name)) {
@@ -87,23 +93,24 @@ pub fn import(
         if present.iter().any(|built| *built.name() == name && !built.origin.imported) {
             report.note(source, format!("plugin {name} is built from a recipe here, and stays; `plugin import --name` takes this one too"));
         } else {
-            origins.push(Origin {
+            origins.push(PluginOrigin {
                 source: path,
                 image: image.clone(),
                 name: Some(name),
-                ..Origin::default()
+                ..PluginOrigin::default()
             });
         }
     }
     for (origin, outcome) in
-        origins.iter().zip(import::for_every_node(shop, image, origins.clone())?)
+        origins.iter().zip(import::for_every_node(context, image, origins.clone())?)
     {
         let source = site.name_of(&origin.source).display();
         match outcome {
             Ok(import::Imported { plugin, dropped }) => {
                 report.carried(&source, format!("plugin {}, for every node", plugin.name()));
-                dropped
-                    .inspect(|files| report.left(&source, format!("these of its files: {files}")));
+                if let Some(files) = dropped {
+                    report.left(&source, format!("these of its files: {files}"));
+                }
             }
             Err(error) => {
                 let recipe = origin.name.as_ref().and_then(|name| recipes.get(name));

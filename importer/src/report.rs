@@ -7,7 +7,7 @@ use serde::Serialize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Outcome {
+pub enum ImportOutcome {
     Carried,
     /// Rigboot does this by itself, or in a way that the operator should know.
     Note,
@@ -15,37 +15,37 @@ pub enum Outcome {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Item {
-    pub outcome: Outcome,
+pub struct ImportItem {
+    pub outcome: ImportOutcome,
     /// A file of the site, with a line where that helps.
     pub source: String,
     pub detail: String,
 }
 
 #[derive(Default)]
-pub struct Report(Vec<Item>);
+pub struct ImportReport(Vec<ImportItem>);
 
-impl Report {
-    fn add(&mut self, outcome: Outcome, source: impl Display, detail: impl Display) {
-        let (source, detail) =
-            (printable(&source.to_string(), 300), printable(&detail.to_string(), 1000));
-        self.0.push(Item { outcome, source, detail });
+impl ImportReport {
+    fn add(&mut self, outcome: ImportOutcome, source: impl Display, detail: impl Display) {
+        let source = printable(&source.to_string(), 300);
+        let detail = printable(&detail.to_string(), 1000);
+        self.0.push(ImportItem { outcome, source, detail });
     }
 
     pub fn carried(&mut self, source: impl Display, detail: impl Display) {
-        self.add(Outcome::Carried, source, detail);
+        self.add(ImportOutcome::Carried, source, detail);
     }
 
     pub fn note(&mut self, source: impl Display, detail: impl Display) {
-        self.add(Outcome::Note, source, detail);
+        self.add(ImportOutcome::Note, source, detail);
     }
 
     pub fn left(&mut self, source: impl Display, detail: impl Display) {
-        self.add(Outcome::Left, source, detail);
+        self.add(ImportOutcome::Left, source, detail);
     }
 
-    /// What needs the operator comes last.
-    pub fn into_items(mut self) -> Vec<Item> {
+    /// Returns the items, with those that need the operator's attention last.
+    pub fn into_items(mut self) -> Vec<ImportItem> {
         self.0.sort_by_key(|item| item.outcome);
         self.0
     }

@@ -9,8 +9,8 @@ use rigboot_formats::text::TextFile;
 use serde::Serialize;
 use toml::{Table, Value};
 
-use crate::Report;
-use crate::dnsmasq::Dhcp;
+use crate::ImportReport;
+use crate::dnsmasq::DhcpSettings;
 
 fn entries(document: &Table, key: &str) -> Vec<Value> {
     document.get(key).and_then(Value::as_array).cloned().unwrap_or_default()
@@ -20,8 +20,8 @@ fn on_one_line(entry: &impl Serialize) -> Result<String> {
     Ok(Vec::from_iter(toml::to_string(entry)?.lines()).join(", "))
 }
 
-/// The same MAC, name or address, however it is spelt.
-fn is_rival(entry: &Value, other: &Value) -> bool {
+/// Whether two nodes have the same MAC, name or address, however it is spelt.
+fn is_same_node(entry: &Value, other: &Value) -> bool {
     let field = |entry: &Value, key| {
         let text = entry.get(key)?.as_str()?;
         Some(text.parse::<Mac>().map_or(text.to_lowercase(), |mac| mac.to_string()))
@@ -35,28 +35,34 @@ fn holds_all_of(present: &Value, entry: &Value) -> bool {
     entry.as_table().into_iter().flatten().all(|(key, value)| present.get(key) == Some(value))
 }
 
-pub fn write(path: &Path, dhcp: &Dhcp, kernel_args: &[String], report: &mut Report) -> Result<()> {
+pub fn write(
+    path: &Path,
+    dhcp: &DhcpSettings,
+    kernel_args: &[String],
+    report: &mut ImportReport,
+) -> Result<()> {
     let file = if path.exists() {
         TextFile::read(path)?
     } else {
         TextFile::decode(path, b"format = 1\n")?
     };
-    let (document, mut additions): (Table, _) = (file.toml()?, String::new());
+    let document: Table = file.toml()?;
+    let mut additions = String::new();
     // An entry that is there from an earlier run counts as carried.
     let mut offer = |title: &str,
                      source: &str,
                      entry: &Value,
                      text: String,
-                     rival: Option<&Value>|
+                     existing: Option<&Value>|
      -> Result<()> {
         let shown = format!("{title} {}", Vec::from_iter(text.lines()).join(", "));
-        match rival {
-            Some(rival) if !holds_all_of(rival, entry) => {
+        match existing {
+            Some(existing) if !holds_all_of(existing, entry) => {
                 report.left(
                     source,
                     format!(
                         "{shown}: rigboot.toml already has {}; merge them by hand",
-                        on_one_line(rival)?
+                        on_one_line(existing)?
                     ),
                 );
                 return Ok(());
@@ -82,18 +88,18 @@ pub fn write(path: &Path, dhcp: &Dhcp, kernel_args: &[String], report: &mut Repo
     for network in &dhcp.networks {
         let entry = Value::try_from(network)?;
         let same_place = |other: &&Value| other.get("subnet") == entry.get("subnet");
-        let rival = present
+        let existing = present
             .iter()
             .find(|other| holds_all_of(other, &entry))
             .or(present.iter().find(same_place));
-        offer("[[network]]", &network.source, &entry, toml::to_string(network)?, rival)?;
+        offer("[[network]]", &network.source, &entry, toml::to_string(network)?, existing)?;
     }
     let mut present = entries(&document, "node");
     for node in &dhcp.nodes {
         let entry = Value::try_from(node)?;
-        let rival = present.iter().find(|other| is_rival(other, &entry));
-        offer("[[node]]", &node.source, &entry, toml::to_string(node)?, rival)?;
-        if rival.is_none() {
+        let existing = present.iter().find(|other| is_same_node(other, &entry));
+        offer("[[node]]", &node.source, &entry, toml::to_string(node)?, existing)?;
+        if existing.is_none() {
             present.push(entry);
         }
     }

@@ -4,14 +4,14 @@ use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 
-use rigboot_formats::kernel_args::{KernelArgs, Step};
+use rigboot_formats::kernel_args::{BreakPoint, KernelArgs};
 use rigboot_formats::text::printable;
 
 pub fn say(message: &str) {
     log(5, message);
 }
 
-/// Shows even under `quiet`.
+/// Logs a message that shows even when the kernel runs with `quiet`.
 pub fn alert(message: &str) {
     log(3, message);
 }
@@ -25,7 +25,7 @@ fn log(level: u8, message: &str) {
     }
 }
 
-pub fn shell_if_asked(arguments: &KernelArgs, step: Step) {
+pub fn shell_if_asked(arguments: &KernelArgs, step: BreakPoint) {
     if !arguments.breaks.contains(&step) {
         return;
     }
@@ -42,7 +42,7 @@ pub fn shell_if_asked(arguments: &KernelArgs, step: Step) {
 }
 
 /// A USB keyboard appears in steps, each needing a driver: controller, device, input.
-pub fn wait_for_keyboard(modules: &mut crate::modules::Loader<'_>) {
+pub fn wait_for_keyboard(modules: &mut crate::modules::ModuleLoader<'_>) {
     for _ in 0..6 {
         modules.probe();
         std::thread::sleep(std::time::Duration::from_millis(500));

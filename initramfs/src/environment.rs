@@ -11,20 +11,20 @@ use rigboot_formats::environment::{
 use rigboot_formats::text::TextFile;
 
 use crate::machine;
-use crate::placement::Placement;
+use crate::managed_files::ManagedFiles;
 
 type Variables = BTreeMap<String, String>;
 
 const PAM_FILE: &str = "/etc/environment";
 const SCRIPT_SECONDS: &str = "30";
-/// What bash sets for itself.
+/// Bash sets these variables for itself.
 const SHELL_OWN: [&str; 4] = ["_", "OLDPWD", "PWD", "SHLVL"];
 
-/// What is in `/etc/environment` already. Alone, that file would not reach units.
-pub fn of_image_and_plugins(placement: &Placement) -> Option<EnvironmentFile> {
+/// Returns the variables that `/etc/environment` holds already. Without this step they would not
+/// reach systemd's units.
+pub fn of_image_and_plugins(managed: &ManagedFiles) -> Option<EnvironmentFile> {
     let pairs =
-        parse_literal(&TextFile::decode(PAM_FILE.as_ref(), &placement.read(PAM_FILE)).ok()?)
-            .ok()?;
+        parse_literal(&TextFile::decode(PAM_FILE.as_ref(), &managed.read(PAM_FILE)).ok()?).ok()?;
     Some(EnvironmentFile { name: PAM_FILE.into(), content: Content::Literal(pairs) })
 }
 
@@ -52,8 +52,10 @@ pub fn evaluate(environment: &Environment, built_in: &[(&str, &str)]) -> Result<
 fn run_script(name: &str, script: &str, before: &Variables) -> Result<Variables> {
     let mut source = tempfile::NamedTempFile::new()?;
     source.write_all(script.as_bytes())?;
-    // Files and not pipes, which a process that the script leaves running would hold open.
-    let (result, mut complaints) = (tempfile::NamedTempFile::new()?, tempfile::tempfile()?);
+    // The output goes to files, because a process that the script leaves running would hold a pipe
+    // open.
+    let result = tempfile::NamedTempFile::new()?;
+    let mut messages = tempfile::tempfile()?;
     let driver = r#"/usr/bin/bash -n "$1" || exit; set -a; . "$1"; /usr/bin/env -0 >"$2""#;
     let status = Command::new("/usr/bin/timeout")
         .args(["--signal=KILL", SCRIPT_SECONDS, "/usr/bin/bash", "--norc", "-c", driver, name])
@@ -62,22 +64,21 @@ fn run_script(name: &str, script: &str, before: &Variables) -> Result<Variables>
         .env("PATH", machine::PATH)
         .envs(before)
         .stdin(std::process::Stdio::null())
-        .stdout(complaints.try_clone()?)
-        .stderr(complaints.try_clone()?)
+        .stdout(messages.try_clone()?)
+        .stderr(messages.try_clone()?)
         .status()?;
     let listing =
         String::from_utf8(std::fs::read(result.path())?).context("a value is not UTF-8")?;
-    complaints.rewind()?;
-    let complaints =
-        std::io::read_to_string(std::io::Read::take(complaints, 400)).unwrap_or_default();
+    messages.rewind()?;
+    let messages = std::io::read_to_string(std::io::Read::take(messages, 400)).unwrap_or_default();
     if !status.success() || listing.is_empty() {
         // `timeout` kills its whole group, and so itself.
         let cause = match status.code() {
             Some(code) => format!("it exited before its end, with status {code}"),
             None => format!("it was killed, as any script is after {SCRIPT_SECONDS} s"),
         };
-        let complaints = complaints.replace(&format!("{}: ", source.path().display()), "");
-        bail!("{}", format!("{cause}. {complaints}").trim_end().trim_end_matches('.'));
+        let messages = messages.replace(&format!("{}: ", source.path().display()), "");
+        bail!("{}", format!("{cause}. {messages}").trim_end().trim_end_matches('.'));
     }
     let wanted = |&(name, value): &(&str, &str)| {
         is_variable_name(name)
@@ -113,10 +114,10 @@ fn for_systemd(variables: &Variables) -> String {
     format!("[Manager]\n{}", variables.iter().map(line).collect::<String>())
 }
 
-pub fn install(variables: &Variables, placement: &mut Placement) -> Result<()> {
-    placement.append(PAM_FILE, 0o644, &for_pam(variables))?;
-    placement.write("/etc/profile.d/rigboot.sh", 0o644, for_shells(variables))?;
-    placement.write("/etc/systemd/system.conf.d/rigboot.conf", 0o644, for_systemd(variables))
+pub fn install(variables: &Variables, managed: &mut ManagedFiles) -> Result<()> {
+    managed.append(PAM_FILE, 0o644, &for_pam(variables))?;
+    managed.write("/etc/profile.d/rigboot.sh", 0o644, for_shells(variables))?;
+    managed.write("/etc/systemd/system.conf.d/rigboot.conf", 0o644, for_systemd(variables))
 }
 
 #[cfg(test)]

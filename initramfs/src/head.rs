@@ -1,4 +1,5 @@
-//! Fetches from the head, or where it says, until it works, and returns nothing that is not verified.
+//! Fetches from the head or from the nodes that it names. Every fetch is retried until it works,
+//! and returns only verified data.
 
 use std::fs::File;
 
@@ -6,8 +7,8 @@ use anyhow::{Context, Result};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use rigboot_delivery::client::{Endpoint, Refused};
 use rigboot_delivery::download::{Download, DownloadError};
-use rigboot_delivery::peers::{Fetcher, Origins, Setback};
-use rigboot_delivery::retry::Backoff;
+use rigboot_delivery::peers::{BytesBySource, FetchFailure, Fetcher};
+use rigboot_delivery::retry::{BACKOFF, Delays, Retryable};
 use rigboot_formats::kernel_args::HeadArgs;
 use rigboot_formats::release::{Release, SignedRelease};
 use rigboot_formats::{Blob, wire};
@@ -15,13 +16,13 @@ use rigboot_formats::{Blob, wire};
 use crate::relay;
 use crate::reporter::Reporter;
 
-pub struct Head<'a> {
+pub struct HeadClient<'a> {
     pub arguments: HeadArgs,
     reporter: &'a Reporter,
 }
 
-impl<'a> Head<'a> {
-    /// Also starts reporting to it.
+impl<'a> HeadClient<'a> {
+    /// Also makes `reporter` send its reports to this head.
     pub fn new(arguments: HeadArgs, reporter: &'a Reporter) -> Self {
         let head = Self { arguments, reporter };
         reporter.send_to(head.http(), wire::early_report_path(arguments.boot));
@@ -32,46 +33,53 @@ impl<'a> Head<'a> {
         Endpoint::Plain(self.arguments.http.into())
     }
 
-    /// A refusal is reported as a failure, but may be mended on the head, so it is retried too.
-    pub async fn persist<T>(&self, what: &str, mut attempt: impl AsyncFnMut() -> Result<T>) -> T {
-        let mut backoff = Backoff::default();
-        loop {
-            match attempt().await {
-                Ok(value) => return value,
-                Err(error) if error.is::<Refused>() => {
-                    self.reporter.failed(format!("{what}: {error:#}"))
-                }
-                Err(error) => self.reporter.note(format!("waiting for {what}: {error:#}")),
+    /// Retries `attempt` until it works. A refusal is reported as a failure, but is retried too,
+    /// because the operator may fix its cause on the head.
+    pub async fn retry<T, F>(&self, what: &str, attempt: impl FnMut() -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let report = |error: &anyhow::Error, _delay| {
+            if error.is::<Refused>() {
+                self.reporter.failed(format!("{what}: {error:#}"));
+            } else {
+                self.reporter.note(format!("waiting for {what}: {error:#}"));
             }
-            backoff.wait().await;
-        }
+        };
+        attempt.retry(BACKOFF).notify(report).await
     }
 
     pub async fn release(&self) -> Result<Release> {
-        let (id, http) = (self.arguments.release, self.http());
-        let signed: SignedRelease =
-            self.persist("the release", async || http.get(&wire::release_path(id)).await).await;
+        let id = self.arguments.release;
+        let http = self.http();
+        let path = wire::release_path(id);
+        let signed: SignedRelease = self.retry("the release", || http.get(&path)).await?;
         signed.verify(&self.arguments.signing_key, id).context("none of its files is used")
     }
 
-    /// The root or a plugin, in RAM. With peer delivery the relay keeps it for a while; without,
-    /// the RAM is freed when the file is dropped.
-    pub async fn artifact(&self, what: &str, blob: Blob) -> Result<(File, Origins)> {
+    /// Fetches the root or a plugin into RAM. With peer delivery the relay keeps the blob for a
+    /// while. Without it, the RAM is freed when the file is dropped.
+    pub async fn artifact(&self, what: &str, blob: Blob) -> Result<(File, BytesBySource)> {
         let Some(peers) = self.arguments.peers else {
-            return Ok((self.download(what, blob).await?, Origins::head_alone(blob)));
+            return Ok((self.download(what, blob).await?, BytesBySource::head_alone(blob)));
         };
-        let fetcher = Fetcher { head: self.http(), shelf: relay::shelf(), port: peers.port };
-        let tell = |setback| match setback {
-            Setback::Head(error) => self.report(what, &error),
-            Setback::Node(cause) => self.reporter.note(format!("{what}: {cause}")),
+        let fetcher = Fetcher::new(self.http(), relay::cache(), peers.port);
+        let on_failure = |failure| match failure {
+            FetchFailure::Head(error) => self.report(what, &error),
+            FetchFailure::Node(cause) => self.reporter.note(format!("{what}: {cause}")),
         };
-        fetcher.fetch(blob, tell).await.map_err(DownloadError::Storage).context(what.to_owned())
+        fetcher
+            .fetch(blob, on_failure)
+            .await
+            .map_err(DownloadError::Storage)
+            .context(what.to_owned())
     }
 
     async fn download(&self, what: &str, blob: Blob) -> Result<File> {
         let path = wire::blob_path(blob.hash);
         let file = File::from(memfd_create("download", MFdFlags::MFD_CLOEXEC)?);
-        let (mut download, mut backoff) = (Download::new(blob, &file), Backoff::default());
+        let mut download = Download::new(blob, &file);
+        let mut delays = Delays::default();
         loop {
             match download.attempt(&self.http(), &path).await {
                 Ok(()) => return Ok(file),
@@ -80,7 +88,7 @@ impl<'a> Head<'a> {
                 }
                 Err(error) => self.report(what, &error),
             }
-            backoff.wait().await;
+            delays.wait().await;
         }
     }
 

@@ -8,9 +8,9 @@ mod head;
 mod identity;
 mod loop_device;
 mod machine;
+mod managed_files;
 mod modules;
 mod network;
-mod placement;
 mod plugins;
 mod relay;
 mod reporter;
@@ -57,7 +57,7 @@ pub fn main() -> ExitCode {
 /// included, ends in waiting and saying why.
 fn run_as_init(second_stage: bool) -> ! {
     let reporter = Reporter::resume();
-    // The stage may block this thread; reports and lease renewals go on in the other.
+    // The stage may block this thread, while reports and lease renewals go on in the worker thread.
     let runtime = catch_unwind(|| {
         if !second_stage {
             stage1::mount_kernel_file_systems()?;

@@ -1,8 +1,7 @@
-//! What the running kernel says about this machine, and the programs that the init runs.
+//! What the running kernel says about this machine.
 
 use std::fs;
 use std::path::Path;
-use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -14,7 +13,7 @@ use rigboot_formats::wire::Inventory;
 use rigboot_formats::{Mac, megabytes};
 
 pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-/// What must stay free for systemd and the agent to start.
+/// This much RAM must stay free for systemd and the agent to start.
 const RESERVE_BYTES: u64 = 100_000_000;
 
 pub fn kernel_args() -> Result<KernelArgs> {
@@ -103,14 +102,4 @@ pub fn require_space(root: &Path, bytes: u64) -> Result<()> {
         megabytes(free)
     );
     Ok(())
-}
-
-/// Returns the standard output.
-pub fn run(command: &mut Command) -> Result<Vec<u8>> {
-    let name = command.get_program().to_string_lossy().into_owned();
-    let output =
-        command.stdin(Stdio::null()).output().with_context(|| format!("cannot run {name}"))?;
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    ensure!(output.status.success(), "{} ({})", complaint.trim(), output.status);
-    Ok(output.stdout)
 }

@@ -1,5 +1,5 @@
-//! Writes the operator's files over those of the image and the plugins, and remembers what they
-//! covered. So settings can be applied again, and a file that is withdrawn leaves no trace.
+//! Writes the operator's files over those of the image and the plugins, and keeps the originals. So
+//! settings can be applied again, and a file that is withdrawn leaves no trace.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -20,47 +20,47 @@ enum Original {
     Link(PathBuf),
 }
 
-pub struct Placement {
+pub struct ManagedFiles {
     root: PathBuf,
     originals: BTreeMap<String, Original>,
     written: BTreeSet<String>,
 }
 
-impl Placement {
+impl ManagedFiles {
     pub fn begin(root: impl AsRef<Path>) -> Result<Self> {
-        let mut placement = Self {
+        let mut managed = Self {
             root: root.as_ref().into(),
             originals: BTreeMap::new(),
             written: BTreeSet::new(),
         };
-        if placement.place_of(ORIGINALS).exists() {
-            placement.originals = files::read_json(placement.place_of(ORIGINALS))?;
+        if managed.real_path(ORIGINALS).exists() {
+            managed.originals = files::read_json(managed.real_path(ORIGINALS))?;
         }
-        Ok(placement)
+        Ok(managed)
     }
 
-    fn place_of(&self, path: &str) -> PathBuf {
+    fn real_path(&self, path: &str) -> PathBuf {
         self.root.join(path.trim_start_matches('/'))
     }
 
     fn remember(&self) -> Result<()> {
-        files::replace(self.place_of(ORIGINALS), 0o600, serde_json::to_vec(&self.originals)?)
+        files::replace(self.real_path(ORIGINALS), 0o600, serde_json::to_vec(&self.originals)?)
     }
 
-    /// What is at `path`, leaving out whatever an earlier placement put there.
+    /// Reads the file at `path`, without whatever an earlier run of the settings put there.
     pub fn read(&self, path: &str) -> Vec<u8> {
         match self.originals.get(path).filter(|_| !self.written.contains(path)) {
-            None => fs::read(self.place_of(path)).unwrap_or_default(),
+            None => fs::read(self.real_path(path)).unwrap_or_default(),
             Some(Original::File { contents, .. }) => contents.clone(),
             Some(Original::Link(target)) => {
-                fs::read(self.place_of(path).with_file_name(target)).unwrap_or_default()
+                fs::read(self.real_path(path).with_file_name(target)).unwrap_or_default()
             }
             Some(Original::Absent) => Vec::new(),
         }
     }
 
     pub fn write(&mut self, path: &str, mode: u32, contents: impl AsRef<[u8]>) -> Result<()> {
-        let place = self.place_of(path);
+        let place = self.real_path(path);
         if !self.originals.contains_key(path) {
             let original = original_at(&place).with_context(|| format!("cannot replace {path}"))?;
             self.originals.insert(path.into(), original);
@@ -79,13 +79,13 @@ impl Placement {
         self.write(path, mode, text)
     }
 
-    /// Puts back what only an earlier placement covered.
+    /// Restores the originals of the files that an earlier run wrote and this run did not.
     pub fn finish(mut self) -> Result<()> {
         let (kept, withdrawn): (_, BTreeMap<_, _>) = std::mem::take(&mut self.originals)
             .into_iter()
             .partition(|(path, _)| self.written.contains(path));
         for (path, original) in withdrawn {
-            let place = self.place_of(&path);
+            let place = self.real_path(&path);
             // Someone on the node may have removed it already.
             let _ = fs::remove_file(&place);
             match original {
@@ -114,13 +114,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_second_placement_starts_from_the_originals_and_withdraws_the_rest() {
+    fn a_second_run_starts_from_the_originals_and_withdraws_the_rest() {
         let root = tempfile::tempdir().unwrap();
         let text = |name| fs::read_to_string(root.path().join(name)).ok();
         fs::write(root.path().join("keys"), "image").unwrap();
         symlink("keys", root.path().join("link")).unwrap();
 
-        let mut first = Placement::begin(root.path()).unwrap();
+        let mut first = ManagedFiles::begin(root.path()).unwrap();
         first.append("/keys", 0o600, "old\n").unwrap();
         first.write("/link", 0o644, "covered").unwrap();
         first.write("/etc/new", 0o644, "new").unwrap();
@@ -130,7 +130,7 @@ mod tests {
             [Some("image\nold\n".into()), Some("covered".into())]
         );
 
-        let mut second = Placement::begin(root.path()).unwrap();
+        let mut second = ManagedFiles::begin(root.path()).unwrap();
         second.append("/keys", 0o600, "new\n").unwrap();
         second.finish().unwrap();
         assert_eq!([text("link"), text("etc/new")], [Some("image\nnew\n".into()), None]);

@@ -18,17 +18,17 @@ use crate::console;
 /// `MODULE_INIT_COMPRESSED_FILE`, which nix does not name.
 const KERNEL_DECOMPRESSES: ModuleInitFlags = ModuleInitFlags::from_bits_retain(4);
 
-pub struct Loader<'a> {
+pub struct ModuleLoader<'a> {
     modules: &'a [Module],
-    /// Where their paths start.
+    /// The directory at which the modules' paths start.
     top: &'a str,
     loaded_files: HashSet<&'a str>,
     seen_devices: HashSet<String>,
 }
 
-fn serves(module: &Module, request: &str) -> bool {
+fn provides(module: &Module, request: &str) -> bool {
     let matches = |alias: &String| {
-        // Most aliases fail on their literal start, which spares compiling them.
+        // Most aliases fail on their literal start, so their patterns need not be compiled.
         let literal = alias.split(['*', '?', '[']).next().unwrap_or_default();
         request.starts_with(literal)
             && glob::Pattern::new(alias).is_ok_and(|alias| alias.matches(request))
@@ -49,7 +49,7 @@ fn insert(path: &str, parameters: &CStr) -> Result<()> {
     }
 }
 
-impl<'a> Loader<'a> {
+impl<'a> ModuleLoader<'a> {
     pub fn new(modules: &'a [Module]) -> Self {
         Self::under("", modules)
     }
@@ -71,7 +71,7 @@ impl<'a> Loader<'a> {
         for module in self
             .modules
             .iter()
-            .filter(|module| serves(module, request) && is_under(self.top, module))
+            .filter(|module| provides(module, request) && is_under(self.top, module))
         {
             for path in module.files.iter().filter(|path| self.loaded_files.insert(path)) {
                 let file = path.rsplit('/').next().unwrap_or_default().replace('-', "_");
@@ -105,7 +105,7 @@ impl<'a> Loader<'a> {
 }
 
 pub fn answer_kernel(request: &str) -> ExitCode {
-    let load = |settings: Stage1Settings| Loader::new(&settings.modules).load(request);
+    let load = |settings: Stage1Settings| ModuleLoader::new(&settings.modules).load(request);
     files::read_json(node_paths::STAGE1_SETTINGS)
         .and_then(load)
         .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
@@ -121,9 +121,9 @@ mod tests {
             .map(String::from)
             .into();
         let module = Module { name: "some_nic".into(), aliases, files: vec![] };
-        assert!(serves(&module, "some-nic"));
-        assert!(serves(&module, "pci:v000010ECd00008168sv00001043sd00008677bc02sc00i00"));
-        assert!(serves(&module, "usb:v0BDAp8153d3000"));
-        assert!(!serves(&module, "pci:v000010ECd00008169sv00001043sd00008677bc02sc00i00"));
+        assert!(provides(&module, "some-nic"));
+        assert!(provides(&module, "pci:v000010ECd00008168sv00001043sd00008677bc02sc00i00"));
+        assert!(provides(&module, "usb:v0BDAp8153d3000"));
+        assert!(!provides(&module, "pci:v000010ECd00008169sv00001043sd00008677bc02sc00i00"));
     }
 }

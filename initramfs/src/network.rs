@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use mozim::{DhcpV4Client, DhcpV4Config, DhcpV4Lease, DhcpV4State};
-use rigboot_delivery::retry::Backoff;
+use rigboot_delivery::retry::Delays;
 use rigboot_delivery::{files, journal};
 use rigboot_formats::Mac;
 use rigboot_formats::image::NETCONSOLE_MODULE;
@@ -16,7 +16,7 @@ use rtnetlink::packet_route::route::RouteProtocol;
 use rtnetlink::{Handle, LinkUnspec, RouteMessageBuilder};
 use tokio::time::{sleep, timeout};
 
-use crate::modules::Loader;
+use crate::modules::ModuleLoader;
 use crate::reporter::{Reporter, restart};
 
 /// The uptime, in milliseconds, at which the lease is due for renewal.
@@ -24,7 +24,7 @@ const RENEWAL_FILE: &str = "/run/rigboot/renewal.json";
 const ATTEMPT: Duration = Duration::from_secs(12);
 const POLL: Duration = Duration::from_millis(50);
 
-/// systemd-networkd's for DHCP routes, so that it adopts ours.
+/// This is systemd-networkd's metric for DHCP routes, so that it adopts the init's route.
 const ROUTE_METRIC: u32 = 1024;
 
 pub struct Nic {
@@ -54,10 +54,10 @@ async fn wait_for<T>(mut look: impl FnMut() -> Option<T>) -> Option<T> {
     }
 }
 
-/// Never gives up: spanning tree can drop every frame for a minute after link-up. Each attempt
-/// looks for the NIC anew, since a USB one may come back under another name. Other ports stay
-/// down, so they cannot hold up the boot.
-pub async fn bring_up(mac: Mac, drivers: &mut Loader<'_>, reporter: &Reporter) -> String {
+/// Brings up the NIC and never gives up, because spanning tree can drop every frame for a minute
+/// after link-up. Each attempt looks for the NIC anew, since a USB NIC may come back under another
+/// name. Other ports stay down, so they cannot hold up the boot.
+pub async fn bring_up(mac: Mac, drivers: &mut ModuleLoader<'_>, reporter: &Reporter) -> String {
     let started = Instant::now();
     let mut attempt = async || -> Result<String> {
         let look = || {
@@ -65,7 +65,7 @@ pub async fn bring_up(mac: Mac, drivers: &mut Loader<'_>, reporter: &Reporter) -
             Nic::find(mac)
         };
         let nic = wait_for(look).await;
-        // The head gives all drivers to a node whose last kernel never called.
+        // After a reboot the head sends all drivers, because this kernel never contacted it.
         if nic.is_none() && started.elapsed() > ATTEMPT * 2 && !drivers.has_all_drivers() {
             restart(&format!("the driver for the card that iPXE named finds no NIC {mac}"));
         }
@@ -79,7 +79,7 @@ pub async fn bring_up(mac: Mac, drivers: &mut Loader<'_>, reporter: &Reporter) -
         let lease = nic.lease().await.with_context(|| format!("DHCP on {}", nic.name))?;
         Ok(format!("{} has {}/{}", nic.name, lease.yiaddr, lease.prefix_length()))
     };
-    let mut backoff = Backoff::default();
+    let mut delays = Delays::default();
     loop {
         match attempt().await {
             Ok(summary) => {
@@ -88,7 +88,7 @@ pub async fn bring_up(mac: Mac, drivers: &mut Loader<'_>, reporter: &Reporter) -
             }
             Err(error) => reporter.note(format!("waiting for {error:#}")),
         }
-        backoff.wait().await;
+        delays.wait().await;
     }
 }
 
@@ -137,7 +137,8 @@ impl Nic {
         let netlink = netlink()?;
         // A lifetime marks the address as leased, so systemd-networkd keeps it while it renews.
         let mut lifetime = CacheInfo::default();
-        (lifetime.ifa_preferred, lifetime.ifa_valid) = (lease.lease_time_sec, lease.lease_time_sec);
+        lifetime.ifa_preferred = lease.lease_time_sec;
+        lifetime.ifa_valid = lease.lease_time_sec;
         let mut address =
             netlink.address().add(self.index, lease.yiaddr.into(), lease.prefix_length()).replace();
         address.message_mut().attributes.push(AddressAttribute::CacheInfo(lifetime));
@@ -156,8 +157,9 @@ impl Nic {
 
 /// Sends the kernel's log, from its first line, to the head. We must have talked to the head
 /// already: without the next hop's MAC, netconsole would broadcast to the whole rack.
-pub fn start_netconsole(mac: Mac, head: &HeadArgs, drivers: &mut Loader<'_>) -> Result<()> {
-    let (nic, address) = (Nic::find(mac).context("the NIC is gone")?, head.http.ip().to_string());
+pub fn start_netconsole(mac: Mac, head: &HeadArgs, drivers: &mut ModuleLoader<'_>) -> Result<()> {
+    let nic = Nic::find(mac).context("the NIC is gone")?;
+    let address = head.http.ip().to_string();
     let table = fs::read_to_string("/proc/net/arp")?;
     let neighbours = Vec::from_iter(table.lines().filter_map(|line| {
         match Vec::from_iter(line.split_whitespace())[..] {
@@ -165,7 +167,7 @@ pub fn start_netconsole(mac: Mac, head: &HeadArgs, drivers: &mut Loader<'_>) -> 
             _ => None,
         }
     }));
-    // If the head is no neighbour, the one that we have talked to is the router.
+    // If the head is not a neighbour, the neighbour that the node has talked to is the router.
     let (_, next_hop) =
         (neighbours.iter().find(|(neighbour, _)| *neighbour == address).or(neighbours.first()))
             .context("no next hop")?;

@@ -5,17 +5,18 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use rigboot_formats::plugin::{Member, Plugin, archive};
+use rigboot_formats::command::output_of;
+use rigboot_formats::plugin::{ArchiveMember, Plugin, archive};
 use rigboot_formats::{Hash, megabytes};
 use rigboot_plugins::Applied;
 
-use crate::head::Head;
+use crate::head::HeadClient;
 use crate::reporter::Reporter;
 use crate::{machine, relay};
 
 fn check_fit(plugin: &Plugin, kernel_release: &str, base: Hash, root: &Path) -> Result<()> {
     plugin.info.needs.check(kernel_release, base)?;
-    // Nothing says that its files will compress, so they count in full.
+    // The plugin's files may not compress on zram, so they count in full.
     let window = plugin.info.unpacked_size.min(archive::WINDOW_BYTES);
     machine::require_memory(
         (plugin.archive.size.saturating_add(window)).saturating_add(plugin.info.unpacked_size),
@@ -26,41 +27,42 @@ fn check_fit(plugin: &Plugin, kernel_release: &str, base: Hash, root: &Path) -> 
 pub async fn install(
     plugins: &[&Plugin],
     base: Hash,
-    head: &Head<'_>,
+    head: &HeadClient<'_>,
     reporter: &Reporter,
 ) -> Result<()> {
     let root = Path::new("/");
     let kernel_release = nix::sys::utsname::uname()?.release().to_string_lossy().into_owned();
-    let (mut applied, peak) = (Vec::new(), machine::MemoryPeak::watch());
+    let mut applied = Vec::new();
+    let peak = machine::MemoryPeak::watch();
     for plugin in plugins {
         let what = format!("plugin {}", plugin.info.name);
         let check = || check_fit(plugin, &kernel_release, base, root);
         // The node's own boot comes before the archives that it keeps for others.
         if check().is_err() {
-            relay::shelf().clear();
+            relay::cache().clear();
             check().context(what.clone())?;
         }
-        let (archive, origins) = head.artifact(&what, plugin.archive).await?;
+        let (archive, sources) = head.artifact(&what, plugin.archive).await?;
         applied.push(
             rigboot_plugins::apply(BufReader::new(archive), &plugin.info, root)
                 .context(what.clone())?,
         );
-        reporter.note(format!("{what} verified and in place: {origins}"));
+        reporter.note(format!("{what} verified and in place: {sources}"));
     }
     if !plugins.is_empty() {
         reporter.note(format!("RAM in use peaked at {} while unpacking", megabytes(peak.bytes())));
     }
 
     if module_index_is_stale(&applied) {
-        machine::run(&mut Command::new("/usr/sbin/depmod")).context("depmod")?;
+        output_of(&mut Command::new("/usr/sbin/depmod"))?;
     }
-    let is_library = |member: &Member| member.path.to_string_lossy().contains(".so");
+    let is_library = |member: &ArchiveMember| member.path.to_string_lossy().contains(".so");
     if applied.iter().flat_map(|plugin| &plugin.members).any(is_library) {
-        machine::run(&mut Command::new("/usr/sbin/ldconfig")).context("ldconfig")?;
+        output_of(&mut Command::new("/usr/sbin/ldconfig"))?;
     }
     let units = Vec::from_iter(applied.iter().flat_map(|plugin| &plugin.manifest.enable));
     if !units.is_empty() {
-        machine::run(
+        output_of(
             Command::new("/usr/bin/systemctl").args(["--root=/", "enable", "--"]).args(units),
         )
         .context("cannot enable the plugins' units")?;

@@ -6,8 +6,8 @@ use anyhow::Result;
 use nix::sys::reboot::{RebootMode, reboot};
 use rigboot_delivery::client::{Endpoint, Refused};
 use rigboot_delivery::journal;
-use rigboot_delivery::retry::Backoff;
-use rigboot_formats::wire::{Outcome, Report, ReportReply, Stage};
+use rigboot_delivery::retry::Delays;
+use rigboot_formats::wire::{BootReport, ReportReply, Stage, StageOutcome};
 use tokio::sync::watch;
 
 use crate::console;
@@ -15,37 +15,40 @@ use crate::console;
 const FLUSH_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Default)]
-struct State {
-    report: Report,
+struct ReporterState {
+    report: BootReport,
     /// Where reports go, once the network is up.
     route: Option<(Endpoint, String)>,
     delivered: usize,
 }
 
 #[derive(Clone)]
-pub struct Reporter(watch::Sender<State>);
+pub struct Reporter(watch::Sender<ReporterState>);
 
 impl Reporter {
     /// Goes on from the events of the stage before, if there was one.
     pub fn resume() -> Self {
-        Self(watch::Sender::new(State { report: journal::load(), ..State::default() }))
+        Self(watch::Sender::new(ReporterState {
+            report: journal::load(),
+            ..ReporterState::default()
+        }))
     }
 
     pub fn reached(&self, stage: Stage, detail: impl Into<String>) {
-        self.add(Some(stage), Outcome::Reached, detail.into());
+        self.add(Some(stage), StageOutcome::Reached, detail.into());
     }
 
     pub fn note(&self, detail: impl Into<String>) {
-        self.add(None, Outcome::Note, detail.into());
+        self.add(None, StageOutcome::Note, detail.into());
     }
 
     pub fn failed(&self, detail: impl Into<String>) {
-        self.add(None, Outcome::Failed, detail.into());
+        self.add(None, StageOutcome::Failed, detail.into());
     }
 
-    fn add(&self, stage: Option<Stage>, outcome: Outcome, detail: String) {
+    fn add(&self, stage: Option<Stage>, outcome: StageOutcome, detail: String) {
         match outcome {
-            Outcome::Failed => console::alert(&format!("FAILED: {detail}")),
+            StageOutcome::Failed => console::alert(&format!("FAILED: {detail}")),
             _ => console::say(&detail),
         }
         self.0.send_modify(|state| {
@@ -62,7 +65,7 @@ impl Reporter {
         }
     }
 
-    /// Gives the last events a moment to leave. The agent sends any that do not.
+    /// Waits briefly for the last events to reach the head. The agent sends any that do not.
     pub async fn flush(&self) {
         let mut state = self.0.subscribe();
         let done = state.wait_for(|state| {
@@ -71,11 +74,17 @@ impl Reporter {
         let _ = tokio::time::timeout(FLUSH_TIME, done).await;
     }
 
+    fn mark_delivered(&self, events: usize) {
+        self.0.send_if_modified(|state| std::mem::replace(&mut state.delivered, events) != events);
+    }
+
     async fn deliver(self) {
-        let (mut changes, mut backoff) = (self.0.subscribe(), Backoff::default());
+        let mut changes = self.0.subscribe();
+        let mut delays = Delays::default();
         loop {
-            let State { report, route, delivered } = changes.borrow_and_update().clone();
-            let stuck = report.events.last().is_some_and(|event| event.outcome == Outcome::Failed);
+            let ReporterState { report, route, delivered } = changes.borrow_and_update().clone();
+            let stuck =
+                report.events.last().is_some_and(|event| event.outcome == StageOutcome::Failed);
             let due = stuck || delivered < report.events.len();
             if let Some((head, path)) = route.filter(|_| due) {
                 let reply: Result<ReportReply> = head.post(&path, &report).await;
@@ -83,12 +92,11 @@ impl Reporter {
                     Ok(reply) if stuck && reply.superseded => {
                         restart("the head has a new plan for this node")
                     }
-                    Ok(_) => drop(self.0.send_if_modified(|state| {
-                        std::mem::replace(&mut state.delivered, report.events.len())
-                            != state.delivered
-                    })),
+                    Ok(_) => self.mark_delivered(report.events.len()),
                     Err(error)
-                        if error.downcast_ref().is_some_and(|no: &Refused| no.status == 410) =>
+                        if error
+                            .downcast_ref()
+                            .is_some_and(|refused: &Refused| refused.status == 410) =>
                     {
                         restart("the head no longer knows this boot");
                     }
@@ -97,7 +105,7 @@ impl Reporter {
             }
             tokio::select! {
                 _ = changes.changed() => {}
-                () = backoff.wait(), if due => {}
+                () = delays.wait(), if due => {}
             }
         }
     }

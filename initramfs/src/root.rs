@@ -8,6 +8,7 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result};
 use nix::mount::{MsFlags, umount};
+use rigboot_formats::command::output_of;
 use rigboot_formats::image::RootMode;
 use rigboot_formats::node_paths;
 
@@ -36,7 +37,8 @@ pub fn mount_image(file: File) -> Result<()> {
 }
 
 pub fn build(mode: RootMode, unpacked_size: u64, zram_percent: u8) -> Result<()> {
-    // Bounded by size and not by mem_limit: a full file system recovers, a failed write does not.
+    // zram is bounded by its size and not by mem_limit, because a full file system recovers and a
+    // failed write does not.
     let size = machine::total_memory()? / 100 * u64::from(zram_percent);
     fs::write("/sys/block/zram0/comp_algorithm", "zstd").context("zram does not take zstd")?;
     fs::write("/sys/block/zram0/disksize", size.to_string()).context("cannot size zram")?;
@@ -70,15 +72,17 @@ pub fn build(mode: RootMode, unpacked_size: u64, zram_percent: u8) -> Result<()>
     }
 }
 
-/// Runs one of the image's own tools, with `lent` mounted over its directory `over`.
-fn run_from_image(lent: &str, over: &str, command: &str) -> Result<()> {
+/// Runs one of the image's own tools, with `source` mounted over the image's directory `over`.
+fn run_from_image(source: &str, over: &str, command: &str) -> Result<()> {
     let target = format!("{IMAGE}/{over}");
-    mount(lent, &target, "none", MsFlags::MS_BIND, "")?;
-    machine::run(Command::new("/init").arg(IN_IMAGE).args(command.split(' ')))?;
+    mount(source, &target, "none", MsFlags::MS_BIND, "")?;
+    let program = command.split(' ').next().unwrap_or(command);
+    output_of(Command::new("/init").arg(IN_IMAGE).args(command.split(' ')))
+        .map_err(|error| error.named(program))?;
     Ok(umount(target.as_str())?)
 }
 
-/// What `chroot` does, which a small stage 1 lacks.
+/// Does the work of the `chroot` program, which a small stage 1 lacks.
 pub fn exec_in_image(program: &str, arguments: &[String]) -> ExitCode {
     let error = std::os::unix::fs::chroot(IMAGE).err().unwrap_or_else(|| {
         Command::new(program).args(arguments).env("PATH", machine::PATH).current_dir("/").exec()

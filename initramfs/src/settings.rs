@@ -1,4 +1,4 @@
-//! Takes on the operator's settings, at boot and whenever the agent is told to.
+//! Applies the operator's settings, at boot and whenever the head tells the agent to.
 
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
@@ -7,30 +7,30 @@ use anyhow::Result;
 use rigboot_delivery::client::Endpoint;
 use rigboot_delivery::files;
 use rigboot_formats::node_paths;
-use rigboot_formats::wire::{Credentials, SETTINGS_PATH, Settings};
+use rigboot_formats::wire::{Credentials, NodeSettings, SETTINGS_PATH};
 
-use crate::placement::Placement;
+use crate::managed_files::ManagedFiles;
 use crate::{environment, identity};
 
 const AUTHORIZED_KEYS: &str = "/root/.ssh/authorized_keys";
 
-pub fn apply(settings: Settings) -> Result<()> {
-    let Settings { name, group, authorized_keys, mut environment, secrets } = settings;
-    let mut placement = Placement::begin("/")?;
+pub fn apply(settings: NodeSettings) -> Result<()> {
+    let NodeSettings { name, group, authorized_keys, mut environment, secrets } = settings;
+    let mut managed = ManagedFiles::begin("/")?;
     for file in &environment.placed {
-        placement.write(&file.path, if file.executable { 0o755 } else { 0o644 }, &file.text)?;
+        managed.write(&file.path, if file.executable { 0o755 } else { 0o644 }, &file.text)?;
     }
-    identity::set_name(&name, &mut placement)?;
-    placement.append(AUTHORIZED_KEYS, 0o600, &(authorized_keys.join("\n") + "\n"))?;
+    identity::set_name(&name, &mut managed)?;
+    managed.append(AUTHORIZED_KEYS, 0o600, &(authorized_keys.join("\n") + "\n"))?;
     DirBuilder::new().recursive(true).mode(0o700).create(node_paths::SECRETS)?;
     for (name, value) in secrets {
-        placement.write(&format!("{}/{name}", node_paths::SECRETS), 0o600, value)?;
+        managed.write(&format!("{}/{name}", node_paths::SECRETS), 0o600, value)?;
     }
-    // Last, so that scripts can read all of the above.
+    // The environment comes last, so that its scripts can read all of the files above.
     let built_in = [("RIGBOOT_NODE", name.as_str()), ("RIGBOOT_GROUP", group.as_str())];
-    environment.files.splice(..0, environment::of_image_and_plugins(&placement));
-    environment::install(&environment::evaluate(&environment, &built_in)?, &mut placement)?;
-    placement.finish()
+    environment.files.splice(..0, environment::of_image_and_plugins(&managed));
+    environment::install(&environment::evaluate(&environment, &built_in)?, &mut managed)?;
+    managed.finish()
 }
 
 pub fn apply_anew() -> Result<()> {

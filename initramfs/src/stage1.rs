@@ -1,4 +1,4 @@
-//! `/init`: network, root, switch.
+//! Stage 1, the initramfs's `/init`. It brings up the network, builds the root and switches to it.
 
 use std::convert::Infallible;
 use std::fs::File;
@@ -9,17 +9,15 @@ use anyhow::{Context, Result};
 use nix::mount::MsFlags;
 use rigboot_delivery::files;
 use rigboot_formats::image::{RootMode, SQUASHFS_MODULES, Stage1Settings, WRITABLE_ROOT_MODULES};
-use rigboot_formats::kernel_args::Step;
+use rigboot_formats::kernel_args::{BreakPoint, DEFAULT_ZRAM_PERCENT};
 use rigboot_formats::node_paths;
 use rigboot_formats::wire::Stage;
 
-use crate::head::Head;
-use crate::modules::Loader;
+use crate::head::HeadClient;
+use crate::modules::ModuleLoader;
 use crate::reporter::Reporter;
 use crate::root::{self, mount};
 use crate::{console, machine, network, relay};
-
-const DEFAULT_ZRAM_PERCENT: u8 = 50;
 
 pub fn mount_kernel_file_systems() -> Result<()> {
     let plain = MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
@@ -34,16 +32,16 @@ pub async fn run(reporter: &Reporter) -> Result<Infallible> {
     let arguments = machine::kernel_args()?;
     let settings: Stage1Settings = files::read_json(node_paths::STAGE1_SETTINGS)?;
     let mode = arguments.root_mode.unwrap_or(settings.root_mode);
-    let mut modules = Loader::new(&settings.modules);
+    let mut modules = ModuleLoader::new(&settings.modules);
     if !arguments.breaks.is_empty() {
         console::wait_for_keyboard(&mut modules);
     }
 
-    console::shell_if_asked(&arguments, Step::Network);
+    console::shell_if_asked(&arguments, BreakPoint::Network);
     let head = match arguments.head.zip(arguments.boot_mac) {
         Some((head, mac)) => {
             reporter.reached(Stage::Kernel, network::bring_up(mac, &mut modules, reporter).await);
-            let head = Head::new(head, reporter);
+            let head = HeadClient::new(head, reporter);
             let root = head.release().await?.image.root;
             if let Err(error) = network::start_netconsole(mac, &head.arguments, &mut modules) {
                 reporter.note(format!(
@@ -51,7 +49,7 @@ pub async fn run(reporter: &Reporter) -> Result<Infallible> {
                 ));
             }
             if head.arguments.peers.is_some() {
-                relay::mount_shelf()?;
+                relay::mount_cache()?;
                 if let Err(error) = relay::start() {
                     reporter.note(format!("this node cannot serve others: {error:#}"));
                 }
@@ -64,7 +62,7 @@ pub async fn run(reporter: &Reporter) -> Result<Infallible> {
         }
     };
 
-    console::shell_if_asked(&arguments, Step::Root);
+    console::shell_if_asked(&arguments, BreakPoint::Root);
     let copy_size = if mode == RootMode::Zram { settings.root_unpacked_size } else { 0 };
     let squashfs = if let Ok(appended) = File::open(node_paths::STAGE1_ROOT) {
         machine::require_memory(copy_size).context("the root")?;
@@ -75,15 +73,15 @@ pub async fn run(reporter: &Reporter) -> Result<Infallible> {
             head.context("this initramfs holds no root, and rigboot.head= names no head")?;
         machine::require_memory(root.size.saturating_add(copy_size)).context("the root")?;
         if mode == RootMode::Overlay && head.arguments.peers.is_some() {
-            relay::shelf().pin(root.hash)?;
+            relay::cache().pin(root.hash)?;
         }
-        let (file, origins) = head.artifact("the root", root).await?;
-        reporter.note(format!("fetched and verified the root: {origins}"));
+        let (file, sources) = head.artifact("the root", root).await?;
+        reporter.note(format!("fetched and verified the root: {sources}"));
         file
     };
     SQUASHFS_MODULES.iter().try_for_each(|name| modules.load(name))?;
     root::mount_image(squashfs)?;
-    let mut root_modules = Loader::under(root::IMAGE, &settings.root_modules);
+    let mut root_modules = ModuleLoader::under(root::IMAGE, &settings.root_modules);
     WRITABLE_ROOT_MODULES.iter().try_for_each(|name| root_modules.load(name))?;
     let zram_percent = arguments.zram_percent.unwrap_or(DEFAULT_ZRAM_PERCENT);
     root::build(mode, copy_size, zram_percent)?;

@@ -1,4 +1,5 @@
-//! `init2`: registration, plugins, identity, environment, systemd.
+//! Stage 2, the root's `init2`. It registers with the head, applies the plugins, the node's
+//! identity and the environment, and starts systemd.
 
 use std::convert::Infallible;
 use std::os::unix::process::CommandExt;
@@ -9,11 +10,11 @@ use anyhow::{Context, Result};
 use nix::time::ClockId;
 use rigboot_delivery::client::Endpoint;
 use rigboot_delivery::files;
-use rigboot_formats::kernel_args::{KernelArgs, Step};
-use rigboot_formats::wire::{self, Credentials, Registration, Stage, Welcome};
+use rigboot_formats::kernel_args::{BreakPoint, KernelArgs};
+use rigboot_formats::wire::{self, Credentials, Registration, RegistrationReply, Stage};
 use rigboot_formats::{Mac, node_paths};
 
-use crate::head::Head;
+use crate::head::HeadClient;
 use crate::reporter::Reporter;
 use crate::{console, identity, machine, network, plugins, settings};
 
@@ -22,14 +23,14 @@ pub async fn run(reporter: &Reporter) -> Result<Infallible> {
     match arguments.head.zip(arguments.boot_mac) {
         Some((head, mac)) => {
             tokio::spawn(network::keep_lease(mac));
-            join(&Head::new(head, reporter), mac, &arguments, reporter).await?;
+            join(&HeadClient::new(head, reporter), mac, &arguments, reporter).await?;
         }
-        None => identity::make_up(arguments.boot_mac)?,
+        None => identity::generate(arguments.boot_mac)?,
     }
     if let Some(mac) = arguments.boot_mac {
         network::write_networkd_settings(mac)?;
     }
-    console::shell_if_asked(&arguments, Step::Systemd);
+    console::shell_if_asked(&arguments, BreakPoint::Systemd);
     reporter.flush().await;
     // udev starts only now, so it probes each GPU with the driver and its firmware in place.
     let error = Command::new("/usr/lib/systemd/systemd")
@@ -40,37 +41,36 @@ pub async fn run(reporter: &Reporter) -> Result<Infallible> {
 }
 
 async fn join(
-    head: &Head<'_>,
+    head: &HeadClient<'_>,
     mac: Mac,
     arguments: &KernelArgs,
     reporter: &Reporter,
 ) -> Result<()> {
-    console::shell_if_asked(arguments, Step::Register);
-    let (address, pin) = (head.arguments.tls(), head.arguments.tls_pin);
+    console::shell_if_asked(arguments, BreakPoint::Register);
+    let address = head.arguments.tls();
+    let pin = head.arguments.tls_pin;
     let registration =
         Registration { boot: head.arguments.boot, mac, inventory: machine::inventory(mac)? };
     let anonymous = Endpoint::Pinned { address, pin, token: None };
-    let welcome: Welcome = head
-        .persist("registration", async || anonymous.post(wire::REGISTER_PATH, &registration).await)
-        .await;
-    ClockId::CLOCK_REALTIME.set_time(Duration::from_millis(welcome.unix_time_ms).into())?;
-    let credentials = Credentials { head: address, tls_pin: pin, token: welcome.token };
+    let reply: RegistrationReply =
+        head.retry("registration", || anonymous.post(wire::REGISTER_PATH, &registration)).await?;
+    ClockId::CLOCK_REALTIME.set_time(Duration::from_millis(reply.unix_time_ms).into())?;
+    let credentials = Credentials { head: address, tls_pin: pin, token: reply.token };
     files::replace(node_paths::CREDENTIALS, 0o600, serde_json::to_vec(&credentials)?)?;
     reporter.send_to(credentials.into(), wire::REPORT_PATH.into());
-    reporter.note(format!("registered as {}", welcome.name));
+    reporter.note(format!("registered as {}", reply.name));
 
-    console::shell_if_asked(arguments, Step::Plugins);
+    console::shell_if_asked(arguments, BreakPoint::Plugins);
     let release = head.release().await?;
-    let chosen = release.select(&welcome.group, &registration.inventory.pci);
+    let chosen = release.select(&reply.group, &registration.inventory.pci);
     let plugins = Vec::from_iter(chosen.into_iter().map(|(plugin, _)| plugin));
     plugins::install(&plugins, release.image.base, head, reporter).await?;
 
-    // After the plugins, so that none can give all nodes one key or one name.
-    identity::adopt(&welcome)?;
+    // The identity comes after the plugins, so that no plugin can give all nodes one key or one
+    // name.
+    identity::adopt(&reply)?;
     let own = Endpoint::from(credentials);
-    settings::apply(
-        head.persist("the settings", async || own.get(wire::SETTINGS_PATH).await).await,
-    )?;
+    settings::apply(head.retry("the settings", || own.get(wire::SETTINGS_PATH)).await?)?;
 
     let names = Vec::from_iter(plugins.iter().map(|plugin| plugin.info.name.as_str()));
     let summary = if names.is_empty() { "no plugins".into() } else { names.join(", ") };

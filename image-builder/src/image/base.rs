@@ -10,9 +10,9 @@ use rigboot_formats::{Hash, Hex, dpkg};
 
 use super::profile::Profile;
 use super::{layers, root};
+use crate::build_context::ScratchDir;
 use crate::tool::Tool;
-use crate::workshop::Scratch;
-use crate::{SOURCE_DATE_EPOCH, Workshop};
+use crate::{BuildContext, SOURCE_DATE_EPOCH};
 
 const DOWNLOAD_HOOK: &str = include_str!("download.sh");
 const PROVISION: &str = include_str!("provision.sh");
@@ -23,44 +23,49 @@ const BASES_KEPT: usize = 3;
 pub struct Base {
     directory: PathBuf,
     pub kernel_release: String,
-    /// Differs each time the packages are fetched.
+    /// A random value that differs each time the packages are fetched.
     pub stamp: String,
-    /// The ID of the container image that it began as.
+    /// The ID of the container image that the base was made from.
     pub container: Option<String>,
 }
 
 impl Base {
-    pub async fn obtain(profile: &Profile, shop: &Workshop, scratch: &Scratch) -> Result<Self> {
+    pub async fn obtain(
+        profile: &Profile,
+        context: &BuildContext,
+        scratch: &ScratchDir,
+    ) -> Result<Self> {
         let packages: BTreeSet<&str> =
             profile.packages.iter().map(|word| word.0.as_str()).collect();
         let firmware = profile.firmware.packages.iter().map(|word| word.0.as_str());
         let extras: BTreeSet<&str> = firmware.chain(BOOT_PACKAGES).collect();
-        let found = match &profile.source {
-            Some(source) => Some(source.find(&profile.name, shop, scratch).await?),
+        let container_image = match &profile.source {
+            Some(source) => Some(source.find(&profile.name, context, scratch).await?),
             None => None,
         };
-        let container = found.as_ref().map(|found| found.id.clone());
+        let container = container_image.as_ref().map(|container_image| container_image.id.clone());
         let origin = (&container, &profile.suite, &profile.mirrors);
         let inputs = (origin, &profile.kernel, &packages, &extras);
-        let bases = shop.cache.join("bases");
+        let bases = context.data.cache().join("bases");
         let directory = bases.join(
             Hash::of(&serde_json::to_vec(&(inputs, DOWNLOAD_HOOK, PROVISION, SOURCE_DATE_EPOCH))?)
                 .short(),
         );
 
-        if shop.refresh || !directory.exists() {
+        if context.refresh || !directory.exists() {
             let draft = scratch.join("base");
-            let (packages, extras) = (Vec::from_iter(packages), Vec::from_iter(extras));
+            let packages = Vec::from_iter(packages);
+            let extras = Vec::from_iter(extras);
             fs::create_dir_all(&draft)?;
-            match found {
-                Some(found) => {
-                    shop.say("unpacking the container image");
-                    layers::flatten(&found.layers(scratch).await?, &draft.join("root"))?;
-                    provision(profile, &packages, &extras, &draft, shop)?;
+            match container_image {
+                Some(container_image) => {
+                    context.say("unpacking the container image");
+                    layers::flatten(&container_image.layers(scratch).await?, &draft.join("root"))?;
+                    provision(profile, &packages, &extras, &draft, context)?;
                 }
-                None => bootstrap(profile, &packages, &extras, &draft, shop)?,
+                None => bootstrap(profile, &packages, &extras, &draft, context)?,
             }
-            add_kernel(&draft, shop)?;
+            add_kernel(&draft, context)?;
             fs::create_dir_all(&bases)?;
             evict(&bases, &directory, scratch)?;
             // A power cut must not leave a tree with empty files under the final name.
@@ -95,13 +100,14 @@ fn bootstrap(
     packages: &[&str],
     unpacked: &[&str],
     draft: &Path,
-    shop: &Workshop,
+    context: &BuildContext,
 ) -> Result<()> {
-    let (root, extras, hook) =
-        (draft.join("root"), draft.join("extras"), draft.join("download.sh"));
+    let root = draft.join("root");
+    let extras = draft.join("extras");
+    let hook = draft.join("download.sh");
     fs::create_dir_all(&extras)?;
     fs::write(&hook, DOWNLOAD_HOOK)?;
-    shop.say(format!("installing Debian {} with mmdebstrap", profile.suite));
+    context.say(format!("installing Debian {} with mmdebstrap", profile.suite));
     Tool::contained("mmdebstrap", None)
         .args(["--mode=root", "--variant=essential", "--architectures=amd64", "--format=directory"])
         .arg("--components=main,contrib,non-free,non-free-firmware")
@@ -116,9 +122,9 @@ fn bootstrap(
         .env("EXTRA_PACKAGES", unpacked.join(" "))
         .watch(|line| match line.strip_prefix("I: ") {
             Some(step) if step.contains("--customize-hook") => {
-                shop.say("  fetching the kernel and firmware...")
+                context.say("  fetching the kernel and firmware...")
             }
-            Some(step) if step.ends_with("...") => shop.say(format!("  {step}")),
+            Some(step) if step.ends_with("...") => context.say(format!("  {step}")),
             _ => {}
         })
         .context("cannot install the packages")
@@ -130,12 +136,12 @@ fn provision(
     packages: &[&str],
     unpacked: &[&str],
     draft: &Path,
-    shop: &Workshop,
+    context: &BuildContext,
 ) -> Result<()> {
     let root = draft.join("root");
     require_debian(&root)?;
-    shop.say("adding systemd, the kernel and the profile's packages");
-    root::lend_resolver(&root)?;
+    context.say("adding systemd, the kernel and the profile's packages");
+    root::copy_resolver(&root)?;
     Tool::in_root(&root, "sh")
         .args(["-c", PROVISION, "provision"])
         .args(packages)
@@ -163,8 +169,9 @@ fn require_debian(root: &Path) -> Result<()> {
     Ok(())
 }
 
-fn add_kernel(draft: &Path, shop: &Workshop) -> Result<()> {
-    let (root, extras) = (draft.join("root"), draft.join("extras"));
+fn add_kernel(draft: &Path, context: &BuildContext) -> Result<()> {
+    let root = draft.join("root");
+    let extras = draft.join("extras");
 
     for directory in ["usr/lib/modules", "usr/lib/firmware"] {
         fs::create_dir_all(extras.join(directory))?;
@@ -174,7 +181,7 @@ fn add_kernel(draft: &Path, shop: &Workshop) -> Result<()> {
             .arg(root.join("usr/lib"))
             .run()?;
     }
-    shop.say("  indexing the kernel's modules...");
+    context.say("  indexing the kernel's modules...");
     Tool::in_root(&root, "depmod").arg(kernel_release(&root)?).run()?;
     Ok(fs::write(draft.join("stamp"), Hex::<16>::random()?.to_string())?)
 }
@@ -189,8 +196,8 @@ fn kernel_release(root: &Path) -> Result<String> {
     }
 }
 
-/// Makes room for `incoming`. A base leaves by renaming, so none is ever seen half deleted.
-fn evict(bases: &Path, incoming: &Path, scratch: &Scratch) -> Result<()> {
+/// Makes room for `incoming`. A base is evicted by renaming, so none is ever seen half deleted.
+fn evict(bases: &Path, incoming: &Path, scratch: &ScratchDir) -> Result<()> {
     let mut existing = Vec::new();
     for entry in fs::read_dir(bases)? {
         let entry = entry?;

@@ -12,7 +12,7 @@ use rigboot_formats::node_paths;
 
 use crate::tool::Tool;
 
-/// The head sends this to every node itself, so each byte counts.
+/// The head itself sends stage 1 to every node, so each byte counts.
 const ZSTD_LEVEL: i32 = 19;
 
 const DIRECTORY: u32 = 0o040_755;
@@ -84,7 +84,7 @@ fn compressed(out: &Path) -> Result<Compressed> {
     Ok(Archive::new(encoder))
 }
 
-/// What every boot needs. `files` are paths in the root.
+/// Writes the archive that every boot needs. `files` are paths in the root.
 pub fn write_core(
     root: &Path,
     settings: &Stage1Settings,
@@ -106,12 +106,12 @@ pub fn write_core(
     archive.finish_with(root, files)
 }
 
-/// An archive to follow the core.
+/// Writes an archive of drivers, to follow the core.
 pub fn write_drivers(root: &Path, files: &BTreeSet<String>, out: &Path) -> Result<()> {
     compressed(out)?.finish_with(root, files)
 }
 
-/// Another, with BusyBox and those of its libraries that the core lacks.
+/// Writes an archive with BusyBox and those of its libraries that the core lacks.
 pub fn write_shell(root: &Path, busybox: &Path, out: &Path) -> Result<()> {
     let borrowed = root.join("tmp/busybox");
     fs::copy(busybox, &borrowed)?;
@@ -123,7 +123,8 @@ pub fn write_shell(root: &Path, busybox: &Path, out: &Path) -> Result<()> {
     archive.finish_with(root, &BTreeSet::new())
 }
 
-/// The image's shared libraries that a program in it loads: each one's path, and its file's.
+/// Lists the shared libraries that a program in the image loads, each as its path and the file that
+/// the path leads to.
 fn libraries(root: &Path, program: &str) -> Result<BTreeSet<(String, String)>> {
     let listing = Tool::in_root(root, "ldd").arg(program).lines()?;
     let words = listing
@@ -136,7 +137,7 @@ fn libraries(root: &Path, program: &str) -> Result<BTreeSet<(String, String)>> {
     Ok(paths.zip(targets).collect())
 }
 
-/// Stage 1, and after it a second archive with the root. The kernel unpacks both.
+/// Writes stage 1, and after it a second archive with the root. The kernel unpacks both.
 pub fn write_with_root(stage1: &Path, root: &Path, out: &mut File) -> Result<()> {
     io::copy(&mut File::open(stage1)?, out)?;
     // The kernel looks for an uncompressed archive only at multiples of four bytes.

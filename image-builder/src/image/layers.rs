@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use rigboot_formats::megabytes;
-use rigboot_formats::plugin::{Entry, Kind, MOUNT_POINTS, Member, each_entry};
+use rigboot_formats::plugin::{ArchiveMember, MOUNT_POINTS, MemberKind, TarEntry, each_entry};
 
 use crate::{compression, links};
 
@@ -20,13 +20,13 @@ const MAX_UNPACKED_BYTES: u64 = 30_000_000_000;
 const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &[u8] = b".wh..opq";
 
-/// A layer's number, and a member's in it. Hard links share one.
+/// A layer's index, and a member's index in that layer. Hard links share one inode.
 type Inode = (usize, usize);
 
 #[derive(Default)]
-struct Tree(BTreeMap<PathBuf, (Member, Option<Inode>)>);
+struct MergedTree(BTreeMap<PathBuf, (ArchiveMember, Option<Inode>)>);
 
-pub fn count_in(total: &mut u64, bytes: u64) -> Result<()> {
+pub fn add_within_limit(total: &mut u64, bytes: u64) -> Result<()> {
     *total = total.saturating_add(bytes);
     ensure!(
         *total <= MAX_UNPACKED_BYTES,
@@ -39,22 +39,22 @@ pub fn count_in(total: &mut u64, bytes: u64) -> Result<()> {
 /// Devices, and all that is under `/dev` and its like, are left out.
 fn each_numbered(
     layer: &Path,
-    mut visit: impl FnMut(usize, Member, &mut dyn Read) -> Result<()>,
+    mut visit: impl FnMut(usize, ArchiveMember, &mut dyn Read) -> Result<()>,
 ) -> Result<()> {
     let mut count = 0;
     let rest = each_entry(compression::open(layer)?, |entry, data| {
         count += 1;
-        if let Entry::Member(member) = entry { visit(count, member, data) } else { Ok(()) }
+        if let TarEntry::Member(member) = entry { visit(count, member, data) } else { Ok(()) }
     });
     // The checksum of a compressed layer comes last.
     (rest.and_then(|rest| Ok(io::copy(&mut rest.take(1 << 20), &mut io::sink())?)).map(drop))
         .with_context(|| format!("layer {}", layer.display()))
 }
 
-impl Tree {
+impl MergedTree {
     fn locate(&self, path: &Path) -> Result<PathBuf> {
         links::locate(path, |path| match &self.0.get(path)?.0.kind {
-            Kind::Symlink { target } => Some(target.as_path()),
+            MemberKind::Symlink { target } => Some(target.as_path()),
             _ => None,
         })
     }
@@ -70,9 +70,10 @@ impl Tree {
         }
     }
 
-    fn add_layer(&mut self, members: Vec<(Inode, Member)>) -> Result<()> {
+    fn add_layer(&mut self, members: Vec<(Inode, ArchiveMember)>) -> Result<()> {
         // A directory replaces a lower link first, or its whiteouts would hit the link's target.
-        for (_, member) in members.iter().filter(|(_, member)| member.kind == Kind::Directory) {
+        for (_, member) in members.iter().filter(|(_, member)| member.kind == MemberKind::Directory)
+        {
             let place = self.locate(&member.path)?;
             if self.0.contains_key(&place) {
                 self.ensure_directory(&place);
@@ -95,19 +96,19 @@ impl Tree {
         additions.into_iter().try_for_each(|(inode, member)| self.add(inode, member))
     }
 
-    fn add(&mut self, inode: Inode, member: Member) -> Result<()> {
+    fn add(&mut self, inode: Inode, member: ArchiveMember) -> Result<()> {
         let place = self.locate(&member.path)?;
         if MOUNT_POINTS.iter().any(|mount| place.starts_with(mount)) {
             return Ok(());
         }
         let node = match &member.kind {
-            Kind::HardLink { target } => (self.0.get(&self.locate(target)?).cloned())
+            MemberKind::HardLink { target } => (self.0.get(&self.locate(target)?).cloned())
                 .with_context(|| {
                     format!("the hard link {place:?} names {target:?}, which is not there")
                 })?,
             _ => (member, Some(inode)),
         };
-        if node.0.kind != Kind::Directory {
+        if node.0.kind != MemberKind::Directory {
             self.empty(&place);
         }
         for parent in place.ancestors().skip(1) {
@@ -118,19 +119,31 @@ impl Tree {
     }
 
     fn ensure_directory(&mut self, path: &Path) {
-        if self.0.get(path).is_none_or(|(member, _)| member.kind != Kind::Directory) {
-            self.0.insert(path.into(), (Member::new(path, Kind::Directory, 0o755), None));
+        if self.0.get(path).is_none_or(|(member, _)| member.kind != MemberKind::Directory) {
+            self.0.insert(
+                path.into(),
+                (ArchiveMember::new(path, MemberKind::Directory, 0o755), None),
+            );
         }
     }
 }
 
 /// `root` must not exist.
 pub fn flatten(layers: &[PathBuf], root: &Path) -> Result<()> {
-    let (mut tree, mut size) = (Tree::default(), 0_u64);
+    write_contents(layers, root)?.0.iter().try_for_each(|(path, (member, _))| {
+        rigboot_plugins::set_attributes(member, &root.join(path))
+            .with_context(|| format!("cannot unpack {path:?}"))
+    })
+}
+
+/// Writes the merged tree without its owners and modes. Only setting those needs root.
+fn write_contents(layers: &[PathBuf], root: &Path) -> Result<MergedTree> {
+    let mut tree = MergedTree::default();
+    let mut size = 0_u64;
     for (number, layer) in layers.iter().enumerate() {
         let mut members = Vec::new();
         each_numbered(layer, |index, member, _| {
-            count_in(&mut size, member.footprint())?;
+            add_within_limit(&mut size, member.footprint())?;
             members.push(((number, index), member));
             Ok(())
         })?;
@@ -144,10 +157,12 @@ pub fn flatten(layers: &[PathBuf], root: &Path) -> Result<()> {
     let mut files: BTreeMap<Inode, Vec<PathBuf>> = BTreeMap::new();
     for (path, (member, inode)) in &tree.0 {
         match (&member.kind, inode) {
-            (Kind::File { .. }, Some(inode)) => {
+            (MemberKind::File { .. }, Some(inode)) => {
                 files.entry(*inode).or_default().push(root.join(path))
             }
-            (Kind::Symlink { target }, _) => std::os::unix::fs::symlink(target, root.join(path))?,
+            (MemberKind::Symlink { target }, _) => {
+                std::os::unix::fs::symlink(target, root.join(path))?
+            }
             _ => fs::create_dir(root.join(path))?,
         }
     }
@@ -157,14 +172,11 @@ pub fn flatten(layers: &[PathBuf], root: &Path) -> Result<()> {
                 return Ok(());
             };
             let size = io::copy(data, &mut File::create_new(first)?)?;
-            ensure!(member.kind == Kind::File { size }, "it is cut short");
+            ensure!(member.kind == MemberKind::File { size }, "it is cut short");
             Ok(others.iter().try_for_each(|other| fs::hard_link(first, other))?)
         })?;
     }
-    tree.0.iter().try_for_each(|(path, (member, _))| {
-        rigboot_plugins::set_attributes(member, &root.join(path))
-            .with_context(|| format!("cannot unpack {path:?}"))
-    })
+    Ok(tree)
 }
 
 #[cfg(test)]
@@ -174,25 +186,29 @@ mod tests {
     /// A layer is words: `DIRECTORY/`, `LINK>TARGET`, `HARD=TARGET`, or a file that holds the
     /// layer's number.
     fn flattened(layers: &[&str]) -> String {
-        let world = tempfile::tempdir().unwrap();
+        let sandbox = tempfile::tempdir().unwrap();
         let write = |(number, words): (usize, &&str)| {
-            let path = world.path().join(number.to_string());
+            let path = sandbox.path().join(number.to_string());
             let mut tar = tar::Builder::new(File::create(&path).unwrap());
             for word in words.split(' ') {
                 let (name, kind) = match (word.split_once('>'), word.split_once('=')) {
-                    (Some((name, target)), _) => (name, Kind::Symlink { target: target.into() }),
-                    (_, Some((name, target))) => (name, Kind::HardLink { target: target.into() }),
-                    _ if word.ends_with('/') => (word, Kind::Directory),
-                    _ => (word, Kind::File { size: 1 }),
+                    (Some((name, target)), _) => {
+                        (name, MemberKind::Symlink { target: target.into() })
+                    }
+                    (_, Some((name, target))) => {
+                        (name, MemberKind::HardLink { target: target.into() })
+                    }
+                    _ if word.ends_with('/') => (word, MemberKind::Directory),
+                    _ => (word, MemberKind::File { size: 1 }),
                 };
-                Member::new(name, kind, 0o755)
+                ArchiveMember::new(name, kind, 0o755)
                     .append_to(&mut tar, number.to_string().as_bytes())
                     .unwrap();
             }
             path
         };
-        let root = world.path().join("root");
-        flatten(&Vec::from_iter(layers.iter().enumerate().map(write)), &root).unwrap();
+        let root = sandbox.path().join("root");
+        write_contents(&Vec::from_iter(layers.iter().enumerate().map(write)), &root).unwrap();
         let files = walkdir::WalkDir::new(&root).sort_by_file_name().into_iter().flatten();
         let word = |file: walkdir::DirEntry| {
             let name = file.path().strip_prefix(&root).unwrap().display();

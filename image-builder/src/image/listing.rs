@@ -5,27 +5,29 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use rigboot_formats::image::Image;
-use rigboot_formats::plugin::{Kind, checked_path};
+use rigboot_formats::plugin::{MemberKind, checked_path};
 
 use crate::tool::{self, Tool};
-use crate::{Workshop, links};
+use crate::{BuildContext, links};
 
-/// Files' sizes are not kept.
-pub struct Listing(BTreeMap<PathBuf, Kind>);
+/// The kind of each path in the image. The files' sizes are not kept.
+pub struct ImageListing(BTreeMap<PathBuf, MemberKind>);
 
-impl Listing {
-    pub fn of(image: &Image, shop: &Workshop) -> Result<Self> {
+impl ImageListing {
+    pub fn of(image: &Image, context: &BuildContext) -> Result<Self> {
         tool::require(&[("unsquashfs", "squashfs-tools")])?;
         let lines = Tool::new("unsquashfs")
             .arg("-lln")
-            .arg(shop.artifacts.blob_path(image.root.hash))
+            .arg(context.artifacts.blob_path(image.root.hash))
             .lines()?;
         let entry = |line: &String| {
             let (_, path) = line.split_once(" squashfs-root/")?;
             Some(match path.split_once(" -> ") {
-                Some((path, target)) => (path.into(), Kind::Symlink { target: target.into() }),
-                None if line.starts_with('d') => (path.into(), Kind::Directory),
-                None => (path.into(), Kind::File { size: 0 }),
+                Some((path, target)) => {
+                    (path.into(), MemberKind::Symlink { target: target.into() })
+                }
+                None if line.starts_with('d') => (path.into(), MemberKind::Directory),
+                None => (path.into(), MemberKind::File { size: 0 }),
             })
         };
         Ok(Self(lines.iter().filter_map(entry).collect()))
@@ -35,7 +37,7 @@ impl Listing {
         self.0.keys().map(PathBuf::as_path)
     }
 
-    pub fn get(&self, path: &Path) -> Option<&Kind> {
+    pub fn get(&self, path: &Path) -> Option<&MemberKind> {
         self.0.get(path)
     }
 
@@ -45,25 +47,25 @@ impl Listing {
 
     fn target_of(&self, path: &Path) -> Option<&Path> {
         match self.0.get(path)? {
-            Kind::Symlink { target } => Some(target),
+            MemberKind::Symlink { target } => Some(target),
             _ => None,
         }
     }
 
-    /// Where a node would put this: a directory goes through a link in its place.
-    pub fn place_of(&self, path: &Path, kind: &Kind) -> Result<PathBuf> {
+    /// Returns where a node would put this member. A directory goes through a link in its place.
+    pub fn place_of(&self, path: &Path, kind: &MemberKind) -> Result<PathBuf> {
         match kind {
-            Kind::Directory => links::follow(path, |path| self.target_of(path)),
+            MemberKind::Directory => links::follow(path, |path| self.target_of(path)),
             _ => links::locate(path, |path| self.target_of(path)),
         }
     }
 
-    /// Refuses what a node would, so that no boot has to.
-    pub fn admit(&self, path: &Path, kind: &Kind) -> Result<()> {
+    /// Refuses a member that a node would refuse, so that the build fails and not the boot.
+    pub fn admit(&self, path: &Path, kind: &MemberKind) -> Result<()> {
         let place = checked_path(&self.place_of(path, kind)?)?;
-        let mut directories = place.ancestors().skip(usize::from(*kind != Kind::Directory));
+        let mut directories = place.ancestors().skip(usize::from(*kind != MemberKind::Directory));
         if let Some(file) =
-            directories.find(|part| matches!(self.get(part), Some(Kind::File { .. })))
+            directories.find(|part| matches!(self.get(part), Some(MemberKind::File { .. })))
         {
             bail!(
                 "/{} is a file in the image; to replace it, list it under `delete`",
@@ -71,11 +73,11 @@ impl Listing {
             );
         }
         let leads_to = match kind {
-            Kind::Directory => return Ok(()),
-            Kind::Symlink { .. } => place,
-            _ => self.place_of(path, &Kind::Directory).unwrap_or(place),
+            MemberKind::Directory => return Ok(()),
+            MemberKind::Symlink { .. } => place,
+            _ => self.place_of(path, &MemberKind::Directory).unwrap_or(place),
         };
-        if self.get(&leads_to) == Some(&Kind::Directory) {
+        if self.get(&leads_to) == Some(&MemberKind::Directory) {
             bail!(
                 "/{} is a directory in the image; to replace it, list it under `delete`",
                 path.display()

@@ -19,16 +19,16 @@ use base::Base;
 use modules::ModuleTree;
 use profile::Profile;
 use rigboot_delivery::files;
-use rigboot_formats::image::{self, Image, Origin, Stage1Settings};
+use rigboot_formats::image::{self, Image, ImageOrigin, Stage1Settings};
 use rigboot_formats::version::V1;
 use rigboot_formats::{Hash, dpkg, megabytes};
-use root::Usage;
+use root::SpaceUsage;
 use serde::{Deserialize, Serialize};
 
+use crate::build_context::{BuildContext, ScratchDir};
 use crate::tool::{self, Tool};
-use crate::workshop::{Scratch, Workshop};
 
-/// Each with its place in Debian's packages.
+/// The boot loaders, each with its path in Debian's packages.
 const LOADERS: [(&str, &str); 5] = [
     (image::BIOS_LOADER, "usr/lib/ipxe/undionly.kpxe"),
     (image::UEFI_LOADER, "usr/lib/ipxe/snponly.efi"),
@@ -38,68 +38,75 @@ const LOADERS: [(&str, &str); 5] = [
 ];
 
 #[derive(Serialize, Deserialize)]
-pub struct Built {
+pub struct BuiltImage {
     pub image: Image,
-    usage: Usage,
+    usage: SpaceUsage,
 }
 
 /// `profile` is a file, or `default`. The image replaces its namesake only once it is whole.
-pub async fn build(shop: &Workshop, profile: &Path) -> Result<Built> {
-    try_build(shop, profile).await.map_err(|error| shop.explain(error))
+pub async fn build(context: &BuildContext, profile: &Path) -> Result<BuiltImage> {
+    try_build(context, profile).await.map_err(|error| context.explain(error))
 }
 
 /// Builds every image from the profile that last made it.
-pub async fn rebuild(shop: &Workshop) -> Result<Vec<Built>> {
-    let images = shop.artifacts.images()?;
+pub async fn rebuild(context: &BuildContext) -> Result<Vec<BuiltImage>> {
+    let images = context.artifacts.images()?;
     ensure!(!images.is_empty(), "there is no image yet; run `rigboot image build`");
     let mut all = Vec::new();
     for Image { name, .. } in images {
-        let rebuilt = async { build(shop, &shop.artifacts.image_origin(&name)?.profile).await };
+        let rebuilt =
+            async { build(context, &context.artifacts.image_origin(&name)?.profile).await };
         all.push(rebuilt.await.with_context(|| format!("image {name}"))?);
     }
     Ok(all)
 }
 
-async fn try_build(shop: &Workshop, reference: &Path) -> Result<Built> {
-    let profile = Profile::load(reference, shop)?;
+async fn try_build(context: &BuildContext, reference: &Path) -> Result<BuiltImage> {
+    let profile = Profile::load(reference, context)?;
     ensure!(nix::unistd::geteuid().is_root(), "building an image needs root; run this with sudo");
     tool::require(&tool::FOR_IMAGES)?;
     if profile.modules.boot.is_empty() {
-        shop.say(
+        context.say(
             "warning: modules.boot names no NIC driver, so no node can fetch this image's root",
         );
     }
-    let scratch = shop.scratch()?;
-    let base = Base::obtain(&profile, shop, &scratch).await?;
+    let scratch = context.scratch()?;
+    let base = Base::obtain(&profile, context, &scratch).await?;
 
-    let key = Workshop::cache_key(&(&profile, profile.files.fingerprint()?, &base.stamp))?;
+    let key = BuildContext::cache_key(&(&profile, profile.files.fingerprint()?, &base.stamp))?;
     let intact =
-        |built: &Built| built.image.blobs().all(|blob| shop.artifacts.verify(blob).is_ok());
-    let built = match shop.recall(key).filter(intact) {
+        |built: &BuiltImage| built.image.blobs().all(|blob| context.artifacts.verify(blob).is_ok());
+    let built = match context.cached_result(key).filter(intact) {
         Some(built) => {
-            shop.say(format!("image {} is up to date", profile.name));
+            context.say(format!("image {} is up to date", profile.name));
             built
         }
-        None => assemble(&profile, &base, shop, &scratch)?,
+        None => assemble(&profile, &base, context, &scratch)?,
     };
-    shop.remember(key, &built)?;
+    context.cache_result(key, &built)?;
     ensure!(
         built.image.boot_size() <= profile.size_limit,
         "image {} is over its limit of {}; remove something, or raise size_limit_mb\n{built}",
         profile.name,
         megabytes(profile.size_limit)
     );
-    shop.artifacts
-        .put_image_origin(&profile.name, &Origin { format: V1, profile: profile.origin })?;
-    shop.artifacts.put_image(&built.image)?;
+    context
+        .artifacts
+        .put_image_origin(&profile.name, &ImageOrigin { format: V1, profile: profile.origin })?;
+    context.artifacts.put_image(&built.image)?;
     Ok(built)
 }
 
-fn assemble(profile: &Profile, base: &Base, shop: &Workshop, scratch: &Scratch) -> Result<Built> {
+fn assemble(
+    profile: &Profile,
+    base: &Base,
+    context: &BuildContext,
+    scratch: &ScratchDir,
+) -> Result<BuiltImage> {
     let tree = scratch.join("root");
     Tool::new("cp").args(["--archive", "--reflink=auto"]).arg(base.root()).arg(&tree).run()?;
     let modules = ModuleTree { root: &tree, release: &base.kernel_release };
-    root::customise(&modules, profile, shop, scratch)?;
+    root::customise(&modules, profile, context, scratch)?;
     let mut packages =
         dpkg::Status::parse(&fs::read_to_string(tree.join(dpkg::STATUS_PATH))?).versions();
     packages.extend(base.extra_versions()?);
@@ -124,9 +131,9 @@ fn assemble(profile: &Profile, base: &Base, shop: &Workshop, scratch: &Scratch) 
         own_files,
         &base.container,
     ))?;
-    let usage = Usage::measure(&tree)?;
+    let usage = SpaceUsage::measure(&tree)?;
 
-    shop.say("packing stage 1");
+    context.say("packing stage 1");
     let (root_modules, boot_modules) = (modules.for_stage1(&profile.modules)?.into_iter())
         .partition(|module| image::WRITABLE_ROOT_MODULES.contains(&module.name.as_str()));
     let settings = Stage1Settings {
@@ -135,12 +142,13 @@ fn assemble(profile: &Profile, base: &Base, shop: &Workshop, scratch: &Scratch) 
         modules: boot_modules,
         root_modules,
     };
-    let stage1 = stage1::pack(&modules, &settings, &base.extra("usr/bin/busybox"), shop, scratch)?;
-    shop.say("compressing the root");
+    let stage1 =
+        stage1::pack(&modules, &settings, &base.extra("usr/bin/busybox"), context, scratch)?;
+    context.say("compressing the root");
     let squashfs = scratch.join("root.squashfs");
     root::pack(&tree, &squashfs)?;
 
-    let store = &shop.artifacts;
+    let store = &context.artifacts;
     let loader =
         |(name, path): (&str, &str)| Ok((name.to_owned(), store.add_file(&base.extra(path))?));
     let image = Image {
@@ -158,13 +166,13 @@ fn assemble(profile: &Profile, base: &Base, shop: &Workshop, scratch: &Scratch) 
         loaders: LOADERS.into_iter().map(loader).collect::<Result<_>>()?,
         packages,
     };
-    Ok(Built { image, usage })
+    Ok(BuiltImage { image, usage })
 }
 
 /// Writes `vmlinuz`, `initramfs` with the root appended, and `manifest.json`.
-pub fn export(shop: &Workshop, image: &Image, directory: &Path) -> Result<()> {
+pub fn export(context: &BuildContext, image: &Image, directory: &Path) -> Result<()> {
     let [kernel, stage1, root] =
-        [image.kernel, image.stage1, image.root].map(|blob| shop.artifacts.blob_path(blob.hash));
+        [image.kernel, image.stage1, image.root].map(|blob| context.artifacts.blob_path(blob.hash));
     files::replace_with(&directory.join("initramfs"), 0o644, |out| {
         initramfs::write_with_root(&stage1, &root, out)
     })?;
@@ -174,7 +182,7 @@ pub fn export(shop: &Workshop, image: &Image, directory: &Path) -> Result<()> {
     files::replace(directory.join("manifest.json"), 0o644, serde_json::to_vec_pretty(image)?)
 }
 
-impl fmt::Display for Built {
+impl fmt::Display for BuiltImage {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { image, usage } = self;
         let row = |out: &mut fmt::Formatter<'_>, size, what: &str| {
@@ -190,3 +198,6 @@ impl fmt::Display for Built {
         usage.largest.iter().try_for_each(|(what, size)| row(out, *size, what))
     }
 }
+
+#[deprecated(note = "BuiltImage")]
+pub type Built = BuiltImage;

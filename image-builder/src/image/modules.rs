@@ -89,7 +89,8 @@ impl ModuleTree<'_> {
         Tool::new("find").arg(self.directory()).args(["-type", "d", "-empty", "-delete"]).run()
     }
 
-    /// Every boot loads these, and zstd, which takes the place of their xz, unpacks faster.
+    /// Decompresses the modules that every boot loads. The archive's zstd then takes the place of
+    /// their xz, and unpacks faster.
     pub fn decompress_those_for_stage1(&self) -> Result<()> {
         let names =
             SQUASHFS_MODULES.iter().chain(&WRITABLE_ROOT_MODULES).chain([&NETCONSOLE_MODULE]);
@@ -122,13 +123,14 @@ impl ModuleTree<'_> {
         boot_names(wanted).into_iter().map(describe).collect()
     }
 
-    /// The firmware that these module files may ask for: the root's files, and the names that
-    /// it lacks.
+    /// Finds the firmware that these module files may ask for. Returns the files that the root has,
+    /// and the names that it lacks.
     pub fn firmware_for<'f>(
         &self,
         files: impl Iterator<Item = &'f String>,
     ) -> Result<(BTreeSet<String>, BTreeSet<String>)> {
-        let (mut found, mut absent) = (BTreeSet::new(), BTreeSet::new());
+        let mut found = BTreeSet::new();
+        let mut absent = BTreeSet::new();
         for name in
             Tool::in_root(self.root, "modinfo").arg("--field=firmware").args(files).lines()?
         {

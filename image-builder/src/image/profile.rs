@@ -10,19 +10,19 @@ use rigboot_formats::version::V1;
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
-use super::source::Source;
-use crate::Workshop;
-use crate::exclusions::{Glob, Rule};
+use super::source::ContainerSource;
+use crate::BuildContext;
+use crate::exclusions::{Glob, PathRule};
 use crate::files::{FileSpec, Files};
 
 const DEFAULT: &str = include_str!("../../../profiles/default.toml");
-/// What Rigboot itself needs in every image.
+/// This profile holds what Rigboot itself needs in every image.
 const SYSTEM: &str = include_str!("system.toml");
 const DEFAULT_SIZE_LIMIT_MB: u32 = 150;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Document {
+struct ProfileFile {
     #[serde(default, rename = "format")]
     _format: V1,
     name: Option<Name>,
@@ -38,7 +38,7 @@ struct Document {
     #[serde(default)]
     packages: Vec<Word>,
     #[serde(default)]
-    exclude: Vec<Rule>,
+    exclude: Vec<PathRule>,
     #[serde(default)]
     scripts: Vec<String>,
     #[serde(default)]
@@ -85,12 +85,13 @@ pub struct Firmware {
 #[derive(Default, Serialize)]
 pub struct Profile {
     pub name: Name,
-    /// What loads it again, from any directory.
+    /// The path that loads the profile again, from any directory.
     #[serde(skip)]
     pub origin: PathBuf,
-    /// In place of mmdebstrap. The base's stamp stands for it in the cache.
+    /// A container image to use in place of mmdebstrap. The base's stamp stands for it in the cache
+    /// key.
     #[serde(skip)]
-    pub source: Option<Source>,
+    pub source: Option<ContainerSource>,
     pub suite: String,
     pub kernel: String,
     pub root: RootMode,
@@ -98,7 +99,7 @@ pub struct Profile {
     pub size_limit: u64,
     pub mirrors: Vec<String>,
     pub packages: Vec<Word>,
-    pub exclude: Vec<Rule>,
+    pub exclude: Vec<PathRule>,
     pub scripts: Vec<String>,
     pub modules: Modules,
     pub firmware: Firmware,
@@ -106,8 +107,8 @@ pub struct Profile {
     pub files: Files,
 }
 
-impl Document {
-    fn source(&self, file: &TextFile) -> Result<Option<Source>> {
+impl ProfileFile {
+    fn source(&self, file: &TextFile) -> Result<Option<ContainerSource>> {
         let directory = file.path.parent().unwrap_or(Path::new("."));
         let existing = |path: &Path, offset| {
             let path = directory.join(path);
@@ -118,12 +119,14 @@ impl Document {
         let (source, offset) = match (&self.from, &self.dockerfile) {
             (None, None) => return Ok(None),
             (Some(from), None) if from.get_ref().starts_with(['.', '/']) => (
-                Source::Archive(existing(from.get_ref().as_ref(), from.span().start)?),
+                ContainerSource::Archive(existing(from.get_ref().as_ref(), from.span().start)?),
                 from.span().start,
             ),
-            (Some(from), None) => (Source::Engine(from.get_ref().trim().into()), from.span().start),
+            (Some(from), None) => {
+                (ContainerSource::Engine(from.get_ref().trim().into()), from.span().start)
+            }
             (None, Some(path)) => (
-                Source::Dockerfile(existing(path.get_ref(), path.span().start)?),
+                ContainerSource::Dockerfile(existing(path.get_ref(), path.span().start)?),
                 path.span().start,
             ),
             (Some(_), Some(path)) => {
@@ -143,14 +146,14 @@ impl Document {
 
 impl Profile {
     /// `reference` is a file, or `default` for the built-in profile.
-    pub fn load(reference: &Path, shop: &Workshop) -> Result<Self> {
+    pub fn load(reference: &Path, context: &BuildContext) -> Result<Self> {
         let built_in = |name: &str, text: &str| TextFile::decode(Path::new(name), text.as_bytes());
         let default = built_in("default.toml", DEFAULT)?;
         let (own, origin) = match reference.to_str() {
             Some("default") => (built_in("default.toml", DEFAULT)?, reference.into()),
             _ => (TextFile::read(reference)?, std::path::absolute(reference)?),
         };
-        let document: Document = own.toml()?;
+        let document: ProfileFile = own.toml()?;
         let stem = own.path.file_stem().unwrap_or_default().to_string_lossy();
         let name = (document.name.clone().map_or_else(|| stem.parse(), Ok))
             .with_context(|| format!("{}: set `name`", own.path.display()))?;
@@ -160,20 +163,20 @@ impl Profile {
         let source = document.source(&own)?;
         let mut profile = Self { name, origin, source, size_limit, ..Self::default() };
         let system = built_in("system.toml", SYSTEM)?;
-        profile.merge(system.toml()?, &system, shop)?;
+        profile.merge(system.toml()?, &system, context)?;
         if let Some(parent) = &document.extends {
             ensure!(
                 *parent.get_ref() == Name::default(),
                 own.error_at(parent.span().start, "a profile can extend only \"default\"")
             );
-            profile.merge(default.toml()?, &default, shop)?;
+            profile.merge(default.toml()?, &default, context)?;
         }
-        profile.merge(document, &own, shop)?;
+        profile.merge(document, &own, context)?;
         Ok(profile)
     }
 
     /// Lists grow; single values are replaced.
-    fn merge(&mut self, layer: Document, file: &TextFile, shop: &Workshop) -> Result<()> {
+    fn merge(&mut self, layer: ProfileFile, file: &TextFile, context: &BuildContext) -> Result<()> {
         for (value, setting) in [(&mut self.suite, layer.suite), (&mut self.kernel, layer.kernel)] {
             if let Some(Word(word)) = setting {
                 *value = word;
@@ -188,6 +191,6 @@ impl Profile {
         self.modules.keep.extend(layer.modules.keep);
         self.firmware.packages.extend(layer.firmware.packages);
         self.firmware.keep.extend(layer.firmware.keep);
-        self.files.add(&layer.files, file, shop)
+        self.files.add(&layer.files, file, context)
     }
 }

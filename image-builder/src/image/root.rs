@@ -1,4 +1,5 @@
-//! Makes the node's root out of a base: prunes it, adds the profile's own, and packs it.
+//! Makes the node's root out of a base: prunes it, adds the profile's files, runs its scripts, and
+//! packs it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
@@ -6,16 +7,16 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use rigboot_formats::plugin::{Kind, Member};
+use rigboot_formats::plugin::{ArchiveMember, MemberKind};
 use serde::{Deserialize, Serialize};
 use walkdir::WalkDir;
 
 use super::modules::ModuleTree;
 use super::profile::Profile;
-use crate::exclusions::{self, Glob, Rule};
+use crate::build_context::{BuildContext, ScratchDir};
+use crate::exclusions::{self, Glob, PathRule};
 use crate::files::UNPACK_ARGUMENTS;
 use crate::tool::Tool;
-use crate::workshop::{Scratch, Workshop};
 
 /// Images hold nothing of a site, of the building machine, or that two nodes must not share.
 const SCRUB: &str = r#"
@@ -34,15 +35,15 @@ ln -s ../run/systemd/resolve/resolv.conf /etc/resolv.conf
 pub fn customise(
     modules: &ModuleTree<'_>,
     profile: &Profile,
-    shop: &Workshop,
-    scratch: &Scratch,
+    context: &BuildContext,
+    scratch: &ScratchDir,
 ) -> Result<()> {
     let root = modules.root;
-    shop.say("choosing modules and firmware");
+    context.say("choosing modules and firmware");
     modules.prune(&profile.modules)?;
     prune_firmware(&root.join("usr/lib/firmware"), &profile.firmware.keep)?;
 
-    shop.say("placing files and running scripts");
+    context.say("placing files and running scripts");
     let tar = scratch.join("files.tar");
     profile.files.write_tar(File::create(&tar)?)?;
     Tool::in_root(root, "tar")
@@ -51,9 +52,9 @@ pub fn customise(
         .stdin(File::open(&tar)?)
         .run()?;
     // Packages that a plugin or the node installs later then leave out the same paths.
-    let dpkg_options: String = profile.exclude.iter().map(Rule::as_dpkg_option).collect();
+    let dpkg_options: String = profile.exclude.iter().map(PathRule::as_dpkg_option).collect();
     fs::write(root.join("etc/dpkg/dpkg.cfg.d/rigboot"), dpkg_options)?;
-    lend_resolver(root)?;
+    copy_resolver(root)?;
     for script in &profile.scripts {
         let first_line = script.trim().lines().next().unwrap_or_default();
         Tool::in_root(root, "bash")
@@ -69,7 +70,7 @@ pub fn customise(
 }
 
 /// Lets scripts in the root find a mirror.
-pub fn lend_resolver(root: &Path) -> Result<()> {
+pub fn copy_resolver(root: &Path) -> Result<()> {
     let resolver = root.join("etc/resolv.conf");
     let _ = fs::remove_file(&resolver);
     Ok(fs::write(resolver, fs::read("/etc/resolv.conf").unwrap_or_default())?)
@@ -90,7 +91,7 @@ fn prune_firmware(directory: &Path, keep: &[Glob]) -> Result<()> {
     remove_where(&directory, |path| !kept.contains(&directory.join(path)))
 }
 
-/// A directory goes only once it is empty.
+/// Removes the unwanted paths. A directory is removed only once it is empty.
 fn remove_where(top: &Path, unwanted: impl Fn(&Path) -> bool) -> Result<()> {
     for entry in WalkDir::new(top).min_depth(1).contents_first(true) {
         let entry = entry?;
@@ -115,14 +116,14 @@ pub fn pack(root: &Path, out: &Path) -> Result<()> {
 
 /// What takes the space in a root, before compression.
 #[derive(Serialize, Deserialize)]
-pub struct Usage {
-    /// As it would be laid out in a file system.
+pub struct SpaceUsage {
+    /// The size of the root as a file system would lay it out.
     pub total: u64,
     /// The largest packages, and the directories whose files no package owns.
     pub largest: Vec<(String, u64)>,
 }
 
-impl Usage {
+impl SpaceUsage {
     pub fn measure(root: &Path) -> Result<Self> {
         let mut owners = BTreeMap::new();
         for entry in fs::read_dir(root.join("var/lib/dpkg/info"))? {
@@ -133,12 +134,13 @@ impl Usage {
                 owners.extend(list.lines().map(|path| (path.to_owned(), package.to_owned())));
             }
         }
-        let (mut total, mut sizes) = (0, BTreeMap::<String, u64>::new());
+        let mut total = 0;
+        let mut sizes = BTreeMap::<String, u64>::new();
         for entry in WalkDir::new(root) {
             let entry = entry?;
             let path = Path::new("/").join(entry.path().strip_prefix(root)?);
             let size = if entry.file_type().is_file() { entry.metadata()?.len() } else { 0 };
-            total += Member::new(&path, Kind::File { size }, 0).footprint();
+            total += ArchiveMember::new(&path, MemberKind::File { size }, 0).footprint();
             let directory =
                 || path.iter().take(4).collect::<std::path::PathBuf>().display().to_string();
             let owner =

@@ -6,22 +6,22 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use rigboot_delivery::files::read_json;
 use rigboot_delivery::store::hash_file;
-use rigboot_formats::Name;
 use rigboot_formats::plugin::each_entry;
 use rigboot_formats::text::TextFile;
+use rigboot_formats::{DataDir, Name};
 use serde_json::Value;
 use walkdir::WalkDir;
 
 use super::layers;
+use crate::build_context::{BuildContext, ScratchDir};
 use crate::compression;
 use crate::engine::Engine;
-use crate::exclusions::{Rule, excludes};
+use crate::exclusions::{PathRule, excludes};
 use crate::tool::Tool;
-use crate::workshop::{Scratch, Workshop};
 
 const MAX_INDEX_DEPTH: usize = 4;
 
-pub enum Source {
+pub enum ContainerSource {
     /// A name that the container engine knows, or can pull.
     Engine(String),
     /// An OCI layout or the output of `docker save`, as a directory or a tar.
@@ -29,20 +29,26 @@ pub enum Source {
     Dockerfile(PathBuf),
 }
 
-pub struct Found {
-    /// Changes whenever the image does.
+pub struct ContainerImage {
+    /// The ID changes whenever the image does.
     pub id: String,
-    place: Place,
+    place: ImageLocation,
 }
 
-enum Place {
+enum ImageLocation {
     Engine(Engine),
     File(PathBuf),
 }
 
-impl Source {
-    pub async fn find(&self, profile: &Name, shop: &Workshop, scratch: &Scratch) -> Result<Found> {
-        let (engine, id);
+impl ContainerSource {
+    pub async fn find(
+        &self,
+        profile: &Name,
+        context: &BuildContext,
+        scratch: &ScratchDir,
+    ) -> Result<ContainerImage> {
+        let engine;
+        let id;
         match self {
             Self::Archive(path) => {
                 let id = hash_file(&if path.is_dir() {
@@ -50,35 +56,38 @@ impl Source {
                 } else {
                     path.clone()
                 })?;
-                return Ok(Found { id: id.hash.to_string(), place: Place::File(path.clone()) });
+                return Ok(ContainerImage {
+                    id: id.hash.to_string(),
+                    place: ImageLocation::File(path.clone()),
+                });
             }
             Self::Engine(reference) => {
                 engine = Engine::connect().await?;
-                id = engine.find(reference, shop.refresh).await?;
+                id = engine.find(reference, context.refresh).await?;
             }
             Self::Dockerfile(path) => {
                 engine = Engine::connect().await?;
-                let (context, tag) =
-                    (scratch.join("context.tar"), format!("localhost/rigboot-profile:{profile}"));
-                let name = pack_context(path, &context, shop)?;
+                let context_tar = scratch.join("context.tar");
+                let tag = format!("localhost/rigboot-profile:{profile}");
+                let name = pack_context(path, &context_tar, context)?;
                 (engine
-                    .build(&context, &name, &tag, shop.refresh, |step| {
-                        shop.say(format!("  {step}"))
+                    .build(&context_tar, &name, &tag, context.refresh, |step| {
+                        context.say(format!("  {step}"))
                     })
                     .await)
                     .with_context(|| format!("cannot build {}", path.display()))?;
                 id = engine.find(&tag, false).await?;
             }
         }
-        Ok(Found { id, place: Place::Engine(engine) })
+        Ok(ContainerImage { id, place: ImageLocation::Engine(engine) })
     }
 }
 
 /// Packs the Dockerfile's directory, and returns the Dockerfile's name in it.
-fn pack_context(dockerfile: &Path, out: &Path, shop: &Workshop) -> Result<String> {
+fn pack_context(dockerfile: &Path, out: &Path, context: &BuildContext) -> Result<String> {
     let (directory, name) =
         dockerfile.parent().zip(dockerfile.file_name()).context("no file is named")?;
-    let mut rules: Vec<Rule> = Vec::new();
+    let mut rules: Vec<PathRule> = Vec::new();
     if directory.join(".dockerignore").exists() {
         let file = TextFile::read(&directory.join(".dockerignore"))?;
         for (number, line) in file.content_lines() {
@@ -94,8 +103,8 @@ fn pack_context(dockerfile: &Path, out: &Path, shop: &Workshop) -> Result<String
     let mut tar = tar::Builder::new(File::create(out)?);
     tar.follow_symlinks(false);
     // A profile often lies in the data directory, beside the keys and this very archive.
-    let data = shop.cache.parent().context("the cache has no parent")?.canonicalize()?;
-    let own = ["artifacts", "cache", "state"].map(|part| data.join(part));
+    let data = DataDir::new(context.data.root().canonicalize()?);
+    let own = [data.artifacts(), data.cache(), data.state()];
     let entries = WalkDir::new(directory).min_depth(1).sort_by_file_name().into_iter();
     for entry in entries.filter_entry(|entry| own.iter().all(|path| path != entry.path())) {
         let path = entry?.into_path();
@@ -109,19 +118,20 @@ fn pack_context(dockerfile: &Path, out: &Path, shop: &Workshop) -> Result<String
     Ok(name.to_string_lossy().into_owned())
 }
 
-impl Found {
+impl ContainerImage {
     /// The layers' files, from the lowest up.
-    pub async fn layers(&self, scratch: &Scratch) -> Result<Vec<PathBuf>> {
-        let (mut archive, directory) = (scratch.join("saved.tar"), scratch.join("saved"));
+    pub async fn layers(&self, scratch: &ScratchDir) -> Result<Vec<PathBuf>> {
+        let mut archive = scratch.join("saved.tar");
+        let directory = scratch.join("saved");
         match &self.place {
-            Place::File(path) if path.is_dir() => return layers_in(path),
-            Place::File(path) => archive.clone_from(path),
-            Place::Engine(engine) => engine.save(&self.id, &archive).await?,
+            ImageLocation::File(path) if path.is_dir() => return layers_in(path),
+            ImageLocation::File(path) => archive.clone_from(path),
+            ImageLocation::Engine(engine) => engine.save(&self.id, &archive).await?,
         }
         std::fs::create_dir(&directory)?;
         let mut size = 0;
         each_entry(compression::open(&archive)?, |entry, _| {
-            layers::count_in(&mut size, entry.footprint())
+            layers::add_within_limit(&mut size, entry.footprint())
         })
         .and_then(|_| Tool::new("tar").arg("-xf").arg(&archive).arg("-C").arg(&directory).run())
         .and_then(|()| layers_in(&directory))

@@ -12,8 +12,8 @@ use rigboot_formats::image::{
 
 use super::initramfs;
 use super::modules::ModuleTree;
+use crate::build_context::{BuildContext, ScratchDir};
 use crate::kernel_module::module_name;
-use crate::workshop::{Scratch, Workshop};
 
 /// virtio_net names no PCI device, since it sits on the bus that virtio_pci makes.
 const VIRTIO_NICS: [&str; 2] = ["1af41000", "1af41041"];
@@ -32,12 +32,12 @@ pub fn pack(
     tree: &ModuleTree<'_>,
     settings: &Stage1Settings,
     busybox: &Path,
-    shop: &Workshop,
-    scratch: &Scratch,
+    context: &BuildContext,
+    scratch: &ScratchDir,
 ) -> Result<Stage1> {
     let [core, part, shell, whole] =
         ["core", "drivers", "shell", "stage1"].map(|name| scratch.join(name));
-    // Returns the firmware that the image lacks.
+    // This closure returns the firmware that the image lacks.
     let write_part = |modules: &[&Module]| -> Result<BTreeSet<String>> {
         let mut files = files_of(modules);
         let (firmware, absent) =
@@ -53,15 +53,15 @@ pub fn pack(
         let devices = nics_of(driver);
         if !devices.is_empty() {
             write_part(&with_companions(driver, &drivers))?;
-            let archive = shop.artifacts.add_file(&part)?;
+            let archive = context.artifacts.add_file(&part)?;
             nic_drivers.push(NicDriver { name: driver.name.clone(), devices, archive });
         }
     }
-    shop.warn_of_firmware("the boot modules", &write_part(&drivers)?);
+    context.warn_of_firmware("the boot modules", &write_part(&drivers)?);
     initramfs::write_core(tree.root, settings, &files_of(&in_core), &core)?;
     initramfs::write_shell(tree.root, busybox, &shell)?;
     fs::write(&whole, [fs::read(&core)?, fs::read(&part)?, fs::read(&shell)?].concat())?;
-    let store = &shop.artifacts;
+    let store = &context.artifacts;
     Ok(Stage1 { whole: store.add_file(&whole)?, core: store.add_file(&core)?, nic_drivers })
 }
 

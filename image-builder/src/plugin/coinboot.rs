@@ -9,10 +9,11 @@ use serde::Deserialize;
 
 use super::recipe::Recipe;
 use super::session::TOOLS;
-use crate::Workshop;
-use crate::exclusions::Rule;
+use crate::BuildContext;
+use crate::exclusions::PathRule;
 
-/// What Coinboot means to leave out, beyond what no plugin carries. Caches lie at any depth.
+/// The paths that Coinboot leaves out, beyond those that no plugin carries. Caches lie at any
+/// depth.
 const LEFT_OUT: &str = "/boot /mnt /vagrant /usr/src /usr/include /usr/share/dbus-1/system-services \
     /var/log/* /*/__pycache__ /*/.cache /*/.wget-hsts";
 
@@ -47,9 +48,9 @@ export LOCPATH=/tmp/rigboot/locale APT_CONFIG=/tmp/rigboot/apt.conf TERM=${TERM:
 export LC_ALL=en_US.UTF-8
 "#;
 
-/// Its other keys do not affect the archive.
+/// A Coinboot recipe. Its other keys do not affect the archive.
 #[derive(Deserialize)]
-struct Document {
+struct CoinbootRecipe {
     archive_name: String,
     version: String,
     #[serde(default)]
@@ -57,7 +58,7 @@ struct Document {
     run: String,
 }
 
-pub fn left_out() -> Result<Vec<Rule>> {
+pub fn left_out() -> Result<Vec<PathRule>> {
     LEFT_OUT.split_whitespace().map(str::parse).collect()
 }
 
@@ -86,13 +87,14 @@ pub fn is_recipe(file: &TextFile) -> bool {
         || (file.text.starts_with("#!") && scripted_name(file).is_some())
 }
 
-fn parse(file: &TextFile) -> Result<(Name, Document)> {
+fn parse(file: &TextFile) -> Result<(Name, CoinbootRecipe)> {
     let document = match scripted_name(file).filter(|_| file.text.starts_with("#!")) {
         Some(name) => {
-            // The name is often a variable's.
+            // The name often comes from a shell variable, and the file's name then stands in for
+            // it.
             let stem = file.path.file_stem().unwrap_or_default().to_string_lossy();
             let archive_name = if name.contains('$') { stem.into() } else { name.into() };
-            Document {
+            CoinbootRecipe {
                 archive_name,
                 version: "0".into(),
                 description: None,
@@ -114,8 +116,8 @@ pub fn describe_recipe(file: &TextFile) -> Option<Result<Name>> {
     is_recipe(file).then(|| Ok(parse(file)?.0))
 }
 
-pub fn load(file: &TextFile, shop: &Workshop) -> Result<Recipe> {
-    let (name, Document { version, description, run, .. }) = parse(file)?;
+pub fn load(file: &TextFile, context: &BuildContext) -> Result<Recipe> {
+    let (name, CoinbootRecipe { version, description, run, .. }) = parse(file)?;
     let mut recipe = Recipe {
         name,
         version,
@@ -125,25 +127,26 @@ pub fn load(file: &TextFile, shop: &Workshop) -> Result<Recipe> {
         is_coinboot: true,
         ..Recipe::default()
     };
-    recipe.aids.add_script(&format!("{TOOLS}/sudo"), SUDO);
+    recipe.build_files.add_script(&format!("{TOOLS}/sudo"), SUDO);
     for marker in ["create_plugin", "create_plugin.py"] {
-        recipe.aids.add_script(&format!("{TOOLS}/{marker}"), "#!/bin/sh\n");
+        recipe.build_files.add_script(&format!("{TOOLS}/{marker}"), "#!/bin/sh\n");
     }
     for (program, package) in ON_DEMAND {
         let script = format!(
             "#!/bin/sh\n[ -x /usr/bin/{program} ] || {{ apt-get update && apt-get install {package}; }} </dev/null >&2\n\
              exec /usr/bin/{program} \"$@\"\n"
         );
-        recipe.aids.add_script(&format!("{TOOLS}/{program}"), &script);
+        recipe.build_files.add_script(&format!("{TOOLS}/{program}"), &script);
     }
-    // Copies, where Coinboot mounts the folder: a build never changes the operator's files.
+    // Coinboot mounts these folders. They are copied here, so that a build never changes the
+    // operator's files.
     let sources = file.path.ancestors().find(|directory| directory.ends_with("plugins/src"));
     for folder in sources
         .into_iter()
         .flat_map(|sources| [sources.to_owned(), sources.with_file_name("cache")])
     {
         if let Some(name) = folder.file_name().filter(|_| folder.is_dir()) {
-            recipe.aids.add_tree(&Path::new("/mnt").join(name), &folder, shop)?;
+            recipe.build_files.add_tree(&Path::new("/mnt").join(name), &folder, context)?;
         }
     }
     Ok(recipe)
@@ -155,7 +158,7 @@ mod tests {
 
     use super::*;
 
-    fn parse_as(name: &str, text: &str) -> Result<(Name, Document)> {
+    fn parse_as(name: &str, text: &str) -> Result<(Name, CoinbootRecipe)> {
         parse(&TextFile::decode(Path::new(name), text.as_bytes())?)
     }
 

@@ -13,9 +13,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use rigboot_plugins::records;
 
+use crate::build_context::ScratchDir;
 use crate::container::Container;
-use crate::exclusions::{Rule, excludes};
-use crate::workshop::Scratch;
+use crate::exclusions::{PathRule, excludes};
 
 /// Leftovers of building, the engine's own files, and what the node makes or merges itself.
 const NEVER_PACKED: &str = "/dev /proc /run /sys /tmp /var/tmp /var/cache /var/log/*.log /var/log/apt \
@@ -26,17 +26,17 @@ const NEVER_PACKED: &str = "/dev /proc /run /sys /tmp /var/tmp /var/cache /var/l
     /etc/passwd- /etc/group- /etc/shadow- /etc/gshadow- /etc/sub?id- /var/lib/dkms/mok.*";
 
 /// A recipe's own exclusions, and those that none can undo.
-pub fn rules(own: &[Rule]) -> Result<Vec<Rule>> {
+pub fn rules(own: &[PathRule]) -> Result<Vec<PathRule>> {
     let merged = records::PATHS.map(|path| format!("/{path}"));
     let always = NEVER_PACKED.split_whitespace().chain(merged.iter().map(String::as_str));
     own.iter().cloned().map(Ok).chain(always.map(str::parse)).collect()
 }
 
-/// Each path's type letter, and after it whatever shows a change: above all the ctime.
+/// Maps each path to its type letter and the attributes that show a change, above all the ctime.
 pub struct Snapshot(BTreeMap<PathBuf, Vec<u8>>);
 
 impl Snapshot {
-    pub async fn take(container: &Container, top: &Path, rules: &[Rule]) -> Result<Self> {
+    pub async fn take(container: &Container, top: &Path, rules: &[PathRule]) -> Result<Self> {
         let find = [
             "find",
             &top.to_string_lossy(),
@@ -49,7 +49,7 @@ impl Snapshot {
         Ok(Self::parse(&container.output(&find).await?, rules))
     }
 
-    fn parse(listing: &[u8], rules: &[Rule]) -> Self {
+    fn parse(listing: &[u8], rules: &[PathRule]) -> Self {
         let fields: Vec<&[u8]> = listing.split(|&byte| byte == 0).collect();
         let entries = fields
             .as_chunks()
@@ -99,9 +99,10 @@ impl Snapshot {
         before: &Self,
         container: &Container,
         top: &Path,
-        scratch: &Scratch,
+        scratch: &ScratchDir,
     ) -> Result<PathBuf> {
-        let (list, tar) = (scratch.join("rigboot-changed"), scratch.join("changed.tar"));
+        let list = scratch.join("rigboot-changed");
+        let tar = scratch.join("changed.tar");
         let names =
             self.changed_since(before).flat_map(|path| [path.as_os_str().as_bytes(), b"\0"]);
         fs::write(&list, Vec::from_iter(names).concat())?;

@@ -8,16 +8,18 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 use rigboot_formats::image::Image;
-use rigboot_formats::plugin::{self, BuiltPlugin, Manifest, Origin, Plugin, PluginInfo, archive};
+use rigboot_formats::plugin::{
+    self, BuiltPlugin, Plugin, PluginInfo, PluginManifest, PluginOrigin, archive,
+};
 use rigboot_formats::text::printable;
 use rigboot_formats::{Name, dpkg};
 use rigboot_plugins::conflicts::Claims;
 
-use super::foreign::{self, Foreign};
 use super::pack::{self, Members};
-use super::survey::{self, Survey};
-use crate::image::listing::Listing;
-use crate::workshop::{Workshop, some_of};
+use super::plain_archive::{self, PlainArchive};
+use super::scan::{self, ContentScan};
+use crate::build_context::{BuildContext, short_list};
+use crate::image::listing::ImageListing;
 use crate::{compression, plugin::coinboot};
 
 pub struct Imported {
@@ -26,29 +28,30 @@ pub struct Imported {
     pub dropped: Option<String>,
 }
 
-pub fn one(shop: &Workshop, origin: Origin) -> Result<BuiltPlugin> {
+pub fn one(context: &BuildContext, origin: PluginOrigin) -> Result<BuiltPlugin> {
     let path = origin.source.clone();
-    let outcome = Importer::new(shop, &origin.image, Vec::new())?.all(vec![origin]).remove(0);
+    let outcome = Importer::new(context, &origin.image, Vec::new())?.all(vec![origin]).remove(0);
     let Imported { plugin, dropped } =
         outcome.with_context(|| format!("cannot import {}", path.display()))?;
-    dropped
-        .inspect(|files| shop.say(format!("warning: plugin {} leaves out {files}", plugin.name())));
+    if let Some(files) = dropped {
+        context.say(format!("warning: plugin {} leaves out {files}", plugin.name()));
+    }
     Ok(plugin)
 }
 
 /// Imports archives that every node gets, where later files win. One that would conflict with a
 /// plugin built here is refused, since no release could hold both.
 pub fn for_every_node(
-    shop: &Workshop,
+    context: &BuildContext,
     image: &Name,
-    origins: Vec<Origin>,
+    origins: Vec<PluginOrigin>,
 ) -> Result<Vec<Result<Imported>>> {
-    let built = shop.artifacts.plugins()?;
+    let built = context.artifacts.plugins()?;
     let own = built.iter().filter(|built| !built.origin.imported).flat_map(BuiltPlugin::all);
-    let rivals = own.map(|plugin| {
-        Ok((plugin.info.name.clone(), Claims::read(shop.artifacts.open(plugin.archive)?)?))
+    let built_here = own.map(|plugin| {
+        Ok((plugin.info.name.clone(), Claims::read(context.artifacts.open(plugin.archive)?)?))
     });
-    Ok(Importer::new(shop, image, rivals.collect::<Result<_>>()?)?.all(origins))
+    Ok(Importer::new(context, image, built_here.collect::<Result<_>>()?)?.all(origins))
 }
 
 /// The name and version in `coinboot_NAME_VERSION_YYYYMMDD.HHMM.tar.gz`, or else the file's name.
@@ -81,47 +84,58 @@ fn file_names<'a>(paths: impl IntoIterator<Item = &'a Path>) -> impl Iterator<It
 
 /// A plain archive that suits the image.
 struct Candidate {
-    foreign: Foreign,
-    manifest: Manifest,
-    survey: Survey,
+    plain: PlainArchive,
+    manifest: PluginManifest,
+    scan: ContentScan,
     paths: BTreeSet<PathBuf>,
 }
 
 struct Importer<'a> {
-    shop: &'a Workshop,
+    context: &'a BuildContext,
     image: Image,
-    listing: Listing,
-    rivals: Vec<(Name, Claims)>,
-    /// The files of those imported so far.
+    listing: ImageListing,
+    built_here: Vec<(Name, Claims)>,
+    /// The files of each plugin that has been imported so far.
     earlier: Vec<(Name, BTreeSet<PathBuf>)>,
 }
 
 impl<'a> Importer<'a> {
-    fn new(shop: &'a Workshop, image: &Name, rivals: Vec<(Name, Claims)>) -> Result<Self> {
-        let image = shop.artifacts.image(image)?;
-        Ok(Self { shop, listing: Listing::of(&image, shop)?, image, rivals, earlier: Vec::new() })
+    fn new(
+        context: &'a BuildContext,
+        image: &Name,
+        built_here: Vec<(Name, Claims)>,
+    ) -> Result<Self> {
+        let image = context.artifacts.image(image)?;
+        Ok(Self {
+            context,
+            listing: ImageListing::of(&image, context)?,
+            image,
+            built_here,
+            earlier: Vec::new(),
+        })
     }
 
-    fn all(mut self, origins: Vec<Origin>) -> Vec<Result<Imported>> {
+    fn all(mut self, origins: Vec<PluginOrigin>) -> Vec<Result<Imported>> {
         let mut opened = Vec::from_iter(origins.iter().map(|origin| self.open(origin)));
         // An archive that is refused takes its libraries with it, which another may have needed.
         while let Some((index, error)) = self.first_without_libraries(&opened) {
             opened[index] = Err(error);
         }
-        let import = |(mut origin, opened): (Origin, Result<Option<Candidate>>)| {
-            (origin.imported, origin.source) = (true, std::path::absolute(&origin.source)?);
+        let import = |(mut origin, opened): (PluginOrigin, Result<Option<Candidate>>)| {
+            origin.imported = true;
+            origin.source = std::path::absolute(&origin.source)?;
             let candidate = opened?;
             let dropped = candidate
                 .as_ref()
-                .map(|candidate| &candidate.foreign.dropped)
+                .map(|candidate| &candidate.plain.dropped)
                 .filter(|files| !files.is_empty())
-                .map(some_of);
+                .map(short_list);
             let plugin = match candidate {
                 Some(candidate) => self.pack(candidate),
                 None => self.adopt(&origin),
             };
-            let plugin = plugin.map_err(|error| self.shop.explain(error))?;
-            Ok(Imported { plugin: super::store(vec![plugin], origin, self.shop)?, dropped })
+            let plugin = plugin.map_err(|error| self.context.explain(error))?;
+            Ok(Imported { plugin: super::store(vec![plugin], origin, self.context)?, dropped })
         };
         origins.into_iter().zip(opened).map(import).collect()
     }
@@ -143,25 +157,26 @@ impl<'a> Importer<'a> {
         })
     }
 
-    /// `None` for an archive of Rigboot's own.
-    fn open(&self, origin: &Origin) -> Result<Option<Candidate>> {
+    /// Returns `None` for an archive of Rigboot's own.
+    fn open(&self, origin: &PluginOrigin) -> Result<Option<Candidate>> {
         let mut is_ours = false;
         let _ = plugin::each_entry(compression::open(&origin.source)?, |entry, _| {
-            is_ours = matches!(entry, plugin::Entry::Member(member) if member.path == Path::new(archive::MANIFEST_PATH));
+            is_ours = matches!(entry, plugin::TarEntry::Member(member) if member.path == Path::new(archive::MANIFEST_PATH));
             Err(anyhow!("the first entry tells"))
         });
         (!is_ours)
-            .then(|| self.examine(Foreign::read(&origin.source, &self.listing)?, origin))
+            .then(|| self.check_plain(PlainArchive::read(&origin.source, &self.listing)?, origin))
             .transpose()
     }
 
-    /// Keeps its bytes, so that plugins which were built on it still fit.
-    fn adopt(&self, origin: &Origin) -> Result<Plugin> {
+    /// Stores one of Rigboot's own archives unchanged, so that plugins which were built on it still
+    /// fit.
+    fn adopt(&self, origin: &PluginOrigin) -> Result<Plugin> {
         let read = |visit: &mut pack::Visit<'_>| {
             let mut size = 0_u64;
             archive::read(BufReader::new(File::open(&origin.source)?), |member, data| {
                 size = size.saturating_add(member.footprint());
-                foreign::require_size(size).and_then(|()| visit(&member, data))
+                plain_archive::require_size(size).and_then(|()| visit(&member, data))
             })
         };
         let manifest = read(&mut |_, _| Ok(()))?;
@@ -178,28 +193,31 @@ impl<'a> Importer<'a> {
             &manifest.info.name,
             &manifest.info.depends,
             &self.image,
-            self.shop,
+            self.context,
         )?;
-        Survey::of(&|visit| read(visit).map(drop))?.check(
+        ContentScan::of(&|visit| read(visit).map(drop))?.check(
             &manifest,
             &self.image,
             &dependencies,
-            self.shop,
+            self.context,
         )?;
-        Ok(Plugin { info: manifest.info, archive: self.shop.artifacts.add_file(&origin.source)? })
+        Ok(Plugin {
+            info: manifest.info,
+            archive: self.context.artifacts.add_file(&origin.source)?,
+        })
     }
 
-    fn examine(&self, mut foreign: Foreign, origin: &Origin) -> Result<Candidate> {
+    fn check_plain(&self, mut plain: PlainArchive, origin: &PluginOrigin) -> Result<Candidate> {
         let named = name_and_version(&origin.source);
         let version = named.as_ref().map_or("0", |(_, version)| version).to_owned();
         let name = origin.name.clone().map_or_else(|| named.map(|(name, _)| name), Ok)?;
-        let paths = BTreeSet::from_iter(foreign.paths().map(Path::to_owned));
-        self.refuse_base_packages(&paths, &foreign.dpkg)?;
-        foreign.dpkg.retain_packages(|package| !self.image.packages.contains_key(package));
+        let paths = BTreeSet::from_iter(plain.paths().map(Path::to_owned));
+        self.refuse_base_packages(&paths, &plain.dpkg)?;
+        plain.dpkg.retain_packages(|package| !self.image.packages.contains_key(package));
 
-        let mut manifest = Manifest {
-            dpkg: foreign.dpkg.changes_since(&dpkg::Status::default()),
-            records: std::mem::take(&mut foreign.records),
+        let mut manifest = PluginManifest {
+            dpkg: plain.dpkg.changes_since(&dpkg::Status::default()),
+            records: std::mem::take(&mut plain.records),
             ..PluginInfo::new(name, &version).into()
         };
         manifest.info.depends = origin.depends.clone().unwrap_or_default();
@@ -207,26 +225,26 @@ impl<'a> Importer<'a> {
         manifest.info.description =
             format!("Imported from {}", origin.source.file_name().unwrap_or_default().display());
 
-        let survey = Survey::of(&|visit| foreign.each_member(visit))?;
-        survey.check(&manifest, &self.image, &[], self.shop)?;
-        Ok(Candidate { foreign, manifest, survey, paths })
+        let scan = ContentScan::of(&|visit| plain.each_member(visit))?;
+        scan.check(&manifest, &self.image, &[], self.context)?;
+        Ok(Candidate { plain, manifest, scan, paths })
     }
 
     fn pack(
         &mut self,
-        Candidate { foreign, mut manifest, survey, paths }: Candidate,
+        Candidate { plain, mut manifest, scan, paths }: Candidate,
     ) -> Result<Plugin> {
         let overlapped = self.earlier.iter().filter(|(_, theirs)| !theirs.is_disjoint(&paths));
         manifest.info.depends.extend(overlapped.map(|(name, _)| name.clone()));
-        let members: &Members<'_> = &|visit| foreign.each_member(visit);
+        let members: &Members<'_> = &|visit| plain.each_member(visit);
         let plugin =
-            pack::in_parts(manifest, &[], members, &survey, self.shop, &self.shop.scratch()?)?
+            pack::in_parts(manifest, &[], members, &scan, self.context, &self.context.scratch()?)?
                 .remove(0);
-        let claims = Claims::read(self.shop.artifacts.open(plugin.archive)?)?;
-        for (rival, theirs) in &self.rivals {
+        let claims = Claims::read(self.context.artifacts.open(plugin.archive)?)?;
+        for (other, theirs) in &self.built_here {
             if let Err(why) = theirs.check_against(&claims) {
                 bail!(
-                    "it conflicts with plugin {rival}: {why}; for it to win, run `plugin import --depends {rival}` on it"
+                    "it conflicts with plugin {other}: {why}; for it to win, run `plugin import --depends {other}` on it"
                 );
             }
         }
@@ -243,7 +261,7 @@ impl<'a> Importer<'a> {
         if !libraries.is_empty() {
             bail!(
                 "it would replace Debian's own libraries: {}; build it from its recipe",
-                some_of(&libraries)
+                short_list(&libraries)
             );
         }
         for (package, version) in status.versions() {
@@ -262,18 +280,19 @@ impl<'a> Importer<'a> {
 
     /// A library counts as present wherever it lies, since programs often bring their own path.
     fn require_libraries(&self, candidate: &Candidate, present: &BTreeSet<OsString>) -> Result<()> {
-        let (name, programs) = (&candidate.manifest.info.name, &candidate.survey.programs);
+        let name = &candidate.manifest.info.name;
+        let programs = &candidate.scan.programs;
         let needed =
             file_names(programs.values().flat_map(|needs| &needs.libraries).map(Path::new));
         let mut missing = BTreeSet::from_iter(needed.filter(|library| !present.contains(library)));
-        let others = self.shop.artifacts.plugins()?;
+        let others = self.context.artifacts.plugins()?;
         for plugin in others.iter().filter(|other| other.name() != name).flat_map(BuiltPlugin::all)
         {
             if missing.is_empty() {
                 break;
             }
             for present in
-                file_names(survey::paths_of(plugin, self.shop)?.iter().map(PathBuf::as_path))
+                file_names(scan::paths_of(plugin, self.context)?.iter().map(PathBuf::as_path))
             {
                 missing.remove(&present);
             }
@@ -281,7 +300,7 @@ impl<'a> Importer<'a> {
         if !missing.is_empty() {
             bail!(
                 "it needs libraries that the image and its plugins lack: {}; add them and import it again, or build it from its recipe",
-                some_of(&missing.iter().map(|name| name.display().to_string()).collect())
+                short_list(&missing.iter().map(|name| name.display().to_string()).collect())
             );
         }
         Ok(())

@@ -2,13 +2,13 @@
 
 mod coinboot;
 mod difference;
-mod foreign;
 pub mod import;
 mod pack;
+mod plain_archive;
 mod recipe;
+mod scan;
 mod session;
 pub mod stale;
-mod survey;
 
 use std::fs::File;
 
@@ -19,69 +19,75 @@ use recipe::Recipe;
 pub use recipe::built_in_recipes;
 use rigboot_formats::Name;
 use rigboot_formats::image::Image;
-use rigboot_formats::plugin::{self, BuiltPlugin, Manifest, Origin, Plugin, PluginInfo};
+use rigboot_formats::plugin::{
+    self, BuiltPlugin, Plugin, PluginInfo, PluginManifest, PluginOrigin,
+};
 use rigboot_formats::release::{Release, ReleasedPlugin};
-use session::Session;
+use session::RecipeSession;
 
+use crate::build_context::BuildContext;
 use crate::exclusions::excludes;
-use crate::workshop::Workshop;
 
 /// The plugin replaces its namesake only once it is whole.
-pub async fn build(shop: &Workshop, origin: Origin) -> Result<BuiltPlugin> {
-    try_build(shop, origin).await.map_err(|error| shop.explain(error))
+pub async fn build(context: &BuildContext, origin: PluginOrigin) -> Result<BuiltPlugin> {
+    try_build(context, origin).await.map_err(|error| context.explain(error))
 }
 
 /// Opens a shell where the recipe would run. Nothing is packed.
-pub async fn shell(shop: &Workshop, origin: &Origin) -> Result<()> {
-    let (recipe, image) = (Recipe::load(origin, shop)?, shop.artifacts.image(&origin.image)?);
-    let dependencies = dependencies(&recipe.name, &recipe.depends, &image, shop)?;
-    let (recipe, image, scratch) = (&recipe, &image, &shop.scratch()?);
-    Session { recipe, image, dependencies: &dependencies, shop, scratch }.shell().await
+pub async fn shell(context: &BuildContext, origin: &PluginOrigin) -> Result<()> {
+    let recipe = Recipe::load(origin, context)?;
+    let image = context.artifacts.image(&origin.image)?;
+    let dependencies = dependencies(&recipe.name, &recipe.depends, &image, context)?;
+    let scratch = &context.scratch()?;
+    RecipeSession { recipe: &recipe, image: &image, dependencies: &dependencies, context, scratch }
+        .shell()
+        .await
 }
 
-async fn try_build(shop: &Workshop, mut origin: Origin) -> Result<BuiltPlugin> {
-    let (recipe, image) = (Recipe::load(&origin, shop)?, shop.artifacts.image(&origin.image)?);
+async fn try_build(context: &BuildContext, mut origin: PluginOrigin) -> Result<BuiltPlugin> {
+    let recipe = Recipe::load(&origin, context)?;
+    let image = context.artifacts.image(&origin.image)?;
     origin.source.clone_from(&recipe.source);
-    let dependencies = dependencies(&recipe.name, &recipe.depends, &image, shop)?;
+    let dependencies = dependencies(&recipe.name, &recipe.depends, &image, context)?;
     if let Some(signing) = &origin.signing {
-        // Not after the minutes that a driver takes to compile.
-        pack::try_key(signing, shop)?;
+        // The key is tried first, because a driver takes minutes to compile.
+        pack::try_key(signing, context)?;
     }
-    let key = Workshop::cache_key(&(
+    let key = BuildContext::cache_key(&(
         &recipe,
-        [recipe.files.fingerprint()?, recipe.aids.fingerprint()?, image.base],
+        [recipe.files.fingerprint()?, recipe.build_files.fingerprint()?, image.base],
         Vec::from_iter(dependencies.iter().map(|plugin| plugin.archive)),
     ))?;
     let intact = |made: &Vec<Plugin>| {
-        made.iter().all(|plugin| shop.artifacts.verify(plugin.archive).is_ok())
+        made.iter().all(|plugin| context.artifacts.verify(plugin.archive).is_ok())
     };
-    let mut made = match shop.recall(key).filter(intact) {
+    let mut made = match context.cached_result(key).filter(intact) {
         Some(made) => {
-            shop.say(format!("plugin {} is up to date", recipe.name));
+            context.say(format!("plugin {} is up to date", recipe.name));
             made
         }
-        None => (assemble(&recipe, &image, &dependencies, shop).await)
+        None => (assemble(&recipe, &image, &dependencies, context).await)
             .with_context(|| format!("plugin {}", recipe.name))?,
     };
-    shop.remember(key, &made)?;
+    context.cache_result(key, &made)?;
     if let Some(signing) = &origin.signing {
         made = made
             .into_iter()
-            .map(|plugin| pack::sign(plugin, signing, shop))
+            .map(|plugin| pack::sign(plugin, signing, context))
             .collect::<Result<_>>()?;
     }
-    store(made, origin, shop)
+    store(made, origin, context)
 }
 
 /// `made` is the plugin, and then its parts.
-fn store(made: Vec<Plugin>, origin: Origin, shop: &Workshop) -> Result<BuiltPlugin> {
+fn store(made: Vec<Plugin>, origin: PluginOrigin, context: &BuildContext) -> Result<BuiltPlugin> {
     let mut made = made.into_iter();
     let built = BuiltPlugin {
         plugin: made.next().context("nothing was made")?,
         parts: made.collect(),
         origin,
     };
-    for other in shop.artifacts.plugins()?.iter().filter(|other| other.name() != built.name()) {
+    for other in context.artifacts.plugins()?.iter().filter(|other| other.name() != built.name()) {
         let taken = |name: &&Name| other.all().any(|plugin| plugin.info.name == **name);
         if let Some(name) = built.all().map(|plugin| &plugin.info.name).find(taken) {
             bail!(
@@ -93,24 +99,26 @@ fn store(made: Vec<Plugin>, origin: Origin, shop: &Workshop) -> Result<BuiltPlug
     for info in
         built.all().map(|plugin| &plugin.info).filter(|info| !info.unsigned_modules.is_empty())
     {
-        shop.say(format!(
+        context.say(format!(
             "warning: nodes under Secure Boot will refuse {}; to sign them, build with --signing-key",
             info.unsigned_modules.join(", ")
         ));
     }
-    shop.artifacts.put_plugin(&built)?;
+    context.artifacts.put_plugin(&built)?;
     Ok(built)
 }
 
-/// All that a plugin needs, however indirectly, in the order that a node applies them.
+/// Returns all plugins that a plugin needs, however indirectly, in the order that a node applies
+/// them.
 fn dependencies(
     own: &Name,
     direct: &[Name],
     image: &Image,
-    shop: &Workshop,
+    context: &BuildContext,
 ) -> Result<Vec<Plugin>> {
-    let built = shop.artifacts.plugins()?;
-    let (mut pending, mut needed) = (direct.to_vec(), Vec::<ReleasedPlugin>::new());
+    let built = context.artifacts.plugins()?;
+    let mut pending = direct.to_vec();
+    let mut needed = Vec::<ReleasedPlugin>::new();
     while let Some(name) = pending.pop() {
         ensure!(name != *own, "the dependencies of plugin {name} form a cycle");
         if needed.iter().all(|entry| entry.plugin.info.name != name) {
@@ -129,13 +137,13 @@ async fn assemble(
     recipe: &Recipe,
     image: &Image,
     dependencies: &[Plugin],
-    shop: &Workshop,
+    context: &BuildContext,
 ) -> Result<Vec<Plugin>> {
-    let scratch = &shop.scratch()?;
-    let mut manifest = Manifest {
+    let scratch = &context.scratch()?;
+    let mut manifest = PluginManifest {
         deletions: recipe.delete.iter().map(|deletion| deletion.0.clone()).collect(),
         enable: recipe.enable.iter().map(|unit| unit.0.clone()).collect(),
-        ..Manifest::from(PluginInfo {
+        ..PluginManifest::from(PluginInfo {
             description: recipe.description.clone(),
             depends: recipe.depends.clone(),
             pci: recipe.pci.0.clone(),
@@ -148,7 +156,11 @@ async fn assemble(
             manifest.info.needs.plugins.extend(
                 dependencies.iter().map(|plugin| (plugin.info.name.clone(), plugin.archive.hash)),
             );
-            Some(Session { recipe, image, dependencies, shop, scratch }.run(&mut manifest).await?)
+            Some(
+                RecipeSession { recipe, image, dependencies, context, scratch }
+                    .run(&mut manifest)
+                    .await?,
+            )
         }
         None => None,
     };
@@ -160,8 +172,8 @@ async fn assemble(
             if excludes(&recipe.exclude, &member.path) { Ok(()) } else { visit(member, data) }
         }),
     };
-    let survey = survey::Survey::of(members)?;
-    survey.check(&manifest, image, dependencies, shop)?;
-    survey.require_modules(&recipe.modules, &manifest.info, image)?;
-    pack::in_parts(manifest, &recipe.parts, members, &survey, shop, scratch)
+    let scan = scan::ContentScan::of(members)?;
+    scan.check(&manifest, image, dependencies, context)?;
+    scan.require_modules(&recipe.modules, &manifest.info, image)?;
+    pack::in_parts(manifest, &recipe.parts, members, &scan, context, scratch)
 }

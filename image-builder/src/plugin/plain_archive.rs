@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use rigboot_formats::plugin::{
-    Entry, Kind, MOUNT_POINTS, Member, RecordChanges, checked_path, each_entry,
+    ArchiveMember, MOUNT_POINTS, MemberKind, RecordChanges, TarEntry, checked_path, each_entry,
 };
 use rigboot_formats::text::MAX_TEXT_BYTES;
 use rigboot_formats::{dpkg, megabytes};
@@ -16,22 +16,24 @@ use super::pack::Visit;
 use super::{coinboot, difference};
 use crate::compression;
 use crate::exclusions::excludes;
-use crate::image::listing::Listing;
+use crate::image::listing::ImageListing;
 
 const DPKG_STATUS: &str = "tmp/dpkg_status";
-/// Left out like the litter of building, but perhaps packed on purpose.
+/// These paths are left out like a build's leftovers, but are reported because they may have been
+/// packed on purpose.
 const MISSED: [&str; 5] = ["boot", "etc/hostname", "etc/hosts", "etc/resolv.conf", "mnt"];
 const XATTR_SPACES: [&str; 4] = ["security.", "system.posix_acl_", "trusted.", "user."];
 /// Each member counts for at least 4,096 bytes, so this bounds their number too.
 pub const MAX_UNPACKED_BYTES: u64 = 4_000_000_000;
 
-pub struct Foreign {
+pub struct PlainArchive {
     path: PathBuf,
-    /// By their places in the archive, and with the paths that they have on a node.
-    kept: BTreeMap<usize, Member>,
+    /// The members to keep, by their index in the archive and with the paths that they have on a
+    /// node.
+    kept: BTreeMap<usize, ArchiveMember>,
     pub dpkg: dpkg::Status,
     pub records: BTreeMap<String, RecordChanges>,
-    /// Devices and the like, and whatever else the operator may miss.
+    /// The special files and other paths that were left out and that the operator may miss.
     pub dropped: BTreeSet<String>,
 }
 
@@ -50,7 +52,7 @@ fn text_of(data: &mut dyn Read) -> Result<String> {
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
-/// The archive has another system's whole file. Of that, only new records count, and no password.
+/// The archive has another system's whole file. Only its new records are taken, and no password.
 fn offer(path: &str, text: &str) -> RecordChanges {
     let locked = |record: String| match (path, record.splitn(3, ':').nth(2)) {
         (records::SHADOW | records::GSHADOW, Some(rest)) => {
@@ -64,62 +66,65 @@ fn offer(path: &str, text: &str) -> RecordChanges {
     }
 }
 
-impl Foreign {
-    /// Reads it to its end, and writes nothing.
-    pub fn read(path: &Path, image: &Listing) -> Result<Self> {
+impl PlainArchive {
+    /// Reads the archive to its end, and writes nothing.
+    pub fn read(path: &Path, image: &ImageListing) -> Result<Self> {
         let mut rules = coinboot::left_out()?;
         // Of dpkg's own files, only each package's suit another system.
         for rule in ["/var/lib/dpkg/*", "!/var/lib/dpkg/info/*"] {
             rules.push(rule.parse()?);
         }
         let rules = difference::rules(&rules)?;
-        let mut foreign = Self {
+        let mut plain = Self {
             path: path.into(),
             kept: BTreeMap::new(),
             dpkg: Default::default(),
             records: BTreeMap::new(),
             dropped: BTreeSet::new(),
         };
-        let (mut index, mut size, mut places) = (0, 0_u64, BTreeMap::new());
+        let mut index = 0;
+        let mut size = 0_u64;
+        let mut places = BTreeMap::new();
         let rest = each_entry(compression::open(path)?, |entry, data| {
             index += 1;
-            let (Entry::Member(Member { path, .. }) | Entry::Unfit { path, .. }) = &entry;
+            let (TarEntry::Member(ArchiveMember { path, .. }) | TarEntry::Unfit { path, .. }) =
+                &entry;
             let name = path.to_string_lossy().into_owned();
             size = size.saturating_add(entry.footprint());
             require_size(size)?;
             let mut member = match entry {
-                Entry::Member(member) => member,
-                Entry::Unfit { path, .. } => {
+                TarEntry::Member(member) => member,
+                TarEntry::Unfit { path, .. } => {
                     let is_file = checked_path(&path).is_ok()
                         && !excludes(&rules, &path)
                         && name != "pax_global_header";
-                    foreign.dropped.extend(is_file.then(|| format!("/{name}")));
+                    plain.dropped.extend(is_file.then(|| format!("/{name}")));
                     return Ok(());
                 }
             };
             if name == DPKG_STATUS {
-                foreign.dpkg = dpkg::Status::parse(&text_of(data)?);
+                plain.dpkg = dpkg::Status::parse(&text_of(data)?);
             } else if name.starts_with("etc/") && records::PATHS.contains(&name.as_str()) {
-                foreign.records.insert(name.clone(), offer(&name, &text_of(data)?));
+                plain.records.insert(name.clone(), offer(&name, &text_of(data)?));
             }
-            if member.kind != Kind::Directory
+            if member.kind != MemberKind::Directory
                 && MISSED.iter().any(|place| member.path.starts_with(place))
             {
-                foreign.dropped.insert(format!("/{name}"));
+                plain.dropped.insert(format!("/{name}"));
             }
-            // macOS has others, which no node could set.
+            // macOS has attributes in other namespaces, which no node could set.
             member
                 .xattrs
                 .retain(|(name, _)| XATTR_SPACES.iter().any(|space| name.starts_with(space)));
             member.path = image.place_of(&member.path, &member.kind)?;
-            if let Kind::HardLink { target } = &mut member.kind {
-                *target = image.place_of(target, &Kind::File { size: 0 })?;
+            if let MemberKind::HardLink { target } = &mut member.kind {
+                *target = image.place_of(target, &MemberKind::File { size: 0 })?;
             }
             // The image's directories keep their modes. GNU tar stores a repeated file as a link
             // to itself.
-            let adds_nothing = (member.kind == Kind::Directory
-                && image.get(&member.path) == Some(&Kind::Directory))
-                || member.kind == Kind::HardLink { target: member.path.clone() };
+            let adds_nothing = (member.kind == MemberKind::Directory
+                && image.get(&member.path) == Some(&MemberKind::Directory))
+                || member.kind == MemberKind::HardLink { target: member.path.clone() };
             let mounted_over = MOUNT_POINTS.iter().any(|mount| member.path.starts_with(mount));
             if !(adds_nothing
                 || mounted_over
@@ -127,16 +132,16 @@ impl Foreign {
                 || excludes(&rules, &member.path))
             {
                 if let Some(earlier) = places.insert(member.path.clone(), index) {
-                    foreign.kept.remove(&earlier);
+                    plain.kept.remove(&earlier);
                 }
-                foreign.kept.insert(index, member);
+                plain.kept.insert(index, member);
             }
             Ok(())
         })?;
         // The checksum comes after tar's end marker.
         io::copy(&mut rest.take(1 << 20), &mut io::sink()).context("the archive is damaged")?;
         ensure!(index > 0, "the archive is empty");
-        Ok(foreign)
+        Ok(plain)
     }
 
     pub fn each_member(&self, visit: &mut Visit<'_>) -> Result<()> {
@@ -151,7 +156,7 @@ impl Foreign {
     pub fn paths(&self) -> impl Iterator<Item = &Path> {
         self.kept
             .values()
-            .filter(|member| member.kind != Kind::Directory)
+            .filter(|member| member.kind != MemberKind::Directory)
             .map(|member| member.path.as_path())
     }
 }

@@ -7,15 +7,15 @@ use anyhow::{Context, Result, bail, ensure};
 use rigboot_formats::Name;
 use rigboot_formats::environment::is_variable_name;
 use rigboot_formats::pci::PciMatch;
-use rigboot_formats::plugin::{Origin, checked_path};
+use rigboot_formats::plugin::{PluginOrigin, checked_path};
 use rigboot_formats::text::TextFile;
 use rigboot_formats::version::V1;
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
 use super::coinboot;
-use crate::Workshop;
-use crate::exclusions::Rule;
+use crate::BuildContext;
+use crate::exclusions::PathRule;
 use crate::files::{FileSpec, Files, merged_usr};
 
 const BUILT_IN: [(&str, &str); 8] = [
@@ -47,11 +47,11 @@ pub struct Recipe {
     #[serde(default)]
     pub pci: PciList,
     #[serde(default)]
-    pub exclude: Vec<Rule>,
+    pub exclude: Vec<PathRule>,
     #[serde(default)]
     pub delete: Vec<Deletion>,
     #[serde(default)]
-    pub enable: Vec<Unit>,
+    pub enable: Vec<UnitName>,
     #[serde(default)]
     pub modules: Vec<String>,
     #[serde(default)]
@@ -66,9 +66,9 @@ pub struct Recipe {
 
     #[serde(skip)]
     pub files: Files,
-    /// Placed in the container for the recipe's use, and not packed.
+    /// Files that are placed in the container for the recipe's use, and are not packed.
     #[serde(skip)]
-    pub aids: Files,
+    pub build_files: Files,
     #[serde(skip_deserializing)]
     pub is_coinboot: bool,
     #[serde(skip)]
@@ -78,10 +78,10 @@ pub struct Recipe {
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Pack {
-    /// All that the recipe changed.
+    /// The plugin holds all that the recipe changed.
     #[default]
     Changes,
-    /// Only what it put into `$DESTDIR`.
+    /// The plugin holds only what the recipe put into `$DESTDIR`.
     Destdir,
 }
 
@@ -93,7 +93,7 @@ pub struct Part {
     #[serde(default)]
     pub description: String,
     pub pci: PciList,
-    pub paths: Vec<Rule>,
+    pub paths: Vec<PathRule>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -125,9 +125,9 @@ impl TryFrom<PathBuf> for Deletion {
 
 #[derive(Serialize, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Unit(pub String);
+pub struct UnitName(pub String);
 
-impl TryFrom<String> for Unit {
+impl TryFrom<String> for UnitName {
     type Error = String;
 
     fn try_from(name: String) -> Result<Self, String> {
@@ -144,7 +144,7 @@ impl TryFrom<String> for Unit {
 
 impl Recipe {
     /// The source is a built-in recipe's name, a file, or a directory with a `recipe.toml`.
-    pub fn load(origin: &Origin, shop: &Workshop) -> Result<Self> {
+    pub fn load(origin: &PluginOrigin, context: &BuildContext) -> Result<Self> {
         let reference = &origin.source;
         let file = match BUILT_IN.iter().find(|(name, _)| reference.as_os_str() == *name) {
             Some((_, text)) => TextFile::decode(reference, text.as_bytes())?,
@@ -159,8 +159,8 @@ impl Recipe {
             ),
         };
         let mut recipe =
-            if coinboot::is_recipe(&file) { coinboot::load(&file, shop)? } else { file.toml()? };
-        recipe.files.add(&recipe.file_specs, &file, shop)?;
+            if coinboot::is_recipe(&file) { coinboot::load(&file, context)? } else { file.toml()? };
+        recipe.files.add(&recipe.file_specs, &file, context)?;
         recipe.name = origin.name.clone().unwrap_or(recipe.name);
         recipe.depends = origin.depends.clone().unwrap_or(recipe.depends);
         recipe
@@ -173,13 +173,13 @@ impl Recipe {
     fn set(&mut self, parameters: &BTreeMap<String, String>) -> Result<()> {
         for (name, value) in parameters {
             let known = Vec::from_iter(self.parameters.keys().cloned());
-            let Some(slot) = self.parameters.get_mut(&name.to_lowercase()) else {
+            let Some(parameter) = self.parameters.get_mut(&name.to_lowercase()) else {
                 bail!(
                     "it has no parameter {name:?}; it takes {}",
                     if known.is_empty() { "none".into() } else { known.join(", ") }
                 );
             };
-            slot.clone_from(value);
+            parameter.clone_from(value);
         }
         Ok(())
     }

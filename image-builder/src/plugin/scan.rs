@@ -6,51 +6,54 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use rigboot_formats::image::Image;
-use rigboot_formats::plugin::{Kind, Manifest, Member, Plugin, PluginInfo, archive};
+use rigboot_formats::plugin::{
+    ArchiveMember, MemberKind, Plugin, PluginInfo, PluginManifest, archive,
+};
 use rigboot_plugins::nvidia;
 
 use super::pack::Members;
-use crate::image::listing::Listing;
-use crate::kernel_module::{Module, firmware_paths, module_name};
-use crate::{Workshop, elf};
+use crate::image::listing::ImageListing;
+use crate::kernel_module::{KernelModule, firmware_paths, module_name};
+use crate::{BuildContext, elf};
 
 const UNIT_DIRECTORIES: [&str; 3] =
     ["etc/systemd/system", "usr/lib/systemd/system", "usr/local/lib/systemd/system"];
 
 pub struct ModuleFacts {
     pub name: String,
-    /// The kernel that it was compiled for.
+    /// The kernel that the module was compiled for.
     kernel: Option<String>,
     firmware: Vec<String>,
     pub needs_signing: bool,
 }
 
 #[derive(Default)]
-pub struct Survey {
-    pub members: Vec<Member>,
+pub struct ContentScan {
+    pub members: Vec<ArchiveMember>,
     pub modules: BTreeMap<PathBuf, ModuleFacts>,
     pub programs: BTreeMap<PathBuf, elf::Needs>,
-    driver: nvidia::Parts,
+    driver: nvidia::DriverVersions,
 }
 
 /// The paths in a built plugin.
-pub fn paths_of(plugin: &Plugin, shop: &Workshop) -> Result<Vec<PathBuf>> {
+pub fn paths_of(plugin: &Plugin, context: &BuildContext) -> Result<Vec<PathBuf>> {
     let mut paths = Vec::new();
-    archive::read(BufReader::new(shop.artifacts.open(plugin.archive)?), |member, _| {
+    archive::read(BufReader::new(context.artifacts.open(plugin.archive)?), |member, _| {
         paths.push(member.path);
         Ok(())
     })?;
     Ok(paths)
 }
 
-impl Survey {
+impl ContentScan {
     pub fn of(members: &Members<'_>) -> Result<Self> {
-        let mut survey = Self::default();
+        let mut scan = Self::default();
         members(&mut |member, data| {
             let path = &member.path;
-            survey.driver.add_file(path);
-            if Module::is_one(member) {
-                let module = Module::read(data).with_context(|| format!("cannot read {path:?}"))?;
+            scan.driver.add_file(path);
+            if KernelModule::is_module(member) {
+                let module =
+                    KernelModule::read(data).with_context(|| format!("cannot read {path:?}"))?;
                 let name = module
                     .field("name")
                     .pop()
@@ -58,30 +61,30 @@ impl Survey {
                 module
                     .field("version")
                     .iter()
-                    .for_each(|version| survey.driver.add_module(&name, version));
+                    .for_each(|version| scan.driver.add_module(&name, version));
                 let kernel = module
                     .field("vermagic")
                     .pop()
                     .and_then(|magic| Some(magic.split(' ').next()?.into()));
-                let (firmware, needs_signing) = (module.field("firmware"), module.needs_signing());
-                survey
-                    .modules
+                let firmware = module.field("firmware");
+                let needs_signing = module.needs_signing();
+                scan.modules
                     .insert(path.clone(), ModuleFacts { name, kernel, firmware, needs_signing });
             } else if let Some(program) = elf::read(data)? {
-                survey.programs.insert(path.clone(), elf::Needs::of(&program));
+                scan.programs.insert(path.clone(), elf::Needs::of(&program));
             }
-            survey.members.push(member.clone());
+            scan.members.push(member.clone());
             Ok(())
         })?;
-        Ok(survey)
+        Ok(scan)
     }
 
     pub fn check(
         &self,
-        manifest: &Manifest,
+        manifest: &PluginManifest,
         image: &Image,
         dependencies: &[Plugin],
-        shop: &Workshop,
+        context: &BuildContext,
     ) -> Result<()> {
         self.check_kernel(&image.kernel_release)?;
         let mut driver = self.driver.clone();
@@ -89,7 +92,7 @@ impl Survey {
         let mut beside = BTreeSet::from_iter(self.members.iter().map(|member| member.path.clone()));
         for dependency in dependencies {
             beside.extend(
-                paths_of(dependency, shop)?.into_iter().inspect(|path| driver.add_file(path)),
+                paths_of(dependency, context)?.into_iter().inspect(|path| driver.add_file(path)),
             );
         }
         driver.check()?;
@@ -101,7 +104,7 @@ impl Survey {
             needs.check_libc(Path::new("/").join(path).display(), &libc6)?;
         }
 
-        let mut listing = Listing::of(image, shop)?;
+        let mut listing = ImageListing::of(image, context)?;
         manifest.deletions.iter().for_each(|path| listing.delete(Path::new(path)));
         self.members.iter().try_for_each(|member| listing.admit(&member.path, &member.kind))?;
         let exists =
@@ -122,7 +125,7 @@ impl Survey {
         }
         let wanted = self.modules.values().flat_map(|module| &module.firmware);
         let absent = wanted.filter(|name| !firmware_paths(name).iter().any(|path| exists(path)));
-        shop.warn_of_firmware(
+        context.warn_of_firmware(
             &format!("plugin {}", manifest.info.name),
             &absent.cloned().collect(),
         );
@@ -135,8 +138,9 @@ impl Survey {
             let path = member.path.display();
             let mut kernels =
                 compiled_for.clone().flatten().into_iter().chain(member.kernel_release());
-            if let Some(other) =
-                kernels.find(|kernel| kernel != release).filter(|_| member.kind != Kind::Directory)
+            if let Some(other) = kernels
+                .find(|kernel| kernel != release)
+                .filter(|_| member.kind != MemberKind::Directory)
             {
                 bail!("/{path} is for kernel {other}, and the image has {release}");
             }

@@ -1,4 +1,4 @@
-//! A recipe's time in its container.
+//! Runs a recipe in its container.
 
 use std::fs::{self, File};
 use std::io::BufReader;
@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use rigboot_formats::image::Image;
-use rigboot_formats::plugin::{Manifest, Plugin};
+use rigboot_formats::plugin::{Plugin, PluginManifest};
 use rigboot_formats::text::printable;
 use rigboot_formats::{Hash, dpkg};
 use rigboot_plugins::records;
@@ -14,18 +14,19 @@ use rigboot_plugins::records;
 use super::coinboot;
 use super::difference::{self, Snapshot};
 use super::recipe::{Pack, Recipe};
+use crate::build_context::{BuildContext, ScratchDir};
 use crate::container::Container;
 use crate::engine::Engine;
 use crate::files::{Files, UNPACK_ARGUMENTS};
-use crate::tool::{self, Tail, Tool};
-use crate::workshop::{Scratch, Workshop};
+use crate::tool::{self, OutputTail, Tool};
 
-/// First in the container's `PATH`.
+/// This directory comes first in the container's `PATH`.
 pub const TOOLS: &str = "tmp/rigboot/bin";
 const SCRIPT: &str = "tmp/rigboot/recipe";
 const FACTS: &str = "/tmp/rigboot/facts";
 
-/// Otherwise installers build modules for the kernel of the building machine.
+/// This `uname` reports the image's kernel. Without it, installers build modules for the kernel of
+/// the building machine.
 const UNAME: &str = r#"#!/bin/bash
 said=$(/usr/bin/uname "$@") && echo "${said/"$(/usr/bin/uname -r)"/$KERNEL_RELEASE}"
 "#;
@@ -34,31 +35,32 @@ const DOWNLOADS: &str = r#"for package in /tmp/*.deb; do
     [ ! -e "$package" ] || { dpkg-deb --field "$package" Package Version Architecture; echo; }
 done"#;
 
-pub struct Session<'a> {
+pub struct RecipeSession<'a> {
     pub recipe: &'a Recipe,
     pub image: &'a Image,
     pub dependencies: &'a [Plugin],
-    pub shop: &'a Workshop,
-    pub scratch: &'a Scratch,
+    pub context: &'a BuildContext,
+    pub scratch: &'a ScratchDir,
 }
 
-impl Session<'_> {
+impl RecipeSession<'_> {
     pub async fn shell(&self) -> Result<()> {
         self.in_container(async |container, _| {
             self.place(&self.recipe.files, self.recipe.top(), container).await?;
-            self.shop.say(format!("the recipe is /{SCRIPT}; `exit` throws this container away"));
+            self.context.say(format!("the recipe is /{SCRIPT}; `exit` throws this container away"));
             container.interact(&["bash", "-c", &self.with_prelude("exec bash")]).await
         })
         .await
     }
 
     /// Adds what the recipe did to `manifest`, and returns a tar of its files.
-    pub async fn run(&self, manifest: &mut Manifest) -> Result<PathBuf> {
-        let (recipe, top) = (self.recipe, self.recipe.top());
+    pub async fn run(&self, manifest: &mut PluginManifest) -> Result<PathBuf> {
+        let recipe = self.recipe;
+        let top = self.recipe.top();
         let rules = difference::rules(&recipe.exclude)?;
         self.in_container(async |container, image_records| {
-            let (before, status_before) =
-                (Snapshot::take(container, top, &rules).await?, status(container).await?);
+            let before = Snapshot::take(container, top, &rules).await?;
+            let status_before = status(container).await?;
             self.place(&recipe.files, top, container).await?;
             self.run_script(container).await?;
 
@@ -73,7 +75,8 @@ impl Session<'_> {
             }
             let texts = optional_files(container, top, records::PATHS).await?;
             let found = records::PATHS.into_iter().map(String::from).zip(texts).collect();
-            // With those of its dependencies, since its files may belong to their users.
+            // The changes include the records of the plugin's dependencies, since its files may
+            // belong to their users.
             let unchanged =
                 if recipe.pack == Pack::Changes { image_records } else { records::Files::new() };
             manifest.records = records::changes(&unchanged, &found);
@@ -88,17 +91,18 @@ impl Session<'_> {
     }
 
     async fn run_script(&self, container: &Container) -> Result<()> {
-        self.shop.say("running the recipe");
-        let watch = |chunk: &[u8], tail: &mut Tail| {
+        self.context.say("running the recipe");
+        let watch = |chunk: &[u8], tail: &mut OutputTail| {
             for step in
                 String::from_utf8_lossy(chunk).lines().filter_map(|line| line.strip_prefix("==> "))
             {
-                self.shop.say(format!("  {}", printable(step, 200)));
+                self.context.say(format!("  {}", printable(step, 200)));
             }
             tail.push(chunk);
             Ok(())
         };
-        // From a file, so that a command which reads its input cannot swallow the script.
+        // The script runs from a file, so that a command which reads its input cannot swallow the
+        // script.
         let options = if self.recipe.is_coinboot { "-e" } else { "-euo pipefail" };
         let command = self.with_prelude(&format!("exec bash {options} /{SCRIPT} 2>&1"));
         container.exec(&["bash", "-c", &command], watch).await.context("the recipe failed")
@@ -126,15 +130,16 @@ impl Session<'_> {
         own.add_script(SCRIPT, self.recipe.run.as_deref().unwrap_or_default());
         own.add_script(&format!("{TOOLS}/uname"), UNAME);
         own.add_script(&format!("{TOOLS}/add-modules"), include_str!("add-modules.sh"));
-        // One name for each data directory, whose builds take turns, so killed ones pile nothing up.
+        // Each data directory uses one image name. Its builds run one at a time, so killed builds
+        // leave at most one image behind.
         let name = format!(
             "localhost/rigboot-build:{}",
-            Hash::of(self.shop.cache.as_os_str().as_encoded_bytes()).short()
+            Hash::of(self.context.data.cache().as_os_str().as_encoded_bytes()).short()
         );
         engine.remove(&name).await;
         engine.import(&name, &root_tar).await?;
         let prepared = async |container: &Container| {
-            for files in [&own, &self.recipe.aids] {
+            for files in [&own, &self.recipe.build_files] {
                 self.place(files, Path::new("/"), container).await?;
             }
             text(
@@ -150,24 +155,24 @@ impl Session<'_> {
     }
 
     fn write_root(&self, out: &Path) -> Result<records::Files> {
-        let Self { image, shop, .. } = self;
+        let Self { image, context, .. } = self;
         ensure!(
             nix::unistd::geteuid().is_root(),
             "a recipe with `run` needs root; run this with sudo"
         );
         tool::require(&[("unsquashfs", "squashfs-tools")])?;
-        shop.say(format!("making a container from image {}", image.name));
+        context.say(format!("making a container from image {}", image.name));
         let tree = self.scratch.join("root");
         Tool::new("unsquashfs")
             .args(["-quiet", "-no-progress", "-dest"])
-            .args([&tree, &shop.artifacts.blob_path(image.root.hash)])
+            .args([&tree, &context.artifacts.blob_path(image.root.hash)])
             .run()?;
         let image_records = records::read(&tree)?;
         for Plugin { info, archive } in self.dependencies {
-            (shop.artifacts.verify(*archive))
+            (context.artifacts.verify(*archive))
                 .and_then(|()| {
                     rigboot_plugins::apply(
-                        BufReader::new(shop.artifacts.open(*archive)?),
+                        BufReader::new(context.artifacts.open(*archive)?),
                         info,
                         &tree,
                     )
@@ -226,8 +231,8 @@ async fn status(container: &Container) -> Result<dpkg::Status> {
     Ok(dpkg::Status::parse(&text(container, &format!("cat /{}", dpkg::STATUS_PATH)).await?))
 }
 
-/// What a recipe learns only as it runs.
-async fn read_facts(container: &Container, manifest: &mut Manifest) -> Result<()> {
+/// Reads the facts that a recipe learns only as it runs.
+async fn read_facts(container: &Container, manifest: &mut PluginManifest) -> Result<()> {
     let [version, supports] =
         optional_files(container, Path::new(FACTS), ["version", "supports"]).await?;
     if let Some(version) = version.split_whitespace().next() {

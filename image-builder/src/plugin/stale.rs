@@ -8,9 +8,9 @@ use rigboot_formats::Name;
 use rigboot_formats::plugin::BuiltPlugin;
 
 use super::import;
-use crate::Workshop;
+use crate::BuildContext;
 
-/// Why each of them is stale.
+/// Finds the stale plugins, each with the reason.
 pub fn find(artifacts: &Artifacts) -> Result<BTreeMap<Name, String>> {
     let all = artifacts.plugins()?;
     let why = |built: &BuiltPlugin| {
@@ -24,12 +24,13 @@ pub fn find(artifacts: &Artifacts) -> Result<BTreeMap<Name, String>> {
     Ok(all.iter().filter_map(why).collect())
 }
 
-/// Builds each after its dependencies, and goes on past a failure.
-pub async fn rebuild(shop: &Workshop) -> Result<Vec<(Name, Result<BuiltPlugin>)>> {
+/// Builds each stale plugin after its dependencies, and goes on past a failure.
+pub async fn rebuild(context: &BuildContext) -> Result<Vec<(Name, Result<BuiltPlugin>)>> {
     let mut outcomes: Vec<(Name, Result<BuiltPlugin>)> = Vec::new();
     loop {
-        // A new build of one may make its dependents stale in turn.
-        let (stale, mut due) = (find(&shop.artifacts)?, shop.artifacts.plugins()?);
+        // A new build of one plugin may make its dependents stale in turn.
+        let stale = find(&context.artifacts)?;
+        let mut due = context.artifacts.plugins()?;
         due.retain(|built| {
             stale.contains_key(built.name())
                 && outcomes.iter().all(|(done, _)| done != built.name())
@@ -43,12 +44,12 @@ pub async fn rebuild(shop: &Workshop) -> Result<Vec<(Name, Result<BuiltPlugin>)>
         let Some(next) = due.iter().find(|built| !waits(built)).or(due.first()) else {
             return Ok(outcomes);
         };
-        shop.say(format!("rebuilding plugin {}", next.name()));
+        context.say(format!("rebuilding plugin {}", next.name()));
         let origin = next.origin.clone();
         let outcome = if origin.imported {
-            import::one(shop, origin)
+            import::one(context, origin)
         } else {
-            super::build(shop, origin).await
+            super::build(context, origin).await
         };
         outcomes.push((next.name().clone(), outcome));
     }

@@ -1,4 +1,4 @@
-//! The HTTP client of the init, the agent and the command line. It resolves no names.
+//! The HTTP client of the init, the agent and the command line. It resolves no host names.
 
 use std::fs::File;
 use std::io;
@@ -29,11 +29,12 @@ use tokio_rustls::TlsConnector;
 use crate::pinned_tls;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
-/// Long enough for a link that a whole rack shares.
+/// This is long enough for a link that a whole rack shares.
 pub(crate) const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_JSON_BYTES: usize = 64 << 20;
 
-/// A node without a token calls from one of these, which shows that the caller is root there.
+/// A node without a token calls from one of these ports, which shows that the caller is root on the
+/// node.
 pub const ROOT_PORTS: std::ops::Range<u16> = 600..1024;
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -46,7 +47,7 @@ pub enum Endpoint {
     Unix(PathBuf),
 }
 
-/// The server answered, and the answer was no.
+/// The server answered with an error status.
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Refused {

@@ -29,7 +29,7 @@ pub enum DownloadError {
 }
 
 impl DownloadError {
-    /// Sorts what [`Endpoint::send`] failed with.
+    /// Classifies an error of [`Endpoint::send`].
     pub(crate) fn of_request(error: anyhow::Error) -> Self {
         error.downcast().map_or_else(Self::Interrupted, Self::Refused)
     }
@@ -38,7 +38,7 @@ impl DownloadError {
 pub struct Download<'a> {
     blob: Blob,
     file: &'a File,
-    /// Covers the bytes that are in the file.
+    /// The hasher has seen exactly the bytes that are in the file.
     hasher: blake3::Hasher,
 }
 
@@ -47,7 +47,7 @@ impl<'a> Download<'a> {
         Self { blob, file, hasher: blake3::Hasher::new() }
     }
 
-    /// After `Ok`, the file holds exactly the blob. Until then it must not be used.
+    /// After `Ok`, the file holds exactly the blob. Until then the file must not be used.
     pub async fn attempt(&mut self, source: &Endpoint, path: &str) -> Result<(), DownloadError> {
         let result = self.receive(source, path).await;
         if !matches!(result, Ok(()) | Err(DownloadError::Interrupted(_))) {

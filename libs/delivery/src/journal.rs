@@ -5,26 +5,29 @@ use std::time::Duration;
 use nix::time::ClockId;
 use rigboot_formats::node_paths;
 use rigboot_formats::text::printable;
-use rigboot_formats::wire::{Event, MAX_DETAIL_CHARS, MAX_EVENTS_PER_BOOT, Outcome, Report, Stage};
+use rigboot_formats::wire::{
+    BootEvent, BootReport, MAX_DETAIL_CHARS, MAX_EVENTS_PER_BOOT, Stage, StageOutcome,
+};
 
 pub fn uptime_ms() -> u64 {
     ClockId::CLOCK_MONOTONIC.now().map_or(0, |now| Duration::from(now).as_millis() as u64)
 }
 
-pub fn load() -> Report {
+pub fn load() -> BootReport {
     crate::files::read_json(node_paths::REPORT).unwrap_or_default()
 }
 
-/// A retry that fails as before adds nothing, and notes always leave room for what matters more.
-pub fn record(report: &mut Report, stage: Stage, outcome: Outcome, detail: &str) {
+/// Appends an event. A retry that fails as before adds nothing, and notes always leave room for
+/// failures and reached stages.
+pub fn record(report: &mut BootReport, stage: Stage, outcome: StageOutcome, detail: &str) {
     let detail = printable(detail, MAX_DETAIL_CHARS);
     let room = match outcome {
-        Outcome::Note => MAX_EVENTS_PER_BOOT / 2,
-        Outcome::Failed => MAX_EVENTS_PER_BOOT - 10,
-        Outcome::Reached => MAX_EVENTS_PER_BOOT,
+        StageOutcome::Note => MAX_EVENTS_PER_BOOT / 2,
+        StageOutcome::Failed => MAX_EVENTS_PER_BOOT - 10,
+        StageOutcome::Reached => MAX_EVENTS_PER_BOOT,
     };
     if report.events.len() < room && report.events.last().is_none_or(|last| last.detail != detail) {
-        report.events.push(Event { stage, outcome, detail, uptime_ms: Some(uptime_ms()) });
+        report.events.push(BootEvent { stage, outcome, detail, uptime_ms: Some(uptime_ms()) });
         // If this fails the next stage starts a shorter report, and the boot goes on.
         let _ = serde_json::to_vec(report)
             .map(|json| crate::files::replace(node_paths::REPORT, 0o644, json));

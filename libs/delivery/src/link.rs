@@ -32,7 +32,8 @@ pub async fn connect(head: &Endpoint) -> Result<Link> {
 }
 
 pub async fn send(link: &mut Link, message: &FromAgent) -> Result<()> {
-    let (mut rest, mut kind) = (Bytes::from(serde_json::to_vec(message)?), Data::Text);
+    let mut rest = Bytes::from(serde_json::to_vec(message)?);
+    let mut kind = Data::Text;
     while !rest.is_empty() {
         let piece = rest.split_to(rest.len().min(FRAME_BYTES));
         link.feed(Message::Frame(Frame::message(piece, OpCode::Data(kind), rest.is_empty())))

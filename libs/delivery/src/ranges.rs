@@ -5,8 +5,9 @@ use std::ops::Range;
 use hyper::header::{ACCEPT_RANGES, CONTENT_LENGTH, CONTENT_RANGE, HeaderValue, RANGE};
 use hyper::{HeaderMap, Response, StatusCode};
 
-/// The answer to a request for a file of `size` bytes, whose body is the part to send. One range
-/// gets that range. Anything that HTTP lets a server ignore gets the whole.
+/// Answers a request for a file of `size` bytes. The response's body is the range to send. A
+/// request for one range gets that range, and a header that HTTP lets a server ignore gets the
+/// whole file.
 pub fn answer(size: u64, request: &HeaderMap) -> Response<Range<u64>> {
     let asked = request
         .get(RANGE)

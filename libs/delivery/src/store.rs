@@ -7,7 +7,7 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use rigboot_formats::image::{Image, Origin};
+use rigboot_formats::image::{Image, ImageOrigin};
 use rigboot_formats::plugin::BuiltPlugin;
 use rigboot_formats::version::V1;
 use rigboot_formats::{Blob, DataDir, Hash, Name};
@@ -59,11 +59,11 @@ impl Artifacts {
         put(&self.image_path(&image.name), image)
     }
 
-    pub fn put_image_origin(&self, name: &Name, origin: &Origin) -> Result<()> {
+    pub fn put_image_origin(&self, name: &Name, origin: &ImageOrigin) -> Result<()> {
         put(&self.origin_path(name), origin)
     }
 
-    pub fn image_origin(&self, name: &Name) -> Result<Origin> {
+    pub fn image_origin(&self, name: &Name) -> Result<ImageOrigin> {
         files::read_json(self.origin_path(name))
             .context("its profile is not on record; build it once with `rigboot image build`")
     }

@@ -100,6 +100,17 @@ pub async fn output_of_async(
     input: &[u8],
     limit: Option<Duration>,
 ) -> Result<String, CommandError> {
+    let output = run_async(command, input, limit).await?;
+    require_success(command.as_std(), Ok(output)).map(|bytes| text_of(&bytes))
+}
+
+/// Like [`output_of_async`], for a program whose output counts whatever its exit status.
+#[cfg(feature = "tokio")]
+pub async fn run_async(
+    command: &mut tokio::process::Command,
+    input: &[u8],
+    limit: Option<Duration>,
+) -> Result<Output, CommandError> {
     use std::process::Stdio;
 
     use tokio::io::AsyncWriteExt;
@@ -118,16 +129,14 @@ pub async fn output_of_async(
         let ((), output) = tokio::join!(write_input, child.wait_with_output());
         output
     };
+    let run = async { run.await.map_err(CommandFailure::CannotRun) };
     let output = match limit {
+        Some(limit) => {
+            tokio::time::timeout(limit, run).await.unwrap_or(Err(CommandFailure::TimedOut(limit)))
+        }
         None => run.await,
-        Some(limit) => match tokio::time::timeout(limit, run).await {
-            Ok(output) => output,
-            Err(_) => {
-                return Err(CommandError::new(command.as_std(), CommandFailure::TimedOut(limit)));
-            }
-        },
     };
-    require_success(command.as_std(), output).map(|bytes| text_of(&bytes))
+    output.map_err(|cause| CommandError::new(command.as_std(), cause))
 }
 
 fn require_success(command: &Command, output: io::Result<Output>) -> Result<Vec<u8>, CommandError> {

@@ -7,15 +7,15 @@ use serde::{Deserialize, Serialize};
 
 pub const STATUS_PATH: &str = "var/lib/dpkg/status";
 
-/// Stanzas by `package:architecture`.
+/// The database's stanzas, keyed by `package:architecture`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Status(BTreeMap<String, String>);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Changes {
-    /// Whole stanzas, new or changed.
+    /// The whole stanza of each package that is new or changed.
     pub installed: Vec<String>,
-    /// As `package:architecture`.
+    /// The removed packages, each as `package:architecture`.
     pub removed: Vec<String>,
 }
 
@@ -88,13 +88,14 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded())]
+            #![proptest_config(crate::seeded())]
 
-        #[test]
-        fn applying_a_difference_reproduces_the_build(before in DATABASE, after in DATABASE) {
-            let (mut node, built) = (Status::parse(&before), Status::parse(&after));
-            node.apply(&built.changes_since(&node));
-            prop_assert_eq!(Status::parse(&node.to_string()), built);
+            #[test]
+            fn applying_a_difference_reproduces_the_build(before in DATABASE, after in DATABASE) {
+    let mut node = Status::parse(&before);
+    let built = Status::parse(&after);
+                node.apply(&built.changes_since(&node));
+                prop_assert_eq!(Status::parse(&node.to_string()), built);
+            }
         }
-    }
 }

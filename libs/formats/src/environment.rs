@@ -5,7 +5,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::text::TextFile;
 
-/// For one node's files together. The kernel refuses to start programs with much more.
+/// The limit for all of one node's environment files together. The kernel refuses to start programs
+/// with much more.
 pub const MAX_ENVIRONMENT_BYTES: usize = 100_000;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -17,7 +18,7 @@ pub struct Environment {
 /// A file of the operator's for the node's root, with its template filled in.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PlacedFile {
-    /// Absolute.
+    /// The absolute path on the node.
     pub path: String,
     pub executable: bool,
     pub text: String,
@@ -34,7 +35,7 @@ pub struct EnvironmentFile {
 #[serde(rename_all = "snake_case")]
 pub enum Content {
     Literal(Vec<(String, String)>),
-    /// Evaluated on the node.
+    /// A shell script that the node evaluates.
     Shell(String),
 }
 
@@ -66,19 +67,19 @@ fn without_quotes_and_comment(text: &str) -> Option<&str> {
 /// Reads `KEY=value` lines. One pair of quotes around a value is dropped; nothing is expanded.
 pub fn parse_literal(file: &TextFile) -> Result<Vec<(String, String)>> {
     let assignment = |(number, line): (usize, &str)| {
-        let fault = |message: &str| file.error_on_line(number, message);
+        let error = |message: &str| file.error_on_line(number, message);
         let line = line.strip_prefix("export ").unwrap_or(line);
         let (name, value) = line
             .split_once('=')
-            .ok_or_else(|| fault("expected KEY=value; for shell syntax, name the file *.sh"))?;
+            .ok_or_else(|| error("expected KEY=value; for shell syntax, name the file *.sh"))?;
         let name = name.trim();
         if !is_variable_name(name) {
-            return Err(fault(&format!(
+            return Err(error(&format!(
                 "{name:?} cannot name a variable; use letters, digits and _, and no digit first"
             )));
         }
         let value = without_quotes_and_comment(value).ok_or_else(|| {
-            fault("the closing quote must end the value; for several lines, name the file *.sh")
+            error("the closing quote must end the value; for several lines, name the file *.sh")
         })?;
         Ok((name.to_owned(), value.to_owned()))
     };
@@ -116,7 +117,7 @@ mod tests {
     }
 
     #[test]
-    fn faults_name_their_line() {
+    fn errors_name_their_line() {
         for text in ["A=1\nB", "A=1\n2B=x", "A=1\n=x", "A=1\nB=\"two\nlines\"", "A=1\nB='"] {
             assert!(parse(text).unwrap_err().to_string().starts_with("site.env:2: "), "{text}");
         }

@@ -13,7 +13,7 @@ pub struct Hex<const N: usize>(pub [u8; N]);
 pub type Hash = Hex<32>;
 /// Names one boot of one node. It travels in the kernel arguments, so it is no secret.
 pub type BootId = Hex<16>;
-/// What a node shows to act as itself, for one boot.
+/// The credential with which a node authenticates itself during one boot.
 pub type Token = Hex<32>;
 
 impl<const N: usize> Hex<N> {

@@ -45,7 +45,8 @@ fn expand_item(mut rest: &str, room: usize) -> Result<Vec<String>> {
         let (ranges, after) = tail.split_once(']').context("a ] is missing")?;
         let numbers = numbers(ranges, room / names.len())?;
         let numbered = |name| numbers.iter().map(move |number| format!("{name}{number}"));
-        (names, rest) = (names.iter().flat_map(numbered).collect(), after);
+        names = names.iter().flat_map(numbered).collect();
+        rest = after;
     }
 }
 
@@ -65,16 +66,18 @@ fn numbers(ranges: &str, room: usize) -> Result<Vec<String>> {
     Ok(numbers)
 }
 
-/// The shortest list for these names that one pair of brackets to an item allows.
+/// Writes the shortest host list for these names, with at most one pair of brackets in each item.
 pub fn fold<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
     let mut by_stem: BTreeMap<(&str, usize), Vec<u32>> = BTreeMap::new();
     for name in names {
         let stem = name.trim_end_matches(|character: char| character.is_ascii_digit());
-        // More digits are a MAC's, and read better whole.
+        // A longer run of digits is probably a MAC address, which reads better unfolded.
         let digits = &name[stem.len()..];
         match digits.parse().ok().filter(|_| digits.len() <= MAX_DIGITS) {
             Some(number) => by_stem.entry((stem, digits.len())).or_default().push(number),
-            None => drop(by_stem.entry((name, 0)).or_default()),
+            None => {
+                by_stem.entry((name, 0)).or_default();
+            }
         }
     }
     let item = |((stem, width), mut numbers): ((&str, usize), Vec<u32>)| {

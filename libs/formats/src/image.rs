@@ -14,18 +14,18 @@ use crate::{Blob, Hash, Hex, Name};
 pub struct Image {
     pub format: V1,
     pub name: Name,
-    /// As `uname -r` prints it.
+    /// The kernel's release, as `uname -r` prints it.
     pub kernel_release: String,
     /// Identifies the packages, modules and files that container-built plugins rely on.
     pub base: Hash,
     pub root_mode: RootMode,
     pub kernel: Blob,
-    /// With all boot modules.
+    /// Stage 1 with all boot modules.
     pub stage1: Blob,
     /// Stage 1 without the drivers and the rescue shell.
     pub stage1_core: Blob,
     pub nic_drivers: Vec<NicDriver>,
-    /// The SquashFS.
+    /// The root file system, as a SquashFS.
     pub root: Blob,
     pub root_unpacked_size: u64,
     /// Boot loaders by the file name that firmware asks for.
@@ -46,16 +46,18 @@ pub struct NicDriver {
 pub type DeviceId = Hex<4>;
 
 pub const BIOS_LOADER: &str = "undionly.kpxe";
-/// Uses the firmware's NIC driver. `ipxe.efi` brings its own, which hang on some cards.
+/// This loader uses the firmware's NIC driver. `ipxe.efi` brings its own drivers, which hang on
+/// some cards.
 pub const UEFI_LOADER: &str = "snponly.efi";
 pub const UEFI_LOADER_WITH_DRIVERS: &str = "ipxe.efi";
 pub const SHIM: &str = "shimx64.efi";
 /// The name under which shim asks for its next stage.
 pub const GRUB: &str = "grubx64.efi";
 
-/// How to build an image again. It lies beside the manifest, so that no release holds a path.
+/// The record of how to build an image again. It lies beside the manifest, so that no release holds
+/// a path.
 #[derive(Serialize, Deserialize)]
-pub struct Origin {
+pub struct ImageOrigin {
     pub format: V1,
     /// An absolute path, or `default`.
     pub profile: std::path::PathBuf,
@@ -115,13 +117,13 @@ impl FromStr for RootMode {
 
 crate::serde_as_string!(RootMode);
 
-/// Written by the builder for the init of the same build, so it needs no version.
+/// The builder writes these settings for the init of the same build, so they need no version.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Stage1Settings {
     pub root_mode: RootMode,
     pub root_unpacked_size: u64,
     pub modules: Vec<Module>,
-    /// Their files are in the SquashFS.
+    /// The modules whose files are in the SquashFS.
     pub root_modules: Vec<Module>,
 }
 
@@ -130,12 +132,15 @@ pub struct Module {
     pub name: String,
     /// Shell patterns for the devices and features that it serves.
     pub aliases: Vec<String>,
-    /// Its dependencies and itself, in loading order.
+    /// The files of the module's dependencies and of the module itself, in loading order.
     pub files: Vec<String>,
 }
 
 pub const NETCONSOLE_MODULE: &str = "netconsole";
-/// What stage 1 loads by name to mount the SquashFS.
+/// The modules that stage 1 loads by name to mount the SquashFS.
 pub const SQUASHFS_MODULES: [&str; 2] = ["loop", "squashfs"];
-/// What it then loads from there, so that the head need not send them.
+/// The modules that stage 1 then loads from the SquashFS, so that the head need not send them.
 pub const WRITABLE_ROOT_MODULES: [&str; 3] = ["zram", "ext4", "overlay"];
+
+#[deprecated(note = "ImageOrigin")]
+pub type Origin = ImageOrigin;

@@ -13,6 +13,7 @@ use crate::release::PublicKey;
 use crate::{BootId, Hash, Mac};
 
 pub const ZRAM_PERCENT: RangeInclusive<u8> = 10..=90;
+pub const DEFAULT_ZRAM_PERCENT: u8 = 50;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct KernelArgs {
@@ -20,7 +21,7 @@ pub struct KernelArgs {
     pub boot_mac: Option<Mac>,
     pub root_mode: Option<RootMode>,
     pub zram_percent: Option<u8>,
-    pub breaks: Vec<Step>,
+    pub breaks: Vec<BreakPoint>,
 }
 
 /// How to reach the head, and what to trust.
@@ -28,13 +29,13 @@ pub struct KernelArgs {
 pub struct HeadArgs {
     pub http: SocketAddrV4,
     pub tls_port: u16,
-    /// For the kernel's netconsole.
+    /// The head's UDP port for the kernel's netconsole.
     pub log_port: u16,
     pub tls_pin: Hash,
     pub signing_key: PublicKey,
     pub release: Hash,
     pub boot: BootId,
-    /// `None` if nodes fetch from the head alone.
+    /// This is `None` if nodes fetch from the head alone.
     pub peers: Option<PeerArgs>,
 }
 
@@ -42,9 +43,9 @@ pub struct HeadArgs {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PeerArgs {
     pub port: u16,
-    /// Holds once the node has booted.
+    /// The upload limit, which applies once the node has booted.
     pub upload_mbit: NonZeroU32,
-    /// For files that it keeps only to serve them.
+    /// The RAM limit for files that the node keeps only to serve them.
     pub memory_mb: u32,
 }
 
@@ -56,7 +57,7 @@ impl HeadArgs {
 
 /// `rigboot.break=STEP` opens a shell before that step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Step {
+pub enum BreakPoint {
     Network,
     Root,
     Register,
@@ -64,7 +65,7 @@ pub enum Step {
     Systemd,
 }
 
-impl Step {
+impl BreakPoint {
     const ALL: [Self; 5] =
         [Self::Network, Self::Root, Self::Register, Self::Plugins, Self::Systemd];
 
@@ -79,7 +80,7 @@ impl Step {
     }
 }
 
-impl FromStr for Step {
+impl FromStr for BreakPoint {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
@@ -193,6 +194,9 @@ impl fmt::Display for KernelArgs {
     }
 }
 
+#[deprecated(note = "BreakPoint")]
+pub type Step = BreakPoint;
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -216,7 +220,7 @@ mod tests {
             boot_mac: Some(Mac([1, 2, 3, 4, 5, 6])),
             root_mode: Some(RootMode::Zram),
             zram_percent: Some(60),
-            breaks: vec![Step::Root, Step::Systemd],
+            breaks: vec![BreakPoint::Root, BreakPoint::Systemd],
         };
         assert_eq!(format!("quiet {args}\n").parse::<KernelArgs>().unwrap(), args);
     }

@@ -19,7 +19,7 @@ pub mod peers;
 pub mod plugin;
 pub mod release;
 pub mod text;
-mod toml_faults;
+mod toml_errors;
 pub mod version;
 pub mod wire;
 

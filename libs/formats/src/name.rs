@@ -18,7 +18,8 @@ impl Name {
     }
 }
 
-/// The group of nodes that match no other, and the image that a first release uses.
+/// The default name is that of the group of nodes that match no other group, and of the image that
+/// a first release uses.
 impl Default for Name {
     fn default() -> Self {
         Self("default".into())

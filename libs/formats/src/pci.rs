@@ -17,20 +17,21 @@ pub struct PciDevice {
     /// Class and subclass, as `lspci -n` prints them.
     pub class: u16,
     pub driver: Option<String>,
-    /// Why no driver took it, as far as the kernel said.
+    /// The reason why no driver bound to the device, as far as the kernel logged one.
     #[serde(default)]
     pub fault: Option<String>,
 }
 
 impl PciDevice {
-    /// The maker, if this is a GPU. Other makers' display devices are BMCs or emulated.
+    /// Returns the vendor if this is a GPU. Other vendors' display devices are BMCs or emulated.
     pub fn gpu_vendor(&self) -> Option<&'static str> {
         match (self.class >> 8, self.vendor) {
-            // The ES1000, the console of many older servers.
+            // This is the ES1000, the console of many older servers.
             (0x03, 0x1002) if self.device == 0x515e => None,
             (0x03 | 0x12, 0x1002) => Some("AMD"),
             (0x03, 0x10de) => Some("NVIDIA"),
-            // The processor's own graphics, which nearly every rig has and none computes on.
+            // This is the processor's own graphics, which nearly every rig has and none computes
+            // on.
             (0x03, 0x8086) if self.address == "0000:00:02.0" => None,
             (0x03, 0x8086) => Some("Intel"),
             _ => None,
@@ -43,7 +44,7 @@ impl PciDevice {
             && !(self.vendor == 0x1002 && (0x3000..0x6000).contains(&self.device))
     }
 
-    /// `VENDOR:DEVICE`.
+    /// Returns the IDs as `VENDOR:DEVICE`.
     pub fn model(&self) -> String {
         format!("{:04x}:{:04x}", self.vendor, self.device)
     }

@@ -20,28 +20,28 @@ pub fn tree_path(hash: impl std::fmt::Display) -> String {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Source {
+pub enum BlobSource {
     Head,
     Node(SocketAddrV4),
 }
 
 /// A fetching node's whole state, so that a restarted head learns it from one message.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Progress {
-    /// Where the node serves.
+pub struct FetchProgress {
+    /// The port on which the node serves other nodes.
     pub port: u16,
     pub blob: Hash,
-    /// All before this is verified.
+    /// Every byte before this offset is verified.
     pub offset: u64,
-    pub source: Option<Source>,
-    /// The source broke off, refused, or sent wrong bytes.
+    pub source: Option<BlobSource>,
+    /// Whether the source broke off, refused, or sent wrong bytes.
     pub failed: bool,
 }
 
-/// The answer to [`Progress`]: where to fetch from now.
+/// The answer to [`FetchProgress`]: where to fetch from now.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Direction {
-    pub source: Source,
+pub struct ProgressReply {
+    pub source: BlobSource,
     /// The name of the node at `source`.
     pub name: Option<Name>,
 }
@@ -52,3 +52,10 @@ pub struct Holdings {
     pub port: u16,
     pub blobs: Vec<Hash>,
 }
+
+#[deprecated(note = "BlobSource")]
+pub type Source = BlobSource;
+#[deprecated(note = "FetchProgress")]
+pub type Progress = FetchProgress;
+#[deprecated(note = "ProgressReply")]
+pub type Direction = ProgressReply;

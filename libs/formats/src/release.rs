@@ -22,7 +22,7 @@ const SIGNING_CONTEXT: &str = "rigboot release\n";
 pub struct Release {
     pub format: V1,
     pub image: Image,
-    /// In the order that they apply: each after its dependencies.
+    /// The plugins in the order that they apply, each after its dependencies.
     pub plugins: Vec<ReleasedPlugin>,
 }
 
@@ -30,7 +30,7 @@ pub struct Release {
 pub struct ReleasedPlugin {
     #[serde(flatten)]
     pub plugin: Plugin,
-    /// Empty means every group.
+    /// The groups that get the plugin. An empty list means every group.
     pub groups: Vec<Name>,
 }
 
@@ -88,7 +88,7 @@ impl Release {
         self.image.blobs().chain(self.plugins.iter().map(|entry| entry.plugin.archive))
     }
 
-    /// What nodes may pass to each other.
+    /// The blobs that nodes may pass to each other.
     pub fn shared_blobs(&self) -> impl Iterator<Item = Blob> {
         [self.image.root].into_iter().chain(self.plugins.iter().map(|entry| entry.plugin.archive))
     }
@@ -128,7 +128,7 @@ impl SignedRelease {
         Hash::of(self.payload.as_bytes())
     }
 
-    /// The release, if `key` signed it and it is the one asked for.
+    /// Returns the release if `key` signed it and its ID is `id`.
     pub fn verify(&self, key: &PublicKey, id: Hash) -> Result<Release> {
         let message = format!("{SIGNING_CONTEXT}{}", self.payload);
         let signed = VerifyingKey::from_bytes(&key.0).and_then(|key| {

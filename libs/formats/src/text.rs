@@ -8,10 +8,10 @@ use anyhow::{Context, Result, anyhow, ensure};
 use encoding_rs::{Encoding, UTF_8};
 use serde::de::DeserializeOwned;
 
-/// Enough for a configuration that lists 100,000 nodes.
+/// This is enough for a configuration that lists 100,000 nodes.
 pub const MAX_TEXT_BYTES: u64 = 16_000_000;
 
-/// A decoded file that can say where in it a fault lies.
+/// A decoded file that can name the line of an error.
 pub struct TextFile {
     pub path: PathBuf,
     pub text: String,
@@ -88,7 +88,7 @@ impl TextFile {
     pub fn toml<T: DeserializeOwned>(&self) -> Result<T> {
         toml::from_str(&self.text).map_err(|error| {
             let offset = error.span().map_or(0, |span| span.start);
-            self.error_at(offset, crate::toml_faults::explain(&error, &self.text))
+            self.error_at(offset, crate::toml_errors::explain(&error, &self.text))
         })
     }
 }
@@ -111,7 +111,7 @@ fn line_at(bytes: &[u8], offset: usize) -> usize {
     1 + bytes.iter().take(offset).filter(|&&byte| byte == b'\n').count()
 }
 
-/// Unlike `println!`, it does not panic when the reader is gone.
+/// Prints a line. Unlike `println!`, this does not panic when the reader is gone.
 pub fn print(text: impl std::fmt::Display) -> Result<()> {
     Ok(writeln!(std::io::stdout(), "{text}")?)
 }

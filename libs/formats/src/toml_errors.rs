@@ -1,16 +1,17 @@
-//! Says what to do about the slips that people make in TOML, where the parser only says what it met.
+//! Adds a remedy to the TOML parser's message for the mistakes that people often make.
 
 /// `text` is the whole file.
 pub(crate) fn explain(error: &toml::de::Error, text: &str) -> String {
-    let (message, span) = (error.message().trim(), error.span().unwrap_or_default());
+    let message = error.message().trim();
+    let span = error.span().unwrap_or_default();
     if let Some(suggestion) = suggest_key(message) {
         return suggestion;
     }
-    let culprit = text.get(span.clone()).unwrap_or_default();
+    let token = text.get(span.clone()).unwrap_or_default();
     let line_start =
         text.get(..span.start).and_then(|before| before.rfind('\n')).map_or(0, |at| at + 1);
     let line = text.get(line_start..).and_then(|rest| rest.lines().next()).unwrap_or_default();
-    match remedy(message, culprit, line) {
+    match remedy(message, token, line) {
         Some(remedy) => format!("{message}; {remedy}"),
         None => message.into(),
     }
@@ -26,7 +27,7 @@ fn suggest_key(message: &str) -> Option<String> {
     (distance <= 3).then(|| format!("unknown key `{typed}`; did you mean `{nearest}`?"))
 }
 
-fn remedy(message: &str, culprit: &str, line: &str) -> Option<String> {
+fn remedy(message: &str, token: &str, line: &str) -> Option<String> {
     let is_pasted = |c: &char| (c.is_whitespace() && !c.is_ascii()) || "‘’“”„\u{200b}".contains(*c);
     if let Some(pasted) = line.chars().find(is_pasted) {
         let code = u32::from(pasted);
@@ -34,7 +35,7 @@ fn remedy(message: &str, culprit: &str, line: &str) -> Option<String> {
             "the line holds U+{code:04X}, so retype it with plain quotes and spaces"
         ));
     }
-    let quoted = culprit.strip_prefix(['"', '\'']).and_then(|rest| rest.strip_suffix(['"', '\'']));
+    let quoted = token.strip_prefix(['"', '\'']).and_then(|rest| rest.strip_suffix(['"', '\'']));
     let advice = match quoted {
         _ if message.ends_with("expected a sequence") && line.trim_start().starts_with('[') => {
             "put the table's name in double brackets"
@@ -47,7 +48,7 @@ fn remedy(message: &str, culprit: &str, line: &str) -> Option<String> {
         {
             "drop the quotes"
         }
-        None if ["yes", "no", "on", "off"].contains(&culprit.to_lowercase().as_str()) => {
+        None if ["yes", "no", "on", "off"].contains(&token.to_lowercase().as_str()) => {
             "a switch is true or false"
         }
         _ => return None,
@@ -71,8 +72,8 @@ mod tests {
     }
 
     #[test]
-    fn common_slips_get_their_remedy() {
-        for (slip, ending) in [
+    fn common_mistakes_get_their_remedy() {
+        for (mistake, ending) in [
             ("Lease-Second = 5", "did you mean `lease_seconds`?"),
             ("lease_seconds = '5'", "; drop the quotes"),
             ("lease_seconds = 'five'", "expected u32"),
@@ -83,9 +84,9 @@ mod tests {
             ("proxy = yes", "; a switch is true or false"),
             ("[node]", "; put the table's name in double brackets"),
         ] {
-            let text = format!("# “site”\n{slip}\n");
+            let text = format!("# “site”\n{mistake}\n");
             let explained = explain(&toml::from_str::<Settings>(&text).unwrap_err(), &text);
-            assert!(explained.ends_with(ending), "{slip}: {explained}");
+            assert!(explained.ends_with(ending), "{mistake}: {explained}");
         }
     }
 }

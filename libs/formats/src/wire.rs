@@ -14,7 +14,7 @@ use crate::{BootId, Hash, Hex, Mac, Name, Token};
 
 pub const MAX_EVENTS_PER_BOOT: usize = 100;
 pub const MAX_DETAIL_CHARS: usize = 500;
-/// For one message on the agent's link or the workers' socket.
+/// The limit for one message on the agent's link or the workers' socket.
 pub const MAX_MESSAGE_BYTES: usize = 1 << 20;
 /// The head pings each agent this often. Either side gives up after three silent periods.
 pub const HEARTBEAT: std::time::Duration = std::time::Duration::from_secs(20);
@@ -32,7 +32,7 @@ pub fn release_path(id: impl fmt::Display) -> String {
     format!("/boot/v1/releases/{id}")
 }
 
-/// Takes reports until the boot has registered; from then on they need the token.
+/// This path takes reports until the boot has registered. From then on reports need the token.
 pub fn early_report_path(boot: impl fmt::Display) -> String {
     format!("/boot/v1/boots/{boot}/report")
 }
@@ -63,39 +63,39 @@ impl fmt::Display for Stage {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Outcome {
+pub enum StageOutcome {
     Reached,
-    /// Something worth knowing, on the way to the stage.
+    /// Something worth knowing happened on the way to the stage.
     Note,
     /// The stage cannot be reached, at least for now.
     Failed,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Event {
+pub struct BootEvent {
     pub stage: Stage,
-    pub outcome: Outcome,
+    pub outcome: StageOutcome,
     pub detail: String,
     /// The time since the kernel started, for events that the node reports.
     pub uptime_ms: Option<u64>,
 }
 
-impl Event {
-    pub fn new(stage: Stage, outcome: Outcome, detail: impl Into<String>) -> Self {
+impl BootEvent {
+    pub fn new(stage: Stage, outcome: StageOutcome, detail: impl Into<String>) -> Self {
         Self { stage, outcome, detail: detail.into(), uptime_ms: None }
     }
 }
 
 /// All of a node's events in this boot. Sending it twice, or late, does no harm.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Report {
-    pub events: Vec<Event>,
+pub struct BootReport {
+    pub events: Vec<BootEvent>,
 }
 
-impl Report {
+impl BootReport {
     /// The stage that the node is working towards.
     pub fn awaited_stage(&self) -> Stage {
-        let reached = self.events.iter().filter(|event| event.outcome == Outcome::Reached);
+        let reached = self.events.iter().filter(|event| event.outcome == StageOutcome::Reached);
         match reached.map(|event| event.stage).max() {
             None | Some(Stage::Dhcp | Stage::Loader) => Stage::Kernel,
             Some(Stage::Kernel) => Stage::Root,
@@ -130,7 +130,7 @@ pub struct Registration {
 
 /// The answer to a registration. It holds secrets, hence no `Debug`.
 #[derive(Serialize, Deserialize)]
-pub struct Welcome {
+pub struct RegistrationReply {
     pub token: Token,
     pub name: Name,
     pub group: Name,
@@ -140,9 +140,9 @@ pub struct Welcome {
     pub unix_time_ms: u64,
 }
 
-/// All of the operator's that a node takes on as it boots, and again when told to.
+/// The operator's settings, which a node applies as it boots and again when the head says so.
 #[derive(Serialize, Deserialize)]
-pub struct Settings {
+pub struct NodeSettings {
     pub name: Name,
     pub group: Name,
     pub authorized_keys: Vec<String>,
@@ -157,7 +157,7 @@ pub struct Unit {
     /// systemd's `SubState`, such as `running`.
     pub state: String,
     pub restarts: u32,
-    /// It has failed for good, or again and again of late.
+    /// Whether the unit has failed for good, or has restarted several times of late.
     pub crash_looping: bool,
 }
 
@@ -181,7 +181,7 @@ pub struct Credentials {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum FromAgent {
-    Report(Report),
+    Report(BootReport),
     /// The PCI devices once udev has finished, so that a missing driver means something.
     Devices {
         pci: Vec<PciDevice>,
@@ -220,7 +220,7 @@ pub enum ToAgent {
     },
     /// The node's proof has passed.
     StartWork,
-    /// It has failed.
+    /// The node's proof has failed.
     StopWork,
     /// Fetch the settings anew, and then restart these units.
     Apply {
@@ -231,3 +231,14 @@ pub enum ToAgent {
     #[serde(other)]
     Unknown,
 }
+
+#[deprecated(note = "StageOutcome")]
+pub type Outcome = StageOutcome;
+#[deprecated(note = "BootEvent")]
+pub type Event = BootEvent;
+#[deprecated(note = "BootReport")]
+pub type Report = BootReport;
+#[deprecated(note = "NodeSettings")]
+pub type Settings = NodeSettings;
+#[deprecated(note = "RegistrationReply")]
+pub type Welcome = RegistrationReply;

@@ -18,9 +18,9 @@ pub enum Boot {
     Bios,
     UefiPxe,
     UefiHttp,
-    /// UEFI PXE, with Microsoft's keys enrolled.
+    /// The machine boots by UEFI PXE, with Microsoft's keys enrolled.
     SecureBoot,
-    /// Straight into a kernel, with no network boot.
+    /// The machine starts straight into a kernel, with no network boot.
     Kernel {
         kernel: PathBuf,
         initramfs: PathBuf,
@@ -33,9 +33,10 @@ pub struct MachineSpec {
     pub mac: Mac,
     pub boot: Boot,
     pub memory_mb: u32,
-    /// A display device with AMD's vendor ID, to which amdgpu does not bind.
+    /// Whether to add a display device with AMD's vendor ID, to which amdgpu does not bind.
     pub amd_display: bool,
-    /// Never found by probing: on some hosts `/dev/kvm` opens, and guests then crash.
+    /// KVM is never detected automatically, because on some hosts `/dev/kvm` opens and guests then
+    /// crash.
     pub kvm: bool,
     /// UEFI variables in place of OVMF's own, such as with more keys enrolled.
     pub uefi_variables: Option<PathBuf>,
@@ -65,12 +66,12 @@ pub fn require_qemu() -> Result<()> {
     Ok(())
 }
 
-/// Dropping it pulls the plug.
+/// A running machine. Dropping it cuts the machine's power.
 pub struct Machine {
     pub mac: Mac,
-    /// Its log is the serial console, and its input the keyboard.
+    /// The process's log is the serial console, and its input is the keyboard.
     pub console: Process,
-    /// The bridge's end of its cable.
+    /// The name of the machine's port on the bridge.
     pub port: String,
 }
 
@@ -95,9 +96,9 @@ impl Machine {
         } else {
             ["-accel", "tcg", "-cpu", "qemu64"]
         });
-        // Else the chipset's watchdog runs out and resets nothing.
+        // Without this setting the chipset's watchdog expires and resets nothing.
         qemu.args(["-global", "ICH9-LPC.noreboot=off"]);
-        // A dead clock battery, as in the field.
+        // The clock starts in 2001, as it does on a rig with a dead clock battery.
         qemu.args([
             "-m",
             &spec.memory_mb.to_string(),
@@ -133,7 +134,7 @@ impl Machine {
                         "driver=cfi.pflash01,property=secure,value=on",
                     ]);
                 }
-                // Otherwise PXE goes first.
+                // The firmware tries PXE before HTTP unless PXE is switched off.
                 for version in [4, 6].iter().filter(|_| matches!(spec.boot, Boot::UefiHttp)) {
                     qemu.args([
                         "-fw_cfg",

@@ -10,14 +10,14 @@ use anyhow::{Context, Result, ensure};
 use nix::sched::{CloneFlags, setns};
 use rigboot_formats::command::output_of;
 
-use crate::process::bound_to_us;
+use crate::process::killed_with_this_thread;
 
-/// What a shaped link may send at once. A larger batch of packets is cut up, which costs CPU.
+/// A shaped link may send this much at once. A larger batch of packets is cut up, which costs CPU.
 const BURST_MS: u64 = 28;
-const LEAST_BURST_BYTES: u64 = 35_000;
+const MIN_BURST_BYTES: u64 = 35_000;
 
 pub struct Network {
-    /// The namespace has no name, and lasts as long as this process.
+    /// The namespace has no name, and lasts as long as this child process.
     holder: Child,
     ports: AtomicU32,
 }
@@ -31,16 +31,20 @@ impl Network {
             nix::unistd::geteuid().is_root(),
             "a private network needs root; run this with sudo"
         );
-        let mut holder =
-            (bound_to_us("unshare").args(["--net", "sh", "-c", "echo inside; exec cat"]))
-                .stdin(Stdio::piped())
-                .stdout(Stdio::piped())
-                .spawn()
-                .context("cannot run setpriv; install util-linux")?;
+        let mut holder = (killed_with_this_thread("unshare").args([
+            "--net",
+            "sh",
+            "-c",
+            "echo inside; exec cat",
+        ]))
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .context("cannot run setpriv; install util-linux")?;
         let mut greeting = String::new();
         BufReader::new(holder.stdout.take().context("no pipe")?).read_line(&mut greeting)?;
         let network = Self { holder, ports: AtomicU32::new(0) };
-        // Before this, entering the holder's namespace would mean entering the host's.
+        // Until the holder has answered, entering its namespace would mean entering the host's.
         ensure!(greeting == "inside\n", "cannot make a network namespace");
 
         network.run("ip link set lo up")?;
@@ -61,7 +65,7 @@ impl Network {
     }
 
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        let mut command = bound_to_us("nsenter");
+        let mut command = killed_with_this_thread("nsenter");
         command.arg(format!("--net={}", self.namespace_path())).arg(program);
         command
     }
@@ -106,7 +110,7 @@ impl Network {
 
     /// Limits what leaves through an interface. A cable needs this at both ends.
     pub fn shape(&self, interface: &str, bits_per_second: u64) -> Result<()> {
-        let burst = (bits_per_second / 8 * BURST_MS / 1000).max(LEAST_BURST_BYTES);
+        let burst = (bits_per_second / 8 * BURST_MS / 1000).max(MIN_BURST_BYTES);
         let limits = format!("rate {bits_per_second}bit burst {burst} latency 100ms");
         self.run(&format!("tc qdisc replace dev {interface} root handle 1: tbf {limits}")).map(drop)
     }

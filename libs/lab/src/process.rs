@@ -19,7 +19,7 @@ fn without_styles(line: &str) -> String {
 }
 
 /// A command that the kernel kills when this thread ends.
-pub fn bound_to_us(program: &str) -> Command {
+pub fn killed_with_this_thread(program: &str) -> Command {
     let mut command = Command::new("setpriv");
     command.args(["--pdeathsig", "KILL", program]);
     command
@@ -34,7 +34,8 @@ pub struct Process {
 impl Process {
     pub fn start(command: &mut Command, log: &Path) -> Result<Self> {
         let file = File::create(log).with_context(|| format!("cannot write {}", log.display()))?;
-        // In a group of its own, so that Ctrl-C reaches us alone and we choose the order.
+        // The child gets a process group of its own, so that Ctrl-C reaches only this program,
+        // which then chooses the order of the shutdown.
         std::os::unix::process::CommandExt::process_group(command, 0);
         let child = command.stdin(Stdio::piped()).stdout(file.try_clone()?).stderr(file).spawn();
         Ok(Self {

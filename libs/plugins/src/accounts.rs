@@ -1,18 +1,18 @@
-//! Users and groups. Plugins are built apart, so two may give their users the same number. Names
-//! decide, and the later plugin's user and its files get another.
+//! Merges users and groups. Plugins are built apart, so two may give their users the same ID. Users
+//! are matched by name, and the later plugin's user and its files get another ID.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
 
-use crate::records::Table;
+use crate::records::RecordTable;
 
 const NUMBER_FIELD: usize = 2;
-/// A user's group, or a group's members.
+/// This field holds a user's group, or a group's members.
 const FOURTH_FIELD: usize = 3;
-const FIRST_PERSON: u32 = 1000;
+const FIRST_REGULAR_ID: u32 = 1000;
 
-/// From a plugin's own numbers to those on this node.
+/// Maps a plugin's own user and group IDs to those on this node.
 #[derive(Default)]
 pub struct Renumbering {
     users: BTreeMap<u32, u32>,
@@ -37,22 +37,23 @@ pub fn with_members_of(group: &str, other: &str) -> String {
     with_field(group, FOURTH_FIELD, &Vec::from_iter(members).join(","))
 }
 
-fn renumber(incoming: &mut [String], present: &Table<'_>) -> Result<BTreeMap<u32, u32>> {
+fn renumber(incoming: &mut [String], present: &RecordTable<'_>) -> Result<BTreeMap<u32, u32>> {
     let numbers = |records: &[String]| {
         BTreeSet::from_iter(records.iter().filter_map(|record| number(record, NUMBER_FIELD).ok()))
     };
-    let (mut taken, wished) = (numbers(&present.records), numbers(incoming));
+    let mut taken = numbers(&present.records);
+    let requested = numbers(incoming);
     let mut moves = BTreeMap::new();
     for record in incoming {
         let own = number(record, NUMBER_FIELD)?;
-        let free = |number: &u32| !taken.contains(number) && !wished.contains(number);
+        let free = |number: &u32| !taken.contains(number) && !requested.contains(number);
         let given = match present.position(record.split(':').next().unwrap_or_default()) {
             Some(index) => number(&present.records[index], NUMBER_FIELD)?,
             None if own == 0 || !taken.contains(&own) => own,
-            None if own < FIRST_PERSON => {
-                (100..FIRST_PERSON).rev().find(free).context("no system ID is free")?
+            None if own < FIRST_REGULAR_ID => {
+                (100..FIRST_REGULAR_ID).rev().find(free).context("no system ID is free")?
             }
-            None => (FIRST_PERSON..60_000).find(free).context("no user ID is free")?,
+            None => (FIRST_REGULAR_ID..60_000).find(free).context("no user ID is free")?,
         };
         taken.insert(given);
         moves.entry(own).or_insert(given);
@@ -66,12 +67,20 @@ fn moved(moves: &BTreeMap<u32, u32>, number: u32) -> u32 {
 }
 
 impl Renumbering {
-    pub fn admit_groups(&mut self, incoming: &mut [String], present: &Table<'_>) -> Result<()> {
+    pub fn admit_groups(
+        &mut self,
+        incoming: &mut [String],
+        present: &RecordTable<'_>,
+    ) -> Result<()> {
         self.groups = renumber(incoming, present)?;
         Ok(())
     }
 
-    pub fn admit_users(&mut self, incoming: &mut [String], present: &Table<'_>) -> Result<()> {
+    pub fn admit_users(
+        &mut self,
+        incoming: &mut [String],
+        present: &RecordTable<'_>,
+    ) -> Result<()> {
         self.users = renumber(incoming, present)?;
         for record in incoming {
             let group = moved(&self.groups, number(record, FOURTH_FIELD)?);

@@ -8,7 +8,7 @@ use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use rigboot_formats::plugin::{Kind, Manifest, Plugin, archive};
+use rigboot_formats::plugin::{MemberKind, Plugin, PluginManifest, archive};
 use rigboot_formats::release::ReleasedPlugin;
 use rigboot_formats::{Hash, Name};
 
@@ -23,24 +23,25 @@ enum Claim {
 
 /// What a plugin does to the root.
 pub struct Claims {
-    manifest: Manifest,
+    manifest: PluginManifest,
     paths: BTreeMap<PathBuf, Claim>,
-    driver: nvidia::Parts,
+    driver: nvidia::DriverVersions,
 }
 
 impl Claims {
     pub fn read(compressed: impl Read) -> Result<Self> {
-        let (mut paths, mut driver) = (BTreeMap::new(), nvidia::Parts::default());
+        let mut paths = BTreeMap::new();
+        let mut driver = nvidia::DriverVersions::default();
         let manifest = archive::read(compressed, |member, data| {
             paths.extend(
                 member.path.ancestors().skip(1).map(|parent| (parent.into(), Claim::Directory)),
             );
             driver.add_file(&member.path);
             let claim = match &member.kind {
-                // The node makes one index for all.
+                // The node builds one module index for all plugins.
                 _ if member.is_module_index() => return Ok(()),
-                Kind::Directory => Claim::Directory,
-                Kind::HardLink { target } => {
+                MemberKind::Directory => Claim::Directory,
+                MemberKind::HardLink { target } => {
                     *paths.get(target).context("a hard link has no target")?
                 }
                 kind => {
@@ -95,7 +96,7 @@ impl Claims {
     }
 }
 
-/// For each plugin, itself and all that it needs, however indirectly.
+/// Maps each plugin to itself and all that it needs, however indirectly.
 fn closures(plugins: &[ReleasedPlugin]) -> BTreeMap<&Name, BTreeSet<&Name>> {
     let mut closures: BTreeMap<&Name, BTreeSet<&Name>> = BTreeMap::new();
     for info in plugins.iter().map(|entry| &entry.plugin.info) {
@@ -114,7 +115,7 @@ pub fn check<R: Read>(
     let needs =
         |plugin: &Name, other: &Name| closures.get(plugin).is_some_and(|all| all.contains(other));
     // A dependency goes wherever its dependents go. An empty list is every group.
-    let audiences = |name: &Name| {
+    let group_lists = |name: &Name| {
         let dependents = plugins.iter().filter(|entry| needs(&entry.plugin.info.name, name));
         BTreeSet::from_iter(dependents.map(|entry| &entry.groups))
     };
@@ -125,9 +126,9 @@ pub fn check<R: Read>(
     for plugin in plugins.iter().map(|entry| &entry.plugin) {
         let name = &plugin.info.name;
         let claims = Claims::read(open(plugin)?).with_context(|| format!("plugin {name}"))?;
-        let own = audiences(name);
+        let own = group_lists(name);
         let meets = |other: &Name| {
-            audiences(other).iter().any(|those| own.iter().any(|these| overlap(these, those)))
+            group_lists(other).iter().any(|those| own.iter().any(|these| overlap(these, those)))
         };
         for (other, theirs) in earlier.iter().filter(|(other, _)| meets(other)) {
             if !needs(name, other)
@@ -150,17 +151,18 @@ pub fn check<R: Read>(
 #[cfg(test)]
 mod tests {
     use rigboot_formats::Blob;
-    use rigboot_formats::plugin::{Member, PluginInfo};
+    use rigboot_formats::plugin::{ArchiveMember, PluginInfo};
 
     use super::*;
 
     /// A plugin is words: `PATH=TEXT`, `-DELETION`, `+DEPENDENCY`, `@GROUP` and `PACKAGE:VERSION`.
     fn verdict(plugins: &[&str]) -> String {
-        let (mut released, mut archives) = (Vec::new(), BTreeMap::new());
+        let mut released = Vec::new();
+        let mut archives = BTreeMap::new();
         for (name, words) in ["a", "b", "c"].iter().zip(plugins) {
             let with = |sign| words.split(' ').filter_map(move |word| word.strip_prefix(sign));
             let pairs = |sign| words.split(' ').filter_map(move |word| word.split_once(sign));
-            let mut manifest = Manifest::from(PluginInfo::new(name.parse().unwrap(), "1"));
+            let mut manifest = PluginManifest::from(PluginInfo::new(name.parse().unwrap(), "1"));
             manifest.info.depends = with('+').map(|name| name.parse().unwrap()).collect();
             manifest.info.unpacked_size = 4096 * pairs('=').count() as u64;
             manifest.deletions = with('-').map(String::from).collect();
@@ -171,7 +173,11 @@ mod tests {
             for (path, text) in pairs('=') {
                 writer
                     .append(
-                        &Member::new(path, Kind::File { size: text.len() as u64 }, 0o644),
+                        &ArchiveMember::new(
+                            path,
+                            MemberKind::File { size: text.len() as u64 },
+                            0o644,
+                        ),
                         text.as_bytes(),
                     )
                     .unwrap();

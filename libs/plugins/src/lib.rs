@@ -4,8 +4,8 @@
 mod accounts;
 pub mod conflicts;
 pub mod nvidia;
-mod place;
 pub mod records;
+mod resolve;
 mod unpack;
 
 pub use unpack::{Applied, apply, set_attributes};

@@ -4,11 +4,12 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 
-/// The first part seen of each version.
+/// Each driver version that has been seen, with the first component that had it.
 #[derive(Clone, Default)]
-pub struct Parts(Vec<(String, String)>);
+pub struct DriverVersions(Vec<(String, String)>);
 
-/// Such as 550.163.01. Libraries that have numbers of their own, as 1.1.2, are no driver parts.
+/// A driver version looks like 550.163.01. A library with a version of its own, such as 1.1.2, is
+/// not part of the driver.
 fn is_driver_version(text: &str) -> bool {
     text.find('.') == Some(3) && text.bytes().all(|byte| byte == b'.' || byte.is_ascii_digit())
 }
@@ -24,7 +25,7 @@ fn version_in(path: &Path) -> Option<&str> {
     Some(version)
 }
 
-impl Parts {
+impl DriverVersions {
     fn add(&mut self, version: &str, what: impl FnOnce() -> String) {
         if is_driver_version(version) && self.0.iter().all(|(known, _)| known != version) {
             self.0.push((version.into(), what()));
@@ -68,30 +69,33 @@ mod tests {
 
     #[test]
     fn mixed_versions_are_refused_naming_both() {
-        let mut parts = Parts::default();
-        parts.add_module("nvidia_uvm", "580.126.09");
+        let mut versions = DriverVersions::default();
+        versions.add_module("nvidia_uvm", "580.126.09");
         for path in [
             "usr/lib/libcuda.so.580.126.09",
             "usr/lib/libcuda.so.1",
             "usr/lib/libnvidia-egl-gbm.so.1.1.2",
             "usr/lib/firmware/nvidia/tu102/x",
         ] {
-            parts.add_file(Path::new(path));
+            versions.add_file(Path::new(path));
         }
-        parts.check().unwrap();
-        let refusal = |add: fn(&mut Parts)| {
-            let mut parts = parts.clone();
-            add(&mut parts);
-            parts.check().unwrap_err().to_string()
+        versions.check().unwrap();
+        let refusal = |add: fn(&mut DriverVersions)| {
+            let mut versions = versions.clone();
+            add(&mut versions);
+            versions.check().unwrap_err().to_string()
         };
         assert!(
-            refusal(|parts| parts.add_package("nvidia-fabricmanager", "590.48.01-1")).ends_with(
-                "module nvidia_uvm is 580.126.09 and package nvidia-fabricmanager is 590.48.01"
-            )
+            refusal(|versions| versions.add_package("nvidia-fabricmanager", "590.48.01-1"))
+                .ends_with(
+                    "module nvidia_uvm is 580.126.09 and package nvidia-fabricmanager is 590.48.01"
+                )
         );
         assert!(
-            refusal(|parts| parts.add_file(Path::new("usr/lib/firmware/nvidia/390.25/gsp.bin")))
-                .ends_with("gsp.bin is 390.25")
+            refusal(
+                |versions| versions.add_file(Path::new("usr/lib/firmware/nvidia/390.25/gsp.bin"))
+            )
+            .ends_with("gsp.bin is 390.25")
         );
     }
 }

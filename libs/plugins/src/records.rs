@@ -49,8 +49,8 @@ pub fn read(root: &Path) -> Result<Files> {
     PATHS.into_iter().filter_map(read).collect()
 }
 
-/// One of those files.
-pub(crate) struct Table<'a> {
+/// The records of one of the files in [`PATHS`].
+pub(crate) struct RecordTable<'a> {
     path: &'a str,
     pub records: Vec<String>,
 }
@@ -69,7 +69,7 @@ pub fn split(path: &str, text: &str) -> Vec<String> {
     lines.chunks(if path == DIVERSIONS { 3 } else { 1 }).map(|record| record.join("\n")).collect()
 }
 
-impl<'a> Table<'a> {
+impl<'a> RecordTable<'a> {
     pub fn read(path: &'a str, files: &Files) -> Self {
         Self { path, records: split(path, files.get(path).map_or("", String::as_str)) }
     }
@@ -93,7 +93,8 @@ impl<'a> Table<'a> {
 
 pub fn changes(before: &Files, after: &Files) -> BTreeMap<String, RecordChanges> {
     let compare = |path: &str| {
-        let (before, after) = (Table::read(path, before), Table::read(path, after));
+        let before = RecordTable::read(path, before);
+        let after = RecordTable::read(path, after);
         let keys = before.records.iter().map(|record| key(path, record));
         let changes = RecordChanges {
             removed: keys.filter(|key| after.position(key).is_none()).map(String::from).collect(),
@@ -114,11 +115,12 @@ pub(crate) fn merge(
     present: &Files,
     changes: &BTreeMap<String, RecordChanges>,
 ) -> Result<(Files, Renumbering)> {
-    let (mut merged, mut numbers) = (Files::new(), Renumbering::default());
+    let mut merged = Files::new();
+    let mut numbers = Renumbering::default();
     // Groups sort before users, whose records name them.
     for (path, changes) in changes {
         ensure!(PATHS.contains(&path.as_str()), "it has records for {path:?}, which holds none");
-        let mut table = Table::read(path, present);
+        let mut table = RecordTable::read(path, present);
         table
             .records
             .retain(|record| !changes.removed.iter().any(|gone| gone == key(path, record)));

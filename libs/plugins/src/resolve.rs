@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
-use rigboot_formats::plugin::{Kind, Member, checked_path};
+use rigboot_formats::plugin::{ArchiveMember, MemberKind, checked_path};
 
-pub struct Placement {
+pub struct ResolvedPaths {
     pub deletions: Vec<PathBuf>,
-    /// One for each member, in order.
+    /// The real path of each member, in the members' order.
     pub targets: Vec<PathBuf>,
 }
 
@@ -22,8 +22,8 @@ struct Resolver {
     directories: HashMap<PathBuf, PathBuf>,
 }
 
-impl Placement {
-    pub fn plan(root: &Path, deletions: &[String], members: &[Member]) -> Result<Self> {
+impl ResolvedPaths {
+    pub fn of(root: &Path, deletions: &[String], members: &[ArchiveMember]) -> Result<Self> {
         let mut resolver = Resolver {
             root: root.canonicalize()?,
             root_handle: File::open(root)?,
@@ -38,15 +38,15 @@ impl Placement {
         let targets =
             members.iter().map(|member| resolver.target(member)).collect::<Result<Vec<_>>>()?;
 
-        // The root's links give a place several names, which the archive's own check cannot see.
+        // The root's links give one file several names, which the archive's own check cannot see.
         let pairs = || members.iter().zip(&targets);
         let leaves: HashSet<&Path> = pairs()
-            .filter(|(member, _)| member.kind != Kind::Directory)
+            .filter(|(member, _)| member.kind != MemberKind::Directory)
             .map(|(_, target)| target.as_path())
             .collect();
         for (member, target) in pairs() {
             let mut directories =
-                target.ancestors().skip(usize::from(member.kind != Kind::Directory));
+                target.ancestors().skip(usize::from(member.kind != MemberKind::Directory));
             let path = &member.path;
             ensure!(
                 !directories.any(|part| leaves.contains(part)),
@@ -64,7 +64,7 @@ impl Resolver {
             .filter(|_| !place.ancestors().any(|part| self.deleted.contains(part)))
     }
 
-    /// Where a name lies, following links in all but its last part.
+    /// Resolves a path, following links in all but its last part.
     fn entry(&mut self, path: &Path) -> Result<PathBuf> {
         match (path.parent(), path.file_name()) {
             (Some(parent), Some(name)) => Ok(self.directory(parent)?.join(name)),
@@ -72,7 +72,7 @@ impl Resolver {
         }
     }
 
-    /// Where a directory lies, or will. A link in its place stays, as `/lib` must.
+    /// Resolves a directory, which need not exist yet. A link in its place stays, as `/lib` must.
     fn directory(&mut self, path: &Path) -> Result<PathBuf> {
         if let Some(known) = self.directories.get(path) {
             return Ok(known.clone());
@@ -102,13 +102,14 @@ impl Resolver {
         Ok(fs::read_link(format!("/proc/self/fd/{}", directory.as_raw_fd()))?)
     }
 
-    fn target(&mut self, member: &Member) -> Result<PathBuf> {
-        if member.kind == Kind::Directory {
+    fn target(&mut self, member: &ArchiveMember) -> Result<PathBuf> {
+        if member.kind == MemberKind::Directory {
             return self.directory(&member.path);
         }
         let place = self.entry(&member.path)?;
         if let Some(existing) = self.existing(&place) {
-            let relinks = existing.is_symlink() && matches!(member.kind, Kind::Symlink { .. });
+            let relinks =
+                existing.is_symlink() && matches!(member.kind, MemberKind::Symlink { .. });
             if existing.is_dir() || (!relinks && self.follow(&place).is_ok()) {
                 bail!(
                     "/{} is a directory; to replace it, list it under `delete`",

@@ -1,5 +1,5 @@
-//! Applies one archive, whole or not at all: it is unpacked aside and checked against the root,
-//! and only then moved into place.
+//! Applies one archive, whole or not at all. The archive is unpacked into a staging directory and
+//! checked against the root, and only then moved into place.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read};
@@ -11,30 +11,31 @@ use nix::fcntl::AT_FDCWD;
 use nix::sys::stat::{UtimensatFlags, utimensat};
 use nix::sys::time::TimeSpec;
 use rigboot_formats::dpkg;
-use rigboot_formats::plugin::{Kind, Manifest, Member, PluginInfo, archive};
+use rigboot_formats::plugin::{ArchiveMember, MemberKind, PluginInfo, PluginManifest, archive};
 
 use crate::accounts::Renumbering;
-use crate::place::Placement;
 use crate::records;
+use crate::resolve::ResolvedPaths;
 
 #[derive(Debug)]
 pub struct Applied {
-    pub manifest: Manifest,
-    pub members: Vec<Member>,
+    pub manifest: PluginManifest,
+    pub members: Vec<ArchiveMember>,
 }
 
 /// The archive's hash must have been verified.
 pub fn apply(compressed: impl Read, expected: &PluginInfo, root: &Path) -> Result<Applied> {
-    // In the root itself, so that moving a file into place copies nothing.
-    let aside = tempfile::Builder::new().prefix(".rigboot").tempdir_in(root)?;
-    let mut members: Vec<Member> = Vec::new();
+    // The staging directory lies in the root itself, so that moving a file into place copies
+    // nothing.
+    let staging = tempfile::Builder::new().prefix(".rigboot").tempdir_in(root)?;
+    let mut members: Vec<ArchiveMember> = Vec::new();
     let manifest = archive::read(compressed, |member, data| {
-        set_aside(&member, data, &members, aside.path())
+        stage(&member, data, &members, staging.path())
             .with_context(|| format!("cannot unpack {:?}", member.path))?;
         members.push(member);
         Ok(())
     })?;
-    // The rest may differ, since a head drops the fields that it does not know.
+    // The other fields may differ, since a head drops the fields that it does not know.
     let identity =
         |info: &PluginInfo| (info.name.clone(), info.version.clone(), info.unpacked_size);
     ensure!(
@@ -46,38 +47,43 @@ pub fn apply(compressed: impl Read, expected: &PluginInfo, root: &Path) -> Resul
         (member.uid, member.gid) = numbers.owner(member.uid, member.gid);
     }
     for (path, text) in databases {
-        let mut member = Member::new(&path, Kind::File { size: text.len() as u64 }, 0o644);
+        let mut member =
+            ArchiveMember::new(&path, MemberKind::File { size: text.len() as u64 }, 0o644);
         if let Ok(present) = fs::metadata(root.join(path)) {
-            (member.mode, member.uid, member.gid) =
-                (present.mode() & 0o7777, present.uid(), present.gid());
+            member.mode = present.mode() & 0o7777;
+            member.uid = present.uid();
+            member.gid = present.gid();
         }
-        set_aside(&member, &mut text.as_bytes(), &members, aside.path())?;
+        stage(&member, &mut text.as_bytes(), &members, staging.path())?;
         members.push(member);
     }
     for (index, member) in members.iter().enumerate() {
-        if !matches!(member.kind, Kind::HardLink { .. }) {
-            set_attributes(member, &numbered(aside.path(), index))
+        if !matches!(member.kind, MemberKind::HardLink { .. }) {
+            set_attributes(member, &numbered(staging.path(), index))
                 .with_context(|| format!("cannot unpack {:?}", member.path))?;
         }
     }
-    let placement = Placement::plan(root, &manifest.deletions, &members)?;
+    let resolved = ResolvedPaths::of(root, &manifest.deletions, &members)?;
 
-    for path in &placement.deletions {
+    for path in &resolved.deletions {
         match fs::symlink_metadata(path) {
             Ok(existing) if existing.is_dir() => fs::remove_dir_all(path)?,
             Ok(_) => fs::remove_file(path)?,
             Err(_) => {}
         }
     }
-    for (index, (member, target)) in members.iter().zip(&placement.targets).enumerate() {
-        move_into_place(member, &numbered(aside.path(), index), target)
+    for (index, (member, target)) in members.iter().zip(&resolved.targets).enumerate() {
+        move_into_place(member, &numbered(staging.path(), index), target)
             .with_context(|| format!("cannot place {:?}", member.path))?;
     }
     Ok(Applied { manifest, members })
 }
 
 /// The new texts of the files that plugins share.
-fn merge_databases(manifest: &Manifest, root: &Path) -> Result<(records::Files, Renumbering)> {
+fn merge_databases(
+    manifest: &PluginManifest,
+    root: &Path,
+) -> Result<(records::Files, Renumbering)> {
     let (mut merged, numbers) = records::merge(&records::read(root)?, &manifest.records)?;
     if manifest.dpkg != dpkg::Changes::default() {
         let status = fs::read_to_string(root.join(dpkg::STATUS_PATH))
@@ -89,36 +95,41 @@ fn merge_databases(manifest: &Manifest, root: &Path) -> Result<(records::Files, 
     Ok((merged, numbers))
 }
 
-fn numbered(aside: &Path, index: usize) -> PathBuf {
-    aside.join(index.to_string())
+fn numbered(staging: &Path, index: usize) -> PathBuf {
+    staging.join(index.to_string())
 }
 
-/// Directories get a stand-in too, which shows that their attributes can be set.
-fn set_aside(member: &Member, data: &mut dyn Read, earlier: &[Member], aside: &Path) -> Result<()> {
-    let path = numbered(aside, earlier.len());
+/// Stages one member. A directory is staged too, which shows that its attributes can be set.
+fn stage(
+    member: &ArchiveMember,
+    data: &mut dyn Read,
+    earlier: &[ArchiveMember],
+    staging: &Path,
+) -> Result<()> {
+    let path = numbered(staging, earlier.len());
     match &member.kind {
-        Kind::Directory => fs::create_dir(&path)?,
-        Kind::Symlink { target } => symlink(target, &path)?,
-        Kind::File { size } => {
+        MemberKind::Directory => fs::create_dir(&path)?,
+        MemberKind::Symlink { target } => symlink(target, &path)?,
+        MemberKind::File { size } => {
             let mut out = io::BufWriter::with_capacity(1 << 17, File::create_new(&path)?);
             ensure!(io::copy(data, &mut out)? == *size, "the archive is cut short");
             out.into_inner()?;
         }
-        Kind::HardLink { target } => {
+        MemberKind::HardLink { target } => {
             let index = earlier
                 .iter()
                 .rposition(|other| other.path == *target)
                 .context("its target is missing")?;
-            fs::hard_link(numbered(aside, index), path)?;
+            fs::hard_link(numbered(staging, index), path)?;
         }
     }
     Ok(())
 }
 
-/// In this order, since a change of owner clears the setuid bit and capabilities.
-pub fn set_attributes(member: &Member, path: &Path) -> Result<()> {
+/// Sets the owner first, because a change of owner clears the setuid bit and capabilities.
+pub fn set_attributes(member: &ArchiveMember, path: &Path) -> Result<()> {
     lchown(path, Some(member.uid), Some(member.gid))?;
-    if !matches!(member.kind, Kind::Symlink { .. }) {
+    if !matches!(member.kind, MemberKind::Symlink { .. }) {
         fs::set_permissions(path, Permissions::from_mode(member.mode))?;
     }
     for (name, value) in &member.xattrs {
@@ -128,38 +139,53 @@ pub fn set_attributes(member: &Member, path: &Path) -> Result<()> {
     Ok(utimensat(AT_FDCWD, path, &time, &time, UtimensatFlags::NoFollowSymlink)?)
 }
 
-fn move_into_place(member: &Member, aside: &Path, target: &Path) -> Result<()> {
-    if member.kind == Kind::Directory {
+fn move_into_place(member: &ArchiveMember, staged: &Path, target: &Path) -> Result<()> {
+    if member.kind == MemberKind::Directory {
         fs::create_dir_all(target)?;
         return set_attributes(member, target);
     }
     fs::create_dir_all(target.parent().context("it has no parent")?)?;
-    Ok(fs::rename(aside, target)?)
+    Ok(fs::rename(staged, target)?)
 }
 
 #[cfg(test)]
 mod tests {
+    use nix::unistd::{getegid, geteuid};
+    use rigboot_formats::command::output_of;
     use tempfile::TempDir;
 
     use super::*;
 
-    fn file(path: &str) -> Member {
-        Member::new(path, Kind::File { size: 3 }, 0o644)
+    /// The user who runs the test owns the member, so that applying it needs no root.
+    fn member(path: &str, kind: MemberKind, mode: u32) -> ArchiveMember {
+        ArchiveMember {
+            uid: geteuid().as_raw(),
+            gid: getegid().as_raw(),
+            ..ArchiveMember::new(path, kind, mode)
+        }
     }
 
-    fn link(path: &str, target: &str) -> Member {
-        Member::new(path, Kind::Symlink { target: target.into() }, 0o777)
+    fn file(path: &str) -> ArchiveMember {
+        member(path, MemberKind::File { size: 3 }, 0o644)
+    }
+
+    fn link(path: &str, target: &str) -> ArchiveMember {
+        member(path, MemberKind::Symlink { target: target.into() }, 0o777)
     }
 
     /// Packs with no checks, as someone else's tool might.
-    fn pack(deletions: &[&str], members: &[Member]) -> (Vec<u8>, PluginInfo) {
+    fn pack(deletions: &[&str], members: &[ArchiveMember]) -> (Vec<u8>, PluginInfo) {
         let mut info = PluginInfo::new("test".parse().unwrap(), "1");
-        info.unpacked_size = members.iter().map(Member::footprint).sum();
+        info.unpacked_size = members.iter().map(ArchiveMember::footprint).sum();
         let deletions = deletions.iter().map(|path| path.to_string()).collect();
-        let json = serde_json::to_vec(&Manifest { deletions, ..info.clone().into() }).unwrap();
+        let json =
+            serde_json::to_vec(&PluginManifest { deletions, ..info.clone().into() }).unwrap();
         let mut tar = tar::Builder::new(Vec::new());
-        let manifest =
-            Member::new(archive::MANIFEST_PATH, Kind::File { size: json.len() as u64 }, 0o644);
+        let manifest = ArchiveMember::new(
+            archive::MANIFEST_PATH,
+            MemberKind::File { size: json.len() as u64 },
+            0o644,
+        );
         manifest.append_to(&mut tar, &json[..]).unwrap();
         for member in members {
             if member.path.starts_with("..") {
@@ -176,10 +202,11 @@ mod tests {
         (zstd::encode_all(&tar.into_inner().unwrap()[..], 1).unwrap(), info)
     }
 
-    /// A small root inside a directory that stands for all that lies outside it.
-    fn world() -> (TempDir, PathBuf) {
-        let world = tempfile::tempdir().unwrap();
-        let root = world.path().join("root");
+    /// Makes a small root inside a temporary directory, which stands for all that lies outside the
+    /// root.
+    fn sandbox() -> (TempDir, PathBuf) {
+        let sandbox = tempfile::tempdir().unwrap();
+        let root = sandbox.path().join("root");
         for directory in ["usr/lib", "etc/old"] {
             fs::create_dir_all(root.join(directory)).unwrap();
         }
@@ -187,26 +214,28 @@ mod tests {
         fs::write(root.join("etc/motd"), "old").unwrap();
         symlink("usr/lib", root.join("lib")).unwrap();
         symlink("/usr/lib", root.join("absolute")).unwrap();
-        symlink(world.path(), root.join("exit")).unwrap();
-        (world, root)
+        symlink(sandbox.path(), root.join("exit")).unwrap();
+        (sandbox, root)
     }
 
     fn listing(top: &Path) -> String {
-        let find =
-            std::process::Command::new("find").arg(top).args(["-printf", "%P %y %i\n"]).output();
-        String::from_utf8(find.unwrap().stdout).unwrap()
+        output_of(std::process::Command::new("find").arg(top).args(["-printf", "%P %y %i\n"]))
+            .unwrap()
     }
 
     #[test]
     fn owners_modes_links_attributes_and_deletions_arrive() {
-        let (_world, root) = world();
+        let (_sandbox, root) = sandbox();
+        // Only root can give a file to another user.
+        let uid = if geteuid().is_root() { 12 } else { geteuid().as_raw() };
+        let gid = if geteuid().is_root() { 34 } else { getegid().as_raw() };
         let xattrs = vec![("user.note".into(), b"kept".to_vec())];
         let (archive, info) = pack(
             &["etc/old", "etc/absent"],
             &[
-                Member::new("lib", Kind::Directory, 0o755),
-                Member { uid: 12, gid: 34, mode: 0o4750, mtime: 99, xattrs, ..file("lib/tool") },
-                Member::new("etc/motd", Kind::HardLink { target: "lib/tool".into() }, 0o4750),
+                member("lib", MemberKind::Directory, 0o755),
+                ArchiveMember { uid, gid, mode: 0o4750, mtime: 99, xattrs, ..file("lib/tool") },
+                member("etc/motd", MemberKind::HardLink { target: "lib/tool".into() }, 0o4750),
                 file("absolute/deep/file"),
                 link("etc/old", "nowhere"),
             ],
@@ -216,7 +245,7 @@ mod tests {
         let tool = fs::metadata(root.join("usr/lib/tool")).unwrap();
         assert_eq!(
             (tool.uid(), tool.gid(), tool.mode() & 0o7777, tool.mtime(), tool.nlink()),
-            (12, 34, 0o4750, 99, 2)
+            (uid, gid, 0o4750, 99, 2)
         );
         assert_eq!(xattr::get(root.join("etc/motd"), "user.note").unwrap().unwrap(), b"kept");
         assert_eq!(fs::read(root.join("usr/lib/deep/file")).unwrap(), b"new");
@@ -227,14 +256,15 @@ mod tests {
 
     #[test]
     fn a_bad_archive_changes_nothing() {
-        let (world, root) = world();
-        let before = listing(world.path());
+        let (sandbox, root) = sandbox();
+        let before = listing(sandbox.path());
         let refuse = |(archive, info): (Vec<u8>, PluginInfo), cause: &str| {
             let error = format!("{:#}", apply(&archive[..], &info, &root).unwrap_err());
             assert!(error.contains(cause), "{error}");
-            assert_eq!(listing(world.path()), before, "{error}");
+            assert_eq!(listing(sandbox.path()), before, "{error}");
         };
-        let after_good = |bad: &[Member]| pack(&["etc/old"], &[&[file("etc/motd")], bad].concat());
+        let after_good =
+            |bad: &[ArchiveMember]| pack(&["etc/old"], &[&[file("etc/motd")], bad].concat());
         refuse(after_good(&[file("../escaped")]), "outside the root");
         refuse(after_good(&[file("exit/escaped")]), "outside the root");
         refuse(after_good(&[file("proc/sys/x")]), "outside the root");

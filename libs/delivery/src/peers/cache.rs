@@ -1,4 +1,4 @@
-//! The directory of what a node can pass on.
+//! The blob cache: the directory of the blobs that a node can pass on to other nodes.
 //!
 //! | file | holds |
 //! |---|---|
@@ -15,26 +15,26 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use rigboot_formats::{Blob, Hash};
 
-use super::Tree;
+use super::HashTree;
 use crate::client::with_short_socket_path;
 use crate::files;
 
-/// The relay's socket, on which the fetch says that a file has grown.
-const BELL: &str = "bell";
-/// Names the newest relay.
+/// The relay's socket, on which the fetcher says that a file has grown.
+const GROWTH_SOCKET: &str = "bell";
+/// This file holds the ID of the newest relay.
 const CLAIM: &str = "relay";
 
 #[derive(Clone)]
-pub struct Shelf(PathBuf);
+pub struct BlobCache(PathBuf);
 
-/// A blob on its way onto the shelf.
-pub(super) struct Slot {
+/// A blob that is still being written to the cache.
+pub(super) struct PartialBlob {
     pub file: File,
     tree_path: PathBuf,
-    bell: Option<UnixDatagram>,
+    growth_socket: Option<UnixDatagram>,
 }
 
-impl Shelf {
+impl BlobCache {
     pub fn at(directory: impl Into<PathBuf>) -> Self {
         Self(directory.into())
     }
@@ -59,20 +59,20 @@ impl Shelf {
         self.pin_path(hash).exists()
     }
 
-    pub(super) fn begin(&self, hash: Hash) -> io::Result<Slot> {
+    pub(super) fn begin(&self, hash: Hash) -> io::Result<PartialBlob> {
         self.remove(hash);
         let mut options = OpenOptions::new();
         options.read(true).write(true).create_new(true).mode(0o444);
-        let bell = || -> io::Result<UnixDatagram> {
+        let growth_socket = || -> io::Result<UnixDatagram> {
             let socket = UnixDatagram::unbound()?;
             socket.set_nonblocking(true)?;
-            with_short_socket_path(&self.0.join(BELL), |path| socket.connect(path))?;
+            with_short_socket_path(&self.0.join(GROWTH_SOCKET), |path| socket.connect(path))?;
             Ok(socket)
         };
-        Ok(Slot {
+        Ok(PartialBlob {
             file: options.open(self.blob_path(hash))?,
             tree_path: self.tree_path(hash),
-            bell: bell().ok(),
+            growth_socket: growth_socket().ok(),
         })
     }
 
@@ -80,7 +80,7 @@ impl Shelf {
     pub(super) fn size_of(&self, hash: Hash) -> Option<u64> {
         let mut start = [0; 8];
         File::open(self.tree_path(hash)).ok()?.read_exact_at(&mut start, 0).ok()?;
-        Tree::blob_size(&start)
+        HashTree::blob_size(&start)
     }
 
     pub(super) fn whole_blobs(&self) -> Vec<Blob> {
@@ -92,22 +92,22 @@ impl Shelf {
         fs::read_dir(&self.0).into_iter().flatten().flatten().filter_map(whole).collect()
     }
 
-    /// Whoever has the blob open can still read it.
+    /// Removes a blob. A process that has the blob open can still read it.
     pub(super) fn remove(&self, hash: Hash) {
         let _ = fs::remove_file(self.blob_path(hash));
         let _ = fs::remove_file(self.tree_path(hash));
     }
 
-    /// Gives back the RAM of all that is here only for others.
+    /// Frees the RAM of all blobs that are kept only for other nodes.
     pub fn clear(&self) {
-        let spare = self.whole_blobs().into_iter().filter(|blob| !self.is_pinned(blob.hash));
-        spare.for_each(|blob| self.remove(blob.hash));
+        let unpinned = self.whole_blobs().into_iter().filter(|blob| !self.is_pinned(blob.hash));
+        unpinned.for_each(|blob| self.remove(blob.hash));
     }
 
-    /// Takes over from any earlier relay, and returns the bell.
+    /// Takes over from any earlier relay, and returns the socket for growth notifications.
     pub(super) fn claim(&self, relay: u64) -> Result<UnixDatagram> {
         files::replace(self.0.join(CLAIM), 0o444, relay.to_string())?;
-        let path = self.0.join(BELL);
+        let path = self.0.join(GROWTH_SOCKET);
         let _ = fs::remove_file(&path);
         with_short_socket_path(&path, |path| UnixDatagram::bind(path))
             .with_context(|| format!("cannot listen on {}", path.display()))
@@ -118,13 +118,14 @@ impl Shelf {
     }
 }
 
-impl Slot {
+impl PartialBlob {
     pub fn put_tree(&self, encoded: &[u8]) -> io::Result<()> {
         files::replace(&self.tree_path, 0o444, encoded).map_err(io::Error::other)
     }
 
-    /// If the socket is full, the relay has been told already.
-    pub fn ring(&self) {
-        let _ = self.bell.as_ref().map(|bell| bell.send(&[0]));
+    /// Tells the relay that the blob has grown. If the socket is full, the relay has been told
+    /// already.
+    pub fn notify_growth(&self) {
+        let _ = self.growth_socket.as_ref().map(|growth_socket| growth_socket.send(&[0]));
     }
 }

@@ -9,11 +9,13 @@ use std::io;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use rigboot_formats::peers::{Direction, PROGRESS_PATH, PROGRESS_PERIOD, Progress, Source};
+use rigboot_formats::peers::{
+    BlobSource, FetchProgress, PROGRESS_PATH, PROGRESS_PERIOD, ProgressReply,
+};
 use rigboot_formats::{Blob, megabytes};
 use tokio::time::{sleep, timeout};
 
-use super::Shelf;
+use super::BlobCache;
 use super::transfer::Transfer;
 use crate::client::{Endpoint, Refused};
 use crate::download::DownloadError;
@@ -24,13 +26,13 @@ const HEAD: &str = "the head";
 
 pub struct Fetcher {
     pub head: Endpoint,
-    pub shelf: Shelf,
-    /// Where this node's relay listens.
+    pub shelf: BlobCache,
+    /// The port on which this node's relay listens.
     pub port: u16,
 }
 
-/// A fetch goes on after each of these.
-pub enum Setback {
+/// A source has failed. The fetch goes on, from the same source or another.
+pub enum FetchFailure {
     Head(DownloadError),
     /// A sentence that names the node.
     Node(String),
@@ -38,9 +40,9 @@ pub enum Setback {
 
 /// How many bytes came from each source, in the order of first use.
 #[derive(Debug, Default)]
-pub struct Origins(pub Vec<(String, u64)>);
+pub struct BytesBySource(pub Vec<(String, u64)>);
 
-impl Origins {
+impl BytesBySource {
     pub fn head_alone(blob: Blob) -> Self {
         Self(vec![(HEAD.into(), blob.size)])
     }
@@ -54,7 +56,7 @@ impl Origins {
     }
 }
 
-impl fmt::Display for Origins {
+impl fmt::Display for BytesBySource {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let share = |(name, bytes): &(String, u64)| format!("{} from {name}", megabytes(*bytes));
         out.write_str(&Vec::from_iter(self.0.iter().map(share)).join(", "))
@@ -62,25 +64,35 @@ impl fmt::Display for Origins {
 }
 
 impl Fetcher {
-    /// Never gives up, unless the blob cannot be stored. The file holds exactly the blob.
-    pub async fn fetch(&self, blob: Blob, tell: impl Fn(Setback)) -> io::Result<(File, Origins)> {
+    pub fn new(head: Endpoint, cache: BlobCache, port: u16) -> Self {
+        Self { head, shelf: cache, port }
+    }
+
+    /// Fetches the blob, and gives up only if it cannot be stored. The file holds exactly the blob.
+    pub async fn fetch(
+        &self,
+        blob: Blob,
+        on_failure: impl Fn(FetchFailure),
+    ) -> io::Result<(File, BytesBySource)> {
         let transfer = Transfer::new(blob, self.shelf.begin(blob.hash)?);
-        let progress = |source, failed| Progress {
+        let progress = |source, failed| FetchProgress {
             port: self.port,
             blob: blob.hash,
             offset: transfer.offset(),
             source,
             failed,
         };
-        let (mut origins, mut backoff) = (Origins::default(), Delays::default());
-        let mut direction = self.insist(progress(None, false), &tell).await;
+        let mut sources = BytesBySource::default();
+        let mut delays = Delays::default();
+        let mut reply = self.report_until_answered(progress(None, false), &on_failure).await;
         while transfer.offset() < blob.size {
-            let (source, start) = (direction.source, transfer.offset());
+            let source = reply.source;
+            let start = transfer.offset();
             let (endpoint, name) = match source {
-                Source::Head => (self.head.clone(), HEAD.into()),
-                Source::Node(address) => (
+                BlobSource::Head => (self.head.clone(), HEAD.into()),
+                BlobSource::Node(address) => (
                     Endpoint::Plain(address.into()),
-                    direction.name.as_ref().map_or(address.ip().to_string(), ToString::to_string),
+                    reply.name.as_ref().map_or(address.ip().to_string(), ToString::to_string),
                 ),
             };
             let redirected = async {
@@ -95,49 +107,59 @@ impl Fetcher {
             let outcome = tokio::select! {
                 outcome = transfer.attempt(&endpoint) => outcome,
                 other = redirected => {
-                    direction = other;
+                    reply = other;
                     Ok(())
                 }
             };
-            origins.add(&name, transfer.offset() - start);
+            sources.add(&name, transfer.offset() - start);
             match (outcome, source) {
                 (Ok(()), _) => continue,
                 (Err(DownloadError::Storage(error)), _) => return Err(error),
-                (Err(error), Source::Head) => {
-                    tell(Setback::Head(error));
-                    backoff.wait().await;
+                (Err(error), BlobSource::Head) => {
+                    on_failure(FetchFailure::Head(error));
+                    delays.wait().await;
                 }
-                (Err(error), Source::Node(_)) => tell(Setback::Node(match error {
+                (Err(error), BlobSource::Node(_)) => on_failure(FetchFailure::Node(match error {
                     DownloadError::Interrupted(_) => format!("{name} broke off"),
                     DownloadError::Refused(_) => format!("{name} no longer has it"),
                     _ => format!("{name} sent wrong bytes"),
                 })),
             }
-            direction = self.insist(progress(Some(source), true), &tell).await;
+            reply = self.report_until_answered(progress(Some(source), true), &on_failure).await;
         }
-        // This frees our place at the source, and makes us a better one. The boot does not wait.
-        let (head, done) = (self.head.clone(), progress(Some(direction.source), false));
+        // The last report frees this node's slot at the source, and lets the head prefer this node
+        // as a source. The boot does not wait for it.
+        let head = self.head.clone();
+        let done = progress(Some(reply.source), false);
         tokio::spawn(async move { report(&head, done).await });
-        Ok((transfer.slot.file, origins))
+        Ok((transfer.partial.file, sources))
     }
 
-    /// While the head is away, there is no point in trying it for the blob.
-    async fn insist(&self, progress: Progress, tell: &impl Fn(Setback)) -> Direction {
+    /// Repeats the report until the head answers. While the head is away, there is no point in
+    /// asking it for the blob.
+    async fn report_until_answered(
+        &self,
+        progress: FetchProgress,
+        on_failure: &impl Fn(FetchFailure),
+    ) -> ProgressReply {
+        // This period does not back off, so that a restarted head soon knows of every fetch again.
         loop {
             match report(&self.head, progress).await {
-                Ok(direction) => return direction,
-                Err(error) => tell(Setback::Head(error.into())),
+                Ok(reply) => return reply,
+                Err(error) => on_failure(FetchFailure::Head(error.into())),
             }
             sleep(PROGRESS_PERIOD.mul_f64(0.5 + fastrand::f64())).await;
         }
     }
 }
 
-/// A head that will not direct this node may still serve it.
-async fn report(head: &Endpoint, progress: Progress) -> Result<Direction> {
+/// Reports the progress. A head that refuses to name a source may still serve the blob itself.
+async fn report(head: &Endpoint, progress: FetchProgress) -> Result<ProgressReply> {
     let answer = timeout(ANSWER_TIME, head.post(PROGRESS_PATH, &progress)).await;
     match answer.context("the head does not answer")? {
-        Err(error) if error.is::<Refused>() => Ok(Direction { source: Source::Head, name: None }),
+        Err(error) if error.is::<Refused>() => {
+            Ok(ProgressReply { source: BlobSource::Head, name: None })
+        }
         answer => answer,
     }
 }

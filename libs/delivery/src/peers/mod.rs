@@ -1,20 +1,42 @@
 //! Delivery from node to node, over plain HTTP ranges.
 //!
-//! A node's fetch puts verified pieces on its [`Shelf`], and its [`Relay`] passes them on as they
-//! come. The two share nothing but that directory, so the relay can be a process of its own: it
-//! outlasts each stage of the init, and has no rights.
+//! A node's [`Fetcher`] puts verified pieces into its [`BlobCache`], and its [`Relay`] passes them
+//! on as they arrive. The two share nothing but that directory, so the relay can be a process of
+//! its own, which outlasts each stage of the init and has no privileges.
 
+mod cache;
+mod eviction;
 mod fetch;
-mod keeper;
+mod pacing;
 mod relay;
-mod shelf;
 #[cfg(test)]
 mod tests;
 mod transfer;
 mod tree;
 
-pub use fetch::{Fetcher, Origins, Setback};
-pub use relay::{Relay, UploadLimit};
-pub use shelf::Shelf;
-pub use transfer::{Finding, examine};
-pub use tree::Tree;
+pub use cache::BlobCache;
+pub use fetch::{BytesBySource, FetchFailure, Fetcher};
+pub use pacing::UploadLimit;
+pub use relay::Relay;
+pub use transfer::{ProbeResult, probe};
+pub use tree::HashTree;
+
+#[deprecated(note = "BlobCache")]
+pub type Shelf = BlobCache;
+#[deprecated(note = "FetchFailure")]
+pub type Setback = FetchFailure;
+#[deprecated(note = "BytesBySource")]
+pub type Origins = BytesBySource;
+#[deprecated(note = "ProbeResult")]
+pub type Finding = ProbeResult;
+#[deprecated(note = "HashTree")]
+pub type Tree = HashTree;
+
+#[deprecated(note = "probe")]
+pub async fn examine(
+    node: std::net::SocketAddrV4,
+    blob: rigboot_formats::Blob,
+    offset: u64,
+) -> ProbeResult {
+    probe(node, blob, offset).await
+}

@@ -15,31 +15,32 @@ use rigboot_formats::{Blob, peers, wire};
 use tokio::sync::OnceCell;
 use tokio::time::timeout;
 
-use super::Tree;
-use super::shelf::Slot;
+use super::HashTree;
+use super::cache::PartialBlob;
 use crate::client::{Endpoint, STALL_TIMEOUT};
 use crate::download::DownloadError;
 
-const PIECE: u64 = Tree::PIECE_BYTES as u64;
-/// Long enough for TCP to repeat a lost SYN.
+const PIECE: u64 = HashTree::PIECE_BYTES as u64;
+/// This is long enough for TCP to repeat a lost SYN.
 const ANSWER_TIME: Duration = Duration::from_secs(2);
-const EXAMINATION_TIME: Duration = Duration::from_secs(10);
+const PROBE_TIME: Duration = Duration::from_secs(10);
 
 /// An answer's body, read in amounts of our choosing.
-struct Reader {
+struct BodyReader {
     body: Incoming,
     unread: Bytes,
 }
 
-impl Reader {
+impl BodyReader {
     async fn get(
         source: &Endpoint,
         path: &str,
         range: Option<String>,
     ) -> Result<Self, DownloadError> {
-        let (mut request, mut expected) = (source.request(Method::GET, path), StatusCode::OK);
+        let expected = if range.is_some() { StatusCode::PARTIAL_CONTENT } else { StatusCode::OK };
+        let mut request = source.request(Method::GET, path);
         if let Some(range) = range {
-            (request, expected) = (request.header(RANGE, range), StatusCode::PARTIAL_CONTENT);
+            request = request.header(RANGE, range);
         }
         let response = source.send(request, Vec::new()).await.map_err(DownloadError::of_request)?;
         if response.status() != expected {
@@ -72,7 +73,7 @@ impl Reader {
     async fn piece(
         &mut self,
         blob: Blob,
-        tree: &Tree,
+        tree: &HashTree,
         offset: u64,
     ) -> Result<Bytes, DownloadError> {
         let wanted = PIECE.min(blob.size - offset) as usize;
@@ -80,7 +81,7 @@ impl Reader {
         if piece.len() < wanted {
             let received = offset + piece.len() as u64;
             Err(DownloadError::CutShort { received, expected: blob.size })
-        } else if tree.vouches_for(offset, &piece) {
+        } else if tree.verifies(offset, &piece) {
             Ok(piece)
         } else {
             Err(DownloadError::Altered(blob.hash))
@@ -88,47 +89,48 @@ impl Reader {
     }
 }
 
-async fn fetch_tree(source: &Endpoint, blob: Blob) -> Result<(Tree, Bytes), DownloadError> {
-    let mut reader = Reader::get(source, &peers::tree_path(blob.hash), None).await?;
-    let encoded = reader.read(Tree::encoded_bytes(blob)).await?;
-    Ok((Tree::verify(blob, &encoded)?, encoded))
+async fn fetch_tree(source: &Endpoint, blob: Blob) -> Result<(HashTree, Bytes), DownloadError> {
+    let mut reader = BodyReader::get(source, &peers::tree_path(blob.hash), None).await?;
+    let encoded = reader.read(HashTree::encoded_bytes(blob)).await?;
+    Ok((HashTree::verify(blob, &encoded)?, encoded))
 }
 
 pub(super) struct Transfer {
     pub blob: Blob,
-    pub slot: Slot,
-    tree: OnceCell<Tree>,
+    pub partial: PartialBlob,
+    tree: OnceCell<HashTree>,
     verified: AtomicU64,
 }
 
 impl Transfer {
-    pub fn new(blob: Blob, slot: Slot) -> Self {
-        Self { blob, slot, tree: OnceCell::new(), verified: AtomicU64::new(0) }
+    pub fn new(blob: Blob, partial: PartialBlob) -> Self {
+        Self { blob, partial, tree: OnceCell::new(), verified: AtomicU64::new(0) }
     }
 
     pub fn offset(&self) -> u64 {
         self.verified.load(Ordering::Relaxed)
     }
 
-    /// Goes on from the offset. It may be dropped at any point.
+    /// Resumes from the verified offset. The future may be dropped at any point.
     pub async fn attempt(&self, source: &Endpoint) -> Result<(), DownloadError> {
-        let Self { blob, slot, .. } = self;
+        let Self { blob, partial, .. } = self;
         let tree = self.tree.get_or_try_init(async || {
             let (tree, encoded) = fetch_tree(source, *blob).await?;
-            slot.put_tree(&encoded)?;
-            slot.ring();
+            partial.put_tree(&encoded)?;
+            partial.notify_growth();
             Ok::<_, DownloadError>(tree)
         });
-        let (tree, mut offset) = (tree.await?, self.offset());
+        let tree = tree.await?;
+        let mut offset = self.offset();
         let range = (offset > 0).then(|| format!("bytes={offset}-"));
-        let mut reader = Reader::get(source, &wire::blob_path(blob.hash), range).await?;
+        let mut reader = BodyReader::get(source, &wire::blob_path(blob.hash), range).await?;
         while offset < blob.size {
             let piece = reader.piece(*blob, tree, offset).await?;
-            slot.file.write_all_at(&piece, offset)?;
+            partial.file.write_all_at(&piece, offset)?;
             offset += piece.len() as u64;
             self.verified.store(offset, Ordering::Relaxed);
-            if reader.unread.len() < Tree::PIECE_BYTES || offset == blob.size {
-                slot.ring();
+            if reader.unread.len() < HashTree::PIECE_BYTES || offset == blob.size {
+                partial.notify_growth();
             }
         }
         Ok(())
@@ -136,29 +138,31 @@ impl Transfer {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Finding {
-    /// It sent the right bytes, or has yet to get them itself.
+pub enum ProbeResult {
+    /// The node sent the right bytes, or has yet to get them itself.
     NoFault,
     Absent,
     WrongBytes,
 }
 
-/// Asks a node for the piece at `offset`, to see for oneself what another node says of it.
-pub async fn examine(node: SocketAddrV4, blob: Blob, offset: u64) -> Finding {
+/// Asks a node for the piece at `offset`, to check what another node has reported about it.
+pub async fn probe(node: SocketAddrV4, blob: Blob, offset: u64) -> ProbeResult {
     let source = Endpoint::Plain(node.into());
     if !matches!(timeout(ANSWER_TIME, source.connect()).await, Ok(Ok(_))) {
-        return Finding::Absent;
+        return ProbeResult::Absent;
     }
     let offset = offset.min(blob.size.saturating_sub(1)) / PIECE * PIECE;
     let sample = async {
         let (tree, _) = fetch_tree(&source, blob).await?;
         let range = format!("bytes={offset}-{}", offset + PIECE - 1);
-        let mut reader = Reader::get(&source, &wire::blob_path(blob.hash), Some(range)).await?;
+        let mut reader = BodyReader::get(&source, &wire::blob_path(blob.hash), Some(range)).await?;
         reader.piece(blob, &tree, offset).await
     };
-    match timeout(EXAMINATION_TIME, sample).await {
-        Ok(Err(DownloadError::Altered(_) | DownloadError::CutShort { .. })) => Finding::WrongBytes,
-        Ok(Err(_)) => Finding::Absent,
-        Ok(Ok(_)) | Err(_) => Finding::NoFault,
+    match timeout(PROBE_TIME, sample).await {
+        Ok(Err(DownloadError::Altered(_) | DownloadError::CutShort { .. })) => {
+            ProbeResult::WrongBytes
+        }
+        Ok(Err(_)) => ProbeResult::Absent,
+        Ok(Ok(_)) | Err(_) => ProbeResult::NoFault,
     }
 }

@@ -15,11 +15,11 @@ use crate::download::DownloadError;
 const PIECE: BlockSize = BlockSize::from_chunk_log(5);
 const SIZE_BYTES: usize = 8;
 
-pub struct Tree {
+pub struct HashTree {
     pieces: Vec<ChainingValue>,
 }
 
-impl Tree {
+impl HashTree {
     pub const PIECE_BYTES: usize = PIECE.bytes();
 
     /// Returns the hash of the contents, and their tree.
@@ -39,7 +39,7 @@ impl Tree {
         encoded.first_chunk().copied().map(u64::from_le_bytes)
     }
 
-    /// Checks all of it at once, so that no node passes on a tree that is wrong further down.
+    /// Checks the whole tree at once, so that no node passes on a tree that is wrong further down.
     pub(super) fn verify(blob: Blob, encoded: &[u8]) -> Result<Self, DownloadError> {
         match Self::blob_size(encoded) {
             Some(received) if received < blob.size => {
@@ -53,8 +53,10 @@ impl Tree {
     }
 
     fn walk(blob: Blob, mut hashes: &[ChainingValue]) -> Option<Self> {
-        let (mut expected, mut pieces) = (vec![blob.hash.0], Vec::new());
-        let (shape, all) = (BaoTree::new(blob.size, PIECE), ChunkRanges::all());
+        let mut expected = vec![blob.hash.0];
+        let mut pieces = Vec::new();
+        let shape = BaoTree::new(blob.size, PIECE);
+        let all = ChunkRanges::all();
         for item in shape.ranges_pre_order_chunks_iter_ref(&all, 0) {
             let hash = expected.pop()?;
             let BaoChunk::Parent { is_root, .. } = item else {
@@ -74,8 +76,9 @@ impl Tree {
         Some(Self { pieces })
     }
 
-    /// `piece` is not empty, and `offset` is where one starts.
-    pub(super) fn vouches_for(&self, offset: u64, piece: &[u8]) -> bool {
+    /// Whether the piece has the right hash. `piece` must not be empty, and `offset` must be the
+    /// start of a piece.
+    pub(super) fn verifies(&self, offset: u64, piece: &[u8]) -> bool {
         let hash = if self.pieces.len() == 1 {
             blake3::hash(piece).into()
         } else {
@@ -89,7 +92,7 @@ impl Tree {
 mod tests {
     use super::*;
 
-    const PIECE: usize = Tree::PIECE_BYTES;
+    const PIECE: usize = HashTree::PIECE_BYTES;
 
     #[test]
     fn any_changed_bit_in_the_tree_or_in_a_piece_is_caught() {
@@ -97,22 +100,22 @@ mod tests {
         for size in [1, PIECE, PIECE + 1, 2 * PIECE, 3 * PIECE - 1, 5 * PIECE + 7, 13 * PIECE] {
             let contents = Vec::from_iter((0..size).map(|_| random.u8(..)));
             let blob = Blob::of(&contents);
-            let (root, encoded) = Tree::encode(&contents[..], blob.size).unwrap();
+            let (root, encoded) = HashTree::encode(&contents[..], blob.size).unwrap();
             assert_eq!(root, blob.hash);
-            let tree = Tree::verify(blob, &encoded).unwrap();
+            let tree = HashTree::verify(blob, &encoded).unwrap();
             for (index, piece) in contents.chunks(PIECE).enumerate() {
                 let offset = (index * PIECE) as u64;
-                assert!(tree.vouches_for(offset, piece), "piece {index} of {size} bytes");
-                assert!(!tree.vouches_for(offset + PIECE as u64, piece));
+                assert!(tree.verifies(offset, piece), "piece {index} of {size} bytes");
+                assert!(!tree.verifies(offset + PIECE as u64, piece));
                 let mut wrong = piece.to_vec();
                 wrong[random.usize(..piece.len())] ^= 1;
-                assert!(!tree.vouches_for(offset, &wrong));
+                assert!(!tree.verifies(offset, &wrong));
             }
             for place in 0..encoded.len() {
                 let mut wrong = encoded.clone();
                 wrong[place] ^= 1 << random.u8(..8);
-                assert!(Tree::verify(blob, &wrong).is_err(), "byte {place} for {size} bytes");
-                assert!(Tree::verify(blob, &encoded[..place]).is_err());
+                assert!(HashTree::verify(blob, &wrong).is_err(), "byte {place} for {size} bytes");
+                assert!(HashTree::verify(blob, &encoded[..place]).is_err());
             }
         }
     }

@@ -6,14 +6,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{Kind, Manifest, Member, checked_path, each_member};
+use super::{ArchiveMember, MemberKind, PluginManifest, checked_path, each_member};
 
 pub const MANIFEST_PATH: &str = ".rigboot-plugin.json";
 const MAX_MANIFEST_BYTES: u64 = 16_000_000;
 const COMPRESSION_LEVEL: i32 = 15;
 /// NVIDIA's module repeats its firmware from over 64 MiB away, a quarter of that plugin's size.
 const WINDOW_LOG: u32 = 27;
-/// The most that a node holds of an archive's past while it unpacks.
+/// The size of the zstd window, which is the most that a node buffers while it unpacks.
 pub const WINDOW_BYTES: u64 = 1 << WINDOW_LOG;
 
 pub struct Writer<W: Write> {
@@ -22,7 +22,7 @@ pub struct Writer<W: Write> {
 }
 
 impl<W: Write> Writer<W> {
-    pub fn new(out: W, manifest: &Manifest) -> Result<Self> {
+    pub fn new(out: W, manifest: &PluginManifest) -> Result<Self> {
         let mut encoder = zstd::Encoder::new(out, COMPRESSION_LEVEL)?;
         encoder.window_log(WINDOW_LOG)?;
         encoder.long_distance_matching(true)?;
@@ -30,12 +30,12 @@ impl<W: Write> Writer<W> {
         encoder.multithread(std::thread::available_parallelism()?.get().try_into()?)?;
         let mut tar = tar::Builder::new(encoder);
         let json = serde_json::to_vec_pretty(manifest)?;
-        Member::new(MANIFEST_PATH, Kind::File { size: json.len() as u64 }, 0o644)
+        ArchiveMember::new(MANIFEST_PATH, MemberKind::File { size: json.len() as u64 }, 0o644)
             .append_to(&mut tar, json.as_slice())?;
         Ok(Self { tar, layout: Layout::new(manifest) })
     }
 
-    pub fn append(&mut self, member: &Member, data: impl Read) -> Result<()> {
+    pub fn append(&mut self, member: &ArchiveMember, data: impl Read) -> Result<()> {
         self.layout.admit(member)?;
         member.append_to(&mut self.tar, data)
     }
@@ -49,11 +49,11 @@ impl<W: Write> Writer<W> {
 /// archive, so `visit` must do nothing that cannot be thrown away.
 pub fn read(
     compressed: impl Read,
-    mut visit: impl FnMut(Member, &mut dyn Read) -> Result<()>,
-) -> Result<Manifest> {
+    mut visit: impl FnMut(ArchiveMember, &mut dyn Read) -> Result<()>,
+) -> Result<PluginManifest> {
     let mut decoder = zstd::Decoder::new(compressed)?;
     decoder.window_log_max(WINDOW_LOG)?;
-    let mut opened: Option<(Manifest, Layout)> = None;
+    let mut opened: Option<(PluginManifest, Layout)> = None;
     let rest = each_member(decoder, |member, data| match &mut opened {
         Some((_, layout)) => layout.admit(&member).and_then(|()| visit(member, data)),
         None => {
@@ -70,13 +70,13 @@ pub fn read(
     Ok(manifest)
 }
 
-fn read_manifest(member: &Member, data: &mut dyn Read) -> Result<Manifest> {
+fn read_manifest(member: &ArchiveMember, data: &mut dyn Read) -> Result<PluginManifest> {
     ensure!(member.path == Path::new(MANIFEST_PATH), "the archive does not start with a manifest");
     ensure!(
         member.footprint() <= MAX_MANIFEST_BYTES,
         "the manifest is over {MAX_MANIFEST_BYTES} bytes"
     );
-    let manifest: Manifest =
+    let manifest: PluginManifest =
         serde_json::from_reader(io::BufReader::new(data)).context("the manifest is unreadable")?;
     for path in &manifest.deletions {
         checked_path(Path::new(path))?;
@@ -86,7 +86,7 @@ fn read_manifest(member: &Member, data: &mut dyn Read) -> Result<Manifest> {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Seen {
-    /// Only as the parent of a member.
+    /// The path has appeared only as the parent of a member.
     Implied,
     Directory,
     Other,
@@ -99,11 +99,11 @@ struct Layout {
 }
 
 impl Layout {
-    fn new(manifest: &Manifest) -> Self {
+    fn new(manifest: &PluginManifest) -> Self {
         Self { seen: HashMap::new(), room: manifest.info.unpacked_size }
     }
 
-    fn admit(&mut self, member: &Member) -> Result<()> {
+    fn admit(&mut self, member: &ArchiveMember) -> Result<()> {
         let path = &member.path;
         self.room = (self.room.checked_sub(member.footprint()))
             .context("the archive unpacks to more than its manifest says")?;
@@ -112,11 +112,11 @@ impl Layout {
                 bail!("{path:?} could lead outside the root: {parent:?} is no directory");
             }
         }
-        if let Kind::HardLink { target } = &member.kind {
+        if let MemberKind::HardLink { target } = &member.kind {
             let packed = self.seen.get(target) == Some(&Seen::Other);
             ensure!(packed, "the hard link {path:?} names {target:?}, which is no earlier file");
         }
-        let seen = if member.kind == Kind::Directory { Seen::Directory } else { Seen::Other };
+        let seen = if member.kind == MemberKind::Directory { Seen::Directory } else { Seen::Other };
         match (self.seen.insert(path.clone(), seen), seen) {
             (None, _) | (Some(Seen::Implied), Seen::Directory) => Ok(()),
             _ => bail!("{path:?} appears twice"),
@@ -131,16 +131,16 @@ mod tests {
     use super::*;
     use crate::plugin::PluginInfo;
 
-    fn pack(members: &[Member]) -> Result<Vec<u8>> {
+    fn pack(members: &[ArchiveMember]) -> Result<Vec<u8>> {
         let mut info = PluginInfo::new("test".parse()?, "1");
-        info.unpacked_size = members.iter().map(Member::footprint).sum();
-        let manifest = Manifest::from(info);
+        info.unpacked_size = members.iter().map(ArchiveMember::footprint).sum();
+        let manifest = PluginManifest::from(info);
         let mut writer = Writer::new(Vec::new(), &manifest)?;
         members.iter().try_for_each(|member| writer.append(member, io::repeat(7)))?;
         writer.finish()
     }
 
-    fn unpack(bytes: &[u8]) -> Result<Vec<Member>> {
+    fn unpack(bytes: &[u8]) -> Result<Vec<ArchiveMember>> {
         let mut members = Vec::new();
         read(bytes, |member, _| {
             members.push(member);
@@ -149,19 +149,23 @@ mod tests {
         Ok(members)
     }
 
-    fn sample() -> Vec<Member> {
+    fn sample() -> Vec<ArchiveMember> {
         let long = format!("opt/{}/tool", "x".repeat(200));
         let xattrs = vec![("security.capability".into(), vec![1, 0, b'\n', 0xff])];
         vec![
-            Member::new("opt", Kind::Directory, 0o2750),
-            Member {
+            ArchiveMember::new("opt", MemberKind::Directory, 0o2750),
+            ArchiveMember {
                 uid: 3_000_000,
                 gid: 7,
                 xattrs,
-                ..Member::new(&long, Kind::File { size: 5000 }, 0o4755)
+                ..ArchiveMember::new(&long, MemberKind::File { size: 5000 }, 0o4755)
             },
-            Member::new("opt/hard", Kind::HardLink { target: long.into() }, 0o4755),
-            Member::new("opt/soft", Kind::Symlink { target: "../nowhere".into() }, 0o777),
+            ArchiveMember::new("opt/hard", MemberKind::HardLink { target: long.into() }, 0o4755),
+            ArchiveMember::new(
+                "opt/soft",
+                MemberKind::Symlink { target: "../nowhere".into() },
+                0o777,
+            ),
         ]
     }
 
@@ -180,12 +184,17 @@ mod tests {
 
     #[test]
     fn members_cannot_go_through_the_archives_own_links() {
-        let link = Member::new("door", Kind::Symlink { target: "/".into() }, 0o777);
-        let file = Member::new("door/x", Kind::File { size: 1 }, 0o644);
+        let link = ArchiveMember::new("door", MemberKind::Symlink { target: "/".into() }, 0o777);
+        let file = ArchiveMember::new("door/x", MemberKind::File { size: 1 }, 0o644);
         assert!(pack(&[link.clone(), file.clone()]).is_err());
         assert!(pack(&[file, link]).is_err());
         assert!(
-            pack(&[Member::new("x", Kind::HardLink { target: "etc/shadow".into() }, 0)]).is_err()
+            pack(&[ArchiveMember::new(
+                "x",
+                MemberKind::HardLink { target: "etc/shadow".into() },
+                0
+            )])
+            .is_err()
         );
     }
 

@@ -8,13 +8,14 @@ use serde::{Deserialize, Serialize};
 use super::Plugin;
 use crate::Name;
 
-/// All that one recipe made. It is one document, so that no reader sees parts of two builds.
+/// A plugin and its parts, which one recipe made. They are stored as one document, so that no
+/// reader sees parts of two builds.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BuiltPlugin {
     #[serde(flatten)]
     pub plugin: Plugin,
     pub parts: Vec<Plugin>,
-    pub origin: Origin,
+    pub origin: PluginOrigin,
 }
 
 impl BuiltPlugin {
@@ -30,21 +31,21 @@ impl BuiltPlugin {
 
 /// What it takes to build a plugin again.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Origin {
+pub struct PluginOrigin {
     /// An absolute path, or a built-in recipe's name.
     pub source: PathBuf,
-    /// Whether `source` is a finished archive and no recipe.
+    /// Whether `source` is a finished archive and not a recipe.
     pub imported: bool,
     pub image: Name,
-    /// In place of the name that `source` gives.
+    /// A name that overrides the one that `source` gives.
     pub name: Option<Name>,
-    /// In place of the recipe's.
+    /// Dependencies that override the recipe's.
     pub depends: Option<Vec<Name>>,
     pub parameters: BTreeMap<String, String>,
     pub signing: Option<SigningKey>,
 }
 
-/// Where the operator keeps the key for kernel modules. It is never copied.
+/// The paths of the operator's key and certificate for kernel modules. The key is never copied.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SigningKey {
     pub key: PathBuf,

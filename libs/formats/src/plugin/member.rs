@@ -12,10 +12,10 @@ const BLOCK_BYTES: u64 = 4096;
 pub const MOUNT_POINTS: [&str; 4] = ["dev", "proc", "run", "sys"];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Member {
-    /// Relative to the root, and made of plain names only.
+pub struct ArchiveMember {
+    /// The path is relative to the root, and made of plain names only.
     pub path: PathBuf,
-    pub kind: Kind,
+    pub kind: MemberKind,
     pub mode: u32,
     pub uid: u32,
     pub gid: u32,
@@ -24,7 +24,7 @@ pub struct Member {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum MemberKind {
     Directory,
     File {
         size: u64,
@@ -60,15 +60,15 @@ pub fn checked_path(path: &Path) -> Result<PathBuf> {
     Ok(plain)
 }
 
-impl Member {
+impl ArchiveMember {
     /// A member that root owns, dated 1970.
-    pub fn new(path: impl Into<PathBuf>, kind: Kind, mode: u32) -> Self {
+    pub fn new(path: impl Into<PathBuf>, kind: MemberKind, mode: u32) -> Self {
         Self { path: path.into(), kind, mode, uid: 0, gid: 0, mtime: 0, xattrs: Vec::new() }
     }
 
-    /// The room that it takes in a file system before compression.
+    /// The space that the member takes in a file system before compression.
     pub fn footprint(&self) -> u64 {
-        let size = if let Kind::File { size } = self.kind { size } else { 0 };
+        let size = if let MemberKind::File { size } = self.kind { size } else { 0 };
         size.div_ceil(BLOCK_BYTES).max(1).saturating_mul(BLOCK_BYTES)
     }
 
@@ -91,10 +91,10 @@ impl Member {
         tar.append_pax_extensions(keys.iter().map(String::as_str).zip(values))?;
 
         let (entry_type, size, target) = match &self.kind {
-            Kind::Directory => (EntryType::Directory, 0, None),
-            Kind::File { size } => (EntryType::Regular, *size, None),
-            Kind::Symlink { target } => (EntryType::Symlink, 0, Some(target)),
-            Kind::HardLink { target } => (EntryType::Link, 0, Some(target)),
+            MemberKind::Directory => (EntryType::Directory, 0, None),
+            MemberKind::File { size } => (EntryType::Regular, *size, None),
+            MemberKind::Symlink { target } => (EntryType::Symlink, 0, Some(target)),
+            MemberKind::HardLink { target } => (EntryType::Link, 0, Some(target)),
         };
         let mut header = Header::new_gnu();
         header.set_entry_type(entry_type);

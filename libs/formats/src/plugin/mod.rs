@@ -8,10 +8,10 @@ mod tar_reader;
 use std::collections::BTreeMap;
 
 use anyhow::{Result, bail};
-pub use built::{BuiltPlugin, Origin, SigningKey};
-pub use member::{Kind, MOUNT_POINTS, Member, checked_path};
+pub use built::{BuiltPlugin, PluginOrigin, SigningKey};
+pub use member::{ArchiveMember, MOUNT_POINTS, MemberKind, checked_path};
 use serde::{Deserialize, Serialize};
-pub use tar_reader::{Entry, each_entry, each_member};
+pub use tar_reader::{TarEntry, each_entry, each_member};
 
 use crate::image::Image;
 use crate::pci::{self, PciDevice, PciMatch};
@@ -27,9 +27,9 @@ pub struct PluginInfo {
     pub description: String,
     pub needs: Needs,
     pub depends: Vec<Name>,
-    /// Empty means every node.
+    /// The devices that call for the plugin. An empty list means every node.
     pub pci: Vec<PciMatch>,
-    /// The devices that its driver claims to support, if it has such a list.
+    /// The devices that the plugin's driver claims to support, if it has such a list.
     pub supports: Vec<PciMatch>,
     /// The plugin whose recipe also made this one.
     pub part_of: Option<Name>,
@@ -37,7 +37,7 @@ pub struct PluginInfo {
     pub unsigned_modules: Vec<String>,
     /// Versions of what its build installed or downloaded, by package name.
     pub packages: BTreeMap<String, String>,
-    /// The sum of [`Member::footprint`].
+    /// The sum of [`ArchiveMember::footprint`].
     pub unpacked_size: u64,
 }
 
@@ -66,7 +66,7 @@ impl PluginInfo {
             && !pci::covers(&self.supports, device)
     }
 
-    /// `others` are the plugins beside it.
+    /// Checks that the plugin fits `image` and `others`, the plugins that a node applies with it.
     pub fn check_fit<'a>(
         &self,
         image: &Image,
@@ -92,7 +92,7 @@ pub struct Needs {
     pub kernel: Option<String>,
     /// See [`crate::image::Image::base`].
     pub base: Option<Hash>,
-    /// The archives of the dependencies that it was built on.
+    /// The archive hashes of the dependencies that the plugin was built on.
     pub plugins: BTreeMap<Name, Hash>,
 }
 
@@ -118,7 +118,7 @@ pub struct Plugin {
 
 /// The first member of an archive.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Manifest {
+pub struct PluginManifest {
     #[serde(flatten)]
     pub info: PluginInfo,
     /// Paths to remove, with all below them, before the members are placed.
@@ -130,7 +130,7 @@ pub struct Manifest {
     pub enable: Vec<String>,
 }
 
-impl From<PluginInfo> for Manifest {
+impl From<PluginInfo> for PluginManifest {
     fn from(info: PluginInfo) -> Self {
         Self {
             info,
@@ -146,8 +146,19 @@ impl From<PluginInfo> for Manifest {
 pub struct RecordChanges {
     /// Whole records, new or changed.
     pub set: Vec<String>,
-    /// Whole records that yield to any with the same key.
+    /// Whole records that apply only if no record has the same key.
     pub offered: Vec<String>,
-    /// Keys.
+    /// The keys of the records to remove.
     pub removed: Vec<String>,
 }
+
+#[deprecated(note = "PluginOrigin")]
+pub type Origin = PluginOrigin;
+#[deprecated(note = "ArchiveMember")]
+pub type Member = ArchiveMember;
+#[deprecated(note = "MemberKind")]
+pub type Kind = MemberKind;
+#[deprecated(note = "PluginManifest")]
+pub type Manifest = PluginManifest;
+#[deprecated(note = "TarEntry")]
+pub type Entry = TarEntry;

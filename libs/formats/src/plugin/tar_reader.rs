@@ -12,7 +12,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use tar::EntryType;
 
 use super::member::{XATTR_PREFIX, relative_path};
-use super::{Kind, Member, checked_path};
+use super::{ArchiveMember, MemberKind, checked_path};
 
 const MAX_EXTENSION_BYTES: u64 = 1 << 20;
 
@@ -23,8 +23,8 @@ struct Extensions {
     bytes: u64,
 }
 
-pub enum Entry {
-    Member(Member),
+pub enum TarEntry {
+    Member(ArchiveMember),
     /// A special file, the root itself, or a path that another file system covers on a node.
     Unfit {
         path: PathBuf,
@@ -33,12 +33,12 @@ pub enum Entry {
     },
 }
 
-impl Entry {
+impl TarEntry {
     pub fn footprint(&self) -> u64 {
         match self {
             Self::Member(member) => member.footprint(),
             Self::Unfit { path, size, .. } => {
-                Member::new(path, Kind::File { size: *size }, 0).footprint()
+                ArchiveMember::new(path, MemberKind::File { size: *size }, 0).footprint()
             }
         }
     }
@@ -47,18 +47,19 @@ impl Entry {
 /// Passes each member and its contents to `visit`, and returns what follows the end marker.
 pub fn each_member<R: Read>(
     tar: R,
-    mut visit: impl FnMut(Member, &mut dyn Read) -> Result<()>,
+    mut visit: impl FnMut(ArchiveMember, &mut dyn Read) -> Result<()>,
 ) -> Result<R> {
     each_entry(tar, |entry, data| match entry {
-        Entry::Member(member) => visit(member, data),
-        Entry::Unfit { why, .. } => Err(why),
+        TarEntry::Member(member) => visit(member, data),
+        TarEntry::Unfit { why, .. } => Err(why),
     })
 }
 
-/// As [`each_member`], for archives that other tools made.
+/// Works like [`each_member`], but also passes on the entries that a plugin cannot carry. Archives
+/// that other tools made may have those.
 pub fn each_entry<R: Read>(
     tar: R,
-    mut visit: impl FnMut(Entry, &mut dyn Read) -> Result<()>,
+    mut visit: impl FnMut(TarEntry, &mut dyn Read) -> Result<()>,
 ) -> Result<R> {
     let mut archive = tar::Archive::new(tar);
     let mut extensions = Extensions::default();
@@ -107,11 +108,11 @@ impl Extensions {
         }
     }
 
-    fn entry(self, header: &tar::Header) -> Result<Entry> {
+    fn entry(self, header: &tar::Header) -> Result<TarEntry> {
         let as_path = |bytes: &[u8]| PathBuf::from(OsStr::from_bytes(bytes));
         let path = relative_path(&as_path(self.get("path").unwrap_or(&header.path_bytes())))?;
         if let Err(why) = checked_path(&path) {
-            return Ok(Entry::Unfit { path, size: header.entry_size()?, why });
+            return Ok(TarEntry::Unfit { path, size: header.entry_size()?, why });
         }
         ensure!(self.get("size").is_none(), "{path:?} is over 8 GiB");
         let link = || {
@@ -122,20 +123,20 @@ impl Extensions {
             target.with_context(|| format!("the link {path:?} has no target"))
         };
         let kind = match header.entry_type() {
-            EntryType::Directory => Kind::Directory,
-            EntryType::Regular => Kind::File { size: header.entry_size()? },
-            EntryType::Symlink => Kind::Symlink { target: link()? },
-            EntryType::Link => Kind::HardLink { target: checked_path(&link()?)? },
+            EntryType::Directory => MemberKind::Directory,
+            EntryType::Regular => MemberKind::File { size: header.entry_size()? },
+            EntryType::Symlink => MemberKind::Symlink { target: link()? },
+            EntryType::Link => MemberKind::HardLink { target: checked_path(&link()?)? },
             other => {
                 let why =
                     anyhow!("{path:?} is a special file ({other:?}), which a plugin cannot carry");
-                return Ok(Entry::Unfit { path, size: header.entry_size()?, why });
+                return Ok(TarEntry::Unfit { path, size: header.entry_size()?, why });
             }
         };
         let xattr = |(key, value): &(String, Vec<u8>)| {
             Some((key.strip_prefix(XATTR_PREFIX)?.to_owned(), value.clone()))
         };
-        Ok(Entry::Member(Member {
+        Ok(TarEntry::Member(ArchiveMember {
             path,
             kind,
             mode: header.mode()? & 0o7777,
