@@ -27,15 +27,15 @@ impl Scope {
     }
 }
 
-/// The node that an environment is for.
-pub struct Subject {
+/// The node that an environment is for, as templates see it.
+pub struct NodeIdentity {
     pub mac: Mac,
     pub name: Name,
     pub group: Name,
     pub address: Option<Ipv4Addr>,
 }
 
-impl Subject {
+impl NodeIdentity {
     /// Returns the node's scopes, from the widest to the narrowest.
     pub(super) fn scopes(&self) -> [Scope; 3] {
         [Scope::All, Scope::Group(self.group.clone()), Scope::Node(self.mac)]
@@ -122,7 +122,7 @@ impl Environments {
         self.0.contains_key(scope)
     }
 
-    pub(super) fn for_node(&self, node: &Subject) -> Vec<EnvironmentFile> {
+    pub(super) fn for_node(&self, node: &NodeIdentity) -> Vec<EnvironmentFile> {
         node.scopes().iter().filter_map(|scope| self.0.get(scope)).flatten().cloned().collect()
     }
 }

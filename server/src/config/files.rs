@@ -12,7 +12,7 @@ use rigboot_formats::text::TextFile;
 use walkdir::WalkDir;
 
 use super::Nodes;
-use super::environment::{Scope, Subject, is_editor_leftover};
+use super::environment::{NodeIdentity, Scope, is_editor_leftover};
 
 /// This limit holds for one node's files together, once the templates are filled in.
 const MAX_BYTES: usize = 1_000_000;
@@ -137,7 +137,7 @@ impl NodeFiles {
     /// Returns the node's files. If several have the same path, the narrowest scope's file wins.
     pub(super) fn render(
         &self,
-        node: &Subject,
+        node: &NodeIdentity,
         environment: &[EnvironmentFile],
     ) -> Result<Vec<PlacedFile>> {
         let chosen = BTreeMap::from_iter(

@@ -14,7 +14,7 @@ use super::node_entries::GroupEntry;
 /// reported in its last boot.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Traits {
+pub struct NodeAttributes {
     pub address: Option<Ipv4Addr>,
     /// This is the remote ID in DHCP option 82.
     pub relay_switch: Option<String>,
@@ -26,7 +26,7 @@ pub struct Traits {
     pub gpus: Vec<PciDevice>,
 }
 
-impl Traits {
+impl NodeAttributes {
     pub fn take_hardware(&mut self, inventory: &Inventory) {
         let model = |gpu: &PciDevice| PciDevice {
             address: String::new(),
@@ -53,37 +53,39 @@ struct ConditionResults {
 
 impl GroupEntry {
     /// Whether what the node reports about itself could bring it into the group, or keep it out.
-    pub(super) fn depends_on_self_report(&self, mac: Mac, traits: &Traits) -> bool {
-        let ConditionResults { observed, self_reported } = self.evaluate(mac, traits);
+    pub(super) fn depends_on_self_report(&self, mac: Mac, attributes: &NodeAttributes) -> bool {
+        let ConditionResults { observed, self_reported } = self.evaluate(mac, attributes);
         !observed.contains(&Some(false)) && self_reported.iter().any(Option::is_some)
     }
 
     /// At least one condition must be set, and every condition that is set must hold.
-    pub(super) fn matches(&self, mac: Mac, traits: &Traits) -> bool {
-        let ConditionResults { observed, self_reported } = self.evaluate(mac, traits);
+    pub(super) fn matches(&self, mac: Mac, attributes: &NodeAttributes) -> bool {
+        let ConditionResults { observed, self_reported } = self.evaluate(mac, attributes);
         let mut results = observed.into_iter().chain(self_reported).flatten().peekable();
         results.peek().is_some() && results.all(|holds| holds)
     }
 
-    fn evaluate(&self, mac: Mac, traits: &Traits) -> ConditionResults {
+    fn evaluate(&self, mac: Mac, attributes: &NodeAttributes) -> ConditionResults {
         fn any<T>(choices: &[T], fits: impl Fn(&T) -> bool) -> Option<bool> {
             (!choices.is_empty()).then(|| choices.iter().any(fits))
         }
         let text = |patterns: &[TextPattern], text: &Option<String>| {
             any(patterns, |pattern| text.as_ref().is_some_and(|text| pattern.matches(text)))
         };
-        let has_gpu = || traits.gpus.iter().any(|gpu| pci::covers(&self.gpu_models, gpu));
+        let has_gpu = || attributes.gpus.iter().any(|gpu| pci::covers(&self.gpu_models, gpu));
         let observed = [
             any(&self.macs, |pattern| pattern.matches(mac)),
-            any(&self.subnets, |subnet| traits.address.is_some_and(|own| subnet.contains(&own))),
+            any(&self.subnets, |subnet| {
+                attributes.address.is_some_and(|own| subnet.contains(&own))
+            }),
         ];
         let self_reported = [
-            text(&self.relay_switches, &traits.relay_switch),
-            text(&self.relay_ports, &traits.relay_port),
-            text(&self.cpus, &traits.cpu),
+            text(&self.relay_switches, &attributes.relay_switch),
+            text(&self.relay_ports, &attributes.relay_port),
+            text(&self.cpus, &attributes.cpu),
             (!self.gpu_models.is_empty()).then(has_gpu),
             self.min_memory_mb
-                .map(|least| traits.memory_bytes >= Some(u64::from(least) * 1_000_000)),
+                .map(|least| attributes.memory_bytes >= Some(u64::from(least) * 1_000_000)),
         ];
         ConditionResults { observed, self_reported }
     }
@@ -153,13 +155,17 @@ mod tests {
             [[group]]\nname = 'hall'\nsubnets = ['10.1.0.0/16']\nmacs = ['02:0*']",
         )
         .unwrap();
-        let group = |mac: u8, traits: &Traits| {
-            let membership = config.nodes.group_of(Mac([2, mac, 0, 0, 0, 1]), traits);
+        let group = |mac: u8, attributes: &NodeAttributes| {
+            let membership = config.nodes.group_of(Mac([2, mac, 0, 0, 0, 1]), attributes);
             format!("{} {}", membership.name, membership.by_own_word)
         };
-        let mut traits = Traits { address: "10.1.2.3".parse().ok(), ..Traits::default() };
-        assert_eq!([group(0x0f, &traits), group(0x10, &traits)], ["hall true", "default true"]);
-        assert_eq!(group(0x20, &traits), "first false");
+        let mut attributes =
+            NodeAttributes { address: "10.1.2.3".parse().ok(), ..NodeAttributes::default() };
+        assert_eq!(
+            [group(0x0f, &attributes), group(0x10, &attributes)],
+            ["hall true", "default true"]
+        );
+        assert_eq!(group(0x20, &attributes), "first false");
 
         let gpu = PciDevice {
             address: "1".into(),
@@ -171,16 +177,16 @@ mod tests {
         };
         let mut inventory =
             Inventory { cpu: "Intel Celeron G3930".into(), pci: vec![gpu], ..Inventory::default() };
-        traits.take_hardware(&inventory);
-        assert_eq!(group(0, &traits), "hall true");
+        attributes.take_hardware(&inventory);
+        assert_eq!(group(0, &attributes), "hall true");
         inventory.memory_bytes = 8 << 30;
-        traits.take_hardware(&inventory);
-        assert_eq!(group(0, &traits), "big true");
+        attributes.take_hardware(&inventory);
+        assert_eq!(group(0, &attributes), "big true");
 
-        traits.relay_switch = Some("rack7".into());
-        traits.relay_port = Some("ge-0/0/5".into());
-        assert_eq!(group(0, &traits), "big true");
-        traits.relay_port = Some("ge-0/0/4".into());
-        assert_eq!(group(0, &traits), "port true");
+        attributes.relay_switch = Some("rack7".into());
+        attributes.relay_port = Some("ge-0/0/5".into());
+        assert_eq!(group(0, &attributes), "big true");
+        attributes.relay_port = Some("ge-0/0/4".into());
+        assert_eq!(group(0, &attributes), "port true");
     }
 }

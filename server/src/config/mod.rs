@@ -15,7 +15,7 @@ mod nodes;
 mod peers;
 mod ports;
 mod power;
-pub mod proof;
+mod proof;
 mod rates;
 #[cfg(test)]
 mod reference;
@@ -27,15 +27,15 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, bail};
 pub use boot::{BootSettings, Loader};
 pub use calibration::{Calibration, SavedCalibration};
-pub(crate) use environment::Subject;
+pub(crate) use environment::NodeIdentity;
 use environment::{Environments, Scope};
 use files::NodeFiles;
 use health::HealthSettings;
 use ipnet::Ipv4Net;
-pub use matching::Traits;
+pub use matching::NodeAttributes;
 pub use network::{AddressRange, Interface, Network};
 pub use node_list::NodeList;
-pub use nodes::{Membership, Nodes};
+pub use nodes::{GroupMembership, Nodes};
 use ports::ApiSettings;
 pub use ports::Ports;
 use power::PowerSettings;
@@ -47,6 +47,13 @@ use rigboot_formats::text::TextFile;
 use rigboot_formats::{Mac, Name};
 use settings_file::SettingsFile;
 pub use source::Source;
+
+#[deprecated(note = "NodeAttributes")]
+pub type Traits = NodeAttributes;
+#[deprecated(note = "GroupMembership")]
+pub type Membership<'a> = GroupMembership<'a>;
+#[deprecated(note = "NodeIdentity")]
+pub(crate) type Subject = NodeIdentity;
 
 /// The flags of `rigboot serve`, which override `rigboot.toml`.
 #[derive(Clone, Default)]
@@ -108,7 +115,7 @@ impl Config {
         })
     }
 
-    pub(crate) fn environment_for(&self, node: &Subject) -> Result<Environment> {
+    pub(crate) fn environment_for(&self, node: &NodeIdentity) -> Result<Environment> {
         let files = self.environments.for_node(node);
         Ok(Environment { placed: self.files.render(node, &files)?, files })
     }
@@ -117,24 +124,24 @@ impl Config {
     /// that a fault shows now and not at some boot.
     fn try_templates(&self) -> Result<()> {
         let address = Some(std::net::Ipv4Addr::UNSPECIFIED);
-        let try_for = |whose: String, node: Subject| {
+        let try_for = |whose: String, node: NodeIdentity| {
             self.environment_for(&node).with_context(|| format!("the files of {whose}"))
         };
         for group in self.nodes.group_names() {
             let mac = Mac([0; 6]);
             let name = Name::for_unnamed_node(mac);
-            try_for(format!("group {group}"), Subject { mac, name, group, address })?;
+            try_for(format!("group {group}"), NodeIdentity { mac, name, group, address })?;
         }
         for mac in self.nodes.listed() {
             let scope = Scope::Node(mac);
             if self.files.has_own(&scope) || self.environments.has_own(&scope) {
-                let traits = Traits {
+                let attributes = NodeAttributes {
                     address: self.nodes.get(mac).and_then(|node| node.address),
-                    ..Traits::default()
+                    ..NodeAttributes::default()
                 };
                 let name = self.nodes.name_of(mac);
-                let group = self.nodes.group_of(mac, &traits).name;
-                try_for(name.to_string(), Subject { mac, name, group, address })?;
+                let group = self.nodes.group_of(mac, &attributes).name;
+                try_for(name.to_string(), NodeIdentity { mac, name, group, address })?;
             }
         }
         Ok(())

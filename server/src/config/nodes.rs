@@ -8,12 +8,12 @@ use rigboot_formats::text::TextFile;
 use rigboot_formats::{Mac, Name};
 use toml::Spanned;
 
-use super::matching::Traits;
+use super::matching::NodeAttributes;
 use super::network::{Interface, Network, is_host_in};
 use super::node_entries::{GroupEntry, MAX_LABEL_BYTES, NodeEntry};
 
 /// The group that a node is in, and why.
-pub struct Membership<'a> {
+pub struct GroupMembership<'a> {
     pub name: Name,
     /// The group `default` need not have an entry.
     pub entry: Option<&'a GroupEntry>,
@@ -148,19 +148,20 @@ impl Nodes {
         named.or_else(|| text.to_ascii_lowercase().trim_start_matches("rig-").parse().ok())
     }
 
-    pub fn group_of(&self, mac: Mac, traits: &Traits) -> Membership<'_> {
+    pub fn group_of(&self, mac: Mac, attributes: &NodeAttributes) -> GroupMembership<'_> {
         let listed = self.get(mac).and_then(|node| node.group.clone());
         let (name, reason, tried) = if let Some(name) = listed {
             (name, "its [[node]] entry says so", &[][..])
-        } else if let Some(index) = self.groups.iter().position(|group| group.matches(mac, traits))
+        } else if let Some(index) =
+            self.groups.iter().position(|group| group.matches(mac, attributes))
         {
             (self.groups[index].name.clone(), "the first that matches", &self.groups[..=index])
         } else {
             (Name::default(), "no [[group]] matches", &self.groups[..])
         };
-        let by_own_word = tried.iter().any(|group| group.depends_on_self_report(mac, traits));
+        let by_own_word = tried.iter().any(|group| group.depends_on_self_report(mac, attributes));
         let entry = self.groups.iter().find(|group| group.name == name);
-        Membership { name, entry, reason, by_own_word }
+        GroupMembership { name, entry, reason, by_own_word }
     }
 
     pub fn group_names(&self) -> impl Iterator<Item = Name> {

@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use rigboot_formats::Name;
 use rigboot_formats::node_paths::WORK_TARGET;
 use rigboot_formats::text::TextFile;
-use rigboot_proofs::pog::table::Table;
+use rigboot_proofs::pog::table::GpuTable;
 use rigboot_proofs::pos::K;
 use rigboot_proofs::sizing::{Expected, SpaceSettings};
 use schemars::JsonSchema;
@@ -147,7 +147,7 @@ pub struct ProofSettings {
     pub random_delay_ms: u64,
     pub concurrency: usize,
     pub pause: Vec<String>,
-    pub table: Table,
+    pub table: GpuTable,
     pub rates: BTreeMap<GpuModel, GpuRates>,
 }
 
@@ -166,7 +166,7 @@ impl ProofSettings {
             random_delay_ms: u64::from(written.random_delay_seconds) * 1000,
             concurrency: written.concurrency.get().into(),
             pause: written.pause,
-            table: Table::default(),
+            table: GpuTable::default(),
             rates: written.gpu,
         })
     }
@@ -178,7 +178,7 @@ impl ProofSettings {
         }
         let table_path = config_directory.join(TABLE_FILE);
         if table_path.exists() {
-            self.table = Table::parse(&TextFile::read(&table_path)?)?;
+            self.table = GpuTable::parse(&TextFile::read(&table_path)?)?;
         }
         Ok(())
     }

@@ -200,7 +200,7 @@ mod tests {
     use rigboot_formats::environment::Environment;
 
     use super::*;
-    use crate::config::Subject;
+    use crate::config::NodeIdentity;
 
     fn load(extra: &[(&str, &str)]) -> Result<Config> {
         let data = tempfile::tempdir()?;
@@ -213,7 +213,7 @@ mod tests {
 
     fn environment_of(config: &Config, mac: &str, group: Name) -> Environment {
         let mac = mac.parse().unwrap();
-        let subject = Subject { mac, name: config.nodes.name_of(mac), group, address: None };
+        let subject = NodeIdentity { mac, name: config.nodes.name_of(mac), group, address: None };
         config.environment_for(&subject).unwrap()
     }
 
