@@ -11,7 +11,7 @@ use rigboot_formats::megabytes;
 use serde::Serialize;
 
 use crate::config::{Config, Interface};
-use crate::{dhcp, tftp};
+use crate::net::{dhcp, tftp};
 
 /// For the image, the plugins and their build.
 const FREE_BYTES_WANTED: u64 = 3_000_000_000;
@@ -91,10 +91,10 @@ pub(crate) async fn sole_dhcp_server(interface: &Interface, config: &Config) -> 
         return Ok(format!("another DHCP server on {name} is allowed"));
     }
     let own = Vec::from_iter(config.interfaces.iter().map(|interface| interface.address.addr()));
-    match dhcp::rivals::find(interface, &own).await? {
+    match dhcp::other_servers::find(interface, &own).await? {
         None => Ok(format!("no other DHCP server answers on {name}")),
-        Some(rival) => bail!(
-            "the DHCP server {rival} already hands out addresses on {name}; use --proxy to leave that to it, \
+        Some(other) => bail!(
+            "the DHCP server {other} already hands out addresses on {name}; use --proxy to leave that to it, \
              or --allow-other-dhcp to serve leases all the same"
         ),
     }

@@ -104,7 +104,7 @@ mod tests {
         };
         let mut built = plugin("plugin");
         built["parts"] = json!([plugin("part")]);
-        built["origin"] = json!(rigboot_formats::plugin::Origin::default());
+        built["origin"] = json!(rigboot_formats::plugin::PluginOrigin::default());
         artifacts.put_plugin(&serde_json::from_value(built).unwrap()).unwrap();
         (directory, data)
     }

@@ -1,4 +1,4 @@
-//! Starts the services, and stops when one fails or a signal arrives.
+//! Builds the head's parts and starts them. This is the one file that knows them all.
 
 use std::fs::{self, DirBuilder, File};
 use std::os::unix::fs::DirBuilderExt;
@@ -6,144 +6,392 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
+use axum::Router;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use rigboot_delivery::store::Artifacts;
+use rigboot_formats::DataDir;
+use rigboot_spool::Spool;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::watch;
+use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tracing::{info, warn};
 
-use crate::config::{self, Overrides};
-use crate::keys::Keys;
-use crate::logs::{self, Logs, lines};
-use crate::releases::Releases;
-use crate::rollout::Rollouts;
-use crate::secrets::Secrets;
-use crate::store::{self, Store};
-use crate::{
-    Head, api, boot, dhcp, doctor, fleet, http, jobs, overview, power, rollout, tftp, web, webhook,
-};
+use crate::booter::Booter;
+use crate::clock::unix_ms;
+use crate::config::{Config, Interface, Overrides, Source};
+use crate::control::power::Power;
+use crate::control::power::recovery::PowerRecovery;
+use crate::control::power::switching::PowerSwitching;
+use crate::control::proofs::Proofs;
+use crate::control::rollout::Rollouts;
+use crate::control::rollout::task::RolloutTask;
+use crate::control::slurm::{SlurmMembers, SlurmSync};
+use crate::control::task::drive;
+use crate::control::upkeep::{ConfigReload, DatabasePruning, StatusRefresh};
+use crate::control::webhook::Webhook;
+use crate::doctor;
+use crate::model::start::HeadStart;
+use crate::net::api::{ApiRoutes, NodeLookup};
+use crate::net::boot::files::FileRoutes;
+use crate::net::boot::loaders::Loaders;
+use crate::net::boot::peers::PeerRoutes;
+use crate::net::boot::progress::ProgressRoutes;
+use crate::net::boot::sender::FileSender;
+use crate::net::dhcp::{self, DhcpServer};
+use crate::net::log_listener::{LogListener, SYSLOG_PORT};
+use crate::net::node::link::LinkServer;
+use crate::net::node::registered::RegisteredRoutes;
+use crate::net::node::registration::RegistrationRoute;
+use crate::net::node::runs::RunRoutes;
+use crate::net::{http, log_lines, tftp, web};
+use crate::state::boots::Boots;
+use crate::state::changes::ChangedNodes;
+use crate::state::drains::Drains;
+use crate::state::event_log::EventLog;
+use crate::state::keys::Keys;
+use crate::state::leases::Leases;
+use crate::state::links::Links;
+use crate::state::live_config::LiveConfig;
+use crate::state::logs::NodeLogs;
+use crate::state::nodes::Registry;
+use crate::state::peers::Peers;
+use crate::state::releases::Releases;
+use crate::state::removal::NodeRemoval;
+use crate::state::reputation::Reputations;
+use crate::state::secrets::Secrets;
+use crate::status::cache::StatusCache;
+use crate::status::detail::NodeDetails;
+use crate::status::facts::FactReader;
+use crate::store::Store;
 
+/// Builds a struct whose fields are clones of the fields of `$from` with the same names. Fields
+/// after the semicolon are given as usual.
+macro_rules! wire {
+    ($from:expr => $part:ident { $($shared:ident),* $(; $($own:tt)*)? }) => {
+        $part { $($shared: $from.$shared.clone(),)* $($($own)*)? }
+    };
+}
+
+/// Serves until a service fails or a signal arrives.
 pub async fn serve(data: &Path, overrides: Overrides) -> Result<()> {
-    let mut source = config::Source::new(data, overrides);
+    let data = DataDir::new(data);
+    let source = Source::new(data.root(), overrides);
     if let Err(error) = source.create_if_missing() {
         warn!("{error:#}");
     }
-    let config = source.load_first()?;
+    let live_config = LiveConfig::load(source)?;
+    let config = live_config.get();
     config.require_interface()?;
     config.warnings.iter().for_each(|warning| warn!("{warning}"));
+    let _lock = lock_state(&data)?;
+    check_machine(&config).await?;
 
-    let state = data.join("state");
-    let _lock = claim(&state)?;
-    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
-    doctor::limits(&config)
-        .into_iter()
-        .filter_map(Result::err)
-        .for_each(|warning| warn!("{warning}"));
-    let probes =
-        config.interfaces.iter().map(|interface| doctor::sole_dhcp_server(interface, &config));
-    futures_util::future::try_join_all(probes).await?;
-    let store = Store::open(&state.join("rigboot.db"))?;
-    let head = Arc::new(Head {
-        started_ms: crate::unix_ms(),
-        source,
-        overview: Default::default(),
-        secrets: Secrets::load(&store).await?,
-        power: Default::default(),
-        rollouts: Rollouts::load(&store).await?,
-        dhcp: Default::default(),
-        artifacts: Artifacts::in_data_dir(data),
-        keys: Keys::load_or_create(&state.join("keys"))?,
-        releases: Releases::load(&store).await?,
-        links: fleet::Links::default(),
-        roster: fleet::Roster::load(&store).await?,
-        logs: Logs::open(state.join("logs"))?,
-        news: Default::default(),
-        blobs: Default::default(),
-        gates: Default::default(),
-        peers: Default::default(),
-        jobs: jobs::Jobs::new(data),
-        loaders: boot::loaders::Cache::default(),
-        ports: config.ports,
-        proof_turns: Arc::new(tokio::sync::Semaphore::new(config.proof.concurrency)),
-        config: watch::Sender::new(Arc::new(config)),
-        config_fault: watch::Sender::new(None),
-        store,
-    });
-    if let Err(error) = head.ensure_first_release().await {
+    let parts = Parts::build(&data, live_config, HeadStart { at_ms: unix_ms() }).await?;
+    if let Err(error) = parts.releases.ensure_first().await {
         warn!("no node can boot yet: {error:#}; then run `rigboot release create --promote`");
     }
-
     let mut services = JoinSet::new();
-    let leases = dhcp::Service::load(head.clone()).await?;
-    head.dhcp.get_or_init(|| leases.clone());
-    for interface in head.config().interfaces.clone() {
-        let address = interface.address.addr();
-        for port in [dhcproto::v4::SERVER_PORT, dhcp::PROXY_PORT] {
-            services.spawn(leases.clone().listen(interface.clone(), port)?);
-        }
-        services.spawn(
-            logs::listen(
-                head.clone(),
-                (address, head.ports.netconsole),
-                "kernel",
-                lines::from_netconsole,
-            )
-            .await?,
-        );
-        // DHCP cannot name another port, and the host's own syslog may have this one.
-        match logs::listen(head.clone(), (address, logs::SYSLOG_PORT), "loader", lines::from_syslog)
-            .await
-        {
-            Ok(service) => drop(services.spawn(service)),
-            Err(error) => warn!("{error:#}"),
-        }
-        services.spawn(tftp::listen(head.clone(), address).await?);
-        services.spawn(http::listen((address, head.ports.http), boot::routes(head.clone()), None)?);
-        services.spawn(http::listen(
-            (address, head.ports.tls),
-            fleet::routes(head.clone()),
-            Some(head.keys.tls.clone()),
-        )?);
+    let servers = parts.node_servers();
+    for interface in &config.interfaces {
+        servers.listen(interface, &config, &mut services).await?;
         info!("serving {} at {}", interface.name, interface.address);
     }
-    head.config().networks.iter().for_each(|network| info!("{network}"));
-    services.spawn(store::tidy_hourly(head.store.clone()));
-    services.spawn(overview::keep_fresh(head.clone()));
-    services.spawn(power::switch_in_turn(head.clone()));
-    services.spawn(power::recover(head.clone()));
-    services.spawn(rollout::drive(head.clone()));
-    services.spawn(jobs::keep_roll(head.clone()));
-    services.spawn(webhook::deliver(head.clone()));
-    let (address, routes) = (head.config().api.listen, api::routes(head.clone()));
+    config.networks.iter().for_each(|network| info!("{network}"));
+    parts.start_tasks(&mut services);
+
+    let api = parts.api_routes();
+    let address = config.api.listen;
     let listener =
-        http::listen((*address.ip(), address.port()), routes.clone().merge(web::routes()), None);
+        http::listen((*address.ip(), address.port()), api.clone().merge(web::routes()), None);
     services.spawn(listener.context("the dashboard and the API need api.listen")?);
     info!("the dashboard is at http://{address}; `rigboot token create` lets you in");
-    // Last, so that whoever gets an answer here knows that the rest is up.
-    let socket = api::socket_path(data);
-    services.spawn(http::listen_unix(&socket, routes)?);
-    services.spawn(config::Source::follow(head.clone()));
+    // The socket comes last, so that whoever gets an answer on it knows that the rest is up.
+    services.spawn(http::listen_unix(&data.api_socket(), api)?);
 
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let outcome = tokio::select! {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let result = tokio::select! {
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
         Some(ended) = services.join_next() => Err(anyhow!("a service ended: {ended:?}")),
     };
     services.shutdown().await;
-    let _ = fs::remove_file(socket);
+    let _ = fs::remove_file(data.api_socket());
     info!("stopped");
-    outcome
+    result
 }
 
-fn claim(state: &Path) -> Result<File> {
-    let lock = (DirBuilder::new().recursive(true).mode(0o700).create(state))
-        .and_then(|()| File::create(state.join("lock")))
+fn lock_state(data: &DataDir) -> Result<File> {
+    let state = data.state();
+    let lock = (DirBuilder::new().recursive(true).mode(0o700).create(&state))
+        .and_then(|()| File::create(data.head_lock()))
         .with_context(|| format!("cannot write to {}", state.display()))?;
     lock.try_lock()
         .map_err(|_| anyhow!("another head is already serving from {}", state.display()))?;
     Ok(lock)
+}
+
+/// Warns of low kernel limits, and fails if another DHCP server answers.
+async fn check_machine(config: &Config) -> Result<()> {
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+    for warning in doctor::limits(config).into_iter().filter_map(Result::err) {
+        warn!("{warning}");
+    }
+    let probes = config.interfaces.iter().map(|own| doctor::sole_dhcp_server(own, config));
+    futures_util::future::try_join_all(probes).await?;
+    Ok(())
+}
+
+/// The parts that several servers or tasks share. No part holds this struct. Building it opens no
+/// socket and starts no task, so tests can build it too.
+pub(crate) struct Parts {
+    pub data: DataDir,
+    pub head_start: HeadStart,
+    pub config: Arc<LiveConfig>,
+    pub store: Store,
+    pub keys: Arc<Keys>,
+    pub spool: Arc<Spool>,
+    pub changed: Arc<ChangedNodes>,
+    pub events: Arc<EventLog>,
+    pub registry: Arc<Registry>,
+    pub leases: Arc<Leases>,
+    pub links: Arc<Links>,
+    pub logs: Arc<NodeLogs>,
+    pub boots: Arc<Boots>,
+    pub releases: Arc<Releases>,
+    pub secrets: Arc<Secrets>,
+    pub drains: Arc<Drains>,
+    pub reputations: Arc<Reputations>,
+    pub peers: Arc<Peers>,
+    pub booter: Arc<Booter>,
+    pub status: Arc<StatusCache>,
+    pub proofs: Arc<Proofs>,
+    pub power: Arc<Power>,
+    pub rollouts: Arc<Rollouts>,
+    pub slurm_members: Arc<SlurmMembers>,
+}
+
+impl Parts {
+    /// Builds the layers from the bottom up.
+    pub async fn build(data: &DataDir, config: LiveConfig, head_start: HeadStart) -> Result<Self> {
+        let config = Arc::new(config);
+        let store = Store::open(&data.database())?;
+
+        let keys = Arc::new(Keys::load_or_create(data)?);
+        let spool = Arc::new(Spool::in_data_dir(data.root()));
+        let changed = Arc::new(ChangedNodes::new(store.clone()));
+        let events = Arc::new(EventLog { config: config.clone(), store: store.clone() });
+        let registry =
+            Arc::new(Registry::load(config.clone(), store.clone(), changed.clone()).await?);
+        let leases = Arc::new(Leases::load(store.clone(), config.get()).await?);
+        let links = Arc::new(Links::default());
+        let logs = Arc::new(NodeLogs::open(data.logs())?);
+        let boots = Arc::new(Boots {
+            config: config.clone(),
+            store: store.clone(),
+            registry: registry.clone(),
+            links: links.clone(),
+            logs: logs.clone(),
+            log_throttle: Default::default(),
+        });
+        let artifacts = Artifacts::in_data_dir(data);
+        let releases =
+            Releases::load(config.clone(), store.clone(), changed.clone(), artifacts, keys.clone());
+        let releases = Arc::new(releases.await?);
+        let secrets = Arc::new(Secrets::load(store.clone(), keys.derived_munge_key()).await?);
+        let drains = Arc::new(Drains::new(head_start, spool.slurm_report()));
+        let reputations = Arc::new(Reputations::new(store.clone(), changed.clone()));
+
+        let booter = Arc::new(Booter {
+            config: config.clone(),
+            store: store.clone(),
+            registry: registry.clone(),
+            releases: releases.clone(),
+            secrets: secrets.clone(),
+            boots: boots.clone(),
+            links: links.clone(),
+        });
+
+        let facts = FactReader {
+            booter: booter.clone(),
+            links: links.clone(),
+            reputations: reputations.clone(),
+        };
+        let status = Arc::new(StatusCache::new(store.clone(), facts, changed.clone(), head_start));
+
+        let proofs = Arc::new(Proofs {
+            config: config.clone(),
+            store: store.clone(),
+            booter: booter.clone(),
+            boots: boots.clone(),
+            links: links.clone(),
+            drains: drains.clone(),
+            permits: Arc::new(Semaphore::new(config.get().proof.concurrency)),
+        });
+        let power = Arc::new(Power::new(
+            config.clone(),
+            store.clone(),
+            registry.clone(),
+            links.clone(),
+            logs.clone(),
+            events.clone(),
+        ));
+        let rollouts = Rollouts::load(
+            config.clone(),
+            store.clone(),
+            releases.clone(),
+            status.clone(),
+            events.clone(),
+        );
+        let rollouts = Arc::new(rollouts.await?);
+
+        Ok(Self {
+            data: data.clone(),
+            peers: Arc::default(),
+            slurm_members: Arc::default(),
+            head_start,
+            config,
+            store,
+            keys,
+            spool,
+            changed,
+            events,
+            registry,
+            leases,
+            links,
+            logs,
+            boots,
+            releases,
+            secrets,
+            drains,
+            reputations,
+            booter,
+            status,
+            proofs,
+            power,
+            rollouts,
+        })
+    }
+
+    fn start_tasks(&self, services: &mut JoinSet<()>) {
+        let Self { power, status, head_start, .. } = self;
+        services.spawn(drive(ConfigReload::new(self.config.clone())));
+        services.spawn(drive(DatabasePruning(self.store.clone())));
+        services.spawn(drive(StatusRefresh(status.clone())));
+        services.spawn(drive(PowerSwitching::new(power.clone(), status.clone())));
+        services.spawn(drive(PowerRecovery::new(power.clone(), status.clone(), *head_start)));
+        services.spawn(drive(self.rollout_task()));
+        services.spawn(drive(self.slurm_sync()));
+        services.spawn(drive(self.webhook()));
+    }
+
+    pub fn rollout_task(&self) -> RolloutTask {
+        wire!(self => RolloutTask { rollouts, links, drains, power, head_start })
+    }
+
+    pub fn slurm_sync(&self) -> SlurmSync {
+        wire!(self => SlurmSync {
+            store, spool, booter, status, drains, reputations, slurm_members, head_start;
+            munge_key_path: self.data.munge_key(),
+            done: Default::default(),
+        })
+    }
+
+    pub fn webhook(&self) -> Webhook {
+        wire!(self => Webhook { config, store, events })
+    }
+
+    pub fn node_servers(&self) -> NodeServers {
+        let dhcp = wire!(self => DhcpServer {
+            config, registry, leases, boots, booter;
+            warnings: Default::default(),
+        });
+        let loaders = Arc::new(wire!(self => Loaders {
+            config, registry, leases, boots, releases, booter;
+            cache: Default::default(),
+        }));
+        let sender = FileSender::new(self.registry.clone(), self.boots.clone());
+        let files = wire!(self => FileRoutes { releases, peers; sender });
+        let peers = wire!(self => PeerRoutes { config, registry, boots, releases, peers });
+        let progress =
+            wire!(self => ProgressRoutes { config, keys, registry, leases, boots, peers, booter });
+
+        let registration = wire!(self => RegistrationRoute {
+            config, store, registry, leases, boots, links, drains
+        });
+        let link_server = Arc::new(
+            wire!(self => LinkServer { config, store, boots, links, logs, changed, proofs }),
+        );
+        let registered = wire!(self => RegisteredRoutes { store, booter; link_server });
+        let runs = wire!(self => RunRoutes { config, registry, spool });
+
+        NodeServers {
+            dhcp: Arc::new(dhcp),
+            log_listener: wire!(self => LogListener { registry, logs }),
+            boot_routes: (loaders.clone().router())
+                .merge(files.into_router())
+                .merge(peers.into_router())
+                .merge(progress.into_router()),
+            node_routes: (registration.into_router())
+                .merge(registered.into_router())
+                .merge(runs.into_router()),
+            keys: self.keys.clone(),
+            loaders,
+        }
+    }
+
+    pub fn api_routes(&self) -> Router {
+        let lookup = Arc::new(wire!(self => NodeLookup { config, store, registry }));
+        let removal =
+            Arc::new(wire!(self => NodeRemoval { config, registry, secrets, leases, links, logs }));
+        let facts = wire!(self => FactReader { booter, links, reputations });
+        let details = Arc::new(wire!(self => NodeDetails { store; facts }));
+        let routes = wire!(self => ApiRoutes {
+            config, store, spool, registry, boots, links, logs, events, releases, secrets,
+            reputations, booter, status, proofs, power, rollouts, slurm_members;
+            lookup, removal, details
+        });
+        routes.into_router()
+    }
+}
+
+/// The servers that listen on every interface that faces the nodes.
+pub(crate) struct NodeServers {
+    dhcp: Arc<DhcpServer>,
+    loaders: Arc<Loaders>,
+    log_listener: LogListener,
+    keys: Arc<Keys>,
+    pub boot_routes: Router,
+    pub node_routes: Router,
+}
+
+impl NodeServers {
+    async fn listen(
+        &self,
+        interface: &Interface,
+        config: &Config,
+        services: &mut JoinSet<()>,
+    ) -> Result<()> {
+        let address = interface.address.addr();
+        let ports = config.ports;
+        for port in [dhcproto::v4::SERVER_PORT, dhcp::PROXY_PORT] {
+            services.spawn(self.dhcp.clone().listen(interface.clone(), port)?);
+        }
+        let logs =
+            |port, source, parse| self.log_listener.clone().listen((address, port), source, parse);
+        services.spawn(logs(ports.netconsole, "kernel", log_lines::from_netconsole).await?);
+        // DHCP cannot name another port for syslog, and the host's own syslog may have this one.
+        match logs(SYSLOG_PORT, "loader", log_lines::from_syslog).await {
+            Ok(listener) => {
+                services.spawn(listener);
+            }
+            Err(error) => warn!("{error:#}"),
+        }
+        services.spawn(tftp::listen(self.loaders.clone(), address).await?);
+        services.spawn(http::listen((address, ports.http), self.boot_routes.clone(), None)?);
+        let tls = Some(self.keys.tls.clone());
+        services.spawn(http::listen((address, ports.tls), self.node_routes.clone(), tls)?);
+        Ok(())
+    }
 }

@@ -1,21 +1,25 @@
 //! Keeps a flood of packets from becoming a flood of log lines.
 
-use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
 
 const PERIOD: Duration = Duration::from_secs(10);
 
-/// Lets `LINES` through in each period.
+/// Lets at most `LINES` log lines through in each period.
 #[derive(Default)]
 pub struct Throttle<const LINES: u32>(Mutex<Option<(Instant, u32)>>);
 
+/// This limit is several times what a whole site logs as it boots.
+pub type FleetThrottle = Throttle<20_000>;
+
 impl<const LINES: u32> Throttle<LINES> {
     pub fn admits(&self) -> bool {
-        let mut window = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut window = self.0.lock();
         window.take_if(|(start, _)| start.elapsed() > PERIOD);
         let (_, count) = window.get_or_insert((Instant::now(), 0));
         if *count == LINES {
-            tracing::warn!("more lines like the last go unsaid for a few seconds");
+            tracing::warn!("further lines like the last one are left out for a few seconds");
         }
         *count = count.saturating_add(1);
         *count <= LINES

@@ -1,7 +1,7 @@
 use std::net::Ipv4Addr;
 
 use rigboot_formats::image::RootMode;
-use rigboot_formats::wire::{Outcome, Stage, Unit};
+use rigboot_formats::wire::{Stage, StageOutcome, Unit};
 use rigboot_formats::{Mac, Name};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -124,7 +124,7 @@ pub struct TimedEvent {
     pub stage: Stage,
     /// reached, note or failed.
     #[schema(value_type = String)]
-    pub outcome: Outcome,
+    pub outcome: StageOutcome,
     pub detail: String,
     /// The time since the kernel started, for events that the node reports.
     pub uptime_ms: Option<u64>,

@@ -84,6 +84,11 @@ impl DataDir {
         self.state().join("rigboot.db")
     }
 
+    /// A running head holds a lock on this file.
+    pub fn head_lock(&self) -> PathBuf {
+        self.state().join("lock")
+    }
+
     pub fn keys(&self) -> PathBuf {
         self.state().join("keys")
     }

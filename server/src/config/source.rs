@@ -5,33 +5,26 @@ use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use ipnet::Ipv4Net;
 use rigboot_delivery::files;
 use rigboot_formats::text::TextFile;
-use tracing::{info, warn};
 
 use super::environment::{self, Environments};
 use super::files::{NodeFiles, paths_below};
 use super::{Config, Overrides, proof};
-use crate::Head;
 
 pub const TEMPLATE: &str = include_str!("template.toml");
-const POLL: Duration = Duration::from_secs(1);
 
 pub struct Source {
     directory: PathBuf,
     pub(super) overrides: Overrides,
-    /// The stamp of the files when they were last read.
-    read_at: tokio::sync::Mutex<u64>,
 }
 
 impl Source {
     pub fn new(data: &Path, overrides: Overrides) -> Self {
-        Self { directory: data.join("config"), overrides, read_at: 0.into() }
+        Self { directory: data.join("config"), overrides }
     }
 
     pub(super) fn settings_path(&self) -> PathBuf {
@@ -85,7 +78,7 @@ impl Source {
     }
 
     /// Changes when any file does. Polling sees through bind mounts and replaced directories.
-    fn stamp(&self) -> u64 {
+    pub(crate) fn fingerprint(&self) -> u64 {
         let mut hasher = DefaultHasher::new();
         let scripts = environment::DIRECTORIES
             .iter()
@@ -105,45 +98,7 @@ impl Source {
         hasher.finish()
     }
 
-    pub(crate) async fn follow(head: Arc<Head>) {
-        loop {
-            tokio::time::sleep(POLL).await;
-            head.source.catch_up(&head, POLL).await;
-        }
-    }
-
-    /// An editor may empty a file before it writes it, so a change must hold still for a `pause`.
-    pub(crate) async fn catch_up(&self, head: &Head, pause: Duration) {
-        let stamp = tokio::task::block_in_place(|| self.stamp());
-        if stamp == *self.read_at.lock().await {
-            return;
-        }
-        tokio::time::sleep(pause).await;
-        let mut read_at = self.read_at.lock().await;
-        if stamp == *read_at || stamp != tokio::task::block_in_place(|| self.stamp()) {
-            return;
-        }
-        *read_at = stamp;
-        match tokio::task::block_in_place(|| self.reload(&head.config())) {
-            Ok(config) => {
-                info!("configuration applied");
-                config.warnings.iter().for_each(|warning| warn!("{warning}"));
-                head.config.send_replace(Arc::new(config));
-                head.config_fault.send_replace(None);
-            }
-            Err(error) => {
-                warn!("{error:#}; the last good configuration stays");
-                head.config_fault.send_replace(Some(format!("{error:#}")));
-            }
-        }
-    }
-
-    pub(crate) fn load_first(&mut self) -> Result<Config> {
-        *self.read_at.get_mut() = self.stamp();
-        self.load()
-    }
-
-    fn reload(&self, running: &Config) -> Result<Config> {
+    pub(crate) fn reload(&self, running: &Config) -> Result<Config> {
         let config = self.load()?;
         ensure!(
             config.on_disk || !running.on_disk,

@@ -1,11 +1,11 @@
 //! The API's tokens, and the audit log.
 
 use anyhow::{Result, ensure};
+use rigboot_api::{AuditEntry, TokenSummary};
 use rigboot_formats::{Hash, Name};
 use rusqlite::{Connection, Params};
 
 use super::columns::{Text, change, get, select};
-use crate::api::types::{AuditEntry, TokenSummary};
 
 const AUDIT_ENTRIES_KEPT: usize = 1_000_000;
 
@@ -57,7 +57,7 @@ pub fn audit(
     .map(drop)
 }
 
-/// Newest first.
+/// Returns the entries newest first.
 pub fn audit_before(database: &Connection, id: i64, limit: usize) -> Result<Vec<AuditEntry>> {
     select(
         database,

@@ -3,66 +3,25 @@
 use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result};
+use rigboot_api::{EventKind, TimedEvent};
 use rigboot_formats::text::printable;
 use rigboot_formats::wire::{
-    Event, Inventory, MAX_DETAIL_CHARS, MAX_EVENTS_PER_BOOT, Outcome, Stage, Unit,
+    BootEvent, Inventory, MAX_DETAIL_CHARS, MAX_EVENTS_PER_BOOT, Stage, StageOutcome, Unit,
 };
 use rigboot_formats::{BootId, Hash, Mac};
 use rusqlite::{Connection, Params};
 
 use super::columns::{Text, change, get, get_optional, select};
-use super::feed::{self, News};
-use crate::api::types::{EventKind, TimedEvent};
-use crate::fleet::Milestone;
-use crate::plan::Plan;
-use crate::power::Ending;
-use crate::validator::Record;
+use super::{event_log, nodes};
+use crate::model::boot::{Boot, BootNumber, Milestone, ShutdownOrder};
+use crate::model::event::NewEvent;
+use crate::model::history::BootHistory;
+use crate::model::plan::BootPlan;
+use crate::model::proof::ProofRecord;
 
 const BOOTS_KEPT: usize = 10;
 /// Firmware that asks again within this time is still in the same boot.
 const FIRMWARE_TIME_MS: u64 = 10 * 60 * 1000;
-
-pub type BootNumber = i64;
-
-#[derive(Clone)]
-pub struct Boot {
-    pub number: BootNumber,
-    pub id: BootId,
-    pub mac: Mac,
-    pub started_ms: u64,
-    pub updated_ms: u64,
-    pub address: Option<Ipv4Addr>,
-    pub plan: Option<Plan>,
-    pub inventory: Option<Inventory>,
-    /// The last one reached.
-    pub stage: Option<Stage>,
-    /// Why the next is not.
-    pub problem: Option<String>,
-    pub proof: Record,
-    pub milestone: Option<Milestone>,
-    pub units: Vec<Unit>,
-    /// Why it may not have the settings of its plan.
-    pub unapplied: Option<String>,
-    pub ending: Option<Ending>,
-}
-
-/// All that a link keeps of its boot, since there are thousands of them.
-#[derive(Clone, Copy)]
-pub struct BootKey {
-    pub number: BootNumber,
-    pub mac: Mac,
-}
-
-impl Boot {
-    pub fn key(&self) -> BootKey {
-        BootKey { number: self.number, mac: self.mac }
-    }
-
-    /// Whether its kernel never called, and this was the last that its loader did.
-    pub fn fell_silent_at(&self, milestone: Milestone) -> bool {
-        self.milestone == Some(milestone) && self.stage < Some(Stage::Kernel)
-    }
-}
 
 fn boots(database: &Connection, condition: &str, parameters: impl Params) -> Result<Vec<Boot>> {
     select(database, &format!("SELECT * FROM boots WHERE {condition}"), parameters, |row| {
@@ -81,7 +40,7 @@ fn boots(database: &Connection, condition: &str, parameters: impl Params) -> Res
             milestone: get_optional(row, "milestone")?,
             units: get(row, "units")?,
             unapplied: row.get("unapplied")?,
-            ending: get_optional(row, "ending")?,
+            shutdown: get_optional(row, "ending")?,
         })
     })
 }
@@ -98,12 +57,23 @@ pub fn by_token_hash(database: &Connection, hash: Hash) -> Result<Option<Boot>> 
     Ok(boots(database, "token_hash = ?", [Text(hash)])?.pop())
 }
 
-/// Newest first.
+/// Returns the node's boots, newest first.
 pub fn of_node(database: &Connection, mac: Mac) -> Result<Vec<Boot>> {
     boots(database, "mac = ? ORDER BY number DESC", [Text(mac)])
 }
 
-/// Oldest first.
+/// Leaves out the boot that is `beginning`.
+pub fn history(
+    database: &Connection,
+    mac: Mac,
+    beginning: Option<BootNumber>,
+    now_ms: u64,
+) -> Result<BootHistory> {
+    let forgiven = nodes::forgiven_boot(database, mac)?;
+    Ok(BootHistory::new(of_node(database, mac)?, forgiven, beginning, now_ms))
+}
+
+/// Returns the boots oldest first.
 pub fn latest_of_each_node(database: &Connection) -> Result<Vec<Boot>> {
     boots(database, "number IN (SELECT max(number) FROM boots GROUP BY mac) ORDER BY number", [])
 }
@@ -129,7 +99,7 @@ pub fn has_registered(database: &Connection, mac: Mac) -> Result<bool> {
     Ok(!select(database, query, [Text(mac)], |_| Ok(()))?.is_empty())
 }
 
-/// The boot that the node's firmware is in, or a new one. The first enrols the node.
+/// Returns the boot that the node's firmware is in, or begins one. A node's first boot enrols it.
 pub fn in_firmware(
     database: &Connection,
     mac: Mac,
@@ -141,7 +111,7 @@ pub fn in_firmware(
     {
         Some(boot) => boot.number,
         None => {
-            super::nodes::enrol(database, mac, now_ms)?;
+            nodes::enrol(database, mac, now_ms)?;
             let prune = "DELETE FROM boots WHERE token_hash IS NULL AND number IN \
                 (SELECT number FROM boots WHERE mac = ? ORDER BY number DESC LIMIT -1 OFFSET ?)";
             change(database, prune, (Text(mac), BOOTS_KEPT - 1))?;
@@ -167,7 +137,7 @@ pub fn set_address(database: &Connection, boot: BootNumber, address: Ipv4Addr) -
 pub fn set_plan(
     database: &Connection,
     boot: BootNumber,
-    plan: &Plan,
+    plan: &BootPlan,
     environment: &[u8],
 ) -> Result<()> {
     change(
@@ -224,15 +194,19 @@ pub fn set_unapplied(database: &Connection, boot: BootNumber, why: Option<&str>)
     change(database, "UPDATE boots SET unapplied = ? WHERE number = ?", (why, boot)).map(drop)
 }
 
-pub fn set_ending(database: &Connection, boot: BootNumber, ending: Option<Ending>) -> Result<()> {
-    change(database, "UPDATE boots SET ending = ? WHERE number = ?", (Text(ending), boot)).map(drop)
+pub fn set_shutdown(
+    database: &Connection,
+    boot: BootNumber,
+    order: Option<ShutdownOrder>,
+) -> Result<()> {
+    change(database, "UPDATE boots SET ending = ? WHERE number = ?", (Text(order), boot)).map(drop)
 }
 
-pub fn set_proof(database: &Connection, boot: BootNumber, record: &Record) -> Result<()> {
+pub fn set_proof(database: &Connection, boot: BootNumber, record: &ProofRecord) -> Result<()> {
     change(database, "UPDATE boots SET proof = ? WHERE number = ?", (Text(record), boot)).map(drop)
 }
 
-/// The one way in which a boot goes back a stage.
+/// A failed proof is the only way in which a boot goes back a stage.
 pub fn set_verdict(
     database: &Connection,
     boot: BootNumber,
@@ -262,15 +236,15 @@ pub fn add_event(
     database: &Connection,
     boot: BootNumber,
     place: Option<usize>,
-    event: &Event,
+    event: &BootEvent,
     now_ms: u64,
-) -> Result<Option<Event>> {
-    let event = Event {
+) -> Result<Option<BootEvent>> {
+    let event = BootEvent {
         detail: printable(&event.detail, MAX_DETAIL_CHARS),
         uptime_ms: event.uptime_ms.map(|ms| ms.min(1 << 50)),
         ..*event
     };
-    // The head's notes stop at half its limit, so that they never crowd out its verdicts.
+    // The head's verdicts have twice the limit of its other events, so notes never crowd them out.
     let insert = "INSERT OR IGNORE INTO events SELECT NULL, ?1, ?2, ?3, ?4, ?5, ?6, ?7 WHERE ?2 IS NOT NULL OR (\
         NOT EXISTS (SELECT 1 FROM events WHERE boot = ?1 AND place IS NULL AND detail = ?6) \
         AND (SELECT count(*) FROM events WHERE boot = ?1 AND place IS NULL) < ?8 * iif(?4 = 'proved' AND ?5 != 'note', 2, 1))";
@@ -288,16 +262,18 @@ pub fn add_event(
         return Ok(None);
     }
     let Boot { mut stage, mut problem, mac, .. } = by_number(database, boot)?;
-    let what = if event.outcome == Outcome::Note { "note".into() } else { event.stage.to_string() };
-    let failure = event.outcome == Outcome::Failed;
-    let news =
-        News { kind: EventKind::Boot, mac: Some(mac), what: &what, detail: &event.detail, failure };
-    feed::add(database, &news, now_ms)?;
+    let what =
+        if event.outcome == StageOutcome::Note { "note".into() } else { event.stage.to_string() };
+    let failure = event.outcome == StageOutcome::Failed;
+    let detail = event.detail.clone();
+    let logged = NewEvent { kind: EventKind::Boot, mac: Some(mac), what, detail, failure };
+    event_log::add(database, &logged, now_ms)?;
     match event.outcome {
-        Outcome::Reached if Some(event.stage) > stage => {
-            (stage, problem) = (Some(event.stage), None)
+        StageOutcome::Reached if Some(event.stage) > stage => {
+            stage = Some(event.stage);
+            problem = None;
         }
-        Outcome::Failed if Some(event.stage) > stage => problem = Some(event.detail.clone()),
+        StageOutcome::Failed if Some(event.stage) > stage => problem = Some(event.detail.clone()),
         _ => {}
     }
     change(

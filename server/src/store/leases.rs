@@ -1,9 +1,11 @@
+//! The DHCP leases.
+
 use anyhow::Result;
 use rigboot_formats::Mac;
 use rusqlite::Connection;
 
 use super::columns::{Text, change, get, select};
-use crate::dhcp::Lease;
+use crate::model::lease::Lease;
 
 pub fn all(database: &Connection) -> Result<Vec<Lease>> {
     select(database, "SELECT * FROM leases", [], |row| {

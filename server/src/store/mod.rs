@@ -3,8 +3,9 @@
 
 pub mod access;
 pub mod boots;
+pub mod changes;
 mod columns;
-pub mod feed;
+pub mod event_log;
 pub mod leases;
 pub mod nodes;
 pub mod proofs;
@@ -13,7 +14,6 @@ pub mod releases;
 pub mod rollouts;
 pub mod secrets;
 pub mod tallies;
-pub mod touched;
 
 use std::path::Path;
 use std::sync::mpsc;
@@ -22,17 +22,17 @@ use anyhow::{Context, Result, anyhow, ensure};
 use rusqlite::Connection;
 use tokio::sync::oneshot;
 
-/// Only ever added to.
+/// Migrations are only ever added, never changed.
 const MIGRATIONS: [&str; 1] = [include_str!("migrations/001-first.sql")];
 const MAX_WAITING_JOBS: usize = 50_000;
 const MAX_JOBS_PER_COMMIT: usize = 1000;
 
-/// Does its work, and returns what tells its caller once the commit's fate is known.
-type Job = Box<dyn FnOnce(&Connection) -> Finish + Send>;
+/// A job does its work, and returns a function that answers its caller after the commit.
+type StoreJob = Box<dyn FnOnce(&Connection) -> Finish + Send>;
 type Finish = Box<dyn FnOnce(Result<(), &str>)>;
 
 #[derive(Clone)]
-pub struct Store(mpsc::SyncSender<Job>);
+pub struct Store(mpsc::SyncSender<StoreJob>);
 
 impl Store {
     pub fn open(path: &Path) -> Result<Self> {
@@ -63,6 +63,14 @@ impl Store {
         }));
         async { outcome.await.context("the database is overloaded")? }
     }
+
+    /// Queues `job` as [`Self::run`] does, for a caller that does not wait for the result.
+    pub fn submit<F>(&self, job: F)
+    where
+        F: FnOnce(&Connection) -> Result<()> + Send + 'static,
+    {
+        let _unread_result = self.run(job);
+    }
 }
 
 fn execute(database: &Connection, statement: &str) -> rusqlite::Result<()> {
@@ -81,7 +89,7 @@ fn atomically<T>(database: &Connection, job: impl FnOnce(&Connection) -> Result<
     result.and_then(|value| Ok(released.map(|()| value)?))
 }
 
-fn work(database: &Connection, queue: &mpsc::Receiver<Job>) {
+fn work(database: &Connection, queue: &mpsc::Receiver<StoreJob>) {
     let mut failing = false;
     while let Ok(first) = queue.recv() {
         let changes_before = database.total_changes();
@@ -119,17 +127,9 @@ pub fn known_version(database: &Connection) -> Result<usize> {
     Ok(version)
 }
 
-/// Keeps what grows with time within its limits.
-pub async fn tidy_hourly(store: Store) {
-    loop {
-        for chore in [boots::drop_unused_environments, feed::prune, access::prune_audit] {
-            if let Err(error) = store.run(chore).await {
-                tracing::warn!("cannot tidy the database: {error:#}");
-            }
-        }
-        tokio::time::sleep(std::time::Duration::from_secs(3600)).await;
-    }
-}
+/// Each of these jobs keeps a table that grows with time within its limit.
+pub const PRUNING_JOBS: [fn(&Connection) -> Result<()>; 3] =
+    [boots::drop_unused_environments, event_log::prune, access::prune_audit];
 
 fn open_and_migrate(path: &Path) -> Result<Connection> {
     let mut database = Connection::open(path)?;
@@ -142,7 +142,7 @@ fn open_and_migrate(path: &Path) -> Result<Connection> {
         transaction.pragma_update(None, "user_version", done + 1)?;
         transaction.commit()?;
     }
-    touched::follow(&database)?;
+    changes::track(&database)?;
     Ok(database)
 }
 

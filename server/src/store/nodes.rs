@@ -1,34 +1,35 @@
+//! What is stored of a node from one boot to the next.
+
 use anyhow::Result;
+use rigboot_api::NodeState;
 use rigboot_formats::{Hex, Mac};
 use rusqlite::Connection;
 
-use super::boots::BootNumber;
 use super::columns::{Text, change, get, select};
-use crate::api::types::NodeState;
 use crate::config::Traits;
-use crate::fleet::Standing;
-use crate::keys::NodeSecret;
-use crate::validator::hardware::Hardware;
+use crate::model::boot::BootNumber;
+use crate::model::hardware::Hardware;
+use crate::model::node::{NodeFlags, NodeSeed};
 
 /// Of machines that asked to boot but never registered or were approved, only the newest stay.
-const STRANGERS_KEPT: i64 = 100_000;
+const UNKNOWN_MACHINES_KEPT: i64 = 100_000;
 
 pub fn enrol(database: &Connection, mac: Mac, now_ms: u64) -> Result<()> {
     let insert = "INSERT OR IGNORE INTO nodes (mac, secret, first_seen_ms) VALUES (?, ?, ?)";
     if change(database, insert, (Text(mac), Text(Hex::<32>::random()?), now_ms))? > 0 {
         let evict = "DELETE FROM nodes WHERE number = ? AND NOT approved AND NOT EXISTS \
             (SELECT 1 FROM boots WHERE boots.mac = nodes.mac AND token_hash IS NOT NULL)";
-        change(database, evict, [database.last_insert_rowid() - STRANGERS_KEPT])?;
+        change(database, evict, [database.last_insert_rowid() - UNKNOWN_MACHINES_KEPT])?;
     }
     Ok(())
 }
 
-pub fn secret(database: &Connection, mac: Mac) -> Result<Option<NodeSecret>> {
+pub fn seed(database: &Connection, mac: Mac) -> Result<Option<NodeSeed>> {
     Ok(select(database, "SELECT secret FROM nodes WHERE mac = ?", [Text(mac)], |row| {
         get(row, "secret")
     })?
     .pop()
-    .map(NodeSecret))
+    .map(NodeSeed))
 }
 
 pub fn hardware(database: &Connection, mac: Mac) -> Result<Hardware> {
@@ -54,11 +55,11 @@ pub fn change_hardware<T>(
     Ok(result)
 }
 
-pub fn standings(database: &Connection) -> Result<Vec<(Mac, Standing)>> {
+pub fn flags(database: &Connection) -> Result<Vec<(Mac, NodeFlags)>> {
     select(database, "SELECT * FROM nodes WHERE approved OR ipxe_pending", [], |row| {
         Ok((
             get(row, "mac")?,
-            Standing { approved: row.get("approved")?, ipxe_pending: row.get("ipxe_pending")? },
+            NodeFlags { approved: row.get("approved")?, ipxe_pending: row.get("ipxe_pending")? },
         ))
     })
 }
@@ -68,7 +69,7 @@ pub fn set_ipxe_pending(database: &Connection, mac: Mac, pending: bool) -> Resul
         .map(drop)
 }
 
-/// A boot that was turned away goes, since its cause no longer holds.
+/// Also deletes boots that were refused, since the cause of the refusal is gone.
 pub fn approve(database: &Connection, mac: Mac, now_ms: u64) -> Result<()> {
     enrol(database, mac, now_ms)?;
     change(database, "DELETE FROM boots WHERE mac = ? AND stage IS NULL", [Text(mac)])?;
@@ -96,14 +97,14 @@ pub fn forgiven_boot(database: &Connection, mac: Mac) -> Result<BootNumber> {
     Ok(select(database, query, [Text(mac)], |row| row.get(0))?.pop().unwrap_or(0))
 }
 
-/// All of its boots that have had a plan.
+/// Keeps the node's boots so far from counting as a loop, or against their release.
 pub fn forgive(database: &Connection, mac: Mac) -> Result<()> {
     let update = "UPDATE nodes SET forgiven_boot = \
         (SELECT coalesce(max(number), 0) FROM boots WHERE mac = ?1 AND plan IS NOT NULL) WHERE mac = ?1";
     change(database, update, [Text(mac)]).map(drop)
 }
 
-/// Returns whether that is news.
+/// Returns whether the state differs from the one that was last announced in the event log.
 pub fn set_announced(database: &Connection, mac: Mac, state: NodeState) -> Result<bool> {
     let update = "UPDATE nodes SET announced = ?1 WHERE mac = ?2 AND announced != ?1";
     Ok(change(database, update, (Text(state), Text(mac)))? > 0)

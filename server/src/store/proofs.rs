@@ -1,14 +1,16 @@
+//! Each boot's proof rounds, and the cards' rates across the fleet.
+
 use anyhow::Result;
+use rigboot_api::ProofAttempt;
 use rigboot_formats::Mac;
 use rigboot_proofs::round::Judgement;
 use rusqlite::Connection;
 
-use super::boots::BootNumber;
 use super::columns::{Text, change, get, select};
-use crate::api::types::ProofAttempt;
+use crate::model::boot::BootNumber;
 
 const ATTEMPTS_KEPT_PER_BOOT: usize = 200;
-/// Of fewer cards, the median says nothing.
+/// The median of fewer cards says nothing.
 const CARDS_FOR_A_MEDIAN: usize = 3;
 
 pub fn insert(
@@ -27,7 +29,7 @@ pub fn insert(
     change(database, prune, (boot, ATTEMPTS_KEPT_PER_BOOT)).map(drop)
 }
 
-/// Oldest first.
+/// Returns the attempts oldest first.
 pub fn of_boot(database: &Connection, boot: BootNumber) -> Result<Vec<ProofAttempt>> {
     select(database, "SELECT * FROM proofs WHERE boot = ? ORDER BY number", [boot], |row| {
         Ok(ProofAttempt {

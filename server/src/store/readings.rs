@@ -15,7 +15,7 @@ pub fn save(database: &Connection, mac: Mac, readings: &[Reading], now_ms: u64) 
     change(database, "REPLACE INTO readings VALUES (?, ?, ?, ?)", values).map(drop)
 }
 
-/// Oldest first.
+/// Returns the readings oldest first.
 pub fn of_last_day(
     database: &Connection,
     mac: Mac,

@@ -1,3 +1,5 @@
+//! The releases, and the groups' pointers to them.
+
 use std::collections::BTreeMap;
 
 use anyhow::Result;
@@ -6,7 +8,11 @@ use rigboot_formats::release::SignedRelease;
 use rusqlite::Connection;
 
 use super::columns::{Text, change, get, select};
-use crate::releases::{Pointer, StoredRelease};
+use crate::model::release::{Catalog, ReleasePointer, StoredRelease};
+
+pub fn catalog(database: &Connection) -> Result<Catalog> {
+    Ok(Catalog::new(all(database)?, pointers(database)?))
+}
 
 pub fn all(database: &Connection) -> Result<Vec<StoredRelease>> {
     select(database, "SELECT * FROM releases", [], |row| {
@@ -24,7 +30,7 @@ pub fn all(database: &Connection) -> Result<Vec<StoredRelease>> {
     })
 }
 
-/// Returns its number, which is an earlier one if the release exists already.
+/// Returns the release's number, which is an earlier one if the release exists already.
 pub fn insert(
     database: &Connection,
     signed: &SignedRelease,
@@ -43,19 +49,19 @@ pub fn insert(
     Ok(database.last_insert_rowid().try_into()?)
 }
 
-pub fn pointers(database: &Connection) -> Result<BTreeMap<Name, Pointer>> {
+fn pointers(database: &Connection) -> Result<BTreeMap<Name, ReleasePointer>> {
     let rows = select(database, "SELECT * FROM pointers", [], |row| {
         Ok((
             get(row, "group_name")?,
-            Pointer { current: row.get("current")?, previous: row.get("previous")? },
+            ReleasePointer { current: row.get("current")?, previous: row.get("previous")? },
         ))
     })?;
     Ok(rows.into_iter().collect())
 }
 
-pub fn point(database: &Connection, group: &Name, pointer: Option<Pointer>) -> Result<()> {
+pub fn point(database: &Connection, group: &Name, pointer: Option<ReleasePointer>) -> Result<()> {
     match pointer {
-        Some(Pointer { current, previous }) => change(
+        Some(ReleasePointer { current, previous }) => change(
             database,
             "REPLACE INTO pointers VALUES (?, ?, ?)",
             (Text(group), current, previous),
@@ -69,8 +75,8 @@ pub fn remove(database: &Connection, number: u32) -> Result<()> {
     change(database, "DELETE FROM releases WHERE number = ?", [number]).map(drop)
 }
 
-/// Those that nodes run or would fall back on: of each node's last boot, its last that registered,
-/// and its last good one.
+/// Returns the releases that nodes run or would fall back on. For each node these are the releases
+/// of its last boot, of its last registered boot, and of its last good boot.
 pub fn held_by_nodes(database: &Connection) -> Result<Vec<u32>> {
     let query = "SELECT DISTINCT plan ->> '$.release' FROM boots WHERE number IN (\
         SELECT max(number) FROM boots WHERE plan IS NOT NULL GROUP BY mac \

@@ -1,9 +1,11 @@
+//! The operator's secrets.
+
 use anyhow::Result;
 use rigboot_formats::Name;
 use rusqlite::Connection;
 
 use super::columns::{Text, change, get, select};
-use crate::secrets::{Audience, Secret};
+use crate::model::secret::{Audience, Secret};
 
 pub fn all(database: &Connection) -> Result<Vec<Secret>> {
     select(database, "SELECT * FROM secrets ORDER BY name, audience", [], |row| {
@@ -17,7 +19,7 @@ pub fn all(database: &Connection) -> Result<Vec<Secret>> {
     })
 }
 
-/// The same value again changes nothing, so that no node turns stale.
+/// Setting the same value again changes nothing, so that no node turns stale.
 pub fn set(
     database: &Connection,
     audience: &Audience,

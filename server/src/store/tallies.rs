@@ -1,12 +1,14 @@
+//! How many of each node's results were checked in each job, and whether one was wrong.
+
 use anyhow::Result;
 use rigboot_formats::{Hex, Mac};
 use rusqlite::Connection;
 
 use super::columns::{Text, change, select};
 use super::nodes;
-use crate::jobs::Conduct;
+use crate::model::reputation::TrackRecord;
 
-/// Of a node's jobs in which it was not caught.
+/// Jobs in which the node returned a wrong result are kept beyond this limit.
 const JOBS_KEPT: u32 = 50;
 
 /// A node that is no longer on record is left out.
@@ -32,21 +34,21 @@ pub fn pardon(database: &Connection, mac: Mac) -> Result<bool> {
     Ok(change(database, update, [Text(mac)])? > 0)
 }
 
-pub fn conduct(database: &Connection, mac: Mac) -> Result<Conduct> {
+pub fn track_record(database: &Connection, mac: Mac) -> Result<TrackRecord> {
     let (proofs_passed, proofs_failed) = nodes::hardware(database, mac)?.passes_and_failures();
-    let mut conduct = Conduct { proofs_passed, proofs_failed, ..Conduct::default() };
+    let mut record = TrackRecord { proofs_passed, proofs_failed, ..TrackRecord::default() };
     select(
         database,
         "SELECT * FROM tallies WHERE mac = ? ORDER BY submitted_ms",
         [Text(mac)],
         |row| {
-            let (caught, pardoned): (Option<String>, bool) =
-                (row.get("caught")?, row.get("pardoned")?);
-            conduct.checks_passed += row.get::<_, u64>("checked")?;
-            conduct.catches += u64::from(caught.is_some());
-            conduct.charge = caught.filter(|_| !pardoned).or(conduct.charge.take());
+            let caught: Option<String> = row.get("caught")?;
+            let pardoned: bool = row.get("pardoned")?;
+            record.checks_passed += row.get::<_, u64>("checked")?;
+            record.catches += u64::from(caught.is_some());
+            record.wrong_result = caught.filter(|_| !pardoned).or(record.wrong_result.take());
             Ok(())
         },
     )?;
-    Ok(conduct)
+    Ok(record)
 }

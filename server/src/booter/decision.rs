@@ -1,0 +1,162 @@
+//! The one decision of what a node boots. It is a pure function, which DHCP, TFTP and HTTP render.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use rigboot_formats::image::{SHIM, UEFI_LOADER, UEFI_LOADER_WITH_DRIVERS};
+use rigboot_formats::{Blob, Name};
+
+use super::entitlement;
+use super::inputs::BootInputs;
+use crate::config::{BootSettings, Loader, Membership, Subject};
+use crate::model::history::BootHistory;
+use crate::model::plan::{BootPlan, PlannedSettings};
+use crate::model::release::StoredRelease;
+
+const USUAL_KERNEL_ARGS: [&str; 4] = [
+    // The init's messages show, and the kernel's chatter does not. The last console gets the shell.
+    "console=tty0",
+    "loglevel=6",
+    // Nobody is there to press reset.
+    "panic=10",
+    "systemd.watchdog_sec=60",
+];
+/// The numbers of the operator's secrets start at 1, so this one is free.
+const MUNGE_KEY_NUMBER: i64 = 0;
+
+pub struct Decision {
+    pub plan: BootPlan,
+    pub release: Arc<StoredRelease>,
+    /// These are the bytes whose hash `plan.settings.environment` holds.
+    pub environment: Vec<u8>,
+    /// These lines explain the decision in `rigboot node show`.
+    pub reasons: Vec<String>,
+}
+
+/// The part of the decision that DHCP renders. It does not depend on the release.
+pub struct LoaderChoice {
+    pub uefi: &'static str,
+    /// A BIOS whose NIC has an iPXE of its own must load ours all the same.
+    pub replace_ipxe_rom: bool,
+    pub reason: String,
+}
+
+/// The boot settings of the site, the group and the node, each with a name for messages.
+struct SettingsByScope([(&'static str, BootSettings); 3]);
+
+impl SettingsByScope {
+    fn of(inputs: &BootInputs, group: &Membership<'_>) -> Self {
+        let config = &inputs.site.config;
+        let node = config.nodes.get(inputs.mac);
+        Self([
+            ("[boot]", config.boot.clone()),
+            ("its group", group.entry.map(|group| group.boot()).unwrap_or_default()),
+            ("its [[node]] entry", node.map(|node| node.boot()).unwrap_or_default()),
+        ])
+    }
+
+    /// Returns the value from the narrowest scope that sets one, and that scope's name.
+    fn narrowest<T>(&self, value: fn(&BootSettings) -> Option<T>) -> Option<(T, &'static str)> {
+        self.0.iter().rev().find_map(|(scope, settings)| Some((value(settings)?, *scope)))
+    }
+
+    /// The kernel arguments of all scopes add up.
+    fn kernel_args(&self) -> Vec<String> {
+        let extra = self.0.iter().flat_map(|(_, settings)| &settings.kernel_args);
+        let usual = USUAL_KERNEL_ARGS.into_iter().map(String::from);
+        usual.chain(extra.flat_map(|args| args.0.clone())).collect()
+    }
+}
+
+pub fn choose_loader(inputs: &BootInputs) -> LoaderChoice {
+    let settings = SettingsByScope::of(inputs, &inputs.group());
+    let (loader, scope) = settings.narrowest(|own| own.loader).unwrap_or((Loader::Auto, "default"));
+    let ipxe_pending = inputs.flags.ipxe_pending;
+    let (uefi, why) = match loader {
+        // Secure Boot looks like any UEFI in DHCP. It fetches iPXE, and refuses to start it.
+        Loader::Auto if ipxe_pending => (SHIM, "it once fetched iPXE and never started it".into()),
+        Loader::Auto | Loader::Undionly => (UEFI_LOADER, "the usual one".into()),
+        Loader::Snponly => (UEFI_LOADER, format!("set by {scope}")),
+        Loader::Ipxe => (UEFI_LOADER_WITH_DRIVERS, format!("set by {scope}")),
+        Loader::Shim => (SHIM, format!("set by {scope}")),
+    };
+    // Once our iPXE is fetched, the iPXE that asks next is ours, so the replacement cannot loop.
+    let replace_ipxe_rom = loader == Loader::Undionly && !ipxe_pending;
+    LoaderChoice { uefi, replace_ipxe_rom, reason: format!("loader under UEFI is {uefi}: {why}") }
+}
+
+/// Returns the release that the node should run, whatever became of its earlier boots.
+pub fn wanted_release(inputs: &BootInputs) -> Result<Arc<StoredRelease>> {
+    Ok(release_and_reason(inputs, &inputs.group().name)?.0)
+}
+
+fn release_and_reason(inputs: &BootInputs, group: &Name) -> Result<(Arc<StoredRelease>, String)> {
+    let catalog = &inputs.site.catalog;
+    if let Some(release) = inputs.pinned_release.and_then(|number| catalog.releases.get(&number)) {
+        return Ok((release.clone(), "a rollout has reached this node".into()));
+    }
+    let (release, owner) = catalog.current_for(group).context(
+        "no release is promoted; build an image, then run `rigboot release create --promote`",
+    )?;
+    Ok((release, format!("current for group {owner}")))
+}
+
+/// Decides what the node boots after the boots in `history`. With an empty history, the result is
+/// what the node should be running.
+pub fn decide(inputs: &BootInputs, history: &BootHistory) -> Result<Decision> {
+    let config = &inputs.site.config;
+    let group = inputs.group();
+
+    let (mut release, mut why_release) = release_and_reason(inputs, &group.name)?;
+    let mut failed_release = None;
+    let fallback = history.fallback_from(release.number);
+    if let Some(fallback) = fallback.and_then(|number| inputs.site.catalog.releases.get(&number)) {
+        failed_release = Some(release.number);
+        why_release = format!("its last good one, since release {} did not boot", release.number);
+        release = fallback.clone();
+    }
+
+    let settings = SettingsByScope::of(inputs, &group);
+    let image_root = (release.contents.image.root_mode, "the image");
+    let (root, root_scope) = settings.narrowest(|own| own.root).unwrap_or(image_root);
+
+    let subject = Subject {
+        mac: inputs.mac,
+        name: inputs.name(),
+        group: group.name.clone(),
+        address: inputs.traits.address,
+    };
+    let files = config.environment_for(&subject)?;
+    let environment = serde_json::to_vec(&files)?;
+
+    let secrets = entitlement::operator_secrets(inputs);
+    let munge_key = entitlement::gets_munge_key(inputs, &release.contents);
+    let secret_numbers = secrets.granted.values().map(|secret| secret.number);
+
+    let mut reasons = vec![
+        format!("group {}: {}", group.name, group.reason),
+        format!("release {}: {why_release}", release.number),
+        format!("{root} root: set by {root_scope}"),
+    ];
+    reasons.extend(files.files.iter().map(|file| format!("environment from {}", file.name)));
+    reasons.extend(files.placed.iter().map(|file| format!("file {}", file.path)));
+    reasons.extend(secrets.granted.keys().map(|name| format!("secret {name}")));
+    reasons.extend(munge_key.then(|| "Slurm's munge key, as a secret".into()));
+    reasons.extend(secrets.withheld.map(String::from));
+
+    let plan = BootPlan {
+        group: subject.group,
+        release: release.number,
+        failed_release,
+        root,
+        zram_percent: settings.narrowest(|own| own.zram_percent).map(|(percent, _)| percent.0),
+        kernel_args: settings.kernel_args(),
+        settings: PlannedSettings {
+            name: subject.name,
+            authorized_keys: config.authorized_keys.clone(),
+            environment: Blob::of(&environment),
+            secrets: secret_numbers.chain(munge_key.then_some(MUNGE_KEY_NUMBER)).collect(),
+        },
+    };
+    Ok(Decision { plan, release, environment, reasons })
+}

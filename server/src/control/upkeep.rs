@@ -1,0 +1,66 @@
+//! The small tasks that keep the configuration, the status cache and the database up to date.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::task::{Task, USUAL_PERIOD};
+use crate::clock::Now;
+use crate::state::live_config::LiveConfig;
+use crate::status::cache::StatusCache;
+use crate::store::{PRUNING_JOBS, Store};
+
+const PRUNING_PERIOD: Duration = Duration::from_secs(3600);
+
+/// Applies a change of the configuration once the files have stayed the same for one tick.
+pub struct ConfigReload {
+    config: Arc<LiveConfig>,
+    seen_change: Option<u64>,
+}
+
+impl ConfigReload {
+    pub fn new(config: Arc<LiveConfig>) -> Self {
+        Self { config, seen_change: None }
+    }
+}
+
+impl Task for ConfigReload {
+    const PURPOSE: &str = "reload the configuration";
+
+    async fn tick(&mut self, _: Now) -> Result<Duration> {
+        if let Some(fingerprint) = self.seen_change {
+            self.config.reload_if_settled(fingerprint);
+        }
+        self.seen_change = self.config.unread_change();
+        Ok(USUAL_PERIOD)
+    }
+}
+
+/// Refreshes the status cache, so that changes of state reach the event log when nobody is looking.
+pub struct StatusRefresh(pub Arc<StatusCache>);
+
+impl Task for StatusRefresh {
+    const PURPOSE: &str = "refresh the status of the nodes";
+
+    async fn tick(&mut self, now: Now) -> Result<Duration> {
+        self.0.refresh(now.unix_ms).await?;
+        Ok(USUAL_PERIOD)
+    }
+}
+
+/// Keeps the tables that grow with time within their limits.
+pub struct DatabasePruning(pub Store);
+
+impl Task for DatabasePruning {
+    const PURPOSE: &str = "prune the database";
+
+    async fn tick(&mut self, _: Now) -> Result<Duration> {
+        // One job that fails must not keep the others from running.
+        let mut result = Ok(PRUNING_PERIOD);
+        for job in PRUNING_JOBS {
+            result = self.0.run(job).await.and(result);
+        }
+        result
+    }
+}

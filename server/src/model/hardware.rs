@@ -1,0 +1,178 @@
+//! The GPUs that a node is expected to have, and its last results. Both outlast its boots.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, ensure};
+use rigboot_formats::pci::PciDevice;
+use rigboot_formats::text::printable;
+use rigboot_proofs::device_result::DeviceResult;
+use rigboot_proofs::pog::table::GpuTable;
+use serde::{Deserialize, Serialize};
+
+const RESULTS_KEPT: usize = 4;
+/// No real machine holds this many GPUs.
+pub const MAX_GPUS: usize = 64;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Hardware {
+    /// These are the PCI addresses of the GPUs when the node showed the most.
+    most: BTreeSet<String>,
+    /// The operator has accepted the hardware, so `most` overrides the group's setting.
+    accepted: bool,
+    pub disabled: BTreeSet<String>,
+    /// A proof that passed has the results of its GPUs, and a failed one `None`. The oldest is first.
+    results: Vec<Option<Vec<DeviceResult>>>,
+}
+
+pub fn gpus_among(devices: &[PciDevice]) -> impl Iterator<Item = &PciDevice> {
+    devices.iter().filter(|device| device.can_compute()).take(MAX_GPUS)
+}
+
+fn addresses(devices: &[PciDevice]) -> BTreeSet<String> {
+    gpus_among(devices).map(|gpu| gpu.address.clone()).collect()
+}
+
+impl Hardware {
+    pub fn observe(&mut self, devices: &[PciDevice]) {
+        let present = addresses(devices);
+        if present.len() >= self.most.len() {
+            self.most = present;
+        }
+    }
+
+    /// Compares counts, since a card that drops out may give the others new addresses.
+    pub fn shortfall(&self, devices: &[PciDevice], setting: Option<usize>) -> Option<String> {
+        let present = addresses(devices);
+        let expected = setting.filter(|_| !self.accepted).unwrap_or(self.most.len());
+        let missing = expected.saturating_sub(present.union(&self.disabled).count());
+        let gone = self
+            .most
+            .iter()
+            .filter(|address| !present.contains(*address) && !self.disabled.contains(*address));
+        let gone = Vec::from_iter(gone.map(String::as_str)).join(", ");
+        let named = if gone.is_empty() { gone } else { format!(", last seen at {gone}") };
+        (missing > 0).then(|| format!("{missing} of {expected} GPUs missing{named}"))
+    }
+
+    pub fn set_disabled(
+        &mut self,
+        typed: &str,
+        disabled: bool,
+        devices: &[PciDevice],
+    ) -> Result<()> {
+        // lspci leaves the domain out.
+        let address = format!(
+            "{}{}",
+            if typed.matches(':').count() == 1 { "0000:" } else { "" },
+            typed.trim().to_lowercase()
+        );
+        let known = &(&self.most | &addresses(devices)) | &self.disabled;
+        ensure!(
+            known.contains(&address),
+            "it has no GPU at {}; see `rigboot node show`",
+            printable(typed, 40)
+        );
+        if disabled {
+            self.disabled.insert(address);
+        } else {
+            self.disabled.remove(&address);
+        }
+        Ok(())
+    }
+
+    pub fn accept(&mut self, devices: &[PciDevice]) {
+        self.most = addresses(devices);
+        self.accepted = true;
+        self.disabled = &self.disabled & &self.most;
+    }
+
+    pub fn add_result(&mut self, gpus: Option<&[DeviceResult]>) {
+        let figures_only =
+            |gpu: &DeviceResult| DeviceResult { speed: None, memory: None, ..gpu.clone() };
+        self.results.push(gpus.map(|gpus| gpus.iter().map(figures_only).collect()));
+        self.results.drain(..self.results.len().saturating_sub(RESULTS_KEPT));
+    }
+
+    /// Counts among the node's last results.
+    pub fn passes_and_failures(&self) -> (u64, u64) {
+        let passes = self.results.iter().flatten().count();
+        (passes as u64, (self.results.len() - passes) as u64)
+    }
+
+    /// Scores the newest success among the node's last results.
+    pub fn score(&self, table: &GpuTable) -> f64 {
+        let gpus = self.results.iter().flatten().last().into_iter().flatten();
+        let models =
+            Vec::from_iter(gpus.filter_map(|gpu| Some(gpu.reported(table)?.nearest?.model)));
+        table.score(models.iter().map(String::as_str))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rigboot_proofs::messages::{Facts, Figures};
+
+    use super::*;
+
+    fn rig(buses: &[u8]) -> Vec<PciDevice> {
+        let card = |bus| PciDevice {
+            address: format!("0000:{bus:02x}:00.0"),
+            vendor: 0x10de,
+            device: 1,
+            class: 0x0300,
+            driver: None,
+            fault: None,
+        };
+        buses.iter().map(card).collect()
+    }
+
+    #[test]
+    fn a_card_that_drops_out_is_missed_until_the_operator_lets_it_go() {
+        let mut hardware = Hardware::default();
+        let fewer = rig(&[1, 3]);
+        hardware.observe(&rig(&[1, 2, 3]));
+        hardware.observe(&fewer);
+        assert_eq!(hardware.shortfall(&rig(&[4, 5, 6]), None), None);
+        assert_eq!(
+            hardware.shortfall(&fewer, None).unwrap(),
+            "1 of 3 GPUs missing, last seen at 0000:02:00.0"
+        );
+        assert!(hardware.set_disabled("09:00.0", true, &fewer).is_err());
+        hardware.set_disabled("02:00.0", true, &fewer).unwrap();
+        assert_eq!(
+            [None, Some(6)].map(|setting| hardware.shortfall(&fewer, setting)),
+            [None, Some("3 of 6 GPUs missing".into())]
+        );
+        hardware.accept(&fewer);
+        assert_eq!(
+            (
+                hardware.shortfall(&fewer, Some(6)),
+                hardware.shortfall(&rig(&[1]), Some(6)).is_some()
+            ),
+            (None, true)
+        );
+    }
+
+    #[test]
+    fn a_score_outlasts_three_failures_and_not_four() {
+        let figures = Figures {
+            fp16_tflops: Some(610.0),
+            fp32_tflops: 49.6,
+            usable_vram_gb: 68.72,
+            by_cublas: true,
+        };
+        let h200 = DeviceResult {
+            facts: Some(Facts::default()),
+            figures: Some(Ok(figures)),
+            ..DeviceResult::default()
+        };
+        let mut hardware = Hardware::default();
+        hardware.add_result(Some(&[h200.clone(), h200]));
+        let scores = [(); 4].map(|()| {
+            hardware.add_result(None);
+            hardware.score(&GpuTable::default())
+        });
+        assert_eq!(scores, [0.2, 0.2, 0.2, 0.0]);
+    }
+}

@@ -1,0 +1,18 @@
+//! The types that all layers share. Nothing here does I/O.
+//!
+//! The database stores many of these types as JSON, under the names of their fields and variants.
+//! A renamed field would lose its stored data without an error, so those names never change.
+
+pub mod boot;
+pub mod event;
+pub mod hardware;
+pub mod history;
+pub mod lease;
+pub mod node;
+pub mod plan;
+pub mod proof;
+pub mod release;
+pub mod reputation;
+pub mod rollout;
+pub mod secret;
+pub mod start;

@@ -1,0 +1,93 @@
+//! Where a boot's proofs stand. It is stored, so that reconnecting earns a node nothing.
+
+use std::collections::BTreeSet;
+
+use rigboot_api::ProofRequest;
+use rigboot_formats::pci::PciDevice;
+use rigboot_proofs::device_result::DeviceResult;
+use rigboot_proofs::round::{Judgement, Verdict};
+use serde::{Deserialize, Serialize};
+
+/// Without a limit, a cheat could hang up again and again until the samples miss the rows that it
+/// skipped.
+const MAX_UNANSWERED_PICKS: usize = 5;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ProofRecord {
+    /// This is `None` before the first verdict.
+    pub passed: Option<bool>,
+    pub concluded_ms: Option<u64>,
+    /// This is the boot's share of the random delay, from 0 to 1.
+    pub delay: f64,
+    pub request: Option<ProofRequest>,
+    /// This says when and why the last proof gave no verdict.
+    pub put_off: Option<(u64, String)>,
+    /// This counts the rounds since the last verdict whose samples the node saw and did not open.
+    pub unanswered_picks: usize,
+    pub devices: Vec<DeviceResult>,
+    pub disabled: BTreeSet<String>,
+}
+
+fn is_wrong(result: &DeviceResult) -> bool {
+    result.failure().is_some_and(|judgement| judgement.verdict == Verdict::Wrong)
+}
+
+impl ProofRecord {
+    pub fn result_of(&self, device: &str) -> Option<&DeviceResult> {
+        self.devices.iter().find(|result| result.device == device)
+    }
+
+    /// Says whether the device has computed a wrong result in this boot.
+    pub fn was_wrong(&self, device: &str) -> bool {
+        self.result_of(device).is_some_and(is_wrong)
+    }
+
+    /// Returns whether this is a `wrong` that fails the node at once.
+    pub fn note(&mut self, device: &str, judgement: &Judgement) -> bool {
+        let mut result = DeviceResult { device: device.into(), ..DeviceResult::default() };
+        result.record(judgement.clone());
+        let wrong = is_wrong(&result);
+        if wrong {
+            self.devices.retain(|earlier| earlier.device != device);
+            self.devices.push(result);
+        }
+        wrong
+    }
+
+    /// Takes a proof's results. Earlier figures, memory rounds and wrong devices stay where the
+    /// new proof has none.
+    pub fn update(&mut self, results: Vec<DeviceResult>) {
+        let earlier = std::mem::replace(&mut self.devices, results);
+        for old in earlier {
+            match self.devices.iter_mut().find(|result| result.device == old.device) {
+                Some(new) => {
+                    new.figures = new.figures.take().or(old.figures);
+                    new.memory = new.memory.take().or(old.memory);
+                }
+                None if is_wrong(&old) => self.devices.push(old),
+                None => {}
+            }
+        }
+    }
+
+    pub fn in_use(&self) -> impl Iterator<Item = &DeviceResult> {
+        self.devices.iter().filter(|result| !self.disabled.contains(&result.device))
+    }
+
+    pub fn failures(&self) -> impl Iterator<Item = String> {
+        self.in_use().filter_map(|result| Some(format!("{}: {}", result.device, result.failure()?)))
+    }
+
+    pub fn evasion(&self) -> Option<String> {
+        (self.unanswered_picks >= MAX_UNANSWERED_PICKS)
+            .then(|| format!("it broke off {MAX_UNANSWERED_PICKS} rounds on seeing what to open"))
+    }
+}
+
+/// Returns a card's rate, and the kind of card that it is compared with across the fleet. Several
+/// AMD models share one PCI ID, so the card's name is part of its kind.
+pub fn kind_and_rate(gpu: &PciDevice, result: &DeviceResult) -> Option<(String, f64)> {
+    let kind = format!("{} {}", gpu.model(), result.facts.as_ref()?.name);
+    Some((kind, result.speed.as_ref()?.rate()?))
+}

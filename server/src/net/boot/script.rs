@@ -1,0 +1,129 @@
+//! The scripts of iPXE and GRUB. They never give up: nobody is there to press a key.
+
+use std::net::SocketAddrV4;
+
+use rigboot_formats::Mac;
+use rigboot_formats::image::Image;
+use rigboot_formats::wire::blob_path;
+use serde::Deserialize;
+
+use super::paths::{ipxe_script_url, loader_error_path, script_path, small_stage1_path};
+use crate::model::boot::Boot;
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Dialect {
+    Ipxe,
+    Grub,
+}
+
+impl Dialect {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ipxe => "iPXE",
+            Self::Grub => "GRUB",
+        }
+    }
+
+    /// Returns the script that the loader reads by itself as it starts. It is the same for all
+    /// nodes, and asks for the node's own script. For iPXE that spares a second round of DHCP.
+    pub fn entry(self, head: SocketAddrV4) -> String {
+        match self {
+            Self::Ipxe => {
+                let url = ipxe_script_url(head, "${netX/mac:hexhyp}");
+                format!(
+                    "#!ipxe
+ifopen ||
+isset ${{netX/ip}} && goto ask ||
+:lease
+dhcp || goto wait
+:ask
+chain --autofree {url} ||
+:wait
+echo Rigboot: waiting for the head at {head}
+sleep 3
+goto lease
+"
+                )
+            }
+            Self::Grub => {
+                let path = script_path("grub", "${net_default_mac}");
+                format!(
+                    "while true; do
+  source (http,{head}){path}
+  echo Rigboot: waiting for the head at {head}
+  sleep 5
+done
+"
+                )
+            }
+        }
+    }
+
+    pub fn boot(
+        self,
+        head: SocketAddrV4,
+        boot: &Boot,
+        image: &Image,
+        all_drivers: bool,
+        kernel_args: &str,
+    ) -> String {
+        let kernel = blob_path(image.kernel.hash);
+        // GRUB cannot name its NIC.
+        let stage1 = match self {
+            Self::Ipxe if !all_drivers => {
+                small_stage1_path(image.stage1.hash, "${netX/busid:hexhyp}")
+            }
+            _ => blob_path(image.stage1.hash),
+        };
+        // Loaders have no random numbers, so the MAC spreads a rack's retries.
+        let pause = 2 + boot.mac.0[5] % 5;
+        let error_path = loader_error_path(boot.id, "${errno}");
+        match self {
+            // Under UEFI, the kernel finds its initramfs only if `initrd=` names it. Debian's
+            // iPXE has no syslog, so it reports an error by fetching its number. The answer is a
+            // script, which reboots a node whose plan has changed.
+            Self::Ipxe => format!(
+                "#!ipxe
+:fetch
+imgfree ||
+kernel --name vmlinuz --timeout 60000 http://{head}{kernel} initrd=stage1 {kernel_args} || goto wait
+initrd --name stage1 --timeout 60000 http://{head}{stage1} || goto wait
+boot ||
+:wait
+chain --autofree --timeout 3000 http://{head}{error_path} ||
+echo Rigboot: waiting for the head at {head}
+sleep {pause}
+goto fetch
+"
+            ),
+            // After a failure, the entry script asks again.
+            Self::Grub => {
+                let quoted = kernel_args.replace(' ', "' '");
+                format!(
+                    "if linux (http,{head}){kernel} '{quoted}'; then
+  if initrd (http,{head}){stage1}; then boot; fi
+fi
+"
+                )
+            }
+        }
+    }
+
+    /// Returns the script for a node that cannot boot yet. An error status would send the node
+    /// back to its firmware.
+    pub fn wait(self, head: SocketAddrV4, mac: Mac) -> String {
+        let advice = format!(
+            "echo Rigboot: this node cannot boot yet. On the head, run: rigboot node show {mac}"
+        );
+        match self {
+            Self::Ipxe => {
+                let url = ipxe_script_url(head, &mac.dashed());
+                format!(
+                    "#!ipxe\n:wait\n{advice}\nsleep 10\nchain --autofree --replace {url} || goto wait\n"
+                )
+            }
+            Self::Grub => format!("{advice}\n"),
+        }
+    }
+}

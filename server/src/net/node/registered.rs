@@ -1,0 +1,64 @@
+//! The routes for a node that has registered, and so has a token.
+
+use std::sync::Arc;
+
+use axum::extract::{FromRef, State};
+use axum::http::StatusCode;
+use axum::routing::{get, post};
+use axum::{Extension, Json, Router};
+use rigboot_formats::wire::{self, BootReport, NodeSettings, ReportReply, Stage};
+use rigboot_spool::cluster::GPUS_PATH;
+
+use super::link::{self, LinkServer};
+use super::token::CallingBoot;
+use crate::booter::Booter;
+use crate::clock::unix_ms;
+use crate::model::hardware::gpus_among;
+use crate::net::http::{Endpoints, HttpError};
+use crate::store::{Store, nodes};
+
+#[derive(Clone, FromRef)]
+pub struct RegisteredRoutes {
+    pub store: Store,
+    pub booter: Arc<Booter>,
+    pub link_server: Arc<LinkServer>,
+}
+
+impl RegisteredRoutes {
+    pub fn into_router(self) -> Router {
+        Router::new()
+            .route(wire::REPORT_PATH, post(report))
+            .route(wire::SETTINGS_PATH, get(settings))
+            .route(wire::LINK_PATH, get(link::open))
+            .route(GPUS_PATH, get(usable_gpus))
+            .with_state(self)
+    }
+}
+
+async fn report(
+    State(booter): State<Arc<Booter>>,
+    CallingBoot(boot): CallingBoot,
+    Json(report): Json<BootReport>,
+) -> Result<Json<ReportReply>, HttpError> {
+    Ok(Json(booter.answer_report(&boot, report, Stage::Ready, unix_ms()).await?))
+}
+
+async fn settings(
+    State(booter): State<Arc<Booter>>,
+    Extension(ends): Extension<Endpoints>,
+    CallingBoot(boot): CallingBoot,
+) -> Result<Json<NodeSettings>, HttpError> {
+    Ok(Json(booter.settings(boot, ends.remote).await?))
+}
+
+async fn usable_gpus(
+    State(store): State<Store>,
+    CallingBoot(boot): CallingBoot,
+) -> Result<Json<Vec<String>>, HttpError> {
+    let ready = boot.inventory.filter(|_| boot.stage >= Some(Stage::Ready));
+    let inventory =
+        ready.ok_or_else(|| HttpError(StatusCode::CONFLICT, "this node is not ready".into()))?;
+    let disabled = store.run(move |database| nodes::hardware(database, boot.mac)).await?.disabled;
+    let addresses = gpus_among(&inventory.pci).map(|gpu| gpu.address.clone());
+    Ok(Json(addresses.filter(|address| !disabled.contains(address)).collect()))
+}

@@ -1,0 +1,149 @@
+//! Records the progress of boots. Every boot event passes through here, into the database, the
+//! node's log and the head's log.
+
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use anyhow::Result;
+use rigboot_formats::wire::{BootEvent, BootReport, MAX_EVENTS_PER_BOOT, Stage, StageOutcome};
+use rigboot_formats::{BootId, Mac};
+use tracing::{info, warn};
+
+use super::links::Links;
+use super::live_config::LiveConfig;
+use super::logs::NodeLogs;
+use super::nodes::Registry;
+use crate::clock::unix_ms;
+use crate::model::boot::{Boot, BootKey, BootNumber, Milestone};
+use crate::store::{Store, boots};
+use crate::throttle::FleetThrottle;
+
+pub struct Boots {
+    pub config: Arc<LiveConfig>,
+    pub store: Store,
+    pub registry: Arc<Registry>,
+    pub links: Arc<Links>,
+    pub logs: Arc<NodeLogs>,
+    pub log_throttle: FleetThrottle,
+}
+
+impl Boots {
+    pub async fn by_id(&self, id: BootId) -> Result<Option<Boot>> {
+        self.store.run(move |database| boots::by_id(database, id)).await
+    }
+
+    pub async fn by_number(&self, number: BootNumber) -> Result<Boot> {
+        self.store.run(move |database| boots::by_number(database, number)).await
+    }
+
+    /// Returns the node's boots, newest first.
+    pub async fn of_node(&self, mac: Mac) -> Result<Vec<Boot>> {
+        self.store.run(move |database| boots::of_node(database, mac)).await
+    }
+
+    /// Records what the head sees before a boot has a plan. It does not wait, so that it holds up
+    /// no packet.
+    pub fn firmware_event(
+        self: &Arc<Self>,
+        mac: Mac,
+        address: Option<Ipv4Addr>,
+        event: BootEvent,
+        milestone: Option<Milestone>,
+    ) {
+        let stored = self.store.run(move |database| {
+            // A transfer may be given up long after its boot has moved on, and begins no new boot.
+            let belated = event.stage == Stage::Loader && event.outcome == StageOutcome::Note;
+            let boot = match boots::latest(database, mac)?.filter(|_| belated) {
+                Some(boot) => boot,
+                None => boots::in_firmware(database, mac, address, unix_ms())?,
+            };
+            if let (Some(milestone), None) = (milestone, &boot.plan) {
+                boots::set_milestone(database, boot.number, milestone)?;
+            }
+            Ok((boots::add_event(database, boot.number, None, &event, unix_ms())?, boot.key()))
+        });
+        let this = self.clone();
+        tokio::spawn(async move {
+            if let Ok((Some(event), boot)) = stored.await {
+                this.log(boot, [event]);
+                // A node that lost power left its link open. The probe closes a link that is dead.
+                if let (None, Some(address)) = (this.links.answering(mac).await, address) {
+                    this.registry.note_address(address, boot);
+                }
+            }
+        });
+    }
+
+    pub fn firmware_failed(
+        self: &Arc<Self>,
+        mac: Mac,
+        address: Option<Ipv4Addr>,
+        stage: Stage,
+        cause: &str,
+    ) {
+        self.firmware_event(mac, address, BootEvent::new(stage, StageOutcome::Failed, cause), None);
+    }
+
+    /// Queues the write, and does not wait for the disk.
+    pub fn set_milestone(&self, boot: BootNumber, milestone: Milestone) {
+        self.store.submit(move |database| boots::set_milestone(database, boot, milestone));
+    }
+
+    pub async fn set_address(&self, boot: BootKey, address: Ipv4Addr) -> Result<()> {
+        self.registry.note_address(address, boot);
+        self.registry.update_traits(boot.mac, |traits| traits.address = Some(address));
+        self.store.run(move |database| boots::set_address(database, boot.number, address)).await
+    }
+
+    /// Records an event that the head itself has observed.
+    pub async fn record(&self, boot: BootKey, event: BootEvent) -> Result<()> {
+        let add =
+            move |database: &_| boots::add_event(database, boot.number, None, &event, unix_ms());
+        self.log(boot, self.store.run(add).await?);
+        Ok(())
+    }
+
+    /// Records a note at the stage that the boot has reached.
+    pub async fn note(&self, boot: BootKey, detail: String) -> Result<()> {
+        let stage = self.by_number(boot.number).await?.stage.unwrap_or(Stage::Dhcp);
+        self.record(boot, BootEvent::new(stage, StageOutcome::Note, detail)).await
+    }
+
+    /// Records a node's own report. A node may report the stages from its kernel's start up to
+    /// `last`. Only the head can say that a node is proved.
+    pub async fn record_report(
+        &self,
+        boot: BootKey,
+        report: BootReport,
+        last: Stage,
+    ) -> Result<()> {
+        let added = self.store.run(move |database| {
+            let events = report.events.iter().take(MAX_EVENTS_PER_BOOT).enumerate();
+            (events.filter(|(_, event)| (Stage::Kernel..=last).contains(&event.stage)))
+                .filter_map(|(place, event)| {
+                    boots::add_event(database, boot.number, Some(place), event, unix_ms())
+                        .transpose()
+                })
+                .collect::<Result<Vec<BootEvent>>>()
+        });
+        self.log(boot, added.await?);
+        Ok(())
+    }
+
+    fn log(&self, boot: BootKey, events: impl IntoIterator<Item = BootEvent>) {
+        for BootEvent { stage, outcome, detail, .. } in events {
+            let line = match outcome {
+                StageOutcome::Reached => format!("{stage}: {detail}"),
+                StageOutcome::Note => detail,
+                StageOutcome::Failed => format!("cannot reach {stage}: {detail}"),
+            };
+            self.logs.append(boot.mac, boot.number, "head", &line);
+            let name = self.config.name_of(boot.mac);
+            match outcome {
+                _ if !self.log_throttle.admits() => {}
+                StageOutcome::Failed => warn!("{name}: {line}"),
+                _ => info!("{name}: {line}"),
+            }
+        }
+    }
+}

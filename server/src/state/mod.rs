@@ -1,0 +1,18 @@
+//! What the head knows: each part holds one kind of fact, and keeps it in step with the database.
+
+mod blob_maps;
+pub mod boots;
+pub mod changes;
+pub mod drains;
+pub mod event_log;
+pub mod keys;
+pub mod leases;
+pub mod links;
+pub mod live_config;
+pub mod logs;
+pub mod nodes;
+pub mod peers;
+pub mod releases;
+pub mod removal;
+pub mod reputation;
+pub mod secrets;

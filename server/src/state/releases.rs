@@ -1,0 +1,223 @@
+//! Creates, promotes and prunes releases, and opens their files.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::File;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use bytes::Bytes;
+use parking_lot::{Mutex, RwLock};
+use rigboot_api::{NewRelease, PluginChoice, Pruned, Pruning};
+use rigboot_delivery::store::Artifacts;
+use rigboot_formats::release::{Release, ReleasedPlugin, SignedRelease};
+use rigboot_formats::text::printable;
+use rigboot_formats::{Hash, Mac, Name};
+use rigboot_plugins::conflicts;
+use rusqlite::Connection;
+use tracing::info;
+
+use super::blob_maps::BlobMaps;
+use super::changes::ChangedNodes;
+use super::keys::Keys;
+use super::live_config::LiveConfig;
+use crate::clock::unix_ms;
+use crate::model::release::{Catalog, ReleasePointer};
+use crate::store::{self, Store};
+
+pub struct Releases {
+    config: Arc<LiveConfig>,
+    store: Store,
+    changed: Arc<ChangedNodes>,
+    artifacts: Artifacts,
+    blob_maps: BlobMaps,
+    keys: Arc<Keys>,
+    catalog: RwLock<Arc<Catalog>>,
+    /// This lock keeps two changes from publishing their catalogs in the wrong order.
+    changing: tokio::sync::Mutex<()>,
+    /// A pinned node boots this release, whatever its group's pointer says.
+    pins: Mutex<HashMap<Mac, u32>>,
+}
+
+impl Releases {
+    pub async fn load(
+        config: Arc<LiveConfig>,
+        store: Store,
+        changed: Arc<ChangedNodes>,
+        artifacts: Artifacts,
+        keys: Arc<Keys>,
+    ) -> Result<Self> {
+        Ok(Self {
+            catalog: Arc::new(store.run(store::releases::catalog).await?).into(),
+            changing: Default::default(),
+            pins: Mutex::default(),
+            blob_maps: BlobMaps::default(),
+            config,
+            store,
+            changed,
+            artifacts,
+            keys,
+        })
+    }
+
+    pub fn catalog(&self) -> Arc<Catalog> {
+        self.catalog.read().clone()
+    }
+
+    /// Returns the path of a blob only if some release has that blob.
+    pub fn released_path(&self, hash: Hash) -> Option<PathBuf> {
+        self.catalog().publishes(hash).then(|| self.artifacts.blob_path(hash))
+    }
+
+    pub fn open_released(&self, hash: Hash) -> Option<File> {
+        File::open(self.released_path(hash)?).ok()
+    }
+
+    /// Returns a released blob as a mapping of its file.
+    pub fn map_released(&self, hash: Hash) -> Option<Bytes> {
+        self.blob_maps.open(&self.released_path(hash)?).ok()
+    }
+
+    /// Pins are not stored. A rollout sets them again when the head restarts.
+    pub fn pin(&self, mac: Mac, release: u32) {
+        self.pins.lock().insert(mac, release);
+    }
+
+    pub fn pinned(&self, mac: Mac) -> Option<u32> {
+        self.pins.lock().get(&mac).copied()
+    }
+
+    pub fn unpin_all(&self) {
+        let pins = std::mem::take(&mut *self.pins.lock());
+        pins.into_keys().for_each(|mac| self.changed.mark(mac));
+    }
+
+    async fn change<T: Send + 'static>(
+        self: &Arc<Self>,
+        job: impl FnOnce(&Connection, &Catalog) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let this = self.clone();
+        // This runs as its own task, so that a client who hangs up cannot leave the catalog
+        // different from the disk.
+        tokio::spawn(async move {
+            let _changing = this.changing.lock().await;
+            let before = this.catalog();
+            let change = move |database: &_| {
+                Ok((job(database, &before)?, store::releases::catalog(database)?))
+            };
+            let (result, after) = this.store.run(change).await?;
+            *this.catalog.write() = Arc::new(after);
+            Ok(result)
+        })
+        .await?
+    }
+
+    /// Returns the release's number. The same contents always make the same release.
+    pub async fn create(self: &Arc<Self>, request: NewRelease) -> Result<u32> {
+        let this = self.clone();
+        let note = printable(&request.note, 200);
+        let release = tokio::task::spawn_blocking(move || this.assemble(request)).await??;
+        let signed = SignedRelease::sign(&release, &self.keys.signing)?;
+        self.change(move |database, _| store::releases::insert(database, &signed, &note, unix_ms()))
+            .await
+    }
+
+    fn assemble(&self, request: NewRelease) -> Result<Release> {
+        let image = self.artifacts.image(&request.image)?;
+        let choose = |PluginChoice { name, groups }| {
+            groups.iter().try_for_each(|group| self.config.require_group(group))?;
+            Ok((self.artifacts.plugin(&name)?, groups))
+        };
+        let chosen: Vec<_> = match request.plugins {
+            Some(choices) => choices.into_iter().map(choose).collect::<Result<_>>()?,
+            None => {
+                self.artifacts.plugins()?.into_iter().map(|built| (built, Vec::new())).collect()
+            }
+        };
+        let plugins = Vec::from_iter(chosen.iter().flat_map(|(built, groups)| {
+            built
+                .all()
+                .map(|plugin| ReleasedPlugin { plugin: plugin.clone(), groups: groups.clone() })
+        }));
+        let release = Release::assemble(image, plugins)?;
+        release.blobs().try_for_each(|blob| self.artifacts.verify(blob))?;
+        conflicts::check(&release.plugins, |plugin| self.artifacts.open(plugin.archive))?;
+        Ok(release)
+    }
+
+    pub async fn promote(self: &Arc<Self>, group: Name, number: u32) -> Result<()> {
+        self.config.require_group(&group)?;
+        self.change(move |database, catalog| {
+            catalog.get(number)?;
+            let previous = match catalog.pointers.get(&group) {
+                Some(pointer) if pointer.current == number => pointer.previous,
+                pointer => pointer.map(|pointer| pointer.current),
+            };
+            let pointer = ReleasePointer { current: number, previous };
+            store::releases::point(database, &group, Some(pointer))
+        })
+        .await
+    }
+
+    /// Forgets the release that it leaves, so that a second rollback never returns to a bad one.
+    pub async fn roll_back(self: &Arc<Self>, group: Name) -> Result<()> {
+        self.change(move |database, catalog| {
+            let pointer = catalog
+                .pointers
+                .get(&group)
+                .with_context(|| format!("group {group} has no release of its own"))?;
+            let next = pointer.previous.map(|current| ReleasePointer { current, previous: None });
+            if next.is_none() && group == Name::default() {
+                bail!(
+                    "there is no release to go back to; choose one with `rigboot release promote`"
+                );
+            }
+            store::releases::point(database, &group, next)
+        })
+        .await
+    }
+
+    /// Drops the releases that nothing uses, except for the newest `keep`. Returns the numbers of
+    /// the dropped releases, and the blobs of all others.
+    pub async fn prune(self: &Arc<Self>, Pruning { keep, dry_run }: Pruning) -> Result<Pruned> {
+        let pruned = self.change(move |database, catalog| {
+            let mut in_use = HashSet::<u32>::from_iter(store::releases::held_by_nodes(database)?);
+            in_use.extend(catalog.releases.keys().rev().take(keep as usize));
+            for pointer in catalog.pointers.values() {
+                in_use.insert(pointer.current);
+                in_use.extend(pointer.previous);
+            }
+            in_use.extend(store::rollouts::unfinished(database)?.map(|(_, record)| record.release));
+            let (kept, removed): (Vec<_>, Vec<_>) =
+                catalog.releases.values().partition(|release| in_use.contains(&release.number));
+            for release in removed.iter().filter(|_| !dry_run) {
+                store::releases::remove(database, release.number)?;
+            }
+            let blobs = kept.iter().flat_map(|release| release.contents.blobs());
+            Ok(Pruned {
+                removed: removed.iter().map(|release| release.number).collect(),
+                blobs_in_use: blobs.map(|blob| blob.hash).collect(),
+            })
+        });
+        let pruned = pruned.await?;
+        // A mapping would keep the space of a deleted file in use.
+        self.blob_maps.clear();
+        Ok(pruned)
+    }
+
+    /// Makes a release from all that is built and promotes it, unless there is a release already.
+    pub async fn ensure_first(self: &Arc<Self>) -> Result<()> {
+        if !self.catalog().releases.is_empty() {
+            return Ok(());
+        }
+        let image = match self.artifacts.images()?.as_slice() {
+            [only] => only.name.clone(),
+            _ => Name::default(),
+        };
+        let number =
+            self.create(NewRelease { image, plugins: None, note: "the first".into() }).await?;
+        self.promote(Name::default(), number).await?;
+        info!("made release {number} from the artifacts found");
+        Ok(())
+    }
+}

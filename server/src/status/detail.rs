@@ -1,0 +1,108 @@
+//! Describes one node in full, straight from the database.
+
+use anyhow::Result;
+use rigboot_api::{BootSummary, NodeDetail, NodeHistory, TimedReading};
+use rigboot_formats::Mac;
+use rigboot_formats::pci::PciDevice;
+use rigboot_formats::wire::Reading;
+use rusqlite::Connection;
+
+use super::facts::{FactReader, StatusFacts};
+use super::gpus;
+use super::summary::summarise;
+use crate::booter::BootInputs;
+use crate::booter::decision::{choose_loader, decide};
+use crate::model::boot::Boot;
+use crate::model::history::BootHistory;
+use crate::store::{Store, boots, nodes, proofs, readings};
+
+pub struct NodeDetails {
+    pub store: Store,
+    pub facts: FactReader,
+}
+
+impl NodeDetails {
+    pub async fn describe(&self, mac: Mac, now_ms: u64) -> Result<NodeDetail> {
+        let reader = self.facts.clone();
+        self.store
+            .run(move |database| describe(database, &reader.read(database, mac)?, now_ms))
+            .await
+    }
+
+    pub async fn history(&self, mac: Mac, now_ms: u64) -> Result<NodeHistory> {
+        let read = self.store.run(move |database| {
+            let mut attempts = Vec::new();
+            for boot in boots::of_node(database, mac)?.iter().rev() {
+                attempts.extend(proofs::of_boot(database, boot.number)?);
+            }
+            Ok((attempts, readings::of_last_day(database, mac, now_ms)?))
+        });
+        let (proofs, mut samples) = read.await?;
+        if let Some((at_ms, latest)) = self.facts.links.readings(mac)
+            && samples.last().is_none_or(|(last_ms, _)| *last_ms < at_ms)
+        {
+            samples.push((at_ms, latest.to_vec()));
+        }
+        let timed = |(at_ms, readings): (u64, Vec<Reading>)| {
+            readings.into_iter().map(move |Reading { device, celsius, watts }| TimedReading {
+                at_ms,
+                device,
+                celsius,
+                watts,
+            })
+        };
+        Ok(NodeHistory { proofs, readings: samples.into_iter().flat_map(timed).collect() })
+    }
+}
+
+fn describe(database: &Connection, facts: &StatusFacts, now_ms: u64) -> Result<NodeDetail> {
+    let BootInputs { mac, ref site, ref traits, .. } = facts.inputs;
+    let entry = site.config.nodes.get(mac);
+    let boot = facts.boot.as_ref();
+    let number = boot.map(|boot| boot.number);
+    let all_boots = boots::of_node(database, mac)?;
+    let other_boots =
+        all_boots.iter().filter(|other| Some(other.number) != number).map(|other| BootSummary {
+            started_ms: other.started_ms,
+            release: other.release(),
+            stage: other.stage,
+            problem: other.problem.clone(),
+        });
+    let medians = boot.map(|boot| gpus::medians_for(database, boot)).transpose()?;
+    let events = number.map(|number| boots::events(database, number)).transpose()?;
+    let attempts = number.map(|number| proofs::of_boot(database, number)).transpose()?;
+    let last_registered = all_boots.iter().find(|boot| boot.inventory.is_some());
+    let devices = last_registered.map(Boot::devices).unwrap_or_default();
+    Ok(NodeDetail {
+        summary: summarise(facts, &medians.unwrap_or_default(), now_ms),
+        score: nodes::hardware(database, mac)?.score(&site.config.proof.table),
+        switch: entry.and_then(|entry| entry.switch.clone()).or(traits.relay_switch.clone()),
+        relay_port: traits.relay_port.clone(),
+        outlet: entry.and_then(|entry| entry.outlet.clone()),
+        unapplied: boot.and_then(|boot| boot.unapplied.clone()),
+        root: boot.and_then(|boot| Some(boot.plan.as_ref()?.root)),
+        ssh_host_key: nodes::seed(database, mac)?
+            .map(|seed| seed.ssh_host_key().public_key().to_openssh())
+            .transpose()?,
+        events: events.unwrap_or_default(),
+        proofs: attempts.unwrap_or_default(),
+        other_boots: other_boots.collect(),
+        next_boot: next_boot(&facts.inputs, devices, &boots::history(database, mac, None, now_ms)?),
+    })
+}
+
+/// Explains, line by line, what the node would boot now.
+fn next_boot(inputs: &BootInputs, devices: &[PciDevice], history: &BootHistory) -> Vec<String> {
+    let decision = match decide(inputs, history) {
+        Ok(decision) => decision,
+        Err(error) => return vec![format!("{error:#}")],
+    };
+    let plugins = decision.release.contents.select(&decision.plan.group, devices);
+    let mut lines = decision.reasons;
+    lines.push(choose_loader(inputs).reason);
+    lines.extend(
+        plugins.iter().map(|(plugin, reason)| format!("plugin {}: {reason}", plugin.info.name)),
+    );
+    lines.push(format!("kernel arguments: {}", decision.plan.kernel_args.join(" ")));
+    lines
+}

@@ -1,0 +1,12 @@
+//! How each node stands. A node's summary is a pure function of its facts and the time, and the
+//! status cache keeps every summary ready to send.
+
+pub mod cache;
+pub mod cached_node;
+pub mod detail;
+pub mod facts;
+mod gpus;
+mod stall;
+mod summary;
+#[cfg(test)]
+mod tests;

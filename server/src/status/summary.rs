@@ -1,0 +1,123 @@
+//! Works out a node's state and its warnings, as a pure function of its facts and the time.
+
+use rigboot_api::{NodeState, NodeSummary, Staleness, Worker};
+use rigboot_formats::wire::Stage;
+
+use super::facts::StatusFacts;
+use super::gpus::{self, Medians};
+use super::stall;
+use crate::booter::BootInputs;
+use crate::booter::decision::decide;
+use crate::model::boot::{Boot, Shutdown};
+use crate::model::history::BootHistory;
+
+/// A bad cable brings a gigabit link down to 100 Mbit/s, and nothing else shows it.
+const USUAL_MBPS: u32 = 1000;
+
+pub fn summarise(facts: &StatusFacts, medians: &Medians, now_ms: u64) -> NodeSummary {
+    let StatusFacts { inputs, online, .. } = facts;
+    let boot = facts.boot.as_ref();
+    let stage = boot.and_then(|boot| boot.stage);
+    let inventory = boot.and_then(|boot| boot.inventory.as_ref());
+    let is_silent =
+        |boot: &&Boot| boot.problem.is_none() && !online && now_ms >= stalls_at_ms(inputs, boot);
+    let mut node = NodeSummary {
+        name: inputs.name(),
+        mac: inputs.mac,
+        group: inputs.group().name,
+        state: NodeState::Unseen,
+        address: boot.and_then(|boot| boot.address),
+        online: *online,
+        release: boot.and_then(Boot::release),
+        stale: boot.filter(|_| *online).and_then(|boot| staleness(inputs, boot)),
+        stage,
+        problem: boot.and_then(|boot| boot.problem.clone()),
+        stalled: boot
+            .filter(is_silent)
+            .and_then(|boot| stall::likely_cause(stage, boot.milestone))
+            .map(String::from),
+        warnings: Vec::new(),
+        known: inputs.is_known(),
+        updated_ms: boot.map(|boot| boot.updated_ms),
+        cpu: inventory.map(|inventory| inventory.cpu.clone()),
+        memory_bytes: inventory.map(|inventory| inventory.memory_bytes),
+        nic_mbps: inventory.and_then(|inventory| inventory.nic_mbps),
+        gpus: boot.map(|boot| gpus::describe(&inputs.site, boot, medians)).unwrap_or_default(),
+        workers: boot.iter().flat_map(|boot| &boot.units).cloned().map(Worker::from).collect(),
+        proof_requested: boot.is_some_and(|boot| boot.proof.request.is_some()),
+        proof_put_off: boot.and_then(|boot| Some(boot.proof.put_off.clone()?.1)),
+    };
+    if let Some(boot) = boot {
+        node.warnings = warnings(&node, boot);
+        let wrong_result = facts.wrong_result.iter();
+        node.warnings
+            .extend(wrong_result.map(|what| format!("it returned a wrong result: {what}")));
+        node.state = state(&node, boot, now_ms);
+    }
+    node
+}
+
+/// Returns the next time at which the summary may change although no fact does.
+pub fn next_change_ms(facts: &StatusFacts, now_ms: u64) -> Option<u64> {
+    let boot = facts.boot.as_ref()?;
+    let order_expires_ms = boot.shutdown.map(|order| order.expires_ms());
+    let times = order_expires_ms.into_iter().chain([stalls_at_ms(&facts.inputs, boot)]);
+    times.filter(|&time_ms| time_ms > now_ms).min()
+}
+
+fn stalls_at_ms(inputs: &BootInputs, boot: &Boot) -> u64 {
+    boot.updated_ms + u64::from(inputs.site.config.health.stall_seconds) * 1000
+}
+
+fn staleness(inputs: &BootInputs, boot: &Boot) -> Option<Staleness> {
+    let wanted = decide(inputs, &BootHistory::default()).ok()?.plan;
+    boot.plan.as_ref()?.staleness(&wanted).or(boot.unapplied.as_ref().map(|_| Staleness::Apply))
+}
+
+fn state(node: &NodeSummary, boot: &Boot, now_ms: u64) -> NodeState {
+    match (boot.shutdown, node.stage, &node.problem) {
+        (Some(order), ..) if order.how == Shutdown::PowerOff && !node.online => NodeState::Off,
+        (Some(order), ..) if order.how == Shutdown::Reboot && order.is_in_force(now_ms) => {
+            NodeState::Rebooting
+        }
+        (_, Some(Stage::Ready | Stage::Proved), _) if !node.online => NodeState::Offline,
+        (_, None, Some(_)) => NodeState::Refused,
+        (_, _, Some(_)) => NodeState::Failed,
+        _ if node.stalled.is_some() => NodeState::Stalled,
+        (_, Some(Stage::Ready), _) => NodeState::Proving,
+        (_, Some(Stage::Proved), _) if node.warnings.is_empty() => NodeState::Up,
+        (_, Some(Stage::Proved), _) => NodeState::Degraded,
+        _ => NodeState::Booting,
+    }
+}
+
+fn warnings(node: &NodeSummary, boot: &Boot) -> Vec<String> {
+    let mut all = Vec::new();
+    let in_use = || node.gpus.iter().filter(|gpu| !gpu.disabled);
+    let driverless = Vec::from_iter(in_use().filter(|gpu| gpu.without_driver));
+    if !driverless.is_empty() {
+        let cause = driverless.iter().find_map(|gpu| Some(format!(": {}", gpu.cause.as_ref()?)));
+        all.push(format!(
+            "{} of {} GPUs without a driver{}",
+            driverless.len(),
+            node.gpus.len(),
+            cause.unwrap_or_default()
+        ));
+    }
+    all.extend(
+        in_use().filter_map(|gpu| Some(format!("{}: {}", gpu.address, gpu.warning.as_ref()?))),
+    );
+    all.extend(
+        node.workers.iter().filter(|worker| worker.crash_looping).map(Worker::describe_loop),
+    );
+    // A fallback needs no warning once the node's group has been rolled back too.
+    if let Some(failed) = boot.plan.as_ref().and_then(|plan| plan.failed_release)
+        && node.stale == Some(Staleness::Reboot)
+    {
+        all.push(format!("it fell back, since release {failed} did not boot"));
+    }
+    if let Some(mbps) = node.nic_mbps.filter(|mbps| *mbps < USUAL_MBPS) {
+        all.push(format!("its link runs at {mbps} Mbit/s"));
+    }
+    all
+}

@@ -1,0 +1,8 @@
+//! Tests of the whole head in one process: the real parts on a real database, with the routes called
+//! directly and the tasks ticked at chosen times.
+
+mod api;
+mod head;
+mod node_routes;
+mod rollouts;
+mod tasks;
