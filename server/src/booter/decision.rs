@@ -8,7 +8,7 @@ use rigboot_formats::{Blob, Name};
 
 use super::entitlement;
 use super::inputs::BootInputs;
-use crate::config::{BootSettings, Loader, Membership, Subject};
+use crate::config::{BootSettings, GroupMembership, Loader, NodeIdentity};
 use crate::model::history::BootHistory;
 use crate::model::plan::{BootPlan, PlannedSettings};
 use crate::model::release::StoredRelease;
@@ -45,7 +45,7 @@ pub struct LoaderChoice {
 struct SettingsByScope([(&'static str, BootSettings); 3]);
 
 impl SettingsByScope {
-    fn of(inputs: &BootInputs, group: &Membership<'_>) -> Self {
+    fn of(inputs: &BootInputs, group: &GroupMembership<'_>) -> Self {
         let config = &inputs.site.config;
         let node = config.nodes.get(inputs.mac);
         Self([
@@ -120,13 +120,13 @@ pub fn decide(inputs: &BootInputs, history: &BootHistory) -> Result<Decision> {
     let image_root = (release.contents.image.root_mode, "the image");
     let (root, root_scope) = settings.narrowest(|own| own.root).unwrap_or(image_root);
 
-    let subject = Subject {
+    let identity = NodeIdentity {
         mac: inputs.mac,
         name: inputs.name(),
         group: group.name.clone(),
-        address: inputs.traits.address,
+        address: inputs.attributes.address,
     };
-    let files = config.environment_for(&subject)?;
+    let files = config.environment_for(&identity)?;
     let environment = serde_json::to_vec(&files)?;
 
     let secrets = entitlement::operator_secrets(inputs);
@@ -145,14 +145,14 @@ pub fn decide(inputs: &BootInputs, history: &BootHistory) -> Result<Decision> {
     reasons.extend(secrets.withheld.map(String::from));
 
     let plan = BootPlan {
-        group: subject.group,
+        group: identity.group,
         release: release.number,
         failed_release,
         root,
         zram_percent: settings.narrowest(|own| own.zram_percent).map(|(percent, _)| percent.0),
         kernel_args: settings.kernel_args(),
         settings: PlannedSettings {
-            name: subject.name,
+            name: identity.name,
             authorized_keys: config.authorized_keys.clone(),
             environment: Blob::of(&environment),
             secrets: secret_numbers.chain(munge_key.then_some(MUNGE_KEY_NUMBER)).collect(),

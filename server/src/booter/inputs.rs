@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rigboot_formats::{Mac, Name};
 
-use crate::config::{Config, Membership, Traits};
+use crate::config::{Config, GroupMembership, NodeAttributes};
 use crate::model::node::NodeFlags;
 use crate::model::release::Catalog;
 use crate::model::secret::SecretSet;
@@ -30,7 +30,7 @@ impl SiteInputs {
 pub struct BootInputs {
     pub site: SiteInputs,
     pub mac: Mac,
-    pub traits: Arc<Traits>,
+    pub attributes: Arc<NodeAttributes>,
     pub flags: NodeFlags,
     /// A rollout that has reached the node pins it to this release.
     pub pinned_release: Option<u32>,
@@ -41,8 +41,8 @@ impl BootInputs {
         self.site.config.nodes.name_of(self.mac)
     }
 
-    pub fn group(&self) -> Membership<'_> {
-        self.site.config.nodes.group_of(self.mac, &self.traits)
+    pub fn group(&self) -> GroupMembership<'_> {
+        self.site.config.nodes.group_of(self.mac, &self.attributes)
     }
 
     /// Says whether the node is listed in the configuration, or approved.
@@ -53,7 +53,7 @@ impl BootInputs {
     /// Replaces the address that DHCP saw. A DHCP request can name any subnet, but the address of a
     /// TCP connection cannot be made up.
     pub fn connecting_from(mut self, address: Ipv4Addr) -> Self {
-        Arc::make_mut(&mut self.traits).address = Some(address);
+        Arc::make_mut(&mut self.attributes).address = Some(address);
         self
     }
 }

@@ -55,7 +55,7 @@ impl Booter {
         BootInputs {
             site: self.site_inputs(),
             mac,
-            traits: self.registry.traits(mac),
+            attributes: self.registry.attributes(mac),
             flags: self.registry.flags(mac),
             pinned_release: self.releases.pinned(mac),
         }
@@ -70,7 +70,7 @@ impl Booter {
         may_repeat: bool,
         now_ms: u64,
     ) -> Result<(Boot, Decision)> {
-        self.registry.update_traits(mac, |traits| traits.address = Some(address));
+        self.registry.update_attributes(mac, |attributes| attributes.address = Some(address));
         let begin = self.store.run(move |database| {
             let repeated =
                 |boot: &Boot| may_repeat && boot.milestone == Some(Milestone::FetchedScript);

@@ -78,7 +78,7 @@ pub fn inputs(settings: &str) -> BootInputs {
     BootInputs {
         site,
         mac: MAC,
-        traits: Arc::default(),
+        attributes: Arc::default(),
         flags: Default::default(),
         pinned_release: None,
     }

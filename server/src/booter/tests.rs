@@ -21,7 +21,7 @@ fn plan(inputs: &BootInputs) -> BootPlan {
 }
 
 fn with_xeon(mut inputs: BootInputs) -> BootInputs {
-    Arc::make_mut(&mut inputs.traits).cpu = Some("Intel Xeon".into());
+    Arc::make_mut(&mut inputs.attributes).cpu = Some("Intel Xeon".into());
     inputs
 }
 
@@ -168,7 +168,7 @@ fn a_node_cannot_reach_a_groups_secrets_by_hiding_the_hardware_of_an_earlier_gro
 fn a_subnets_secrets_follow_the_address_of_the_connection_and_not_that_of_dhcp() {
     let mut inputs =
         inputs(&format!("[[group]]\nname = 'lab'\nsubnets = ['10.1.0.0/24']\n{LISTED}"));
-    Arc::make_mut(&mut inputs.traits).address = Some([10, 1, 0, 5].into());
+    Arc::make_mut(&mut inputs.attributes).address = Some([10, 1, 0, 5].into());
     assert_eq!(granted(inputs.clone().connecting_from([10, 1, 0, 5].into())).0, WITH_GROUP);
     assert_eq!(granted(inputs.connecting_from([10, 2, 0, 5].into())).0, WITHOUT_GROUP);
 }

@@ -1,14 +1,12 @@
-//! The conditions that put a node into a `[[group]]`.
+//! What a `[[group]]` matches: a node's attributes, and the patterns for them.
 
 use std::net::Ipv4Addr;
 
 use anyhow::{Result, ensure};
 use rigboot_formats::Mac;
-use rigboot_formats::pci::{self, PciDevice};
+use rigboot_formats::pci::PciDevice;
 use rigboot_formats::wire::Inventory;
 use serde::{Deserialize, Serialize};
-
-use super::node_entries::GroupEntry;
 
 /// What the head has learnt about a node, beside its MAC. The hardware is what the node itself
 /// reported in its last boot.
@@ -43,61 +41,13 @@ impl NodeAttributes {
     }
 }
 
-/// Whether each of a group's conditions holds for a node. `None` means that it is not set.
-struct ConditionResults {
-    /// The head sees a node's MAC and address for itself.
-    observed: [Option<bool>; 2],
-    /// A node reports its hardware itself, and can write option 82 into its own requests.
-    self_reported: [Option<bool>; 5],
-}
-
-impl GroupEntry {
-    /// Whether what the node reports about itself could bring it into the group, or keep it out.
-    pub(super) fn depends_on_self_report(&self, mac: Mac, attributes: &NodeAttributes) -> bool {
-        let ConditionResults { observed, self_reported } = self.evaluate(mac, attributes);
-        !observed.contains(&Some(false)) && self_reported.iter().any(Option::is_some)
-    }
-
-    /// At least one condition must be set, and every condition that is set must hold.
-    pub(super) fn matches(&self, mac: Mac, attributes: &NodeAttributes) -> bool {
-        let ConditionResults { observed, self_reported } = self.evaluate(mac, attributes);
-        let mut results = observed.into_iter().chain(self_reported).flatten().peekable();
-        results.peek().is_some() && results.all(|holds| holds)
-    }
-
-    fn evaluate(&self, mac: Mac, attributes: &NodeAttributes) -> ConditionResults {
-        fn any<T>(choices: &[T], fits: impl Fn(&T) -> bool) -> Option<bool> {
-            (!choices.is_empty()).then(|| choices.iter().any(fits))
-        }
-        let text = |patterns: &[TextPattern], text: &Option<String>| {
-            any(patterns, |pattern| text.as_ref().is_some_and(|text| pattern.matches(text)))
-        };
-        let has_gpu = || attributes.gpus.iter().any(|gpu| pci::covers(&self.gpu_models, gpu));
-        let observed = [
-            any(&self.macs, |pattern| pattern.matches(mac)),
-            any(&self.subnets, |subnet| {
-                attributes.address.is_some_and(|own| subnet.contains(&own))
-            }),
-        ];
-        let self_reported = [
-            text(&self.relay_switches, &attributes.relay_switch),
-            text(&self.relay_ports, &attributes.relay_port),
-            text(&self.cpus, &attributes.cpu),
-            (!self.gpu_models.is_empty()).then(has_gpu),
-            self.min_memory_mb
-                .map(|least| attributes.memory_bytes >= Some(u64::from(least) * 1_000_000)),
-        ];
-        ConditionResults { observed, self_reported }
-    }
-}
-
 /// A shell pattern that ignores case.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "String")]
 pub struct TextPattern(glob::Pattern);
 
 impl TextPattern {
-    fn matches(&self, text: &str) -> bool {
+    pub(super) fn matches(&self, text: &str) -> bool {
         self.0
             .matches_with(text, glob::MatchOptions { case_sensitive: false, ..Default::default() })
     }
@@ -117,7 +67,7 @@ impl TryFrom<String> for TextPattern {
 pub struct MacPattern(String);
 
 impl MacPattern {
-    fn matches(&self, mac: Mac) -> bool {
+    pub(super) fn matches(&self, mac: Mac) -> bool {
         let nibble = |place: usize| u32::from(mac.0[place / 2] >> (4 - place % 2 * 4) & 15);
         self.0.chars().enumerate().all(|(place, digit)| digit.to_digit(16) == Some(nibble(place)))
     }

@@ -48,13 +48,6 @@ use rigboot_formats::{Mac, Name};
 use settings_file::SettingsFile;
 pub use source::Source;
 
-#[deprecated(note = "NodeAttributes")]
-pub type Traits = NodeAttributes;
-#[deprecated(note = "GroupMembership")]
-pub type Membership<'a> = GroupMembership<'a>;
-#[deprecated(note = "NodeIdentity")]
-pub(crate) type Subject = NodeIdentity;
-
 /// The flags of `rigboot serve`, which override `rigboot.toml`.
 #[derive(Clone, Default)]
 pub struct Overrides {

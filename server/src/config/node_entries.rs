@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use ipnet::Ipv4Net;
 use rigboot_formats::image::RootMode;
 use rigboot_formats::kernel_args::ZRAM_PERCENT;
-use rigboot_formats::pci::PciMatch;
+use rigboot_formats::pci::{self, PciMatch};
 use rigboot_formats::{Mac, Name};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -14,7 +14,7 @@ use super::boot::{
     BootSettings, ExtraArgs, KERNEL_ARGS_LIMITS, LOADERS, Loader, MAX_KERNEL_ARGS_BYTES,
     ROOT_MODES, ZramPercent,
 };
-use super::matching::{MacPattern, TextPattern};
+use super::matching::{MacPattern, NodeAttributes, TextPattern};
 
 /// This limit holds for the name of a switch and for that of an outlet.
 pub(super) const MAX_LABEL_BYTES: usize = 100;
@@ -163,5 +163,53 @@ with_boot_settings! {
         /// results of other nodes. This value wins over the group's.
         #[schemars(extend("x-default" = "as its group"))]
         pub trusted: Option<bool>,
+    }
+}
+
+/// Whether each of a group's conditions holds for a node. `None` means that it is not set.
+struct ConditionResults {
+    /// The head sees a node's MAC and address for itself.
+    observed: [Option<bool>; 2],
+    /// A node reports its hardware itself, and can write option 82 into its own requests.
+    self_reported: [Option<bool>; 5],
+}
+
+impl GroupEntry {
+    /// Whether what the node reports about itself could bring it into the group, or keep it out.
+    pub(super) fn depends_on_self_report(&self, mac: Mac, attributes: &NodeAttributes) -> bool {
+        let ConditionResults { observed, self_reported } = self.evaluate(mac, attributes);
+        !observed.contains(&Some(false)) && self_reported.iter().any(Option::is_some)
+    }
+
+    /// At least one condition must be set, and every condition that is set must hold.
+    pub(super) fn matches(&self, mac: Mac, attributes: &NodeAttributes) -> bool {
+        let ConditionResults { observed, self_reported } = self.evaluate(mac, attributes);
+        let mut results = observed.into_iter().chain(self_reported).flatten().peekable();
+        results.peek().is_some() && results.all(|holds| holds)
+    }
+
+    fn evaluate(&self, mac: Mac, attributes: &NodeAttributes) -> ConditionResults {
+        fn any<T>(choices: &[T], fits: impl Fn(&T) -> bool) -> Option<bool> {
+            (!choices.is_empty()).then(|| choices.iter().any(fits))
+        }
+        let text = |patterns: &[TextPattern], text: &Option<String>| {
+            any(patterns, |pattern| text.as_ref().is_some_and(|text| pattern.matches(text)))
+        };
+        let has_gpu = || attributes.gpus.iter().any(|gpu| pci::covers(&self.gpu_models, gpu));
+        let observed = [
+            any(&self.macs, |pattern| pattern.matches(mac)),
+            any(&self.subnets, |subnet| {
+                attributes.address.is_some_and(|own| subnet.contains(&own))
+            }),
+        ];
+        let self_reported = [
+            text(&self.relay_switches, &attributes.relay_switch),
+            text(&self.relay_ports, &attributes.relay_port),
+            text(&self.cpus, &attributes.cpu),
+            (!self.gpu_models.is_empty()).then(has_gpu),
+            self.min_memory_mb
+                .map(|least| attributes.memory_bytes >= Some(u64::from(least) * 1_000_000)),
+        ];
+        ConditionResults { observed, self_reported }
     }
 }

@@ -273,7 +273,7 @@ mod tests {
             let mut inputs = with_slurm(&format!(
                 "[[group]]\nname = 'lab'\ntrusted = true\n{condition}\n{LISTED}"
             ));
-            Arc::make_mut(&mut inputs.traits).cpu = Some("any".into());
+            Arc::make_mut(&mut inputs.attributes).cpu = Some("any".into());
             let member = member(&proved(NodeState::Up), &inputs, &Default::default(), None, false);
             assert_eq!(member.unwrap().trusted, trusted);
         }

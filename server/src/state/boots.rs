@@ -91,7 +91,7 @@ impl Boots {
 
     pub async fn set_address(&self, boot: BootKey, address: Ipv4Addr) -> Result<()> {
         self.registry.note_address(address, boot);
-        self.registry.update_traits(boot.mac, |traits| traits.address = Some(address));
+        self.registry.update_attributes(boot.mac, |attributes| attributes.address = Some(address));
         self.store.run(move |database| boots::set_address(database, boot.number, address)).await
     }
 

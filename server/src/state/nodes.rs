@@ -12,20 +12,20 @@ use rigboot_formats::Mac;
 use super::changes::ChangedNodes;
 use super::live_config::LiveConfig;
 use crate::clock::unix_ms;
-use crate::config::{Network, Traits};
+use crate::config::{Network, NodeAttributes};
 use crate::model::boot::BootKey;
 use crate::model::node::NodeFlags;
 use crate::store::{self, Store};
 
-/// Past this limit no traits are kept for unknown machines, so forged MACs cannot fill the memory.
-const MAX_TRAITS: usize = 200_000;
+/// Past this limit no attributes are kept for unknown machines, so forged MACs cannot fill the memory.
+const MAX_ATTRIBUTES: usize = 200_000;
 
 pub struct Registry {
     config: Arc<LiveConfig>,
     store: Store,
     changed: Arc<ChangedNodes>,
     flags: Mutex<HashMap<Mac, NodeFlags>>,
-    traits: Mutex<HashMap<Mac, Arc<Traits>>>,
+    attributes: Mutex<HashMap<Mac, Arc<NodeAttributes>>>,
     /// Datagrams, peers and the results of jobs identify their sender only by its address.
     boots_by_address: Mutex<HashMap<Ipv4Addr, BootKey>>,
 }
@@ -37,7 +37,7 @@ impl Registry {
         changed: Arc<ChangedNodes>,
     ) -> Result<Self> {
         let flags = store.run(store::nodes::flags).await?.into_iter();
-        let traits = store.run(store::nodes::all_traits).await?.into_iter();
+        let attributes = store.run(store::nodes::all_attributes).await?.into_iter();
         let boots = store.run(store::boots::latest_of_each_node).await?.into_iter();
         let boots = boots.filter_map(|boot| Some((boot.address?, boot.key())));
         Ok(Self {
@@ -45,7 +45,9 @@ impl Registry {
             store,
             changed,
             flags: Mutex::new(flags.collect()),
-            traits: Mutex::new(traits.map(|(mac, traits)| (mac, Arc::new(traits))).collect()),
+            attributes: Mutex::new(
+                attributes.map(|(mac, attributes)| (mac, Arc::new(attributes))).collect(),
+            ),
             boots_by_address: Mutex::new(boots.collect()),
         })
     }
@@ -58,22 +60,23 @@ impl Registry {
         self.boots_by_address.lock().get(&address).copied()
     }
 
-    pub fn traits(&self, mac: Mac) -> Arc<Traits> {
-        self.traits.lock().get(&mac).cloned().unwrap_or_default()
+    pub fn attributes(&self, mac: Mac) -> Arc<NodeAttributes> {
+        self.attributes.lock().get(&mac).cloned().unwrap_or_default()
     }
 
-    pub fn update_traits(&self, mac: Mac, change: impl FnOnce(&mut Traits)) {
+    pub fn update_attributes(&self, mac: Mac, change: impl FnOnce(&mut NodeAttributes)) {
         let known = self.is_known(mac);
         // The lock is held until the write is queued, so the disk sees changes in the same order.
-        let mut all = self.traits.lock();
+        let mut all = self.attributes.lock();
         let before = all.get(&mac).cloned();
         let mut after = before.as_deref().cloned().unwrap_or_default();
         change(&mut after);
-        if before.map_or(known || all.len() < MAX_TRAITS, |before| *before != after) {
+        if before.map_or(known || all.len() < MAX_ATTRIBUTES, |before| *before != after) {
             let after = Arc::new(after);
             all.insert(mac, after.clone());
-            self.store
-                .submit(move |database| store::nodes::set_traits(database, mac, &after, unix_ms()));
+            self.store.submit(move |database| {
+                store::nodes::set_attributes(database, mac, &after, unix_ms())
+            });
         }
     }
 
@@ -123,7 +126,7 @@ impl Registry {
     /// Drops the node from memory, once its rows have been deleted.
     pub(super) fn remove(&self, mac: Mac) {
         self.flags.lock().remove(&mac);
-        self.traits.lock().remove(&mac);
+        self.attributes.lock().remove(&mac);
         self.boots_by_address.lock().retain(|_, boot| boot.mac != mac);
         self.changed.mark(mac);
     }

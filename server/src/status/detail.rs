@@ -56,7 +56,7 @@ impl NodeDetails {
 }
 
 fn describe(database: &Connection, facts: &StatusFacts, now_ms: u64) -> Result<NodeDetail> {
-    let BootInputs { mac, ref site, ref traits, .. } = facts.inputs;
+    let BootInputs { mac, ref site, ref attributes, .. } = facts.inputs;
     let entry = site.config.nodes.get(mac);
     let boot = facts.boot.as_ref();
     let number = boot.map(|boot| boot.number);
@@ -76,8 +76,8 @@ fn describe(database: &Connection, facts: &StatusFacts, now_ms: u64) -> Result<N
     Ok(NodeDetail {
         summary: summarise(facts, &medians.unwrap_or_default(), now_ms),
         score: nodes::hardware(database, mac)?.score(&site.config.proof.table),
-        switch: entry.and_then(|entry| entry.switch.clone()).or(traits.relay_switch.clone()),
-        relay_port: traits.relay_port.clone(),
+        switch: entry.and_then(|entry| entry.switch.clone()).or(attributes.relay_switch.clone()),
+        relay_port: attributes.relay_port.clone(),
         outlet: entry.and_then(|entry| entry.outlet.clone()),
         unapplied: boot.and_then(|boot| boot.unapplied.clone()),
         root: boot.and_then(|boot| Some(boot.plan.as_ref()?.root)),

@@ -6,7 +6,7 @@ use rigboot_formats::{Hex, Mac};
 use rusqlite::Connection;
 
 use super::columns::{Text, change, get, select};
-use crate::config::Traits;
+use crate::config::NodeAttributes;
 use crate::model::boot::BootNumber;
 use crate::model::hardware::Hardware;
 use crate::model::node::{NodeFlags, NodeSeed};
@@ -80,15 +80,20 @@ pub fn forget(database: &Connection, mac: Mac) -> Result<()> {
     change(database, "DELETE FROM nodes WHERE mac = ?", [Text(mac)]).map(drop)
 }
 
-pub fn all_traits(database: &Connection) -> Result<Vec<(Mac, Traits)>> {
+pub fn all_attributes(database: &Connection) -> Result<Vec<(Mac, NodeAttributes)>> {
     select(database, "SELECT * FROM nodes WHERE traits != '{}'", [], |row| {
         Ok((get(row, "mac")?, get(row, "traits")?))
     })
 }
 
-pub fn set_traits(database: &Connection, mac: Mac, traits: &Traits, now_ms: u64) -> Result<()> {
+pub fn set_attributes(
+    database: &Connection,
+    mac: Mac,
+    attributes: &NodeAttributes,
+    now_ms: u64,
+) -> Result<()> {
     enrol(database, mac, now_ms)?;
-    change(database, "UPDATE nodes SET traits = ? WHERE mac = ?", (Text(traits), Text(mac)))
+    change(database, "UPDATE nodes SET traits = ? WHERE mac = ?", (Text(attributes), Text(mac)))
         .map(drop)
 }
 

@@ -150,7 +150,7 @@ impl Power {
 
     /// A kernel that answers, even with a refusal, may be at work although its agent is gone.
     async fn kernel_answers(&self, mac: Mac) -> bool {
-        let Some(address) = self.registry.traits(mac).address else { return false };
+        let Some(address) = self.registry.attributes(mac).address else { return false };
         match timeout(PROBE_TIMEOUT, TcpStream::connect((address, SSH_PORT))).await {
             Ok(Ok(_)) => true,
             Ok(Err(error)) => error.kind() == ErrorKind::ConnectionRefused,
@@ -164,7 +164,7 @@ impl Power {
 
     fn network_of<'a>(&self, config: &'a Config, mac: Mac) -> Option<&'a Network> {
         let fixed = config.nodes.get(mac).and_then(|node| node.address);
-        config.network_of(fixed.or(self.registry.traits(mac).address)?)
+        config.network_of(fixed.or(self.registry.attributes(mac).address)?)
     }
 
     fn enqueue(&self, order: PowerOrder) {
@@ -213,7 +213,7 @@ impl Power {
         if self.log_throttle.admits() {
             tracing::info!("{}: {detail}", self.config.name_of(mac));
         }
-        let address = self.registry.traits(mac).address;
+        let address = self.registry.attributes(mac).address;
         let boot = address.and_then(|address| self.registry.boot_at(address));
         if let Some(boot) = boot.filter(|boot| boot.mac == mac) {
             self.logs.append(mac, boot.number, "head", &detail);

@@ -59,7 +59,7 @@ impl PeerRoutes {
             return Err(HttpError::forbidden(format!("no node booted at {address}")));
         };
         let listed = config.nodes.get(boot.mac).and_then(|node| node.switch.clone());
-        let switch = listed.or_else(|| self.registry.traits(boot.mac).relay_switch.clone());
+        let switch = listed.or_else(|| self.registry.attributes(boot.mac).relay_switch.clone());
         let place = Place { subnet: network.subnet, routed: network.router.is_some(), switch };
         let upload_limit = config.peers.upload_bytes_per_second();
         Ok(Caller { address: SocketAddrV4::new(address, port), place, upload_limit })

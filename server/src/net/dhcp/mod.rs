@@ -314,14 +314,14 @@ impl DhcpServer {
         Exchange { request, network, .. }: &Exchange<'_>,
         address: Option<Ipv4Addr>,
     ) {
-        self.registry.update_traits(request.mac, |traits| {
+        self.registry.update_attributes(request.mac, |attributes| {
             // A proxy learns the address only later, and until then the subnet stands in for it.
-            let earlier = traits.address.filter(|earlier| network.subnet.contains(earlier));
-            traits.address =
+            let earlier = attributes.address.filter(|earlier| network.subnet.contains(earlier));
+            attributes.address =
                 address.or(request.client_address).or(earlier).or(Some(network.subnet.network()));
             if let Some([port, switch]) = request.relay_port_and_switch() {
-                traits.relay_port = port;
-                traits.relay_switch = switch;
+                attributes.relay_port = port;
+                attributes.relay_switch = switch;
             }
         });
     }

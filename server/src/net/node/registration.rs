@@ -69,7 +69,7 @@ async fn register(
     let token = Token::random()?;
     let inventory = sanitise(request.inventory);
     route.drains.end(mac, DrainCause::Rollout);
-    route.registry.update_traits(mac, |traits| traits.take_hardware(&inventory));
+    route.registry.update_attributes(mac, |attributes| attributes.take_hardware(&inventory));
     let register = route.store.run(move |database| {
         store::boots::set_token(database, &boot, Hash::of(&token.0))?;
         store::boots::set_inventory(database, boot.number, &inventory)?;
