@@ -1,13 +1,25 @@
 # Network namespaces and image builds need root. Cargo itself never runs as root on your behalf.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env)
-export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER := $(if $(AS_ROOT),$(AS_ROOT),env)
 
 # Two guests at a time suit two cores.
 TEST_THREADS ?= 2
-CARGO_TEST := RUSTC_WRAPPER="$(CURDIR)/scripts/rustc-for-tests" \
-	cargo test --release --locked --workspace --tests --no-fail-fast -- --test-threads=$(TEST_THREADS)
+# The profile of the programs that `test-head` runs: debug or release.
+PROGRAMS ?= debug
 
-.PHONY: build dist image demo lint test test-full test-gpu bench
+# Every test is compiled once, in the dev profile. Every command names the whole workspace, since
+# another choice of crates would change their features and compile the dependencies again.
+CARGO_TEST := cargo test --locked --workspace --no-fail-fast
+ROOT_TEST := CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER="$(or $(AS_ROOT),env)" $(CARGO_TEST)
+ROOT_TEST_ARGS = --test-threads=$(TEST_THREADS) $(TEST_ARGS)
+ALL_TESTS := test-crates test-libfabric test-head test-e2e PROGRAMS=release
+
+# Tools that scripts/install-missing puts under target/.
+export PATH := $(PATH):$(CURDIR)/target/cargo-deny/bin
+
+.PHONY: build dist image demo check lint lint-rust audit bench programs-debug programs-release
+.PHONY: test test-full test-one test-crates test-libfabric test-head test-e2e test-gpu
+.NOTPARALLEL:
+MAKEFLAGS += --no-print-directory
 
 build:
 	scripts/install-missing build
@@ -24,33 +36,73 @@ demo: build
 	scripts/install-missing demo
 	$(AS_ROOT) target/release/rigboot --data target/demo demo $(ARGS)
 
-# With --release, clippy shares its macros and C libraries with the build.
+# The first tier installs nothing, and needs no root, network or container engine.
+check: lint-rust test-crates
+
+lint-rust:
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- --deny warnings
+
 lint:
 	scripts/install-missing build lint
-	cargo fmt --all --check
-	cargo clippy --release --locked --workspace --all-targets -- --deny warnings
+	$(MAKE) lint-rust
+	cargo deny --locked check licenses bans sources
 	find . -name target -prune -o -type f \( -name '*.sh' -o -path './scripts/*' -o -path ./.ci/run -o -path ./rigboot -o -path ./examples/worker/my-worker \) \
 		-exec shellcheck {} +
 	target/python-linters/bin/ruff check --quiet
 	target/python-linters/bin/ruff format --check --quiet
 	target/python-linters/bin/mypy --strict --cache-dir target/mypy-cache plugins/weights/python/rigboot_weights examples
 
-test: lint build
-	scripts/install-missing demo test
-	$(CARGO_TEST)
+# This fetches the RustSec database from GitHub, and so is no part of `test`.
+audit:
+	scripts/install-missing build deny
+	cargo deny --locked check advisories
 
-test-full: lint build
-	scripts/install-missing demo test test-full pytorch
+test-crates:
+	$(CARGO_TEST) --tests -- $(TEST_ARGS)
+
+# Cargo succeeds when a filter matches no test, so the listing checks that one does.
+test-libfabric:
+	scripts/install-missing libfabric-headers
+	$(CARGO_TEST) --tests --quiet -- --list --ignored libfabric_headers | grep ': test$$'
+	$(CARGO_TEST) --tests --quiet -- --ignored libfabric_headers
+
+# Naming a test gives the programs the tests' features, so that both share their dependencies.
+programs-debug:
+	cargo build --locked --workspace --bins --test head
+
+programs-release: build
+
+# The second tier runs a real head in network namespaces, with a filler release.
+test-head:
+	scripts/install-missing build head
+	$(MAKE) programs-$(PROGRAMS)
+	RIGBOOT_TEST_PROGRAMS=$(PROGRAMS) $(ROOT_TEST) --test head -- $(ROOT_TEST_ARGS)
+
+# Guests are emulated, and need optimised programs.
+test-e2e: build
+	scripts/install-missing demo head test
+	RIGBOOT_TEST_PROGRAMS=release $(ROOT_TEST) --test e2e -- $(ROOT_TEST_ARGS)
+
+# The third tier is everything but the slow tests.
+test: lint
+	scripts/install-missing demo head test
+	$(MAKE) --keep-going $(ALL_TESTS)
+
+test-full: lint
+	scripts/install-missing demo head test slow-tests libfabric-headers actionlint pytorch python-package
 	target/actionlint/bin/actionlint
-	target/pytorch/bin/pip install --quiet ./plugins/weights/python
-	$(CARGO_TEST) --include-ignored --skip on_a_real_gpu
+	$(MAKE) --keep-going $(ALL_TESTS) TEST_ARGS='--include-ignored --skip on_a_real_gpu'
 
-# Needs neither root nor an image, so it also runs in a rented container.
+test-one:
+	scripts/test-one '$(NAME)'
+
+# This needs neither root nor an image, so it also runs in a rented container. The test itself
+# multiplies large matrices on the CPU, and so is optimised too.
 test-gpu: build
-	CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER=env \
-		cargo test --release --locked --workspace --test e2e -- --ignored --nocapture on_a_real_gpu
+	cargo test --release --locked --workspace --test e2e -- --ignored --nocapture on_a_real_gpu
 	target/release/bench gpu
 
 bench: build
-	scripts/install-missing demo test bench $(if $(filter weights,$(NAME)),pytorch)
+	scripts/install-missing demo head test bench $(if $(filter weights,$(NAME)),pytorch)
 	$(AS_ROOT) target/release/bench $(NAME) $(CASES)

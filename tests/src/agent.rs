@@ -1,20 +1,19 @@
-//! A stand-in's agent: the real protocol and the real worker, with pretend cards and no guest.
+//! A simulated node's agent. It speaks the real protocol, and runs the real worker on simulated GPUs.
 
 use std::ops::ControlFlow;
 use std::process::Command;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex as SettingsMutex};
 use std::time::Duration;
 
-use crate::{PATIENCE, Site, eventually, program};
 use futures_util::StreamExt;
+use parking_lot::Mutex;
 use rigboot_delivery::client::Endpoint;
 use rigboot_delivery::link;
 use rigboot_formats::Name;
 use rigboot_formats::kernel_args::HeadArgs;
 use rigboot_formats::pci::PciDevice;
 use rigboot_formats::wire::{
-    self, Credentials, Event, FromAgent, Inventory, Outcome, Registration, Report, Stage, ToAgent,
-    Welcome,
+    self, Credentials, Event, FromAgent, Inventory, Outcome, Report, Stage, ToAgent,
 };
 use rigboot_lab::Process;
 use serde_json::Value;
@@ -22,13 +21,14 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixListener;
 use tokio::sync::mpsc;
 
-use crate::stand_in::{StandIn, begin_boot, play, tls};
+use crate::node::SimulatedNode;
+use crate::{Site, TIMEOUT, eventually, program};
 
-/// Rounds of some milliseconds, for every card that these tests pretend.
+/// These settings make a round take some milliseconds on the GPU models that the tests simulate.
 pub const QUICK_PROOFS: &str =
     "[proof.gpu.'10de:2335']\ntops = 0.001\n[proof.gpu.'10de:2684']\ntops = 0.001";
 
-/// NVIDIA cards with these device IDs.
+/// Returns an inventory of NVIDIA cards with these device IDs.
 pub fn with_cards(models: &[u16]) -> Inventory {
     let card = |(bus, &device)| PciDevice {
         address: format!("0000:0{bus}:00.0"),
@@ -41,11 +41,7 @@ pub fn with_cards(models: &[u16]) -> Inventory {
     Inventory { pci: (1..).zip(models).map(card).collect(), ..Inventory::default() }
 }
 
-pub async fn register(node: &StandIn, boot: &HeadArgs, inventory: Inventory) -> Endpoint {
-    let registration = Registration { boot: boot.boot, mac: node.mac, inventory };
-    let welcome: Welcome = tls(boot, None).post(wire::REGISTER_PATH, &registration).await.unwrap();
-    tls(boot, Some(welcome.token))
-}
+const RECONNECT_PAUSE: Duration = Duration::from_millis(500);
 
 pub struct Agent {
     head: Endpoint,
@@ -53,17 +49,17 @@ pub struct Agent {
     _worker: Process,
 }
 
-/// Why a link ended.
+/// Says why a link to the head ended.
 #[derive(PartialEq)]
-pub enum End {
+pub enum LinkEnd {
     Lost,
     Ordered,
-    /// The test has dropped its end of `says`.
+    /// The test has dropped its end of `to_head`.
     SwitchedOff,
 }
 
 impl Agent {
-    /// The JSON file `faults` has each card's.
+    /// The JSON file `faults` gives each GPU's fault.
     pub fn start(head: Endpoint, boot: &HeadArgs, faults: &std::path::Path) -> Self {
         let socket = faults.with_file_name(format!("{}.sock", &boot.boot.to_string()[..8]));
         let listener = UnixListener::bind(&socket).unwrap();
@@ -76,14 +72,15 @@ impl Agent {
         }
     }
 
-    /// `obey` gets all orders but the worker's, and may answer one or end the link.
+    /// Connects to the head, and relays messages until the link ends. `obey` gets every order that
+    /// is not for the worker, and may answer the order or end the link.
     pub async fn link(
         &self,
-        says: &mut mpsc::UnboundedReceiver<FromAgent>,
+        to_head: &mut mpsc::UnboundedReceiver<FromAgent>,
         mut obey: impl FnMut(ToAgent) -> ControlFlow<(), Option<FromAgent>>,
-    ) -> End {
+    ) -> LinkEnd {
         let Ok(mut head) = link::connect(&self.head).await else {
-            return if says.is_closed() { End::SwitchedOff } else { End::Lost };
+            return if to_head.is_closed() { LinkEnd::SwitchedOff } else { LinkEnd::Lost };
         };
         let (from_worker, mut to_worker) = self.listener.accept().await.unwrap().0.into_split();
         let mut lines = BufReader::new(from_worker).lines();
@@ -97,17 +94,17 @@ impl Agent {
             }
             tokio::select! {
                 line = lines.next_line() => next = Some(FromAgent::Worker { worker: name.clone(), line: line.unwrap().unwrap() }),
-                said = says.recv() => match said {
+                outgoing = to_head.recv() => match outgoing {
                     Some(message) => next = Some(message),
-                    None => return End::SwitchedOff,
+                    None => return LinkEnd::SwitchedOff,
                 },
                 message = head.next() => {
-                    let Some(Ok(message)) = message else { return End::Lost };
+                    let Some(Ok(message)) = message else { return LinkEnd::Lost };
                     match serde_json::from_slice(&message.into_data()) {
                         Ok(ToAgent::Worker { line, .. }) => to_worker.write_all(format!("{line}\n").as_bytes()).await.unwrap(),
                         Ok(order) => match obey(order) {
                             ControlFlow::Continue(answer) => next = answer,
-                            ControlFlow::Break(()) => return End::Ordered,
+                            ControlFlow::Break(()) => return LinkEnd::Ordered,
                         },
                         Err(_) => {}
                     }
@@ -117,36 +114,35 @@ impl Agent {
     }
 }
 
-/// What a release does to a [`Rig`], by the name of a plugin in it.
+// A [`Rig`] misbehaves when its release has a plugin with one of these names.
 const NEVER_BOOTS: &str = "never-boots";
 const CRASH_LOOPS: &str = "crash-loops";
 const CARD_FAULTS: [(&str, &str); 2] =
-    [("computes-wrongly", "FlipsOneBit"), ("dawdles", "Dawdles")];
+    [("computes-wrongly", "FlipsOneBit"), ("slows-the-gpu", "Slow")];
 
-/// A stand-in that boots, proves itself, reboots when told to and finds a restarted head, until it
-/// is dropped.
+/// A simulated node that runs by itself until it is dropped. It boots, proves its hardware, reboots
+/// when told to, and connects again to a restarted head.
 pub struct Rig {
     pub mac: rigboot_formats::Mac,
-    pub says: mpsc::UnboundedSender<FromAgent>,
-    /// What each of its boots and applies fetched.
-    pub settings: Arc<Mutex<Vec<Value>>>,
-    /// Of its last boot.
+    /// Messages sent here reach the head as the agent's own.
+    pub to_head: mpsc::UnboundedSender<FromAgent>,
+    /// Each boot and each `node apply` adds the settings that it fetched.
+    pub settings: Arc<SettingsMutex<Vec<Value>>>,
+    /// These are the credentials of the latest boot.
     pub credentials: Arc<Mutex<Option<Credentials>>>,
-    pub node: Arc<StandIn>,
+    pub node: Arc<SimulatedNode>,
 }
 
 impl Rig {
     pub fn switch_on(site: &Site, number: u8, inventory: Inventory) -> Self {
-        let (node, faults) = (
-            Arc::new(StandIn::join(site, number, &[])),
-            site.data.path(format!("faults-{number}.json")),
-        );
-        let ((says, mut said), settings) =
-            (mpsc::unbounded_channel(), Arc::<Mutex<Vec<Value>>>::default());
+        let node = Arc::new(SimulatedNode::join(site, number, &[]));
+        let faults = site.data.path(format!("faults-{number}.json"));
+        let (to_head, mut outgoing) = mpsc::unbounded_channel();
+        let settings = Arc::<SettingsMutex<Vec<Value>>>::default();
         let credentials = Arc::<Mutex<_>>::default();
         let rig = Self {
             mac: node.mac,
-            says,
+            to_head,
             settings: settings.clone(),
             credentials: credentials.clone(),
             node: node.clone(),
@@ -154,40 +150,67 @@ impl Rig {
         std::thread::spawn(move || {
             let mut is_on = true;
             while is_on {
-                let boot = begin_boot(&node);
+                let boot = node.begin_boot();
                 let release = node.curl(&[], &wire::release_path(boot.release));
                 let fault = CARD_FAULTS
                     .iter()
                     .find(|(plugin, _)| release.contains(plugin))
                     .map_or("None", |(_, fault)| fault);
-                std::fs::write(&faults, format!(r#"{{"0000:01:00.0": "{fault}", "cpu": "Naps"}}"#))
-                    .unwrap();
-                play(&node, async {
-                    let head = register(&node, &boot, inventory.clone()).await;
+                std::fs::write(
+                    &faults,
+                    format!(r#"{{"0000:01:00.0": "{fault}", "cpu": "TakesASecond"}}"#),
+                )
+                .unwrap();
+                node.block_on(async {
+                    let head = node.register(&boot, inventory.clone()).await;
                     if let Endpoint::Pinned { address, pin, token: Some(token) } = head {
-                        *credentials.lock().unwrap() =
+                        *credentials.lock() =
                             Some(Credentials { head: address, tls_pin: pin, token });
                     }
                     let at_root =
                         Report { events: vec![Event::new(Stage::Root, Outcome::Reached, "")] };
                     if release.contains(NEVER_BOOTS) {
-                        return drop(
-                            head.post::<Value>(wire::REPORT_PATH, &at_root).await.unwrap(),
-                        );
+                        head.post::<Value>(wire::REPORT_PATH, &at_root).await.unwrap();
+                        return;
                     }
                     let fetched = head.get(wire::SETTINGS_PATH).await.unwrap();
                     settings.lock().unwrap().push(fetched);
-                    is_on = run(Agent::start(head, &boot, &faults), &release, &mut said, &settings)
-                        .await;
+                    is_on =
+                        run(Agent::start(head, &boot, &faults), &release, &mut outgoing, &settings)
+                            .await;
                 });
             }
         });
         rig
     }
 
+    /// Returns a rig with one GPU and a failed unit. What it reports about itself would break a
+    /// terminal, a spreadsheet or a metrics parser that got it unescaped.
+    pub fn degraded_with_awkward_texts(site: &Site) -> Self {
+        let inventory = Inventory { cpu: "=cmd|x;@y\x1b[2J".into(), ..with_cards(&[0x2335]) };
+        let rig = Self::switch_on(site, 1, inventory);
+        rig.wait_for_state(site, "up");
+        let reading = |device: &str| wire::Reading {
+            device: device.into(),
+            celsius: Some(91.0),
+            watts: Some(150.0),
+        };
+        let readings = vec![reading("0000:01:00.0"), reading("\"\\\n} 1")];
+        rig.to_head.send(FromAgent::Readings { readings }).unwrap();
+        let unit = wire::Unit {
+            name: "\"\\\x1b[2J".into(),
+            state: "failed".into(),
+            restarts: 5,
+            crash_looping: true,
+        };
+        rig.to_head.send(FromAgent::Units { units: vec![unit] }).unwrap();
+        rig.wait_for_state(site, "degraded");
+        rig
+    }
+
     #[track_caller]
     pub fn wait_for(&self, site: &Site, wanted: impl Fn(&Value) -> bool) -> Value {
-        let found = eventually(PATIENCE / 2, || Some(site.node(self.mac)).filter(&wanted));
+        let found = eventually(TIMEOUT / 2, || Some(site.node(self.mac)).filter(&wanted));
         let Some(node) = found else { panic!("{:#}", site.node(self.mac)) };
         node
     }
@@ -198,12 +221,12 @@ impl Rig {
     }
 }
 
-/// Returns whether it boots again.
+/// Runs the agent for one boot, and returns whether the node boots again.
 async fn run(
     agent: Agent,
     release: &str,
-    said: &mut mpsc::UnboundedReceiver<FromAgent>,
-    settings: &Mutex<Vec<Value>>,
+    outgoing: &mut mpsc::UnboundedReceiver<FromAgent>,
+    settings: &SettingsMutex<Vec<Value>>,
 ) -> bool {
     let mut reboots = false;
     loop {
@@ -223,7 +246,7 @@ async fn run(
                 ControlFlow::Continue(Some(FromAgent::Units { units: vec![unit] }))
             }
             ToAgent::Apply { .. } => {
-                // A new thread stays in this one's network.
+                // A new thread stays in this thread's network namespace.
                 let head = agent.head.clone();
                 let fetch = std::thread::spawn(move || {
                     crate::runtime().block_on(head.get(wire::SETTINGS_PATH)).unwrap()
@@ -233,9 +256,9 @@ async fn run(
             }
             _ => ControlFlow::Continue(None),
         };
-        match agent.link(said, obey).await {
-            End::Lost => tokio::time::sleep(Duration::from_millis(500)).await,
-            end => return end == End::Ordered && reboots,
+        match agent.link(outgoing, obey).await {
+            LinkEnd::Lost => tokio::time::sleep(RECONNECT_PAUSE).await,
+            end => return end == LinkEnd::Ordered && reboots,
         }
     }
 }

@@ -1,25 +1,26 @@
-//! Chia's own plotter, prover and verifier, from the `chiapos` wheel. All at K = 20.
+//! Chia's own plotter, prover and verifier, from the `chiapos` wheel. They run at K = 20.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 
 use rigboot_formats::Hex;
-use rigboot_lab::output_of;
+use rigboot_formats::command::output_of;
 
-use crate::program;
+use crate::target_path;
 
 const REQUIREMENT: &str = "chiapos==2.0.12";
 /// Chia puts a 1 before the first 31 bytes of its plot ID, and takes that as the seed.
 pub const SEED: &str = "01c0ffee0405060708090a0b0c0d0e0f101112131415161718191a1b1c1d1e1f";
 
-/// Under `target/`, unless it is there from an earlier run.
+/// Installs the wheel under `target/`, unless an earlier run has done so.
 fn installed() -> &'static Path {
     static DIRECTORY: OnceLock<PathBuf> = OnceLock::new();
     DIRECTORY.get_or_init(|| {
-        let directory = program("rigboot").parent().unwrap().with_file_name("test-chiapos");
+        let directory = target_path("test-chiapos");
         if !directory.exists() {
-            let (mut pip, draft) = (Command::new("python3"), directory.with_extension("draft"));
+            let mut pip = Command::new("python3");
+            let draft = directory.with_extension("draft");
             pip.args(["-m", "pip", "install", "--upgrade", "--only-binary=:all:", REQUIREMENT]);
             output_of(pip.arg("--target").arg(&draft)).unwrap();
             std::fs::rename(draft, &directory).unwrap();
@@ -55,7 +56,7 @@ pub fn plot(directory: &Path) -> f64 {
     rest.split_once(' ').unwrap().0.parse().unwrap()
 }
 
-/// From that plot, a proof for each index below `end` that has one.
+/// Returns from that plot a proof for each index below `end` that has one.
 pub fn proofs(directory: &Path, end: u32) -> Vec<(u32, String)> {
     let challenges = Vec::from_iter((0..end).map(challenge)).join(", ");
     let expression = format!(
@@ -68,7 +69,7 @@ pub fn proofs(directory: &Path, end: u32) -> Vec<(u32, String)> {
     evaluate(directory, &expression).lines().filter_map(pair).collect()
 }
 
-/// How many of these proofs for [`SEED`] it accepts.
+/// Returns how many of these proofs for [`SEED`] Chia's verifier accepts.
 pub fn accepted(proofs: &[(u32, String)]) -> usize {
     let case = |(index, proof): &(u32, String)| format!("({}, '{proof}')", challenge(*index));
     let cases = Vec::from_iter(proofs.iter().map(case)).join(", ");

@@ -1,20 +1,23 @@
-//! Real Slurm on stand-ins. Each of its machines is a throw-away copy of one Debian 13 tree.
+//! Real Slurm on simulated nodes. Each machine is a throw-away copy of one Debian 13 tree.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 
+use rigboot_formats::command::output_of;
 use rigboot_formats::wire::Settings;
-use rigboot_lab::{Network, Process, output_of};
+use rigboot_lab::{Network, Process};
 use serde_json::Value;
 
 use crate::agent::Rig;
-use crate::{Data, PATIENCE, Site, eventually, peers, program, project_file};
+use crate::{
+    Data, Site, TIMEOUT, debian, eventually, failure_of, programs_directory, project_file,
+};
 
 const PACKAGES: &str = "munge,netpbm,povray,python3-numpy,slurm-client,slurmctld,slurmd";
 
-/// Its arguments are the tree, the data directory, our programs, the examples, the host name, and a
-/// script. That runs as the first process, so all that it starts ends with it.
+/// The arguments are the tree, the data directory, the programs, the examples, the host name, and a
+/// script. The script runs as the first process, so all that it starts ends with it.
 const ENTER: &str = r#"
     hostname "$5"
     tree=$1 scratch=$2/scratch
@@ -32,7 +35,7 @@ const ENTER: &str = r#"
         chroot root bash -ec "cd /data; $6; exit"
 "#;
 
-/// What the plugin's units do. A stand-in has no cgroups of its own.
+/// This does what the plugin's units do, but without cgroups, since a simulated node has none.
 const JOIN: &str = r#"
     unset SLURM_CONF
     mkdir -p /run/munge /run/rigboot
@@ -45,19 +48,19 @@ const JOIN: &str = r#"
 
 fn tree() -> &'static Path {
     static TREE: OnceLock<PathBuf> = OnceLock::new();
-    TREE.get_or_init(|| peers::debian_root("trixie", PACKAGES))
+    TREE.get_or_init(|| debian::root_with("trixie", PACKAGES))
 }
 
 /// Runs a script in `/data`, on a machine with Slurm and the examples' programs.
 pub fn machine(network: &Network, data: &Data, name: &str, script: &str) -> Command {
     let mut command = network.command("unshare");
     command.args(["--mount", "--uts", "--pid", "--fork", "--kill-child", "sh", "-ec", ENTER, "sh"]);
-    command.args([tree(), &data.0, program("rigboot").parent().unwrap()]);
+    command.args([tree(), &data.0, &programs_directory()]);
     command.arg(project_file("examples/jobs")).args([name, script.trim()]);
     command
 }
 
-/// Names the stand-ins `rig1` and so on, and trusts the first.
+/// Names the nodes `rig1` and so on, and trusts the first.
 pub fn node_entries(count: u8) -> String {
     let entry = |n| {
         format!("[[node]]\nmac = '02:00:00:00:00:{n:02x}'\nname = 'rig{n}'\ntrusted = {}\n", n == 1)
@@ -66,8 +69,8 @@ pub fn node_entries(count: u8) -> String {
 }
 
 impl Site {
-    /// Stand-ins unpack nothing, so all that counts is the plugin's name.
-    pub fn release_slurm_for_stand_ins(&self) {
+    /// Simulated nodes unpack nothing, so all that counts is the plugin's name.
+    pub fn release_empty_slurm_plugin(&self) {
         self.data.build_plugin("slurm", "delete = ['/etc/motd']");
         self.data.rigboot(&["release", "create", "--promote"]);
     }
@@ -76,43 +79,50 @@ impl Site {
         machine(&self.network, &self.data, "head", script)
     }
 
-    /// A script that hangs is ended.
-    pub fn try_as_user(&self, script: &str) -> anyhow::Result<String> {
-        let (inner, mut timeout) = (self.on_head(script), Command::new("timeout"));
-        timeout.args(["--foreground", "--signal=KILL", &PATIENCE.as_secs().to_string()]);
-        output_of(timeout.arg(inner.get_program()).args(inner.get_args()))
+    /// Returns a command that runs a user's script on the head, and ends the script if it hangs.
+    fn user_command(&self, script: &str) -> Command {
+        let inner = self.on_head(script);
+        let mut timeout = Command::new("timeout");
+        timeout.args(["--foreground", "--signal=KILL", &TIMEOUT.as_secs().to_string()]);
+        timeout.arg(inner.get_program()).args(inner.get_args());
+        timeout
     }
 
-    /// The output of a user's script, which must succeed.
+    /// Returns the output of a user's script that must succeed.
     #[track_caller]
     pub fn as_user(&self, script: &str) -> String {
-        self.try_as_user(script).unwrap()
+        output_of(&mut self.user_command(script)).unwrap()
     }
 
-    /// Dropping it is a power cut to Slurm.
+    /// Returns both outputs of a user's script that must fail.
+    #[track_caller]
+    pub fn failure_as_user(&self, script: &str) -> String {
+        failure_of(&mut self.user_command(script))
+    }
+
+    /// Dropping the process kills Slurm as a power cut would.
     pub fn start_slurm(&self, log: &str) -> Process {
         Process::start(&mut self.on_head("rigboot slurm"), &self.data.path(log)).unwrap()
     }
 
-    /// Starts slurmd on a stand-in that has booted, after the script `setup`.
+    /// Starts slurmd on a node that has booted, after the script `setup`.
     pub fn join_slurm(&self, rig: &Rig, setup: &str) -> Process {
-        let fetched =
-            eventually(PATIENCE, || rig.settings.lock().unwrap().last().cloned()).unwrap();
+        let fetched = eventually(TIMEOUT, || rig.settings.lock().unwrap().last().cloned()).unwrap();
         let Settings { name, secrets, .. } = serde_json::from_value(fetched).unwrap();
         self.data.write(&format!("{name}/munge.key"), &secrets[&"munge-key".parse().unwrap()]);
-        let credentials = serde_json::to_vec(&*rig.credentials.lock().unwrap()).unwrap();
+        let credentials = serde_json::to_vec(&*rig.credentials.lock()).unwrap();
         self.data.write(&format!("{name}/credentials.json"), credentials);
         let mut node =
             machine(&rig.node.host, &self.data, name.as_str(), &format!("{setup}{JOIN}"));
         Process::start(&mut node, &self.data.path(format!("{name}/slurmd.log"))).unwrap()
     }
 
-    /// Waits until `sinfo` has a line that starts so: a node, its state, and the reason for that.
+    /// Waits for a line of `sinfo` with this start. A line has a node, its state and the reason.
     #[track_caller]
     pub fn wait_for_sinfo(&self, start: &str) {
         let sinfo = || output_of(&mut self.on_head("[ -e $SLURM_CONF ]; sinfo -hN -o '%N %t %E'"));
         let shows_it = || sinfo().ok()?.lines().any(|line| line.starts_with(start)).then_some(());
-        assert!(eventually(PATIENCE / 2, shows_it).is_some(), "no {start:?} in {:?}", sinfo());
+        assert!(eventually(TIMEOUT / 2, shows_it).is_some(), "no {start:?} in {:?}", sinfo());
     }
 }
 

@@ -1,46 +1,41 @@
-//! The bench that end-to-end tests and benchmarks stand on: a real head in a private network.
+//! The harness of the tests and benchmarks that run Rigboot's programs in private networks.
 
 #![allow(clippy::unwrap_used, reason = "a failure here is a failed test")]
 
 pub mod agent;
-pub mod browser;
 mod builds;
-pub mod cards;
+mod checks;
 pub mod chia;
 pub mod cluster;
-pub mod crowd;
-pub mod peers;
+mod commands;
+pub mod containers;
+mod data;
+pub mod debian;
+pub mod filler;
+pub mod help;
+pub mod load;
+pub mod node;
+mod paths;
+pub mod plugins;
+pub mod pog;
+pub mod pos;
+pub mod rollouts;
+pub mod routers;
+pub mod simulated_gpu;
 mod site;
-pub mod stand_in;
 pub mod swarm;
+mod wait;
 pub mod weights;
 
-use std::time::{Duration, Instant};
-
-pub use builds::{Data, driver_builds, program, project_file, shared_builds, test_data};
+pub use builds::{driver_builds, shared_builds};
+pub use checks::{Checks, assert_contains};
+pub use commands::{Outputs, failure_of, input, outputs_of};
+pub use data::Data;
+pub use paths::{program, programs_directory, project_file, target_path, test_data};
 pub use site::{HEAD_ADDRESS, Site};
+pub use wait::{TIMEOUT, eventually, eventually_slowly, wait_for_text, wait_until};
 
-/// Only stops a hung test. No test measures time.
-pub const PATIENCE: Duration = Duration::from_secs(600);
-
-/// Polls until `look` finds something, or gives up with `None`.
-pub fn eventually<T>(patience: Duration, mut look: impl FnMut() -> Option<T>) -> Option<T> {
-    let started = Instant::now();
-    loop {
-        let found = look();
-        if found.is_some() || started.elapsed() > patience {
-            return found;
-        }
-        std::thread::sleep(Duration::from_millis(400));
-    }
-}
-
-/// It stays on the calling thread, and so in that one's network.
+/// The runtime stays on the calling thread, and so in that thread's network namespace.
 pub fn runtime() -> tokio::runtime::Runtime {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
-}
-
-#[track_caller]
-pub fn assert_contains(text: &str, wanted: &str) {
-    assert!(text.contains(wanted), "expected {wanted:?} in:\n{text}");
 }

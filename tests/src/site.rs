@@ -1,13 +1,13 @@
 //! A head, its network and its guests.
 
-use std::io::Write;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use rigboot_formats::Mac;
-use rigboot_lab::{Machine, MachineSpec, Network, Process, output_of};
+use rigboot_formats::command::output_of;
+use rigboot_lab::{Machine, MachineSpec, Network, Process};
 use serde_json::Value;
 
-use crate::{Data, PATIENCE, eventually, program};
+use crate::{Data, TIMEOUT, eventually, input, program};
 
 pub const HEAD_ADDRESS: &str = "10.77.0.1";
 
@@ -28,9 +28,16 @@ impl Site {
         site
     }
 
-    /// With the shared artifacts, which become release 1.
+    /// Starts a head with the real image and plugins, which become release 1.
     pub fn start(name: &str, settings: &str) -> Self {
         let mut site = Self::new(Data::new(name), settings);
+        site.start_head();
+        site
+    }
+
+    /// Starts a head with the filler image and plugins, which become release 1.
+    pub fn start_with_filler(name: &str, settings: &str) -> Self {
+        let mut site = Self::new(Data::with_filler(name), settings);
         site.start_head();
         site
     }
@@ -43,8 +50,15 @@ impl Site {
         );
     }
 
+    /// Returns a `rigboot` command that runs in the head's network namespace.
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = self.network.command(program("rigboot"));
+        command.env("RIGBOOT_DATA", &self.data.0).args(arguments);
+        command
+    }
+
     pub fn start_head(&mut self) {
-        self.start_head_as(self.network.command(program("rigboot")).arg("serve"));
+        self.start_head_as(&mut self.command(&["serve"]));
     }
 
     pub fn start_head_as(&mut self, command: &mut Command) {
@@ -55,33 +69,37 @@ impl Site {
             head.require_running().unwrap();
             output_of(&mut self.data.command(&["release", "list"])).ok()
         };
-        eventually(PATIENCE, answers).expect("the head does not answer");
+        eventually(TIMEOUT, answers).expect("the head does not answer");
         self.head = Some(head);
     }
 
-    /// As `kill -9` does.
+    /// Ends the head with SIGKILL, so that it saves nothing on its way out.
     pub fn kill_head(&mut self) {
         self.head = None;
+    }
+
+    pub fn head_log(&self) -> String {
+        self.head.as_ref().unwrap().log()
     }
 
     #[track_caller]
     pub fn wait_for_log(&self, text: &str) {
         let head = self.head.as_ref().unwrap();
-        let found = eventually(PATIENCE / 10, || head.log().contains(text).then_some(()));
+        let found = eventually(TIMEOUT / 10, || head.log().contains(text).then_some(()));
         assert!(found.is_some(), "the head never said {text:?}; {}", head.tail());
     }
 
-    /// Another machine on the network, as a namespace whose `eth0` has this MAC.
+    /// Adds another machine to the network, as a namespace whose `eth0` has this MAC.
     pub fn neighbour(&self, mac: Mac) -> Network {
         let neighbour = Network::new(None).unwrap();
         self.network.plug(&neighbour, "eth0", mac).unwrap();
         neighbour
     }
 
-    /// A neighbour with the crowd's address.
-    pub fn crowd_host(&self) -> Network {
+    /// Adds a neighbour that has the load generator's address.
+    pub fn client_host(&self) -> Network {
         let host = self.neighbour(Mac([2, 0, 0, 0, 1, 0]));
-        host.run(&format!("ip address add {}/16 dev eth0", crate::crowd::ADDRESS)).unwrap();
+        host.run(&format!("ip address add {}/16 dev eth0", crate::load::ADDRESS)).unwrap();
         host
     }
 
@@ -89,7 +107,14 @@ impl Site {
         Machine::power_on(&self.network, spec, &self.data.0).unwrap()
     }
 
-    /// What `node show --json` says, or null for a node that the head has not seen.
+    /// Asks the head for its list of nodes, and so fails if the head does not answer.
+    #[track_caller]
+    pub fn lists_node(&self, mac: Mac) -> bool {
+        let nodes = self.data.json(&["node", "list"]);
+        nodes.as_array().unwrap().iter().any(|node| node["mac"] == mac.to_string())
+    }
+
+    /// Returns what `node show --json` says, or null if it fails, as it does for an unseen node.
     pub fn node(&self, mac: Mac) -> Value {
         let shown =
             output_of(&mut self.data.command(&["--json", "node", "show", &mac.to_string()]));
@@ -98,7 +123,7 @@ impl Site {
 
     #[track_caller]
     pub fn wait_for_node(&self, guest: &Machine, wanted: impl Fn(&Value) -> bool) -> Value {
-        let found = eventually(PATIENCE, || Some(self.node(guest.mac)).filter(&wanted));
+        let found = eventually(TIMEOUT, || Some(self.node(guest.mac)).filter(&wanted));
         let Some(node) = found else {
             panic!("{:#}\n{}", self.node(guest.mac), guest.console.tail())
         };
@@ -119,7 +144,7 @@ impl Site {
 
     #[track_caller]
     pub fn wait_for_console(&self, guest: &Machine, text: &str) {
-        let found = eventually(PATIENCE, || guest.console.log().contains(text).then_some(()));
+        let found = eventually(TIMEOUT, || guest.console.log().contains(text).then_some(()));
         assert!(found.is_some(), "the console never showed {text:?}; {}", guest.console.tail());
     }
 
@@ -132,16 +157,6 @@ impl Site {
     #[track_caller]
     pub fn run_in(&self, guest: &Machine, script: &str) -> String {
         let mut ssh = self.ssh(guest, "bash -euxo pipefail -c \"$(cat)\"");
-        let mut ssh = ssh
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn()
-            .unwrap();
-        ssh.stdin.take().unwrap().write_all(script.as_bytes()).unwrap();
-        let output = ssh.wait_with_output().unwrap();
-        let said = String::from_utf8_lossy(&output.stdout).into_owned();
-        assert!(output.status.success(), "{said}\n{}", String::from_utf8_lossy(&output.stderr));
-        said
+        output_of(ssh.stdin(input(script))).unwrap()
     }
 }

@@ -8,19 +8,19 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use rigboot_delivery::store::{Artifacts, hash_file};
+use rigboot_delivery::store::hash_file;
+use rigboot_formats::command::output_of;
 use rigboot_formats::image::{Image, NicDriver, UEFI_LOADER};
-use rigboot_formats::plugin::{self, BuiltPlugin, Kind, Plugin, PluginInfo, archive};
-use rigboot_formats::version::V1;
-use rigboot_formats::{Blob, Hash, Mac};
-use rigboot_lab::{Network, Process, output_of};
+use rigboot_formats::{Blob, Mac};
+use rigboot_lab::{Network, Process};
 use tempfile::TempDir;
 
-use crate::{Data, HEAD_ADDRESS, Site, crowd, program};
+use crate::filler::{Filler, plugin_named};
+use crate::{Data, HEAD_ADDRESS, Site, load, program};
 
-/// As iPXE names it.
+/// The nodes' NIC has this bus ID in iPXE.
 pub const NIC: &str = "01-10-ec-81-68";
-/// 155 MB in all, of which the head alone serves 17.
+// A boot takes 155 MB in all, of which 17 MB can come only from the head.
 const LOADER_MB: f64 = 0.3;
 const KERNEL_MB: f64 = 12.2;
 const STAGE1_CORE_MB: f64 = 4.2;
@@ -29,22 +29,22 @@ const ROOT_MB: f64 = 57.0;
 const PLUGINS_MB: [f64; 2] = [67.0, 14.0];
 pub const WHOLE_BOOT_MB: f64 = 155.0;
 
-/// Debian's congestion control, whatever this machine's is. A batch of packets that fits the
-/// shaper's burst stays whole, which spares the CPU.
+/// This sets Debian's congestion control, whatever this machine's is. It also keeps a batch of
+/// packets within the shaper's burst, so that the batch stays whole, which spares the CPU.
 const TUNE: &str = "ip route replace 10.77.0.0/16 dev $1 congctl cubic
     ip link set $1 gso_max_segs 22";
 
 #[derive(Clone, Copy)]
 pub struct Layout {
     pub nodes: usize,
-    /// With more than one, each has an uplink to the head's switch.
+    /// If there are several switches, each has an uplink to the head's switch.
     pub switches: usize,
     pub bits_per_second: u64,
     /// The true sizes are divided by this.
     pub scale: f64,
 }
 
-pub struct Member {
+pub struct SwarmNode {
     pub mac: Mac,
     pub address: Ipv4Addr,
     pub host: Network,
@@ -56,22 +56,22 @@ pub struct Member {
 pub struct Swarm {
     pub layout: Layout,
     pub site: Site,
-    pub members: Vec<Member>,
-    /// The root and the plugins.
+    pub nodes: Vec<SwarmNode>,
+    /// These are the root and the plugins, which nodes share.
     pub blobs: Vec<Blob>,
-    /// The crowd's host.
+    /// The nodes' leases are asked for from this host.
     pub dhcp_relay: Network,
     switches: Vec<Network>,
     ram: TempDir,
 }
 
-pub fn tune(network: &Network, interface: &str) {
+pub fn tune_tcp(network: &Network, interface: &str) {
     output_of(network.command("sh").args(["-ec", TUNE, "sh", interface])).unwrap();
 }
 
 /// All namespaces share one table for ARP, of 1,024 entries that are not permanent. Past that,
 /// connections fail.
-pub fn introduce(network: &Network, interface: &str, hosts: &[(Ipv4Addr, Mac)]) {
+pub fn add_arp_entries(network: &Network, interface: &str, hosts: &[(Ipv4Addr, Mac)]) {
     let entry =
         |(address, mac): &(_, _)| format!("neigh replace {address} lladdr {mac} dev {interface}\n");
     let entries: String = hosts.iter().map(entry).collect();
@@ -80,55 +80,43 @@ pub fn introduce(network: &Network, interface: &str, hosts: &[(Ipv4Addr, Mac)]) 
 }
 
 /// A switch does not filter, and has no use for IPv6's chatter.
-pub fn quieten(network: &Network) {
-    let settings =
-        ["ipv6/conf/all/disable_ipv6", "ipv6/conf/default/disable_ipv6"].map(|name| (name, "1"));
-    let write = |(name, value)| drop(fs::write(format!("/proc/sys/net/{name}"), value));
-    let all = settings.into_iter().chain([("bridge/bridge-nf-call-iptables", "0")]);
-    network.inside(|| all.for_each(write)).unwrap();
+pub fn disable_ipv6_and_filters(network: &Network) {
+    let write_settings = || {
+        for (name, value) in [
+            ("ipv6/conf/all/disable_ipv6", "1"),
+            ("ipv6/conf/default/disable_ipv6", "1"),
+            ("bridge/bridge-nf-call-iptables", "0"),
+        ] {
+            // A kernel without IPv6 or the bridge filter lacks the setting, and needs none.
+            let _ = fs::write(format!("/proc/sys/net/{name}"), value);
+        }
+    };
+    network.inside(write_settings).unwrap();
 }
 
+/// Returns the blobs that nodes share: the root and the plugins.
 fn make_release(data: &Data, scale: f64) -> Vec<Blob> {
-    let (store, mut random) = (Artifacts::in_data_dir(&data.0), fastrand::Rng::with_seed(1));
-    let mut noise = |megabytes: f64| {
-        let mut bytes = vec![0; (megabytes * 1e6 / scale) as usize];
-        random.fill(&mut bytes);
-        store.add_file(data.write("noise", bytes).as_ref()).unwrap()
+    let bytes = |megabytes: f64| (megabytes * 1e6 / scale) as usize;
+    let mut filler = Filler::new(data);
+    let root = filler.random_blob(bytes(ROOT_MB));
+    let nic_driver = NicDriver {
+        name: "nic".into(),
+        devices: vec![NIC[3..].replace('-', "").parse().unwrap()],
+        archive: filler.random_blob(bytes(NIC_DRIVER_MB)),
     };
-    let devices = vec![NIC[3..].replace('-', "").parse().unwrap()];
     let image = Image {
-        format: V1,
-        name: Default::default(),
-        kernel_release: "1".into(),
-        base: Hash::of(b""),
-        root_mode: Default::default(),
-        kernel: noise(KERNEL_MB),
-        stage1: noise(2.0 * STAGE1_CORE_MB),
-        stage1_core: noise(STAGE1_CORE_MB),
-        nic_drivers: vec![NicDriver { name: "nic".into(), devices, archive: noise(NIC_DRIVER_MB) }],
-        root: noise(ROOT_MB),
-        root_unpacked_size: 0,
-        loaders: [(UEFI_LOADER.into(), noise(LOADER_MB))].into(),
-        packages: Default::default(),
+        kernel: filler.random_blob(bytes(KERNEL_MB)),
+        stage1: filler.random_blob(bytes(2.0 * STAGE1_CORE_MB)),
+        stage1_core: filler.random_blob(bytes(STAGE1_CORE_MB)),
+        nic_drivers: vec![nic_driver],
+        loaders: [(UEFI_LOADER.into(), filler.random_blob(bytes(LOADER_MB)))].into(),
+        ..filler.image(root)
     };
-    store.put_image(&image).unwrap();
+    filler.add_image(&image);
     let plugins = PLUGINS_MB.iter().enumerate().map(|(number, &megabytes)| {
-        let contents = noise(megabytes);
-        let member =
-            plugin::Member::new(format!("opt/{number}"), Kind::File { size: contents.size }, 0o644);
-        let name = format!("plugin{number}").parse().unwrap();
-        let info = PluginInfo { unpacked_size: member.footprint(), ..PluginInfo::new(name, "1") };
-        let mut writer = archive::Writer::new(Vec::new(), &info.clone().into()).unwrap();
-        writer.append(&member, store.open(contents).unwrap()).unwrap();
-        let archive =
-            store.add_file(data.write("noise", writer.finish().unwrap()).as_ref()).unwrap();
-        let plugin = Plugin { info, archive };
-        store
-            .put_plugin(&BuiltPlugin { plugin, parts: Vec::new(), origin: Default::default() })
-            .unwrap();
-        archive
+        filler.add_plugin(plugin_named(&format!("plugin{number}")), bytes(megabytes))
     });
-    [image.root].into_iter().chain(plugins).collect()
+    [root].into_iter().chain(plugins).collect()
 }
 
 impl Swarm {
@@ -137,22 +125,22 @@ impl Swarm {
         let mut site = Site::new(Data::empty(name), "");
         let blobs = make_release(&site.data, layout.scale);
         site.start_head();
-        let dhcp_relay = site.crowd_host();
-        let leases = dhcp_relay.inside(|| crowd::lease(0..layout.nodes as u32, 64, |_| false));
+        let dhcp_relay = site.client_host();
+        let leases = dhcp_relay.inside(|| load::lease(0..layout.nodes as u32, 64, |_| false));
         site.kill_head();
         let connect = |from: &Network, to: &Network, interface, mac| {
-            quieten(to);
+            disable_ipv6_and_filters(to);
             let port = from.plug(to, interface, mac).unwrap();
             from.shape(&port, layout.bits_per_second).unwrap();
             to.shape(interface, layout.bits_per_second).unwrap();
             port
         };
-        quieten(&site.network);
+        disable_ipv6_and_filters(&site.network);
         site.network.shape(Network::BRIDGE, layout.bits_per_second).unwrap();
-        // A NIC's usual queue. In the shaper's own, hundreds of connections would starve some.
+        // This is a NIC's usual queue. In the shaper's, hundreds of connections would starve some.
         let queue = format!("tc qdisc add dev {} parent 1:1 pfifo limit 1000", Network::BRIDGE);
         site.network.run(&queue).unwrap();
-        tune(&site.network, Network::BRIDGE);
+        tune_tcp(&site.network, Network::BRIDGE);
         let switches = Vec::from_iter(
             (0..layout.switches as u8).filter(|_| layout.switches > 1).map(|number| {
                 let switch = Network::new(None).unwrap();
@@ -161,55 +149,56 @@ impl Swarm {
                 switch
             }),
         );
-        let members = Vec::from_iter(leases.unwrap().into_iter().map(|(number, address)| {
-            let (mac, host) = (crowd::mac(number), Network::new(None).unwrap());
+        let nodes = Vec::from_iter(leases.unwrap().into_iter().map(|(number, address)| {
+            let mac = load::mac(number);
+            let host = Network::new(None).unwrap();
             let switch = number as usize % layout.switches;
             let port = connect(switches.get(switch).unwrap_or(&site.network), &host, "eth0", mac);
             host.run(&format!("ip address add {address}/16 dev eth0")).unwrap();
-            tune(&host, "eth0");
-            Member { mac, address, host, process: None, switch, port }
+            tune_tcp(&host, "eth0");
+            SwarmNode { mac, address, host, process: None, switch, port }
         }));
         let bridge = site.network.run(&format!("ip -brief link show {}", Network::BRIDGE)).unwrap();
         let head_mac = bridge.split_whitespace().nth(2).unwrap().parse().unwrap();
-        let hosts = members.iter().map(|member| (member.address, member.mac));
+        let hosts = nodes.iter().map(|node| (node.address, node.mac));
         let hosts = Vec::from_iter(hosts.chain([(HEAD_ADDRESS.parse().unwrap(), head_mac)]));
-        introduce(&site.network, Network::BRIDGE, &hosts);
-        members.iter().for_each(|member| introduce(&member.host, "eth0", &hosts));
-        let entry = |(number, member): (usize, &Member)| {
-            let Member { mac, switch, .. } = member;
+        add_arp_entries(&site.network, Network::BRIDGE, &hosts);
+        nodes.iter().for_each(|node| add_arp_entries(&node.host, "eth0", &hosts));
+        let entry = |(number, node): (usize, &SwarmNode)| {
+            let SwarmNode { mac, switch, .. } = node;
             format!("[[node]]\nmac = '{mac}'\nname = 'n{number}'\nswitch = 's{switch}'\n")
         };
-        let entries: String = members.iter().enumerate().map(entry).collect();
+        let entries: String = nodes.iter().enumerate().map(entry).collect();
         site.configure(&entries);
         let ram = tempfile::tempdir_in("/dev/shm").unwrap();
-        Self { layout, site, members, blobs, dhcp_relay, switches, ram }
+        Self { layout, site, nodes, blobs, dhcp_relay, switches, ram }
     }
 
-    /// Where a member keeps what it fetches.
+    /// Returns the directory in which a node keeps what it fetches.
     pub fn directory(&self, number: usize) -> PathBuf {
         self.ram.path().join(number.to_string())
     }
 
-    /// Starts a program on each member. It must say "ready", wait for a line, and say "done".
+    /// Starts a program on each node. It must say "ready", wait for a line, and say "done".
     pub fn prepare(&mut self, command: impl Fn(&Self, usize) -> Command) {
-        self.members.iter_mut().for_each(|member| member.process = None);
-        for number in 0..self.members.len() {
+        self.nodes.iter_mut().for_each(|node| node.process = None);
+        for number in 0..self.nodes.len() {
             let _ = fs::remove_dir_all(self.directory(number));
             fs::create_dir(self.directory(number)).unwrap();
             let log = self.site.data.path(format!("n{number}.log"));
             let process = Process::start(&mut command(self, number), &log).unwrap();
-            self.members[number].process = Some(process);
+            self.nodes[number].process = Some(process);
         }
-        self.wait_for("ready", 0..self.members.len(), crate::PATIENCE);
+        self.wait_for("ready", 0..self.nodes.len(), crate::TIMEOUT);
     }
 
-    /// Also starts a head that knows nothing of earlier runs. The roles are `swarm-node`'s.
+    /// Starts `swarm-node` in these roles, and a head that knows nothing of earlier runs.
     pub fn prepare_nodes(&mut self, role: impl Fn(usize) -> &'static str) {
-        self.members.iter_mut().for_each(|member| member.process = None);
+        self.nodes.iter_mut().for_each(|node| node.process = None);
         self.site.kill_head();
         self.site.start_head();
         self.prepare(|swarm, number| {
-            let Member { host, mac, .. } = &swarm.members[number];
+            let SwarmNode { host, mac, .. } = &swarm.nodes[number];
             let mut node = host.command(program("swarm-node"));
             node.arg(mac.dashed()).arg(swarm.directory(number)).arg(role(number));
             node
@@ -218,26 +207,26 @@ impl Swarm {
 
     pub fn power_on(&mut self, numbers: impl IntoIterator<Item = usize>) {
         for number in numbers {
-            self.members[number].process.as_mut().unwrap().type_line("").unwrap();
+            self.nodes[number].process.as_mut().unwrap().type_line("").unwrap();
         }
     }
 
     pub fn log(&self, number: usize) -> String {
-        self.members[number].process.as_ref().map(Process::log).unwrap_or_default()
+        self.nodes[number].process.as_ref().map(Process::log).unwrap_or_default()
     }
 
     pub fn wait_for(
         &mut self,
         word: &str,
         numbers: impl IntoIterator<Item = usize>,
-        patience: Duration,
+        timeout: Duration,
     ) {
         let started = Instant::now();
         for number in numbers {
-            let process = self.members[number].process.as_mut().unwrap();
+            let process = self.nodes[number].process.as_mut().unwrap();
             while !process.log().lines().any(|line| line == word) {
                 process.require_running().unwrap();
-                assert!(started.elapsed() < patience, "never {word}; {}", process.tail());
+                assert!(started.elapsed() < timeout, "never {word}; {}", process.tail());
                 std::thread::sleep(Duration::from_millis(50));
             }
         }
@@ -248,24 +237,25 @@ impl Swarm {
         self.blobs.iter().all(|blob| hash_file(&path(blob)).is_ok_and(|found| found == *blob))
     }
 
-    fn switch_of(&self, member: &Member) -> &Network {
-        self.switches.get(member.switch).unwrap_or(&self.site.network)
+    fn switch_of(&self, node: &SwarmNode) -> &Network {
+        self.switches.get(node.switch).unwrap_or(&self.site.network)
     }
 
-    /// As in a power cut, nothing tells its peers.
+    /// The node vanishes as in a power cut, so nothing tells its peers.
     pub fn cut_power(&mut self, number: usize) {
-        let member = &self.members[number];
-        self.switch_of(member).run(&format!("ip link set {} down", member.port)).unwrap();
-        self.members[number].process = None;
+        let node = &self.nodes[number];
+        self.switch_of(node).run(&format!("ip link set {} down", node.port)).unwrap();
+        self.nodes[number].process = None;
     }
 
     pub fn slow_to_a_tenth(&self, number: usize) {
-        let (member, rate) = (&self.members[number], self.layout.bits_per_second / 10);
-        member.host.shape("eth0", rate).unwrap();
-        self.switch_of(member).shape(&member.port, rate).unwrap();
+        let node = &self.nodes[number];
+        let rate = self.layout.bits_per_second / 10;
+        node.host.shape("eth0", rate).unwrap();
+        self.switch_of(node).shape(&node.port, rate).unwrap();
     }
 
-    /// Of the root and the plugins.
+    /// Returns the size of one copy of the root and the plugins.
     pub fn copy_bytes(&self) -> f64 {
         self.blobs.iter().map(|blob| blob.size as f64).sum()
     }

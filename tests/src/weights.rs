@@ -7,11 +7,11 @@ use rigboot_lab::{Network, Process};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
-use crate::{PATIENCE, eventually, program};
+use crate::{TIMEOUT, eventually, program, target_path};
 
 pub const KEY: &str = "the key of this test's job";
 
-/// By name: a shape and BF16 values.
+/// Maps each tensor's name to its shape and its BF16 values.
 pub type Tensors = BTreeMap<String, (Vec<usize>, Vec<u8>)>;
 
 pub fn noise(seed: u64, shape: &[usize]) -> (Vec<usize>, Vec<u8>) {
@@ -20,7 +20,7 @@ pub fn noise(seed: u64, shape: &[usize]) -> (Vec<usize>, Vec<u8>) {
     (shape.into(), bytes)
 }
 
-/// The columns of a matrix that one of `ranks` gets, if they divide evenly.
+/// Returns the columns of a matrix that one of `ranks` gets, if they divide evenly.
 pub fn columns((shape, bytes): &(Vec<usize>, Vec<u8>), rank: usize, ranks: usize) -> Vec<u8> {
     let width = 2 * shape[1] / ranks;
     bytes.chunks(2 * shape[1]).flat_map(|row| &row[rank * width..][..width]).copied().collect()
@@ -42,23 +42,23 @@ pub fn load(path: &Path) -> Tensors {
         .collect()
 }
 
-/// Runs `rigboot-weights` in `directory`, with the log `name`.log. The words of `line` hold no spaces.
+/// Runs `rigboot-weights` in `directory`, with the log `name`.log. `line` is split at spaces.
 pub fn start(network: &Network, directory: &Path, name: &str, line: &str) -> Process {
     let mut command = network.command(program("rigboot-weights"));
     command.current_dir(directory).env("RIGBOOT_WEIGHTS_KEY", KEY).args(line.split_whitespace());
     Process::start(&mut command, &directory.join(format!("{name}.log"))).unwrap()
 }
 
-/// Waits for its end. Returns its exit status and all that it printed.
+/// Waits for the process to end. Returns its exit status and all that it printed.
 pub fn outcome(process: &mut Process) -> (Option<i32>, String) {
-    let ended = eventually(PATIENCE, || process.require_running().err());
+    let ended = eventually(TIMEOUT, || process.require_running().err());
     assert!(ended.is_some(), "it does not end; {}", process.tail());
     (process.stop().unwrap().code(), process.log())
 }
 
 #[track_caller]
 pub fn wait_for(process: &mut Process, text: &str) {
-    let said = eventually(PATIENCE, || {
+    let said = eventually(TIMEOUT, || {
         let running = process.require_running();
         let found = process.log().contains(text).then_some(());
         found.or_else(|| running.map(|()| None).unwrap())
@@ -66,10 +66,9 @@ pub fn wait_for(process: &mut Process, text: &str) {
     assert!(said.is_some(), "it never said {text:?}; {}", process.tail());
 }
 
-/// A program from the environment that has PyTorch.
+/// Returns a program from the environment that has PyTorch.
 pub fn with_pytorch(name: &str) -> PathBuf {
-    let path =
-        program("rigboot-weights").parent().unwrap().with_file_name("pytorch/bin").join(name);
+    let path = target_path("pytorch/bin").join(name);
     assert!(path.exists(), "{} is missing; run scripts/install-missing pytorch", path.display());
     path
 }

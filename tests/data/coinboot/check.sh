@@ -22,7 +22,8 @@ dpkg -l bash | grep '^ii' | grep -v ubuntu
 
 # Three plugins each brought a user, two of them with the same number and one with the image's.
 [ "$(stat -c %U:%G /var/lib/miner /opt/bootstrap /var/lib/native | xargs)" = 'miner:miner needy:needy native:native' ]
-[ -z "$(cut -d : -f 3 /etc/passwd | sort | uniq --repeated)" ]
+repeated=$(cut -d : -f 3 /etc/passwd | sort | uniq --repeated)
+[ -z "$repeated" ]
 getent group video | grep ':miner,native,needy$'
 [ "$(stat -c '%G %a' /etc/shadow)" = 'shadow 640' ]
 [ "$(systemctl is-active native.service)" = active ]

@@ -16,7 +16,8 @@ cd /opt/everything
 
 dpkg -l attr | grep '^ii'
 [ "$(dpkg -l | grep -c ca-certificates)" = 0 ]
-[ -z "$(dpkg --audit)" ]
+faults=$(dpkg --audit)
+[ -z "$faults" ]
 
 # apt installs this only if it believes in the plugin's package.
 mkdir -p /tmp/probe/DEBIAN

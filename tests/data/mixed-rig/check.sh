@@ -12,21 +12,22 @@ ldconfig -p | grep -c -e libnvidia-ptxjitcompiler.so.1 -e libnvidia-opencl.so.1 
 ls /usr/lib/firmware/nvidia/*/gsp_ga10x.bin
 modprobe --showconfig | grep -x 'blacklist nouveau'
 [ -z "$(command -v gcc make || true)" ]
-[ -z "$(ls -A /usr/src)" ]
+sources=$(find /usr -path '/usr/src/*')
+[ -z "$sources" ]
 systemctl show --value -p After basic.target | grep nvidia-devices.service
 
-[ -z "$(modinfo nouveau || true)" ]
+{ modinfo nouveau 2>&1 || true; } | grep 'Module nouveau not found'
 
 modprobe amdgpu
 [ -s /usr/lib/firmware/amdgpu/polaris10_smc.bin ]
 [ ! -e /usr/lib/firmware/amdgpu/navi10_smc.bin ]
-# RADV's stand-in for a card has this address.
+# RADV's simulated card has this address.
 RADV_FORCE_FAMILY=polaris10 rigboot-pog offered | grep -x 0000:00:00.0
 dpkg -l 'libllvm*' | grep '^ii'
 clinfo --list | grep rusticl
 systemctl show-environment | grep -x RUSTICL_ENABLE=radeonsi
 
-# With a stand-in for what the driver says of two cards, the device nodes appear. CUDA still
+# With a copy of what the driver would say of two cards, the device nodes appear. CUDA still
 # cannot start, so the node is held back.
 mkdir -p /tmp/driver/nvidia/gpus/{a,b} /tmp/bin
 echo 'Device Minor: 0' >/tmp/driver/nvidia/gpus/a/information

@@ -1,5 +1,5 @@
-//! `rigboot-pog` with pretend cards. The JSON file that `FAULTS` names has each one's fault, and
-//! without it the CPU skips rows.
+//! `rigboot-pog` with simulated GPUs. `FAULTS` names a JSON file that gives each GPU's fault.
+//! Without that file, every device skips half of its rows.
 
 use std::collections::HashMap;
 use std::process::ExitCode;
@@ -7,15 +7,17 @@ use std::process::ExitCode;
 use anyhow::Result;
 use rigboot_pog_miner::device::{self, Device};
 use rigboot_proofs::pog::CPU_DEVICE;
-use rigboot_tests::cards::{Card, Fault};
+use rigboot_tests::simulated_gpu::{Fault, SimulatedGpu};
 
 fn open(id: &str) -> Result<Box<dyn Device>> {
-    let Some(path) = std::env::var_os("FAULTS") else { return Card::with(Fault::SkipsHalfTheRows) };
+    let Some(path) = std::env::var_os("FAULTS") else {
+        return SimulatedGpu::with(Fault::SkipsHalfTheRows);
+    };
     let faults: HashMap<String, Fault> = rigboot_delivery::files::read_json(path)?;
     if id == CPU_DEVICE && !faults.contains_key(id) {
         return device::open(id);
     }
-    Card::with(faults.get(id).copied().unwrap_or_default())
+    SimulatedGpu::with(faults.get(id).copied().unwrap_or_default())
 }
 
 fn main() -> ExitCode {

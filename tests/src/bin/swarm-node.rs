@@ -1,6 +1,8 @@
-//! Plays a booting node, with the init's own code for fetching and serving.
+//! Simulates a booting node, with the init's own code for fetching and serving.
 //!
-//! `swarm-node MAC SHELF ROLE` says "ready", waits for a line, and says "done" when it has all.
+//! `swarm-node MAC CACHE ROLE` prints "ready", waits for a line, and prints "done" when it has
+//! every blob. The role is `node`, `corrupt` for one that serves wrong bytes, or `whole-boot` for
+//! one that also fetches what the firmware and the loader would.
 
 #![allow(clippy::unwrap_used, reason = "a failure here is a failed test")]
 
@@ -20,15 +22,16 @@ use rigboot_tests::swarm::NIC;
 use tokio::io::AsyncReadExt;
 use tokio::time::timeout;
 
-/// A quarter of the silence that the iPXE script allows.
-const LOADER_PATIENCE: Duration = Duration::from_secs(15);
+/// This is a quarter of the silence that the iPXE script allows.
+const LOADER_TIMEOUT: Duration = Duration::from_secs(15);
 
 async fn get(head: &Endpoint, path: &str) -> Vec<u8> {
     loop {
         let attempt = async {
             let response = head.send(head.request(Method::GET, path), Vec::new()).await?;
-            let (mut body, mut bytes) = (response.into_body(), Vec::new());
-            while let Some(frame) = timeout(LOADER_PATIENCE, body.frame()).await? {
+            let mut body = response.into_body();
+            let mut bytes = Vec::new();
+            while let Some(frame) = timeout(LOADER_TIMEOUT, body.frame()).await? {
                 bytes.extend(&frame?.into_data().unwrap_or_default());
             }
             anyhow::Ok(bytes)
@@ -41,7 +44,7 @@ async fn get(head: &Endpoint, path: &str) -> Vec<u8> {
     }
 }
 
-async fn wait_for_power() {
+async fn wait_for_power_on() {
     println!("ready");
     tokio::io::stdin().read_u8().await.unwrap();
 }
@@ -49,10 +52,11 @@ async fn wait_for_power() {
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     let [_, mac, shelf, role] = Vec::from_iter(std::env::args()).try_into().unwrap();
-    let (origin, shelf) = (format!("{HEAD_ADDRESS}:8470"), Shelf::at(shelf));
+    let origin = format!("{HEAD_ADDRESS}:8470");
+    let shelf = Shelf::at(shelf);
     let head = Endpoint::Plain(origin.parse().unwrap());
     if role == "whole-boot" {
-        wait_for_power().await;
+        wait_for_power_on().await;
         get(&head, "/boot/v1/loaders/snponly.efi").await;
     }
     let script = get(&head, &format!("/boot/v1/scripts/ipxe/{mac}")).await;
@@ -67,7 +71,7 @@ async fn main() {
     let signed = get(&head, &wire::release_path(arguments.release)).await;
     let signed: SignedRelease = serde_json::from_slice(&signed).unwrap();
     let release = signed.verify(&arguments.signing_key, arguments.release).unwrap();
-    if role == "liar" {
+    if role == "corrupt" {
         for blob in release.shared_blobs() {
             let mut contents = get(&head, &wire::blob_path(blob.hash)).await;
             contents[blob.size as usize / 3..].fill(0);
@@ -81,10 +85,11 @@ async fn main() {
     let relay = Relay::open(&shelf, SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, port)).unwrap();
     let relay = tokio::spawn(relay.run(shelf.clone(), head.clone(), UploadLimit::NONE, u64::MAX));
     if role != "whole-boot" {
-        wait_for_power().await;
+        wait_for_power_on().await;
     }
-    let (fetcher, started) = (Fetcher { head, shelf, port }, Instant::now());
-    for blob in release.shared_blobs().filter(|_| role != "liar") {
+    let fetcher = Fetcher { head, shelf, port };
+    let started = Instant::now();
+    for blob in release.shared_blobs().filter(|_| role != "corrupt") {
         let tell = |setback| match setback {
             Setback::Head(error) => println!("the head: {error}"),
             Setback::Node(cause) => println!("{cause}"),

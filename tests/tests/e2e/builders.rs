@@ -2,34 +2,38 @@
 
 use std::process::Command;
 
-use rigboot_lab::{Network, Process, output_of};
+use rigboot_formats::command::output_of;
+use rigboot_lab::{Network, Process};
 use rigboot_tests::{
-    Data, PATIENCE, assert_contains, eventually, program, shared_builds, test_data,
+    Checks, Data, assert_contains, failure_of, program, shared_builds, test_data, wait_until,
 };
 use serde_json::Value;
 
+/// Starts a build, and kills it once it is under way.
 fn kill_once(data: &Data, arguments: &[&str], under_way: impl Fn() -> bool) {
     let mut build = Process::start(&mut data.command(arguments), &data.path("killed.log")).unwrap();
-    let look = || {
+    wait_until("the build is under way", || {
         build.require_running().unwrap();
-        under_way().then_some(())
-    };
-    eventually(PATIENCE, look).unwrap();
+        under_way()
+    });
 }
 
 #[test]
 fn a_failed_killed_or_oversized_image_build_leaves_the_last_good_image() {
     let data = Data::new("image-builds");
-    data.borrow("cache/bases");
+    data.link_shared("cache/bases");
     let good = data.manifest("images/default");
     let profile = |rest: &str| data.write("default.toml", format!("extends = 'default'\r\n{rest}"));
+    let mut checks = Checks::default();
     for (rest, cause) in [
         ("pakages = []", "default.toml:2: unknown key `pakages`; did you mean `packages`?"),
         ("[[files]]\npath = '/x'\nsource = 'absent'", "default.toml:2: cannot read"),
         ("modules.boot = ['no_such_nic']", "has no module like \"no_such_nic\""),
         ("scripts = ['echo last words; false']", "| last words"),
     ] {
-        assert_contains(&data.refusal(&["image", "build", &profile(rest)]), cause);
+        checks.run(cause, || {
+            assert_contains(&data.refusal(&["image", "build", &profile(rest)]), cause)
+        });
     }
     let hanging = profile("scripts = ['touch /hanging; sleep 9999']");
     kill_once(&data, &["image", "build", &hanging], || {
@@ -45,8 +49,10 @@ fn a_failed_killed_or_oversized_image_build_leaves_the_last_good_image() {
     assert_contains(&complaint, "MB  libc6");
     assert_eq!(data.manifest("images/default"), good);
 
-    let output = data.command(&["image", "build", &profile(own)]).output().unwrap();
-    assert_contains(&String::from_utf8_lossy(&output.stderr), "image default is up to date");
+    assert_contains(
+        &data.messages(&["image", "build", &profile(own)]),
+        "image default is up to date",
+    );
     let image = data.manifest("images/default");
     assert_eq!(image["root_mode"], "zram");
     assert_ne!(image["base"], good["base"], "plugins built on the old files must be built again");
@@ -84,6 +90,7 @@ fn a_failed_or_killed_recipe_leaves_the_last_good_plugin_and_no_container() {
         "{listing}"
     );
 
+    let mut checks = Checks::default();
     for (rest, cause) in [
         (
             "[[files]]\npath = '/../x'\ntext = ''",
@@ -98,54 +105,57 @@ fn a_failed_or_killed_recipe_leaves_the_last_good_plugin_and_no_container() {
         ("enable = ['absent']", "`enable` names absent.service, which neither"),
         ("run = 'echo last words; exit 7'", "status 7\n  | last words"),
     ] {
-        assert_contains(&data.refusal(&["plugin", "build", &recipe(rest)]), cause);
+        checks.run(cause, || {
+            assert_contains(&data.refusal(&["plugin", "build", &recipe(rest)]), cause)
+        });
     }
     let hangs = || output_of(Command::new("pgrep").args(["-fx", "sleep 98765"])).is_ok();
     kill_once(&data, &["plugin", "build", &recipe("run = 'sleep 98765'")], hangs);
-    eventually(PATIENCE, || (!hangs()).then_some(())).expect("the container outlived the build");
+    wait_until("the container has ended with the build", || !hangs());
     assert_eq!(data.manifest("plugins/tool"), good);
-
-    let again = shared_builds().command(&["plugin", "build", "amdgpu"]).output().unwrap();
-    assert_contains(&String::from_utf8_lossy(&again.stderr), "plugin amdgpu is up to date");
 }
 
 #[test]
-fn no_engine_no_mirror_and_no_room_each_get_their_own_message() {
-    let data = Data::new("build-troubles");
-    let recipe = |run: &str| data.recipe("x", &format!("run = '{run}'"));
-    let complaint = |command: &mut Command| output_of(command).unwrap_err().to_string();
+fn an_unchanged_plugin_is_not_built_again() {
     assert_contains(
-        &complaint(
-            data.command(&["plugin", "build", &recipe("true")])
-                .env("DOCKER_HOST", "unix:///absent"),
-        ),
+        &shared_builds().messages(&["plugin", "build", "amdgpu"]),
+        "plugin amdgpu is up to date",
+    );
+}
+
+#[test]
+fn a_build_without_a_container_engine_says_so() {
+    let data = Data::new("no-engine");
+    let mut build = data.command(&["plugin", "build", &data.recipe("x", "run = 'true'")]);
+    assert_contains(
+        &failure_of(build.env("DOCKER_HOST", "unix:///absent")),
         "rigboot: plugin x: this needs a container engine",
     );
+}
 
+#[test]
+fn a_build_that_cannot_reach_the_mirror_says_so() {
+    let data = Data::new("no-mirror");
     let no_mirror = "rigboot: the package mirror cannot be reached";
-    let island = Network::new(None).unwrap();
-    let mut offline = island.command(program("rigboot"));
+    let isolated = Network::new(None).unwrap();
+    let mut offline = isolated.command(program("rigboot"));
     assert_contains(
-        &complaint(offline.env("RIGBOOT_DATA", &data.0).args(["image", "build"])),
+        &failure_of(offline.env("RIGBOOT_DATA", &data.0).args(["image", "build"])),
         no_mirror,
     );
-    let dead = "echo deb http://127.0.0.1:1/ trixie main >/etc/apt/sources.list; apt-get update; apt-get install htop";
-    assert_contains(&data.refusal(&["plugin", "build", &recipe(dead)]), no_mirror);
+    let dead_mirror = "run = 'echo deb http://127.0.0.1:1/ trixie main >/etc/apt/sources.list; apt-get update; apt-get install htop'";
+    assert_contains(&data.refusal(&["plugin", "build", &data.recipe("x", dead_mirror)]), no_mirror);
+}
 
-    let mut cramped = Command::new("unshare");
-    cramped.args([
-        "--mount",
-        "sh",
-        "-c",
-        r#"mount -t tmpfs -o size=20m none "$RIGBOOT_DATA/cache" && exec "$@""#,
-        "sh",
-    ]);
-    cramped.env("RIGBOOT_DATA", &data.0).arg(program("rigboot")).args([
-        "plugin",
-        "build",
-        &recipe("true"),
-    ]);
-    assert_contains(&complaint(&mut cramped), "rigboot: a disk is full; make room in");
+#[test]
+fn a_build_that_fills_the_disk_says_so() {
+    let data = Data::new("no-room");
+    let small_cache = r#"mkdir -p "$RIGBOOT_DATA/cache"
+        mount -t tmpfs -o size=20m none "$RIGBOOT_DATA/cache" && exec "$@""#;
+    let mut build = Command::new("unshare");
+    build.args(["--mount", "sh", "-c", small_cache, "sh"]).env("RIGBOOT_DATA", &data.0);
+    build.arg(program("rigboot")).args(["plugin", "build", &data.recipe("x", "run = 'true'")]);
+    assert_contains(&failure_of(&mut build), "rigboot: a disk is full; make room in");
 }
 
 #[test]
@@ -171,6 +181,7 @@ fn two_builds_of_the_default_profile_are_the_same_bytes_and_a_new_kernel_rebuild
     assert_ne!(kernel, image["kernel_release"]);
     assert_contains(&other.rigboot(&["plugin", "list"]), "REBUILD: it was built for kernel 6.");
     let rebuilt = other.json(&["plugin", "rebuild"]);
-    assert_eq!((&rebuilt[0]["needs"]["kernel"], &rebuilt[1]), (&kernel, &Value::Null));
+    assert_eq!(rebuilt[0]["needs"]["kernel"], kernel);
+    assert_eq!(rebuilt[1], Value::Null);
     assert!(!other.rigboot(&["plugin", "list"]).contains("REBUILD"));
 }

@@ -3,7 +3,7 @@
 use std::fs;
 
 use rigboot_lab::{Boot, MachineSpec, Network};
-use rigboot_tests::{Data, Site, assert_contains, program, test_data};
+use rigboot_tests::{Checks, Data, Site, assert_contains, test_data};
 
 const NATIVE: &str = r#"enable = ['native']
 run = 'useradd --system --groups video native && install -d -o native -g native /var/lib/native'
@@ -20,10 +20,10 @@ WantedBy=multi-user.target"""
 
 #[test]
 fn a_coinboot_site_imports_twice_and_boots_with_its_variables_and_plugins() {
-    let (mut site, elsewhere) =
-        (Site::new(Data::new("coinboot"), ""), Data::empty("coinboot-site"));
+    let mut site = Site::new(Data::new("coinboot"), "");
+    let elsewhere = Data::empty("coinboot-site");
     let data = &site.data;
-    fs::remove_file(data.path("config/rigboot.toml")).unwrap();
+    fs::remove_file(data.layout().settings_file()).unwrap();
     let root = data.blob_path(&data.manifest("images/default")["root"]);
     elsewhere.shell(&format!(
         "ROOT={} bash {}",
@@ -31,18 +31,22 @@ fn a_coinboot_site_imports_twice_and_boots_with_its_variables_and_plugins() {
         test_data("coinboot/make-site.sh")
     ));
     let state = "find . -path ./cache -prune -o -type f -printf '%p %m ' -exec cksum {} ';' -o -print | sort";
-    let (old, untouched) = (elsewhere.path("old").display().to_string(), elsewhere.shell(state));
+    let old = elsewhere.path("old").display().to_string();
+    let untouched = elsewhere.shell(state);
 
     let report = data.rigboot(&["import", "coinboot", &old]);
     let (carried, left) = report.split_once("NOT carried over").unwrap();
-    for line in [
-        "plugin eth-miner, for every node",
-        "plugin site-tweaks, for every node",
-        "tftp-max=4096: not needed",
-        "the recipe for plugin needy",
-    ] {
-        assert_contains(carried, line);
-    }
+    let mut checks = Checks::default();
+    checks.run("the report names what was carried over", || {
+        for line in [
+            "plugin eth-miner, for every node",
+            "plugin site-tweaks, for every node",
+            "tftp-max=4096: not needed",
+            "the recipe for plugin needy",
+        ] {
+            assert_contains(carried, line);
+        }
+    });
     let causes = [
         "coinboot.conf:5: dhcp-option=option:mtu,9000",
         "broken.yaml:1: not a Coinboot recipe",
@@ -53,15 +57,21 @@ fn a_coinboot_site_imports_twice_and_boots_with_its_variables_and_plugins() {
         "tweaks.tar.gz: these of its files: /etc/hosts",
         "it conflicts with plugin amdgpu-polaris: they differ on /usr/lib/firmware/amdgpu/polaris10_mc.bin",
     ];
-    causes.iter().for_each(|cause| assert_contains(left, cause));
-    assert_eq!(left.trim().lines().count(), causes.len(), "{left}");
+    checks.run("the report names all that was left, and why", || {
+        for cause in causes {
+            assert_contains(left, cause);
+        }
+        assert_eq!(left.trim().lines().count(), causes.len(), "{left}");
+    });
 
-    let imported = data.shell(state);
-    assert_eq!(data.rigboot(&["import", "coinboot", &old]), report);
-    assert_eq!(data.shell(state), imported);
+    checks.run("a second import changes nothing", || {
+        let imported = data.shell(state);
+        assert_eq!(data.rigboot(&["import", "coinboot", &old]), report);
+        assert_eq!(data.shell(state), imported);
+    });
     let needy = data.json(&["plugin", "build", &format!("{old}/plugins/src/tools/needy.yaml")]);
     assert_eq!(needy["version"], "21.50");
-    assert_eq!(elsewhere.shell(state), untouched);
+    checks.run("the old site is untouched", || assert_eq!(elsewhere.shell(state), untouched));
 
     data.shell("echo EDITED=1 >>config/env/coinboot-miner.sh");
     assert_contains(
@@ -71,12 +81,13 @@ fn a_coinboot_site_imports_twice_and_boots_with_its_variables_and_plugins() {
     let timings = format!("{old}/server/plugins/coinboot_timings_1_20210101.1200.tar.gz");
     data.rigboot(&["plugin", "import", &timings, "--depends", "amdgpu-polaris"]);
     data.build_plugin("native", NATIVE);
-    let mut serve = site.network.command(program("rigboot"));
-    site.start_head_as(serve.args(["serve", "--interface", Network::BRIDGE]));
+    site.start_head_as(&mut site.command(&["serve", "--interface", Network::BRIDGE]));
     let guest = site.power_on(&MachineSpec::new(1, Boot::Bios));
     let node = site.wait_for_node(&guest, |node| node["problem"].is_string());
     assert_eq!([&node["stage"], &node["problem"]], ["plugins", "native: warming up"]);
-    site.run_in(&guest, &fs::read_to_string(test_data("coinboot/check.sh")).unwrap());
+    checks.run("the node has the old site's settings and plugins", || {
+        site.run_in(&guest, &fs::read_to_string(test_data("coinboot/check.sh")).unwrap())
+    });
     site.run_in(&guest, "printenv EDITED && rm /run/rigboot/not-ready/native");
     site.wait_for_node(&guest, |node| node["stage"] == "proved" && node["problem"].is_null());
 }

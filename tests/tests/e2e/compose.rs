@@ -2,9 +2,12 @@
 
 use std::process::Command;
 
-use rigboot_lab::{Boot, Machine, MachineSpec, Network, output_of};
-use rigboot_tests::peers::{DEBIAN_IMAGE, docker};
-use rigboot_tests::{Data, PATIENCE, assert_contains, eventually, peers, program, project_file};
+use rigboot_formats::command::output_of;
+use rigboot_lab::{Boot, Machine, MachineSpec};
+use rigboot_tests::containers::{self, DEBIAN_IMAGE, docker};
+use rigboot_tests::{
+    Data, TIMEOUT, assert_contains, debian, eventually, eventually_slowly, project_file,
+};
 
 const HOST: &str = "rigboot-test-host";
 const RUST_IMAGE: &str = "localhost/rigboot-test-rust";
@@ -53,12 +56,12 @@ impl Project {
         command
     }
 
-    /// Both outputs, whether it worked or not.
+    /// Returns both outputs of Compose, as the error if it fails.
     fn compose(&self, interface: &str, line: &str) -> Result<String, String> {
         let tool =
             if docker("compose version").is_ok() { "docker compose" } else { "docker-compose" };
         output_of(self.command("sh", interface).args(["-c", &format!("{tool} {line} 2>&1")]))
-            .map_err(|error| error.to_string())
+            .map_err(|error| format!("{error:?}"))
     }
 
     fn rigboot(&self, arguments: &[&str]) -> String {
@@ -86,9 +89,9 @@ impl Drop for Project {
 }
 
 fn import_base_images(data: &Data) {
-    peers::debian_image();
+    containers::debian_image();
     if docker(&format!("image inspect {RUST_IMAGE}")).is_err() {
-        let root = peers::debian_root("trixie", "ca-certificates,gcc,libc6-dev");
+        let root = debian::root_with("trixie", "ca-certificates,gcc,libc6-dev");
         output_of(
             Command::new("sh")
                 .current_dir(&data.0)
@@ -100,37 +103,9 @@ fn import_base_images(data: &Data) {
     }
 }
 
-#[test]
-fn the_containers_entrypoint_turns_env_settings_into_flags() {
-    let (data, network) = (Data::empty("entrypoint"), Network::new(Some("10.77.0.1/24")).unwrap());
-    let check = |settings: &[(&str, &str)]| {
-        let mut entrypoint = network.command(project_file("docker/entrypoint.sh"));
-        let path = format!("{}:/usr/bin:/bin", program("rigboot").parent().unwrap().display());
-        entrypoint
-            .env_clear()
-            .env("PATH", path)
-            .env("RIGBOOT_DATA", &data.0)
-            .envs(settings.iter().copied());
-        output_of(entrypoint.arg("check")).unwrap_or_else(|error| format!("refused: {error}"))
-    };
-    assert_contains(&check(&[("INTERFACE", "")]), "this machine has lab0 (10.77.0.1/24)");
-    assert_contains(
-        &check(&[("INTERFACE", "lab0"), ("RANGE", "10.77.0.5 - 10.77.0.6")]),
-        "leases 10.77.0.5-10.77.0.6",
-    );
-    assert_contains(
-        &check(&[("INTERFACE", "lab0"), ("PROXY", "Yes")]),
-        "another server's addresses; boots known machines only",
-    );
-    assert_contains(
-        &check(&[("INTERFACE", "lab0"), ("PROXY", "maybe")]),
-        "PROXY=maybe; write yes or no",
-    );
-}
-
 fn assert_runs_jobs(project: &Project) {
     let is_idle = || project.rigboot(&["sinfo"]).contains(" idle ").then_some(());
-    assert!(eventually(PATIENCE / 2, is_idle).is_some(), "{}", project.rigboot(&["job", "nodes"]));
+    assert!(eventually(TIMEOUT / 2, is_idle).is_some(), "{}", project.rigboot(&["job", "nodes"]));
     assert_eq!(project.rigboot(&["srun", "hostname"]), "rig-525400000001\n");
     project.0.write(
         "job.toml",
@@ -156,7 +131,7 @@ fn compose_up_builds_everything_and_boots_a_guest() {
     project.clear();
     docker(&format!("run --detach --rm --name {HOST} --network none {DEBIAN_IMAGE} sleep 7200"))
         .unwrap();
-    let lab = peers::network_for(HOST);
+    let lab = containers::network_for(HOST);
     data.write("config/rigboot.toml", "boot.kernel_args = 'console=ttyS0'");
     data.authorise_new_key();
 
@@ -171,20 +146,14 @@ fn compose_up_builds_everything_and_boots_a_guest() {
     assert_contains(&project.compose("lan0", "logs builder").unwrap(), "compressing the root");
     let healthy = || (project.inspect_head("{{.State.Health.Status}}") == "healthy").then_some(());
     assert!(
-        eventually(PATIENCE / 5, healthy).is_some(),
+        eventually(TIMEOUT / 5, healthy).is_some(),
         "{:?}",
         project.compose("lan0", "logs head")
     );
     project.rigboot(&["node", "approve", "52:54:00:00:00:01"]);
     let guest = Machine::power_on(&lab, &MachineSpec::new(1, Boot::UefiPxe), &data.0).unwrap();
     let proved = || project.rigboot(&["node", "list"]).contains(" up ").then_some(());
-    let slowly = || {
-        proved().or_else(|| {
-            std::thread::sleep(std::time::Duration::from_secs(5));
-            None
-        })
-    };
-    assert!(eventually(PATIENCE, slowly).is_some(), "{}", guest.console.tail());
+    assert!(eventually_slowly(TIMEOUT, proved).is_some(), "{}", guest.console.tail());
     assert_eq!(
         project.rigboot(&["node", "ssh", "-i", "key", "52:54:00:00:00:01", "hostname"]),
         "rig-525400000001\n"
@@ -215,13 +184,13 @@ fn compose_up_builds_everything_and_boots_a_guest() {
     project.compose("lan0", "down").unwrap();
     data.write("lab.yml", format!("services:\n{services}  builder: {{ network_mode: none }}\n"));
     project.compose("lan0", "up --detach").unwrap();
-    eventually(PATIENCE / 5, healthy).unwrap();
-    eventually(PATIENCE / 5, proved).unwrap();
+    eventually(TIMEOUT / 5, healthy).unwrap();
+    eventually(TIMEOUT / 5, proved).unwrap();
 
     project.compose("lan0", "down --volumes").unwrap();
     data.shell("mv config config-before");
     project.rigboot(&["restore", "head.tar.zst"]);
     project.compose("lan0", "up --detach").unwrap();
-    eventually(PATIENCE / 5, healthy).unwrap();
-    eventually(PATIENCE / 5, proved).unwrap();
+    eventually(TIMEOUT / 5, healthy).unwrap();
+    eventually(TIMEOUT / 5, proved).unwrap();
 }

@@ -1,44 +1,8 @@
 //! Plugins beside and on top of each other, and what a recipe can do. No guest is needed.
 
-use std::process::Command;
-
-use rigboot_lab::output_of;
-use rigboot_tests::{Data, Site, assert_contains, program};
-use serde_json::{Value, json};
-
-fn file_in(data: &Data, plugin: &Value, path: &str) -> String {
-    output_of(Command::new("tar").arg("-xOf").arg(data.blob_path(&plugin["archive"])).arg(path))
-        .unwrap()
-}
-
-fn names(plugins: &Value) -> Vec<&str> {
-    plugins.as_array().unwrap().iter().map(|plugin| plugin["name"].as_str().unwrap()).collect()
-}
-
-#[test]
-fn a_conflict_is_found_when_the_release_is_made() {
-    let site = Site::start("conflicts", "[[group]]\nname = 'a'\n[[group]]\nname = 'b'");
-    let data = &site.data;
-    let motd = |text: &str| format!("[[files]]\npath = '/etc/motd'\ntext = '{text}'");
-    data.build_plugin("one", &motd("1"));
-    data.build_plugin("two", &motd("2"));
-    assert_contains(
-        &data.refusal(&["release", "create"]),
-        "plugins one and two conflict: they differ on /etc/motd;",
-    );
-    data.rigboot(&["release", "create", "--plugin", "one@a", "--plugin", "two@b"]);
-    data.build_plugin("one", &format!("depends = ['two']\n{}", motd("1")));
-    assert_eq!(
-        names(&data.json(&["release", "create"])["plugins"]),
-        ["amdgpu", "pog-miner", "two", "one"]
-    );
-    data.rigboot(&["plugin", "remove", "two"]);
-    assert_contains(&data.refusal(&["release", "create"]), "plugin one depends on two");
-    assert_contains(
-        &data.refusal(&["plugin", "remove", "amdgpu-polaris"]),
-        "a part of plugin amdgpu",
-    );
-}
+use rigboot_tests::plugins::{file_in, names};
+use rigboot_tests::{Data, assert_contains, program};
+use serde_json::json;
 
 #[test]
 fn a_recipe_runs_on_its_dependencies_and_is_rebuilt_when_they_or_the_image_change() {
@@ -53,7 +17,8 @@ fn a_recipe_runs_on_its_dependencies_and_is_rebuilt_when_they_or_the_image_chang
         "it takes word",
     );
     let built = data.json(&["plugin", "build", &lower, "--set", "word=$(first)"]);
-    assert_eq!((&built["version"], &built["unpacked_size"]), (&json!("$(first)"), &json!(4096)));
+    assert_eq!(built["version"], json!("$(first)"));
+    assert_eq!(built["unpacked_size"], json!(4096));
     let above = data
         .build_plugin("above", "depends = ['lower']\nrun = 'cat /word - >/seen; uname -r >>/seen'");
     let mut image = data.manifest("images/default");
@@ -67,10 +32,8 @@ fn a_recipe_runs_on_its_dependencies_and_is_rebuilt_when_they_or_the_image_chang
     let listed = data.json(&["plugin", "list"]);
     assert_eq!([0, 1, 2].map(|index| listed[index]["stale"].is_string()), [true, true, false]);
     let rebuilt = data.json(&["plugin", "rebuild"]);
-    assert_eq!(
-        (names(&rebuilt), &rebuilt[0]["version"]),
-        (vec!["lower", "above"], &json!("$(first)"))
-    );
+    assert_eq!(names(&rebuilt), vec!["lower", "above"]);
+    assert_eq!(rebuilt[0]["version"], json!("$(first)"));
 
     data.rigboot(&["plugin", "build", &lower]);
     assert_contains(
@@ -78,7 +41,7 @@ fn a_recipe_runs_on_its_dependencies_and_is_rebuilt_when_they_or_the_image_chang
         "REBUILD: it was built on another build of plugin lower",
     );
 
-    // `script` gives it a terminal.
+    // `script` gives the shell a terminal.
     let shell = format!("{} plugin build --shell above.toml", program("rigboot").display());
     let typed = "echo $(cat /word) $(tty | cut -c -8) $(wc -w </tmp/rigboot/recipe); exit";
     let said = data.shell(&format!("export RIGBOOT_DATA=.; echo '{typed}' | {shell}; echo '{typed}' | script -qec '{shell}' /dev/null"));
@@ -88,11 +51,17 @@ fn a_recipe_runs_on_its_dependencies_and_is_rebuilt_when_they_or_the_image_chang
 }
 
 #[test]
+fn a_part_of_a_plugin_cannot_be_removed_by_itself() {
+    let refusal = Data::new("remove-part").refusal(&["plugin", "remove", "amdgpu-polaris"]);
+    assert_contains(&refusal, "a part of plugin amdgpu");
+}
+
+#[test]
 fn modules_are_checked_and_can_be_signed() {
     let data = Data::new("modules");
     let image = data.manifest("images/default");
-    let (root, kernel) =
-        (data.blob_path(&image["root"]), image["kernel_release"].as_str().unwrap());
+    let root = data.blob_path(&image["root"]);
+    let kernel = image["kernel_release"].as_str().unwrap();
     data.shell(&format!(
         "unsquashfs -cat {} usr/lib/modules/{kernel}/kernel/drivers/net/ethernet/realtek/r8169.ko.xz | xz -d >debian.ko
         objcopy debian.ko bare.ko && xz --keep bare.ko
@@ -124,13 +93,9 @@ fn modules_are_checked_and_can_be_signed() {
     ] {
         assert_contains(&data.refusal(&["plugin", "build", &data.recipe("driver", &rest)]), &cause);
     }
-    let progress = data
-        .command(&["plugin", "build", &data.recipe("driver", &with("needy.ko"))])
-        .output()
-        .unwrap()
-        .stderr;
+    let progress = data.messages(&["plugin", "build", &data.recipe("driver", &with("needy.ko"))]);
     for warning in ["needs it: rtl_nic/rtl8168h-9.fw", "Secure Boot will refuse r8169"] {
-        assert_contains(&String::from_utf8_lossy(&progress), warning);
+        assert_contains(&progress, warning);
     }
     assert_eq!(data.build_plugin("driver", &with("debian.ko"))["unsigned_modules"], json!([]));
 
@@ -149,39 +114,4 @@ fn modules_are_checked_and_can_be_signed() {
         openssl cms -verify -binary -inform DER -in signature -content bare.ko -certfile site.pem -CAfile site.pem -out /dev/null",
         data.blob_path(&signed["archive"]).display()
     ));
-}
-
-#[test]
-fn an_archive_is_imported_whole_or_refused_before_it_fills_anything() {
-    let data = Data::new("imports");
-    let own = data.build_plugin("own", "[[files]]\npath = '/opt/own'\ntext = 'x'");
-    std::fs::copy(data.blob_path(&own["archive"]), data.path("any.tar.zst")).unwrap();
-    data.rigboot(&["plugin", "remove", "own"]);
-    data.shell(
-        "mkdir -p tree/lib && echo hello >tree/lib/greeting && tar -C tree -caf plain.tar.zst . && tar -C tree -czf whole.tar.gz lib
-        head -c -4 whole.tar.gz >cut.tar.gz && head -c -4 any.tar.zst >cut.tar.zst && echo text >text.tar.gz
-        tar -C tree -czPf climbs.tar.gz ../text.tar.gz
-        truncate -s 5G zeros && { tar -c zeros || true; } | head -c 100000 | gzip >bomb.tar.gz; rm zeros",
-    );
-    let path = |name: &str| data.path(name).display().to_string();
-    assert_eq!(data.json(&["plugin", "import", &path("any.tar.zst")])["archive"], own["archive"]);
-    assert_eq!(
-        file_in(
-            &data,
-            &data.json(&["plugin", "import", &path("plain.tar.zst")]),
-            "usr/lib/greeting"
-        ),
-        "hello\n"
-    );
-    let before = data.shell("ls artifacts/*");
-    for (name, cause) in [
-        ("cut.tar.gz", "the archive is damaged"),
-        ("cut.tar.zst", "the archive is damaged"),
-        ("text.tar.gz", "the archive is damaged"),
-        ("climbs.tar.gz", "could lead outside the root"),
-        ("bomb.tar.gz", "it unpacks to more than the limit of 4000.0 MB"),
-    ] {
-        assert_contains(&data.refusal(&["plugin", "import", &path(name)]), cause);
-    }
-    assert_eq!(data.shell("ls artifacts/*"), before);
 }

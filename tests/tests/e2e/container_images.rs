@@ -1,7 +1,7 @@
 //! Profiles that start from a container image.
 
 use rigboot_lab::{Boot, MachineSpec};
-use rigboot_tests::{Data, Site, assert_contains, peers};
+use rigboot_tests::{Data, Site, assert_contains, containers, debian};
 use serde_json::Value;
 
 fn listing(data: &Data, image: &Value) -> String {
@@ -27,13 +27,12 @@ fn an_image_from_a_dockerfile_boots_as_a_machine_and_keeps_its_capabilities() {
         && setcap cap_net_raw=ep /opt/ping && mkdir /opt/d && touch /opt/d/old /opt/gone
         RUN rm /opt/d/old /opt/gone && touch /opt/d/new
         COPY . /opt/context";
-    data.write("site/Dockerfile", format!("FROM {}\n{steps}", peers::debian_image()));
+    data.write("site/Dockerfile", format!("FROM {}\n{steps}", containers::debian_image()));
     data.write("site/.dockerignore", "# Private\r\nsecret\r\n");
     data.write("site/secret", "");
     let profile = data.write("site/default.toml", "extends = 'default'\ndockerfile = 'Dockerfile'");
     data.rigboot(&["image", "build", &profile]);
-    let again = data.command(&["image", "build", &profile]).output().unwrap();
-    assert_contains(&String::from_utf8_lossy(&again.stderr), "image default is up to date");
+    assert_contains(&data.messages(&["image", "build", &profile]), "image default is up to date");
 
     site.start_head();
     let guest = site.power_on(&MachineSpec::new(1, Boot::Bios));
@@ -55,7 +54,10 @@ fn a_container_image_that_is_absent_or_not_debian_is_refused() {
     let data = Data::empty("not-debian");
     data.shell(r#"mkdir -p usr/lib && printf 'ID=ubuntu\nPRETTY_NAME="Ubuntu 24.04"' >usr/lib/os-release && tar -czf layer usr"#);
     write_layout(&data, "layer");
-    data.write("Dockerfile", format!("FROM {}\nRUN echo last words; false", peers::debian_image()));
+    data.write(
+        "Dockerfile",
+        format!("FROM {}\nRUN echo last words; false", containers::debian_image()),
+    );
     for (line, cause) in [
         ("from = './oci'", "the container image is Ubuntu 24.04; base it on Debian 13"),
         ("from = './layer'", "neither an OCI layout nor"),
@@ -74,7 +76,7 @@ fn an_oci_archive_loses_its_markers_and_an_engines_image_keeps_its_own_kernel() 
         "tar -C {} -c . | zstd >debian
         mkdir -p 1/d 2/d && touch 1/d/old 1/.dockerenv 2/d/.keep 2/d/.wh..wh..opq 2/d/new
         tar -C 1 -czf one . && tar -C 2 -cf two d/.keep d/.wh..wh..opq d/new",
-        peers::debian_root("trixie", "mawk").display()
+        debian::root_with("trixie", "mawk").display()
     ));
     write_layout(&data, "debian one two");
     data.shell("tar -C oci -cf image.tar .");
@@ -82,13 +84,13 @@ fn an_oci_archive_loses_its_markers_and_an_engines_image_keeps_its_own_kernel() 
         &data,
         &data.json(&["image", "build", &data.write("oci.toml", "from = './image.tar'")]),
     );
-    let telling = files
+    let relevant = files
         .lines()
         .filter(|path| ["root/d/", "/.wh.", ".dockerenv"].iter().any(|sign| path.contains(sign)));
-    assert_eq!(Vec::from_iter(telling), ["squashfs-root/d/.keep", "squashfs-root/d/new"]);
+    assert_eq!(Vec::from_iter(relevant), ["squashfs-root/d/.keep", "squashfs-root/d/new"]);
 
     let with_kernel = "RUN apt-get update && apt-get install --yes --no-install-recommends linux-image-cloud-amd64";
-    data.write("kernel/Dockerfile", format!("FROM {}\n{with_kernel}", peers::debian_image()));
+    data.write("kernel/Dockerfile", format!("FROM {}\n{with_kernel}", containers::debian_image()));
     data.shell("docker build --tag localhost/rigboot-test-kernel kernel");
     let image = data.json(&[
         "image",

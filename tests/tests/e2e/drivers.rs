@@ -3,19 +3,15 @@
 use futures_util::SinkExt;
 use rigboot_delivery::link;
 use rigboot_formats::pci::PciDevice;
-use rigboot_formats::wire::{
-    self, Event, FromAgent, Inventory, Outcome, Registration, Report, Stage, Welcome,
-};
+use rigboot_formats::wire::{Event, FromAgent, Inventory, Outcome, Report, Stage};
 use rigboot_lab::{Boot, MachineSpec};
+use rigboot_tests::node::SimulatedNode;
 use rigboot_tests::{
-    Data, PATIENCE, Site, assert_contains, driver_builds, eventually, peers, shared_builds,
-    test_data,
+    Data, Site, assert_contains, debian, driver_builds, shared_builds, test_data, wait_until,
 };
 use serde_json::{Value, json};
 
-use rigboot_tests::stand_in::{StandIn, begin_boot, play, tls};
-
-/// Vendor, device and class.
+/// A card is its PCI vendor, device and class.
 type Card = (u16, u16, u16);
 
 const RTX_4090: Card = (0x10de, 0x2684, 0x0300);
@@ -35,21 +31,18 @@ fn device((vendor, device, class): Card) -> PciDevice {
     PciDevice { address: "0000:01:00.0".into(), vendor, device, class, driver: None, fault: None }
 }
 
-/// What the head shows of a ready node with these cards, none of which a driver took.
+/// Returns what the head shows of a ready node with these cards, none of which a driver took.
 fn shown(site: &Site, number: u8, cards: &[Card]) -> Value {
-    let node = StandIn::join(site, number, &[]);
-    let boot = begin_boot(&node);
+    let node = SimulatedNode::join(site, number, &[]);
+    let boot = node.begin_boot();
     let pci = Vec::from_iter(cards.iter().copied().map(device));
-    play(&node, async {
+    node.block_on(async {
         let inventory =
             Inventory { cpu: String::new(), memory_bytes: 0, nic_mbps: None, pci: pci.clone() };
-        let registration = Registration { boot: boot.boot, mac: node.mac, inventory };
-        let welcome: Welcome =
-            tls(&boot, None).post(wire::REGISTER_PATH, &registration).await.unwrap();
-        let mut agent = link::connect(&tls(&boot, Some(welcome.token))).await.unwrap();
+        let mut agent = link::connect(&node.register(&boot, inventory).await).await.unwrap();
         let ready = Report { events: vec![Event::new(Stage::Ready, Outcome::Reached, "")] };
         agent.send(serde_json::to_string(&FromAgent::Report(ready)).unwrap().into()).await.unwrap();
-        eventually(PATIENCE, || (site.node(node.mac)["stage"] == "ready").then_some(())).unwrap();
+        wait_until("the node is ready", || site.node(node.mac)["stage"] == "ready");
     });
     site.node(node.mac)
 }
@@ -81,7 +74,7 @@ fn assert_each_rig_gets_just_its_drivers(site: &Site) {
 #[test]
 fn real_cards_call_for_their_own_driver_and_firmware() {
     let mut site = Site::new(Data::new("selection"), "");
-    // The real recipe's patterns, without the minutes of compiling.
+    // This takes the real recipe's patterns, and spares the minutes of compiling.
     let real = include_str!("../../../plugins/nvidia/recipe.toml");
     let patterns = real.lines().find(|line| line.starts_with("pci = ")).unwrap();
     site.data.build_plugin(
@@ -94,7 +87,8 @@ fn real_cards_call_for_their_own_driver_and_firmware() {
 
 #[test]
 fn each_amd_chip_gets_one_familys_firmware_and_its_own_is_in_it() {
-    let (data, built) = (shared_builds(), shared_builds().manifest("plugins/amdgpu"));
+    let data = shared_builds();
+    let built = shared_builds().manifest("plugins/amdgpu");
     let mut families = built["parts"].as_array().unwrap().clone();
     families.retain(|part| part["name"] != "amdgpu-vulkan");
     let contents = Vec::from_iter(families.iter().map(|part| {
@@ -127,8 +121,8 @@ fn each_amd_chip_gets_one_familys_firmware_and_its_own_is_in_it() {
 #[ignore = "slow; make test-full runs it"]
 fn the_real_drivers_load_side_by_side_under_secure_boot() {
     let data = Data::empty("drivers");
-    data.borrow_from(driver_builds(), "artifacts");
-    data.borrow_from(driver_builds(), "cache/results");
+    data.link_from(driver_builds(), "artifacts");
+    data.link_from(driver_builds(), "cache/results");
     let mut site = Site::new(data, "[[node]]\nmac = '52:54:00:00:00:01'\nloader = 'shim'");
     site.start_head();
     assert_each_rig_gets_just_its_drivers(&site);
@@ -143,11 +137,11 @@ fn the_real_drivers_load_side_by_side_under_secure_boot() {
         cp site.pem /usr/share/OVMF/OVMF_VARS_4M.ms.fd {0}
         chroot {0} virt-fw-vars --input OVMF_VARS_4M.ms.fd --output enrolled.fd --add-mok {SHIM_GUID} site.pem
         mv {0}/enrolled.fd .",
-        peers::debian_root("trixie", "python3-virt-firmware").display()
+        debian::root_with("trixie", "python3-virt-firmware").display()
     ));
     let [key, certificate] =
         ["site.key", "site.pem"].map(|name| data.path(name).display().to_string());
-    let mut sign = data.command(&[
+    let messages = data.messages(&[
         "plugin",
         "build",
         "nvidia",
@@ -156,10 +150,7 @@ fn the_real_drivers_load_side_by_side_under_secure_boot() {
         "--signing-certificate",
         &certificate,
     ]);
-    assert_contains(
-        &String::from_utf8_lossy(&sign.output().unwrap().stderr),
-        "plugin nvidia is up to date",
-    );
+    assert_contains(&messages, "plugin nvidia is up to date");
     for recipe in ["amdgpu-opencl", "nvidia-opencl", &test_data("mixed-rig")] {
         data.rigboot(&["plugin", "build", recipe]);
     }

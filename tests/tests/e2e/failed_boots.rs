@@ -12,20 +12,21 @@ fn problem(node: &Value) -> &str {
 }
 
 #[test]
-fn a_damaged_plugin_holds_the_boot_until_it_is_mended_and_a_cheating_worker_is_wrong() {
-    let site = Site::start("cheat", "[[group]]\nname = 'suspects'\nmacs = ['52:54:00:00:00:04']");
+fn a_damaged_plugin_holds_the_boot_until_it_is_mended_and_a_dishonest_worker_is_wrong() {
+    let site =
+        Site::start("dishonest", "[[group]]\nname = 'suspects'\nmacs = ['52:54:00:00:00:04']");
     let worker = program("faulty-worker");
     let recipe = format!(
-        "name = 'cheat'\nversion = '1'\ndepends = ['pog-miner']\n[[files]]\npath = '/usr/bin/rigboot-pog'\nsource = {worker:?}"
+        "name = 'dishonest'\nversion = '1'\ndepends = ['pog-miner']\n[[files]]\npath = '/usr/bin/rigboot-pog'\nsource = {worker:?}"
     );
-    let plugin = site.data.json(&["plugin", "build", &site.data.write("cheat.toml", recipe)]);
+    let plugin = site.data.json(&["plugin", "build", &site.data.write("dishonest.toml", recipe)]);
     site.data.rigboot(&[
         "release",
         "create",
         "--plugin",
         "pog-miner",
         "--plugin",
-        "cheat@suspects",
+        "dishonest@suspects",
         "--promote",
     ]);
     let path = site.data.blob_path(&plugin["archive"]);
@@ -33,21 +34,21 @@ fn a_damaged_plugin_holds_the_boot_until_it_is_mended_and_a_cheating_worker_is_w
     files::replace(&path, 0o444, &whole[..whole.len() - 1]).unwrap();
 
     let guest = site.power_on(&MachineSpec::new(4, Boot::UefiPxe));
-    site.wait_for_node(&guest, |node| problem(node).starts_with("plugin cheat: it is cut short"));
+    site.wait_for_node(&guest, |node| {
+        problem(node).starts_with("plugin dishonest: it is cut short")
+    });
     files::replace(&path, 0o444, [&whole[..whole.len() - 1], &[!whole[whole.len() - 1]]].concat())
         .unwrap();
-    let node =
-        site.wait_for_node(&guest, |node| problem(node).starts_with("plugin cheat: it is altered"));
+    let node = site
+        .wait_for_node(&guest, |node| problem(node).starts_with("plugin dishonest: it is altered"));
     assert_eq!(node["stage"], "root");
-    assert_contains(&guest.console.log(), "rigboot: FAILED: plugin cheat: it is altered");
+    assert_contains(&guest.console.log(), "rigboot: FAILED: plugin dishonest: it is altered");
 
     files::replace(&path, 0o444, whole).unwrap();
     let node = site
         .wait_for_node(&guest, |node| node["proofs"][0].is_object() && node["problem"].is_string());
-    assert_eq!(
-        (node["stage"].as_str(), node["proofs"][0]["verdict"].as_str()),
-        (Some("ready"), Some("wrong"))
-    );
+    assert_eq!(node["stage"].as_str(), Some("ready"));
+    assert_eq!(node["proofs"][0]["verdict"].as_str(), Some("wrong"));
     assert_contains(problem(&node), "is 0, and should be");
     assert_contains(&site.data.rigboot(&["node", "list"]), "FAILED");
     site.run_in(&guest, "[ \"$(systemctl is-active rigboot-work.target)\" = inactive ]");
@@ -62,7 +63,7 @@ fn a_node_stops_at_an_unsigned_release_or_a_plugin_too_big_and_reboots_when_the_
     site.data.rigboot(&["plugin", "build", &site.data.write("huge.toml", recipe)]);
     site.data.rigboot(&["release", "create"]);
     site.kill_head();
-    let database = rusqlite::Connection::open(site.data.path("state/rigboot.db")).unwrap();
+    let database = rusqlite::Connection::open(site.data.layout().database()).unwrap();
     let forge = "UPDATE releases SET signature = (SELECT signature FROM releases WHERE number = 2) WHERE number = 1";
     database.execute(forge, []).unwrap();
     site.start_head();
@@ -79,5 +80,8 @@ fn a_node_stops_at_an_unsigned_release_or_a_plugin_too_big_and_reboots_when_the_
     assert_eq!(node["stage"], "root");
     let console = guest.console.log();
     assert_contains(&console, "FAILED: plugin huge: it needs 1234.");
-    assert!(!console.contains("Kernel panic") && !console.contains("Welcome to Debian"));
+    assert!(
+        !console.contains("Kernel panic") && !console.contains("Welcome to Debian"),
+        "{console}"
+    );
 }

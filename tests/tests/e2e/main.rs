@@ -1,38 +1,30 @@
-//! Real programs, sockets, containers, firmware and kernels. These tests need root.
+//! The end-to-end tier: real images, containers, firmware, kernels and third-party programs.
+//!
+//! These tests need root, a container engine and a Debian mirror.
 
-#![allow(clippy::unwrap_used)]
+#![allow(clippy::unwrap_used, reason = "a failure here is a failed test")]
+
+#[path = "../common/browser.rs"]
+pub mod browser;
 
 mod back_ends;
-mod backups;
 mod boots;
 mod builders;
+mod chia;
 mod coinboot;
 mod compose;
 mod composition;
 mod container_images;
-mod dashboard;
-mod diagnosis;
 mod drivers;
 mod failed_boots;
-mod gpus;
-mod interfaces;
-mod inventory;
 mod jobs;
 mod manual;
 mod matrix;
-mod networks;
-mod operations;
 mod packages;
 mod peers;
-mod power;
-mod protocols;
-mod registration;
-mod releases;
 mod rollouts;
 mod slurm;
-mod space;
-mod stored;
-mod storms;
+mod third_parties;
 mod weights;
-mod weights_at_length;
-mod wire;
+
+use rigboot_tests::help as interfaces;

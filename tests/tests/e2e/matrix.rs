@@ -1,16 +1,23 @@
 //! Guests under each firmware and on each kind of network. Most are left to `make test-full`.
 
 use std::fs;
-use std::time::Duration;
 
-use rigboot_lab::{Boot, Machine, MachineSpec, output_of};
-use rigboot_tests::{Data, Site, assert_contains};
-
-use crate::networks::{RELAYED, start_relay, start_router};
+use rigboot_formats::command::output_of;
+use rigboot_lab::{Boot, Machine, MachineSpec};
+use rigboot_tests::routers::{RELAYED, start_relay, start_router};
+use rigboot_tests::{Data, Site, assert_contains, wait_until};
 
 #[track_caller]
 fn assert_ready_by(site: &Site, guest: &Machine, event: &str) {
     assert_contains(&site.wait_for_stage(guest, "ready")["events"].to_string(), event);
+}
+
+/// Waits until the guest has reported this many failed attempts on its console.
+#[track_caller]
+fn wait_for_attempts(guest: &Machine, message: &str, count: usize) {
+    wait_until(&format!("the console shows {message:?} {count} times"), || {
+        guest.console.log().matches(message).count() >= count
+    });
 }
 
 #[test]
@@ -106,29 +113,30 @@ fn uefi_pxe_reaches_ready_with_five_percent_of_packets_lost() {
         &site.power_on(&MachineSpec::new(1, Boot::UefiPxe)),
         "fetched snponly.efi",
     );
-    assert!(!site.network.run("nft list ruleset").unwrap().contains("packets 0 "));
+    let rules = site.network.run("nft list ruleset").unwrap();
+    assert_eq!(rules.matches("counter packets").count(), 2, "{rules}");
+    assert!(!rules.contains("packets 0 "), "{rules}");
 }
 
 #[test]
 #[ignore = "slow; make test-full runs it"]
 fn undionly_outlasts_a_missing_kernel_and_linux_a_port_that_spanning_tree_blocks() {
     let site = Site::start("undionly", "[[node]]\nmac = '52:54:00:00:00:01'\nloader = 'undionly'");
-    let (kernel, aside) = (
-        site.data.blob_path(&site.data.manifest("images/default")["kernel"]),
-        site.data.path("aside"),
-    );
+    let kernel = site.data.blob_path(&site.data.manifest("images/default")["kernel"]);
+    let aside = site.data.path("aside");
     fs::rename(&kernel, &aside).unwrap();
     let guest = site.power_on(&MachineSpec::new(1, Boot::Bios));
     site.wait_for_node(&guest, |node| {
         node["events"].to_string().contains("iPXE failed with error 0x")
     });
-    std::thread::sleep(Duration::from_secs(65));
+    // iPXE pauses for 3 s between attempts, so these last longer than its timeout of a minute.
+    wait_for_attempts(&guest, "Rigboot: waiting for the head", 22);
     fs::rename(&aside, &kernel).unwrap();
 
     site.wait_for_console(&guest, "Linux version");
     site.network.run(&format!("ip link set {} nomaster", guest.port)).unwrap();
-    site.wait_for_console(&guest, "rigboot: waiting for DHCP on eth0");
-    std::thread::sleep(Duration::from_secs(55));
+    // An attempt lasts 12 s, so these last longer than the minute for which a switch may block.
+    wait_for_attempts(&guest, "rigboot: waiting for DHCP on eth0", 6);
     site.network.run(&format!("ip link set {} master lab0", guest.port)).unwrap();
     assert_ready_by(&site, &guest, "fetched undionly.kpxe by TFTP");
 }

@@ -3,9 +3,12 @@
 use std::process::Command;
 use std::sync::OnceLock;
 
-use rigboot_lab::{Boot, Machine, MachineSpec, output_of};
-use rigboot_tests::peers::{self, docker};
-use rigboot_tests::{Data, PATIENCE, assert_contains, eventually, program, project_file};
+use rigboot_formats::command::{CommandError, output_of};
+use rigboot_lab::{Boot, Machine, MachineSpec};
+use rigboot_tests::containers::{self, docker};
+use rigboot_tests::{
+    Data, TIMEOUT, assert_contains, eventually, eventually_slowly, programs_directory, project_file,
+};
 use serde_json::Value;
 
 const HEAD: &str = "rigboot-test-packaged-head";
@@ -15,21 +18,22 @@ const IMAGE: &str = "localhost/rigboot-test-systemd";
 const START_SYSTEMD: &str = "rm -f /usr/sbin/policy-rc.d; umount --recursive /sys/fs/cgroup
     mount -t cgroup2 none /sys/fs/cgroup; exec /usr/lib/systemd/systemd";
 
-/// Has `out/` with both packages, and `tarball/` with that one unpacked.
+/// Returns a directory with both packages in `out/`, and the tarball unpacked in `tarball/`.
 fn dist() -> &'static Data {
     static DIST: OnceLock<Data> = OnceLock::new();
     DIST.get_or_init(|| {
-        let (data, mut pack) = (Data::empty("dist"), Command::new(project_file("scripts/dist")));
-        output_of(pack.arg(program("rigboot").parent().unwrap()).arg(data.path("out"))).unwrap();
+        let data = Data::empty("dist");
+        let mut pack = Command::new(project_file("scripts/dist"));
+        output_of(pack.arg(programs_directory()).arg(data.path("out"))).unwrap();
         data.shell("mkdir tarball; tar -C tarball --strip-components=1 -xf out/*.tar.gz");
         data
     })
 }
 
-/// So that the builds in it take no time.
+/// Returns a directory with the shared cache, so that the builds in it take no time.
 fn with_cache(name: &str) -> Data {
     let data = Data::new(name);
-    data.borrow("cache");
+    data.link_shared("cache");
     data.shell("rm -r cache/lock artifacts/{images,plugins}");
     data
 }
@@ -45,8 +49,11 @@ fn the_packages_hold_the_programs_their_manuals_and_their_completions() {
     let complete = "set +eu; source tarball/share/bash-completion/completions/rigboot
         COMP_WORDS=(rigboot node reb) COMP_CWORD=2; _rigboot rigboot reb node; echo ${COMPREPLY[@]}";
     assert_eq!(data.shell(complete), "reboot\n");
+}
 
-    // The worker is found through the link in `bin/`.
+#[test]
+fn the_tarballs_rigboot_finds_the_node_programs_through_its_link() {
+    let data = dist();
     let head = Data::new("dist-plugin");
     let mut build = Command::new(data.path("tarball/bin/rigboot"));
     output_of(build.arg("--data").arg(&head.0).args(["plugin", "build", "pos-worker"])).unwrap();
@@ -72,8 +79,9 @@ struct Server;
 
 impl Server {
     fn start(data: &Data) -> Self {
-        peers::import_image(IMAGE, "dbus,systemd");
-        drop(Self);
+        containers::import_image(IMAGE, "dbus,systemd");
+        // An interrupted run may have left its container.
+        Self::remove();
         let mut run = Command::new("docker");
         run.args(["run", "--detach", "--name", HEAD, "--cgroupns=private", "--tmpfs=/run"]);
         run.args([
@@ -85,15 +93,15 @@ impl Server {
         run.arg(format!("--volume={}:/dist:ro", dist().path("out").display()));
         output_of(run.args([IMAGE, "sh", "-ec", START_SYSTEMD])).unwrap();
         let is_up = || Self::try_run("systemctl is-active multi-user.target").ok();
-        assert!(
-            eventually(PATIENCE / 10, is_up).is_some(),
-            "{:?}",
-            docker(&format!("logs {HEAD}"))
-        );
+        assert!(eventually(TIMEOUT / 10, is_up).is_some(), "{:?}", docker(&format!("logs {HEAD}")));
         Self
     }
 
-    fn try_run(script: &str) -> anyhow::Result<String> {
+    fn remove() {
+        let _ = docker(&format!("rm --force {HEAD}"));
+    }
+
+    fn try_run(script: &str) -> Result<String, CommandError> {
         output_of(Command::new("docker").args(["exec", HEAD, "bash", "-ec", script]))
     }
 
@@ -104,18 +112,14 @@ impl Server {
 
     #[track_caller]
     fn wait_until(&self, script: &str) {
-        let passes = || {
-            std::thread::sleep(std::time::Duration::from_secs(2));
-            Self::try_run(script).ok()
-        };
-        let passed = eventually(PATIENCE / 2, passes).is_some();
+        let passed = eventually_slowly(TIMEOUT / 2, || Self::try_run(script).ok()).is_some();
         assert!(passed, "{script}\n{}", self.run("journalctl --lines=40"));
     }
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
-        let _ = docker(&format!("rm --force {HEAD}"));
+        Self::remove();
     }
 }
 
@@ -124,7 +128,7 @@ impl Drop for Server {
 fn the_installed_deb_boots_a_guest_and_its_data_outlives_it() {
     let data = with_cache("deb");
     let server = Server::start(&data);
-    let lab = peers::network_for(HEAD);
+    let lab = containers::network_for(HEAD);
     let install = "apt-get install --yes --no-install-recommends --reinstall /dist/*.deb";
     server.run(&format!("apt-get update; {install}"));
     data.write(

@@ -1,77 +1,18 @@
-//! Nodes that fetch from each other: a swarm of namespaces, and real guests.
+//! Delivery of a real release: the small stage 1, admission control, and guests that serve guests.
 
 use rigboot_formats::image::Image;
-use rigboot_lab::{Boot, MachineSpec, Network, output_of};
-use rigboot_tests::swarm::{Layout, Swarm};
-use rigboot_tests::{Data, PATIENCE, Site, assert_contains, eventually};
+
+use rigboot_lab::{Boot, MachineSpec, Network};
+use rigboot_tests::node::SimulatedNode;
+use rigboot_tests::swarm::Swarm;
+use rigboot_tests::{Checks, Data, Site, assert_contains, wait_until};
 use serde_json::{Value, json};
-
-use rigboot_tests::stand_in::StandIn;
-
-/// A copy takes three seconds.
-const SMALL: Layout = Layout { nodes: 12, switches: 2, bits_per_second: 20_000_000, scale: 20.0 };
-
-#[test]
-fn a_swarm_gets_the_right_bytes_past_a_liar_a_power_cut_and_a_restart_of_the_head() {
-    let mut swarm = Swarm::new("swarm", SMALL);
-    swarm.prepare_nodes(|number| if number == 0 { "liar" } else { "node" });
-    swarm.power_on(1..SMALL.nodes);
-    swarm.site.wait_for_log("n0: served wrong bytes");
-    swarm.cut_power(1);
-    swarm.site.kill_head();
-    swarm.site.start_head();
-    swarm.wait_for("done", 2..SMALL.nodes, PATIENCE);
-    assert!((2..SMALL.nodes).all(|number| swarm.has_the_right_bytes(number)));
-    assert_contains(
-        &(2..SMALL.nodes).map(|number| swarm.log(number)).collect::<String>(),
-        "n0 sent wrong bytes",
-    );
-    // The liar took one copy too.
-    let copies = swarm.bytes_from_head() / swarm.copy_bytes();
-    assert!(copies < 7.0, "{copies}");
-}
-
-#[test]
-fn an_accused_source_is_still_used_until_peer_delivery_is_switched_off() {
-    let mut swarm = Swarm::new("accused", Layout { nodes: 4, switches: 1, ..SMALL });
-    swarm.prepare_nodes(|_| "node");
-    swarm.power_on([0]);
-    swarm.wait_for("done", [0], PATIENCE);
-    let accused = json!({"node": format!("{}:8473", swarm.members[0].address)});
-    let report = |swarm: &Swarm, host: &Network, offset: u64| {
-        let report = json!({"port": 8473, "blob": swarm.blobs[0].hash, "offset": offset, "source": accused, "failed": true});
-        let mut curl = host.command("curl");
-        curl.args(["--silent", "--noproxy", "*", "--json", &report.to_string()]);
-        output_of(curl.arg("http://10.77.0.1:8470/boot/v1/peers/progress")).unwrap()
-    };
-    for offset in 0..5 {
-        assert_contains(
-            &report(&swarm, &swarm.members[1].host, offset * 100_000),
-            r#""source":"head""#,
-        );
-    }
-    assert_contains(&report(&swarm, &swarm.dhcp_relay, 0), "no node booted at 10.77.0.2");
-    swarm.power_on([2]);
-    swarm.wait_for("done", [2], PATIENCE);
-    assert_contains(&swarm.log(2), "from n0");
-    assert!(!swarm.site.head.as_ref().unwrap().log().contains("wrong bytes"));
-
-    swarm.site.configure("[peers]\nenabled = false");
-    let is_off = || report(&swarm, &swarm.members[1].host, 0).contains("is off").then_some(());
-    eventually(PATIENCE, is_off).unwrap();
-    swarm.power_on([3]);
-    swarm.wait_for("done", [3], PATIENCE);
-    assert_eq!(
-        (swarm.log(3).matches(" from ").count(), swarm.log(3).matches("from the head").count()),
-        (3, 3)
-    );
-}
 
 #[test]
 fn ipxe_gets_only_the_driver_for_its_nic_unless_that_has_failed() {
     let site = Site::start("small-stage1", "[peers]\nenabled = false");
     let image: Image = serde_json::from_value(site.data.manifest("images/default")).unwrap();
-    let client = StandIn::join(&site, 1, &[]);
+    let client = SimulatedNode::join(&site, 1, &[]);
     let script = client.script();
     assert!(!script.contains("rigboot.peer"), "{script}");
     let stage1 = |script: &str, nic| {
@@ -91,9 +32,9 @@ fn ipxe_gets_only_the_driver_for_its_nic_unless_that_has_failed() {
     };
     let (size, files) = stage1(&script, "01-10-ec-81-68");
     assert!(image.kernel.size + size < 16_400_000, "{size}");
-    ["r8169.ko", "realtek.ko", "rtl8168h-2.fw"]
-        .iter()
-        .for_each(|file| assert_contains(&files, file));
+    for file in ["r8169.ko", "realtek.ko", "rtl8168h-2.fw"] {
+        assert_contains(&files, file);
+    }
     assert!(!files.contains("e1000"), "{files}");
     assert_contains(&stage1(&script, "01-15-b3-10-03").1, "mlx4_en.ko");
     for unknown in ["01-ff-ff-00-01", "07-10-ec-81-68", ""] {
@@ -107,28 +48,15 @@ fn ipxe_gets_only_the_driver_for_its_nic_unless_that_has_failed() {
 }
 
 #[test]
-fn a_node_is_sent_to_the_holder_on_its_own_switch() {
-    // The root must be large enough to show the head what a good rate is.
-    let mut swarm = Swarm::new("own-switch", Layout { nodes: 4, scale: 40.0, ..SMALL });
-    swarm.prepare_nodes(|_| "node");
-    for number in 0..4 {
-        swarm.power_on([number]);
-        swarm.wait_for("done", [number], PATIENCE);
-    }
-    for (asker, holder) in [(2, "from n0\n"), (3, "from n1\n")] {
-        assert_eq!(swarm.log(asker).matches(holder).count(), 3, "{}", swarm.log(asker));
-    }
-}
-
-#[test]
 #[ignore = "slow; make test-full runs it"]
-fn ipxe_and_grub_wait_over_a_minute_for_their_turn_while_dhcp_and_the_api_answer() {
-    let site = Site::start("turns", "[[node]]\nmac = '52:54:00:00:00:02'\nloader = 'shim'");
+fn ipxe_and_grub_wait_over_a_minute_for_admission_while_dhcp_and_the_api_answer() {
+    let site = Site::start("admission", "[[node]]\nmac = '52:54:00:00:00:02'\nloader = 'shim'");
     let kernel = serde_json::from_value(site.data.manifest("images/default")["kernel"].clone());
     site.network.shape(Network::BRIDGE, 100_000_000).unwrap();
-    // Each takes a second of the link.
-    let (host, clients) = (site.crowd_host(), 1..=150);
-    let mut crowd = Vec::from_iter(clients.map(|number| {
+    // Each download takes a second of the link.
+    let host = site.client_host();
+    let clients = 1..=150;
+    let mut downloads = Vec::from_iter(clients.map(|number| {
         let address = format!("10.77.255.{number}");
         host.run(&format!("ip address add {address}/16 dev eth0")).unwrap();
         let mut curl = host.command("curl");
@@ -140,9 +68,10 @@ fn ipxe_and_grub_wait_over_a_minute_for_their_turn_while_dhcp_and_the_api_answer
         assert!(event(&node, "has waited 60 s").is_some(), "{node:#}");
         let console = guest.console.log();
         assert!(!console.contains("timed out") && !console.contains("error:"), "{console}");
-        assert_eq!((event(&node, "iPXE failed"), &node["other_boots"]), (None, &json!([])));
+        assert_eq!(event(&node, "iPXE failed"), None);
+        assert_eq!(node["other_boots"], json!([]));
     }
-    assert!(crowd.iter_mut().all(|curl| curl.wait().unwrap().success()));
+    assert!(downloads.iter_mut().all(|curl| curl.wait().unwrap().success()));
 }
 
 const RELAY_IS_CONFINED: &str = r#"
@@ -178,13 +107,16 @@ fn a_guest_boots_from_another_and_goes_on_from_the_head_when_that_one_loses_powe
     let first = site.power_on(&MachineSpec::new(1, Boot::Bios));
     let node = site.wait_for_stage(&first, "ready");
     assert!(event(&node, "fetched and verified the root").unwrap().ends_with("MB from the head"));
-    site.run_in(&first, RELAY_IS_CONFINED);
+    let mut checks = Checks::default();
+    checks.run("the relay is confined", || site.run_in(&first, RELAY_IS_CONFINED));
 
     let from_first = |port: &str| site.network.traffic(port).unwrap().0;
     let second = site.power_on(&MachineSpec::new(2, Boot::UefiPxe));
     site.wait_for_console(&second, "plugin pog-miner verified");
     let so_far = from_first(&first.port);
-    eventually(PATIENCE, || (from_first(&first.port) > so_far + 2_000_000).then_some(())).unwrap();
+    wait_until("the first guest is serving the bulk", || {
+        from_first(&first.port) > so_far + 2_000_000
+    });
     drop(first);
 
     let node = site.wait_for_stage(&second, "plugins");

@@ -1,26 +1,28 @@
-//! Jobs through real Slurm: on stand-ins, and on guests with the real plugin.
+//! Jobs through real Slurm: on simulated nodes, and on guests with the real plugin.
 
+use rigboot_formats::command::output_of;
 use rigboot_formats::wire::Inventory;
-use rigboot_lab::{Boot, MachineSpec, Process, output_of};
+use rigboot_lab::{Boot, MachineSpec, Process};
 use rigboot_tests::agent::{QUICK_PROOFS, Rig, with_cards};
-use rigboot_tests::browser::{Browser, ENTER};
-use rigboot_tests::{PATIENCE, Site, assert_contains, cluster, eventually, project_file};
+use rigboot_tests::{
+    Checks, Site, assert_contains, cluster, project_file, wait_for_text, wait_until,
+};
 
+use crate::browser::Browser;
 use crate::jobs::{PICTURE_IS_RIGHT, SMALL_RENDER};
-use crate::operations::new_token;
 
-/// Makes all that this node renders a negative.
+/// This turns all that a node renders into a negative.
 const CORRUPT: &str = r#"
     printf '#!/bin/sh\n/usr/bin/pamcut "$@" | pnminvert\n' >/usr/local/bin/pamcut
     chmod 755 /usr/local/bin/pamcut
 "#;
 
-/// Its later subtasks wait for the file `go`. Each run that ends leaves a line in `ran`.
+/// The subtasks from 6 on wait for the file `go`. Each run that ends leaves a line in `ran`.
 const WAITING_JOB: &str = r#"
     name = 'waiting'
     command = ['sh', '-c', '''
         until [ $RIGBOOT_SUBTASK -lt 6 ] || [ -e /data/notes/go ]; do
-            touch /data/notes/$RIGBOOT_NODE-waits; sleep 0.2
+            touch /data/notes/$RIGBOOT_NODE-waits /data/notes/waiting-$RIGBOOT_SUBTASK; sleep 0.2
         done
         echo $RIGBOOT_SUBTASK $RIGBOOT_NODE >>/data/notes/ran
         printf '%s %s %s' $RIGBOOT_SUBTASK "$(id -un)" "$PARAMETER_TEXT" >out.txt''']
@@ -29,39 +31,72 @@ const WAITING_JOB: &str = r#"
     output = [{ name = 'out.txt' }]
 "#;
 
+/// After a crash, slurmctld starts again whatever it had not saved as running. So this waits until
+/// every subtask that can start has started, and then until a later change is in the saved state.
+const WAIT_UNTIL_SLURM_HAS_SAVED: &str = r#"
+    cpus=$(sinfo -hN -n rig1,rig2,rig3 -o %c | awk '{ sum += $1 } END { print sum }')
+    until [ "$(ls notes/waiting-* | wc -l)" = $((cpus < 10 ? cpus : 10)) ]; do sleep 0.2; done
+    scontrol update JobId="$(squeue -h -t running -o %i | sed -n 1p)" Comment=saved-up-to-here
+    until grep -qs saved-up-to-here slurm/state/job_state; do sleep 0.2; done
+"#;
+
+const SUBMIT_AND_CANCEL: &str = r#"
+    rm notes/go; rigboot job submit waiting.toml --out cancelled --detach
+    until rigboot job status 5 | grep -q '6 of 16'; do sleep 0.2; done
+    rigboot job cancel 5
+    until queue=$(squeue -h) && [ -z "$queue" ]; do sleep 0.2; done
+"#;
+
+/// Returns a line with the subtask and the node for each run of [`WAITING_JOB`] that has ended.
+fn runs(site: &Site) -> String {
+    std::fs::read_to_string(site.data.path("notes/ran")).unwrap()
+}
+
+fn assert_only_rig2_repeated_subtasks(site: &Site) {
+    let runs = runs(site);
+    for subtask in 0..16 {
+        let out = site.data.path(format!("waiting-results/subtasks/{subtask}/out.txt"));
+        assert_eq!(
+            std::fs::read_to_string(out).unwrap(),
+            format!("{subtask} nobody $(reboot) `x` \"; *")
+        );
+        let nodes = Vec::from_iter(
+            runs.lines().filter_map(|line| line.strip_prefix(&format!("{subtask} "))),
+        );
+        assert!(nodes.len() == 1 || (subtask >= 6 && nodes[0] == "rig2"), "{runs}");
+    }
+}
+
 fn wait_for_job(site: &Site, number: &str, wanted: &str) {
     let status =
         || output_of(&mut site.data.command(&["job", "status", number])).unwrap_or_default();
-    eventually(PATIENCE / 2, || status().contains(wanted).then_some(()));
-    assert_contains(&status(), wanted);
+    wait_for_text(wanted, status);
 }
 
-fn assert_a_cheat_is_caught_drained_and_named(site: &Site, cheat: &str) {
+fn assert_a_wrong_node_is_caught_drained_and_named(site: &Site, node: &str) {
     let said = site
         .as_user(&format!("{SMALL_RENDER}rigboot job submit render/job.toml\n{PICTURE_IS_RIGHT}"));
     assert_eq!(said.matches("CAUGHT").count(), 1, "{said}");
-    assert_contains(&said, &format!("CAUGHT {cheat}: subtask "));
+    assert_contains(&said, &format!("CAUGHT {node}: subtask "));
     site.wait_for_sinfo(&format!(
-        "{cheat} drain rigboot: it returned a wrong result: job 1, subtask "
+        "{node} drain rigboot: it returned a wrong result: job 1, subtask "
     ));
-    assert_contains(&site.data.rigboot(&["node", "show", cheat]), "it returned a wrong result");
+    assert_contains(&site.data.rigboot(&["node", "show", node]), "it returned a wrong result");
 }
 
 fn pardon_in_the_dashboard(site: &Site) {
     let browser = Browser::open(&site.network, &site.data.0);
     browser.go_to(&format!(
         "http://127.0.0.1:8473/#token={}",
-        new_token(site, &["operator", "--admin"])
+        site.data.new_token(&["operator", "--admin"])
     ));
     browser.wait_for_text("rig3");
-    browser.tab_to("Jobs");
-    browser.press(ENTER);
+    browser.activate("Jobs");
     browser.wait_for_text("✕ Caught rig3: subtask ");
     browser.screenshot(&site.data.path("jobs.png"));
-    browser.tab_to("Pardon");
-    browser.press(ENTER);
+    browser.activate("Pardon");
     browser.wait_for_text("3 of 4 nodes take jobs");
-    assert_eq!(browser.errors(), [""; 0]);
+    browser.assert_no_errors();
 }
 
 fn assert_refusals(site: &Site) {
@@ -70,7 +105,7 @@ fn assert_refusals(site: &Site) {
             "odd.toml",
             format!("name = 'odd'\nsubtasks = 1\noutput = [{{ name = 'out' }}]\n{rest}"),
         );
-        site.try_as_user("rm -rf odd-results; rigboot job submit odd.toml").unwrap_err().to_string()
+        site.failure_as_user("rm -rf odd-results; rigboot job submit odd.toml")
     };
     let reputations = || {
         let nodes = site.data.json(&["job", "nodes"]).as_array().unwrap().clone();
@@ -85,7 +120,7 @@ fn assert_refusals(site: &Site) {
         &submit("command = ['true']\nresources.cpus = 4000"),
         "the fleet has 0 with its resources",
     );
-    // Its last attempt does not wait for a node that the operator has drained.
+    // The job's last attempt does not wait for a node that the operator has drained.
     site.as_user("scontrol update NodeName=rig3 State=DRAIN Reason=fan");
     assert_contains(&submit("command = ['sh', '-c', 'echo no licence; exit 3']"), "| no licence");
     assert_eq!(reputations(), before);
@@ -122,12 +157,12 @@ fn assert_jobs_are_not_disturbed(site: &Site, rig: &Rig) {
 }
 
 #[test]
-fn proved_nodes_take_jobs_a_cheat_is_drained_and_no_restart_loses_or_repeats_a_result() {
-    let mut site = Site::start(
+fn proved_nodes_take_jobs_a_dishonest_one_is_drained_and_no_restart_loses_or_repeats_a_result() {
+    let mut site = Site::start_with_filler(
         "slurm",
         &format!("allow_other_dhcp = true\n{}{QUICK_PROOFS}", cluster::node_entries(4)),
     );
-    site.release_slurm_for_stand_ins();
+    site.release_empty_slurm_plugin();
     site.data.shell("mkdir -m 777 notes");
     let slurm = site.start_slurm("slurm-1.log");
     let rigs = [1, 2, 3].map(|number| Rig::switch_on(&site, number, Inventory::default()));
@@ -138,68 +173,65 @@ fn proved_nodes_take_jobs_a_cheat_is_drained_and_no_restart_loses_or_repeats_a_r
     let broken = Rig::switch_on(&site, 4, with_cards(&[0x2335]));
     let _fourth = site.join_slurm(&broken, "");
     site.data.rigboot(&["release", "rollback"]);
-    [
+    for line in [
         "rig1 idle",
         "rig2 idle",
         "rig3 idle",
         "rig4 drain rigboot: it has failed: 0000:01:00.0: wrong",
-    ]
-    .iter()
-    .for_each(|line| site.wait_for_sinfo(line));
-    assert_eq!(site.as_user("srun -N3 hostname | sort"), "rig1\nrig2\nrig3\n");
-
-    assert_a_cheat_is_caught_drained_and_named(&site, "rig3");
-    pardon_in_the_dashboard(&site);
-    site.wait_for_sinfo("rig3 idle");
+    ] {
+        site.wait_for_sinfo(line);
+    }
+    let mut checks = Checks::default();
+    checks.run("srun reaches each proved node", || {
+        assert_eq!(site.as_user("srun -N3 hostname | sort"), "rig1\nrig2\nrig3\n")
+    });
+    checks.run("a node with wrong results is caught, drained and named", || {
+        assert_a_wrong_node_is_caught_drained_and_named(&site, "rig3")
+    });
+    checks.run("the dashboard pardons it", || {
+        pardon_in_the_dashboard(&site);
+        site.wait_for_sinfo("rig3 idle");
+    });
 
     site.data.write("waiting.toml", WAITING_JOB);
-    let mut referee = Process::start(
-        &mut site.on_head("rigboot job submit waiting.toml"),
-        &site.data.path("referee.log"),
-    )
-    .unwrap();
+    let mut submit = site.on_head("rigboot job submit waiting.toml");
+    let mut controller = Process::start(&mut submit, &site.data.path("controller.log")).unwrap();
     wait_for_job(&site, "2", "6 of 16");
-    eventually(PATIENCE, || site.data.path("notes/rig2-waits").exists().then_some(())).unwrap();
-    // slurmctld saves its state at most every five seconds, and starts again what it has not saved.
-    std::thread::sleep(std::time::Duration::from_secs(8));
+    wait_until("a subtask waits on rig2", || site.data.path("notes/rig2-waits").exists());
+    site.as_user(WAIT_UNTIL_SLURM_HAS_SAVED);
     site.kill_head();
     drop(slurm);
     site.data.write("notes/go", "");
-    let ran = || std::fs::read_to_string(site.data.path("notes/ran")).unwrap();
-    eventually(PATIENCE, || ran().lines().skip(6).any(|line| line.ends_with("rig2")).then_some(()))
-        .unwrap();
-    // It dies with a result that it could not hand in.
+    wait_until("rig2 has finished a subtask that waited", || {
+        runs(&site).lines().skip(6).any(|line| line.ends_with("rig2"))
+    });
+    // rig2 dies with a result that it could not upload.
     drop(second);
     site.start_head();
     let _slurm = site.start_slurm("slurm-2.log");
     let _second = site.join_slurm(&rigs[1], "");
-    wait_for_job(&site, "2", "waiting: done");
-    eventually(PATIENCE, || referee.require_running().err()).unwrap();
-    let ran = std::fs::read_to_string(site.data.path("notes/ran")).unwrap();
-    for subtask in 0..16 {
-        let out = std::fs::read_to_string(
-            site.data.path(format!("waiting-results/subtasks/{subtask}/out.txt")),
-        );
-        assert_eq!(out.unwrap(), format!("{subtask} nobody $(reboot) `x` \"; *"));
-        let nodes = Vec::from_iter(
-            ran.lines().filter_map(|line| line.strip_prefix(&format!("{subtask} "))),
-        );
-        assert!(nodes.len() == 1 || (subtask >= 6 && nodes[0] == "rig2"), "{ran}");
-    }
+    checks.run("no restart loses or repeats a result", || {
+        wait_for_job(&site, "2", "waiting: done");
+        wait_until("the job's controller has ended", || controller.require_running().is_err());
+        assert_only_rig2_repeated_subtasks(&site);
+    });
 
     site.wait_for_sinfo("rig2 idle");
-    assert_refusals(&site);
-    site.data.write("trusted.toml", format!("{WAITING_JOB}[verify.trusted]"));
-    site.as_user("rigboot job submit trusted.toml --out trusted");
-    assert_eq!(site.data.job_report("trusted")["nodes"]["rig1"]["accepted"], 16);
-
-    let cancel = "rm notes/go; rigboot job submit waiting.toml --out cancelled --detach
-        until rigboot job status 5 | grep -q '6 of 16'; do sleep 0.2; done
-        rigboot job cancel 5
-        while squeue -h | grep -q .; do sleep 0.2; done";
-    assert_contains(&site.as_user(cancel), "waiting: cancelled");
-    assert!(site.data.path("cancelled/subtasks/5/out.txt").exists());
-    assert_jobs_are_not_disturbed(&site, &rigs[0]);
+    checks.run("a job that cannot succeed says why, and harms no reputation", || {
+        assert_refusals(&site)
+    });
+    checks.run("a job for trusted nodes runs only on those", || {
+        site.data.write("trusted.toml", format!("{WAITING_JOB}[verify.trusted]"));
+        site.as_user("rigboot job submit trusted.toml --out trusted");
+        assert_eq!(site.data.job_report("trusted")["nodes"]["rig1"]["accepted"], 16);
+    });
+    checks.run("a cancelled job keeps its results and leaves the queue", || {
+        assert_contains(&site.as_user(SUBMIT_AND_CANCEL), "waiting: cancelled");
+        assert!(site.data.path("cancelled/subtasks/5/out.txt").exists());
+    });
+    checks.run("a proof and a rollout wait for a running job", || {
+        assert_jobs_are_not_disturbed(&site, &rigs[0])
+    });
 }
 
 #[test]
@@ -221,14 +253,18 @@ fn guests_join_slurm_by_themselves_and_one_that_corrupts_its_tiles_is_drained() 
     let guests = [1, 2].map(|number| {
         site.power_on(&MachineSpec { memory_mb: 2048, ..MachineSpec::new(number, Boot::Bios) })
     });
-    guests.iter().for_each(|guest| drop(site.wait_for_stage(guest, "proved")));
-    ["rig1 idle", "rig2 idle"].iter().for_each(|line| site.wait_for_sinfo(line));
+    for guest in &guests {
+        site.wait_for_stage(guest, "proved");
+    }
+    for line in ["rig1 idle", "rig2 idle"] {
+        site.wait_for_sinfo(line);
+    }
     assert_eq!(site.as_user("cd /tmp; srun -N2 hostname | sort"), "rig1\nrig2\n");
 
     site.run_in(&guests[1], CORRUPT);
-    assert_a_cheat_is_caught_drained_and_named(&site, "rig2");
+    assert_a_wrong_node_is_caught_drained_and_named(&site, "rig2");
 
-    // A reboot leaves Slurm's record of it behind, and clears neither its name nor its charge.
+    // A reboot leaves Slurm's record of it behind, and clears neither the verdict nor the drain.
     site.data.rigboot(&["node", "reboot", "rig1", "rig2"]);
     site.wait_for_sinfo("rig1 drain");
     for guest in &guests {

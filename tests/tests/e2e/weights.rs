@@ -1,264 +1,97 @@
-//! `rigboot-weights`, as processes on the loopback of a private network.
+//! Moving weights between booted nodes, and from Python.
 
-use std::fs::{self, File};
-use std::os::unix::fs::MetadataExt;
+use std::process::Command;
 
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
-use rigboot_lab::{Network, Process};
-use rigboot_tests::weights::{Tensors, columns, load, noise, outcome, save, start, wait_for};
-use rigboot_tests::{Data, PATIENCE, assert_contains, eventually};
-use serde_json::{Value, json};
+use rigboot_formats::command::output_of;
+use rigboot_lab::{Boot, MachineSpec, Network};
+use rigboot_tests::weights::{KEY, noise, save, with_pytorch};
+use rigboot_tests::{Data, Site, assert_contains, project_file};
 
-const BY_ROWS: &str = "[[tensors]]\nname = '*.weight'\nshard = 0";
-const FUSED_BY_COLUMNS: &str =
-    "[[tensors]]\nname = 'qk.weight'\nfuse = ['q.weight', 'k.weight']\nshard = 1";
-/// The rows of the three senders.
-const CUTS: [usize; 4] = [0, 100, 130, 400];
-const WIDTH: usize = 2000;
+const SOFT_ROCE: &str = r#"
+    modprobe rdma_rxe
+    rdma link add rxe0 type rxe netdev "$(ip -o route get 10.77.0.1 | awk '{ print $3 }')"
+    udevadm settle
+    fi_info -p verbs
+"#;
 
-/// Three senders with uneven rows, and two receivers with columns.
-struct Job {
-    data: Data,
-    network: Network,
-}
+/// This prints the number of packets that the node's RDMA device has received.
+const RDMA_PACKETS: &str = "cat /sys/class/infiniband/rxe0/ports/1/hw_counters/rcvd_pkts";
 
-fn whole(version: u64) -> Tensors {
-    let shapes = [("q.weight", &[400, WIDTH][..]), ("k.weight", &[400, WIDTH]), ("norm", &[9001])];
-    (0..)
-        .zip(shapes)
-        .map(|(n, (name, shape))| (name.into(), noise(10 * version + n, shape)))
-        .collect()
-}
+#[test]
+#[ignore = "slow: builds the plugin, and boots two guests"]
+fn two_booted_nodes_transfer_over_tcp_and_over_soft_roce() {
+    let mut site = Site::new(Data::new("weights-guests"), "");
+    site.data.rigboot(&["plugin", "build", "weights"]);
+    site.data.rigboot(&["plugin", "remove", "pog-miner"]);
+    site.start_head();
+    let guests = [1, 2].map(|number| site.power_on(&MachineSpec::new(number, Boot::Bios)));
+    let nodes = guests.each_ref().map(|guest| site.wait_for_stage(guest, "ready"));
+    let [sender, receiver] = &guests;
+    let at = nodes[0]["address"].as_str().unwrap();
+    // libfabric sizes its queues for 1,024 peers, which is more than Soft-RoCE allows.
+    let run =
+        format!("cd /dev/shm; FI_UNIVERSE_SIZE=16 RIGBOOT_WEIGHTS_KEY=\"{KEY}\" rigboot-weights");
 
-fn received(version: u64, rank: usize) -> Tensors {
-    let model = whole(version);
-    let fused = ["q.weight", "k.weight"].map(|name| columns(&model[name], rank, 2)).concat();
-    [("qk.weight".into(), (vec![800, WIDTH / 2], fused)), ("norm".into(), model["norm"].clone())]
-        .into()
-}
-
-/// A directory with a file for each tensor, and an index.
-fn save_sharded(data: &Data, directory: &str, tensors: Tensors) {
-    let files = serde_json::Map::from_iter(tensors.keys().map(|name| (name.clone(), json!(name))));
-    let index = json!({"metadata": {}, "weight_map": files}).to_string();
-    data.write(&format!("{directory}/model.safetensors.index.json"), index);
-    for tensor in tensors {
-        save(&data.path(directory).join(&tensor.0), &[tensor].into());
-    }
-}
-
-impl Job {
-    /// Sender R has the checkpoints `v1-R` to `v3-R`.
-    fn new(name: &str) -> Self {
-        let data = Data::empty(&format!("weights-{name}"));
-        data.write("send.toml", BY_ROWS);
-        data.write("receive.toml", FUSED_BY_COLUMNS);
-        for (version, rank) in (1..=3).flat_map(|version| (0..3).map(move |rank| (version, rank))) {
-            let (mut tensors, rows) = (whole(version), CUTS[rank]..CUTS[rank + 1]);
-            for (shape, bytes) in tensors.values_mut().filter(|(shape, _)| shape.len() == 2) {
-                (shape[0], *bytes) =
-                    (rows.len(), bytes[2 * WIDTH * rows.start..2 * WIDTH * rows.end].into());
+    for (seed, provider) in [(0, "tcp"), (2, "verbs")] {
+        if provider == "verbs" {
+            for guest in &guests {
+                site.run_in(guest, SOFT_ROCE);
             }
-            save_sharded(&data, &format!("v{version}-{rank}"), tensors);
         }
-        Self { data, network: Network::new(None).unwrap() }
-    }
-
-    fn run(&self, name: &str, line: &str) -> Process {
-        start(&self.network, &self.data.0, name, line)
-    }
-
-    fn sender(&self, rank: usize, rest: &str) -> Process {
-        let line = format!("send --at 127.0.0.1 --layout send.toml --rank {rank} --ranks 3 {rest}");
-        self.run(&format!("sender-{rank}"), &line)
-    }
-
-    fn receiver(&self, rank: usize, rest: &str) -> Process {
-        let line = format!("receive --at 127.0.0.1 --layout receive.toml --rank {rank} --ranks 2");
-        self.run(&format!("receiver-{rank}"), &format!("{line} out-{{rank}} {rest}"))
-    }
-
-    /// The senders read their standard input. Receiver 0 alone has two buffers.
-    fn start_all(&self, options: &str) -> Vec<Process> {
-        let mut ranks =
-            Vec::from_iter((0..3).map(|rank| self.sender(rank, &format!("- {options}"))));
-        ranks.push(self.receiver(0, &format!("--double-buffer {options}")));
-        ranks.push(self.receiver(1, options));
-        ranks
-    }
-
-    #[track_caller]
-    fn assert_holds(&self, rank: usize, version: u64) {
-        assert!(load(&self.data.path(format!("out-{rank}"))) == received(version, rank));
-    }
-}
-
-fn push(senders: &mut [Process], version: u64) {
-    senders
-        .iter_mut()
-        .for_each(|sender| sender.type_line(&format!("v{version}-{{rank}}\r\n")).unwrap());
-}
-
-fn step(ranks: &mut [Process], version: u64) {
-    push(&mut ranks[..3], version);
-    ranks.iter_mut().for_each(|rank| wait_for(rank, &format!("\"version\":{version}")));
-}
-
-#[track_caller]
-fn assert_all_fail(ranks: &mut [Process], wanted: &str) {
-    for (status, log) in ranks.iter_mut().map(outcome) {
-        assert_contains(log.lines().last().unwrap(), wanted);
-        assert_eq!(status, Some(1));
-    }
-}
-
-#[test]
-fn versions_arrive_whole_and_in_place_over_tcp_and_shm() {
-    for provider in ["tcp", "shm"] {
-        let job = Job::new(provider);
-        // One receiver makes its file, and the other has a sharded checkpoint already.
-        save_sharded(&job.data, "out-1", received(0, 1));
-        let inode = || job.data.path("out-1/qk.weight").metadata().unwrap().ino();
-        let (before, options) = (inode(), format!("--provider {provider}"));
-        let versions = format!("v1-{{rank}} v2-{{rank}} v3-{{rank}} --staging-mb 1 {options}");
-        let mut ranks = Vec::from_iter((0..2).map(|rank| job.receiver(rank, &options)));
-        ranks.extend((0..3).map(|rank| job.sender(rank, &versions)));
-        for (status, log) in ranks.iter_mut().map(outcome) {
-            assert_contains(&log, &format!(" over {provider}"));
-            assert_eq!((status, log.matches("\"version\"").count()), (Some(0), 3), "{log}");
+        for version in [1, 2] {
+            let matrix = noise(seed + version, &[1000, 2000]);
+            let norm = noise(seed + version, &[77]);
+            let path = site.data.path("model");
+            save(&path, &[("matrix".into(), matrix), ("norm".into(), norm)].into());
+            let mut copy = site.ssh(sender, &format!("cat >/dev/shm/v{version}"));
+            output_of(copy.stdin(std::fs::File::open(path).unwrap())).unwrap();
         }
-        job.assert_holds(0, 3);
-        let mut sharded = load(&job.data.path("out-1/qk.weight"));
-        sharded.extend(load(&job.data.path("out-1/norm")));
-        assert!(sharded == received(3, 1));
-        assert!(job.data.path("out-1/model.safetensors.index.json").exists());
-        assert_eq!(inode(), before);
+        // Neither names a provider, so this also shows that they take RDMA once they have it.
+        let [sent, received] = std::thread::scope(|scope| {
+            let site = &site;
+            [(sender, "send v1 v2"), (receiver, "receive out --double-buffer")]
+                .map(|(guest, line)| (guest, format!("{run} {line} --at {at} 2>&1")))
+                .map(|(guest, script)| scope.spawn(move || site.run_in(guest, &script)))
+                .map(|thread| thread.join().unwrap())
+        });
+        println!("{sent}{received}");
+        assert_contains(&sent, &format!("sends over {provider}"));
+        assert_contains(&received, "\"version\":2");
+        let values = |guest, file| {
+            site.run_in(guest, &format!("tail -c 4000154 /dev/shm/{file} | sha256sum"))
+        };
+        assert_eq!(values(receiver, "out"), values(sender, "v2"));
+        assert_ne!(values(receiver, "out"), values(sender, "v1"));
     }
+    let packets: u64 = site.run_in(receiver, RDMA_PACKETS).trim().parse().unwrap();
+    assert!(packets >= 8_000_000 / 1024, "{packets} RDMA packets");
+}
+
+fn python_tests() -> std::path::PathBuf {
+    project_file("plugins/weights/python/tests")
 }
 
 #[test]
-fn a_rank_that_dies_or_stalls_in_mid_write_is_named_to_all_and_no_half_version_is_left() {
-    let job = Job::new("faults");
-    for (victim, signal, name) in [
-        (2, Signal::SIGKILL, "sender 2"),
-        (0, Signal::SIGSTOP, "sender 0 has been silent for 5s"),
-        (4, Signal::SIGSTOP, "receiver 1 has been silent for 5s"),
-        (4, Signal::SIGKILL, "receiver 1"),
-    ] {
-        // Each job begins with the files that the last one left.
-        let mut ranks = job.start_all("--timeout 5");
-        step(&mut ranks, 1);
-        job.assert_holds(1, 1);
-        job.network.run("ip link set lo mtu 1500").unwrap();
-        job.network.shape("lo", 8_000_000).unwrap();
-        let sent = || job.network.traffic("lo").unwrap().1;
-        let before = sent();
-        push(&mut ranks[..3], 2);
-        eventually(PATIENCE, || (sent() > before + 300_000).then_some(())).unwrap();
-        let victim = ranks.remove(victim);
-        kill(Pid::from_raw(victim.id() as i32), signal).unwrap();
-        job.network.run("tc qdisc delete dev lo root").unwrap();
-        assert_all_fail(&mut ranks, name);
-        job.assert_holds(0, 1);
-        assert!(!job.data.path("out-1").exists() && job.data.path("out-1.partial").exists());
-    }
+#[ignore = "slow: needs PyTorch, and the Python package"]
+fn the_python_package_passes_its_own_tests() {
+    let network = Network::new(None).unwrap();
+    let mut pytest = network.command(with_pytorch("pytest"));
+    pytest.args(["-p", "no:cacheprovider", "--import-mode=importlib"]).arg(python_tests());
+    // A test that hangs fails, with the stack of each thread.
+    pytest.args(["-o", "faulthandler_timeout=300", "-o", "faulthandler_exit_on_timeout=true"]);
+    output_of(pytest.env("PYTHONDONTWRITEBYTECODE", "1").env("RIGBOOT_WEIGHTS_KEY", KEY)).unwrap();
 }
 
 #[test]
-fn writes_that_stop_landing_are_noticed_while_all_ranks_still_answer() {
-    let job = Job::new("blocked");
-    let mut ranks = job.start_all("--timeout 5");
-    step(&mut ranks, 1);
-    for rule in [
-        "add pref 1 dport 8476 lookup local",
-        "add pref 2 sport 8476 lookup local",
-        "add pref 3 blackhole",
-        "delete pref 0",
-    ] {
-        job.network.run(&format!("ip rule {rule}")).unwrap();
-    }
-    // Established connections keep their routes until the table changes.
-    job.network.run("ip address add 10.77.0.1/32 dev lo").unwrap();
-    push(&mut ranks[..3], 2);
-    assert_all_fail(&mut ranks, ": no write has reached receiver");
-    job.assert_holds(0, 1);
-}
-
-#[test]
-fn a_reader_holds_off_only_the_buffer_that_it_has_locked() {
-    let job = Job::new("readers");
-    let mut ranks = job.start_all("--timeout 5");
-    step(&mut ranks, 1);
-    let buffer = fs::canonicalize(job.data.path("out-0")).unwrap();
-    let reader = File::open(&buffer).unwrap();
-    reader.lock_shared().unwrap();
-    step(&mut ranks, 2);
-    push(&mut ranks[..3], 3);
-    assert_all_fail(&mut ranks, "receiver 0 did not make room for version 3 within 5s");
-    assert!(load(&buffer) == received(1, 0));
-    job.assert_holds(0, 2);
-}
-
-#[test]
-fn a_file_that_was_replaced_is_not_called_whole() {
-    let job = Job::new("replaced");
-    let mut ranks = job.start_all("");
-    step(&mut ranks, 1);
-    job.data.shell("cp out-1 copy; mv copy out-1");
-    push(&mut ranks[..3], 2);
-    assert_all_fail(&mut ranks, "out-1 was replaced by another file");
-    job.assert_holds(1, 1);
-}
-
-#[test]
-fn strangers_are_turned_away_and_a_bad_file_fails_the_job_with_its_name() {
-    let job = Job::new("strangers");
-    let mut ranks = job.start_all("");
-    step(&mut ranks, 1);
-    job.data.write("key", "another key altogether\r\n");
-    let stranger =
-        |rest| job.run("stranger", &format!("receive x --at 127.0.0.1 --ranks 2 {rest}"));
-    assert_all_fail(&mut [stranger("--key-file key")], "it has another key");
-    assert_all_fail(&mut [stranger("")], "the job has a receiver 0 already");
-    step(&mut ranks, 2);
-
-    File::options().write(true).open(job.data.path("v3-1/norm")).unwrap().set_len(900).unwrap();
-    push(&mut ranks[..3], 3);
-    assert_all_fail(&mut ranks, "v3-1/norm: it is cut off");
-    (0..2).for_each(|rank| job.assert_holds(rank, 2));
-}
-
-#[test]
-fn every_rank_hears_which_tensor_the_layouts_disagree_on() {
-    let job = Job::new("disagreement");
-    let mut narrow = received(0, 1);
-    narrow.insert("qk.weight".into(), noise(0, &[800, 999]));
-    save(&job.data.path("out-1"), &narrow);
-    let mut ranks = job.start_all("");
-    push(&mut ranks[..3], 1);
-    let wanted = "tensor \"qk.weight\": the senders' shards make up [800, 2000], and the receivers' [800, 1999]";
-    assert_all_fail(&mut ranks, wanted);
-    assert!(load(&job.data.path("out-1")) == narrow && !job.data.path("out-0").exists());
-}
-
-#[test]
-fn the_plan_shows_each_links_load_and_the_bound() {
-    let job = Job::new("plan");
-    let shape = json!({"dtype": "F32", "shape": [5000, 25_000]});
-    job.data.write("shapes.json", json!({"q.weight": shape, "k.weight": shape}).to_string());
-    let plan = |rest: &str| {
-        let layouts = "--send-layout send.toml --receive-layout receive.toml";
-        outcome(&mut job.run("plan", &format!("plan shapes.json {layouts} --receivers 2 {rest}")))
-    };
-    let shown: Value = serde_json::from_str(&plan("--senders 3 --json").1).unwrap();
-    assert_eq!(shown["sender_links"], json!([333_400_000, 333_400_000, 333_200_000]));
-    assert_eq!(shown["receiver_links"], json!([500_000_000, 500_000_000]));
-    assert_eq!(shown["lower_bound_seconds"], 4.0);
-    let (_, text) = plan("--senders 5 --ranks-per-link 2 --gbits 100");
-    assert_contains(&text, "senders 2-3    400.0 MB   120.0%");
-    assert_contains(&text, "At 100 Gbit/s it takes at least 0.080 s");
-    assert_eq!(plan("--senders 0").0, Some(2));
-    job.data.write("send.toml", "");
-    assert_contains(&plan("--senders 3").1, "send.toml: it has no rule");
+#[ignore = "slow: needs PyTorch, and downloads a model"]
+fn distilgpt2_goes_from_four_senders_to_two_receivers_bit_for_bit() {
+    let download = "from huggingface_hub import hf_hub_download as get
+print(get('distilbert/distilgpt2', 'model.safetensors'))";
+    let model = output_of(Command::new(with_pytorch("python")).args(["-c", download])).unwrap();
+    let network = Network::new(None).unwrap();
+    let mut torchrun = network.command(with_pytorch("torchrun"));
+    torchrun.args(["--nproc-per-node=6", "--master-addr=127.0.0.1", "--master-port=29500"]);
+    torchrun.arg(python_tests().join("distilgpt2.py")).arg(model.trim());
+    let said = output_of(torchrun.env("RIGBOOT_WEIGHTS_KEY", KEY)).unwrap();
+    assert_eq!(said.matches("82 tensors are right in versions [1, 2, 3]").count(), 2, "{said}");
 }

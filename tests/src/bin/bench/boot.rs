@@ -4,13 +4,16 @@ use std::collections::BTreeMap;
 use std::process::Command;
 use std::time::Duration;
 
-use rigboot_lab::{Boot, Machine, MachineSpec, output_of};
+use rigboot_formats::command::output_of;
+use rigboot_lab::{Boot, Machine, MachineSpec};
 use rigboot_tests::{Data, Site};
 use serde_json::Value;
 
 use crate::table::{Table, median};
 
 const ROUNDS: usize = 3;
+/// The figure for idle RAM is defined as the one this long after the login prompt.
+const IDLE_RAM_DELAY: Duration = Duration::from_secs(5);
 const KERNEL_TO_READY: &str = "kernel's start to systemd's ready, s";
 const HELD: &str = "RAM held by SquashFS, zram and agent, MB";
 
@@ -48,7 +51,7 @@ const MEASURE_HELD: &str = r#"
     awk '{ print $3 }' /sys/block/zram0/mm_stat
     ps -o rss= -C rigboot-agent,journalctl | awk '{ print $1 * 1024 }' "#;
 
-/// Named figures, in the order that they are shown.
+/// Each figure has a name. They are shown in this order.
 type Figures = Vec<(String, f64)>;
 
 pub fn run() -> Table {
@@ -112,7 +115,7 @@ fn common_figures(measured: &str) -> Figures {
 /// A login during the boot would slow it, so the console says when to ask.
 fn let_settle(site: &Site, guest: &Machine) {
     site.wait_for_console(guest, " login: ");
-    std::thread::sleep(Duration::from_secs(5));
+    std::thread::sleep(IDLE_RAM_DELAY);
 }
 
 pub fn bytes_sent_to(site: &Site, guest: &Machine) -> f64 {

@@ -9,7 +9,7 @@ use futures_util::{StreamExt, stream};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use rigboot_formats::Mac;
 use rigboot_lab::Process;
-use rigboot_tests::{Site, crowd, peers};
+use rigboot_tests::{Site, debian, load};
 use serde_json::Value;
 
 use crate::fleet_node::{EVENTS, Node};
@@ -21,7 +21,7 @@ const SETTINGS: &str = "range = '10.77.32.0-10.77.250.0'\nallow_other_dhcp = tru
 /// The nodes' addresses are routed to one host, so that they need no entries in the ARP table.
 const ROUTED: [&str; 3] = ["10.77.32.0/19", "10.77.64.0/18", "10.77.128.0/17"];
 const BOOTING_AT_ONCE: usize = 240;
-/// Three heartbeats and one reading of every node.
+/// This covers three heartbeats and one reading of every node.
 const IDLE_TIME: Duration = Duration::from_secs(60);
 const SETTLING_TIME: Duration = Duration::from_secs(15);
 const SPARE_FILES: u64 = 1000;
@@ -33,7 +33,8 @@ const NGINX: &str = "daemon off; master_process off; events {}
 /// Returns the seconds taken. The answer goes into `answer`, whose room is kept between calls.
 fn fetch(port: u16, path: &str, token: &str, answer: &mut Vec<u8>) -> f64 {
     answer.clear();
-    let (started, mut stream) = (Instant::now(), TcpStream::connect(("127.0.0.1", port)).unwrap());
+    let started = Instant::now();
+    let mut stream = TcpStream::connect(("127.0.0.1", port)).unwrap();
     let request = format!(
         "GET {path} HTTP/1.1\r\nHost: head\r\nAuthorization: Bearer {token}\r\nConnection: close\r\n\r\n"
     );
@@ -43,10 +44,11 @@ fn fetch(port: u16, path: &str, token: &str, answer: &mut Vec<u8>) -> f64 {
     started.elapsed().as_secs_f64()
 }
 
-/// The median seconds of the head and of nginx with the same bytes, and how many those are.
+/// Returns the median seconds of the head and of nginx for the same bytes, and the number of bytes.
 fn beside_nginx(site: &Site, route: &str, token: &str, nodes: u32) -> (f64, f64, usize) {
-    let (path, served, mut answer) =
-        (format!("/api/v1/{route}?limit={nodes}"), peers::root().join("srv/fleet"), Vec::new());
+    let path = format!("/api/v1/{route}?limit={nodes}");
+    let served = debian::tools_root().join("srv/fleet");
+    let mut answer = Vec::new();
     let measure = || {
         fetch(8473, &path, token, &mut answer);
         let body =
@@ -67,7 +69,7 @@ fn beside_nginx(site: &Site, route: &str, token: &str, nodes: u32) -> (f64, f64,
     site.network.inside(measure).unwrap()
 }
 
-/// Of the boot events that the nodes caused, those that the stream's reader never got.
+/// Counts the nodes' boot events that the stream's reader never got.
 fn lost_events(stream: &Process, nodes: u32) -> usize {
     let mut seen = HashSet::new();
     for (line, id) in stream.log().lines().zip(1..) {
@@ -84,10 +86,11 @@ fn lost_events(stream: &Process, nodes: u32) -> usize {
 /// Returns each cost's name, and that cost for one node.
 fn measure(nodes: u32, most_links: u32, table: &mut Table) -> Vec<(&'static str, f64)> {
     let site = Site::start(&format!("bench-fleet-{nodes}"), SETTINGS);
-    let (host, pid, linked) =
-        (site.crowd_host(), site.head.as_ref().unwrap().id(), nodes.min(most_links));
+    let host = site.client_host();
+    let pid = site.head.as_ref().unwrap().id();
+    let linked = nodes.min(most_links);
     for subnet in ROUTED {
-        site.network.run(&format!("ip route add {subnet} via {}", crowd::ADDRESS)).unwrap();
+        site.network.run(&format!("ip route add {subnet} via {}", load::ADDRESS)).unwrap();
         host.run(&format!("ip route add local {subnet} dev lo")).unwrap();
     }
     let token = site.data.rigboot(&["token", "create", "bench"]);
@@ -97,13 +100,13 @@ fn measure(nodes: u32, most_links: u32, table: &mut Table) -> Vec<(&'static str,
     )
     .unwrap();
     let _nginx = Process::start(
-        &mut peers::command(&site.network, "nginx -c /srv/fleet.conf"),
+        &mut debian::tool(&site.network, "nginx -c /srv/fleet.conf"),
         &site.data.path("nginx.log"),
     )
     .unwrap();
 
-    let (started, leases) =
-        (Instant::now(), host.inside(|| crowd::lease(0..nodes, 64, |_| false)).unwrap());
+    let started = Instant::now();
+    let leases = host.inside(|| load::lease(0..nodes, 64, |_| false)).unwrap();
     // Threads that are started inside the namespace stay there.
     let runtime = host
         .inside(|| {
@@ -123,7 +126,8 @@ fn measure(nodes: u32, most_links: u32, table: &mut Table) -> Vec<(&'static str,
     let links = Vec::from_iter(
         runtime.block_on(runtime.spawn(all)).unwrap().into_iter().filter_map(Result::unwrap),
     );
-    let (boot_seconds, boot_cpu) = (started.elapsed().as_secs_f64(), cpu_seconds(pid));
+    let boot_seconds = started.elapsed().as_secs_f64();
+    let boot_cpu = cpu_seconds(pid);
 
     std::thread::sleep(SETTLING_TIME);
     let before = cpu_seconds(pid);
@@ -158,7 +162,8 @@ fn measure(nodes: u32, most_links: u32, table: &mut Table) -> Vec<(&'static str,
             10.0,
         );
     }
-    let (all, linked) = (f64::from(nodes), f64::from(linked));
+    let all = f64::from(nodes);
+    let linked = f64::from(linked);
     vec![
         ("CPU to boot a node", boot_cpu / all),
         ("idle CPU a link", idle_percent / linked),
@@ -172,10 +177,10 @@ fn measure(nodes: u32, most_links: u32, table: &mut Table) -> Vec<(&'static str,
 pub fn run(cases: Vec<String>) -> Table {
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files).unwrap();
-    std::fs::create_dir_all(peers::root().join("srv/fleet")).unwrap();
-    std::fs::write(peers::root().join("srv/fleet.conf"), NGINX).unwrap();
-    let (mut table, most_links) =
-        (Table::default(), u32::try_from(most_files - SPARE_FILES).unwrap_or(u32::MAX));
+    std::fs::create_dir_all(debian::tools_root().join("srv/fleet")).unwrap();
+    std::fs::write(debian::tools_root().join("srv/fleet.conf"), NGINX).unwrap();
+    let mut table = Table::default();
+    let most_links = u32::try_from(most_files - SPARE_FILES).unwrap_or(u32::MAX);
     let small = measure(SIZES[0], most_links, &mut table);
     if cases == [SIZES[0].to_string()] {
         return table;

@@ -27,9 +27,9 @@ use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::client::IntoClientRequest;
 use tokio_tungstenite::tungstenite::protocol::WebSocketConfig;
 
-/// Loader, kernel, root, plugins, ready, and the verdict.
+/// A boot causes these events: loader, kernel, root, plugins, ready, and the verdict.
 pub const EVENTS: usize = 6;
-/// It sends one message as large as a real proof's, which must leave nothing behind in the head.
+/// A node sends one message as large as a real proof's, which must leave nothing behind in the head.
 const OPENINGS_BYTES: usize = 100_000;
 const READINGS_EVERY: Duration = Duration::from_secs(60);
 
@@ -43,7 +43,8 @@ async fn connect(from: (Ipv4Addr, u16), to: SocketAddr) -> Result<TcpStream> {
 
 /// Returns the answer's body. Without a body of its own, it is a GET.
 async fn exchange(mut stream: impl Stream, path: &str, token: &str, body: &str) -> Result<String> {
-    let (method, length) = (if body.is_empty() { "GET" } else { "POST" }, body.len());
+    let method = if body.is_empty() { "GET" } else { "POST" };
+    let length = body.len();
     let request = format!(
         "{method} {path} HTTP/1.1\r\nHost: head\r\nConnection: close\r\nAuthorization: Bearer {token}\r\n\
          Content-Type: application/json\r\nContent-Length: {length}\r\n\r\n{body}"
@@ -165,7 +166,7 @@ impl Node {
         let mut minutes = tokio::time::interval(READINGS_EVERY);
         loop {
             tokio::select! {
-                order = self.obey() => drop(order?),
+                order = self.obey() => { order?; }
                 _ = minutes.tick() => {
                     let readings = gpus().map(|device| Reading { device, celsius: Some(71.0), watts: Some(144.5) }).collect();
                     self.send(&FromAgent::Readings { readings }).await?;

@@ -4,14 +4,17 @@ use std::fs;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use rigboot_lab::{Network, Process, output_of};
-use rigboot_tests::{Data, HEAD_ADDRESS, Site, crowd, peers};
+use rigboot_formats::command::output_of;
+use rigboot_lab::{Network, Process};
+use rigboot_tests::{Data, HEAD_ADDRESS, Site, debian, load};
 
 use crate::table::{Table, median};
 use crate::usage::{cpu_seconds, kilobytes};
 
 const POOL: (&str, &str) = ("10.77.1.0", "10.77.250.0");
 const CLIENTS: u32 = 5000;
+/// A peer is left alone for this long, so that none of its start-up counts as its cost.
+const PEER_START_UP: Duration = Duration::from_secs(1);
 const GIVE_UP: Duration = Duration::from_secs(120);
 const LINK_BITS_PER_SECOND: f64 = 1e9;
 
@@ -28,14 +31,14 @@ const NGINX: &str = "daemon off; master_process off; events { worker_connections
 struct Cost {
     seconds: f64,
     cpu_seconds: f64,
-    /// Resident memory that no file backs, so without cached artifacts.
+    /// This counts resident memory that no file backs, and so leaves out cached artifacts.
     peak_megabytes: f64,
 }
 
 struct Bench {
     site: Site,
     host: Network,
-    /// `None` while the head itself serves.
+    /// This is `None` while the head itself serves.
     peer: Option<Process>,
     table: Table,
     head_peak_megabytes: f64,
@@ -47,7 +50,7 @@ impl Bench {
         eprintln!("{server}");
         self.site.kill_head();
         self.peer = None;
-        for state in [self.site.data.path("state"), peers::root().join("var/lib/kea")] {
+        for state in [self.site.data.path("state"), debian::tools_root().join("var/lib/kea")] {
             let _ = fs::remove_dir_all(&state);
             fs::create_dir_all(state).unwrap();
         }
@@ -65,19 +68,21 @@ impl Bench {
             _ => "nginx -c /srv/nginx.conf".into(),
         };
         let mut peer = Process::start(
-            &mut peers::command(&self.site.network, &line),
+            &mut debian::tool(&self.site.network, &line),
             &self.site.data.path("peer.log"),
         )
         .unwrap();
-        std::thread::sleep(Duration::from_secs(1));
+        std::thread::sleep(PEER_START_UP);
         peer.require_running().unwrap();
         self.peer = Some(peer);
     }
 
     fn measure<T: Send>(&mut self, load: impl FnOnce(&Network) -> T + Send) -> (T, Cost) {
         let pid = self.peer.as_ref().or(self.site.head.as_ref()).unwrap().id();
-        let (done, peak) = (AtomicBool::new(false), AtomicU64::new(0));
-        let (started, cpu_before) = (Instant::now(), cpu_seconds(pid));
+        let done = AtomicBool::new(false);
+        let peak = AtomicU64::new(0);
+        let started = Instant::now();
+        let cpu_before = cpu_seconds(pid);
         let (result, seconds) = std::thread::scope(|scope| {
             scope.spawn(|| {
                 while !done.load(Ordering::Relaxed) {
@@ -118,9 +123,10 @@ impl Bench {
         for _ in 0..rounds {
             for ((server, clients), outcomes) in &mut runs {
                 self.start(server);
-                let (started, clients) = (Instant::now(), *clients);
+                let started = Instant::now();
+                let clients = *clients;
                 outcomes.push(self.measure(|_| {
-                    crowd::lease(0..clients, 64, |_| started.elapsed() > GIVE_UP).len() as f64
+                    load::lease(0..clients, 64, |_| started.elapsed() > GIVE_UP).len() as f64
                 }));
             }
         }
@@ -145,7 +151,7 @@ impl Bench {
             GIVE_UP.as_secs()
         );
         let (report, cost) =
-            self.measure(|host| output_of(&mut peers::command(host, &line)).unwrap_or_default());
+            self.measure(|host| output_of(&mut debian::tool(host, &line)).unwrap_or_default());
         let resends =
             report.split("Requests resent: ").nth(1)?.split_whitespace().next()?.parse().ok()?;
         let what = format!("avalanche of {CLIENTS}, {server}");
@@ -158,18 +164,16 @@ impl Bench {
     fn tftp(&mut self, server: &str, loader: &[u8]) -> (f64, f64) {
         self.start(server);
         let (whole, cost) =
-            self.measure(|_| crowd::fetch_by_tftp(1000, "snponly.efi", loader) as f64);
+            self.measure(|_| load::fetch_by_tftp(1000, "snponly.efi", loader) as f64);
         let what = format!("1000 TFTP transfers, {server}");
         self.table.add(format!("{what}: completed"), whole);
         (self.report(&what, "transfers", whole, &cost), 1000.0 - whole)
     }
 
     fn http(&mut self, what: &str, blob: &serde_json::Value) -> Cost {
-        let (path, size) = (
-            format!("/boot/v1/blobs/{}", blob["hash"].as_str().unwrap()),
-            blob["size"].as_u64().unwrap(),
-        );
-        let (whole, cost) = self.measure(|_| crowd::fetch_by_http(240, &path, size));
+        let path = format!("/boot/v1/blobs/{}", blob["hash"].as_str().unwrap());
+        let size = blob["size"].as_u64().unwrap();
+        let (whole, cost) = self.measure(|_| load::fetch_by_http(240, &path, size));
         assert_eq!(whole, 240, "{what}");
         self.report(what, "MB", 240.0 * size as f64 / 1e6, &cost);
         cost
@@ -178,7 +182,8 @@ impl Bench {
 
 pub fn run() -> Table {
     let site = Site::new(Data::new("bench-head"), &format!("range = '{}-{}'", POOL.0, POOL.1));
-    let (image, served) = (site.data.manifest("images/default"), peers::root().join("srv"));
+    let image = site.data.manifest("images/default");
+    let served = debian::tools_root().join("srv");
     let loader = fs::read(site.data.blob_path(&image["loaders"]["snponly.efi"])).unwrap();
     for directory in ["bench", "../run/kea"] {
         fs::create_dir_all(served.join(directory)).unwrap();
@@ -193,7 +198,7 @@ pub fn run() -> Table {
     )
     .unwrap();
     let mut bench = Bench {
-        host: site.crowd_host(),
+        host: site.client_host(),
         site,
         peer: None,
         table: Table::default(),

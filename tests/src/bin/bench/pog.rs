@@ -3,12 +3,12 @@
 use std::process::Command;
 use std::time::Instant;
 
+use rigboot_formats::command::output_of;
 use rigboot_formats::{Hash, Hex};
-use rigboot_lab::output_of;
 use rigboot_pog_miner::device;
 use rigboot_proofs::messages::Opening;
 use rigboot_proofs::pog::CPU_DEVICE;
-use rigboot_proofs::pog::task::{Size, Task};
+use rigboot_proofs::pog::task::{ProductTask, Size};
 use rigboot_proofs::tree::root_from_path;
 use rigboot_tests::{Data, program, shared_builds};
 use serde_json::Value;
@@ -41,10 +41,12 @@ fn seconds(work: impl FnOnce()) -> f64 {
 }
 
 fn cpu(table: &mut Table) {
-    let (data, task) = (Data::empty("bench-pog"), Task::new(&Hex([1; 32]), 0, Size::at_most(4096)));
+    let data = Data::empty("bench-pog");
+    let task = ProductTask::new(&Hex([1; 32]), 0, Size::at_most(4096));
     data.write("sgemm.c", SGEMM);
     data.shell("cc -O2 sgemm.c -lopenblas -o sgemm");
-    let (mut cpu, mut core) = (device::open(CPU_DEVICE).unwrap(), String::new());
+    let mut cpu = device::open(CPU_DEVICE).unwrap();
+    let mut core = String::new();
     // An OpenBLAS that is older than the processor would fall back to SSE.
     let kernels = [("avx512f", "SkylakeX"), ("avx2", "Haswell")];
     let flags = data.shell("cat /proc/cpuinfo");
@@ -67,7 +69,8 @@ fn cpu(table: &mut Table) {
 
 /// Each opening has a root of its own, since the whole product would take this machine hours.
 fn checking(table: &mut Table) {
-    let (task, pick) = (Task::new(&Hex([1; 32]), 0, Size::at_most(390_400)), Hex([2; 32]));
+    let task = ProductTask::new(&Hex([1; 32]), 0, Size::at_most(390_400));
+    let pick = Hex([2; 32]);
     let opened = task.samples(&pick).map(|cell| {
         let value = task.cell(cell).to_le_bytes();
         let tile = Hex(std::array::from_fn(|byte| value[byte % 4]));
@@ -113,10 +116,8 @@ fn gpus(table: &mut Table) {
         .iter()
         .filter(|finding| finding["is_gpu"] == true)
     {
-        let (name, own) = (
-            format!("{} by {}", gpu["name"], gpu["backend"]),
-            gpu["operations_per_second"].as_f64().unwrap() / 1e12,
-        );
+        let name = format!("{} by {}", gpu["name"], gpu["backend"]);
+        let own = gpu["operations_per_second"].as_f64().unwrap() / 1e12;
         table.add(format!("{name}, whole round: Top/s"), own);
         match gpu["reported"]["fp16_tflops"]
             .as_f64()

@@ -4,7 +4,7 @@ use std::process::Command;
 use std::time::Instant;
 
 use nix::sys::resource::{UsageWho, getrusage};
-use rigboot_lab::output_of;
+use rigboot_formats::command::output_of;
 use rigboot_tests::chia::{self, SEED};
 use rigboot_tests::{Data, program};
 use serde_json::Value;
@@ -12,18 +12,18 @@ use serde_json::Value;
 use crate::table::{Table, median};
 
 const RUNS: usize = 5;
-/// Ours is so short that one run of it says little.
+/// Our run is so short that one run of it says little.
 const OWN_RUNS_IN_EACH: usize = 7;
 const PROVE: [&str; 5] = ["prove", "--seed", SEED, "--challenges", "0..1"];
 
-/// The whole process, from its start to its end.
+/// Times the whole process, from its start to its end.
 fn seconds_to_prove(options: &[&str]) -> f64 {
     let started = Instant::now();
     output_of(Command::new(program("rigboot-pos")).args(PROVE).args(options)).unwrap();
     started.elapsed().as_secs_f64()
 }
 
-/// In user space. Virtual machines seldom have the counters that `perf` would need.
+/// Counts the instructions in user space. Virtual machines seldom have the counters that `perf` would need.
 fn instructions(data: &Data) -> f64 {
     let log = data.shell(&format!(
         "valgrind --tool=cachegrind --cache-sim=no --cachegrind-out-file=counts {} {} --threads 1 \
@@ -36,7 +36,7 @@ fn instructions(data: &Data) -> f64 {
 
 pub fn run() -> Table {
     let mut table = Table::default();
-    // First, since the kernel keeps only the largest peak among all children.
+    // This comes first, since the kernel keeps only the largest peak among all children.
     for threads in ["1", "2"] {
         seconds_to_prove(&["--threads", threads]);
     }
@@ -44,18 +44,19 @@ pub fn run() -> Table {
 
     // The peer works through files, and no disk should slow it.
     let files = tempfile::tempdir_in("/dev/shm").unwrap();
-    let (mut peer, mut own) = (Vec::new(), Vec::new());
+    let mut peer = Vec::new();
+    let mut own = Vec::new();
     for _ in 0..RUNS {
         peer.push(chia::plot(files.path()));
         let settings = [&["--threads=1"][..], &["--threads=2"], &["--threads=1", "--scalar"]];
         own.extend([(); OWN_RUNS_IN_EACH].map(|()| settings.map(seconds_to_prove)));
     }
-    let (peer, [one, two, scalar]) =
-        (median(peer), [0, 1, 2].map(|setting| median(own.iter().map(|run| run[setting]))));
+    let peer = median(peer);
+    let [one, two, scalar] = [0, 1, 2].map(|setting| median(own.iter().map(|run| run[setting])));
     let printed = output_of(Command::new(program("rigboot-pos")).args(["bench", "--json"]));
     let figures: Value = serde_json::from_str(&printed.unwrap()).unwrap();
-    let (figure, kernel) =
-        (|name: &str| figures[name].as_f64().unwrap(), figures["instructions"].as_str().unwrap());
+    let figure = |name: &str| figures[name].as_f64().unwrap();
+    let kernel = figures["instructions"].as_str().unwrap();
 
     table.add("chiapos, phase 1, one thread: s", peer);
     table.add(format!("rigboot-pos, {kernel}, one thread: s"), one);

@@ -1,4 +1,6 @@
-use rigboot_tests::program;
+//! A benchmark's figures, each with its target if it has one.
+
+use rigboot_tests::target_path;
 use serde_json::{Value, json};
 
 #[derive(Default)]
@@ -42,8 +44,7 @@ impl Table {
                 goal.unwrap_or_default()
             );
         }
-        let path =
-            program("bench").parent().unwrap().with_file_name("bench").join(format!("{name}.json"));
+        let path = target_path("bench").join(format!("{name}.json"));
         rigboot_delivery::files::replace(path, 0o644, format!("{:#}\n", json!({"rows": self.0})))
             .unwrap();
     }

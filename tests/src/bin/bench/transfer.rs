@@ -9,7 +9,7 @@ use rigboot_tests::{Data, Site, driver_builds};
 use crate::boot::bytes_sent_to;
 use crate::table::Table;
 
-/// Each with its vendor, its device, and the most MB that it may fetch.
+/// Each card has its name, its vendor, its device, and the most MB that it may fetch.
 const CARDS: [(&str, u16, u16, f64); 2] =
     [("RTX 4090", 0x10de, 0x2684, 175.0), ("RX 580", 0x1002, 0x67df, 150.0)];
 
@@ -20,7 +20,7 @@ pub fn run() -> Table {
     let mut table = Table::default();
     for (card, vendor, device, target) in CARDS {
         let mut site = Site::new(Data::empty("bench-transfer"), "");
-        site.data.borrow_from(driver_builds(), "artifacts");
+        site.data.link_from(driver_builds(), "artifacts");
         let release = release_of(&site.data);
         let pci = [PciDevice {
             address: String::new(),

@@ -18,7 +18,7 @@ pub fn kilobytes(pid: u32, field: &str) -> u64 {
         .map_or(0, |rest| rest.split_whitespace().next().unwrap().parse().unwrap())
 }
 
-/// All that the machine's cores have spent on anything but waiting.
+/// Returns all that the machine's cores have spent on anything but waiting.
 pub fn machine_cpu_seconds() -> f64 {
     let table = fs::read_to_string("/proc/stat").unwrap();
     let ticks = table.split_whitespace().skip(1).take(8).enumerate();

@@ -1,6 +1,6 @@
 //! The self-calibrating threshold, on Monte Carlo estimates of a quarter circle's area.
 
-use rigboot_jobs::arrays::{Array, Document, Format, Kind};
+use rigboot_jobs::arrays::{Array, ElementKind, OutputFormat, ParsedOutput};
 use rigboot_jobs::spec::Compare;
 
 use super::percent;
@@ -9,18 +9,18 @@ use crate::table::Table;
 const TRIALS: usize = 1000;
 const SAMPLES: usize = 400;
 
-fn estimates(random: &mut fastrand::Rng, values: usize, samples: usize) -> Document {
+fn estimates(random: &mut fastrand::Rng, values: usize, samples: usize) -> ParsedOutput {
     let estimate = |_| {
         let hits =
             (0..samples).filter(|_| random.f64().powi(2) + random.f64().powi(2) < 1.0).count();
         (hits as f64 / samples as f64).to_le_bytes()
     };
     let bytes = (0..values).flat_map(estimate).collect();
-    let array = Array { kind: Kind::Float, item_bytes: 8, shape: vec![values], bytes };
-    Document { format: Format::Npy, arrays: [(String::new(), array)].into() }
+    let array = Array { kind: ElementKind::Float, item_bytes: 8, shape: vec![values], bytes };
+    ParsedOutput { format: OutputFormat::Npy, arrays: [(String::new(), array)].into() }
 }
 
-/// The percentage rejected, of results with this many times the variance of a trusted sample. The
+/// Returns the percentage rejected of results with this many times the variance of a trusted sample. The
 /// logarithm of the ratio of the two squared distances is taken for normal.
 fn theory(values: usize, variance: f64) -> f64 {
     let correlation_squared = 1.0 / (2.0 * (variance + 1.0));

@@ -16,7 +16,7 @@ pub fn measure(table: &mut Table) {
         "bench-jobs-overhead",
         &format!("allow_other_dhcp = true\n{}", cluster::node_entries(NODES)),
     );
-    site.release_slurm_for_stand_ins();
+    site.release_empty_slurm_plugin();
     let _slurm = site.start_slurm("slurm.log");
     let rigs = Vec::from_iter(
         (1..=NODES).map(|number| Rig::switch_on(&site, number, Inventory::default())),
@@ -38,7 +38,8 @@ pub fn measure(table: &mut Table) {
         site.as_user(script);
         started.elapsed().as_secs_f64()
     };
-    let (bare, ours) = (time(&bare), time("rigboot job submit short.toml"));
+    let bare = time(&bare);
+    let ours = time("rigboot job submit short.toml");
     table.add("1,000 short subtasks: a bare array, s", bare);
     table.add("1,000 short subtasks: a job, with its results delivered, s", ours);
     table.at_most("1,000 short subtasks: the job's time over the array's", ours / bare, 1.2);

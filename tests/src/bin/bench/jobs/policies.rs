@@ -1,11 +1,11 @@
-//! Each policy with the real referee and real processes, on work that is counted in rows.
+//! Each policy with the real job controller and real processes, on work that is counted in rows.
 
 use std::fs;
 
 use rigboot_jobs::Submission;
-use rigboot_jobs::executor::Local;
+use rigboot_jobs::executor::LocalExecutor;
 use rigboot_jobs::spec::Spec;
-use rigboot_spool::cluster::Member;
+use rigboot_spool::cluster::ClusterMember;
 use rigboot_tests::Data;
 use serde_json::Value;
 
@@ -16,29 +16,30 @@ const NODES: usize = 40;
 const JOBS: usize = 20;
 const ROWS: usize = 16;
 
-/// Writes 16 rows, of which neighbours share two, in eight steps. A cheat spoils its first result
-/// alone: the rows and the step that `PARAMETER_SPOILS` matches.
+/// Writes 16 rows, of which neighbours share two, in eight steps. A dishonest node spoils only its
+/// first result: the rows and the step that `PARAMETER_SPOILS` matches.
 const WORK: &str = r#"
-    spoil() { if [ "$cheats" ]; then sed "$PARAMETER_SPOILS"'s/$/ '$RIGBOOT_NODE/; else cat; fi; }
-    case $RIGBOOT_NODE in cheat*) mkdir "$PARAMETER_HOME/cheated/$RIGBOOT_NODE" 2>/dev/null && cheats=yes ;; esac
+    spoil() { if [ "$spoils" ]; then sed "$PARAMETER_SPOILS"'s/$/ '$RIGBOOT_NODE/; else cat; fi; }
+    case $RIGBOOT_NODE in dishonest*) mkdir "$PARAMETER_HOME/spoilers/$RIGBOOT_NODE" 2>/dev/null && spoils=yes ;; esac
     rows=$((16 / ${RIGBOOT_PARTS:-1})); first=$((14 * RIGBOOT_SUBTASK + ${RIGBOOT_PART:-0} * rows))
     seq $first $((first + rows - 1)) | spoil >out.txt
     for step in ${RIGBOOT_STEP:-$(seq ${RIGBOOT_STEPS:-0})}; do
         state=; [ $step = 1 ] || read -r state <state-$((step - 1))
-        [ $step != 3 ] || state=$state$cheats
+        [ $step != 3 ] || state=$state$spoils
         echo "$state $step" >state-$step
     done
     [ -z "$RIGBOOT_STEP" ] || rows=2
     echo $rows >>"$PARAMETER_HOME/rows"
 "#;
 
-struct Case {
+struct PolicyCase {
     name: &'static str,
     policy: &'static str,
-    /// An address of sed's.
+    /// This `sed` address chooses the rows that a dishonest node spoils.
     spoils: &'static str,
-    /// In theory, as percentages: of cheats caught, and of extra rows on honest nodes.
+    /// In theory, this percentage of dishonest nodes is caught.
     caught: f64,
+    /// In theory, honest nodes compute this percentage of extra rows.
     extra: f64,
 }
 
@@ -47,14 +48,19 @@ const fn case(
     policy: &'static str,
     spoils: &'static str,
     [caught, extra]: [f64; 2],
-) -> Case {
-    Case { name, policy, spoils, caught, extra }
+) -> PolicyCase {
+    PolicyCase { name, policy, spoils, caught, extra }
 }
 
-const CASES: [Case; 10] = [
+const CASES: [PolicyCase; 10] = [
     case("simple, no rows", "", "d;", [100.0, 0.0]),
     case("simple, wrong rows", "", "", [0.0, 0.0]),
-    case("command", "verify.command.run = ['sh', '-c', '! grep cheat out.txt']", "1", [100.0, 0.0]),
+    case(
+        "command",
+        "verify.command.run = ['sh', '-c', '! grep dishonest out.txt']",
+        "1",
+        [100.0, 0.0],
+    ),
     case(
         "spot, 1 of 8 parts, half of the rows wrong",
         "verify.spot.parts = 8",
@@ -76,7 +82,7 @@ const CASES: [Case; 10] = [
 
 #[derive(Default)]
 struct Counts {
-    cheated: usize,
+    spoilers: usize,
     caught: usize,
     honest_results: usize,
     honest_rejected: usize,
@@ -84,28 +90,28 @@ struct Counts {
 }
 
 impl Counts {
-    fn add_job(&mut self, case: &Case, cheats: usize, subtasks: usize) {
+    fn add_job(&mut self, case: &PolicyCase, dishonest_nodes: usize, subtasks: usize) {
         let data = Data::empty("bench-jobs-policies");
         data.write("work.sh", WORK);
-        fs::create_dir(data.path("cheated")).unwrap();
+        fs::create_dir(data.path("spoilers")).unwrap();
         let job = format!(
             "name = 'bench'\ncommand = ['sh', 'work.sh']\ninputs = ['work.sh']\nsubtasks = {subtasks}\nattempts = 20\n\
              output = [{{ name = 'out.txt' }}]\nparameters = {{ home = {:?}, spoils = {:?} }}\n{}",
             data.0, case.spoils, case.policy
         );
-        let (spec, out) =
-            (Spec::load(data.write("job.toml", job).as_ref()).unwrap(), data.path("out"));
+        let spec = Spec::load(data.write("job.toml", job).as_ref()).unwrap();
+        let out = data.path("out");
         let member = |number| {
-            let is_honest = number % 2 == 0 || number / 2 >= cheats;
-            let name = format!("{}{number}", if is_honest { "honest" } else { "cheat" });
-            Member { trusted: is_honest, ..Local::member(name.parse().unwrap()) }
+            let is_honest = number % 2 == 0 || number / 2 >= dishonest_nodes;
+            let name = format!("{}{number}", if is_honest { "honest" } else { "dishonest" });
+            ClusterMember { trusted: is_honest, ..LocalExecutor::member(name.parse().unwrap()) }
         };
         let members = Vec::from_iter((0..NODES).map(member));
         rigboot_tests::runtime().block_on(async {
             let job = Submission::open(spec, &out, &Submission::spool_in(&out), members.clone())
                 .await
                 .unwrap();
-            job.run(Local::new(members), |_| {}).await.unwrap()
+            job.run(LocalExecutor::new(members), |_| {}).await.unwrap()
         });
 
         let report = data.job_report("out");
@@ -118,10 +124,10 @@ impl Counts {
         self.honest_rejected += rejected;
         self.honest_results +=
             rejected + all("results").values().filter(|result| is_honest(&result["node"])).count();
-        self.cheated += fs::read_dir(data.path("cheated")).unwrap().count();
+        self.spoilers += fs::read_dir(data.path("spoilers")).unwrap().count();
         self.caught += all("nodes")
             .iter()
-            .filter(|(name, own)| name.starts_with("cheat") && own["caught"].is_string())
+            .filter(|(name, own)| name.starts_with("dishonest") && own["caught"].is_string())
             .count();
         self.rows += fs::read_to_string(data.path("rows"))
             .unwrap()
@@ -133,15 +139,23 @@ impl Counts {
 
 pub fn measure(table: &mut Table) {
     for case in CASES {
-        let (mut mixed, mut honest, name) = (Counts::default(), Counts::default(), case.name);
+        let mut mixed = Counts::default();
+        let mut honest = Counts::default();
+        let name = case.name;
         (0..JOBS).for_each(|_| mixed.add_job(&case, NODES / 2, NODES));
         (0..JOBS / 5).for_each(|_| honest.add_job(&case, 0, 5 * NODES));
         if case.caught.is_nan() {
-            table.at_most(format!("{name}: cheats that got any work"), mixed.cheated as f64, 0.0);
+            table.at_most(
+                format!("{name}: dishonest nodes that got any work"),
+                mixed.spoilers as f64,
+                0.0,
+            );
         } else {
-            let what =
-                format!("{name}: % of {} cheats caught (theory {})", mixed.cheated, case.caught);
-            table.add(what, percent(mixed.caught, mixed.cheated));
+            let what = format!(
+                "{name}: % of {} dishonest nodes caught (theory {})",
+                mixed.spoilers, case.caught
+            );
+            table.add(what, percent(mixed.caught, mixed.spoilers));
         }
         let rejected = percent(
             mixed.honest_rejected + honest.honest_rejected,

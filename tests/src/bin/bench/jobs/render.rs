@@ -1,16 +1,17 @@
 //! The render example as it ships: what its checks cost, and whom they catch.
 
-use rigboot_lab::{Network, output_of};
+use rigboot_formats::command::output_of;
+use rigboot_lab::Network;
 use rigboot_tests::{Data, cluster};
 
 use super::percent;
 use crate::table::Table;
 
 const JOBS: usize = 50;
-const CHEATS: [&str; 2] = ["local-1", "local-3"];
+const DISHONEST_NODES: [&str; 2] = ["local-1", "local-3"];
 
-/// For the many trials, POV-Ray's place is taken by a copy of its picture. Cheats dim every second
-/// of their first six bands by a tenth, from the top down to the row `DIMMED`.
+/// For the many trials, POV-Ray's place is taken by a copy of its picture. Dishonest nodes dim
+/// every second of their first six bands by a tenth, from the top down to the row `DIMMED`.
 const REPLAY: &str = r#"#!/bin/sh
     case $RIGBOOT_NODE in local-[13]) echo >>/tmp/turns/$RIGBOOT_NODE; turn=$(wc -l </tmp/turns/$RIGBOOT_NODE) ;; esac
     case $turn in 1 | 3 | 5) ;; *) exec ln -s /data/picture.ppm all.ppm ;; esac
@@ -19,7 +20,8 @@ const REPLAY: &str = r#"#!/bin/sh
 "#;
 
 pub fn measure(table: &mut Table) {
-    let (data, network) = (Data::empty("bench-jobs-render"), Network::new(None).unwrap());
+    let data = Data::empty("bench-jobs-render");
+    let network = Network::new(None).unwrap();
     let run =
         |script: &str| output_of(&mut cluster::machine(&network, &data, "desk", script)).unwrap();
     run(
@@ -51,8 +53,8 @@ pub fn measure(table: &mut Table) {
         };
         let what = format!("render: % caught of nodes {what}");
         match dimmed {
-            40 => table.at_least(what, caught(CHEATS), 95.0),
-            _ => table.add(what, caught(CHEATS)),
+            40 => table.at_least(what, caught(DISHONEST_NODES), 95.0),
+            _ => table.add(what, caught(DISHONEST_NODES)),
         }
         table.add(
             "render: % caught of the honest nodes beside them (theory 0)",

@@ -1,13 +1,13 @@
 //! Many nodes fetch at once, beside nginx and libtorrent. Sizes are a tenth of the true ones, and
 //! links a hundredth, so that two cores can carry them all.
 
-mod rivals;
+mod baselines;
 
 use std::time::{Duration, Instant};
 
 use rigboot_lab::{Boot, MachineSpec, Network};
 use rigboot_tests::swarm::{Layout, Swarm, WHOLE_BOOT_MB};
-use rigboot_tests::{Site, crowd};
+use rigboot_tests::{Site, load};
 
 use crate::table::Table;
 use crate::usage::machine_cpu_seconds;
@@ -19,23 +19,25 @@ const GIVE_UP: Duration = Duration::from_secs(3600);
 /// Past this, a run measures the machine and not the network.
 const MOST_CPU_PERCENT: f64 = 80.0;
 
-struct Run {
+struct StormRun {
     seconds: f64,
     cpu_percent: f64,
     bytes_from_head: f64,
-    /// Of the root and the plugins.
+    /// This is the size of one copy of the root and the plugins.
     copy_bytes: f64,
-    /// How many times slower than [`FULL`]'s its links were.
+    /// The run's links were this many times slower than [`FULL`]'s.
     slowdown: f64,
 }
 
 /// `storm` returns when the nodes that count are done.
-fn time(swarm: &mut Swarm, storm: impl FnOnce(&mut Swarm)) -> Run {
-    let (cpu, bytes, started) = (machine_cpu_seconds(), swarm.bytes_from_head(), Instant::now());
+fn time(swarm: &mut Swarm, storm: impl FnOnce(&mut Swarm)) -> StormRun {
+    let cpu = machine_cpu_seconds();
+    let bytes = swarm.bytes_from_head();
+    let started = Instant::now();
     storm(swarm);
     let seconds = started.elapsed().as_secs_f64();
     let cores = std::thread::available_parallelism().unwrap().get() as f64;
-    Run {
+    StormRun {
         seconds,
         cpu_percent: 100.0 * (machine_cpu_seconds() - cpu) / seconds / cores,
         bytes_from_head: swarm.bytes_from_head() - bytes,
@@ -44,8 +46,8 @@ fn time(swarm: &mut Swarm, storm: impl FnOnce(&mut Swarm)) -> Run {
     }
 }
 
-fn measure(swarm: &mut Swarm) -> Run {
-    let all = 0..swarm.members.len();
+fn measure(swarm: &mut Swarm) -> StormRun {
+    let all = 0..swarm.nodes.len();
     let run = time(swarm, |swarm| {
         swarm.power_on(all.clone());
         swarm.wait_for("done", all.clone(), GIVE_UP);
@@ -54,22 +56,22 @@ fn measure(swarm: &mut Swarm) -> Run {
     run
 }
 
-fn rigboot(swarm: &mut Swarm, role: &'static str) -> Run {
+fn rigboot(swarm: &mut Swarm, role: &'static str) -> StormRun {
     swarm.prepare_nodes(|_| role);
     measure(swarm)
 }
 
 struct Bench {
     table: Table,
-    /// T: one copy over one link.
+    /// The unit T is the time for one copy over one link.
     unit_seconds: f64,
 }
 
 impl Bench {
     /// Returns the time in T.
-    fn report(&mut self, what: &str, run: &Run, target: Option<f64>) -> f64 {
-        let (units, row) =
-            (run.seconds / run.slowdown / self.unit_seconds, format!("{what}: last done, T"));
+    fn report(&mut self, what: &str, run: &StormRun, target: Option<f64>) -> f64 {
+        let units = run.seconds / run.slowdown / self.unit_seconds;
+        let row = format!("{what}: last done, T");
         eprintln!("{what}: {units:.2} T, {:.0}% of the CPU", run.cpu_percent);
         match target {
             Some(target) => self.table.at_most(row, units, target),
@@ -84,7 +86,8 @@ impl Bench {
     fn beside_libtorrent(&mut self, what: &str, swarm: &mut Swarm, targets: Option<(f64, f64)>) {
         let (units, ratio) = targets.unzip();
         let ours = self.report(&format!("{what}, rigboot"), &rigboot(swarm, "node"), units);
-        let theirs = self.report(&format!("{what}, libtorrent"), &rivals::libtorrent(swarm), None);
+        let theirs =
+            self.report(&format!("{what}, libtorrent"), &baselines::libtorrent(swarm), None);
         let row = format!("{what}: time over libtorrent's");
         match ratio {
             Some(ratio) => self.table.at_most(row, ours / theirs, ratio),
@@ -92,26 +95,28 @@ impl Bench {
         }
     }
 
-    /// The slow node asks first and the liar has all, so both are at the top of their trees.
+    /// The slow node asks first and the corrupt node has every blob, so both are at the top of their trees.
     fn with_faults(&mut self) {
-        let (slow, liar, is_doomed) = (0, 1, |number: &usize| number % 10 == 3);
+        let slow = 0;
+        let corrupt = 1;
+        let is_killed = |number: &usize| number % 10 == 3;
         let mut swarm = Swarm::new("bench-storm-faults", FULL);
-        swarm.prepare_nodes(|number| if number == liar { "liar" } else { "node" });
+        swarm.prepare_nodes(|number| if number == corrupt { "corrupt" } else { "node" });
         swarm.slow_to_a_tenth(slow);
         swarm.power_on([slow]);
-        let healthy = Vec::from_iter((2..FULL.nodes).filter(|number| !is_doomed(number)));
+        let healthy = Vec::from_iter((2..FULL.nodes).filter(|number| !is_killed(number)));
         let run = time(&mut swarm, |swarm| {
             swarm.power_on(2..FULL.nodes);
-            for number in (0..FULL.nodes).filter(is_doomed) {
+            for number in (0..FULL.nodes).filter(is_killed) {
                 std::thread::sleep(Duration::from_secs_f64(self.unit_seconds / 16.0));
                 swarm.cut_power(number);
             }
             swarm.wait_for("done", healthy.clone(), GIVE_UP);
         });
-        let what = "24 of 240 killed, one slow, one lying";
+        let what = "24 of 240 killed, one slow, one corrupt";
         self.report(what, &run, Some(6.0));
         let misled = healthy.iter().filter(|&&number| swarm.log(number).contains("wrong bytes"));
-        self.table.add(format!("{what}: nodes that met the liar"), misled.count() as f64);
+        self.table.add(format!("{what}: nodes that met the corrupt node"), misled.count() as f64);
         swarm.wait_for("done", [slow], GIVE_UP);
         let wrong =
             healthy.into_iter().chain([slow]).filter(|&number| !swarm.has_the_right_bytes(number));
@@ -122,8 +127,9 @@ impl Bench {
         );
     }
 
-    fn whole_boots(&mut self, (run, slowest_answer, retries): (Run, f64, usize)) {
-        let (what, nodes) = ("240 whole boots", FULL.nodes as f64);
+    fn whole_boots(&mut self, (run, slowest_answer, retries): (StormRun, f64, usize)) {
+        let what = "240 whole boots";
+        let nodes = FULL.nodes as f64;
         let units = self.report(what, &run, None);
         let from_head_alone = nodes * WHOLE_BOOT_MB * 1e6 / FULL.scale / run.copy_bytes;
         self.table.add(format!("{what}: all from the head, calculated, T"), from_head_alone);
@@ -139,7 +145,7 @@ impl Bench {
         );
     }
 
-    /// A real guest that has a booted neighbour.
+    /// Measures a real guest that has a booted neighbour.
     fn true_sizes(&mut self) {
         let site = Site::start("bench-storm-guests", "");
         let sent = || site.network.traffic(Network::BRIDGE).unwrap().1 as f64 / 1e6;
@@ -156,21 +162,24 @@ impl Bench {
 
 /// Also returns the longest that a newcomer waited for DHCP or the operator for the API meanwhile,
 /// and how many requests of the loaders failed.
-fn whole_boots() -> (Run, f64, usize) {
+fn whole_boots() -> (StormRun, f64, usize) {
     let mut swarm = Swarm::new("bench-storm-whole", FULL);
     swarm.prepare_nodes(|_| "whole-boot");
-    let (all, mut slowest) = (0..FULL.nodes, 0.0_f64);
+    let all = 0..FULL.nodes;
+    let mut slowest = 0.0_f64;
     let run = time(&mut swarm, |swarm| {
         swarm.power_on(all.clone());
-        let (mut open, mut newcomer) = (Vec::from_iter(all.clone()), FULL.nodes as u32);
+        let mut open = Vec::from_iter(all.clone());
+        let mut newcomer = FULL.nodes as u32;
         let started = Instant::now();
         while !open.is_empty() {
             let asked = Instant::now();
-            swarm.dhcp_relay.inside(|| crowd::lease(newcomer..newcomer + 1, 1, |_| false)).unwrap();
+            swarm.dhcp_relay.inside(|| load::lease(newcomer..newcomer + 1, 1, |_| false)).unwrap();
             swarm.site.data.rigboot(&["node", "list"]);
-            (slowest, newcomer) = (slowest.max(asked.elapsed().as_secs_f64()), newcomer + 1);
+            slowest = slowest.max(asked.elapsed().as_secs_f64());
+            newcomer += 1;
             std::thread::sleep(Duration::from_secs(1));
-            // Now, since the first nodes' archives expire before the last node is done.
+            // The bytes are checked now, since the first nodes' archives expire before the last node is done.
             for number in open.extract_if(.., |number| swarm.log(*number).ends_with("done\n")) {
                 assert!(swarm.has_the_right_bytes(number));
             }
@@ -184,12 +193,12 @@ fn whole_boots() -> (Run, f64, usize) {
 pub fn run(cases: Vec<String>) -> Table {
     let wants = |case: &str| cases.is_empty() || cases.iter().any(|name| name == case);
     let from_nginx = |nodes| {
-        rivals::nginx(&mut Swarm::new(
+        baselines::nginx(&mut Swarm::new(
             &format!("bench-storm-nginx-{nodes}"),
             Layout { nodes, ..FULL },
         ))
     };
-    rivals::libtorrent_program();
+    baselines::libtorrent_program();
     let mut bench = Bench { table: Table::default(), unit_seconds: from_nginx(1).seconds };
     bench.table.add("T, one copy of the root and plugins from nginx, s", bench.unit_seconds);
     std::thread::scope(|scope| {

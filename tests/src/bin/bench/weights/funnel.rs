@@ -21,7 +21,8 @@ pub fn seconds(cluster: &Cluster) -> f64 {
     };
     let (inward, senders): (Vec<_>, Vec<_>) = hosts[1..case.senders].iter().map(connect).unzip();
     let (outward, receivers): (Vec<_>, Vec<_>) = hosts[case.senders..].iter().map(connect).unzip();
-    let (pair, shard) = (case.pair_bytes(), vec![1; case.pair_bytes() * case.receivers]);
+    let pair = case.pair_bytes();
+    let shard = vec![1; case.pair_bytes() * case.receivers];
     let (forward, chunks) = mpsc::sync_channel::<(usize, Vec<u8>)>(CHUNKS_AHEAD);
 
     let started = Instant::now();

@@ -7,35 +7,35 @@ use std::time::{Duration, Instant};
 
 use rigboot_formats::Mac;
 use rigboot_lab::{Network, Process};
-use rigboot_tests::swarm::{introduce, quieten, tune};
+use rigboot_tests::swarm::{add_arp_entries, disable_ipv6_and_filters, tune_tcp};
 use rigboot_tests::weights::{Tensors, columns, load, noise, save, start, wait_for, with_pytorch};
-use rigboot_tests::{PATIENCE, project_file};
+use rigboot_tests::{TIMEOUT, project_file};
 
 use crate::table::{Table, median};
 use crate::usage::machine_cpu_seconds;
 
-/// After one that is not counted, in which connections are made.
+/// One more step comes first, and is not counted because it makes the connections.
 const TIMED_STEPS: usize = 5;
 const MATRICES: usize = 8;
 const WIDTH: usize = 3072;
 
 /// Senders have rows and receivers columns, so each sender has as much for each receiver.
 #[derive(Clone, Copy)]
-struct Case {
+struct TransferCase {
     senders: usize,
     receivers: usize,
-    /// Low enough for two cores to carry all links at once.
+    /// The rate is low enough for two cores to carry all links at once.
     bits_per_second: u64,
     rows_per_sender: usize,
 }
 
-const SMALL: Case =
-    Case { senders: 16, receivers: 8, bits_per_second: 100_000_000, rows_per_sender: 320 };
-const LARGE: Case =
-    Case { senders: 48, receivers: 24, bits_per_second: 40_000_000, rows_per_sender: 160 };
+const SMALL: TransferCase =
+    TransferCase { senders: 16, receivers: 8, bits_per_second: 100_000_000, rows_per_sender: 320 };
+const LARGE: TransferCase =
+    TransferCase { senders: 48, receivers: 24, bits_per_second: 40_000_000, rows_per_sender: 160 };
 
-impl Case {
-    /// From one sender to one receiver.
+impl TransferCase {
+    /// Returns the bytes that go from one sender to one receiver.
     fn pair_bytes(&self) -> usize {
         MATRICES * self.rows_per_sender * WIDTH * 2 / self.receivers
     }
@@ -56,7 +56,7 @@ impl Case {
 
 /// One switch, with a host for each sender and then for each receiver.
 struct Cluster {
-    case: Case,
+    case: TransferCase,
     hosts: Vec<Network>,
     _switch: Network,
 }
@@ -70,29 +70,30 @@ fn mac(host: usize) -> Mac {
 }
 
 impl Cluster {
-    fn new(case: Case) -> Self {
-        let (switch, count) = (Network::new(None).unwrap(), case.senders + case.receivers);
-        quieten(&switch);
+    fn new(case: TransferCase) -> Self {
+        let switch = Network::new(None).unwrap();
+        let count = case.senders + case.receivers;
+        disable_ipv6_and_filters(&switch);
         let all =
             Vec::from_iter((0..count).map(|host| (address(host).parse().unwrap(), mac(host))));
         let host = |number| {
             let host = Network::new(None).unwrap();
-            quieten(&host);
+            disable_ipv6_and_filters(&host);
             let port = switch.plug(&host, "eth0", mac(number)).unwrap();
             switch.shape(&port, case.bits_per_second).unwrap();
             host.shape("eth0", case.bits_per_second).unwrap();
             host.run(&format!("ip address add {}/16 dev eth0", address(number))).unwrap();
-            tune(&host, "eth0");
-            introduce(&host, "eth0", &all);
+            tune_tcp(&host, "eth0");
+            add_arp_entries(&host, "eth0", &all);
             host
         };
         Self { case, hosts: (0..count).map(host).collect(), _switch: switch }
     }
 
-    /// The seconds from telling the senders to go until the last receiver has said that it is done,
+    /// Returns the seconds from telling the senders to go until the last receiver has said that it is done,
     /// and the share of the machine's CPU meanwhile.
     fn rigboot(&self) -> (f64, f64) {
-        let Case { senders, receivers, .. } = self.case;
+        let TransferCase { senders, receivers, .. } = self.case;
         let ram = tempfile::tempdir_in("/dev/shm").unwrap();
         let path = |name: String| ram.path().join(name);
         for dimension in [0, 1] {
@@ -111,7 +112,8 @@ impl Cluster {
             start(host, ram.path(), &rank.to_string(), &line)
         }));
         let steps = Vec::from_iter((1..=1 + TIMED_STEPS).map(|version| {
-            let (started, cpu) = (Instant::now(), machine_cpu_seconds());
+            let started = Instant::now();
+            let cpu = machine_cpu_seconds();
             ranks[..senders].iter_mut().for_each(|sender| sender.type_line("in-{rank}").unwrap());
             all_say(&mut ranks, &format!("\"version\":{version}"));
             let seconds = started.elapsed().as_secs_f64();
@@ -132,7 +134,7 @@ impl Cluster {
         (median(steps[1..].iter().map(|step| step.0)), median(steps[1..].iter().map(|step| step.1)))
     }
 
-    /// Timed in the same way. Its buffers are packed beforehand and never unpacked.
+    /// Times gloo in the same way. Its buffers are packed beforehand and never unpacked.
     fn gloo(&self) -> f64 {
         let logs = tempfile::tempdir().unwrap();
         let mut ranks = Vec::from_iter(self.hosts.iter().enumerate().map(|(rank, host)| {
@@ -165,7 +167,7 @@ fn all_say(ranks: &mut [Process], text: &str) {
     for rank in ranks {
         while !rank.log().contains(text) {
             rank.require_running().unwrap();
-            assert!(started.elapsed() < PATIENCE, "{}", rank.tail());
+            assert!(started.elapsed() < TIMEOUT, "{}", rank.tail());
             std::thread::sleep(Duration::from_millis(2));
         }
     }
@@ -177,7 +179,8 @@ pub fn run(cases: Vec<String>) -> Table {
     let wanted = |name: &str| cases.is_empty() || cases.iter().any(|case| case == name);
     for case in [SMALL, LARGE].into_iter().filter(|case| wanted(&case.senders.to_string())) {
         let name = |what| format!("{} to {}: {what}", case.senders, case.receivers);
-        let (cluster, bound) = (Cluster::new(case), case.bound_seconds());
+        let cluster = Cluster::new(case);
+        let bound = case.bound_seconds();
         let (ours, cores) = cluster.rigboot();
         let funnel = funnel::seconds(&cluster);
         table.add(name("the links' bound, s"), bound);

@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::time::Instant;
 
-use rigboot_lab::output_of;
+use rigboot_formats::command::output_of;
 use rigboot_tests::{Data, program};
 use serde_json::{Map, Value, json};
 
@@ -17,7 +17,7 @@ const TRAINING: &str = "
 [[tensors]]\nname = '*.experts.*'\nshard = 0\nshards = 128
 [[tensors]]\nname = '*'\nshard = 0";
 
-/// Experts over all ranks, and the rest over groups of eight.
+/// Experts are cut over all ranks, and the rest over groups of eight.
 const SERVING: &str = "
 [[tensors]]\nname = '*.experts.gate_up'\nfuse = ['*.experts.gate', '*.experts.up']\nfuse_dim = 1\nshard = 0\ndtype = 'F8_E4M3'
 [[tensors]]\nname = '*.experts.down'\nshard = 0\ndtype = 'F8_E4M3'
@@ -25,7 +25,7 @@ const SERVING: &str = "
 [[tensors]]\nname = '*.o'\nshard = 1\nshards = 8\ndtype = 'F8_E4M3'
 [[tensors]]\nname = 'vocabulary.*'\nshard = 0\nshards = 8";
 
-/// The most pieces that there can be: each sender has some of each tensor for each receiver.
+/// These layouts give the most pieces that there can be: each sender has some of each tensor for each receiver.
 const BY_ROWS: &str =
     "[[tensors]]\nname = '*.experts.*'\nshard = 1\n[[tensors]]\nname = '*'\nshard = 0";
 const BY_COLUMNS: &str = "
@@ -52,7 +52,8 @@ fn shapes() -> Vec<(String, Vec<u64>)> {
 }
 
 pub fn run(table: &mut Table) {
-    let (data, shapes) = (Data::empty("bench-weights"), shapes());
+    let data = Data::empty("bench-weights");
+    let shapes = shapes();
     let parameters: u64 = shapes.iter().map(|(_, shape)| shape.iter().product::<u64>()).sum();
     table.add("256 to 128: parameters, billions", parameters as f64 / 1e9);
     let entry = |(name, shape)| (name, json!({"dtype": "BF16", "shape": shape}));

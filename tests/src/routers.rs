@@ -1,0 +1,37 @@
+//! Other DHCP servers and relays on a site's network.
+
+use rigboot_formats::Mac;
+use rigboot_lab::{Network, Process};
+
+use crate::{HEAD_ADDRESS, Site, debian, wait_for_text};
+
+/// Starts an office router at 10.77.0.2 that leases 10.77.9.x.
+pub fn start_router(site: &Site) -> (Network, Process) {
+    let host = site.client_host();
+    let mut dnsmasq = host.command("/usr/sbin/dnsmasq");
+    dnsmasq.args(["--no-daemon", "--conf-file=/dev/null", "--port=0", "--no-ping"]);
+    dnsmasq.args(["--leasefile-ro", "--dhcp-range=10.77.9.1,10.77.9.99,2m"]);
+    let mut dnsmasq = Process::start(&mut dnsmasq, &site.data.path("dnsmasq.log")).unwrap();
+    wait_for_text("IP range 10.77.9.1", || {
+        dnsmasq.require_running().unwrap();
+        dnsmasq.log()
+    });
+    (host, dnsmasq)
+}
+
+/// These settings serve the subnet behind [`start_relay`].
+pub const RELAYED: &str = "[[network]]\nsubnet = '10.78.0.0/24'\nrouter = '10.78.0.1'";
+
+/// Adds a rack on 10.78.0.0/24, behind a router whose relay adds option 82 and wants it back.
+pub fn start_relay(site: &Site) -> (Network, Process) {
+    let rack = Network::new(Some("10.78.0.1/24")).unwrap();
+    site.network.plug(&rack, "up0", Mac([2, 0, 0, 0, 1, 1])).unwrap();
+    rack.run("ip address add 10.77.0.2/16 dev up0").unwrap();
+    rack.run("sysctl net.ipv4.ip_forward=1").unwrap();
+    site.network.run("ip route add 10.78.0.0/24 via 10.77.0.2").unwrap();
+    let line =
+        format!("dhcrelay -4 -d --no-pid -a -D -id {} -iu up0 {HEAD_ADDRESS}", Network::BRIDGE);
+    let relay =
+        Process::start(&mut debian::tool(&rack, &line), &site.data.path("relay.log")).unwrap();
+    (rack, relay)
+}

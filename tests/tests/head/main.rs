@@ -1,0 +1,30 @@
+//! The middle tier: the real programs in network namespaces, with a filler release.
+//!
+//! These tests need root. They build no image, boot no guest, use no container and download nothing.
+
+#![allow(clippy::unwrap_used, reason = "a failure here is a failed test")]
+
+#[path = "../common/browser.rs"]
+pub mod browser;
+
+mod api;
+mod backups;
+mod dashboard;
+mod diagnosis;
+mod entrypoint;
+mod gpus;
+mod interfaces;
+mod inventory;
+mod networks;
+mod peers;
+mod plugins;
+mod pog;
+mod pos;
+mod power;
+mod protocols;
+mod registration;
+mod releases;
+mod rollouts;
+mod stored;
+mod storms;
+mod weights;
