@@ -19,6 +19,15 @@ jobs:
       - if: failure()
         uses: ./.github/actions/keep-logs
 
+  # A new advisory has nothing to do with the change at hand, so it fails no pull request.
+  audit:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: ./.github/actions/rust
+      - run: make audit
+
   image:
     runs-on: ubuntu-24.04
     timeout-minutes: 60

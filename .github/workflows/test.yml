@@ -13,6 +13,17 @@ concurrency:
   cancel-in-progress: true
 
 jobs:
+  check:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: ./.github/actions/rust
+      - run: make check
+      - run: make test-head
+      - if: failure()
+        uses: ./.github/actions/keep-logs
+
   test:
     runs-on: ubuntu-24.04
     timeout-minutes: 90

@@ -7,5 +7,5 @@ runs:
       run: sudo find target/test-runs -maxdepth 3 -name '*.log' | sudo tar --create --gzip --file logs.tar.gz --files-from -
     - uses: actions/upload-artifact@v4
       with:
-        name: logs
+        name: logs-${{ github.job }}
         path: logs.tar.gz

@@ -3,8 +3,7 @@ description: Brings a hosted runner up to what the Makefile expects
 runs:
   using: composite
   steps:
-    - shell: bash
-      run: rustup update stable --no-self-update
+    - uses: ./.github/actions/rust
     # Images and Debian trees need the room.
     - shell: bash
       run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
