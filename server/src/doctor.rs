@@ -1,4 +1,4 @@
-//! What about this machine and its network would keep nodes from booting.
+//! Finds what on this machine and its network would keep nodes from booting.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -13,9 +13,9 @@ use serde::Serialize;
 use crate::config::{Config, Interface};
 use crate::net::{dhcp, tftp};
 
-/// For the image, the plugins and their build.
+/// The image, the plugins and their builds need about this much.
 const FREE_BYTES_WANTED: u64 = 3_000_000_000;
-/// An agent's link, a download and a TFTP transfer.
+/// A node may hold its agent's link, a download and a TFTP transfer open at once.
 const FILES_PER_NODE: u64 = 3;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
@@ -56,7 +56,8 @@ pub async fn examine(data: &Path, config: &Config, serving: bool) -> Vec<Finding
 }
 
 fn free_ports(interface: &Interface, config: &Config) -> Result<String> {
-    let (address, ports) = (interface.address.addr(), config.ports);
+    let address = interface.address.addr();
+    let ports = config.ports;
     let dhcp = [dhcproto::v4::SERVER_PORT, dhcp::PROXY_PORT]
         .map(|port| ("UDP", port, dhcp::bind(&interface.name, port).map(drop)));
     let udp = [tftp::PORT, ports.netconsole]
@@ -104,7 +105,7 @@ fn sysctl(name: &str) -> Option<u64> {
     fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/"))).ok()?.trim().parse().ok()
 }
 
-/// The kernel's limits, against the size of the pools.
+/// Checks the kernel's limits against the size of the address pools.
 pub(crate) fn limits(config: &Config) -> Vec<Result<String>> {
     judge_limits(config, sysctl)
 }

@@ -1,6 +1,6 @@
 //! Turns the datagrams of iPXE's syslog and the kernel's netconsole into lines.
 
-/// `<PRIORITY>TEXT`, as RFC 3164 has it.
+/// The format is `<PRIORITY>TEXT`, as in RFC 3164.
 pub fn from_syslog(datagram: &[u8]) -> String {
     let text = String::from_utf8_lossy(datagram);
     let after_priority = text.strip_prefix('<').and_then(|rest| rest.split_once('>'));
@@ -10,7 +10,8 @@ pub fn from_syslog(datagram: &[u8]) -> String {
         .into()
 }
 
-/// `LEVEL,SEQUENCE,MICROSECONDS,FLAGS;TEXT`, then indented lines that only name the device.
+/// The format is `LEVEL,SEQUENCE,MICROSECONDS,FLAGS;TEXT`. Indented lines may follow, which only
+/// name the device.
 pub fn from_netconsole(datagram: &[u8]) -> String {
     let text = String::from_utf8_lossy(datagram);
     let extended = || {

@@ -1,4 +1,4 @@
-//! Which nodes' rows have changed. Triggers note it, so that no writer can forget to.
+//! Tracks which nodes' rows have changed. Triggers do it, so that no writer can forget to.
 
 use anyhow::Result;
 use rigboot_formats::Mac;

@@ -1,5 +1,5 @@
 //! The SQLite file. One thread owns it, and commits all waiting jobs with one sync, so a storm of
-//! leases costs few.
+//! leases costs few syncs.
 
 pub mod access;
 pub mod boots;

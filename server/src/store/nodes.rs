@@ -11,7 +11,8 @@ use crate::model::boot::BootNumber;
 use crate::model::hardware::Hardware;
 use crate::model::node::{NodeFlags, NodeSeed};
 
-/// Of machines that asked to boot but never registered or were approved, only the newest stay.
+/// A machine that asked to boot, but never registered and is not approved, is dropped once this
+/// many newer machines have been enrolled.
 const UNKNOWN_MACHINES_KEPT: i64 = 100_000;
 
 pub fn enrol(database: &Connection, mac: Mac, now_ms: u64) -> Result<()> {

@@ -1,15 +1,16 @@
 //! Admission control for large files. It does no I/O, and is given the time.
 //!
-//! If all shared the link, all would finish last, and none could help another. So a few transfers
-//! run at a time: as few as fill the link. Neither its speed nor the firmware's is known, so the
-//! number grows while that brings more, and shrinks while that costs nothing.
+//! If all transfers shared the link, every node would finish last, and none could help another. So
+//! only as few transfers run at a time as it takes to fill the link. The head knows neither the
+//! link's speed nor the firmware's. It adds slots while that raises the total rate, and removes
+//! slots while that does not lower it.
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
 
 const SLOTS: std::ops::RangeInclusive<usize> = 4..=4096;
-/// A transfer that has taken nothing for this long goes on, but keeps no other waiting.
+/// A transfer that has been idle for this long goes on, but no longer occupies a slot.
 const IDLE_TIME: Duration = Duration::from_secs(2);
 /// The socket takes this much at once, whatever the link does.
 const BUFFERED_BYTES: u64 = 128 << 10;
@@ -95,7 +96,7 @@ impl Admission {
         let active =
             self.running.values().filter(|transfer| now - transfer.last_sent < IDLE_TIME).count();
         if active > self.slots {
-            // The last cut has yet to take effect.
+            // The last cut in the number of slots has yet to take effect.
             self.measured = (now, 0);
         }
         self.adjust(now);
@@ -149,9 +150,11 @@ mod tests {
     /// Returns the times at which the clients have their kernels, in seconds.
     fn storm(clients: u32, link_rate: f64, client_rate: f64) -> Vec<f64> {
         let start = Instant::now();
-        let (mut admission, mut now) = (Admission::new(start), start);
+        let mut admission = Admission::new(start);
+        let mut now = start;
         (0..clients).for_each(|number| _ = admission.join(client(number), FileKind::Kernel, now));
-        let (mut running, mut finishes) = (Vec::new(), Vec::new());
+        let mut running = Vec::new();
+        let mut finishes = Vec::new();
         while finishes.len() < clients as usize {
             running.extend(admission.admit(now).into_iter().map(|id| (id, KERNEL_BYTES)));
             now += STEP;
@@ -174,9 +177,10 @@ mod tests {
         for (clients, link, firmware) in
             [(240, 120e6, 120e6), (1000, 120e6, 4e6), (5000, 1.2e9, 20e6)]
         {
-            let (finishes, ideal) =
-                (storm(clients, link, firmware), f64::from(clients) * KERNEL_BYTES / link);
-            let (tenth, last) = (finishes[clients as usize / 10], finishes[clients as usize - 1]);
+            let finishes = storm(clients, link, firmware);
+            let ideal = f64::from(clients) * KERNEL_BYTES / link;
+            let tenth = finishes[clients as usize / 10];
+            let last = finishes[clients as usize - 1];
             assert!(last < 1.15 * ideal && tenth < 0.2 * ideal, "{tenth}, {last} of {ideal}");
         }
     }

@@ -18,7 +18,7 @@ use crate::net::http::{Endpoints, HttpError};
 use crate::state::boots::Boots;
 use crate::state::live_config::LiveConfig;
 use crate::state::nodes::Registry;
-use crate::state::peers::{Caller, Peers, Place};
+use crate::state::peers::{CallingPeer, Location, Peers};
 use crate::state::releases::Releases;
 
 pub struct PeerRoutes {
@@ -44,7 +44,7 @@ impl PeerRoutes {
     }
 
     /// A node speaks for the address that it calls from, and for no other.
-    fn caller(&self, address: Ipv4Addr, port: u16) -> Result<Caller, HttpError> {
+    fn caller(&self, address: Ipv4Addr, port: u16) -> Result<CallingPeer, HttpError> {
         let config = self.config.get();
         if !config.peers.enabled {
             return Err(HttpError::forbidden("peer delivery is off"));
@@ -60,9 +60,10 @@ impl PeerRoutes {
         };
         let listed = config.nodes.get(boot.mac).and_then(|node| node.switch.clone());
         let switch = listed.or_else(|| self.registry.attributes(boot.mac).relay_switch.clone());
-        let place = Place { subnet: network.subnet, routed: network.router.is_some(), switch };
+        let location =
+            Location { subnet: network.subnet, routed: network.router.is_some(), switch };
         let upload_limit = config.peers.upload_bytes_per_second();
-        Ok(Caller { address: SocketAddrV4::new(address, port), place, upload_limit })
+        Ok(CallingPeer { address: SocketAddrV4::new(address, port), location, upload_limit })
     }
 
     /// Fetches a piece from a node that another has reported. Only what the head has seen for

@@ -4,7 +4,7 @@ use std::fmt;
 
 use dhcproto::v4::OptionCode;
 
-use super::request::{Options, Request};
+use super::request::{DhcpOptions, Request};
 
 const IPXE_FEATURES: u8 = 175;
 const IPXE_HTTP: u8 = 19;
@@ -16,16 +16,16 @@ pub enum Firmware {
     BiosPxe,
     UefiPxe,
     UefiHttp,
-    /// Can run our script, whether it came from the NIC's ROM or from us.
+    /// This iPXE can run our script. It may have come from the NIC's ROM or from the head.
     Ipxe {
         bios: bool,
     },
-    /// With its number from option 93.
+    /// The number is the one in option 93.
     OtherArchitecture(u16),
 }
 
 impl Firmware {
-    /// `None` for an operating system.
+    /// Returns `None` for an operating system.
     pub fn of(request: &Request) -> Option<Self> {
         let class = request.option(OptionCode::ClassIdentifier).unwrap_or_default();
         let user_class = request.option(OptionCode::UserClass).unwrap_or_default();
@@ -42,7 +42,7 @@ impl Firmware {
 
         // The name alone is not enough: VirtualBox's iPXE cannot load Linux, and FlexBoot is an
         // iPXE under another name. The ones that we serve list these features, so none loops.
-        let mut features = Options::default();
+        let mut features = DhcpOptions::default();
         features.read(request.option(IPXE_FEATURES).unwrap_or_default());
         let has = |feature| features.get(feature).is_some();
         Some(match architecture {

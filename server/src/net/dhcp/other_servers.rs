@@ -9,7 +9,7 @@ use dhcproto::v4::{CLIENT_PORT, DhcpOption, Flags, Message, MessageType, OptionC
 use rigboot_formats::Hex;
 use tokio::time::timeout;
 
-use super::request::Options;
+use super::request::DhcpOptions;
 use crate::config::Interface;
 
 /// dnsmasq pings an address for three seconds before it offers it.
@@ -18,7 +18,7 @@ const LISTEN_SECONDS: u32 = 4;
 /// Returns the server behind an offer of an address. A proxy's offer has none, and does no harm.
 pub(super) fn offering_server(packet: &[u8], transaction: u32) -> Option<Ipv4Addr> {
     let (header, rest) = packet.split_first_chunk::<240>()?;
-    let mut options = Options::default();
+    let mut options = DhcpOptions::default();
     options.read(rest);
     let offers_address =
         header[0] == 2 && header[4..8] == transaction.to_be_bytes() && header[16..20] != [0; 4];
@@ -30,7 +30,8 @@ pub(super) fn offering_server(packet: &[u8], transaction: u32) -> Option<Ipv4Add
 pub async fn find(interface: &Interface, own: &[Ipv4Addr]) -> Result<Option<Ipv4Addr>> {
     let socket = super::bind(&interface.name, CLIENT_PORT)
         .with_context(|| format!("cannot look for another DHCP server on {}", interface.name))?;
-    let (transaction, unset) = (u32::from_be_bytes(Hex::random()?.0), Ipv4Addr::UNSPECIFIED);
+    let transaction = u32::from_be_bytes(Hex::random()?.0);
+    let unset = Ipv4Addr::UNSPECIFIED;
     // The made-up MAC is the same each time, so that another server sets aside one address at most.
     let mac = [[0x02, 0x72].as_slice(), &interface.address.addr().octets()].concat();
     let mut discover = Message::new_with_id(transaction, unset, unset, unset, unset, &mac);

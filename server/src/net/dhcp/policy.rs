@@ -1,4 +1,4 @@
-//! What a request does to the leases. No I/O: the caller stores and sends.
+//! Decides what a request does to the leases. It does no I/O: the caller stores and sends.
 
 use std::net::Ipv4Addr;
 
@@ -21,9 +21,9 @@ pub enum LeaseAction {
     Refuse,
     /// The client has an address already, and wants the other settings.
     Inform,
-    /// No reply; the lease has ended early.
+    /// The lease has ended early. No reply is sent.
     Released(Lease),
-    /// No reply; the client found someone else using this address.
+    /// The client found another machine using this address. No reply is sent.
     Declined(Ipv4Addr),
     PoolFull,
     Ignore(&'static str),
@@ -33,7 +33,7 @@ pub struct Pool<'a> {
     pub leases: &'a mut LeaseTable,
     pub network: &'a Network,
     pub nodes: &'a Nodes,
-    /// In Unix seconds.
+    /// The time is in Unix seconds.
     pub now: u64,
 }
 
@@ -95,7 +95,7 @@ impl Pool<'_> {
     }
 
     fn grant(&mut self, mac: Mac, wanted: Option<Ipv4Addr>) -> LeaseAction {
-        // A client that we do not know may keep a free address: our offer died with a restart.
+        // A client that we do not know may keep a free address: a restart may have lost our offer.
         let available = |&address: &Ipv4Addr| {
             self.is_dynamic(address) && self.leases.is_free_for(address, mac, self.now)
         };
@@ -125,7 +125,7 @@ mod tests {
 
     const LEASE_SECONDS: u64 = 1000;
 
-    /// A pool of 10.0.0.10 to 10.0.0.12.
+    /// The pool runs from 10.0.0.10 to 10.0.0.12.
     struct Site {
         config: Config,
         leases: LeaseTable,
@@ -157,7 +157,7 @@ mod tests {
             self.handle(&packet(kind, client, &[(50, &[10, 0, 0, host])]))
         }
 
-        /// The last byte of the address that the client ends up with.
+        /// Returns the last byte of the address that the client ends up with.
         fn lease(&mut self, client: u8) -> Option<u8> {
             let LeaseAction::Offer(address) = self.handle(&packet(Discover, client, &[])) else {
                 return None;

@@ -27,14 +27,15 @@ impl BootFile {
     fn options(&self, request: &Request, server: Ipv4Addr) -> Vec<DhcpOption> {
         let mut options = Vec::new();
         match self.firmware {
-            // It ignores an offer that does not call it by its class.
+            // UEFI HTTP boot ignores an offer that does not name its class.
             Firmware::UefiHttp => options.push(DhcpOption::ClassIdentifier(b"HTTPClient".into())),
             // This class sends firmware on to port 4011, which only a proxy answers.
             _ if self.as_proxy => options.push(DhcpOption::ClassIdentifier(b"PXEClient".into())),
             _ => {}
         }
         match self.firmware {
-            // "Just load the file." Some UEFI firmware ignores any offer that has this option.
+            // This option tells the firmware just to load the file. Some UEFI firmware
+            // ignores any offer that has it.
             Firmware::BiosPxe if self.as_proxy => {
                 options.push(DhcpOption::VendorExtensions(vec![6, 1, 8, 255]))
             }
@@ -52,9 +53,9 @@ impl BootFile {
 pub struct Reply<'a> {
     pub kind: MessageType,
     pub server: Ipv4Addr,
-    /// The address that is leased, if one is.
+    /// This is the address that is leased, if one is.
     pub address: Option<Ipv4Addr>,
-    /// Where to take the mask, router and servers from.
+    /// The mask, the router and the servers come from this network.
     pub network: Option<&'a Network>,
     pub boot_file: Option<BootFile>,
 }
@@ -89,7 +90,8 @@ impl Reply<'_> {
         let client =
             request.client_address.filter(|_| self.kind == MessageType::Ack).unwrap_or(unset);
         let next_server = if self.boot_file.is_some() { self.server } else { unset };
-        let (yours, relay) = (self.address.unwrap_or(unset), request.relay.unwrap_or(unset));
+        let yours = self.address.unwrap_or(unset);
+        let relay = request.relay.unwrap_or(unset);
         let mut header = Message::new_with_id(
             request.transaction,
             client,
@@ -104,7 +106,8 @@ impl Reply<'_> {
         } else {
             flags
         });
-        // In the header, padded with NULs, and never in option 67: some firmware reads past that.
+        // The name goes into the header, padded with NULs. Some firmware reads past the end of
+        // option 67.
         if let Some(BootFile { name, .. }) = &self.boot_file {
             ensure!(name.len() < 128, "the boot file's name is too long: {name}");
             header.set_fname_str(name);

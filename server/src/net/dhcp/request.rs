@@ -20,18 +20,18 @@ pub struct Request {
     pub transaction: u32,
     pub flags: u16,
     pub mac: Mac,
-    /// `ciaddr`: the address that the client already uses.
+    /// This is `ciaddr`, the address that the client already uses.
     pub client_address: Option<Ipv4Addr>,
-    /// `giaddr`.
+    /// This is `giaddr`, the relay's address.
     pub relay: Option<Ipv4Addr>,
-    options: Options,
+    options: DhcpOptions,
 }
 
 /// Values by code, with the parts of a long option joined.
 #[derive(Debug, Default)]
-pub struct Options(BTreeMap<u8, Vec<u8>>);
+pub struct DhcpOptions(BTreeMap<u8, Vec<u8>>);
 
-impl Options {
+impl DhcpOptions {
     /// Keeps what precedes an option that runs past the end.
     pub fn read(&mut self, mut bytes: &[u8]) {
         loop {
@@ -65,7 +65,7 @@ impl Request {
         if field(236) != MAGIC_COOKIE {
             return Err("it lacks DHCP's magic cookie");
         }
-        let mut options = Options::default();
+        let mut options = DhcpOptions::default();
         options.read(rest);
         let overload =
             options.get(OptionCode::OptionOverload).and_then(<[u8]>::first).copied().unwrap_or(0);
@@ -96,9 +96,9 @@ impl Request {
         self.options.get(code)
     }
 
-    /// Option 82's circuit ID and remote ID: as text where they are text, or else in hexadecimal.
+    /// Returns option 82's circuit ID and remote ID, in hexadecimal where they are not text.
     pub fn relay_port_and_switch(&self) -> Option<[Option<String>; 2]> {
-        let mut parts = Options::default();
+        let mut parts = DhcpOptions::default();
         parts.read(self.option(OptionCode::RelayAgentInformation)?);
         let readable = |bytes: &[u8]| match bytes.iter().all(|byte| (b' '..=b'~').contains(byte)) {
             true => bytes.iter().map(|&byte| char::from(byte)).take(100).collect(),
@@ -120,7 +120,7 @@ pub mod tests {
 
     use super::*;
 
-    /// A request from the MAC 02:00:00:00:00:`client`.
+    /// Returns a request from the MAC 02:00:00:00:00:`client`.
     pub fn packet(kind: MessageType, client: u8, options: &[(u8, &[u8])]) -> Vec<u8> {
         let mut packet = vec![0; 236];
         packet[..3].copy_from_slice(&[1, 1, 6]);

@@ -1,4 +1,6 @@
-//! A read-only TFTP server for the boot loaders. `docs/architecture.md` says why it is our own.
+//! A read-only TFTP server for the boot loaders.
+//!
+//! `docs/concepts/architecture.md` says why it is our own.
 
 mod packet;
 mod transfer;
@@ -12,7 +14,7 @@ use packet::{Packet, ReadRequest};
 use tokio::net::UdpSocket;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, timeout_at};
-use transfer::{Ending, Step, Transfer};
+use transfer::{Transfer, TransferEnd, TransferStep};
 
 use super::boot::loaders::Loaders;
 
@@ -27,7 +29,7 @@ fn is_full(running: &Running, client: Ipv4Addr) -> bool {
     running.len() >= MAX_TRANSFERS || own.count() >= MAX_TRANSFERS_PER_ADDRESS
 }
 
-/// Bound to one address, so that replies come from the address that was asked.
+/// The socket is bound to one address, so that replies come from the address that was asked.
 pub async fn listen(loaders: Arc<Loaders>, address: Ipv4Addr) -> Result<impl Future<Output = ()>> {
     let socket = (UdpSocket::bind((address, PORT)).await).with_context(|| {
         format!("cannot serve TFTP on {address}; stop any other TFTP server here")
@@ -35,7 +37,8 @@ pub async fn listen(loaders: Arc<Loaders>, address: Ipv4Addr) -> Result<impl Fut
     socket2::SockRef::from(&socket).set_recv_buffer_size(4 << 20)?;
     Ok(async move {
         let mut running = Running::new();
-        let (mut tasks, mut buffer) = (JoinSet::new(), [0; 1500]);
+        let mut tasks = JoinSet::new();
+        let mut buffer = [0; 1500];
         loop {
             let (length, client) = tokio::select! {
                 Ok((length, SocketAddr::V4(client))) = socket.recv_from(&mut buffer) => (length, client),
@@ -94,8 +97,8 @@ async fn serve(
     };
     let fetched = || client.fetched(request.file_name(), "TFTP");
     match run(&socket, Transfer::new(request, file), fetched).await? {
-        Ending::Complete | Ending::Unconfirmed | Ending::SizeProbe => {}
-        Ending::Aborted | Ending::TimedOut => {
+        TransferEnd::Complete | TransferEnd::Unconfirmed | TransferEnd::SizeProbe => {}
+        TransferEnd::Aborted | TransferEnd::TimedOut => {
             client.note(format!("broke off fetching {} by TFTP", request.file_name()))
         }
     }
@@ -104,14 +107,20 @@ async fn serve(
 
 /// Calls `fetched` as the last block first goes out. The last ACK may never come, and by the time
 /// that is clear the loader is long running.
-async fn run(socket: &UdpSocket, mut transfer: Transfer, fetched: impl FnOnce()) -> Result<Ending> {
+async fn run(
+    socket: &UdpSocket,
+    mut transfer: Transfer,
+    fetched: impl FnOnce(),
+) -> Result<TransferEnd> {
     let mut fetched = Some(fetched);
-    let (mut step, mut deadline, mut buffer) = (transfer.pending(), Instant::now(), [0; 64]);
+    let mut step = transfer.pending();
+    let mut deadline = Instant::now();
+    let mut buffer = [0; 64];
     loop {
         match step {
-            Step::End(ending) => return Ok(ending),
-            Step::Wait => {}
-            Step::Send(packets) => {
+            TransferStep::End(ending) => return Ok(ending),
+            TransferStep::Wait => {}
+            TransferStep::Send(packets) => {
                 if let Some(fetched) = fetched.take_if(|_| transfer.is_at_last_window()) {
                     fetched();
                 }
@@ -124,7 +133,7 @@ async fn run(socket: &UdpSocket, mut transfer: Transfer, fetched: impl FnOnce())
         }
         step = match timeout_at(deadline, socket.recv(&mut buffer)).await {
             Ok(length) => Packet::parse(&buffer[..length?])
-                .map_or(Step::Wait, |packet| transfer.receive(&packet)),
+                .map_or(TransferStep::Wait, |packet| transfer.receive(&packet)),
             Err(_) => transfer.time_out(),
         };
     }
@@ -138,6 +147,6 @@ pub fn fuzz(bytes: &[u8]) {
         let mut transfer = Transfer::new(&request, vec![0; 3000].into());
         let mut steps =
             bytes.chunks(4).filter_map(Packet::parse).map(|packet| transfer.receive(&packet));
-        steps.any(|step| matches!(step, Step::End(_)));
+        steps.any(|step| matches!(step, TransferStep::End(_)));
     }
 }

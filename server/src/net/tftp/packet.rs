@@ -22,7 +22,7 @@ pub enum Packet {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ReadRequest {
-    /// As sent, which need not be text.
+    /// The name is kept as it was sent, and need not be text.
     pub name: Vec<u8>,
     pub block_size: Option<u64>,
     pub window_size: Option<u64>,
@@ -63,8 +63,8 @@ impl ReadRequest {
         Some(request)
     }
 
-    /// The name without its directories, and without the junk that follows it when firmware
-    /// reads past the end of a DHCP option.
+    /// Returns the name without its directories, and without the junk that follows it when
+    /// firmware reads past the end of a DHCP option.
     pub fn file_name(&self) -> &str {
         let length = self.name.iter().take_while(|byte| byte.is_ascii_graphic()).count();
         let path = str::from_utf8(&self.name[..length]).unwrap_or_default();

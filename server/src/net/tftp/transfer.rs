@@ -7,22 +7,22 @@ use bytes::Bytes;
 use super::packet::{self, Packet, ReadRequest};
 
 const DEFAULT_BLOCK_BYTES: usize = 512;
-/// Fills an Ethernet frame. Firmware reassembles fragments badly or not at all.
+/// This size fills an Ethernet frame. Firmware reassembles fragments badly or not at all.
 const MAX_BLOCK_BYTES: u64 = 1468;
 const MAX_WINDOW: u64 = 16;
 const MAX_TIMEOUT_SECONDS: u64 = 10;
 const MAX_RESENDS: u32 = 8;
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Step {
-    /// Send these, and start the timeout anew.
+pub enum TransferStep {
+    /// The caller sends these packets, and restarts the timeout.
     Send(Vec<Vec<u8>>),
     Wait,
-    End(Ending),
+    End(TransferEnd),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ending {
+pub enum TransferEnd {
     Complete,
     /// Only the last ACK is missing. A client sends it once, and moves on.
     Unconfirmed,
@@ -37,9 +37,9 @@ pub struct Transfer {
     block_bytes: usize,
     window: usize,
     pub timeout: Duration,
-    /// Sent first, and kept until the client acknowledges it as block 0.
+    /// This packet is sent first, and is kept until the client acknowledges it as block 0.
     option_ack: Option<Vec<u8>>,
-    /// Counted without the wire's wrap at 65,536.
+    /// This count of blocks does not wrap at 65,536, as the numbers on the wire do.
     acknowledged: usize,
     resends: u32,
 }
@@ -80,58 +80,60 @@ impl Transfer {
         self.option_ack.is_none() && self.unacknowledged() <= self.window
     }
 
-    /// What the client has yet to acknowledge.
-    pub fn pending(&self) -> Step {
+    /// Returns the packets that the client has yet to acknowledge.
+    pub fn pending(&self) -> TransferStep {
         if let Some(option_ack) = &self.option_ack {
-            return Step::Send(vec![option_ack.clone()]);
+            return TransferStep::Send(vec![option_ack.clone()]);
         }
         let block = |index: usize| {
             let rest = &self.file[index * self.block_bytes..];
             packet::data((index + 1) as u16, &rest[..rest.len().min(self.block_bytes)])
         };
-        Step::Send(
+        TransferStep::Send(
             (self.acknowledged..).take(self.window.min(self.unacknowledged())).map(block).collect(),
         )
     }
 
-    pub fn receive(&mut self, packet: &Packet) -> Step {
+    pub fn receive(&mut self, packet: &Packet) -> TransferStep {
         match (packet, &self.option_ack) {
             (Packet::Error(packet::OPTIONS_REFUSED | packet::NOT_DEFINED), Some(_)) => {
-                Step::End(Ending::SizeProbe)
+                TransferStep::End(TransferEnd::SizeProbe)
             }
-            (Packet::Error(_), _) => Step::End(Ending::Aborted),
+            (Packet::Error(_), _) => TransferStep::End(TransferEnd::Aborted),
             (Packet::Ack(0), Some(_)) => {
-                (self.option_ack, self.resends) = (None, 0);
+                self.option_ack = None;
+                self.resends = 0;
                 self.pending()
             }
             (Packet::Ack(block), None) => self.acknowledge(*block),
-            _ => Step::Wait,
+            _ => TransferStep::Wait,
         }
     }
 
-    fn acknowledge(&mut self, block: u16) -> Step {
+    fn acknowledge(&mut self, block: u16) -> TransferStep {
         match usize::from(block.wrapping_sub(self.acknowledged as u16)) {
             // The client lost the window's first block. Resending for every repeated ACK, or
             // without a window, would double the traffic from then on.
             0 if self.window > 1 && self.resends == 0 => self.time_out(),
             advance if (1..=self.window.min(self.unacknowledged())).contains(&advance) => {
-                (self.acknowledged, self.resends) = (self.acknowledged + advance, 0);
+                self.acknowledged += advance;
+                self.resends = 0;
                 if self.unacknowledged() == 0 {
-                    Step::End(Ending::Complete)
+                    TransferStep::End(TransferEnd::Complete)
                 } else {
                     self.pending()
                 }
             }
-            _ => Step::Wait,
+            _ => TransferStep::Wait,
         }
     }
 
-    pub fn time_out(&mut self) -> Step {
+    pub fn time_out(&mut self) -> TransferStep {
         self.resends += 1;
         match self.resends {
             ..=MAX_RESENDS => self.pending(),
-            _ if self.is_at_last_window() => Step::End(Ending::Unconfirmed),
-            _ => Step::End(Ending::TimedOut),
+            _ if self.is_at_last_window() => TransferStep::End(TransferEnd::Unconfirmed),
+            _ => TransferStep::End(TransferEnd::TimedOut),
         }
     }
 }
@@ -154,19 +156,25 @@ mod tests {
 
     /// Plays a client whose network loses the packets, either way, that `lose` picks.
     fn download(mut transfer: Transfer, mut lose: impl FnMut() -> bool) -> Vec<u8> {
-        let (mut file, mut last_block, mut step) = (Vec::new(), 0_u16, transfer.pending());
+        let mut file = Vec::new();
+        let mut last_block = 0_u16;
+        let mut step = transfer.pending();
         loop {
             step = match step {
-                Step::End(ending) => break assert_eq!(ending, Ending::Complete),
-                Step::Wait => transfer.time_out(),
-                Step::Send(packets) => {
+                TransferStep::End(end) => break assert_eq!(end, TransferEnd::Complete),
+                TransferStep::Wait => transfer.time_out(),
+                TransferStep::Send(packets) => {
                     for packet in packets.iter().filter(|packet| packet[1] == 3 && !lose()) {
                         if packet[2..4] == last_block.wrapping_add(1).to_be_bytes() {
                             file.extend(&packet[4..]);
                             last_block = last_block.wrapping_add(1);
                         }
                     }
-                    if lose() { Step::Wait } else { transfer.receive(&Packet::Ack(last_block)) }
+                    if lose() {
+                        TransferStep::Wait
+                    } else {
+                        transfer.receive(&Packet::Ack(last_block))
+                    }
                 }
             }
         }
@@ -178,9 +186,11 @@ mod tests {
         let mut transfer = start(65464, 65535, 5000);
         assert_eq!(
             transfer.pending(),
-            Step::Send(vec![b"\0\x06blksize\x001468\0tsize\x005000\0windowsize\x0016\0".into()])
+            TransferStep::Send(vec![
+                b"\0\x06blksize\x001468\0tsize\x005000\0windowsize\x0016\0".into()
+            ])
         );
-        assert_eq!(transfer.receive(&Packet::Error(8)), Step::End(Ending::SizeProbe));
+        assert_eq!(transfer.receive(&Packet::Error(8)), TransferStep::End(TransferEnd::SizeProbe));
     }
 
     #[test]
@@ -196,7 +206,7 @@ mod tests {
             transfer.receive(&Packet::Ack(0));
             transfer.receive(&Packet::Ack(1));
             assert_eq!(
-                (0..5).filter(|_| transfer.receive(&Packet::Ack(1)) != Step::Wait).count(),
+                (0..5).filter(|_| transfer.receive(&Packet::Ack(1)) != TransferStep::Wait).count(),
                 resends
             );
         }
@@ -206,14 +216,15 @@ mod tests {
     fn a_silent_client_is_given_up() {
         let mut transfer = start(512, 1, 10);
         assert_eq!(
-            (0..20).position(|_| transfer.time_out() == Step::End(Ending::TimedOut)),
+            (0..20).position(|_| transfer.time_out() == TransferStep::End(TransferEnd::TimedOut)),
             Some(MAX_RESENDS as usize)
         );
     }
 
     #[test]
     fn silence_is_a_failure_only_before_the_last_window() {
-        for (acks, ending) in [(&[0][..], Ending::TimedOut), (&[0, 4], Ending::Unconfirmed)] {
+        for (acks, end) in [(&[0][..], TransferEnd::TimedOut), (&[0, 4], TransferEnd::Unconfirmed)]
+        {
             let mut transfer = start(512, 4, 7 * 512);
             for &block in acks {
                 transfer.receive(&Packet::Ack(block));
@@ -221,7 +232,7 @@ mod tests {
             for _ in 0..MAX_RESENDS {
                 transfer.time_out();
             }
-            assert_eq!(transfer.time_out(), Step::End(ending));
+            assert_eq!(transfer.time_out(), TransferStep::End(end));
         }
     }
 
@@ -230,7 +241,8 @@ mod tests {
 
         #[test]
         fn the_file_arrives_whole_despite_loss(block in 8..40_u64, window in 1..9_u64, length in 0..600_usize, losses in prop::collection::vec(prop::bool::weighted(0.1), 300)) {
-            let (transfer, mut losses) = (start(block, window, length), losses.into_iter());
+            let transfer = start(block, window, length);
+            let mut losses = losses.into_iter();
             prop_assert_eq!(transfer.file.to_vec(), download(transfer, || losses.next().unwrap_or(false)));
         }
     }

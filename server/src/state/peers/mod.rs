@@ -6,7 +6,7 @@ mod tracker;
 mod trees;
 
 use parking_lot::Mutex;
-pub use tracker::{Caller, Place, Tracker};
+pub use tracker::{CallingPeer, Location, Tracker};
 use trees::TreeCache;
 
 #[derive(Default)]

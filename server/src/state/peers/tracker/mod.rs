@@ -1,11 +1,12 @@
-//! Who has which blob, and who fetches from whom. It does no I/O, and is given the time.
+//! Tracks which node has which blob, and who fetches from whom. It does no I/O, and is given the
+//! time.
 //!
 //! The nodes that fetch a blob form trees, whose roots are the head or nodes that have all of it.
 //! Each source feeds two nodes, so all finish in about twice the time of one copy, however many
-//! they are. A chain would halve that, but has one slow node hold up all behind it.
+//! they are. A chain would halve that, but one slow node would hold up all nodes behind it.
 
 mod choice;
-mod pace;
+mod rate;
 #[cfg(test)]
 mod tests;
 
@@ -14,7 +15,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use std::time::{Duration, Instant};
 
 use ipnet::Ipv4Net;
-use pace::{Gauge, Norm, Pace};
+use rate::{RateMeter, RecentRates, Speed};
 use rigboot_delivery::peers::ProbeResult;
 use rigboot_formats::peers::{BlobSource, FetchProgress, HOLDINGS_PERIOD};
 use rigboot_formats::{Blob, Hash};
@@ -23,39 +24,39 @@ use rigboot_formats::{Blob, Hash};
 /// lists of its holdings.
 const FETCH_SILENCE: Duration = Duration::from_millis(2800);
 const NODE_SILENCE: Duration = HOLDINGS_PERIOD.saturating_mul(9).checked_div(4).unwrap();
-/// How long a source ranks last after a complaint.
-const DOUBT_TIME: Duration = Duration::from_secs(60);
-/// The longest that a slow node waits for those above it to find a better source.
-const PATIENCE: Duration = Duration::from_secs(8);
+/// A source ranks last for this long after a node has reported trouble with it.
+const DEMOTION_TIME: Duration = Duration::from_secs(60);
+/// A slow node waits at most this long for the nodes above it to find a better source.
+const MAX_WAIT_FOR_SOURCE: Duration = Duration::from_secs(8);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Place {
+pub struct Location {
     pub subnet: Ipv4Net,
-    /// Whether its nodes have a way to other subnets.
+    /// The subnet has a router, so its nodes can reach other subnets.
     pub routed: bool,
     pub switch: Option<String>,
 }
 
-pub struct Caller {
-    /// Where it serves.
+pub struct CallingPeer {
+    /// The node serves its peers at this address.
     pub address: SocketAddrV4,
-    pub place: Place,
-    /// What a booted node sends at most, in bytes a second.
+    pub location: Location,
+    /// A booted node sends at most this many bytes a second.
     pub upload_limit: f64,
 }
 
-struct Node {
+struct TrackedNode {
     port: u16,
-    place: Place,
+    location: Location,
     heard: Instant,
     holds: HashSet<Hash>,
     fetch: Option<Fetch>,
-    /// The fetch before that, if its last report was overtaken by the first of the next.
+    /// This is the previous fetch, if the first report of the next one overtook its last report.
     overtaken: Option<Fetch>,
-    /// The head could not fetch from it, and its relay has not called since.
+    /// The head could not fetch from the node, and its relay has not called since.
     absent: bool,
-    doubted: Option<Instant>,
-    /// The last sources in a row that gave it nothing at all.
+    demoted: Option<Instant>,
+    /// These sources, one after the other, have sent the node nothing at all.
     unreached: Vec<Ipv4Addr>,
 }
 
@@ -64,30 +65,30 @@ struct Fetch {
     offset: u64,
     heard: Instant,
     source: BlobSource,
-    /// It has one of the head's seats, and is not just there for want of any other.
+    /// The fetch has one of the head's slots. It does not just use the head as a last resort.
     seed: bool,
-    gauge: Gauge,
-    /// How often we have looked for a faster source since its pace was last good.
+    meter: RateMeter,
+    /// This counts the searches for a faster source since the rate was last good.
     tries: u32,
     left: HashSet<Ipv4Addr>,
 }
 
-impl Node {
+impl TrackedNode {
     fn live_fetch(&self, now: Instant) -> Option<&Fetch> {
         self.fetch.as_ref().filter(|fetch| now - fetch.heard < FETCH_SILENCE)
     }
 
-    fn is_doubted(&self, now: Instant) -> bool {
-        self.doubted.is_some_and(|since| now - since < DOUBT_TIME)
+    fn is_demoted(&self, now: Instant) -> bool {
+        self.demoted.is_some_and(|since| now - since < DEMOTION_TIME)
     }
 }
 
 #[derive(Default)]
 pub struct Tracker {
-    nodes: HashMap<Ipv4Addr, Node>,
-    norms: HashMap<Ipv4Net, Norm>,
-    /// These outlast a reboot.
-    barred: HashSet<Ipv4Addr>,
+    nodes: HashMap<Ipv4Addr, TrackedNode>,
+    recent_rates: HashMap<Ipv4Net, RecentRates>,
+    /// These nodes have served wrong bytes. A reboot does not clear that.
+    banned: HashSet<Ipv4Addr>,
     under_examination: HashSet<Ipv4Addr>,
 }
 
@@ -101,15 +102,16 @@ impl Tracker {
         fetch.is_some_and(|fetch| fetch.seed && fetch.blob == blob)
     }
 
-    pub fn holdings(&mut self, caller: Caller, blobs: HashSet<Hash>, now: Instant) {
-        let node = self.hear(caller, now);
-        (node.holds, node.absent) = (blobs, false);
+    pub fn holdings(&mut self, caller: CallingPeer, blobs: HashSet<Hash>, now: Instant) {
+        let node = self.note_caller(caller, now);
+        node.holds = blobs;
+        node.absent = false;
     }
 
     pub fn examined(&mut self, address: Ipv4Addr, finding: ProbeResult) {
         self.under_examination.remove(&address);
         match (finding, self.nodes.get_mut(&address)) {
-            (ProbeResult::WrongBytes, _) => drop(self.barred.insert(address)),
+            (ProbeResult::WrongBytes, _) => drop(self.banned.insert(address)),
             (ProbeResult::Absent, Some(node)) => node.absent = true,
             _ => {}
         }
@@ -118,14 +120,15 @@ impl Tracker {
     /// Returns the source to use from now on, and a node that the head should examine.
     pub fn progress(
         &mut self,
-        caller: Caller,
+        caller: CallingPeer,
         blob: Blob,
         report: FetchProgress,
         now: Instant,
     ) -> (BlobSource, Option<SocketAddrV4>) {
-        let (address, subnet) = (*caller.address.ip(), caller.place.subnet);
+        let address = *caller.address.ip();
+        let subnet = caller.location.subnet;
         let upload_limit = caller.upload_limit;
-        let node = self.hear(caller, now);
+        let node = self.note_caller(caller, now);
         let known = node.fetch.take_if(|fetch| fetch.blob == blob.hash);
         let source = report.source.unwrap_or(BlobSource::Head);
         if report.offset >= blob.size {
@@ -134,8 +137,8 @@ impl Tracker {
                 node.unreached.clear();
             }
             let known = known.or_else(|| node.overtaken.take_if(|fetch| fetch.blob == blob.hash));
-            let rate = known.and_then(|fetch| fetch.gauge.rate_of_whole(blob.size, now));
-            self.norms.entry(subnet).or_default().extend(rate);
+            let rate = known.and_then(|fetch| fetch.meter.rate_of_whole(blob.size, now));
+            self.recent_rates.entry(subnet).or_default().extend(rate);
             return (source, None);
         }
         if node.fetch.is_some() {
@@ -147,22 +150,24 @@ impl Tracker {
             heard: now,
             source,
             seed: false,
-            gauge: Gauge::new(report.offset, now),
+            meter: RateMeter::new(report.offset, now),
             tries: 0,
             left: HashSet::new(),
         });
         // If our last answer was lost, the node is still where it says.
         if fetch.source != source {
-            (fetch.source, fetch.seed) = (source, false);
-            fetch.gauge = Gauge::new(report.offset, now);
+            fetch.source = source;
+            fetch.seed = false;
+            fetch.meter = RateMeter::new(report.offset, now);
         }
         if report.offset > fetch.offset && source != BlobSource::Head {
             node.unreached.clear();
         }
-        (fetch.offset, fetch.heard) = (report.offset, now);
+        fetch.offset = report.offset;
+        fetch.heard = now;
         let ceiling = if source == BlobSource::Head { f64::INFINITY } else { upload_limit };
-        fetch.gauge.mark(report.offset, now, self.norms.entry(subnet).or_default(), ceiling);
-        if fetch.gauge.pace == Pace::Good {
+        fetch.meter.mark(report.offset, now, self.recent_rates.entry(subnet).or_default(), ceiling);
+        if fetch.meter.speed == Speed::Good {
             fetch.tries = 0;
         }
 
@@ -173,31 +178,30 @@ impl Tracker {
         let mut suspect = None;
         if report.source.is_none()
             || report.failed
-            || parent.is_some_and(|parent| self.barred.contains(&parent))
+            || parent.is_some_and(|parent| self.banned.contains(&parent))
         {
-            suspect = parent.and_then(|parent| self.complain_of(parent, blob.hash, now));
-            self.leave(address, &mut fetch);
+            suspect = parent.and_then(|parent| self.demote(parent, blob.hash, now));
+            self.abandon_source(address, &mut fetch);
             let (source, seed) = self.any_source(address, &fetch, now);
-            fetch.turn_to(source, seed, now);
-        } else if let Pace::Slow { since } = fetch.gauge.pace
-            && (now - since > PATIENCE
+            fetch.switch_source(source, seed, now);
+        } else if let Speed::Slow { since } = fetch.meter.speed
+            && (now - since > MAX_WAIT_FOR_SOURCE
                 || !parent.is_some_and(|parent| self.may_recover(parent, blob.hash, now)))
         {
             fetch.tries += 1;
             // A node that is slow wherever it goes moves ever more rarely.
             let is_due =
-                fetch.tries <= 4 || fetch.tries.is_power_of_two() || fetch.gauge.is_stalled();
+                fetch.tries <= 4 || fetch.tries.is_power_of_two() || fetch.meter.is_stalled();
             match is_due.then(|| self.faster_source(address, &fetch, now)).flatten() {
                 Some((source, seed)) => {
-                    // Only its first move says anything about its source.
-                    if fetch.tries == 1 || fetch.gauge.is_stalled() {
-                        suspect =
-                            parent.and_then(|parent| self.complain_of(parent, blob.hash, now));
+                    // Only a node's first move says anything about its source.
+                    if fetch.tries == 1 || fetch.meter.is_stalled() {
+                        suspect = parent.and_then(|parent| self.demote(parent, blob.hash, now));
                     }
-                    self.leave(address, &mut fetch);
-                    fetch.turn_to(source, seed, now);
+                    self.abandon_source(address, &mut fetch);
+                    fetch.switch_source(source, seed, now);
                 }
-                None => fetch.gauge.measure_anew(),
+                None => fetch.meter.restart(),
             }
         }
         let source = fetch.source;
@@ -205,50 +209,57 @@ impl Tracker {
         (source, suspect)
     }
 
-    fn hear(&mut self, Caller { address, place, .. }: Caller, now: Instant) -> &mut Node {
-        let node = self.nodes.entry(*address.ip()).or_insert_with(|| Node {
+    fn note_caller(
+        &mut self,
+        CallingPeer { address, location, .. }: CallingPeer,
+        now: Instant,
+    ) -> &mut TrackedNode {
+        let node = self.nodes.entry(*address.ip()).or_insert_with(|| TrackedNode {
             port: address.port(),
-            place: place.clone(),
+            location: location.clone(),
             heard: now,
             holds: HashSet::new(),
             fetch: None,
             overtaken: None,
             absent: false,
-            doubted: None,
+            demoted: None,
             unreached: Vec::new(),
         });
-        (node.port, node.place, node.heard) = (address.port(), place, now);
+        node.port = address.port();
+        node.location = location;
+        node.heard = now;
         node
     }
 
-    /// When a source is slow, so are all below it. The topmost moves first, and gets one chance to
-    /// bring the others along.
+    /// When a source is slow, so are all nodes below it. The topmost of them moves first, and gets
+    /// one chance to speed up the others.
     fn may_recover(&self, parent: Ipv4Addr, blob: Hash, now: Instant) -> bool {
         let fetch = self.nodes.get(&parent).and_then(|node| node.live_fetch(now));
         fetch.filter(|fetch| fetch.blob == blob).is_some_and(|fetch| {
             matches!(
-                (fetch.tries, fetch.gauge.pace),
-                (0, Pace::Slow { .. }) | (0 | 1, Pace::Unknown)
+                (fetch.tries, fetch.meter.speed),
+                (0, Speed::Slow { .. }) | (0 | 1, Speed::Unknown)
             )
         })
     }
 
-    /// A complaint alone only lowers a node's rank for a while.
-    fn complain_of(&mut self, address: Ipv4Addr, blob: Hash, now: Instant) -> Option<SocketAddrV4> {
-        let node = self.nodes.get_mut(&address).filter(|_| !self.barred.contains(&address))?;
+    /// A report alone only lowers a source's rank for a while. Returns the source if the head
+    /// should examine it.
+    fn demote(&mut self, address: Ipv4Addr, blob: Hash, now: Instant) -> Option<SocketAddrV4> {
+        let node = self.nodes.get_mut(&address).filter(|_| !self.banned.contains(&address))?;
         let fetches_it = node.fetch.as_ref().is_some_and(|fetch| fetch.blob == blob);
         (fetches_it || node.holds.contains(&blob)).then_some(())?;
-        node.doubted = Some(now);
+        node.demoted = Some(now);
         self.under_examination.insert(address).then_some(SocketAddrV4::new(address, node.port))
     }
 
-    fn leave(&mut self, address: Ipv4Addr, fetch: &mut Fetch) {
+    fn abandon_source(&mut self, address: Ipv4Addr, fetch: &mut Fetch) {
         let BlobSource::Node(parent) = fetch.source else { return };
         let parent = *parent.ip();
         if self.nodes.contains_key(&parent) {
             fetch.left.insert(parent);
             if let Some(node) = self.nodes.get_mut(&address)
-                && !fetch.gauge.has_moved(fetch.offset)
+                && !fetch.meter.has_moved(fetch.offset)
                 && !node.unreached.contains(&parent)
             {
                 node.unreached.push(parent);
@@ -256,13 +267,15 @@ impl Tracker {
         }
     }
 
-    fn is_usable(&self, address: Ipv4Addr, node: &Node, now: Instant) -> bool {
-        now - node.heard < NODE_SILENCE && !node.absent && !self.barred.contains(&address)
+    fn is_usable(&self, address: Ipv4Addr, node: &TrackedNode, now: Instant) -> bool {
+        now - node.heard < NODE_SILENCE && !node.absent && !self.banned.contains(&address)
     }
 }
 
 impl Fetch {
-    fn turn_to(&mut self, source: BlobSource, seed: bool, now: Instant) {
-        (self.source, self.seed, self.gauge) = (source, seed, Gauge::new(self.offset, now));
+    fn switch_source(&mut self, source: BlobSource, seed: bool, now: Instant) {
+        self.source = source;
+        self.seed = seed;
+        self.meter = RateMeter::new(self.offset, now);
     }
 }

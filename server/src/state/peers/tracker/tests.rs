@@ -8,11 +8,11 @@ const LINK_RATE: f64 = 10e6;
 const STEP: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
-struct Player {
+struct SimulatedNode {
     switch: u8,
     source: Option<BlobSource>,
     offset: f64,
-    /// Both ways, as a share of the link's rate.
+    /// The speed holds both ways, as a share of the link's rate.
     speed: f64,
     isolated: bool,
     done_after: Option<Duration>,
@@ -21,7 +21,7 @@ struct Player {
 /// Nodes that follow the tracker, and share each link evenly.
 struct Storm {
     tracker: Tracker,
-    players: Vec<Player>,
+    nodes: Vec<SimulatedNode>,
     start: Instant,
     steps: u32,
     from_head: f64,
@@ -36,10 +36,10 @@ fn number_of(source: BlobSource) -> Option<usize> {
     Some(address.ip().to_bits() as usize)
 }
 
-fn caller(number: usize, switch: u8) -> Caller {
-    let place =
-        Place { subnet: Ipv4Net::default(), routed: false, switch: Some(switch.to_string()) };
-    Caller { address: address(number), place, upload_limit: f64::INFINITY }
+fn caller(number: usize, switch: u8) -> CallingPeer {
+    let location =
+        Location { subnet: Ipv4Net::default(), routed: false, switch: Some(switch.to_string()) };
+    CallingPeer { address: address(number), location, upload_limit: f64::INFINITY }
 }
 
 fn report(offset: u64, source: Option<BlobSource>, failed: bool) -> FetchProgress {
@@ -48,16 +48,13 @@ fn report(offset: u64, source: Option<BlobSource>, failed: bool) -> FetchProgres
 
 impl Storm {
     fn new(nodes: usize, switches: usize) -> Self {
-        let player =
-            |number| Player { switch: (number % switches) as u8, speed: 1.0, ..Player::default() };
-        let players = (0..nodes).map(player).collect();
-        Self {
-            tracker: Tracker::default(),
-            players,
-            start: Instant::now(),
-            steps: 0,
-            from_head: 0.0,
-        }
+        let node = |number| SimulatedNode {
+            switch: (number % switches) as u8,
+            speed: 1.0,
+            ..SimulatedNode::default()
+        };
+        let nodes = (0..nodes).map(node).collect();
+        Self { tracker: Tracker::default(), nodes, start: Instant::now(), steps: 0, from_head: 0.0 }
     }
 
     fn now(&self) -> Instant {
@@ -65,34 +62,35 @@ impl Storm {
     }
 
     fn fetching(&self) -> Vec<usize> {
-        let is_fetching = |player: &Player| player.speed > 0.0 && player.done_after.is_none();
-        (0..self.players.len()).filter(|&number| is_fetching(&self.players[number])).collect()
+        let is_fetching = |node: &SimulatedNode| node.speed > 0.0 && node.done_after.is_none();
+        (0..self.nodes.len()).filter(|&number| is_fetching(&self.nodes[number])).collect()
     }
 
     fn step(&mut self) {
-        let (now, fetching) = (self.now(), self.fetching());
+        let now = self.now();
+        let fetching = self.fetching();
         for &number in &fetching {
-            let player = &mut self.players[number];
-            let done = player.offset >= BLOB.size as f64;
-            if player.source.is_none() || done || (self.steps + number as u32).is_multiple_of(10) {
-                let report = report(player.offset as u64, player.source, false);
+            let node = &mut self.nodes[number];
+            let done = node.offset >= BLOB.size as f64;
+            if node.source.is_none() || done || (self.steps + number as u32).is_multiple_of(10) {
+                let report = report(node.offset as u64, node.source, false);
                 let (source, _) =
-                    self.tracker.progress(caller(number, player.switch), BLOB, report, now);
-                player.source = Some(source);
-                player.done_after = done.then(|| now - self.start);
+                    self.tracker.progress(caller(number, node.switch), BLOB, report, now);
+                node.source = Some(source);
+                node.done_after = done.then(|| now - self.start);
             }
         }
-        let sources = Vec::from_iter(fetching.iter().map(|&number| self.players[number].source));
+        let sources = Vec::from_iter(fetching.iter().map(|&number| self.nodes[number].source));
         for (&number, &source) in fetching.iter().zip(&sources) {
             let sharers = sources.iter().filter(|other| **other == source).count() as f64;
-            let parent = source.and_then(number_of).map(|parent| &self.players[parent]);
+            let parent = source.and_then(number_of).map(|parent| &self.nodes[parent]);
             let (speed, end) =
                 parent.map_or((1.0, BLOB.size as f64), |parent| (parent.speed, parent.offset));
-            let cut_off = parent.is_some() && self.players[number].isolated;
-            let player = &mut self.players[number];
-            let most = player.speed.min(speed / sharers) * LINK_RATE * STEP.as_secs_f64();
-            let bytes = if cut_off { 0.0 } else { most.min(end - player.offset).max(0.0) };
-            player.offset += bytes;
+            let cut_off = parent.is_some() && self.nodes[number].isolated;
+            let node = &mut self.nodes[number];
+            let most = node.speed.min(speed / sharers) * LINK_RATE * STEP.as_secs_f64();
+            let bytes = if cut_off { 0.0 } else { most.min(end - node.offset).max(0.0) };
+            node.offset += bytes;
             self.from_head += if source == Some(BlobSource::Head) { bytes } else { 0.0 };
         }
         self.steps += 1;
@@ -102,14 +100,14 @@ impl Storm {
         (0..seconds * 10).for_each(|_| self.step());
     }
 
-    /// When the last of the nodes at full speed is done, in seconds past that of two copies.
+    /// Returns how many seconds longer than two copies it takes until all healthy nodes are done.
     fn finish(&mut self) -> f64 {
         while !self.fetching().is_empty() {
             self.step();
             assert!(self.steps < 10_000, "{:?} never finish", self.fetching());
         }
-        let healthy = self.players.iter().filter(|player| player.speed == 1.0);
-        let last = healthy.filter_map(|player| player.done_after).max().unwrap();
+        let healthy = self.nodes.iter().filter(|node| node.speed == 1.0);
+        let last = healthy.filter_map(|node| node.done_after).max().unwrap();
         last.as_secs_f64() - 2.0 * BLOB.size as f64 / LINK_RATE
     }
 
@@ -122,13 +120,12 @@ impl Storm {
 fn a_storm_takes_the_time_of_two_copies_and_enters_each_switch_once() {
     let mut storm = Storm::new(240, 5);
     storm.run_for(5);
-    let is_import = |player: &&Player| {
-        player
-            .source
+    let is_import = |node: &&SimulatedNode| {
+        node.source
             .and_then(number_of)
-            .is_none_or(|parent| storm.players[parent].switch != player.switch)
+            .is_none_or(|parent| storm.nodes[parent].switch != node.switch)
     };
-    let imports = storm.players.iter().filter(is_import).map(|player| player.switch);
+    let imports = storm.nodes.iter().filter(is_import).map(|node| node.switch);
     assert_eq!(Vec::from_iter(imports), [0, 1, 2, 3, 4]);
     assert!(storm.finish() < 1.0);
     assert!(storm.copies_from_head() < 2.01);
@@ -143,8 +140,9 @@ fn a_dead_or_slow_source_costs_a_few_seconds_wherever_it_is() {
     }) {
         let mut storm = Storm::new(100, switches);
         storm.run_for(4);
-        storm.players[faulty].speed = speed;
-        let (delay, copies) = (storm.finish(), storm.copies_from_head());
+        storm.nodes[faulty].speed = speed;
+        let delay = storm.finish();
+        let copies = storm.copies_from_head();
         assert!(
             delay < 8.0 && copies < 3.0,
             "{switches} {faulty} {speed}: {delay} s, {copies} copies"
@@ -157,19 +155,20 @@ fn a_restarted_head_learns_the_trees_from_the_reports() {
     let mut storm = Storm::new(100, 1);
     storm.run_for(10);
     storm.tracker = Tracker::default();
-    let cut_off = storm.players.iter_mut().filter(|player| player.source == Some(BlobSource::Head));
-    cut_off.for_each(|player| player.source = None);
-    storm.players[5].speed = 0.0;
-    let (delay, copies) = (storm.finish(), storm.copies_from_head());
+    let cut_off = storm.nodes.iter_mut().filter(|node| node.source == Some(BlobSource::Head));
+    cut_off.for_each(|node| node.source = None);
+    storm.nodes[5].speed = 0.0;
+    let delay = storm.finish();
+    let copies = storm.copies_from_head();
     assert!(delay < 8.0 && copies < 2.1, "{delay} s, {copies} copies");
 }
 
 #[test]
 fn a_node_that_reaches_no_other_gets_all_from_the_head() {
     let mut storm = Storm::new(20, 1);
-    storm.players[19].isolated = true;
+    storm.nodes[19].isolated = true;
     storm.run_for(20);
-    assert_eq!(storm.players[19].source, Some(BlobSource::Head));
+    assert_eq!(storm.nodes[19].source, Some(BlobSource::Head));
     storm.finish();
 }
 
@@ -182,8 +181,9 @@ fn only_the_heads_own_finding_bars_a_source() {
     ] {
         let mut storm = Storm::new(1, 1);
         storm.finish();
-        let (now, holder, tracker) =
-            (storm.now(), BlobSource::Node(address(0)), &mut storm.tracker);
+        let now = storm.now();
+        let holder = BlobSource::Node(address(0));
+        let tracker = &mut storm.tracker;
         let (next, suspect) =
             tracker.progress(caller(1, 0), BLOB, report(0, Some(holder), true), now);
         assert_eq!((next, suspect), (BlobSource::Head, Some(address(0))));
@@ -204,7 +204,10 @@ fn a_source_that_keeps_to_the_upload_limit_is_not_slow() {
         let mut sources = (0..5).map(|seconds| {
             let now = storm.now() + Duration::from_secs(seconds);
             let report = report(seconds * LINK_RATE as u64 / 10, Some(holder), false);
-            storm.tracker.progress(Caller { upload_limit, ..caller(1, 0) }, BLOB, report, now).0
+            storm
+                .tracker
+                .progress(CallingPeer { upload_limit, ..caller(1, 0) }, BLOB, report, now)
+                .0
         });
         assert_eq!(sources.all(|source| source == holder), stays);
     }
@@ -212,8 +215,10 @@ fn a_source_that_keeps_to_the_upload_limit_is_not_slow() {
 
 #[test]
 fn a_quick_fetch_shows_a_good_rate_though_its_last_report_is_overtaken() {
-    let (mut tracker, start) = (Tracker::default(), Instant::now());
-    let (next, end) = (Blob::of(b"next"), start + Duration::from_secs(1));
+    let mut tracker = Tracker::default();
+    let start = Instant::now();
+    let next = Blob::of(b"next");
+    let end = start + Duration::from_secs(1);
     let first_of_next = FetchProgress { blob: next.hash, ..report(0, None, false) };
     tracker.progress(caller(1, 0), BLOB, report(0, None, false), start);
     tracker.progress(caller(1, 0), next, first_of_next, end);
@@ -230,12 +235,15 @@ fn a_source_on_another_subnet_needs_routers_and_one_that_is_silent_is_not_used()
     {
         let mut storm = Storm::new(1, 1);
         storm.finish();
-        let (mut holder, mut asker, now) = (caller(0, 0), caller(1, 0), storm.now());
-        (holder.place.routed, asker.place.routed) = (true, routed);
-        asker.place.subnet = "10.1.0.0/24".parse().unwrap();
+        let mut holder = caller(0, 0);
+        let mut requester = caller(1, 0);
+        let now = storm.now();
+        holder.location.routed = true;
+        requester.location.routed = routed;
+        requester.location.subnet = "10.1.0.0/24".parse().unwrap();
         storm.tracker.holdings(holder, [BLOB.hash].into(), now);
         let (source, _) =
-            storm.tracker.progress(asker, BLOB, report(0, None, false), now + silence);
+            storm.tracker.progress(requester, BLOB, report(0, None, false), now + silence);
         assert_eq!(source != BlobSource::Head, used);
     }
 }
@@ -247,7 +255,8 @@ proptest! {
     fn whatever_nodes_claim_none_is_sent_to_itself_or_has_the_head_call_a_stranger(
         reports in prop::collection::vec((0..5_usize, prop_oneof![0..BLOB.size * 2, Just(u64::MAX)], 0..8_usize, any::<bool>(), 0..1500_u64), 1..80)
     ) {
-        let (mut tracker, mut now) = (Tracker::default(), Instant::now());
+        let mut tracker = Tracker::default();
+        let mut now = Instant::now();
         for (number, offset, parent, failed, pause) in reports {
             now += Duration::from_millis(pause);
             let claimed = (parent != number).then(|| BlobSource::Node(address(parent)));
