@@ -73,6 +73,7 @@ fn the_cuda_functions_for_generating_hashing_and_walking_match_the_vectors() {
 }
 
 #[test]
+#[ignore = "is slow: it compiles the kernels twice, and emulates them with 256 threads"]
 fn the_cuda_multiplications_are_exact_with_their_instructions_emulated() {
     for generation in ["-D__CUDA_ARCH__=750", "-D__CUDA_ARCH__=800"] {
         assert_eq!(

@@ -21,20 +21,28 @@ const FILL_ROUNDS: usize = 256;
 /// Sixteen words make a cell, or the state of a walk.
 pub type Words = [u32; 16];
 
+/// Inlining makes the indices constants, so that the words stay in registers.
+#[inline(always)]
+fn quarter_round(x: &mut Words, [a, b, c, d]: [usize; 4]) {
+    for (sum, addend, rotated, bits) in [(a, b, d, 16), (c, d, b, 12), (a, b, d, 8), (c, d, b, 7)] {
+        x[sum] = x[sum].wrapping_add(x[addend]);
+        x[rotated] = (x[rotated] ^ x[sum]).rotate_left(bits);
+    }
+}
+
 /// Applies ChaCha's eight rounds, and adds the input back. Libraries offer this function only on
 /// keystream blocks.
 fn mix(input: Words) -> Words {
-    const COLUMNS: [[usize; 4]; 4] = [[0, 4, 8, 12], [1, 5, 9, 13], [2, 6, 10, 14], [3, 7, 11, 15]];
-    const DIAGONALS: [[usize; 4]; 4] =
-        [[0, 5, 10, 15], [1, 6, 11, 12], [2, 7, 8, 13], [3, 4, 9, 14]];
     let mut x = input;
-    for [a, b, c, d] in [[COLUMNS, DIAGONALS]; 4].into_iter().flatten().flatten() {
-        for (sum, addend, rotated, bits) in
-            [(a, b, d, 16), (c, d, b, 12), (a, b, d, 8), (c, d, b, 7)]
-        {
-            x[sum] = x[sum].wrapping_add(x[addend]);
-            x[rotated] = (x[rotated] ^ x[sum]).rotate_left(bits);
-        }
+    for _ in 0..4 {
+        quarter_round(&mut x, [0, 4, 8, 12]);
+        quarter_round(&mut x, [1, 5, 9, 13]);
+        quarter_round(&mut x, [2, 6, 10, 14]);
+        quarter_round(&mut x, [3, 7, 11, 15]);
+        quarter_round(&mut x, [0, 5, 10, 15]);
+        quarter_round(&mut x, [1, 6, 11, 12]);
+        quarter_round(&mut x, [2, 7, 8, 13]);
+        quarter_round(&mut x, [3, 4, 9, 14]);
     }
     std::array::from_fn(|word| x[word].wrapping_add(input[word]))
 }
