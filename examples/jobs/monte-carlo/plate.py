@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 SIDE = 32
-# Each jump halves the way to an edge, roughly.
+# Each jump roughly halves the distance to the nearest edge.
 JUMPS = 40
 
 
@@ -18,11 +18,13 @@ def sample() -> None:
     random = np.random.default_rng(int(os.environ["RIGBOOT_SEED"]))
     centres = (np.arange(SIDE) + 0.5) / SIDE
     shape = (int(os.environ["PARAMETER_WALKS"]), SIDE, SIDE)
-    x, y = np.zeros(shape) + centres, np.zeros(shape) + centres[:, None]
+    x = np.zeros(shape) + centres
+    y = np.zeros(shape) + centres[:, None]
     for _ in range(JUMPS):
         reach = np.minimum(np.minimum(x, 1 - x), np.minimum(y, 1 - y))
         angle = random.random(shape, dtype=np.float32) * np.float32(2 * np.pi)
-        x, y = x + reach * np.cos(angle), y + reach * np.sin(angle)
+        x = x + reach * np.cos(angle)
+        y = y + reach * np.sin(angle)
     ends_hot = y < np.minimum(np.minimum(x, 1 - x), 1 - y)
     np.save("plate.npy", ends_hot.mean(axis=0))
 

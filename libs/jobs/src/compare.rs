@@ -1,4 +1,4 @@
-//! Whether two results agree. It does no I/O.
+//! Decides whether two results agree. This module does no I/O.
 
 use crate::arrays::{Array, ElementKind, OutputFormat, ParsedOutput};
 use crate::spec::{Compare, Method};
@@ -9,14 +9,14 @@ pub const VALUES_TO_CALIBRATE: usize = 256;
 /// How two files differ.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Difference {
-    /// The root of the mean square. For an image it is a share of the brightest value.
+    /// The root mean square of the differences. For an image it is a share of the brightest value.
     pub distance: f64,
     pub values: usize,
-    /// How many lie outside the tolerance.
+    /// How many values lie outside the tolerance.
     outliers: usize,
 }
 
-/// It rises as the distance falls, so thresholds are set on the distance and never on this.
+/// The PSNR rises as the distance falls, so a calibrated threshold is set on the distance instead.
 fn decibels(distance: f64) -> f64 {
     -20.0 * distance.log10()
 }
@@ -30,7 +30,7 @@ impl Compare {
         }
     }
 
-    /// Fails if the two differ in shape, or in what can only be equal or not.
+    /// Fails if the two differ in shape or type, or in an array that has no distance.
     pub fn difference(
         &self,
         result: &ParsedOutput,
@@ -41,18 +41,19 @@ impl Compare {
         }
         let [absolute, relative] =
             [self.absolute, self.relative].map(|most| most.map_or(0.0, |most| most.0));
-        let (mut difference, mut squares) = (Difference::default(), 0.0);
-        for (own, other) in result.arrays.values().zip(reference.arrays.values()) {
-            if (own.kind, own.item_bytes) != (other.kind, other.item_bytes) {
+        let mut difference = Difference::default();
+        let mut squares = 0.0;
+        for (array, other) in result.arrays.values().zip(reference.arrays.values()) {
+            if (array.kind, array.item_bytes) != (other.kind, other.item_bytes) {
                 return Err("differs in type".into());
             }
-            if !self.measures(result.format, own) {
-                (own.bytes == other.bytes).then_some(()).ok_or("differs")?;
+            if !self.measures(result.format, array) {
+                (array.bytes == other.bytes).then_some(()).ok_or("differs")?;
                 continue;
             }
             let is_image = result.format == OutputFormat::Png;
-            let scale = if is_image { 256_f64.powi(own.item_bytes as i32) - 1.0 } else { 1.0 };
-            for (value, wanted) in own.values().zip(other.values()) {
+            let scale = if is_image { 256_f64.powi(array.item_bytes as i32) - 1.0 } else { 1.0 };
+            for (value, wanted) in array.values().zip(other.values()) {
                 let is_same = value == wanted || (value.is_nan() && wanted.is_nan());
                 let gap = if is_same { 0.0 } else { (value - wanted).abs() };
                 if !gap.is_finite() {

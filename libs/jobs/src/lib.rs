@@ -1,14 +1,15 @@
 //! Jobs whose results are checked.
 //!
-//! A job's referee, in `rigboot job submit`, asks for runs and judges them. An executor has them
-//! run, here or through Slurm. All that either must remember lies in the job's spool directory.
+//! A job's controller runs inside `rigboot job submit`. It requests runs and checks their results.
+//! An executor carries the runs out, on this machine or through Slurm. All that either of them must
+//! remember is in the job's spool directory.
 
 pub mod arrays;
 pub mod compare;
+mod controller;
 pub mod executor;
 mod output;
 pub mod process;
-mod referee;
 pub mod slurm;
 pub mod spec;
 mod submission;

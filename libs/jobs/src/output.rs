@@ -15,28 +15,28 @@ use rigboot_spool::progress::JobStatus;
 use rigboot_spool::runs::{Files, RunOutcome};
 use serde::Serialize;
 
-use crate::process::Workplace;
-use crate::referee::Failure;
-use crate::referee::ledger::Accepted;
+use crate::controller::JobFailure;
+use crate::controller::journal::AcceptedResult;
+use crate::process::WorkDirectory;
 use crate::spec::{Merge, Spec};
 
 #[derive(Serialize)]
-struct Report<'a> {
+struct JobReport<'a> {
     format: V1,
     #[serde(flatten)]
     status: &'a JobStatus,
-    results: BTreeMap<u32, Checked<'a>>,
+    results: BTreeMap<u32, ReportedResult<'a>>,
 }
 
 #[derive(Serialize)]
-struct Checked<'a> {
+struct ReportedResult<'a> {
     node: &'a Name,
     checks: &'a [String],
     rejected: &'a [String],
     files: &'a Files,
 }
 
-/// The caller syncs the file system once, which is far quicker than each of many files.
+/// Does not sync the file. The caller syncs the file system once, which is far quicker.
 fn write(path: &Path, mut contents: impl Read) -> Result<()> {
     let mut write = || {
         std::fs::create_dir_all(path.parent().unwrap_or(path))?;
@@ -48,7 +48,7 @@ fn write(path: &Path, mut contents: impl Read) -> Result<()> {
 pub fn deliver(
     spec: &Spec,
     job: &JobDirectory,
-    accepted: &BTreeMap<u32, Accepted>,
+    accepted: &BTreeMap<u32, AcceptedResult>,
     out: &Path,
 ) -> Result<()> {
     let outputs = spec.delivered();
@@ -58,33 +58,35 @@ pub fn deliver(
         {
             write(&out.join(format!("subtasks/{subtask}/{name}")), job.open_file(blob.hash)?)?;
         }
-        if let RunOutcome::Ended(returned) = job.result(result.run)?
-            && !returned.exit.log.is_empty()
+        if let RunOutcome::Ended(result) = job.result(result.run)?
+            && !result.exit.log.is_empty()
         {
-            write(&out.join(format!("subtasks/{subtask}.log")), returned.exit.log.as_bytes())?;
+            write(&out.join(format!("subtasks/{subtask}.log")), result.exit.log.as_bytes())?;
         }
     }
     Ok(())
 }
 
 pub async fn merge(merge: &Merge, job: &JobDirectory, out: &Path) -> Result<()> {
-    let (task, place) = (job.manifest()?.task, Workplace::new_in(&std::env::temp_dir())?);
-    place.fill(job, ".", task.inputs.iter().map(|(name, input)| (name, *input)))?;
-    std::os::unix::fs::symlink(out.join("subtasks"), place.path("subtasks"))?;
+    let task = job.manifest()?.task;
+    let directory = WorkDirectory::new_in(&std::env::temp_dir())?;
+    directory.fill(job, ".", task.inputs.iter().map(|(name, input)| (name, *input)))?;
+    std::os::unix::fs::symlink(out.join("subtasks"), directory.path("subtasks"))?;
     let checks = merge.check.iter().map(|check| ("the check of the whole", check));
     for (what, command) in [("the merge", &merge.command)].into_iter().chain(checks) {
-        let (exit, _) = place.run(&command.0, &task.environment, task.seconds).await?;
-        let missing = merge.outputs.iter().find(|name| !place.path(name.as_str()).is_file());
+        let (exit, _) = directory.run(&command.0, &task.environment, task.seconds).await?;
+        let missing = merge.outputs.iter().find(|name| !directory.path(name.as_str()).is_file());
         if let Some(cause) = exit.failure.or(missing.map(|name| format!("it wrote no {name}"))) {
-            bail!(Failure { cause: format!("{what}: {cause}"), log: exit.log });
+            bail!(JobFailure { cause: format!("{what}: {cause}"), log: exit.log });
         }
     }
-    let copy = |name: &str| write(&out.join(name), File::open(place.path(name))?);
+    let copy = |name: &str| write(&out.join(name), File::open(directory.path(name))?);
     merge.outputs.iter().try_for_each(|name| copy(name.as_str()))
 }
 
-/// In a container, or under sudo, the folder would be root's, and its user could not remove it.
-pub fn hand_over(out: &Path) -> Result<()> {
+/// Gives the output folder to the owner of its parent. In a container or under sudo the folder
+/// would otherwise belong to root, and the user could not remove it.
+pub fn chown_to_user(out: &Path) -> Result<()> {
     let parent = std::fs::metadata(out.parent().unwrap_or(out))?;
     if nix::unistd::geteuid().is_root() && parent.uid() != 0 {
         for entry in walkdir::WalkDir::new(out).contents_first(true) {
@@ -94,13 +96,17 @@ pub fn hand_over(out: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Once it is there, all else in the folder is on disk.
-pub fn report(status: &JobStatus, accepted: &BTreeMap<u32, Accepted>, out: &Path) -> Result<()> {
+/// Writes `report.json`. Once that file exists, everything else in the folder is on disk.
+pub fn report(
+    status: &JobStatus,
+    accepted: &BTreeMap<u32, AcceptedResult>,
+    out: &Path,
+) -> Result<()> {
     let results =
-        accepted.iter().map(|(&subtask, Accepted { node, checks, rejected, files, .. })| {
-            (subtask, Checked { node, checks, rejected, files })
+        accepted.iter().map(|(&subtask, AcceptedResult { node, checks, rejected, files, .. })| {
+            (subtask, ReportedResult { node, checks, rejected, files })
         });
-    let report = Report { format: V1, status, results: results.collect() };
+    let report = JobReport { format: V1, status, results: results.collect() };
     nix::unistd::syncfs(File::open(out)?)?;
     files::replace(out.join("report.json"), 0o644, serde_json::to_vec_pretty(&report)?)
 }

@@ -10,6 +10,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use backon::{ConstantBuilder, Retryable};
 use nix::sys::signal::{Signal, killpg};
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::Pid;
@@ -20,34 +21,38 @@ use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 
 pub const KEY_VARIABLE: &str = "RIGBOOT_JOB_KEY";
-/// These must not leak in from whoever started us.
+/// These variables must not leak in from the environment of the process that started us.
 const OWN_VARIABLES: [&str; 5] =
     [KEY_VARIABLE, "RIGBOOT_PART", "RIGBOOT_PARTS", "RIGBOOT_STEP", "RIGBOOT_OVERLAP"];
-/// For what is still in the pipe, should a process have left its group and keep that open.
+/// How long to read on after the command ends. A process that left its group may hold the pipe
+/// open.
 const DRAIN_TIME: Duration = Duration::from_secs(1);
-/// A child that is forked while a script is being written keeps it busy until its own exec.
-const BUSY_TRIES: u32 = 50;
+/// A child that is forked while a script is being written keeps that script busy until its own
+/// exec.
+const WHILE_BUSY: ConstantBuilder =
+    ConstantBuilder::new().with_delay(Duration::from_millis(20)).with_max_times(50);
 
-/// It goes when this is dropped.
-pub struct Workplace(TempDir);
+/// A temporary directory for one command. Dropping this value removes the directory.
+pub struct WorkDirectory(TempDir);
 
 #[derive(PartialEq)]
-pub enum End {
+pub enum Termination {
     Exited,
-    /// By a signal, or for taking too long.
+    /// A signal ended the command, or it ran out of time.
     Killed,
     NeverStarted,
 }
 
-/// Dropping it ends all that the command has started.
-struct Group(Child);
+/// Dropping this value kills the command and every process in its group.
+struct ProcessGroup(Child);
 
-impl Group {
+impl ProcessGroup {
     fn leader(&self) -> Pid {
         Pid::from_raw(self.0.id() as i32)
     }
 
-    /// Of the command and all that it has waited for. It must have ended, and not been reaped.
+    /// Returns the CPU time of the command and of the children that it waited for. The command must
+    /// have ended, and must not have been reaped.
     fn cpu_seconds(&self) -> f64 {
         let status =
             fs::read_to_string(format!("/proc/{}/stat", self.leader())).unwrap_or_default();
@@ -60,14 +65,14 @@ impl Group {
     }
 }
 
-impl Drop for Group {
+impl Drop for ProcessGroup {
     fn drop(&mut self) {
         self.kill();
         let _ = self.0.wait();
     }
 }
 
-impl Workplace {
+impl WorkDirectory {
     pub fn new_in(parent: &Path) -> Result<Self> {
         let directory = tempfile::Builder::new().prefix("rigboot-job-").tempdir_in(parent);
         Ok(Self(directory.with_context(|| format!("cannot write to {}", parent.display()))?))
@@ -84,7 +89,7 @@ impl Workplace {
         Ok(OpenOptions::new().write(true).create(true).truncate(true).mode(mode).open(path)?)
     }
 
-    /// Copies, so that no command can change what the spool holds.
+    /// Copies files from the spool. With links, a command could change what the spool holds.
     pub fn fill<'a>(
         &self,
         job: &JobDirectory,
@@ -103,23 +108,26 @@ impl Workplace {
         words: &[String],
         environment: &BTreeMap<String, String>,
         seconds: u64,
-    ) -> Result<(RunExit, End)> {
+    ) -> Result<(RunExit, Termination)> {
         let (program, arguments) = words.split_first().context("there is no command")?;
         let (reader, writer) = io::pipe()?;
         // `./work` means the input of that name.
         let path = if program.contains('/') { self.path(program) } else { program.into() };
         let mut command = Command::new(path);
         command.args(arguments).current_dir(self.0.path()).process_group(0).stdin(Stdio::null());
-        OWN_VARIABLES.iter().for_each(|name| _ = command.env_remove(name));
+        for name in OWN_VARIABLES {
+            command.env_remove(name);
+        }
         command.envs(environment).stdout(writer.try_clone()?).stderr(writer);
         let mut group = match spawn(command).await {
-            Ok(child) => Group(child),
+            Ok(child) => ProcessGroup(child),
             Err(error) => {
                 let failure = Some(format!("cannot run {program}: {error}"));
-                return Ok((RunExit { failure, ..RunExit::default() }, End::NeverStarted));
+                return Ok((RunExit { failure, ..RunExit::default() }, Termination::NeverStarted));
             }
         };
-        let (mut pipe, mut tail) = (pipe::Receiver::from_owned_fd(reader.into())?, VecDeque::new());
+        let mut pipe = pipe::Receiver::from_owned_fd(reader.into())?;
+        let mut tail = VecDeque::new();
         let mut listen = Box::pin(futures_util::future::maybe_done(async {
             let mut chunk = vec![0; MAX_LOG_BYTES];
             while let Ok(count @ 1..) = pipe.read(&mut chunk).await {
@@ -146,21 +154,21 @@ impl Workplace {
         let log = String::from_utf8_lossy(tail.make_contiguous()).into_owned();
         Ok((
             RunExit { failure, log, cpu_seconds },
-            status.code().map_or(End::Killed, |_| End::Exited),
+            status.code().map_or(Termination::Killed, |_| Termination::Exited),
         ))
     }
 
-    /// The inputs must be in place. An output that is missing is left for the referee to notice.
-    pub async fn carry_out(
-        &self,
-        Assignment { task, order, node }: &Assignment,
-    ) -> Result<ResultHeader> {
+    /// Runs an assignment whose inputs are in place. It is the controller that notices a missing
+    /// output.
+    pub async fn execute(&self, assignment: &Assignment) -> Result<ResultHeader> {
+        let Assignment { task, order: request, node } = assignment;
         let mut environment = task.environment.clone();
-        environment.extend(order.environment.clone());
+        environment.extend(request.environment.clone());
         environment.insert("RIGBOOT_NODE".into(), node.to_string());
         let (mut exit, _) = self.run(&task.command, &environment, task.seconds).await?;
         let mut sizes = BTreeMap::new();
-        for (name, &most) in task.outputs.iter().filter(|(name, _)| !order.given.contains_key(name))
+        for (name, &most) in
+            task.outputs.iter().filter(|(name, _)| !request.given.contains_key(name))
         {
             match fs::metadata(self.path(name.as_str())).ok().filter(fs::Metadata::is_file) {
                 Some(file) if file.len() > most => {
@@ -175,14 +183,10 @@ impl Workplace {
 }
 
 async fn spawn(mut command: Command) -> io::Result<Child> {
-    for _ in 0..BUSY_TRIES {
-        match command.spawn() {
-            Err(error) if error.kind() == io::ErrorKind::ExecutableFileBusy => {}
-            outcome => return outcome,
-        }
-        tokio::time::sleep(Duration::from_millis(20)).await;
-    }
-    command.spawn()
+    (|| std::future::ready(command.spawn()))
+        .retry(WHILE_BUSY)
+        .when(|error| error.kind() == io::ErrorKind::ExecutableFileBusy)
+        .await
 }
 
 #[cfg(test)]
@@ -190,9 +194,13 @@ mod tests {
     use super::*;
 
     async fn run(script: &str, seconds: u64) -> RunExit {
-        let place = Workplace::new_in(&std::env::temp_dir()).unwrap();
+        let directory = WorkDirectory::new_in(&std::env::temp_dir()).unwrap();
         let words = ["sh", "-c", script].map(String::from);
-        place.run(&words, &[("A".into(), "$(echo x); y".into())].into(), seconds).await.unwrap().0
+        directory
+            .run(&words, &[("A".into(), "$(echo x); y".into())].into(), seconds)
+            .await
+            .unwrap()
+            .0
     }
 
     #[tokio::test]
@@ -202,6 +210,10 @@ mod tests {
         assert_eq!((parameter, exit.log.len()), ("$(echo x); y", MAX_LOG_BYTES));
         assert_eq!(exit.failure.as_deref(), Some("sh failed (exit status: 3)"));
         assert_eq!(fs::read(format!("/proc/{sleeper}/cmdline")).unwrap_or_default(), b"");
+    }
+
+    #[tokio::test]
+    async fn a_command_that_runs_out_of_time_is_killed() {
         assert!(run("sleep 600", 1).await.failure.unwrap().starts_with("it took over"));
     }
 }

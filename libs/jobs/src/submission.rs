@@ -1,4 +1,4 @@
-//! A job from its file to its output folder.
+//! Takes a job from its job file to its output folder.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
@@ -16,18 +16,18 @@ use rigboot_spool::runs::{InputFile, TaskSpec};
 use rigboot_spool::{JobDirectory, JobManifest, Spool, unix_ms};
 use serde::{Deserialize, Serialize};
 
-use crate::executor::{Circle, Executor, Placement};
+use crate::controller::{Controller, JobFailure, node_pool_for};
+use crate::executor::{Executor, NodeClass, NodeSelector};
 use crate::output;
-use crate::referee::{Failure, Referee, crew_for};
 use crate::spec::Spec;
 
-/// Lies in the output folder, and leads a second `submit` back to the job.
+/// This file lies in the output folder, and leads a second `submit` back to the same job.
 #[derive(Serialize, Deserialize)]
-struct Bookmark {
+struct ResumeFile {
     format: V1,
     number: u32,
     id: Hex<16>,
-    /// Of the job file's text.
+    /// The hash of the job file's text.
     fingerprint: Hash,
     secret: Hash,
 }
@@ -38,34 +38,34 @@ pub struct Submission {
     pub job: JobDirectory,
     pub is_resumed: bool,
     secret: Hash,
-    _claim: File,
+    _lock: File,
 }
 
-fn bookmark_path(out: &Path) -> PathBuf {
+fn resume_file_path(out: &Path) -> PathBuf {
     out.join(".job/bookmark.json")
 }
 
-pub(crate) fn require_a_fit_fleet(spec: &Spec, members: Vec<ClusterMember>) -> Result<()> {
-    let crew = crew_for(spec, members);
-    let count = |circle| {
-        let placement = Placement { circle, avoid: BTreeSet::new() };
-        crew.members
+pub(crate) fn require_enough_nodes(spec: &Spec, members: Vec<ClusterMember>) -> Result<()> {
+    let pool = node_pool_for(spec, members);
+    let count = |class| {
+        let selector = NodeSelector { class, avoid: BTreeSet::new() };
+        pool.members
             .borrow()
             .values()
-            .filter(|own| own.sound && crew.admits(&placement, own))
+            .filter(|member| member.sound && pool.admits(&selector, member))
             .count()
     };
-    let (workers, copies) =
-        (count(Circle::Workers), spec.verify.redundant().map_or(1, |own| own.copies()));
+    let workers = count(NodeClass::Workers);
+    let copies = spec.verify.redundant().map_or(1, |policy| policy.copies());
     let trust = if spec.verify.trusted.is_some() { " trusted" } else { "" };
-    let gpus = if crew.gpus > 0 { format!(" with {} GPUs", crew.gpus) } else { String::new() };
+    let gpus = if pool.gpus > 0 { format!(" with {} GPUs", pool.gpus) } else { String::new() };
     ensure!(
         workers >= copies,
         "the job needs {copies}{trust} node{}{gpus}, and the fleet has {workers} with its resources; see `rigboot job nodes`",
         if copies == 1 { "" } else { "s" }
     );
     ensure!(
-        !spec.verify.needs_a_trusted_checker() || count(Circle::Trusted) > 0,
+        !spec.verify.needs_a_trusted_checker() || count(NodeClass::Trusted) > 0,
         r#"the job is checked on a trusted node{gpus}, and there is none; set trusted = true in a [[node]] entry, or use on = "submitter""#
     );
     Ok(())
@@ -91,14 +91,14 @@ fn task_of(spec: &Spec) -> Result<TaskSpec> {
 }
 
 impl Submission {
-    /// The spool of a job that needs no head.
+    /// Returns the spool of a local job, which lies in its output folder.
     pub fn spool_in(out: &Path) -> Spool {
         Spool::at(out.join(".job"))
     }
 
-    /// Whether [`Self::open`] would go on with an earlier job.
+    /// Returns whether [`Self::open`] would resume an earlier job.
     pub fn is_begun(out: &Path) -> bool {
-        bookmark_path(out).exists()
+        resume_file_path(out).exists()
     }
 
     pub async fn open(
@@ -107,12 +107,13 @@ impl Submission {
         spool: &Spool,
         members: Vec<ClusterMember>,
     ) -> Result<Self> {
-        let (out, task) = (std::path::absolute(out)?, task_of(&spec)?);
+        let out = std::path::absolute(out)?;
+        let task = task_of(&spec)?;
         let fingerprint = Hash::of(spec.text.as_bytes());
         let remedy = || format!("remove {}, or choose another folder with --out", out.display());
         if Self::is_begun(&out) {
-            let Bookmark { number, id, fingerprint: earlier, secret, .. } =
-                files::read_json(bookmark_path(&out))?;
+            let ResumeFile { number, id, fingerprint: earlier, secret, .. } =
+                files::read_json(resume_file_path(&out))?;
             let found = spool.job(number).map(|job| job.manifest().map(|manifest| (job, manifest)));
             let (job, manifest) = (found.transpose()?.filter(|(_, manifest)| manifest.id == id))
                 .with_context(|| format!("the folder is another job's; {}", remedy()))?;
@@ -123,7 +124,7 @@ impl Submission {
                 "the job has changed since it was begun; undo that, or {}",
                 remedy()
             );
-            return Ok(Self { _claim: job.claim()?, spec, out, job, is_resumed: true, secret });
+            return Ok(Self { _lock: job.lock()?, spec, out, job, is_resumed: true, secret });
         }
         let mut others = fs::read_dir(&out).into_iter().flatten().flatten();
         ensure!(
@@ -131,43 +132,48 @@ impl Submission {
             "the folder is not empty; {}",
             remedy()
         );
-        require_a_fit_fleet(&spec, members)?;
+        require_enough_nodes(&spec, members)?;
         fs::create_dir_all(&out).with_context(|| format!("cannot create {}", out.display()))?;
 
         let job = spool.create_job()?;
-        let claim = job.claim()?;
+        let lock = job.lock()?;
         for (path, input) in spec.input_paths.values().zip(task.inputs.values()) {
             ensure!(job.copy_in(path).await? == input.blob, "{} is changing", path.display());
         }
-        let (id, secret, name) = (Hex::random()?, Hex::random()?, spec.name.clone());
+        let id = Hex::random()?;
+        let secret = Hex::random()?;
         job.put_progress(&Progress { subtasks: spec.subtasks.count(), ..Progress::default() })?;
         job.put_manifest(&JobManifest {
             format: V1,
             id,
             key: Hex::random()?,
-            name,
+            name: spec.name.clone(),
             submitted_ms: unix_ms(),
             task,
         })?;
-        let bookmark = Bookmark { format: V1, number: job.number, id, fingerprint, secret };
-        files::replace(bookmark_path(&out), 0o600, serde_json::to_vec(&bookmark)?)?;
-        Ok(Self { spec, out, job, is_resumed: false, secret, _claim: claim })
+        let resume_file = ResumeFile { format: V1, number: job.number, id, fingerprint, secret };
+        files::replace(resume_file_path(&out), 0o600, serde_json::to_vec(&resume_file)?)?;
+        Ok(Self { spec, out, job, is_resumed: false, secret, _lock: lock })
     }
 
-    /// A job that fails is no error. After an error, or if this is dropped, it can be resumed.
+    /// Runs the job to its end. A job that fails is a status and not an error. After an error, or
+    /// if this future is dropped, the job can be resumed.
     pub async fn run(
         self,
         executor: impl Executor,
-        tell: impl FnMut(&Progress),
+        on_progress: impl FnMut(&Progress),
     ) -> Result<JobStatus> {
         let Self { spec, out, job, .. } = &self;
-        let referee = Referee::new(spec, job, self.secret, executor)?;
-        let failure_of = |error: anyhow::Error| error.downcast::<Failure>();
-        let mut ending =
-            referee.judge_all(tell).await.map(Ok).or_else(|error| failure_of(error).map(Err))?;
-        referee.stop().await;
-        let progress = Progress { cause: None, ..referee.progress() };
-        let accepted = referee.ledger.into_inner().accepted;
+        let controller = Controller::new(spec, job, self.secret, executor)?;
+        let failure_of = |error: anyhow::Error| error.downcast::<JobFailure>();
+        let mut ending = controller
+            .complete_all(on_progress)
+            .await
+            .map(Ok)
+            .or_else(|error| failure_of(error).map(Err))?;
+        controller.stop().await;
+        let progress = Progress { cause: None, ..controller.progress() };
+        let accepted = controller.journal.into_inner().accepted;
         output::deliver(spec, job, &accepted, out)?;
         if let (Ok(JobState::Done), Some(merge)) = (&ending, &spec.merge)
             && let Err(error) = output::merge(merge, job, out).await
@@ -176,7 +182,7 @@ impl Submission {
         }
         let progress = match ending {
             Ok(state) => Progress { state, ..progress },
-            Err(Failure { cause, log }) => {
+            Err(JobFailure { cause, log }) => {
                 let log = Some(log).filter(|log| !log.is_empty());
                 Progress { state: JobState::Failed, cause: Some(cause), log, ..progress }
             }
@@ -184,9 +190,9 @@ impl Submission {
         let status = JobStatus { progress, ..job.status()? };
         output::report(&status, &accepted, out)?;
         job.put_progress(&status.progress)?;
-        job.drop_bulk();
-        // Some file systems have no owners.
-        let _ = output::hand_over(out);
+        job.remove_run_data();
+        // This may fail, because some file systems have no owners.
+        let _ = output::chown_to_user(out);
         Ok(status)
     }
 }

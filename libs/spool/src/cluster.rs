@@ -1,8 +1,7 @@
-//! What the head and Slurm's keeper tell each other about nodes.
+//! What the head and the Slurm supervisor tell each other about nodes.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
-use std::path::{Path, PathBuf};
 
 use rigboot_formats::Name;
 use rigboot_formats::version::V1;
@@ -12,14 +11,14 @@ use utoipa::ToSchema;
 /// The plugin that makes a node a member.
 pub const PLUGIN: &str = "slurm";
 pub const MUNGE_SECRET: &str = "munge-key";
-/// Gives a node the PCI addresses of the GPUs that it may offer, once its drivers are in place.
+/// This route gives a node the PCI addresses of the GPUs that it may offer, once it has drivers.
 pub const GPUS_PATH: &str = "/node/v1/gpus";
-/// A report that is older says nothing of now.
+/// An older report says nothing about the present.
 const REPORT_LASTS_MS: u64 = 60_000;
 
-/// The head writes it there before its first roll. No referee needs that directory.
-pub fn munge_key_path(data: &Path) -> PathBuf {
-    data.join("slurm/munge.key")
+#[deprecated(note = "DataDir::munge_key")]
+pub fn munge_key_path(data: impl Into<rigboot_formats::DataDir>) -> std::path::PathBuf {
+    data.into().munge_key()
 }
 
 /// A node that has the plugin.
@@ -44,12 +43,12 @@ pub struct ClusterMember {
     pub gpus: usize,
 }
 
-/// The head writes this.
+/// The list of the cluster's members, which the head writes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Membership {
     pub format: V1,
     pub written_ms: u64,
-    /// Where nodes reach Slurm.
+    /// The address at which nodes reach Slurm.
     pub address: Ipv4Addr,
     pub members: Vec<ClusterMember>,
 }
@@ -58,21 +57,21 @@ pub struct Membership {
 pub struct Occupancy {
     pub cpus: u32,
     pub memory_mb: u32,
-    /// Slurm's default has a `*` behind its name.
+    /// Slurm's default partition has a `*` after its name.
     pub partitions: Vec<String>,
     pub busy: bool,
-    /// Slurm starts no job on it.
+    /// Slurm starts no job on the node.
     pub drained: bool,
-    /// It is down, or drained and not by Rigboot, so that may last.
+    /// The node is down or drained, and not by Rigboot, so it may stay that way.
     pub set_aside: bool,
 }
 
-/// Slurm's keeper writes this.
+/// The state of Slurm's nodes, which the Slurm supervisor writes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SlurmReport {
     pub format: V1,
     pub written_ms: u64,
-    /// Of the last roll that it has acted on.
+    /// When the head wrote the last membership list that the supervisor has acted on.
     pub roll_ms: u64,
     pub nodes: BTreeMap<String, Occupancy>,
 }

@@ -1,8 +1,10 @@
+//! The files of the spool, and who writes them.
+//!
 //! | below `jobs/` | written by |
 //! |---|---|
 //! | `roll.json`, `N/results/`, and results' files in `N/files/` | the head |
-//! | `slurm.json`, `slurm.conf`, `munge.socket` | Slurm's keeper |
-//! | all else in `N/` | the referee of job N |
+//! | `slurm.json`, `slurm.conf`, `munge.socket` | the Slurm supervisor |
+//! | everything else in `N/` | the controller of job N |
 
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io::{ErrorKind, Write};
@@ -10,10 +12,11 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsE
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
+use backon::{BlockingRetryable, ConstantBuilder};
 use rigboot_delivery::files;
 use rigboot_formats::version::V1;
-use rigboot_formats::{Blob, Hash, Hex, Name, Token};
+use rigboot_formats::{Blob, DataDir, Hash, Hex, Name, Token};
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 use tokio::io::{AsyncRead, AsyncReadExt};
@@ -24,21 +27,22 @@ use crate::runs::{RunId, RunOutcome, RunRequest, TaskSpec};
 
 const ENDED_JOBS_KEPT: usize = 200;
 const STALL_TIME: Duration = Duration::from_secs(120);
-/// A new job has no referee for a moment.
-const TIME_TO_CLAIM: Duration = Duration::from_secs(120);
-/// Whoever looks whether a job has a referee holds its lock for a moment.
-const LOCK_TRIES: u32 = 20;
+/// A new job has no controller for a moment, and must not be taken for abandoned then.
+const TIME_TO_LOCK: Duration = Duration::from_secs(120);
+/// A process that checks whether a job has a controller holds the job's lock for a moment.
+const WHILE_LOCKED: ConstantBuilder =
+    ConstantBuilder::new().with_delay(Duration::from_millis(50)).with_max_times(20);
 
 #[derive(Clone)]
 pub struct Spool(PathBuf);
 
-/// All of a job that never changes.
+/// Everything about a job that never changes.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct JobManifest {
     pub format: V1,
-    /// Numbers may come again, as on a restored head.
+    /// Tells jobs of the same number apart. Numbers may come again, as on a restored head.
     pub id: Hex<16>,
-    /// What a node shows to work on the job.
+    /// The token that a node presents in order to work on the job.
     pub key: Token,
     pub name: Name,
     pub submitted_ms: u64,
@@ -68,8 +72,8 @@ impl Spool {
         Self(directory)
     }
 
-    pub fn in_data_dir(data: &Path) -> Self {
-        Self(data.join("jobs"))
+    pub fn in_data_dir(data: impl Into<DataDir>) -> Self {
+        Self(data.into().jobs())
     }
 
     pub fn slurm_settings(&self) -> PathBuf {
@@ -100,7 +104,7 @@ impl Spool {
         JobDirectory { number, directory: self.0.join(number.to_string()) }
     }
 
-    /// Oldest first.
+    /// Returns all jobs, oldest first.
     pub fn jobs(&self) -> Vec<JobDirectory> {
         names_in(&self.0).into_iter().map(|number| self.numbered(number)).collect()
     }
@@ -109,7 +113,8 @@ impl Spool {
         Some(self.numbered(number)).filter(|job| job.path("ticket.json").exists())
     }
 
-    /// It is no job to anyone else until it has its ticket.
+    /// Removes old jobs, and makes a directory for a new one. Others see it once it has its
+    /// manifest.
     pub fn create_job(&self) -> Result<JobDirectory> {
         let ended = |job: &&JobDirectory| {
             job.status().is_ok_and(|status| status.progress.state.has_ended())
@@ -117,7 +122,9 @@ impl Spool {
         let jobs = self.jobs();
         let old = jobs.iter().rev().filter(ended).skip(ENDED_JOBS_KEPT);
         let abandoned = jobs.iter().filter(|job| job.is_abandoned());
-        old.chain(abandoned).for_each(|job| drop(fs::remove_dir_all(&job.directory)));
+        for job in old.chain(abandoned) {
+            let _ = fs::remove_dir_all(&job.directory);
+        }
         loop {
             let job = self.numbered(self.jobs().last().map_or(1, |last| last.number + 1));
             let made = fs::create_dir_all(&self.0)
@@ -126,13 +133,13 @@ impl Spool {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => continue,
                 made => made.with_context(|| format!("cannot write to {}", self.0.display()))?,
             }
-            for part in JobDirectory::BULK {
+            for part in JobDirectory::RUN_DATA {
                 fs::create_dir(job.path(part))?;
             }
             if nix::unistd::geteuid().is_root() {
                 // The head's user owns the spool, and must get into root's jobs.
                 let head = Some(fs::metadata(&self.0)?.uid());
-                (JobDirectory::BULK.iter().chain(&["."]))
+                (JobDirectory::RUN_DATA.iter().chain(&["."]))
                     .try_for_each(|part| chown(job.path(part), head, None))?;
             }
             return Ok(job);
@@ -141,7 +148,7 @@ impl Spool {
 }
 
 impl JobDirectory {
-    const BULK: [&str; 3] = ["batches", "files", "results"];
+    const RUN_DATA: [&str; 3] = ["batches", "files", "results"];
 
     pub fn path(&self, part: &str) -> PathBuf {
         self.directory.join(part)
@@ -155,24 +162,21 @@ impl JobDirectory {
         write_json(self.path("ticket.json"), manifest)
     }
 
-    /// The caller is the job's referee for as long as it keeps the file.
-    pub fn claim(&self) -> Result<File> {
+    /// Makes the caller the job's controller for as long as it keeps the returned file open.
+    pub fn lock(&self) -> Result<File> {
         let lock = File::create(self.path("lock"))?;
-        for _ in 0..LOCK_TRIES {
-            if lock.try_lock().is_ok() {
-                return Ok(lock);
-            }
-            std::thread::sleep(Duration::from_millis(50));
-        }
-        bail!("job {} is running already; see `rigboot job status`", self.number)
+        let locked = (|| lock.try_lock()).retry(WHILE_LOCKED).call();
+        ensure!(locked.is_ok(), "job {} is running already; see `rigboot job status`", self.number);
+        Ok(lock)
     }
 
-    /// Its submission broke off.
+    /// Returns whether the job's submission broke off before it wrote the manifest.
     fn is_abandoned(&self) -> bool {
-        let age =
-            fs::metadata(&self.directory).and_then(|own| own.modified()).map(|at| at.elapsed());
+        let age = fs::metadata(&self.directory)
+            .and_then(|metadata| metadata.modified())
+            .map(|at| at.elapsed());
         self.path("ticket.json").try_exists().is_ok_and(|exists| !exists)
-            && matches!(age, Ok(Ok(age)) if age > TIME_TO_CLAIM)
+            && matches!(age, Ok(Ok(age)) if age > TIME_TO_LOCK)
             && !self.has_controller()
     }
 
@@ -189,7 +193,7 @@ impl JobDirectory {
     }
 
     pub fn status(&self) -> Result<JobStatus> {
-        // In this order, so that a job which ends meanwhile is not taken for paused.
+        // The lock is checked first, so that a job which ends meanwhile is not taken for paused.
         let has_controller = self.has_controller();
         let mut progress: Progress = files::read_json(self.path("progress.json"))?;
         if !progress.state.has_ended() && !has_controller {
@@ -206,19 +210,23 @@ impl JobDirectory {
         files::replace(self.path("cancel"), 0o644, "")
     }
 
-    /// Whether a referee has filled its output folder. One that was cancelled while paused has none.
+    /// Returns whether a controller has filled the job's output folder. That has not happened for a
+    /// job that was cancelled while it was paused.
     pub fn is_delivered(&self) -> bool {
         files::read_json::<Progress>(self.path("progress.json"))
-            .is_ok_and(|own| own.state.has_ended())
+            .is_ok_and(|progress| progress.state.has_ended())
     }
 
     pub fn is_cancelled(&self) -> bool {
         self.path("cancel").exists()
     }
 
-    /// From then on, no node gets an order or can hand in a result.
-    pub fn drop_bulk(&self) {
-        Self::BULK.iter().for_each(|part| drop(fs::remove_dir_all(self.path(part))));
+    /// Removes the batches, files and results. After that, no node can get a run or upload a
+    /// result.
+    pub fn remove_run_data(&self) {
+        for part in Self::RUN_DATA {
+            let _ = fs::remove_dir_all(self.path(part));
+        }
     }
 
     pub fn batches(&self) -> Vec<u32> {
@@ -229,11 +237,12 @@ impl JobDirectory {
         files::read_json(self.path(&format!("batches/{number}")))
     }
 
-    pub fn put_batch(&self, number: u32, orders: &[&RunRequest]) -> Result<()> {
-        write_json(self.path(&format!("batches/{number}")), &orders)
+    pub fn put_batch(&self, number: u32, requests: &[&RunRequest]) -> Result<()> {
+        write_json(self.path(&format!("batches/{number}")), &requests)
     }
 
-    /// The head may be root, and the referee not. The job's directory keeps all others out.
+    /// Drafts are world-readable, because the head may run as root and the controller as another
+    /// user. The mode of the job's directory keeps everyone else out.
     fn draft_in(&self, part: &str) -> std::io::Result<NamedTempFile> {
         tempfile::Builder::new()
             .permissions(Permissions::from_mode(0o644))
@@ -252,7 +261,7 @@ impl JobDirectory {
         files::read_json(self.result_path(run))
     }
 
-    /// The first to come stays. It is on disk when this returns, and so are its files.
+    /// Stores a run's outcome, unless it has one. The outcome and its files are on disk on return.
     pub fn put_result(&self, run: RunId, outcome: &RunOutcome) -> Result<()> {
         File::open(self.path("files"))?.sync_all()?;
         let mut draft = self.draft_in("results")?;
@@ -268,7 +277,7 @@ impl JobDirectory {
         self.path(&format!("files/{hash}"))
     }
 
-    /// It follows no link, which could lead the head to its own keys.
+    /// Opens a stored file. It follows no symbolic link, which could lead the head to its own keys.
     pub fn open_file(&self, hash: Hash) -> Result<File> {
         let mut options = OpenOptions::new();
         let file =
@@ -276,10 +285,11 @@ impl JobDirectory {
         file.with_context(|| format!("job {} has lost its file {}", self.number, hash.short()))
     }
 
-    /// Takes exactly `size` bytes.
+    /// Stores exactly `size` bytes from `source` under their hash.
     pub async fn add_file(&self, source: impl AsyncRead + Unpin, size: u64) -> Result<Blob> {
         let mut draft = self.draft_in("files")?;
-        let (mut source, mut hasher) = (source.take(size), blake3::Hasher::new());
+        let mut source = source.take(size);
+        let mut hasher = blake3::Hasher::new();
         let mut chunk = vec![0; size.min(1 << 17) as usize];
         while hasher.count() < size {
             let count = tokio::time::timeout(STALL_TIME, source.read(&mut chunk))
@@ -340,7 +350,7 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let spool = Spool::at(directory.path().into());
         let [left, copying, fresh] = [(); 3].map(|()| spool.create_job().unwrap());
-        let _claim = copying.claim().unwrap();
+        let _lock = copying.lock().unwrap();
         for job in [&left, &copying] {
             File::open(&job.directory).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
         }

@@ -1,8 +1,8 @@
 //! The `jobs/` directory, and all that passes through it.
 //!
-//! A job's referee runs the user's commands, so it has no way into the head but this directory. It
-//! leaves orders here. The head hands them to nodes, and leaves their results. Both may restart at
-//! any time, since every file is written whole, and a result only once.
+//! A job's controller runs the user's commands, so this directory is its only way to the head. The
+//! controller leaves run requests here. The head passes them to nodes, and stores their results.
+//! Both may restart at any time, since every file is written whole, and a result only once.
 
 pub mod cluster;
 mod directory;

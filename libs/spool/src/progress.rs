@@ -1,4 +1,4 @@
-//! How a job stands. Its referee writes this, and the API passes it on.
+//! The progress of a job. Its controller writes this, and the API passes it on.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,7 @@ use utoipa::ToSchema;
 pub enum JobState {
     #[default]
     Running,
-    /// Its referee has stopped. Submitting it again resumes it.
+    /// The job's controller has stopped. Submitting the job again resumes it.
     Paused,
     Done,
     Failed,

@@ -1,4 +1,4 @@
-//! One run of a job's command: what is asked, and what comes back.
+//! One run of a job's command: what is requested, and what comes back.
 //!
 //! Old releases keep running jobs for newer heads, so fields are only ever added, with defaults.
 
@@ -11,12 +11,13 @@ use rigboot_formats::{Blob, Name, serde_as_string};
 use serde::{Deserialize, Serialize};
 
 pub const MAX_LOG_BYTES: usize = 16 << 10;
-/// The HTTP upgrade by which a node hands in a result: an [`Offer`] on one line, then its files.
-/// The head answers with a line that is empty, or has its reason for refusing.
+/// The HTTP upgrade by which a node uploads a result: a [`ResultHeader`] on one line, then its
+/// files. The head answers with one line, which is empty or gives its reason for refusing.
 pub const RESULT_PROTOCOL: &str = "rigboot-result";
 pub const MAX_RESULT_HEADER_BYTES: u64 = 1 << 20;
 
-/// Below this lie `files/HASH` and `result`. All take the job's key as their token.
+/// Returns a run's route. It and `files/HASH` and `result` below it take the job's key as their
+/// token.
 pub fn run_path(job: impl fmt::Display, run: impl fmt::Display) -> String {
     format!("/node/v1/jobs/{job}/runs/{run}")
 }
@@ -67,23 +68,23 @@ pub struct TaskSpec {
     pub command: Vec<String>,
     pub environment: BTreeMap<String, String>,
     pub inputs: BTreeMap<FileName, InputFile>,
-    /// The files to bring back, and the most bytes that each may have.
+    /// The files to bring back, each with its limit in bytes.
     pub outputs: BTreeMap<FileName, u64>,
     pub seconds: u64,
 }
 
-/// What sets one run apart.
+/// What sets one run apart from the job's other runs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RunRequest {
     pub subtask: u32,
-    /// Counts the subtask's runs.
+    /// The number of this run among the subtask's runs, from 0.
     pub serial: u32,
     pub environment: BTreeMap<String, String>,
-    /// Further inputs.
+    /// Inputs for this run alone, beside those of the task.
     pub given: Files,
 }
 
-/// Orders go out in batches, each a Slurm job array.
+/// Names a run by its place in a batch. Each batch is one Slurm job array.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RunId {
     pub batch: u32,
@@ -107,7 +108,7 @@ impl FromStr for RunId {
 
 serde_as_string!(RunId);
 
-/// What a node is told.
+/// All that a node needs for one run.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Assignment {
     pub task: TaskSpec,
@@ -127,12 +128,12 @@ impl Assignment {
 pub struct RunExit {
     /// Why the command did not succeed.
     pub failure: Option<String>,
-    /// The end of all that it printed.
+    /// The end of the command's output.
     pub log: String,
     pub cpu_seconds: f64,
 }
 
-/// What a node says of a run, and the sizes of the files that follow.
+/// What a node reports about a run, and the sizes of the files that follow.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ResultHeader {
     pub exit: RunExit,
@@ -143,15 +144,15 @@ pub struct ResultHeader {
 #[serde(rename_all = "snake_case")]
 pub enum RunOutcome {
     Ended(RunResult),
-    /// It left Slurm's queue without a result.
+    /// The run left Slurm's queue without a result.
     Lost,
-    /// The referee took it out of the queue.
+    /// The controller took the run out of the queue.
     Withdrawn,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RunResult {
-    /// By the head's own knowledge of who called.
+    /// The head fills this in from its own knowledge of the caller.
     pub node: Name,
     pub exit: RunExit,
     pub files: Files,

@@ -8,41 +8,38 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use rigboot_delivery::client::Endpoint;
 use rigboot_delivery::files;
-use rigboot_delivery::retry::Backoff;
+use rigboot_delivery::retry::{BACKOFF, Retryable};
 use rigboot_formats::wire::Credentials;
 use rigboot_formats::{Hash, node_paths};
-use rigboot_jobs::slurm::{FEATURE_MARK, Node, REASON_MARK, scontrol, shared_settings};
+use rigboot_jobs::slurm::{FEATURE_MARK, REASON_MARK, SlurmNode, scontrol, shared_settings};
 use rigboot_spool::cluster::GPUS_PATH;
 
-use crate::{HEAD_FILE, Head};
+use crate::{HEAD_FILE, HeadContact};
 
 const SETTINGS: &str = "/etc/slurm/slurm.conf";
-/// The operator's own lines.
+/// This file holds the operator's own settings.
 const SITE_SETTINGS: &str = "/etc/slurm/site.conf";
-/// It outlasts a restart of slurmd, and no reboot.
+/// This file outlasts a restart of slurmd, but not a reboot.
 const JOINED_MARK: &str = "/run/rigboot/joined-slurm";
-/// The root lives in RAM too.
+/// Jobs do not get this much memory, because the root file system lives in RAM too.
 const RESERVED_MB: u64 = 768;
 
-/// It waits in here and does not fail, since a head without Slurm is no fault of the node's.
+/// Waits for Slurm instead of failing, because a head without Slurm is no fault of the node's.
 pub async fn join() -> Result<()> {
-    let (mut last_complaint, mut backoff) = (String::new(), Backoff::default());
-    let node = loop {
-        match prepare().await {
-            Ok(node) => break node,
-            Err(error) if format!("{error:#}") == last_complaint => {}
-            Err(error) => {
-                last_complaint = format!("{error:#}");
-                eprintln!("cannot join Slurm yet: {last_complaint}");
-            }
+    let mut last_message = String::new();
+    let log_if_new = |error: &anyhow::Error, _| {
+        let message = format!("{error:#}");
+        if message != last_message {
+            eprintln!("cannot join Slurm yet: {message}");
+            last_message = message;
         }
-        backoff.wait().await;
     };
+    let node = prepare.retry(BACKOFF).notify(log_if_new).await?;
     let mut slurmd = std::process::Command::new("/usr/sbin/slurmd");
     Err(slurmd.args(["-D", "-Z", "--conf", &node]).exec()).context("cannot run slurmd")
 }
 
-/// The file through which programs reach the card at this PCI address.
+/// Returns the device file through which programs reach the card at this PCI address.
 fn device_file(root: &Path, address: &str) -> Option<PathBuf> {
     let information =
         fs::read_to_string(root.join(format!("proc/driver/nvidia/gpus/{address}/information")));
@@ -64,14 +61,15 @@ fn gres_settings(root: &Path, addresses: &[String]) -> Vec<String> {
         Vec::from_iter(addresses.iter().filter_map(|address| device_file(root, address)));
     files.retain(|file| file.exists());
     files.sort_by_key(|file| (file.as_os_str().len(), file.clone()));
-    // With the others' files closed to a job, each library numbers the cards that are left.
+    // Slurm closes the other cards' files to a job, and each GPU library numbers those that are
+    // left.
     files
         .iter()
         .map(|file| format!("Name=gpu File={} Flags=nvidia_gpu_env\n", file.display()))
         .collect()
 }
 
-/// Returns the node's line for slurmd.
+/// Writes Slurm's settings, and returns the node's description for `slurmd --conf`.
 async fn prepare() -> Result<String> {
     let credentials: Credentials = files::read_json(node_paths::CREDENTIALS)?;
     let SocketAddr::V4(head) = credentials.head else { bail!("the head has no IPv4 address") };
@@ -84,21 +82,25 @@ async fn prepare() -> Result<String> {
     } else {
         String::new()
     };
-    let own = "ProctrackType=proctrack/cgroup\nTaskPlugin=task/cgroup\nSlurmdSpoolDir=/var/lib/slurm/slurmd\n";
-    files::replace(SETTINGS, 0o644, format!("{}{own}{site}", shared_settings("head", *head.ip())))?;
+    let node_only = "ProctrackType=proctrack/cgroup\nTaskPlugin=task/cgroup\nSlurmdSpoolDir=/var/lib/slurm/slurmd\n";
+    files::replace(
+        SETTINGS,
+        0o644,
+        format!("{}{node_only}{site}", shared_settings("head", *head.ip())),
+    )?;
     files::replace("/etc/slurm/gres.conf", 0o644, gpus.concat())?;
     files::replace(
         HEAD_FILE,
         0o644,
-        serde_json::to_vec(&Head { address: head.into(), pin: credentials.tls_pin })?,
+        serde_json::to_vec(&HeadContact { address: head.into(), pin: credentials.tls_pin })?,
     )?;
 
     let total_mb = nix::sys::sysinfo::sysinfo()?.ram_total() >> 20;
-    // Rounded, since the kernel's own share varies from boot to boot.
+    // The size is rounded down, since the kernel's own share varies from boot to boot.
     let memory_mb = (total_mb - RESERVED_MB.min(total_mb / 2)) / 64 * 64;
     let gres = if gpus.is_empty() { String::new() } else { format!(" Gres=gpu:{}", gpus.len()) };
-    let (hardware, cores) =
-        (format!("RealMemory={memory_mb}{gres}"), std::thread::available_parallelism()?);
+    let hardware = format!("RealMemory={memory_mb}{gres}");
+    let cores = std::thread::available_parallelism()?;
     let socket = std::net::UdpSocket::bind("0.0.0.0:0")?;
     let address = socket.connect(head).and_then(|()| socket.local_addr())?.ip();
     let feature = format!(
@@ -106,24 +108,26 @@ async fn prepare() -> Result<String> {
         Hash::of(format!("{hardware} {cores} {address}").as_bytes()).short()
     );
     let reason = format!("{REASON_MARK}it has just joined");
-    withdraw_earlier_self(&feature, &reason).await?;
+    retire_earlier_record(&feature, &reason).await?;
     files::replace(JOINED_MARK, 0o644, "")?;
     Ok(format!(r#"{hardware} Feature={feature} State=DRAIN Reason="{reason}""#))
 }
 
-/// Slurm keeps a node's state from boot to boot, and takes no change of its hardware.
-async fn withdraw_earlier_self(feature: &str, reason: &str) -> Result<()> {
-    let (settings, name) =
-        (Path::new(SETTINGS), nix::unistd::gethostname()?.to_string_lossy().into_owned());
-    let Some(earlier) = Node::list(settings, Some(&name)).await?.pop() else { return Ok(()) };
-    let (which, reason) = (format!("NodeName={name}"), format!("Reason={reason}"));
+/// Drains Slurm's record of this node from an earlier boot, or deletes it if the hardware has
+/// changed. Slurm keeps a node's state from boot to boot, and accepts no change of its hardware.
+async fn retire_earlier_record(feature: &str, reason: &str) -> Result<()> {
+    let settings = Path::new(SETTINGS);
+    let name = nix::unistd::gethostname()?.to_string_lossy().into_owned();
+    let Some(earlier) = SlurmNode::list(settings, Some(&name)).await?.pop() else { return Ok(()) };
+    let which = format!("NodeName={name}");
+    let reason = format!("Reason={reason}");
     if earlier.feature.as_deref() != Some(feature) {
         scontrol(settings, ["update", &which, "State=DOWN", &reason]).await?;
         scontrol(settings, ["delete", &which]).await?;
         return Ok(());
     }
     let reason = if earlier.is("drain") { format!("Reason={}", earlier.reason) } else { reason };
-    // Slurm would wait for the jobs of its last boot until their time is up.
+    // Otherwise Slurm would wait for the jobs of the node's last boot until their time is up.
     if earlier.is_busy() && !Path::new(JOINED_MARK).exists() {
         scontrol(settings, ["update", &which, "State=DOWN", &reason]).await?;
     }

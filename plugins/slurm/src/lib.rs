@@ -11,11 +11,12 @@ use rigboot_formats::Hash;
 use rigboot_spool::runs::RunId;
 use serde::{Deserialize, Serialize};
 
-/// A runner is unprivileged, and cannot read the node's credentials.
+/// This file tells a runner where the head is. A runner is unprivileged, and cannot read the node's
+/// credentials.
 const HEAD_FILE: &str = "/etc/slurm/rigboot-head.json";
 
 #[derive(Serialize, Deserialize)]
-struct Head {
+struct HeadContact {
     address: SocketAddr,
     pin: Hash,
 }
@@ -41,7 +42,7 @@ pub fn main() -> ExitCode {
     let Err(error) = runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(work)) else {
         return ExitCode::SUCCESS;
     };
-    // A job's output goes nowhere, and the journal reaches the head.
+    // Slurm discards a job's output, so the error also goes to the journal, which reaches the head.
     let complaint = format!("rigboot-job: {error:#}");
     let _ = std::os::unix::net::UnixDatagram::unbound()
         .and_then(|socket| socket.send_to(format!("<11>{complaint}").as_bytes(), "/dev/log"));

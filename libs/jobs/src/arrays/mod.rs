@@ -1,4 +1,4 @@
-//! Reads an output as rows of values. All of it is a node's word, and so is bounded.
+//! Reads an output as rows of values. Outputs come from untrusted nodes, so every size is bounded.
 
 mod npy;
 
@@ -45,11 +45,11 @@ pub enum ElementKind {
     Signed,
     Float,
     BrainFloat,
-    /// Only ever equal or not.
+    /// Values of this kind have no distance. They are equal or they are not.
     Opaque,
 }
 
-/// Little-endian values, the last index running fastest.
+/// An array of little-endian values in row-major order.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Array {
     pub kind: ElementKind,
@@ -58,14 +58,15 @@ pub struct Array {
     pub bytes: Vec<u8>,
 }
 
-/// One file. Only safetensors name their arrays.
+/// The arrays in one output file. Only safetensors files name theirs; the others have one, named
+/// "".
 #[derive(Clone, Debug)]
 pub struct ParsedOutput {
     pub format: OutputFormat,
     pub arrays: BTreeMap<String, Array>,
 }
 
-/// Which rows of each array.
+/// Selects rows of each array.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Rows {
     All,
@@ -125,7 +126,8 @@ impl Array {
             return Self { shape: vec![bytes.len()], bytes, ..*self };
         }
         let Some((&count, others)) = self.shape.split_first() else { return self.clone() };
-        let (range, row_bytes) = (rows.among(count), self.bytes.len() / count.max(1));
+        let range = rows.among(count);
+        let row_bytes = self.bytes.len() / count.max(1);
         let bytes = self.bytes[range.start * row_bytes..range.end * row_bytes].into();
         Self { shape: [&[range.len()], others].concat(), bytes, ..*self }
     }
@@ -167,8 +169,8 @@ impl ParsedOutput {
     }
 
     pub fn has_the_rows_of(&self, other: &Self) -> bool {
-        let lines = |document: &Self| {
-            let texts = document.arrays.values();
+        let lines = |parsed: &Self| {
+            let texts = parsed.arrays.values();
             texts.flat_map(|text| text.bytes.split_inclusive(|&byte| byte == b'\n')).count()
         };
         match self.format {
@@ -178,8 +180,8 @@ impl ParsedOutput {
     }
 
     pub fn has_the_shapes_of(&self, other: &Self) -> bool {
-        fn shapes(document: &ParsedOutput) -> impl Iterator<Item = (&String, &Vec<usize>)> {
-            document.arrays.iter().map(|(name, array)| (name, &array.shape))
+        fn shapes(parsed: &ParsedOutput) -> impl Iterator<Item = (&String, &Vec<usize>)> {
+            parsed.arrays.iter().map(|(name, array)| (name, &array.shape))
         }
         shapes(self).eq(shapes(other))
     }
@@ -214,6 +216,7 @@ fn read_tensors(bytes: &[u8]) -> Result<BTreeMap<String, Array>> {
             Dtype::BOOL | Dtype::U8 | Dtype::U16 | Dtype::U32 | Dtype::U64 => ElementKind::Unsigned,
             _ => ElementKind::Opaque,
         };
+        // A type of under 8 bits is compared as plain bytes.
         let (item_bytes, shape) = match tensor.dtype().bitsize() {
             bits if bits % 8 == 0 => (bits / 8, tensor.shape().into()),
             _ => (1, vec![tensor.data().len()]),
@@ -250,8 +253,8 @@ pub(crate) mod tests {
             .concat()
     }
 
-    fn values(document: &ParsedOutput) -> Vec<f64> {
-        document.arrays.values().flat_map(Array::values).collect()
+    fn values(parsed: &ParsedOutput) -> Vec<f64> {
+        parsed.arrays.values().flat_map(Array::values).collect()
     }
 
     #[test]
@@ -285,7 +288,7 @@ pub(crate) mod tests {
             let (format, mut bytes) = files[which].clone();
             let place = place.index(bytes.len());
             bytes[place] = byte;
-            for (name, array) in format.read(bytes).iter().flat_map(|document| &document.arrays) {
+            for (name, array) in format.read(bytes).iter().flat_map(|parsed| &parsed.arrays) {
                 let parts = (0..of).flat_map(|index| array.cut(Rows::Part { index, of }, false).bytes);
                 prop_assert!(array.shape.is_empty() || parts.eq(array.bytes.iter().copied()), "{}", name);
             }

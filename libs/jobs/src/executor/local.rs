@@ -1,10 +1,11 @@
-//! Runs orders as processes on this machine, in slots that play nodes.
+//! Runs a job's commands as processes on this machine. Each slot stands in for a node.
 
 use std::collections::{HashSet, VecDeque};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use parking_lot::Mutex;
 use rigboot_formats::Name;
 use rigboot_spool::JobDirectory;
 use rigboot_spool::cluster::ClusterMember;
@@ -12,31 +13,27 @@ use rigboot_spool::runs::{Assignment, Files, RunExit, RunId, RunOutcome, RunRequ
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use super::{Executor, Nodes};
-use crate::process::Workplace;
+use super::{Executor, NodeFilter};
+use crate::process::WorkDirectory;
 
-struct Waiting {
+struct QueuedRun {
     job: JobDirectory,
     run: RunId,
-    order: RunRequest,
-    nodes: Arc<Nodes>,
+    request: RunRequest,
+    nodes: Arc<NodeFilter>,
 }
 
 #[derive(Default)]
-struct Queue {
-    waiting: VecDeque<Waiting>,
+struct RunQueue {
+    waiting: VecDeque<QueuedRun>,
     running: HashSet<RunId>,
 }
 
 pub struct LocalExecutor {
     members: Vec<ClusterMember>,
-    queue: Arc<Mutex<Queue>>,
+    queue: Arc<Mutex<RunQueue>>,
     added: watch::Sender<()>,
     slots: tokio::sync::Mutex<JoinSet<()>>,
-}
-
-fn lock(queue: &Mutex<Queue>) -> MutexGuard<'_, Queue> {
-    queue.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl LocalExecutor {
@@ -54,7 +51,7 @@ impl LocalExecutor {
         }
     }
 
-    /// `local-1` and so on.
+    /// Names the slots `local-1`, `local-2` and so on.
     pub fn with_slots(count: usize) -> Result<Self> {
         let member = |number| Ok(Self::member(format!("local-{number}").parse()?));
         Ok(Self::new((1..=count).map(member).collect::<Result<_>>()?))
@@ -62,7 +59,9 @@ impl LocalExecutor {
 
     /// Each member is one slot.
     pub fn new(members: Vec<ClusterMember>) -> Self {
-        let (queue, added, mut slots) = (Arc::default(), watch::Sender::new(()), JoinSet::new());
+        let queue = Arc::default();
+        let added = watch::Sender::new(());
+        let mut slots = JoinSet::new();
         for member in &members {
             slots.spawn(work(member.name.clone(), Arc::clone(&queue), added.subscribe()));
         }
@@ -70,40 +69,42 @@ impl LocalExecutor {
     }
 }
 
-async fn work(node: Name, queue: Arc<Mutex<Queue>>, mut added: watch::Receiver<()>) {
+async fn work(node: Name, queue: Arc<Mutex<RunQueue>>, mut added: watch::Receiver<()>) {
     let take = || {
-        let mut queue = lock(&queue);
-        let place = queue.waiting.iter().position(|waiting| waiting.nodes.admits(&node))?;
-        let next = queue.waiting.remove(place)?;
+        let mut queue = queue.lock();
+        let position = queue.waiting.iter().position(|waiting| waiting.nodes.admits(&node))?;
+        let next = queue.waiting.remove(position)?;
         queue.running.insert(next.run);
         Some(next)
     };
     while added.changed().await.is_ok() {
-        while let Some(Waiting { job, run, order, .. }) = take() {
-            let (exit, files) = perform(&job, order, node.clone()).await.unwrap_or_else(|error| {
-                (
-                    RunExit { failure: Some(format!("{error:#}")), ..RunExit::default() },
-                    Files::new(),
-                )
-            });
-            // If this fails, the run counts as lost.
+        while let Some(QueuedRun { job, run, request, .. }) = take() {
+            let (exit, files) =
+                perform(&job, request, node.clone()).await.unwrap_or_else(|error| {
+                    (
+                        RunExit { failure: Some(format!("{error:#}")), ..RunExit::default() },
+                        Files::new(),
+                    )
+                });
+            // If the result cannot be stored, the run counts as lost.
             let _ = job
                 .put_result(run, &RunOutcome::Ended(RunResult { node: node.clone(), exit, files }));
-            lock(&queue).running.remove(&run);
+            queue.lock().running.remove(&run);
         }
     }
 }
 
-async fn perform(job: &JobDirectory, order: RunRequest, node: Name) -> Result<(RunExit, Files)> {
-    let assignment = Assignment { task: job.manifest()?.task, order, node };
-    let place = Workplace::new_in(&std::env::temp_dir())?;
-    place.fill(job, ".", assignment.inputs())?;
-    let (offer, mut files) = (place.carry_out(&assignment).await?, Files::new());
-    for name in offer.sizes.into_keys() {
-        let blob = job.copy_in(&place.path(name.as_str())).await?;
+async fn perform(job: &JobDirectory, request: RunRequest, node: Name) -> Result<(RunExit, Files)> {
+    let assignment = Assignment { task: job.manifest()?.task, order: request, node };
+    let directory = WorkDirectory::new_in(&std::env::temp_dir())?;
+    directory.fill(job, ".", assignment.inputs())?;
+    let header = directory.execute(&assignment).await?;
+    let mut files = Files::new();
+    for name in header.sizes.into_keys() {
+        let blob = job.copy_in(&directory.path(name.as_str())).await?;
         files.insert(name, blob);
     }
-    Ok((offer.exit, files))
+    Ok((header.exit, files))
 }
 
 impl Executor for LocalExecutor {
@@ -113,14 +114,21 @@ impl Executor for LocalExecutor {
         Some(self.members.clone())
     }
 
-    async fn start(&self, job: &JobDirectory, batch: u32, _: u32, nodes: &Nodes) -> Result<()> {
-        let (orders, nodes, mut queue) =
-            (job.batch(batch)?, Arc::new(nodes.clone()), lock(&self.queue));
-        for (order, index) in orders.into_iter().zip(0..) {
+    async fn start(
+        &self,
+        job: &JobDirectory,
+        batch: u32,
+        _: u32,
+        nodes: &NodeFilter,
+    ) -> Result<()> {
+        let requests = job.batch(batch)?;
+        let nodes = Arc::new(nodes.clone());
+        let mut queue = self.queue.lock();
+        for (request, index) in requests.into_iter().zip(0..) {
             let run = RunId { batch, index };
-            let waiting = Waiting { job: job.clone(), run, order, nodes: nodes.clone() };
+            let waiting = QueuedRun { job: job.clone(), run, request, nodes: nodes.clone() };
             // The sooner a check runs, the less there is to redo.
-            match waiting.order.serial {
+            match waiting.request.serial {
                 0 => queue.waiting.push_back(waiting),
                 _ => queue.waiting.push_front(waiting),
             }
@@ -130,12 +138,12 @@ impl Executor for LocalExecutor {
     }
 
     async fn alive(&self, _: &JobDirectory) -> Result<HashSet<RunId>> {
-        let queue = lock(&self.queue);
+        let queue = self.queue.lock();
         Ok(queue.waiting.iter().map(|waiting| waiting.run).chain(queue.running.clone()).collect())
     }
 
     async fn withdraw(&self, _: &JobDirectory, batch: u32) -> Result<()> {
-        lock(&self.queue).waiting.retain(|waiting| waiting.run.batch != batch);
+        self.queue.lock().waiting.retain(|waiting| waiting.run.batch != batch);
         Ok(())
     }
 

@@ -10,14 +10,15 @@ use rigboot_spool::runs::RunId;
 use rigboot_spool::{JobDirectory, Spool, unix_ms};
 use tokio::process::Command;
 
-use super::{USUAL_MB_PER_CPU, output_of, tool};
-use crate::executor::{Executor, Nodes};
+use super::{USUAL_MB_PER_CPU, run_client, tool};
+use crate::executor::{Executor, NodeFilter};
 use crate::process::KEY_VARIABLE;
 use crate::spec::{Resources, Spec};
-use crate::submission::require_a_fit_fleet;
+use crate::submission::require_enough_nodes;
 
 const NOBODY: u32 = 65534;
-/// For fetching, and for handing in while the head is away. The runner itself times the command.
+/// Extra time for fetching inputs, and for uploading while the head is down. The runner enforces
+/// the command's own limit.
 const SPARE_MINUTES: u32 = 30;
 
 pub struct SlurmExecutor {
@@ -42,9 +43,9 @@ impl SlurmExecutor {
             .slurm_report()
             .filter(|report| report.is_fresh(unix_ms()))
             .context(Self::NOT_RUNNING)?;
-        // Slurm's own refusal would say less.
-        require_a_fit_fleet(spec, self.members().unwrap_or_default())?;
-        let refusal = output_of(self.sbatch().arg("--test-only"), "#!/bin/sh\n").await.err();
+        // This check comes first, because Slurm's own refusal would explain less.
+        require_enough_nodes(spec, self.members().unwrap_or_default())?;
+        let refusal = run_client(self.sbatch().arg("--test-only"), "#!/bin/sh\n").await.err();
         // Nodes that are only drained for now will do.
         let is_final =
             |error: &anyhow::Error| !error.to_string().contains("not available (down, drained");
@@ -53,9 +54,9 @@ impl SlurmExecutor {
 
     fn fits(&self, node: &Occupancy) -> bool {
         let Resources { cpus, memory_mb, partition, .. } = &self.resources;
-        let is_wanted = |own: &String| match partition {
-            Some(wanted) => own.trim_end_matches('*') == wanted.as_str(),
-            None => own.ends_with('*'),
+        let is_wanted = |name: &String| match partition {
+            Some(wanted) => name.trim_end_matches('*') == wanted.as_str(),
+            None => name.ends_with('*'),
         };
         node.cpus >= cpus.0
             && node.memory_mb >= memory_mb.map_or(cpus.0 * USUAL_MB_PER_CPU, |wanted| wanted.0)
@@ -72,7 +73,8 @@ impl SlurmExecutor {
         if nix::unistd::geteuid().is_root() {
             sbatch.uid(NOBODY).gid(NOBODY);
         }
-        // A requeued run would wait for two minutes, and the referee asks anew at once.
+        // A requeued run would wait for two minutes, whereas the controller requests a new one at
+        // once.
         sbatch.args(["--nodes=1", "--no-requeue", "--chdir=/", "--output=/dev/null"]);
         sbatch.args([
             format!("--cpus-per-task={}", cpus.0),
@@ -84,9 +86,11 @@ impl SlurmExecutor {
         sbatch
     }
 
-    /// Each with its array's ID in Slurm. The comment tells it from an earlier job of this number.
+    /// Returns the job's queued runs, each with the ID of its Slurm job array. The comment tells
+    /// them from the runs of an earlier job with the same number.
     async fn queue(&self, job: &JobDirectory) -> Result<Vec<(RunId, String)>> {
-        let (mut squeue, id) = (self.tool("squeue"), job.manifest()?.id.to_string());
+        let id = job.manifest()?.id.to_string();
+        let mut squeue = self.tool("squeue");
         squeue.args([
             "--all",
             "--array",
@@ -99,7 +103,7 @@ impl SlurmExecutor {
             let (run, array) = line.strip_prefix(&id)?.strip_prefix(':')?.split_once(' ')?;
             Some((run.parse().ok()?, array.trim().into()))
         };
-        Ok(output_of(&mut squeue, "").await?.lines().filter_map(run).collect())
+        Ok(run_client(&mut squeue, "").await?.lines().filter_map(run).collect())
     }
 
     async fn cancel(&self, job: &JobDirectory, options: &[&str], batch: Option<u32>) -> Result<()> {
@@ -107,10 +111,10 @@ impl SlurmExecutor {
             .queue(job)
             .await?
             .into_iter()
-            .filter(|(run, _)| batch.is_none_or(|own| own == run.batch));
+            .filter(|(run, _)| batch.is_none_or(|batch| batch == run.batch));
         let arrays = BTreeSet::from_iter(runs.map(|(_, array)| array));
         if !arrays.is_empty() {
-            output_of(self.tool("scancel").arg("--quiet").args(options).args(arrays), "").await?;
+            run_client(self.tool("scancel").arg("--quiet").args(options).args(arrays), "").await?;
         }
         Ok(())
     }
@@ -120,8 +124,8 @@ impl Executor for SlurmExecutor {
     const PERIOD: Duration = Duration::from_secs(2);
 
     fn members(&self) -> Option<Vec<ClusterMember>> {
-        let (mut members, report) =
-            (self.spool.membership().ok()?.members, self.spool.slurm_report()?);
+        let mut members = self.spool.membership().ok()?.members;
+        let report = self.spool.slurm_report()?;
         members.retain_mut(|member| {
             let node = report.nodes.get(member.name.as_str()).filter(|node| self.fits(node));
             node.inspect(|node| member.sound &= !node.set_aside).is_some()
@@ -129,26 +133,33 @@ impl Executor for SlurmExecutor {
         Some(members).filter(|members| !members.is_empty())
     }
 
-    async fn start(&self, job: &JobDirectory, batch: u32, runs: u32, nodes: &Nodes) -> Result<()> {
-        let (mut sbatch, manifest) = (self.sbatch(), job.manifest()?);
+    async fn start(
+        &self,
+        job: &JobDirectory,
+        batch: u32,
+        runs: u32,
+        nodes: &NodeFilter,
+    ) -> Result<()> {
+        let manifest = job.manifest()?;
+        let mut sbatch = self.sbatch();
         sbatch.args([
             format!("--array=0-{}", runs - 1),
             format!("--comment={}:{batch}", manifest.id),
         ]);
         let (option, names) = match nodes {
-            Nodes::Only(names) => ("--nodelist", names),
-            Nodes::AllBut(names) => ("--exclude", names),
+            NodeFilter::Only(names) => ("--nodelist", names),
+            NodeFilter::AllBut(names) => ("--exclude", names),
         };
         if !names.is_empty() {
             sbatch.args([option, &host_list::fold(names.iter().map(Name::as_str))]);
         }
-        // Nothing of the user's is in here: the runner gets the command from the head.
+        // The script holds nothing of the user's. The runner gets the command from the head.
         let script = format!(
             "#!/bin/sh\n[ ! -r /etc/profile.d/rigboot.sh ] || . /etc/profile.d/rigboot.sh\n\
              {KEY_VARIABLE}={} exec /usr/bin/rigboot-job run {} \"{batch}-$SLURM_ARRAY_TASK_ID\"\n",
             manifest.key, job.number
         );
-        output_of(sbatch.args(["--job-name", &name_of(job)]), &script).await.map(drop)
+        run_client(sbatch.args(["--job-name", &name_of(job)]), &script).await.map(drop)
     }
 
     async fn alive(&self, job: &JobDirectory) -> Result<HashSet<RunId>> {
@@ -159,7 +170,8 @@ impl Executor for SlurmExecutor {
         self.cancel(job, &["--state=PENDING"], Some(batch)).await
     }
 
-    /// Should this fail, the runs that are left get no order, and end at once.
+    /// If cancelling fails, the head refuses the remaining runs their assignments, and they end at
+    /// once.
     async fn stop(&self, job: &JobDirectory) {
         let _ = self.cancel(job, &[], None).await;
     }

@@ -6,23 +6,23 @@ mod supervisor;
 use std::ffi::OsStr;
 use std::net::Ipv4Addr;
 use std::path::Path;
-use std::process::Stdio;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, anyhow};
 pub use executor::SlurmExecutor;
-use rigboot_formats::text::printable;
+use rigboot_formats::command::{CommandFailure, output_of_async};
 pub use supervisor::supervise;
-use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
-/// Starts every reason that is ours. An operator's own drains are left alone.
+/// Every drain reason that Rigboot sets starts with this. An operator's own drains are left alone.
 pub const REASON_MARK: &str = "rigboot: ";
-/// Starts the feature that marks a node as ours, and changes with its hardware.
+/// The Slurm feature that marks a node as Rigboot's starts with this. The rest of the feature is a
+/// hash of the node's hardware.
 pub const FEATURE_MARK: &str = "rigboot-";
 
 const USUAL_MB_PER_CPU: u32 = 128;
 
-/// What head and nodes must agree on. They differ in the rest, hence no check of the file's hash.
+/// Returns the settings that head and nodes must agree on. Their files differ otherwise, so Slurm's
+/// check of the file's hash is turned off.
 pub fn shared_settings(head_name: &str, head_address: Ipv4Addr) -> String {
     format!(
         "ClusterName=rigboot
@@ -40,7 +40,8 @@ SlurmdTimeout=120
     )
 }
 
-/// One of Slurm's programs, with none of the caller's own defaults for it.
+/// Prepares one of Slurm's programs. The caller's environment is cleared, since it may hold
+/// defaults.
 pub fn tool(program: &str, settings: &Path) -> Command {
     let mut command = Command::new(program);
     let path = std::env::var("PATH").unwrap_or_default() + ":/usr/sbin";
@@ -53,42 +54,36 @@ pub fn tool(program: &str, settings: &Path) -> Command {
     command
 }
 
-pub async fn output_of(command: &mut Command, input: &str) -> Result<String> {
-    let program = command.as_std().get_program().to_string_lossy().into_owned();
-    let started =
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
-    let mut child =
-        started.with_context(|| format!("cannot run {program}; install slurm-client"))?;
-    if let Some(mut stdin) = child.stdin.take() {
-        let _ = stdin.write_all(input.as_bytes()).await;
-    }
-    let output = child.wait_with_output().await?;
-    let complaint =
-        Vec::from_iter(String::from_utf8_lossy(&output.stderr).lines().map(String::from));
-    ensure!(output.status.success(), "{program} failed: {}", printable(&complaint.join("; "), 400));
-    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+/// Runs one of Slurm's client programs, and names the package if it is missing.
+async fn run_client(command: &mut Command, input: &str) -> Result<String> {
+    output_of_async(command, input.as_bytes(), None).await.map_err(|error| match &error.cause {
+        CommandFailure::CannotRun(cause) => {
+            anyhow!("cannot run {}; install slurm-client: {cause}", error.program)
+        }
+        _ => error.into(),
+    })
 }
 
 pub async fn scontrol(settings: &Path, words: impl IntoIterator<Item: AsRef<OsStr>>) -> Result<()> {
-    output_of(tool("scontrol", settings).args(words), "").await.map(drop)
+    run_client(tool("scontrol", settings).args(words), "").await.map(drop)
 }
 
 /// A node as Slurm sees it.
 #[derive(Debug)]
-pub struct Node {
+pub struct SlurmNode {
     pub name: String,
-    /// Such as `idle` and `drain`.
+    /// The node's states, such as `idle` and `drain`.
     states: Vec<String>,
     gpus: usize,
     cpus: u32,
     memory_mb: u32,
-    /// A node is listed once for each.
+    /// Slurm lists a node once for each of its partitions.
     partition: String,
     pub feature: Option<String>,
     pub reason: String,
 }
 
-impl Node {
+impl SlurmNode {
     fn parse(line: &str) -> Option<Self> {
         let [name, states, gres, features, cpus, memory_mb, partition, reason] =
             Vec::from_iter(line.splitn(8, '|').map(str::trim))[..]
@@ -103,7 +98,7 @@ impl Node {
             gpus: count.unwrap_or(0),
             feature: features
                 .split(',')
-                .find(|own| own.starts_with(FEATURE_MARK))
+                .find(|feature| feature.starts_with(FEATURE_MARK))
                 .map(String::from),
             cpus: cpus.parse().ok()?,
             memory_mb: memory_mb.parse().ok()?,
@@ -113,14 +108,14 @@ impl Node {
     }
 
     pub fn is(&self, state: &str) -> bool {
-        self.states.iter().any(|own| own == state)
+        self.states.iter().any(|known| known == state)
     }
 
     pub fn is_busy(&self) -> bool {
         ["allocated", "mixed", "completing"].iter().any(|state| self.is(state))
     }
 
-    /// With `only`, at most that one.
+    /// Lists all nodes, or just the node named `only`.
     pub async fn list(settings: &Path, only: Option<&str>) -> Result<Vec<Self>> {
         let mut sinfo = tool("sinfo", settings);
         sinfo.args([
@@ -130,13 +125,13 @@ impl Node {
             "--Format=NodeList:|,StateComplete:|,Gres:|,Features:|,CPUs:|,Memory:|,Partition:|,Reason:",
         ]);
         sinfo.args(only.map(|name| format!("--nodes={name}")));
-        Ok(output_of(&mut sinfo, "").await?.lines().filter_map(Self::parse).collect())
+        Ok(run_client(&mut sinfo, "").await?.lines().filter_map(Self::parse).collect())
     }
 }
 
 #[deprecated(note = "SlurmExecutor")]
 pub type Arrays = SlurmExecutor;
 #[deprecated(note = "supervise")]
-pub async fn keep(data: &Path) -> Result<()> {
+pub async fn keep(data: impl Into<rigboot_formats::DataDir>) -> Result<()> {
     supervise(data).await
 }

@@ -1,15 +1,16 @@
-//! Runs munged and slurmctld on the head, and drains and resumes nodes as the head's roll says.
+//! Runs munged and slurmctld on the head, and drains and resumes nodes as the head's membership
+//! list says.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::convert::Infallible;
 use std::net::{Ipv4Addr, ToSocketAddrs};
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, User};
 use rigboot_delivery::files;
+use rigboot_formats::DataDir;
 use rigboot_formats::text::{TextFile, printable};
 use rigboot_formats::version::V1;
 use rigboot_spool::cluster::{self, ClusterMember, Occupancy, SlurmReport};
@@ -17,19 +18,19 @@ use rigboot_spool::{Spool, unix_ms};
 use tokio::process::Child;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{Node, REASON_MARK, USUAL_MB_PER_CPU, scontrol, shared_settings, tool};
+use super::{REASON_MARK, SlurmNode, USUAL_MB_PER_CPU, scontrol, shared_settings, tool};
 
 const PERIOD: Duration = Duration::from_secs(2);
 const NODES_PER_COMMAND: usize = 1000;
 
-fn settings(data: &Path, spool: &Spool, address: Ipv4Addr) -> Result<String> {
+fn settings(data: &DataDir, spool: &Spool, address: Ipv4Addr) -> Result<String> {
     let host = nix::unistd::gethostname()?.to_string_lossy().into_owned();
-    // slurmctld would stand still for ten seconds whenever it calls an srun.
+    // If the name did not resolve, slurmctld would stall for ten seconds whenever it calls an srun.
     (host.as_str(), 0).to_socket_addrs().ok().with_context(|| {
         format!("this machine's name, {host}, does not resolve; add it to /etc/hosts")
     })?;
-    let own_path = data.join("config/slurm.conf");
-    let own = own_path.exists().then(|| TextFile::read(&own_path)).transpose()?;
+    let site_path = data.site_slurm_conf();
+    let site = site_path.exists().then(|| TextFile::read(&site_path)).transpose()?;
     Ok(format!(
         "# `rigboot slurm` writes this as it starts. Put your own lines into config/slurm.conf.
 {}AuthInfo=socket={}
@@ -46,51 +47,55 @@ PartitionName=all Nodes=ALL Default=YES MaxTime=INFINITE State=UP
 ",
         shared_settings(host.split('.').next().unwrap_or_default(), address),
         spool.munge_socket().display(),
-        data.join("slurm/state").display(),
-        data.join("slurm/state/slurmctld.pid").display(),
-        own.map(|file| file.text).unwrap_or_default()
+        data.slurm_state().display(),
+        data.slurm_state().join("slurmctld.pid").display(),
+        site.map(|file| file.text).unwrap_or_default()
     ))
 }
 
-/// Returns when it is told to stop.
-pub async fn supervise(data: &Path) -> Result<()> {
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+/// Runs the daemons until SIGTERM or SIGINT arrives, or until one of them ends.
+pub async fn supervise(data: impl Into<DataDir>) -> Result<()> {
+    let data = data.into();
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     let mut daemons = Vec::new();
     let outcome = tokio::select! {
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
-        Err(error) = serve(data, &mut daemons) => Err(error),
+        Err(error) = serve(&data, &mut daemons) => Err(error),
     };
     // slurmctld saves its state as it stops, and needs munged until then.
     for (_, mut daemon) in daemons.into_iter().rev() {
-        daemon.id().map(|id| kill(Pid::from_raw(id as i32), Signal::SIGTERM));
+        if let Some(id) = daemon.id() {
+            let _ = kill(Pid::from_raw(id as i32), Signal::SIGTERM);
+        }
         let _ = daemon.wait().await;
     }
     outcome
 }
 
-async fn serve(data: &Path, daemons: &mut Vec<(&'static str, Child)>) -> Result<Infallible> {
-    let (spool, mut last_complaint) = (Spool::in_data_dir(data), String::new());
-    let mut complain = |complaint: String| {
-        if std::mem::replace(&mut last_complaint, complaint) != last_complaint
-            && !last_complaint.is_empty()
+async fn serve(data: &DataDir, daemons: &mut Vec<(&'static str, Child)>) -> Result<Infallible> {
+    let spool = Spool::in_data_dir(data);
+    let mut last_message = String::new();
+    let mut log_if_new = |message: String| {
+        if std::mem::replace(&mut last_message, message) != last_message && !last_message.is_empty()
         {
-            eprintln!("{last_complaint}");
+            eprintln!("{last_message}");
         }
     };
     let user = User::from_name("slurm")?.context("there is no user slurm; install slurmctld")?;
     let address = loop {
         match spool.membership() {
             Ok(membership) => break membership.address,
-            Err(_) => complain(format!(
+            Err(_) => log_if_new(format!(
                 "waiting for a head with the plugin {} in a release",
                 cluster::PLUGIN
             )),
         }
         tokio::time::sleep(PERIOD).await;
     };
-    let (state, settings_path) = (data.join("slurm/state"), spool.slurm_settings());
+    let state = data.slurm_state();
+    let settings_path = spool.slurm_settings();
     std::fs::create_dir_all(&state)?;
     std::os::unix::fs::chown(&state, Some(user.uid.into()), Some(user.gid.into()))
         .context("run this as root")?;
@@ -103,10 +108,11 @@ async fn serve(data: &Path, daemons: &mut Vec<(&'static str, Child)>) -> Result<
         .args(["--foreground", "--force", "--num-threads=4", "--socket"])
         .arg(spool.munge_socket());
     for (option, file) in [("--pid-file", "munged.pid"), ("--seed-file", "munged.seed")] {
-        munged.arg(option).arg(data.join("slurm").join(file));
+        munged.arg(option).arg(data.slurm().join(file));
     }
-    munged.arg("--key-file").arg(cluster::munge_key_path(data));
+    munged.arg("--key-file").arg(data.munge_key());
     daemons.push(("munged", munged.spawn().context("cannot run munged; install munge")?));
+    // slurmctld needs munged, which takes a moment to open its socket.
     tokio::time::sleep(PERIOD / 4).await;
     let slurmctld = tool("slurmctld", &settings_path).arg("-D").spawn();
     daemons.push(("slurmctld", slurmctld.context("cannot run slurmctld; install it")?));
@@ -116,7 +122,7 @@ async fn serve(data: &Path, daemons: &mut Vec<(&'static str, Child)>) -> Result<
                 bail!("{name} has ended ({status})");
             }
         }
-        complain(
+        log_if_new(
             reconcile(&spool).await.err().map(|error| format!("{error:#}")).unwrap_or_default(),
         );
         tokio::time::sleep(PERIOD).await;
@@ -124,8 +130,9 @@ async fn serve(data: &Path, daemons: &mut Vec<(&'static str, Child)>) -> Result<
 }
 
 async fn reconcile(spool: &Spool) -> Result<()> {
-    let (membership, settings) = (spool.membership()?, spool.slurm_settings());
-    let mut nodes = Node::list(&settings, None).await?;
+    let membership = spool.membership()?;
+    let settings = spool.slurm_settings();
+    let mut nodes = SlurmNode::list(&settings, None).await?;
     let changes = changes(&membership.members, &nodes);
     for (words, names) in &changes {
         for some in Vec::from_iter(names.iter().map(String::as_str)).chunks(NODES_PER_COMMAND) {
@@ -134,13 +141,14 @@ async fn reconcile(spool: &Spool) -> Result<()> {
         }
     }
     if !changes.is_empty() {
-        nodes = Node::list(&settings, None).await?;
+        nodes = SlurmNode::list(&settings, None).await?;
     }
     let mut all = BTreeMap::<String, Occupancy>::new();
     for node in nodes {
         let busy = node.is_busy();
         let set_aside = (node.is("drain") || node.is("down")) && !is_ours_to_lift(&node);
-        let (drained, Node { name, cpus, memory_mb, partition, .. }) = (node.is("drain"), node);
+        let drained = node.is("drain");
+        let SlurmNode { name, cpus, memory_mb, partition, .. } = node;
         let first = Occupancy { cpus, memory_mb, partitions: Vec::new(), busy, drained, set_aside };
         all.entry(name).or_insert(first).partitions.push(partition);
     }
@@ -152,15 +160,19 @@ async fn reconcile(spool: &Spool) -> Result<()> {
     })
 }
 
-/// After a power cut slurmctld gives its last few job numbers out again, and blames the node.
-fn is_ours_to_lift(node: &Node) -> bool {
+/// Returns whether Rigboot may resume the node. That includes a drain for "Duplicate jobid": after
+/// a power cut slurmctld gives its last few job numbers out again, and blames the node.
+fn is_ours_to_lift(node: &SlurmNode) -> bool {
     node.reason.starts_with(REASON_MARK) || node.reason.starts_with("Duplicate jobid")
 }
 
-/// The words for `scontrol update`, each with its nodes.
-fn changes(members: &[ClusterMember], nodes: &[Node]) -> BTreeMap<Vec<String>, BTreeSet<String>> {
+/// Returns each set of arguments for `scontrol update`, with the nodes that need it.
+fn changes(
+    members: &[ClusterMember],
+    nodes: &[SlurmNode],
+) -> BTreeMap<Vec<String>, BTreeSet<String>> {
     let members = HashMap::<&str, &ClusterMember>::from_iter(
-        members.iter().map(|own| (own.name.as_str(), own)),
+        members.iter().map(|member| (member.name.as_str(), member)),
     );
     let mut changes = BTreeMap::<_, BTreeSet<String>>::new();
     for node in nodes.iter().filter(|node| node.feature.is_some()) {
@@ -171,7 +183,7 @@ fn changes(members: &[ClusterMember], nodes: &[Node]) -> BTreeMap<Vec<String>, B
             }
             Some(member) => member.hold.as_deref(),
         };
-        // scontrol takes quotes off a reason.
+        // scontrol strips double quotes from a reason, which would then never compare equal.
         let reason =
             hold.map(|hold| REASON_MARK.to_owned() + printable(hold, 200).replace('"', "'").trim());
         let is_ours = is_ours_to_lift(node);
@@ -195,7 +207,7 @@ mod tests {
     use crate::executor::LocalExecutor;
 
     #[test]
-    fn nodes_follow_the_roll_and_the_operators_own_drains_and_nodes_are_left_alone() {
+    fn nodes_follow_the_membership_and_the_operators_own_drains_and_nodes_are_left_alone() {
         let member = |(name, hold): (&str, Option<&str>)| ClusterMember {
             hold: hold.map(String::from),
             gpus: 1,
@@ -219,7 +231,7 @@ mod tests {
             "g|idle+drain|(null)|rigboot-1|2|3072|all*|Duplicate jobid",
             "f|idle|(null)|(null)|2|3072|all*|none",
         ];
-        let changes = changes(&members, &nodes.map(|line| Node::parse(line).unwrap()));
+        let changes = changes(&members, &nodes.map(|line| SlurmNode::parse(line).unwrap()));
         let line = |(words, names): (Vec<String>, _)| format!("{names:?} {}", words.join(" "));
         assert_eq!(
             Vec::from_iter(changes.into_iter().map(line)),

@@ -26,7 +26,7 @@ use crate::arrays::OutputFormat;
 const MAX_OUTPUTS: usize = 64;
 const MAX_INPUTS: usize = 1000;
 const MAX_PARAMETER_BYTES: usize = 32_000;
-/// The referee holds a few of them in RAM at once.
+/// The controller holds a few files in RAM at once.
 const MAX_FILE_BYTES: u64 = 4_000_000_000;
 
 #[derive(Deserialize)]
@@ -42,7 +42,7 @@ pub struct Spec {
     #[serde(default)]
     parameters: BTreeMap<Spanned<String>, Parameter>,
     pub seed: Option<u32>,
-    /// On how many nodes a subtask is tried before it fails the job.
+    /// The number of nodes on which a subtask is tried before it fails the job.
     pub attempts: Option<Count<1, 20>>,
     #[serde(default)]
     pub resources: Resources,
@@ -53,7 +53,7 @@ pub struct Spec {
     compare: Option<Spanned<Compare>>,
     pub merge: Option<Merge>,
 
-    /// The inputs, with folders replaced by their files, and where each lies.
+    /// The path of each input file. A folder among the inputs is replaced by its files.
     #[serde(skip)]
     pub input_paths: BTreeMap<FileName, PathBuf>,
     #[serde(skip)]
@@ -91,7 +91,7 @@ pub struct Output {
     pub min_bytes: u64,
     #[serde(default = "Output::most_bytes")]
     pub max_bytes: u64,
-    /// Height and width for an image.
+    /// An image's shape is its height and its width.
     pub shape: Option<Vec<usize>>,
     compare: Option<bool>,
 }
@@ -145,10 +145,11 @@ impl Spec {
             spec.add_input(directory, input.get_ref())
                 .map_err(|error| at(input.span().start, error))?;
         }
-        let (mut variables, mut bytes) = (BTreeSet::new(), 0);
+        let mut variables = BTreeSet::new();
+        let mut bytes = 0;
         for (name, value) in &spec.parameters {
-            let (fault, name) =
-                (|message| file.error_at(name.span().start, message), name.get_ref());
+            let fault = |message| file.error_at(name.span().start, message);
+            let name = name.get_ref();
             bytes += name.len() + value.0.len();
             ensure!(is_variable_name(name), fault("a parameter's name is letters, digits and _"));
             ensure!(variables.insert(name.to_uppercase()), fault("it is set twice, in other case"));
@@ -208,7 +209,7 @@ impl Spec {
         self.outputs.iter().map(Spanned::get_ref)
     }
 
-    /// The state after a step of a sequential job.
+    /// Describes the file that holds a sequential job's state after this step.
     pub fn dump(&self, step: u32) -> Option<Output> {
         let Sequential { dump, max_bytes, .. } = self.verify.sequential()?;
         Some(Output {
@@ -225,7 +226,7 @@ impl Spec {
         self.verify.sequential().map_or(0, |policy| policy.steps.0)
     }
 
-    /// What a subtask must return: its outputs, and all dumps.
+    /// Returns the files that a subtask must produce: its outputs and all dumps.
     pub fn expected(&self) -> Vec<Output> {
         self.outputs()
             .cloned()
@@ -233,7 +234,7 @@ impl Spec {
             .collect()
     }
 
-    /// What it delivers: its outputs, and the last dump.
+    /// Returns the files that reach the output folder: the outputs and the last dump.
     pub fn delivered(&self) -> Vec<Output> {
         self.outputs().cloned().chain(self.dump(self.steps())).collect()
     }

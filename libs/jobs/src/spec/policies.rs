@@ -92,7 +92,7 @@ impl TryFrom<f64> for Share {
 pub enum When {
     #[default]
     Every,
-    /// Until the node has passed one check in this job.
+    /// Only the first result that each node returns in this job is checked.
     First,
     Sometimes(f64),
 }
@@ -109,7 +109,7 @@ impl TryFrom<Value> for When {
     }
 }
 
-/// Who recomputes.
+/// The machine that recomputes a result.
 #[derive(Clone, Copy, Default, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
 pub enum Checker {
@@ -172,7 +172,8 @@ impl Compare {
         calibrate: false,
         coefficient: None,
     };
-    /// As a ratio, it lies halfway between an honest result's 1 and the 1.58 of a quarter of the samples.
+    /// As a ratio, this lies halfway between the distance of an honest result, which is 1, and that
+    /// of a result with a quarter of the samples, which is 1.58.
     pub const USUAL_COEFFICIENT: f64 = 1.25;
 
     pub fn coefficient(&self) -> f64 {

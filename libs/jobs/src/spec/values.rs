@@ -105,7 +105,7 @@ impl TryFrom<String> for Pattern {
     }
 }
 
-/// Finds a word in either case.
+/// Finds a word among the choices, in upper or lower case.
 pub(crate) fn choose<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
     let found = choices.iter().find(|(word, _)| word.eq_ignore_ascii_case(text.trim()));
     found.map(|(_, choice)| *choice).ok_or_else(|| {

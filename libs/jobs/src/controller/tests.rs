@@ -1,4 +1,5 @@
-//! Each policy against a cheat, with real processes. The slot `c` cheats; only `a` is trusted.
+//! Tests each policy against a cheat, with real processes. Slot `c` cheats, and only `a` is
+//! trusted.
 
 use std::fs;
 use std::path::Path;
@@ -10,8 +11,8 @@ use crate::Submission;
 use crate::executor::{Executor, LocalExecutor};
 use crate::spec::Spec;
 
-/// Writes eight numbered lines, or those of its part. So that the cheat gets its share, honest slots
-/// wait until it has begun.
+/// Defines `count`, which writes eight numbered lines, or those of its part. Unless the job is
+/// `eager`, honest slots wait until the cheat has begun, so that it gets a share of the work.
 const COUNT: &str = r#"
     if [ "$RIGBOOT_NODE" = c ]; then : >"$PARAMETER_HOME/begun"; wrong=x; fi
     until [ -e "$PARAMETER_HOME/begun" ] || [ -n "${PARAMETER_EAGER:-}" ]; do sleep 0.02; done
@@ -20,9 +21,18 @@ const COUNT: &str = r#"
 "#;
 const WORK: &str = "count $wrong";
 
-struct Trial(tempfile::TempDir);
+/// Returns a script that waits until each of these nodes has begun a run, so that each gets work.
+fn wait_for_all(nodes: &[&str]) -> String {
+    format!(
+        r#": >"$PARAMETER_HOME/$RIGBOOT_NODE.begun"
+        for node in {}; do until [ -e "$PARAMETER_HOME/$node.begun" ]; do sleep 0.02; done; done"#,
+        nodes.join(" ")
+    )
+}
 
-fn crew(names: &str) -> LocalExecutor {
+struct TestJob(tempfile::TempDir);
+
+fn executor(names: &str) -> LocalExecutor {
     let member = |name: &str| ClusterMember {
         trusted: name == "a",
         reputation: if name == "b" { 0.95 } else { 0.0 },
@@ -31,7 +41,7 @@ fn crew(names: &str) -> LocalExecutor {
     LocalExecutor::new(names.split(' ').map(member).collect())
 }
 
-impl Trial {
+impl TestJob {
     fn new(script: &str, tables: &str) -> Self {
         let home = tempfile::tempdir().unwrap();
         let job = format!(
@@ -44,9 +54,10 @@ impl Trial {
         Self(home)
     }
 
-    async fn open(&self, crew: &LocalExecutor) -> anyhow::Result<Submission> {
-        let (spec, out) = (Spec::load(&self.0.path().join("job.toml"))?, self.0.path().join("out"));
-        Submission::open(spec, &out, &Submission::spool_in(&out), crew.members().unwrap()).await
+    async fn open(&self, executor: &LocalExecutor) -> anyhow::Result<Submission> {
+        let spec = Spec::load(&self.0.path().join("job.toml"))?;
+        let out = self.0.path().join("out");
+        Submission::open(spec, &out, &Submission::spool_in(&out), executor.members().unwrap()).await
     }
 
     fn read(&self, path: impl AsRef<Path>) -> String {
@@ -54,8 +65,8 @@ impl Trial {
     }
 
     async fn run(&self, names: &str) -> Value {
-        let crew = crew(names);
-        self.open(&crew).await.unwrap().run(crew, |_| {}).await.unwrap();
+        let executor = executor(names);
+        self.open(&executor).await.unwrap().run(executor, |_| {}).await.unwrap();
         serde_json::from_str(&self.read("out/report.json")).unwrap()
     }
 
@@ -76,9 +87,9 @@ fn caught(report: &Value) -> Vec<String> {
 }
 
 async fn assert_catches(names: &str, script: &str, tables: &str, cause: &str) -> Value {
-    let trial = Trial::new(script, tables);
-    let report = trial.run(names).await;
-    trial.assert_right(&report);
+    let test_job = TestJob::new(script, tables);
+    let report = test_job.run(names).await;
+    test_job.assert_right(&report);
     let caught = caught(&report);
     assert!(
         matches!(&caught[..], [only] if only.starts_with("c: ") && only.contains(cause)),
@@ -107,7 +118,7 @@ async fn the_users_verifier_catches_a_cheat() {
 }
 
 #[tokio::test]
-async fn spot_checks_catch_a_cheat_wherever_they_run_and_its_unchecked_results_are_redone() {
+async fn spot_checks_catch_a_cheat_wherever_they_run() {
     for (policy, cause) in [
         ("parts = 4", "submitter recomputed part "),
         ("on = 'trusted'", "a recomputed all of it, and out.txt differs"),
@@ -118,14 +129,15 @@ async fn spot_checks_catch_a_cheat_wherever_they_run_and_its_unchecked_results_a
     ] {
         assert_catches("a b c", WORK, &format!("[verify.spot]\n{policy}"), cause).await;
     }
-    // The cheat is quick, and has done most of the job before its first result is checked.
-    let report = assert_catches(
-        "a b c",
-        "[ $wrong ] || sleep 0.3; count $wrong",
-        "verify.spot.when = 'first'",
-        "differs",
-    )
-    .await;
+}
+
+#[tokio::test]
+async fn the_unchecked_results_of_a_cheat_are_redone() {
+    // Each honest slot holds one subtask at most until the cheat has done the other ten.
+    let script = r#"if [ $wrong ]; then echo >>"$PARAMETER_HOME/cheated"; fi
+        until [ $wrong ] || [ "$(grep -sc '' "$PARAMETER_HOME/cheated")" -ge 10 ]; do sleep 0.02; done
+        count $wrong"#;
+    let report = assert_catches("a b c", script, "verify.spot.when = 'first'", "differs").await;
     assert_eq!(
         report["nodes"]["a"]["accepted"].as_u64().unwrap()
             + report["nodes"]["b"]["accepted"].as_u64().unwrap(),
@@ -135,19 +147,27 @@ async fn spot_checks_catch_a_cheat_wherever_they_run_and_its_unchecked_results_a
 
 #[tokio::test]
 async fn a_good_reputation_spares_a_node_most_checks() {
-    let trial = async |node| {
-        let trial = Trial::new(WORK, "parameters.eager = 1\nverify.spot.when = 1.0");
-        trial.run(node).await["nodes"][node]["checked"].as_u64().unwrap()
+    let test_job = async |node| {
+        let test_job = TestJob::new(WORK, "parameters.eager = 1\nverify.spot.when = 1.0");
+        test_job.run(node).await["nodes"][node]["checked"].as_u64().unwrap()
     };
-    assert_eq!(trial("a").await, 12);
-    // Each is checked with a probability of 0.29, so all twelve are once in three million runs.
-    assert!(trial("b").await < 12);
+    assert_eq!(test_job("a").await, 12);
+    // Each result is checked with a probability of 0.29, so this fails once in three million runs.
+    assert!(test_job("b").await < 12);
 }
 
 #[tokio::test]
-async fn copies_outvote_a_cheat_with_a_third_node_with_the_submitter_or_where_they_overlap() {
+async fn copies_outvote_a_cheat_with_a_third_node() {
     assert_catches("a b c", WORK, "[verify.redundant]", "outvoted").await;
+}
+
+#[tokio::test]
+async fn copies_outvote_a_cheat_with_the_submitter() {
     assert_catches("a c", WORK, "[verify.redundant]", "outvoted").await;
+}
+
+#[tokio::test]
+async fn copies_outvote_a_cheat_where_they_overlap() {
     let report = assert_catches("a b c", WORK, "verify.redundant.overlap = 2", "outvoted").await;
     assert!(
         report["results"]
@@ -156,10 +176,13 @@ async fn copies_outvote_a_cheat_with_a_third_node_with_the_submitter_or_where_th
             .values()
             .all(|result| result["checks"][1].is_string())
     );
-    // These nodes take turns, so every seam counts.
-    let trial =
-        Trial::new("sleep 0.2; count", "parameters.eager = 1\nverify.redundant.overlap = 2");
-    assert!(trial.run("a b").await["results"].to_string().contains("where they overlap"));
+}
+
+#[tokio::test]
+async fn an_overlap_with_another_nodes_result_spares_a_copy() {
+    let script = format!("{}; count", wait_for_all(&["a", "b"]));
+    let test_job = TestJob::new(&script, "parameters.eager = 1\nverify.redundant.overlap = 2");
+    assert!(test_job.run("a b").await["results"].to_string().contains("where they overlap"));
 }
 
 #[tokio::test]
@@ -178,22 +201,27 @@ async fn a_replayed_step_catches_a_cheat_that_skips_the_work() {
 }
 
 #[tokio::test]
-async fn work_for_trusted_nodes_never_reaches_a_cheat_and_needs_such_a_node() {
+async fn work_for_trusted_nodes_never_reaches_a_cheat() {
     for (policy, workers) in [("", &["a"][..]), ("reputation = 0.9", &["a", "b"])] {
-        let trial = Trial::new(
-            "sleep 0.1; count $wrong",
+        let test_job = TestJob::new(
+            &format!("{}; count $wrong", wait_for_all(workers)),
             &format!("parameters.eager = 1\n[verify.trusted]\n{policy}"),
         );
-        let report = trial.run("c b a").await;
-        trial.assert_right(&report);
+        let report = test_job.run("c b a").await;
+        test_job.assert_right(&report);
         assert!(report["nodes"].as_object().unwrap().keys().eq(workers));
     }
+}
+
+#[tokio::test]
+async fn a_job_is_refused_if_the_fleet_lacks_the_nodes_that_it_needs() {
     for (names, policy, cause) in [
         ("b c", "[verify.trusted]", "needs 1 trusted node, and the fleet has 0"),
         ("a", "[verify.redundant]", "needs 2 nodes, and the fleet has 1"),
         ("b c", "verify.spot.on = 'trusted'", "there is none"),
     ] {
-        let refusal = Trial::new(WORK, policy).open(&crew(names)).await.err().unwrap().to_string();
+        let refusal =
+            TestJob::new(WORK, policy).open(&executor(names)).await.err().unwrap().to_string();
         assert!(refusal.contains(cause), "{refusal}");
     }
 }
@@ -213,7 +241,7 @@ async fn a_job_that_is_itself_at_fault_fails_with_its_output_and_blames_no_node(
         ),
     ] {
         let report =
-            Trial::new(script, &format!("parameters.eager = 1\n{policy}")).run("a b c").await;
+            TestJob::new(script, &format!("parameters.eager = 1\n{policy}")).run("a b c").await;
         assert!(report["cause"].as_str().unwrap().contains(cause), "{report:#}");
         assert_eq!((report["state"].as_str(), caught(&report)), (Some("failed"), vec![]));
         assert_eq!(report["log"] == "no licence\n", policy.is_empty());
@@ -225,9 +253,10 @@ async fn a_verifier_that_errs_once_or_dies_of_a_result_convicts_nobody() {
     for (script, check) in
         [("count", "! mkdir $PARAMETER_HOME/erred"), (WORK, "! grep x out.txt || kill -9 $$")]
     {
-        let trial = Trial::new(script, &format!("verify.command.run = ['sh', '-c', '{check}']"));
-        let report = trial.run("a b c").await;
-        trial.assert_right(&report);
+        let test_job =
+            TestJob::new(script, &format!("verify.command.run = ['sh', '-c', '{check}']"));
+        let report = test_job.run("a b c").await;
+        test_job.assert_right(&report);
         assert!(report["results"].to_string().contains("the verifier "), "{report:#}");
         assert_eq!(caught(&report), [""; 0]);
     }
@@ -235,23 +264,25 @@ async fn a_verifier_that_errs_once_or_dies_of_a_result_convicts_nobody() {
 
 #[tokio::test]
 async fn a_job_that_is_cancelled_while_paused_still_delivers_what_it_had() {
-    let trial = Trial::new("[ $RIGBOOT_SUBTASK = 0 ] || sleep 600; count", "parameters.eager = 1");
-    let (first, begun) = (crew("a"), tokio::sync::Notify::new());
-    let submission = trial.open(&first).await.unwrap();
+    let test_job =
+        TestJob::new("[ $RIGBOOT_SUBTASK = 0 ] || sleep 600; count", "parameters.eager = 1");
+    let first = executor("a");
+    let begun = tokio::sync::Notify::new();
+    let submission = test_job.open(&first).await.unwrap();
     let job = submission.job.clone();
     tokio::select! {
         _ = submission.run(first, |progress| if progress.accepted == 1 { begun.notify_one() }) => panic!(),
         () = begun.notified() => job.cancel().unwrap(),
     }
-    assert_eq!(trial.run("a").await["state"], "cancelled");
-    assert!(trial.read("out/subtasks/0/out.txt").starts_with("000"));
+    assert_eq!(test_job.run("a").await["state"], "cancelled");
+    assert!(test_job.read("out/subtasks/0/out.txt").starts_with("000"));
 }
 
 #[tokio::test]
 async fn a_node_that_only_crashes_is_no_cheat() {
-    let trial = Trial::new("[ -z $wrong ] && count", "");
-    let report = trial.run("a c").await;
-    trial.assert_right(&report);
+    let test_job = TestJob::new("[ -z $wrong ] && count", "");
+    let report = test_job.run("a c").await;
+    test_job.assert_right(&report);
     assert_eq!(caught(&report), [""; 0]);
 }
 
@@ -259,15 +290,19 @@ async fn a_node_that_only_crashes_is_no_cheat() {
 async fn an_interrupted_job_goes_on_and_runs_nothing_twice_that_had_ended() {
     let script = r#"[ $RIGBOOT_SUBTASK -lt 6 ] || [ -e "$PARAMETER_HOME/go" ] || sleep 600
         echo $RIGBOOT_SUBTASK >>"$PARAMETER_HOME/ran"; count"#;
-    let (trial, first) = (Trial::new(script, "parameters.eager = 1"), crew("a b"));
-    let (submission, halfway) = (trial.open(&first).await.unwrap(), tokio::sync::Notify::new());
-    assert!(trial.open(&first).await.err().unwrap().to_string().contains("is running already"));
+    let test_job = TestJob::new(script, "parameters.eager = 1");
+    let first = executor("a b");
+    let submission = test_job.open(&first).await.unwrap();
+    let halfway = tokio::sync::Notify::new();
+    assert!(test_job.open(&first).await.err().unwrap().to_string().contains("is running already"));
     tokio::select! {
         _ = submission.run(first, |progress| if progress.accepted == 6 { halfway.notify_one() }) => panic!(),
         () = halfway.notified() => {}
     }
-    fs::write(trial.0.path().join("go"), "").unwrap();
-    trial.assert_right(&trial.run("a b").await);
-    assert_eq!(trial.read("ran").lines().count(), 12);
-    assert!(trial.open(&crew("a")).await.err().unwrap().to_string().contains("is done already"));
+    fs::write(test_job.0.path().join("go"), "").unwrap();
+    test_job.assert_right(&test_job.run("a b").await);
+    assert_eq!(test_job.read("ran").lines().count(), 12);
+    assert!(
+        test_job.open(&executor("a")).await.err().unwrap().to_string().contains("is done already")
+    );
 }

@@ -1,4 +1,4 @@
-//! The verdicts of one job. They are appended to a journal, from which a new referee goes on.
+//! The verdicts of one job. They are appended to a file, from which a new controller resumes.
 
 use std::collections::BTreeMap;
 use std::fs::{File, OpenOptions};
@@ -12,14 +12,14 @@ use rigboot_spool::runs::{Files, RunId};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Accepted {
+pub struct AcceptedResult {
     pub node: Name,
     pub run: RunId,
     pub files: Files,
     pub cpu_seconds: f64,
-    /// A sentence for each check that it passed, of which the first is that of its form.
+    /// A sentence for each check that the result passed. The first check is that of its form.
     pub checks: Vec<String>,
-    /// Others that computed all of it, and agree.
+    /// The other nodes that computed the whole result, and agree with it.
     pub vouchers: Vec<Name>,
     /// What became of the subtask's other runs.
     pub rejected: Vec<String>,
@@ -27,65 +27,65 @@ pub struct Accepted {
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Entry {
-    Accepted(u32, Accepted),
-    /// Without a cause if another job has caught it.
+pub enum JournalEntry {
+    Accepted(u32, AcceptedResult),
+    /// The cause is `None` if it was another job that caught the node.
     Caught(Name, Option<String>),
 }
 
-pub struct Ledger {
-    journal: File,
-    pub accepted: BTreeMap<u32, Accepted>,
+pub struct Journal {
+    file: File,
+    pub accepted: BTreeMap<u32, AcceptedResult>,
     pub caught: BTreeMap<Name, Option<String>>,
     /// Subtasks whose results no longer stand.
     pub revoked: Vec<u32>,
 }
 
-impl Ledger {
+impl Journal {
     pub fn open(path: &Path) -> Result<Self> {
-        let mut journal = OpenOptions::new().read(true).append(true).create(true).open(path)?;
+        let mut file = OpenOptions::new().read(true).append(true).create(true).open(path)?;
         let mut bytes = Vec::new();
-        journal.read_to_end(&mut bytes)?;
+        file.read_to_end(&mut bytes)?;
         // A power cut may have torn the last line.
         bytes.truncate(bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1));
-        journal.set_len(bytes.len() as u64)?;
-        let (accepted, caught, revoked) = Default::default();
-        let mut ledger = Self { journal, accepted, caught, revoked };
+        file.set_len(bytes.len() as u64)?;
+        let mut journal =
+            Self { file, accepted: BTreeMap::new(), caught: BTreeMap::new(), revoked: Vec::new() };
         for entry in serde_json::Deserializer::from_slice(&bytes).into_iter() {
-            ledger.apply(entry.with_context(|| format!("{} is damaged", path.display()))?);
+            journal.apply(entry.with_context(|| format!("{} is damaged", path.display()))?);
         }
-        ledger.revoked.clear();
-        Ok(ledger)
+        journal.revoked.clear();
+        Ok(journal)
     }
 
-    pub fn enter(&mut self, entry: Entry) -> Result<()> {
+    pub fn append(&mut self, entry: JournalEntry) -> Result<()> {
         let line = serde_json::to_string(&entry)? + "\n";
-        self.journal.write_all(line.as_bytes()).context("cannot write the job's journal")?;
+        self.file.write_all(line.as_bytes()).context("cannot write the job's journal")?;
         self.apply(entry);
         Ok(())
     }
 
-    fn apply(&mut self, entry: Entry) {
+    fn apply(&mut self, entry: JournalEntry) {
         let judged = match entry {
-            Entry::Accepted(subtask, accepted) => {
+            JournalEntry::Accepted(subtask, accepted) => {
                 self.accepted.insert(subtask, accepted);
                 subtask..=subtask
             }
-            Entry::Caught(node, cause) => {
+            JournalEntry::Caught(node, cause) => {
                 let known = self.caught.entry(node).or_default();
                 *known = known.take().or(cause);
                 0..=u32::MAX
             }
         };
-        let has_no_witness = |_: &u32, result: &mut Accepted| {
+        let is_unconfirmed = |_: &u32, result: &mut AcceptedResult| {
             result.vouchers.iter().chain([&result.node]).all(|node| self.caught.contains_key(node))
         };
         self.revoked
-            .extend(self.accepted.extract_if(judged, has_no_witness).map(|(subtask, _)| subtask));
+            .extend(self.accepted.extract_if(judged, is_unconfirmed).map(|(subtask, _)| subtask));
     }
 
     pub fn sync(&self) -> Result<()> {
-        Ok(self.journal.sync_data()?)
+        Ok(self.file.sync_data()?)
     }
 
     pub fn tallies(&self) -> BTreeMap<Name, Tally> {
@@ -109,29 +109,30 @@ mod tests {
     #[test]
     fn a_catch_revokes_what_only_that_node_has_computed_and_a_torn_line_loses_nothing_else() {
         let directory = tempfile::tempdir().unwrap();
-        let (path, name) = (directory.path().join("journal"), |text: &str| text.parse().unwrap());
-        let result = |node, vouchers: &[&str]| Accepted {
+        let path = directory.path().join("journal");
+        let name = |text: &str| text.parse().unwrap();
+        let result = |node, vouchers: &[&str]| AcceptedResult {
             node: name(node),
             run: RunId { batch: 1, index: 0 },
             files: Files::new(),
             cpu_seconds: 0.0,
             checks: Vec::new(),
-            vouchers: vouchers.iter().map(|voucher| name(voucher)).collect(),
+            vouchers: vouchers.iter().map(|node| name(node)).collect(),
             rejected: Vec::new(),
         };
-        let mut ledger = Ledger::open(&path).unwrap();
+        let mut journal = Journal::open(&path).unwrap();
         for entry in [
-            Entry::Accepted(0, result("a", &[])),
-            Entry::Accepted(1, result("a", &["b"])),
-            Entry::Accepted(2, result("b", &[])),
-            Entry::Caught(name("a"), Some("wrong".into())),
-            Entry::Accepted(3, result("a", &[])),
+            JournalEntry::Accepted(0, result("a", &[])),
+            JournalEntry::Accepted(1, result("a", &["b"])),
+            JournalEntry::Accepted(2, result("b", &[])),
+            JournalEntry::Caught(name("a"), Some("wrong".into())),
+            JournalEntry::Accepted(3, result("a", &[])),
         ] {
-            ledger.enter(entry).unwrap();
+            journal.append(entry).unwrap();
         }
-        assert_eq!(ledger.revoked, [0, 3]);
-        ledger.journal.write_all(b"{\"caught\": [\"b").unwrap();
-        Ledger::open(&path).unwrap().enter(Entry::Accepted(0, result("b", &[]))).unwrap();
-        assert!(Ledger::open(&path).unwrap().accepted.into_keys().eq([0, 1, 2]));
+        assert_eq!(journal.revoked, [0, 3]);
+        journal.file.write_all(b"{\"caught\": [\"b").unwrap();
+        Journal::open(&path).unwrap().append(JournalEntry::Accepted(0, result("b", &[]))).unwrap();
+        assert!(Journal::open(&path).unwrap().accepted.into_keys().eq([0, 1, 2]));
     }
 }

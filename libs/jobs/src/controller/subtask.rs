@@ -1,0 +1,290 @@
+//! Takes one subtask from its first run to its accepted result.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, bail};
+use rigboot_formats::Name;
+use rigboot_formats::text::printable;
+use rigboot_formats::wire::MAX_DETAIL_CHARS;
+use rigboot_spool::runs::Files;
+use tokio::sync::watch;
+
+use super::audits::AuditChoices;
+use super::inspection::ResultFault;
+use super::journal::{AcceptedResult, JournalEntry};
+use super::{Controller, FinishedRun, FirstResult, JobFailure, RunVariation, SUBMITTER};
+use crate::arrays::Rows;
+use crate::executor::{Executor, NodeClass, NodeSelector};
+
+const USUAL_ATTEMPTS: usize = 3;
+/// A node that fails every run at once would otherwise use up the whole queue.
+const CRASHES_TO_EXCLUDE: u32 = 3;
+
+struct Rejection {
+    node: Name,
+    fault: ResultFault,
+    log: String,
+    files: Files,
+}
+
+#[derive(Default)]
+struct SubtaskState {
+    subtask: u32,
+    tried: BTreeSet<Name>,
+    /// The well-formed results that no audit has rejected.
+    candidates: Vec<FinishedRun>,
+    rejections: Vec<Rejection>,
+    /// How the last two candidates differed.
+    dispute: Option<String>,
+    choices: AuditChoices,
+}
+
+impl SubtaskState {
+    fn reject(&mut self, run: FinishedRun, fault: ResultFault) {
+        self.rejections.push(Rejection {
+            node: run.result.node,
+            fault,
+            log: run.result.exit.log,
+            files: run.result.files,
+        });
+    }
+
+    fn describe_rejections(&self) -> Vec<String> {
+        let description = |rejection: &Rejection| {
+            printable(&format!("{}: {}", rejection.node, rejection.fault.cause()), 300)
+        };
+        self.rejections.iter().map(description).collect()
+    }
+
+    fn failure(&self) -> JobFailure {
+        let dispute = self.dispute.iter().map(|how| {
+            format!("no two results agree, as {how}; if they differ from run to run, see [compare]")
+        });
+        let causes = Vec::from_iter(self.describe_rejections().into_iter().chain(dispute));
+        let causes =
+            if causes.is_empty() { "no node is left for it".into() } else { causes.join("; ") };
+        JobFailure {
+            cause: format!("subtask {} failed everywhere: {causes}", self.subtask),
+            log: self.rejections.last().map(|last| last.log.clone()).unwrap_or_default(),
+        }
+    }
+}
+
+impl<E: Executor> Controller<'_, E> {
+    fn copies(&self) -> usize {
+        self.spec.verify.redundant().map_or(1, |policy| policy.copies())
+    }
+
+    pub(super) async fn complete_subtask(&self, subtask: u32) -> Result<()> {
+        let mut state = SubtaskState { subtask, ..SubtaskState::default() };
+        loop {
+            let newest = self.next_well_formed_run(&mut state).await?;
+            let mut checks = vec![self.describe_form_check()];
+            checks.extend(
+                self.spec.verify.command.iter().map(|_| "command: the verifier accepts it".into()),
+            );
+            let mut majority = match self.agreeing_neighbour(&state, &newest).await? {
+                Some(neighbour) => {
+                    checks
+                        .push(format!("redundant: it agrees with {neighbour} where they overlap"));
+                    vec![newest]
+                }
+                None => match self.majority_for(&mut state, newest).await? {
+                    Some(majority) => majority,
+                    None => continue,
+                },
+            };
+            let chosen = majority.remove(0);
+            let mut vouchers = Vec::from_iter(majority.iter().map(|run| run.result.node.clone()));
+            if !vouchers.is_empty() {
+                let names = Vec::from_iter(vouchers.iter().map(Name::as_str)).join(", ");
+                checks.push(format!("redundant: it agrees with {names}"));
+            }
+            match self.audit(subtask, &chosen.result, &mut state.choices).await? {
+                Ok(passes) => {
+                    vouchers.extend(passes.iter().filter_map(|pass| pass.confirmed_by.clone()));
+                    checks.extend(passes.into_iter().map(|pass| pass.description));
+                    return self.accept(state, chosen, checks, vouchers).await;
+                }
+                Err(fault) => {
+                    // The copies agree only in what is delivered, and the fault may lie in a dump.
+                    // So only the node whose result was audited is blamed.
+                    for run in majority {
+                        state.reject(run, ResultFault::Inconclusive(fault.cause().into()));
+                    }
+                    state.reject(chosen, fault);
+                }
+            }
+        }
+    }
+
+    async fn next_well_formed_run(&self, state: &mut SubtaskState) -> Result<FinishedRun> {
+        let attempts = self.spec.attempts.map_or(USUAL_ATTEMPTS, |attempts| attempts.0 as usize);
+        while state.tried.len() < attempts + self.copies() - 1 {
+            let selector = NodeSelector { class: NodeClass::Workers, avoid: state.tried.clone() };
+            let including_down = state.rejections.is_empty() && state.dispute.is_none();
+            let plain = RunVariation::default();
+            let mut run = self.run(state.subtask, &plain, Some(&selector), including_down).await?;
+            // With no further node, this machine settles a dispute or stands in for a copy.
+            if run.is_none()
+                && !state.candidates.is_empty()
+                && !state.tried.contains(&SUBMITTER.parse()?)
+            {
+                run = self.run(state.subtask, &plain, None, false).await?;
+            }
+            let Some(run) = run else { break };
+            state.tried.insert(run.result.node.clone());
+            match self.inspect(state.subtask, &run.result).await? {
+                Ok(()) => return Ok(run),
+                Err(fault) => state.reject(run, fault),
+            }
+        }
+        bail!(state.failure())
+    }
+
+    /// If enough candidates agree with the newest run, removes and returns them all, oldest first.
+    async fn majority_for(
+        &self,
+        state: &mut SubtaskState,
+        newest: FinishedRun,
+    ) -> Result<Option<Vec<FinishedRun>>> {
+        let mut agreeing = Vec::new();
+        for other in &state.candidates {
+            match self.copies_agree(state.subtask, other, &newest).await? {
+                Ok(()) => agreeing.push(other.id),
+                Err(fault) => state.dispute = Some(fault.cause().into()),
+            }
+        }
+        agreeing.push(newest.id);
+        state.candidates.push(newest);
+        let is_in_majority = |run: &mut FinishedRun| agreeing.contains(&run.id);
+        Ok((agreeing.len() >= self.copies())
+            .then(|| state.candidates.extract_if(.., is_in_majority).collect()))
+    }
+
+    async fn copies_agree(
+        &self,
+        subtask: u32,
+        one: &FinishedRun,
+        other: &FinishedRun,
+    ) -> Result<Result<(), ResultFault>> {
+        let outputs = self.spec.delivered();
+        let copy = [other.result.files.clone()];
+        self.compare(subtask, &outputs, &one.result.files, Rows::All, &copy).await
+    }
+
+    fn first_result(&self, subtask: u32) -> FirstResult {
+        let accepted = || {
+            self.journal
+                .borrow()
+                .accepted
+                .get(&subtask)
+                .map(|result| (result.node.clone(), result.files.clone()))
+        };
+        self.first_results
+            .borrow_mut()
+            .entry(subtask)
+            .or_insert_with(|| watch::Sender::new(accepted()))
+            .clone()
+    }
+
+    /// Returns a neighbouring subtask, from another node, that agrees with the run where the two
+    /// overlap. That spares a second copy, unless the other neighbour disagrees.
+    async fn agreeing_neighbour(
+        &self,
+        state: &SubtaskState,
+        run: &FinishedRun,
+    ) -> Result<Option<String>> {
+        let Some(rows) = self.spec.verify.redundant().and_then(|policy| policy.overlap) else {
+            return Ok(None);
+        };
+        let subtask = state.subtask;
+        let result = &run.result;
+        self.first_result(subtask).send_replace(Some((result.node.clone(), result.files.clone())));
+        let neighbours = [
+            (subtask.checked_sub(1), Rows::First(rows.0)),
+            (subtask.checked_add(1), Rows::Last(rows.0)),
+        ];
+        let mut agreeing = None;
+        for (neighbour, rows) in neighbours.into_iter().filter(|_| state.candidates.is_empty()) {
+            let Some(neighbour) =
+                neighbour.filter(|number| self.spec.subtasks.range().contains(number))
+            else {
+                continue;
+            };
+            let theirs =
+                self.first_result(neighbour).subscribe().wait_for(Option::is_some).await?.clone();
+            let is_independent = |(node, _): &(Name, Files)| {
+                *node != result.node && !self.journal.borrow().caught.contains_key(node)
+            };
+            let Some((node, files)) = theirs.filter(is_independent) else { continue };
+            if self
+                .compare(subtask, &self.spec.delivered(), &result.files, rows, &[files])
+                .await?
+                .is_err()
+            {
+                return Ok(None);
+            }
+            agreeing = Some(format!("subtask {neighbour} from {node}"));
+        }
+        Ok(agreeing)
+    }
+
+    async fn accept(
+        &self,
+        mut state: SubtaskState,
+        run: FinishedRun,
+        checks: Vec<String>,
+        vouchers: Vec<Name>,
+    ) -> Result<()> {
+        for outvoted in std::mem::take(&mut state.candidates) {
+            if let Err(fault) = self.copies_agree(state.subtask, &outvoted, &run).await? {
+                state.reject(outvoted, fault.after("it is outvoted: "));
+            }
+        }
+        let rejected = state.describe_rejections();
+        let subtask = state.subtask;
+        for Rejection { node, fault, log, files } in state.rejections {
+            match fault {
+                _ if node.as_str() == SUBMITTER => {}
+                // The rejected files equal the accepted ones, so it was the check that failed.
+                ResultFault::Wrong(_)
+                    if files == run.result.files && self.fault_in_log(&log).is_none() => {}
+                ResultFault::Wrong(cause) => {
+                    let cause = printable(&format!("subtask {subtask}: {cause}"), MAX_DETAIL_CHARS);
+                    self.catch(node, Some(cause))?;
+                }
+                ResultFault::Crash(_) => self.note_crash(node),
+                ResultFault::Inconclusive(_) => {}
+            }
+        }
+        let FinishedRun { id, result } = run;
+        let accepted = AcceptedResult {
+            node: result.node,
+            run: id,
+            files: result.files,
+            cpu_seconds: result.exit.cpu_seconds,
+            checks,
+            vouchers,
+            rejected,
+        };
+        self.journal.borrow_mut().append(JournalEntry::Accepted(subtask, accepted))
+    }
+
+    fn note_crash(&self, node: Name) {
+        let crashes = *self
+            .crashes
+            .borrow_mut()
+            .entry(node.clone())
+            .and_modify(|count| *count += 1)
+            .or_insert(1);
+        let has_worked =
+            || self.journal.borrow().accepted.values().any(|result| result.node == node);
+        if crashes == CRASHES_TO_EXCLUDE && !has_worked() {
+            let warning =
+                format!("{node} fails where others succeed, and gets no more of this job");
+            self.warnings.borrow_mut().insert(warning);
+            self.fleet.pool.excluded.borrow_mut().insert(node);
+        }
+    }
+}
