@@ -14,7 +14,7 @@ pub fn padded(shape: &[u64]) -> Point {
     point
 }
 
-/// Where `dimension` of a shape lies once that is padded.
+/// Returns the axis on which `dimension` of a shape lies once the shape is padded.
 pub fn axis(shape: &[u64], dimension: usize) -> usize {
     DIMENSIONS - shape.len() + dimension
 }
@@ -42,7 +42,7 @@ impl Area {
         self.size.iter().product()
     }
 
-    /// The part from `start` up to `end` along one axis.
+    /// Returns the part of the area from `start` up to `end` along one axis.
     pub fn clipped(mut self, axis: usize, start: u64, end: u64) -> Self {
         let end = end.min(self.end(axis));
         self.start[axis] = self.start[axis].max(start);
@@ -50,17 +50,17 @@ impl Area {
         self
     }
 
-    /// The same area in coordinates that call `from` `to`. It must not begin before `from`.
+    /// Shifts the area by the distance from `from` to `to`. The area must not begin before `from`.
     pub fn moved(&self, from: &Point, to: &Point) -> Self {
         Self { start: from_fn(|axis| self.start[axis] - from[axis] + to[axis]), size: self.size }
     }
 
-    /// The blocks of this size that it overlaps.
+    /// Returns the blocks of this size that the area overlaps.
     pub fn blocks_touched(&self, block: &Point) -> Self {
         Self::between(from_fn(|axis| self.start[axis] / block[axis]), self.blocks_end(block))
     }
 
-    /// The blocks of this size whose first element it has.
+    /// Returns the blocks of this size whose first element lies in the area.
     pub fn blocks_begun(&self, block: &Point) -> Self {
         let start = from_fn(|axis| self.start[axis].div_ceil(block[axis]));
         Self::between(start, self.blocks_end(block))
@@ -70,8 +70,8 @@ impl Area {
         from_fn(|axis| self.end(axis).div_ceil(block[axis]))
     }
 
-    /// Cuts it, only at multiples of `grain`, into parts that `fits` accepts or that cannot be cut.
-    /// Outer axes go first, which keeps runs long.
+    /// Cuts the area, only at multiples of `grain`, into parts that `fits` accepts or that cannot
+    /// be cut. Outer axes are cut first, which keeps runs long.
     pub fn split(self, grain: &Point, fits: &impl Fn(&Self) -> bool, part: &mut impl FnMut(Self)) {
         if fits(&self) {
             return part(self);
@@ -85,13 +85,13 @@ impl Area {
         self.clipped(axis, middle, u64::MAX).split(grain, fits, part);
     }
 
-    /// Its unbroken stretches in a tensor of this shape.
+    /// Returns the area's contiguous runs in a tensor of this shape.
     pub fn runs(&self, shape: &Point) -> Runs {
         let outer = (0..DIMENSIONS).rfind(|&axis| self.size[axis] != shape[axis]).unwrap_or(0);
         Runs::new(self, shape, outer)
     }
 
-    /// Its stretches along the last axis.
+    /// Returns the area's runs along the last axis.
     pub fn rows(&self, shape: &Point) -> Runs {
         Runs::new(self, shape, DIMENSIONS - 1)
     }
@@ -100,7 +100,7 @@ impl Area {
 /// Yields the element at which each run begins.
 #[derive(Clone)]
 pub struct Runs {
-    /// In elements, and the same for all.
+    /// The length of every run, in elements.
     pub length: u64,
     pub remaining: u64,
     offset: u64,

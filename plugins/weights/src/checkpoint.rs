@@ -1,4 +1,4 @@
-//! safetensors files, alone or behind an index.
+//! Reads and makes safetensors files, alone or behind an index.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -19,7 +19,7 @@ use crate::tensor::{Dtype, Tensor};
 
 pub const INDEX_NAME: &str = "model.safetensors.index.json";
 const SINGLE_NAME: &str = "model.safetensors";
-/// The format's own limit.
+/// This is the format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 #[derive(Deserialize)]
@@ -28,14 +28,14 @@ struct Index {
 }
 
 pub struct Checkpoint {
-    /// By name.
+    /// The tensors are sorted by name.
     pub tensors: Vec<Tensor>,
-    /// For each tensor, its file and its bytes in that.
+    /// For each tensor, the number of its file and its range of bytes in that file.
     places: Vec<(usize, Range<usize>)>,
     files: Vec<(File, Mmap)>,
 }
 
-/// A directory stands for the checkpoint in it.
+/// Returns the file to open first. A directory stands for the checkpoint in it.
 pub fn entry_of(path: &Path) -> PathBuf {
     match path.is_dir() {
         true if path.join(INDEX_NAME).exists() => path.join(INDEX_NAME),
@@ -67,7 +67,8 @@ impl Checkpoint {
         };
         paths.sort();
         paths.dedup();
-        let (mut files, mut found) = (Vec::new(), BTreeMap::new());
+        let mut files = Vec::new();
+        let mut found = BTreeMap::new();
         for (number, path) in paths.iter().enumerate() {
             let file = File::options().read(true).write(to_write).open(path);
             let file = file.with_context(|| format!("cannot open {}", path.display()))?;
@@ -88,7 +89,8 @@ impl Checkpoint {
             files.push((file, map));
         }
         for (name, file) in index.iter().flat_map(|index| &index.weight_map) {
-            let (entry, file) = (entry.display(), file.display());
+            let entry = entry.display();
+            let file = file.display();
             ensure!(
                 found.contains_key(name),
                 "{entry}: it lists tensor {name:?}, which {file} lacks"
@@ -102,7 +104,7 @@ impl Checkpoint {
         self.places.iter().map(|(file, bytes)| &self.files[*file].1[bytes.clone()]).collect()
     }
 
-    /// Each tensor's bytes in its file, which must be open for writing.
+    /// Maps each tensor's bytes in its file, which must be open for writing.
     pub fn into_memory(self) -> Result<Vec<Memory>> {
         let map =
             |(file, map): &(File, Mmap)| reserve(file, map.len() as u64).and(Memory::of_file(file));
@@ -111,7 +113,8 @@ impl Checkpoint {
     }
 }
 
-/// The tensors of a checkpoint, or of a JSON file that gives each name its `dtype` and `shape`.
+/// Reads the tensors of a checkpoint, or of a JSON file that gives each name its `dtype` and
+/// `shape`.
 pub fn shapes(path: &Path) -> Result<Vec<Tensor>> {
     #[derive(Deserialize)]
     struct Shape {
@@ -132,7 +135,7 @@ pub fn shapes(path: &Path) -> Result<Vec<Tensor>> {
     tensors.collect::<Result<_>>().with_context(|| path.display().to_string())
 }
 
-/// The tensors in a file's bytes, and where each lies.
+/// Returns the tensors in a file's bytes, each with the range that it occupies.
 pub fn contents(file: &[u8]) -> Result<Vec<(Tensor, Range<usize>)>> {
     let (length, rest) =
         file.split_first_chunk().context("it is cut off within its first 8 bytes")?;
@@ -140,9 +143,10 @@ pub fn contents(file: &[u8]) -> Result<Vec<(Tensor, Range<usize>)>> {
     ensure!(length <= MAX_HEADER_BYTES, "it is not a safetensors file");
     let (header, data) =
         rest.split_at_checked(length as usize).context("it is cut off within its header")?;
-    // Not the library's `read_metadata`, whose sum of the lengths can overflow.
+    // The library's `read_metadata` is avoided, because its sum of the lengths can overflow.
     let header: Metadata = serde_json::from_slice(header).context("its header is faulty")?;
-    let (promised, present) = (header.data_len(), data.len());
+    let promised = header.data_len();
+    let present = data.len();
     if promised != present {
         let fault = if promised > present { "it is cut off" } else { "it is too long" };
         bail!("{fault}: its header describes {promised} bytes of data, and {present} follow");
@@ -163,7 +167,8 @@ pub fn create(path: &Path, tensors: &[Tensor]) -> Result<()> {
     let mut tensors = Vec::from_iter(tensors);
     tensors.sort_by_key(|tensor| std::cmp::Reverse(tensor.dtype.bytes()));
     // Transformers refuses a file that does not name its framework.
-    let (mut header, mut end) = (json!({"__metadata__": {"format": "pt"}}), 0);
+    let mut header = json!({"__metadata__": {"format": "pt"}});
+    let mut end = 0;
     for tensor @ Tensor { name, dtype, shape } in tensors {
         let offsets = [end, end + tensor.bytes()];
         header[name] = json!({"dtype": dtype, "shape": shape, "data_offsets": offsets});
@@ -183,7 +188,8 @@ pub fn create(path: &Path, tensors: &[Tensor]) -> Result<()> {
     })
 }
 
-/// A write to a mapped hole in a full file system would kill the process.
+/// Allocates the file's blocks. A write to a mapped hole in a full file system would kill the
+/// process.
 fn reserve(file: &File, bytes: u64) -> Result<()> {
     nix::fcntl::posix_fallocate(file, 0, bytes.try_into()?)
         .map_err(|error| anyhow!("no room for {}: {error}", rigboot_formats::megabytes(bytes)))

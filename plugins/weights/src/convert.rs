@@ -8,17 +8,17 @@ use crate::tensor::Dtype;
 const FP8_MAX: f32 = 448.0;
 /// Keeps a block of zeros from a division by zero.
 const LEAST_MAGNITUDE: f32 = 1e-12;
-/// As many values as stay in the first cache between two steps.
-const STRETCH: usize = 512;
+/// This many values stay in the L1 cache between decoding and encoding.
+const CHUNK_VALUES: usize = 512;
 
 /// Calls `work` with the values in `bytes`, some at a time. `dtype` must be convertible.
 fn decode(dtype: Dtype, bytes: &[u8], mut work: impl FnMut(&[f32])) {
-    let mut values = [0.0; STRETCH];
-    for bytes in bytes.chunks(STRETCH * dtype.bytes() as usize) {
+    let mut values = [0.0; CHUNK_VALUES];
+    for bytes in bytes.chunks(CHUNK_VALUES * dtype.bytes() as usize) {
         let values = &mut values[..bytes.len() / dtype.bytes() as usize];
         match dtype {
             Dtype::F16 => {
-                let mut halves = [f16::ZERO; STRETCH];
+                let mut halves = [f16::ZERO; CHUNK_VALUES];
                 map(bytes.as_chunks().0, &mut halves, f16::from_le_bytes);
                 halves[..values.len()].convert_to_f32_slice(values);
             }
@@ -40,13 +40,13 @@ pub fn convert(from: Dtype, bytes: &[u8], to: Dtype, scale: f32, out: &mut [u8])
     if from == to {
         return out.copy_from_slice(bytes);
     }
-    let mut stretches = out.chunks_mut(STRETCH * to.bytes() as usize);
+    let mut chunks = out.chunks_mut(CHUNK_VALUES * to.bytes() as usize);
     decode(from, bytes, |values| {
-        let out = stretches.next().unwrap_or_default();
+        let out = chunks.next().unwrap_or_default();
         match to {
             Dtype::F8E4M3 => map(values, out, |value| to_fp8(value / scale)),
             Dtype::F16 => {
-                let mut halves = [f16::ZERO; STRETCH];
+                let mut halves = [f16::ZERO; CHUNK_VALUES];
                 halves[..values.len()].convert_from_f32_slice(values);
                 map(&halves, out.as_chunks_mut().0, f16::to_le_bytes);
             }
@@ -58,7 +58,7 @@ pub fn convert(from: Dtype, bytes: &[u8], to: Dtype, scale: f32, out: &mut [u8])
     });
 }
 
-/// The bits of the greatest magnitude. They order as the numbers do, with NaN above all.
+/// Returns the bits of the greatest magnitude. They order as the numbers do, with NaN above all.
 pub fn peak(dtype: Dtype, bytes: &[u8]) -> u32 {
     let mut peak = 0;
     decode(dtype, bytes, |values| {
@@ -67,15 +67,16 @@ pub fn peak(dtype: Dtype, bytes: &[u8]) -> u32 {
     peak
 }
 
-/// The scale of a block with this [`peak`].
+/// Returns the scale of a block with this [`peak`].
 pub fn scale_for(peak: u32) -> f32 {
     f32::from_bits(peak.max(LEAST_MAGNITUDE.to_bits())) / FP8_MAX
 }
 
-/// E4M3 has no infinity, so what is too large saturates. No branches, so that loops vectorise.
+/// E4M3 has no infinity, so a value that is too large saturates. The code has no branches, so that
+/// loops over it vectorise.
 fn to_fp8(value: f32) -> u8 {
     const LEAST_NORMAL: f32 = 1.0 / 64.0;
-    /// Its last bit is worth 2^-9, as a subnormal's is, so adding it does the rounding.
+    /// This number's last bit is worth 2^-9, as a subnormal's is, so adding it does the rounding.
     const ROUNDER: f32 = 16384.0;
     const BIAS_GAP: u32 = (127 - 7) << 23;
 

@@ -9,16 +9,16 @@ use anyhow::{Context, Result, ensure};
 use rigboot_formats::host_list;
 use rigboot_formats::text::TextFile;
 
-use crate::control::link::Key;
+use crate::control::link::JobKey;
 use crate::fabric::Provider;
 use crate::rank::{MAX_RANKS, Rank, Side};
 
 pub const KEY_VARIABLE: &str = "RIGBOOT_WEIGHTS_KEY";
 const DEFAULT_PORT: u16 = 8476;
-/// Below the ports that the kernel hands out, and below torchrun's usual one.
+/// These ports lie below those that the kernel hands out, and below torchrun's usual one.
 const SLURM_PORTS: std::ops::Range<u32> = 20_000..29_000;
 
-/// Called now and then during a wait. An error from it ends the wait.
+/// This function is called now and then during a wait. An error from it ends the wait.
 pub type Interrupt = Arc<dyn Fn() -> Result<()> + Send + Sync>;
 
 #[derive(Clone, Default, clap::Args)]
@@ -50,13 +50,13 @@ pub struct Launch {
 }
 
 #[derive(Clone)]
-pub struct Options {
-    /// With a port.
+pub struct RankOptions {
+    /// The coordinator's address, with its port.
     pub at: String,
     pub rank: Rank,
-    /// On this side.
+    /// The number of ranks on this rank's side.
     pub ranks: u32,
-    pub key: Key,
+    pub key: JobKey,
     pub provider: Option<Provider>,
     pub device: Option<String>,
     pub timeout: Duration,
@@ -66,11 +66,11 @@ pub struct Options {
 type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 impl Launch {
-    pub fn resolve(&self, side: Side) -> Result<Options> {
+    pub fn resolve(&self, side: Side) -> Result<RankOptions> {
         self.resolve_with(side, &|name| std::env::var(name).ok())
     }
 
-    pub fn resolve_with(&self, side: Side, variables: Variables) -> Result<Options> {
+    pub fn resolve_with(&self, side: Side, variables: Variables) -> Result<RankOptions> {
         let variables = &|name: &str| variables(name).filter(|text| !text.trim().is_empty());
         ensure!(
             (1.0..=1e6).contains(&self.timeout),
@@ -83,17 +83,19 @@ impl Launch {
         };
         let key = match &self.key_file {
             Some(path) => {
-                Key::new(&TextFile::read(path)?.text).context(path.display().to_string())?
+                JobKey::new(&TextFile::read(path)?.text).context(path.display().to_string())?
             }
             None => {
                 let missing =
                     || format!("the job needs a key; set {KEY_VARIABLE}, or name a key file");
-                Key::new(&variables(KEY_VARIABLE).with_context(missing)?).context(KEY_VARIABLE)?
+                JobKey::new(&variables(KEY_VARIABLE).with_context(missing)?)
+                    .context(KEY_VARIABLE)?
             }
         };
-        let (provider, device) = (self.provider, self.device.clone());
+        let provider = self.provider;
+        let device = self.device.clone();
         let timeout = Duration::from_secs_f64(self.timeout);
-        Ok(Options { at, rank, ranks, key, provider, device, timeout, interrupt: None })
+        Ok(RankOptions { at, rank, ranks, key, provider, device, timeout, interrupt: None })
     }
 
     fn place(&self, side: Side, variables: Variables) -> Result<(Rank, u32)> {
@@ -116,10 +118,13 @@ impl Launch {
                 (rank < senders) == (side == Side::Sender),
                 "rank {rank} cannot be a {side}, since the first {senders} send"
             );
-            (rank, ranks) = match side {
-                Side::Sender => (rank, senders),
-                Side::Receiver => (rank - senders, ranks - senders),
-            };
+            match side {
+                Side::Sender => ranks = senders,
+                Side::Receiver => {
+                    rank -= senders;
+                    ranks -= senders;
+                }
+            }
         }
         ensure!(ranks <= MAX_RANKS, "a side can have at most {MAX_RANKS} ranks");
         Ok((side.rank(rank), ranks))
@@ -150,7 +155,7 @@ fn with_port(at: &str) -> Result<String> {
 
 fn launcher_address(variables: Variables) -> Result<String> {
     if let Some(host) = variables("MASTER_ADDR") {
-        // PyTorch's own store has the port itself.
+        // PyTorch's own store listens on MASTER_PORT itself, so we take the next port.
         let port = u16::try_from(number(variables, "MASTER_PORT")?.saturating_add(1));
         return Ok(joined(host.trim(), port.context("MASTER_PORT is too high")?));
     }

@@ -17,7 +17,7 @@ const DEFAULT_BLOCK: [u64; 2] = [128, 128];
 pub struct Layout {
     #[serde(default, rename = "format")]
     _format: V1,
-    /// For tensors whose rule names no type.
+    /// The type for tensors whose rule names none.
     dtype: Option<Conversion>,
     #[serde(default)]
     tensors: Vec<Rule>,
@@ -38,7 +38,7 @@ impl TryFrom<Dtype> for Conversion {
 
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Written {
+struct RawRule {
     name: String,
     shard: Option<usize>,
     shards: Option<usize>,
@@ -52,26 +52,26 @@ struct Written {
 }
 
 #[derive(Clone, Deserialize)]
-#[serde(try_from = "Written")]
+#[serde(try_from = "RawRule")]
 struct Rule {
     pattern: String,
     dtype: Option<Conversion>,
-    /// The names in its `fuse` are patterns still.
-    placement: Placement,
+    /// The names in this `fuse` are still patterns.
+    placement: TensorLayout,
 }
 
-impl TryFrom<Written> for Rule {
+impl TryFrom<RawRule> for Rule {
     type Error = anyhow::Error;
 
-    fn try_from(written: Written) -> Result<Self> {
-        let Written { name, shard, shards, sizes, fuse, fuse_dim, dtype, block } = written;
+    fn try_from(raw: RawRule) -> Result<Self> {
+        let RawRule { name, shard, shards, sizes, fuse, fuse_dim, dtype, block } = raw;
         let stars = |pattern: &str| pattern.matches('*').count();
         ensure!(
             fuse.iter().all(|part| stars(part) == stars(&name)),
             "each name in `fuse` must have as many * as {name:?}"
         );
         let shards = shards.or(sizes.as_ref().map(Vec::len));
-        let placement = Placement { shard, shards, sizes, fuse, fuse_dim, block };
+        let placement = TensorLayout { shard, shards, sizes, fuse, fuse_dim, block };
         placement.check()?;
         Ok(Self { pattern: name, dtype, placement })
     }
@@ -79,7 +79,7 @@ impl TryFrom<Written> for Rule {
 
 /// What a layout says of one tensor. The default is a whole copy on each rank that has it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Placement {
+pub struct TensorLayout {
     pub shard: Option<usize>,
     pub shards: Option<usize>,
     pub sizes: Option<Vec<u32>>,
@@ -88,7 +88,7 @@ pub struct Placement {
     pub block: Option<[u64; 2]>,
 }
 
-impl Placement {
+impl TensorLayout {
     pub fn check(&self) -> Result<()> {
         ensure!(
             self.shard.is_some() || self.shards.is_none(),
@@ -110,14 +110,15 @@ impl Placement {
         self.block.unwrap_or(DEFAULT_BLOCK)
     }
 
-    /// The number of different shards among this many ranks.
+    /// Returns the number of different shards among this many ranks.
     pub fn shards_among(&self, ranks: usize) -> Result<usize> {
         let shards = if self.shard.is_some() { self.shards.unwrap_or(ranks) } else { 1 };
         ensure!(ranks.is_multiple_of(shards), "{shards} shards do not go evenly on {ranks} ranks");
         Ok(shards)
     }
 
-    /// Where a shard begins in a dimension of this length: by `sizes`, or as `torch.chunk` cuts.
+    /// Returns where a shard begins in a dimension of this length: by `sizes`, or as `torch.chunk`
+    /// cuts.
     pub fn cut(&self, length: u64, shard: usize, shards: usize) -> u64 {
         let Some(sizes) = &self.sizes else {
             return length.min(length.div_ceil(shards as u64) * shard as u64);
@@ -126,7 +127,7 @@ impl Placement {
         (u128::from(length) * sum(&sizes[..shard]) / sum(sizes)) as u64
     }
 
-    /// The senders' tensors that the tensor `name` is made of.
+    /// Returns the names of the senders' tensors that the tensor `name` is made of.
     pub fn sources<'a>(&'a self, name: &'a String) -> &'a [String] {
         if self.fuse.is_empty() { std::slice::from_ref(name) } else { &self.fuse }
     }
@@ -135,8 +136,8 @@ impl Placement {
 /// All that one rank holds.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Inventory {
-    pub tensors: Vec<(Tensor, Placement)>,
-    /// The patterns that matched none of them.
+    pub tensors: Vec<(Tensor, TensorLayout)>,
+    /// The patterns that matched none of the tensors.
     pub idle_rules: BTreeSet<String>,
 }
 
@@ -163,11 +164,11 @@ impl Layout {
         Ok(())
     }
 
-    fn rule_for(&self, name: &str) -> Option<(&Rule, Placement)> {
+    fn rule_for(&self, name: &str) -> Option<(&Rule, TensorLayout)> {
         self.tensors.iter().find_map(|rule| {
             let stars = captures(&rule.pattern, name)?;
             let fuse = rule.placement.fuse.iter().map(|part| filled(part, &stars)).collect();
-            Some((rule, Placement { fuse, ..rule.placement.clone() }))
+            Some((rule, TensorLayout { fuse, ..rule.placement.clone() }))
         })
     }
 
@@ -199,7 +200,7 @@ impl Layout {
         Ok(())
     }
 
-    /// What one rank holds if its side has all of `model`, laid out by these rules.
+    /// Returns what one rank holds if its side has all of `model`, laid out by these rules.
     pub fn share(&self, model: &[Tensor], rank: usize, ranks: usize) -> Result<Vec<Tensor>> {
         let by_name = BTreeMap::from_iter(model.iter().map(|tensor| (&*tensor.name, tensor)));
         let mut names = BTreeSet::from_iter(model.iter().map(|tensor| tensor.name.clone()));
@@ -242,7 +243,8 @@ impl Layout {
             }
             parts.push(part);
         }
-        let (source, shape) = (parts[0].dtype, fused_shape(&parts, placement.fuse_dim)?);
+        let source = parts[0].dtype;
+        let shape = fused_shape(&parts, placement.fuse_dim)?;
         let wanted = rule.and_then(|rule| rule.dtype).or(self.dtype);
         let dtype = wanted.filter(|_| source.is_convertible()).map_or(source, |wanted| wanted.0);
         let tensor = Tensor { name: name.clone(), dtype, shape };
@@ -260,12 +262,12 @@ pub fn length_of(shape: &[u64], dimension: usize) -> Result<u64> {
     shape.get(dimension).copied().with_context(missing)
 }
 
-/// Whether two shapes are the same, apart from one dimension.
+/// Returns whether two shapes are the same, apart from one dimension.
 pub fn agree_beside(a: &[u64], b: &[u64], dimension: Option<usize>) -> bool {
     a.len() == b.len() && (0..a.len()).all(|at| Some(at) == dimension || a[at] == b[at])
 }
 
-/// The shape of `parts` one after another along `dimension`.
+/// Returns the shape of `parts` joined one after another along `dimension`.
 pub fn fused_shape(parts: &[Tensor], dimension: usize) -> Result<Vec<u64>> {
     let [first, rest @ ..] = parts else { bail!("it has no parts") };
     let mut shape = first.shape.clone();
@@ -282,12 +284,13 @@ pub fn fused_shape(parts: &[Tensor], dimension: usize) -> Result<Vec<u64>> {
     Ok(shape)
 }
 
-/// What each `*` stands for, if `name` matches. An earlier `*` takes as little as it can.
+/// Returns what each `*` stands for, if `name` matches. An earlier `*` takes as little as it can.
 fn captures<'a>(pattern: &str, name: &'a str) -> Option<Vec<&'a str>> {
     let mut literals = pattern.split('*');
     let rest = name.strip_prefix(literals.next()?)?;
     let Some(last) = literals.next_back() else { return rest.is_empty().then(Vec::new) };
-    let (mut rest, mut stars) = (rest.strip_suffix(last)?, Vec::new());
+    let mut rest = rest.strip_suffix(last)?;
+    let mut stars = Vec::new();
     for literal in literals {
         let (star, after) = rest.split_once(literal)?;
         stars.push(star);

@@ -1,4 +1,4 @@
-//! Memory that the network reads or writes behind Rust's back.
+//! Memory that the network reads or writes, unseen by the borrow checker.
 
 #![allow(unsafe_code)]
 
@@ -38,7 +38,7 @@ impl Memory {
         Ok(Self::mapped(MmapMut::map_anon(length)?.into()))
     }
 
-    /// Writes go to the file itself.
+    /// Maps a file so that writes go to the file itself.
     pub fn of_file(file: &File) -> Result<Self> {
         Ok(Self::mapped(MmapRaw::map_raw(file)?))
     }
@@ -70,7 +70,7 @@ impl Staging {
         Ok(Self { memory, slot_bytes })
     }
 
-    /// Only for registering as a source of writes.
+    /// This memory is only for registering as a source of writes.
     pub(crate) fn memory(&self) -> &Memory {
         &self.memory
     }

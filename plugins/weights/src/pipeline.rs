@@ -1,8 +1,8 @@
-//! Replays a sender's route: while the network drains some slots, the next one is filled.
+//! Carries out a sender's plan. While the network drains some slots, the next one is filled.
 //!
-//! Once all that a receiver gets has been delivered, one last write with an immediate value rings its
-//! bell. The others carry none: libfabric 1.17's `tcp;ofi_rxm` crashes the receiver if a sender dies
-//! in the middle of a write that does.
+//! Once all of a receiver's bytes have been delivered, one last write with an immediate value rings
+//! its doorbell. The other writes carry no such value, because libfabric 1.17's `tcp;ofi_rxm`
+//! crashes the receiver if a sender dies in the middle of a write that does.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -13,28 +13,28 @@ use crate::control::messages::Destination;
 use crate::fabric::{Completion, Endpoint, Peer, Region, Registration, Span};
 use crate::memory::Staging;
 use crate::rank::{self, Rank, Side};
-use crate::schedule::Route;
+use crate::schedule::SendPlan;
 use crate::stage::stage;
 
-const PATIENCE: Duration = Duration::from_millis(50);
+const POLL_TIMEOUT: Duration = Duration::from_millis(50);
 /// A provider that refuses a write, as it does while it connects, may wake nobody when it can.
 const RETRY: Duration = Duration::from_millis(1);
 
 #[derive(Clone, Copy, PartialEq)]
-enum Bell {
+enum Doorbell {
     Due,
-    Ringing,
-    Heard,
+    Posted,
+    Delivered,
 }
 
-/// The way to one receiver.
+/// The state of the writes to one receiver.
 struct Lane {
     peer: Peer,
     buffers: Vec<Vec<Region>>,
-    bell_region: Region,
+    doorbell_region: Region,
     bytes: u64,
-    /// In this version.
-    bell: Bell,
+    /// This field and the next two start afresh in each version.
+    doorbell: Doorbell,
     staged_batches: usize,
     staged_bytes: u64,
     busy_slots: usize,
@@ -50,7 +50,7 @@ impl Lane {
 }
 
 #[derive(Default)]
-struct Slot {
+struct StagingSlot {
     lane: usize,
     spans: Vec<Span>,
     posted_spans: usize,
@@ -59,7 +59,7 @@ struct Slot {
 }
 
 /// One version's input.
-pub struct Step<'a> {
+pub struct VersionInput<'a> {
     pub version: u64,
     pub immediate: u32,
     pub tensors: &'a [&'a [u8]],
@@ -68,13 +68,13 @@ pub struct Step<'a> {
 
 pub struct Pipeline {
     endpoint: Endpoint,
-    pub route: Route,
+    pub send_plan: SendPlan,
     staging: Staging,
     source: Registration,
     lanes: Vec<Lane>,
     /// Senders begin at different receivers.
     first_lane: usize,
-    slots: Vec<Slot>,
+    slots: Vec<StagingSlot>,
     free_slots: Vec<usize>,
     slots_per_lane: usize,
 }
@@ -86,23 +86,23 @@ fn receiver(lane: usize) -> Rank {
 impl Pipeline {
     pub fn new(
         mut endpoint: Endpoint,
-        route: Route,
+        send_plan: SendPlan,
         destinations: Vec<Destination>,
         sender: u32,
         staging_bytes: u64,
     ) -> Result<Self> {
-        let slots = route.slots(staging_bytes)?;
-        let staging = Staging::new(slots, route.slot_bytes as usize)?;
+        let slots = send_plan.slots(staging_bytes)?;
+        let staging = Staging::new(slots, send_plan.slot_bytes as usize)?;
         let source = endpoint.register_source(staging.memory())?;
         let mut lanes = Vec::new();
         for (Destination { address, bell, buffers }, batches) in
-            destinations.into_iter().zip(&route.batches)
+            destinations.into_iter().zip(&send_plan.batches)
         {
             lanes.push(Lane {
                 peer: endpoint.add_peer(&address).context(receiver(lanes.len()))?,
                 buffers,
-                bell_region: bell,
-                bell: Bell::Heard,
+                doorbell_region: bell,
+                doorbell: Doorbell::Delivered,
                 bytes: batches.iter().map(|batch| batch.bytes).sum(),
                 staged_batches: 0,
                 staged_bytes: 0,
@@ -114,19 +114,19 @@ impl Pipeline {
         let used_lanes = lanes.iter().filter(|lane| lane.bytes > 0).count();
         Ok(Self {
             endpoint,
-            route,
+            send_plan,
             staging,
             source,
             first_lane: sender as usize % lanes.len(),
             lanes,
-            slots: (0..slots).map(|_| Slot::default()).collect(),
+            slots: (0..slots).map(|_| StagingSlot::default()).collect(),
             free_slots: (0..slots).rev().collect(),
             // A slow receiver must not take every slot.
             slots_per_lane: slots.div_ceil(used_lanes.max(1)).max(2),
         })
     }
 
-    /// In each version, by receiver.
+    /// Returns the bytes that each receiver gets in every version.
     pub fn bytes(&self) -> Vec<u64> {
         self.lanes.iter().map(|lane| lane.bytes).collect()
     }
@@ -134,21 +134,25 @@ impl Pipeline {
     /// Returns when every write has been delivered. An error from `watch` ends it early.
     pub fn run(
         &mut self,
-        step: &Step,
+        input: &VersionInput,
         timeout: Duration,
         mut watch: impl FnMut() -> Result<()>,
     ) -> Result<()> {
         for lane in self.lanes.iter_mut().filter(|lane| lane.bytes > 0) {
-            (lane.bell, lane.staged_batches, lane.staged_bytes) = (Bell::Due, 0, 0);
+            lane.doorbell = Doorbell::Due;
+            lane.staged_batches = 0;
+            lane.staged_bytes = 0;
         }
-        let (mut completions, mut last_watch) = (Vec::new(), Instant::now());
-        while self.lanes.iter().any(|lane| lane.bell != Bell::Heard) {
-            let staged = self.stage_next(step);
-            let patience = if self.post()? & self.ring(step.immediate)? { PATIENCE } else { RETRY };
-            self.endpoint.poll(if staged { Duration::ZERO } else { patience }, &mut completions)?;
+        let mut completions = Vec::new();
+        let mut last_watch = Instant::now();
+        while self.lanes.iter().any(|lane| lane.doorbell != Doorbell::Delivered) {
+            let staged = self.stage_next(input);
+            let max_wait =
+                if self.post()? & self.ring(input.immediate)? { POLL_TIMEOUT } else { RETRY };
+            self.endpoint.poll(if staged { Duration::ZERO } else { max_wait }, &mut completions)?;
             let now = Instant::now();
             completions.drain(..).try_for_each(|completion| self.complete(completion, now))?;
-            if now - last_watch >= PATIENCE {
+            if now - last_watch >= POLL_TIMEOUT {
                 last_watch = now;
                 watch()?;
                 self.check_progress(now, timeout)?;
@@ -158,7 +162,7 @@ impl Pipeline {
     }
 
     /// Serves the lane that is furthest behind, so that all end together.
-    fn stage_next(&mut self, step: &Step) -> bool {
+    fn stage_next(&mut self, input: &VersionInput) -> bool {
         let Some(&number) = self.free_slots.last() else { return false };
         let order = (self.first_lane..self.lanes.len()).chain(0..self.first_lane);
         let waiting = order.filter(|&lane| {
@@ -169,23 +173,22 @@ impl Pipeline {
         let Some(chosen) = waiting.min_by(|a, b| share(a).total_cmp(&share(b))) else {
             return false;
         };
-        let batch = &self.route.batches[chosen][self.lanes[chosen].staged_batches];
-        stage(&self.route, batch, step.tensors, step.peaks, self.staging.slot(number));
+        let batch = &self.send_plan.batches[chosen][self.lanes[chosen].staged_batches];
+        stage(&self.send_plan, batch, input.tensors, input.peaks, self.staging.slot(number));
 
-        let writes = batch.stretch_count.div_ceil(self.endpoint.max_spans as u64);
-        let (lane, slot) = (&mut self.lanes[chosen], &mut self.slots[number]);
-        let regions = &lane.buffers[(step.version - 1) as usize % lane.buffers.len()];
+        let writes = batch.extent_count.div_ceil(self.endpoint.max_spans as u64);
+        let lane = &mut self.lanes[chosen];
+        let slot = &mut self.slots[number];
+        let regions = &lane.buffers[(input.version - 1) as usize % lane.buffers.len()];
         slot.spans.clear();
-        slot.spans.extend(batch.stretches().map(|stretch| {
-            let Region(start, key) = regions[stretch.tensor as usize];
-            Span {
-                address: start.wrapping_add(stretch.offset),
-                length: stretch.bytes as usize,
-                key,
-            }
+        slot.spans.extend(batch.extents().map(|extent| {
+            let Region(start, key) = regions[extent.tensor as usize];
+            Span { address: start.wrapping_add(extent.offset), length: extent.bytes as usize, key }
         }));
-        (slot.lane, slot.undelivered_writes) = (chosen, writes);
-        (slot.posted_spans, slot.posted_bytes) = (0, 0);
+        slot.lane = chosen;
+        slot.undelivered_writes = writes;
+        slot.posted_spans = 0;
+        slot.posted_bytes = 0;
         if lane.busy_slots == 0 {
             lane.last_progress = Instant::now();
         }
@@ -222,30 +225,35 @@ impl Pipeline {
                 lane.queue.pop_front();
             }
             turns.push_back(turn);
-            // Whoever was served last goes last next time, or short queues would starve some lanes.
-            self.first_lane = (turn + 1) % self.route.batches.len();
+            // The lane that was served last goes last next time, or short queues would starve some
+            // lanes.
+            self.first_lane = (turn + 1) % self.send_plan.batches.len();
         }
         Ok(took_all)
     }
 
-    /// Rings the bell of each drained lane. Returns whether the provider took all those writes.
+    /// Rings the doorbell of each drained lane. Returns whether the provider took all those writes.
     fn ring(&mut self, immediate: u32) -> Result<bool> {
-        let (lanes, mut took_all) = (self.lanes.iter_mut().enumerate(), true);
-        for (number, lane) in lanes.filter(|(_, lane)| lane.bell == Bell::Due && lane.is_drained())
+        let mut took_all = true;
+        let lanes = self.lanes.iter_mut().enumerate();
+        for (number, lane) in
+            lanes.filter(|(_, lane)| lane.doorbell == Doorbell::Due && lane.is_drained())
         {
-            let Region(address, key) = lane.bell_region;
-            let (to, tag) = (&[Span { address, length: 1, key }], self.slots.len() + number);
+            let Region(address, key) = lane.doorbell_region;
+            let to = &[Span { address, length: 1, key }];
+            let tag = self.slots.len() + number;
             let posted =
                 self.endpoint.write((self.source, 0..1), (lane.peer, to), Some(immediate), tag);
             match posted.with_context(|| format!("a write to {} failed", receiver(number)))? {
-                true => lane.bell = Bell::Ringing,
+                true => lane.doorbell = Doorbell::Posted,
                 false => took_all = false,
             }
         }
         Ok(took_all)
     }
 
-    /// A write's tag is its slot, or for a bell its lane, counting on from the last slot.
+    /// A write's tag is the number of its slot. A doorbell's is that of its lane, plus the number
+    /// of slots.
     fn complete(&mut self, completion: Completion, now: Instant) -> Result<()> {
         let number = match completion {
             Completion::Delivered(tag) => tag,
@@ -258,7 +266,7 @@ impl Pipeline {
             Completion::Landed(_) => bail!("something wrote to a sender"),
         };
         if let Some(lane) = number.checked_sub(self.slots.len()) {
-            self.lanes[lane].bell = Bell::Heard;
+            self.lanes[lane].doorbell = Doorbell::Delivered;
             return Ok(());
         }
         let slot = &mut self.slots[number];
@@ -275,7 +283,8 @@ impl Pipeline {
 
     fn check_progress(&self, now: Instant, timeout: Duration) -> Result<()> {
         let is_stuck = |lane: &Lane| {
-            let has_writes = lane.busy_slots > 0 || lane.is_drained() && lane.bell != Bell::Heard;
+            let has_writes =
+                lane.busy_slots > 0 || lane.is_drained() && lane.doorbell != Doorbell::Delivered;
             has_writes && now - lane.last_progress > timeout
         };
         let stuck = (0..self.lanes.len()).filter(|&lane| is_stuck(&self.lanes[lane]));

@@ -1,10 +1,10 @@
-//! Who is who in a job.
+//! Names the ranks of a job.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// On either side. A write's immediate value has 16 bits for its sender.
+/// The limit for either side, because a write's immediate value has 16 bits for its sender.
 pub const MAX_RANKS: u32 = 1 << 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -45,7 +45,7 @@ impl fmt::Display for Rank {
     }
 }
 
-/// Names the first few, and counts the rest.
+/// Names the first few ranks, and counts the rest.
 pub fn list(ranks: impl IntoIterator<Item = Rank>) -> String {
     let mut ranks = ranks.into_iter();
     let named = Vec::from_iter(ranks.by_ref().take(8).map(|rank| rank.to_string())).join(", ");

@@ -5,27 +5,27 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::control::messages::{Destination, Order, Report, Welcome, sender_of};
-use crate::control::{Member, out_of_turn};
+use crate::control::messages::{CoordinatorMessage, Destination, RankMessage, Welcome, sender_of};
+use crate::control::{CoordinatorClient, out_of_turn};
 use crate::fabric::{Completion, Endpoint, Provider};
-use crate::launch::Options;
+use crate::launch::RankOptions;
 use crate::layout::{Inventory, Layout};
 use crate::memory::Memory;
 use crate::tensor::Tensor;
 
-const PATIENCE: Duration = Duration::from_millis(50);
-/// Between polls while only acknowledgements are left to send.
-const BRIEFLY: Duration = Duration::from_millis(2);
+const POLL_TIMEOUT: Duration = Duration::from_millis(50);
+/// The pause between polls while only acknowledgements are left to send.
+const SHORT_POLL_TIMEOUT: Duration = Duration::from_millis(2);
 
 /// A receiver's tensors, and their memory by buffer and then by tensor. Versions go to the buffers
 /// in turn, beginning with the first.
-pub struct Holdings {
+pub struct ReceiveBuffers {
     pub tensors: Vec<Tensor>,
     pub buffers: Vec<Vec<Memory>>,
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Next {
+pub enum VersionEvent {
     /// All senders have this version, and wait for [`Receiver::accept`].
     Version(u64),
     NotYet,
@@ -34,10 +34,10 @@ pub enum Next {
 }
 
 pub struct Receiver {
-    /// None once the job has failed, so that nothing more is written.
+    /// This is `None` once the job has failed, so that nothing more is written.
     endpoint: Option<Endpoint>,
-    pub(crate) member: Member,
-    /// Those that have bytes for this rank.
+    pub(crate) client: CoordinatorClient,
+    /// The senders that have bytes for this rank.
     senders: HashSet<usize>,
     version: u64,
     pub provider: Provider,
@@ -46,30 +46,30 @@ pub struct Receiver {
 impl Receiver {
     /// Returns once the whole job has its schedule. `prepare` is given the senders' whole tensors.
     pub fn join(
-        options: &Options,
+        options: &RankOptions,
         layout: &Layout,
-        prepare: impl FnOnce(&[Tensor]) -> Result<Holdings>,
+        prepare: impl FnOnce(&[Tensor]) -> Result<ReceiveBuffers>,
     ) -> Result<Self> {
-        let (mut member, welcome) = Member::join(options, Inventory::default())?;
-        let (endpoint, senders) = member
-            .guard(|member| register(member, &welcome, layout, prepare(&welcome.catalogue)?))?;
+        let (mut client, welcome) = CoordinatorClient::join(options, Inventory::default())?;
+        let (endpoint, senders) = client
+            .guard(|client| register(client, &welcome, layout, prepare(&welcome.catalogue)?))?;
         Ok(Self {
             endpoint: Some(endpoint),
-            member,
+            client,
             senders,
             version: 0,
             provider: welcome.provider,
         })
     }
 
-    /// Touches no buffer.
-    pub fn next(&mut self, patience: Duration) -> Result<Next> {
-        match self.member.poll(patience) {
-            _ if self.member.has_ended => Ok(Next::End),
-            order => match order? {
-                Some(Order::Offer) => Ok(Next::Version(self.version + 1)),
+    /// Waits for the senders to offer a version. No buffer changes meanwhile.
+    pub fn next(&mut self, max_wait: Duration) -> Result<VersionEvent> {
+        match self.client.poll(max_wait) {
+            _ if self.client.has_ended => Ok(VersionEvent::End),
+            message => match message? {
+                Some(CoordinatorMessage::Offer) => Ok(VersionEvent::Version(self.version + 1)),
                 Some(_) => Err(out_of_turn()),
-                None => Ok(Next::NotYet),
+                None => Ok(VersionEvent::NotYet),
             },
         }
     }
@@ -77,43 +77,45 @@ impl Receiver {
     /// Lets the offered version into its buffer, and returns once every receiver has all of it.
     /// After an error that buffer holds a mixture.
     pub fn accept(&mut self) -> Result<u64> {
-        let (mut endpoint, version) = (self.endpoint.take(), self.version + 1);
-        self.member.guard(|member| {
+        let mut endpoint = self.endpoint.take();
+        let version = self.version + 1;
+        self.client.guard(|client| {
             let endpoint = endpoint.as_mut().context("the job has failed")?;
-            member.send(&Report::Open);
-            let Order::Go(_) = member.next()? else { return Err(out_of_turn()) };
-            await_bells(member, endpoint, self.senders.clone(), version)?;
-            member.send(&Report::Finished);
-            await_the_rest(member, endpoint)
+            client.send(&RankMessage::Open);
+            let CoordinatorMessage::Go(_) = client.next()? else { return Err(out_of_turn()) };
+            await_doorbells(client, endpoint, self.senders.clone(), version)?;
+            client.send(&RankMessage::Finished);
+            await_other_receivers(client, endpoint)
         })?;
-        (self.endpoint, self.version) = (endpoint, version);
+        self.endpoint = endpoint;
+        self.version = version;
         Ok(version)
     }
 
-    /// For a receiver that waits for something else: fails if the job has.
+    /// Fails if the job has failed. A receiver calls this while it waits for something else.
     pub fn check(&mut self) -> Result<()> {
-        self.member.check()
+        self.client.check()
     }
 
     pub fn leave(self) {
-        self.member.leave();
+        self.client.leave();
     }
 
     /// Fails the job.
     pub fn abort(mut self, cause: &str) {
-        self.member.abort(cause);
+        self.client.abort(cause);
     }
 }
 
 fn register(
-    member: &mut Member,
+    client: &mut CoordinatorClient,
     welcome: &Welcome,
     layout: &Layout,
-    Holdings { tensors, buffers }: Holdings,
+    ReceiveBuffers { tensors, buffers }: ReceiveBuffers,
 ) -> Result<(Endpoint, HashSet<usize>)> {
     tensors.iter().try_for_each(Tensor::check)?;
     layout.check_types(&tensors, &welcome.catalogue)?;
-    let (mut endpoint, _) = member.open_endpoint(welcome)?;
+    let (mut endpoint, _) = client.open_endpoint(welcome)?;
     let mut regions = Vec::new();
     for buffer in &buffers {
         let sizes = buffer.iter().map(|memory| memory.length() as u64);
@@ -122,8 +124,8 @@ fn register(
     }
     let bell = endpoint.expose(&Memory::zeroed(1)?)?;
     let destination = Destination { address: endpoint.address()?, bell, buffers: regions };
-    member.send(&Report::Registered(layout.inventory(&tensors), destination));
-    let Order::Start(bytes) = member.next()? else { return Err(out_of_turn()) };
+    client.send(&RankMessage::Registered(layout.inventory(&tensors), destination));
+    let CoordinatorMessage::Start(bytes) = client.next()? else { return Err(out_of_turn()) };
     ensure!(
         bytes.iter().sum::<u64>() == tensors.iter().map(Tensor::bytes).sum::<u64>(),
         "the senders' schedules do not fill its tensors"
@@ -131,16 +133,17 @@ fn register(
     Ok((endpoint, (0..bytes.len()).filter(|&sender| bytes[sender] > 0).collect()))
 }
 
-/// A sender rings once all its writes have been delivered. It also notices if they are stuck.
-fn await_bells(
-    member: &mut Member,
+/// A sender rings the doorbell once all its writes have been delivered. This wait has no deadline,
+/// because the sender notices if its writes are stuck.
+fn await_doorbells(
+    client: &mut CoordinatorClient,
     endpoint: &mut Endpoint,
     mut senders: HashSet<usize>,
     version: u64,
 ) -> Result<()> {
     let mut completions = Vec::new();
     while !senders.is_empty() {
-        endpoint.poll(PATIENCE, &mut completions)?;
+        endpoint.poll(POLL_TIMEOUT, &mut completions)?;
         for completion in completions.drain(..) {
             let sender = match completion {
                 Completion::Landed(value) => sender_of(value, version),
@@ -152,24 +155,25 @@ fn await_bells(
                 "it got a write that is not in the schedule"
             );
         }
-        member.check_interrupt()?;
-        member.check()?;
+        client.check_interrupt()?;
+        client.check()?;
     }
     Ok(())
 }
 
 /// Senders may still lack acknowledgements, which a provider sends only while it is polled.
-fn await_the_rest(member: &mut Member, endpoint: &mut Endpoint) -> Result<()> {
-    let (mut completions, mut patience) = (Vec::new(), BRIEFLY);
+fn await_other_receivers(client: &mut CoordinatorClient, endpoint: &mut Endpoint) -> Result<()> {
+    let mut completions = Vec::new();
+    let mut max_wait = SHORT_POLL_TIMEOUT;
     loop {
         endpoint.poll(Duration::ZERO, &mut completions)?;
         let is_write = |completion| matches!(completion, Completion::Landed(_));
         ensure!(!completions.drain(..).any(is_write), "it got a write that is not in the schedule");
-        match member.poll(patience)? {
-            Some(Order::Done) => return Ok(()),
+        match client.poll(max_wait)? {
+            Some(CoordinatorMessage::Done) => return Ok(()),
             Some(_) => return Err(out_of_turn()),
-            None => member.check_interrupt()?,
+            None => client.check_interrupt()?,
         }
-        patience = (patience + BRIEFLY).min(PATIENCE);
+        max_wait = (max_wait + SHORT_POLL_TIMEOUT).min(POLL_TIMEOUT);
     }
 }

@@ -2,30 +2,36 @@
 
 use crate::area::DIMENSIONS;
 use crate::convert::{convert, peak, scale_for};
-use crate::schedule::{Batch, Piece, Route, Scaling};
+use crate::schedule::{Batch, Piece, Scaling, SendPlan};
 
 const ROWS: usize = DIMENSIONS - 2;
 const COLUMNS: usize = DIMENSIONS - 1;
 
-/// This sender's peak for each of the route's shared blocks. `tensors` follow its inventory.
-pub fn shared_peaks(route: &Route, tensors: &[&[u8]]) -> Vec<u32> {
-    let mut peaks = vec![0; route.shared_blocks.len()];
-    for piece in &route.shared_pieces {
+/// Returns this sender's peak in each of its shared blocks. `tensors` are in its inventory's order.
+pub fn shared_peaks(send_plan: &SendPlan, tensors: &[&[u8]]) -> Vec<u32> {
+    let mut peaks = vec![0; send_plan.shared_blocks.len()];
+    for piece in &send_plan.shared_pieces {
         let Some((scaling, blocks)) = piece.scaling.zip(piece.shared_blocks()) else { continue };
         for (block, found) in blocks.zip(own_peaks(piece, &scaling, tensors)) {
-            let peak = &mut peaks[place_of(route, block)];
+            let peak = &mut peaks[place_of(send_plan, block)];
             *peak = found.max(*peak);
         }
     }
     peaks
 }
 
-fn place_of(route: &Route, block: u32) -> usize {
-    route.shared_blocks.partition_point(|&other| other < block)
+fn place_of(send_plan: &SendPlan, block: u32) -> usize {
+    send_plan.shared_blocks.partition_point(|&other| other < block)
 }
 
 /// Writes the batch to the start of `slot`. `peaks` are those of [`shared_peaks`], over all senders.
-pub fn stage(route: &Route, batch: &Batch, tensors: &[&[u8]], peaks: &[u32], mut slot: &mut [u8]) {
+pub fn stage(
+    send_plan: &SendPlan,
+    batch: &Batch,
+    tensors: &[&[u8]],
+    peaks: &[u32],
+    mut slot: &mut [u8],
+) {
     for piece in &batch.pieces {
         let (out, rest) = slot.split_at_mut(piece.bytes() as usize);
         slot = rest;
@@ -34,7 +40,7 @@ pub fn stage(route: &Route, batch: &Batch, tensors: &[&[u8]], peaks: &[u32], mut
             continue;
         };
         let peaks = match piece.shared_blocks() {
-            Some(blocks) => blocks.map(|block| peaks[place_of(route, block)]).collect(),
+            Some(blocks) => blocks.map(|block| peaks[place_of(send_plan, block)]).collect(),
             None => own_peaks(piece, scaling, tensors),
         };
         quantise(piece, scaling, tensors, &Vec::from_iter(peaks.into_iter().map(scale_for)), out);
@@ -43,7 +49,8 @@ pub fn stage(route: &Route, batch: &Batch, tensors: &[&[u8]], peaks: &[u32], mut
 
 fn gather(Piece { from, to, .. }: &Piece, tensor: &[u8], out: &mut [u8]) {
     let runs = from.area.runs(&from.shape);
-    let (size, length) = (from.dtype.bytes() as usize, runs.length as usize);
+    let size = from.dtype.bytes() as usize;
+    let length = runs.length as usize;
     for (start, out) in runs.zip(out.chunks_mut(length * to.dtype.bytes() as usize)) {
         convert(from.dtype, &tensor[start as usize * size..][..length * size], to.dtype, 1.0, out);
     }
@@ -57,18 +64,23 @@ fn for_each_segment(
     tensors: &[&[u8]],
     mut visit: impl FnMut(usize, &[u8]),
 ) {
-    let (tensor, size) = (tensors[from.tensor as usize], from.dtype.bytes());
-    let (area, touched) = (&to.area, to.area.blocks_touched(block));
+    let tensor = tensors[from.tensor as usize];
+    let size = from.dtype.bytes();
+    let area = &to.area;
+    let touched = area.blocks_touched(block);
     for (number, start) in (0..).zip(from.area.rows(&from.shape)) {
-        let (matrix, row) = (number / area.size[ROWS], area.start[ROWS] + number % area.size[ROWS]);
+        let matrix = number / area.size[ROWS];
+        let row = area.start[ROWS] + number % area.size[ROWS];
         let band = matrix * touched.size[ROWS] + row / block[ROWS] - touched.start[ROWS];
-        let (mut place, mut column) = (band * touched.size[COLUMNS], area.start[COLUMNS]);
+        let mut place = band * touched.size[COLUMNS];
+        let mut column = area.start[COLUMNS];
         let byte = |column| ((start + column - area.start[COLUMNS]) * size) as usize;
         let mut edge = touched.start[COLUMNS] * block[COLUMNS];
         while column < area.end(COLUMNS) {
             edge = (edge + block[COLUMNS]).min(area.end(COLUMNS));
             visit(place as usize, &tensor[byte(column)..byte(edge)]);
-            (place, column) = (place + 1, edge);
+            place += 1;
+            column = edge;
         }
     }
 }
@@ -94,8 +106,8 @@ fn quantise(piece: &Piece, scaling: &Scaling, tensors: &[&[u8]], scales: &[f32],
     let begun = to.area.blocks_begun(&scaling.block).moved(&touched.start, &[0; DIMENSIONS]);
     let runs = begun.runs(&touched.size);
     let length = runs.length as usize;
-    let own = runs.flat_map(|start| &scales[start as usize..][..length]);
-    for (out, scale) in out[done..].as_chunks_mut().0.iter_mut().zip(own) {
+    let begun_scales = runs.flat_map(|start| &scales[start as usize..][..length]);
+    for (out, scale) in out[done..].as_chunks_mut().0.iter_mut().zip(begun_scales) {
         *out = scale.to_le_bytes();
     }
 }

@@ -11,7 +11,7 @@ use crate::area::DIMENSIONS;
 /// Keeps every sum and product of sizes far from overflow.
 const MAX_ELEMENTS: u64 = 1 << 40;
 
-/// Named as in safetensors.
+/// The types have the names that safetensors gives them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dtype {
     Bool,
@@ -120,7 +120,7 @@ impl Tensor {
         self.shape.iter().product::<u64>() * self.dtype.bytes()
     }
 
-    /// The tensor that holds a scale for each block of this one.
+    /// Describes the tensor that holds a scale for each block of this one.
     pub fn scales(&self, block: [u64; 2]) -> Self {
         let mut shape = self.shape.clone();
         for (size, edge) in shape.iter_mut().rev().zip(block.into_iter().rev()) {

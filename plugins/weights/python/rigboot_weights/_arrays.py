@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-# By the name that both libraries use: the name in safetensors, and the size.
+# Maps the name that both libraries give a type to its name in safetensors and its size in bytes.
 _TYPES = {
     "bool": ("BOOL", 1),
     "uint8": ("U8", 1),
@@ -47,7 +47,7 @@ def _find(name: str, value: Any, *, to_write: bool) -> Array:
         if value.device.type != "cpu":
             raise ValueError(f"tensor {name!r} is on {value.device}; register a copy on the CPU")
         is_contiguous, address = value.is_contiguous(), value.data_ptr()
-        # The tensor may later be given other storage, and this one must outlast that.
+        # The tensor may later be given other storage, and the registered storage must outlast that.
         owner = value.untyped_storage()
         end = (value.storage_offset() + value.numel()) * value.element_size()
         if is_contiguous and value.numel() and end > owner.nbytes():
@@ -84,7 +84,7 @@ class Arrays:
 
 
 def check_apart(arrays: Iterable[Array]) -> None:
-    """Two writes to one byte would race."""
+    """Refuses arrays that share memory, since two writes to one byte would race."""
     sizes = ((a, math.prod(a.shape) * _SIZES[a.dtype]) for a in arrays)
     spans = sorted((a.address, a.address + size, a.name) for a, size in sizes if size)
     for (_, end, name), (start, _, other) in pairwise(spans):

@@ -9,13 +9,25 @@ use pyo3::prelude::*;
 use rigboot_weights::memory::Memory;
 use rigboot_weights::tensor::Tensor;
 
-/// A name, a type, a shape, the address of contiguous values, and the object that keeps them there.
+/// An array as the Python half describes it.
 #[derive(FromPyObject)]
-pub struct Array(String, String, Vec<u64>, usize, Py<PyAny>);
+pub struct Array {
+    name: String,
+    dtype: String,
+    shape: Vec<u64>,
+    /// The address of the array's values, which are contiguous.
+    address: usize,
+    /// The object that keeps the values at that address.
+    owner: Py<PyAny>,
+}
 
 impl Array {
     pub fn tensor(&self) -> Result<Tensor> {
-        let tensor = Tensor { name: self.0.clone(), dtype: self.1.parse()?, shape: self.2.clone() };
+        let tensor = Tensor {
+            name: self.name.clone(),
+            dtype: self.dtype.parse()?,
+            shape: self.shape.clone(),
+        };
         tensor.check().map(|()| tensor)
     }
 
@@ -25,13 +37,13 @@ impl Array {
         }
         // SAFETY: the Python half vouches for the address, and checks before each push that the array
         // has not moved. The manual says that it must not change during one.
-        unsafe { std::slice::from_raw_parts(self.3 as *const u8, bytes as usize) }
+        unsafe { std::slice::from_raw_parts(self.address as *const u8, bytes as usize) }
     }
 
     pub fn into_memory(self) -> Result<Memory> {
         let bytes = self.tensor()?.bytes() as usize;
         // SAFETY: the Python half has checked that the array is writable, and the memory keeps its
         // owner. No Rust code reads a receiver's arrays.
-        Ok(unsafe { Memory::foreign(self.3, bytes, Arc::new(self.4)) })
+        Ok(unsafe { Memory::foreign(self.address, bytes, Arc::new(self.owner)) })
     }
 }

@@ -1,12 +1,13 @@
 //! What senders and receivers have in common: their settings, and waiting without Python's lock.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use parking_lot::Mutex;
 use pyo3::prelude::*;
 use rigboot_weights::fabric::Provider;
-use rigboot_weights::launch::{Launch, Options};
+use rigboot_weights::launch::{Launch, RankOptions};
 use rigboot_weights::layout::Layout;
 use rigboot_weights::rank::Side;
 
@@ -17,15 +18,15 @@ pub struct Signals(Arc<Mutex<Option<PyErr>>>);
 impl Signals {
     pub fn check(&self) -> Result<()> {
         Python::attach(|py| py.check_signals()).map_err(|raised| {
-            let _ = self.0.lock().map(|mut slot| slot.replace(raised));
+            *self.0.lock() = Some(raised);
             anyhow::anyhow!("it was interrupted")
         })
     }
 
-    /// Lets other Python threads run meanwhile.
+    /// Runs `work` without the interpreter's lock, so that other Python threads run meanwhile.
     pub fn run<T: Send>(&self, py: Python, work: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
         py.detach(work).map_err(|error| {
-            let raised = self.0.lock().ok().and_then(|mut slot| slot.take());
+            let raised = self.0.lock().take();
             raised.unwrap_or_else(|| crate::Error::new_err(format!("{error:#}")))
         })
     }
@@ -47,7 +48,7 @@ struct Settings {
 pub struct Job {
     settings: Settings,
     layout_file: Option<PathBuf>,
-    /// As JSON.
+    /// The layout as JSON. It counts only if there is no layout file.
     layout: String,
     pub signals: Signals,
 }
@@ -61,7 +62,7 @@ impl Job {
 }
 
 impl Job {
-    pub fn resolve(&self, side: Side) -> Result<(Options, Layout)> {
+    pub fn resolve(&self, side: Side) -> Result<(RankOptions, Layout)> {
         let Settings { at, rank, ranks, senders, key_file, provider, device, timeout } =
             &self.settings;
         let launch = Launch {
@@ -82,14 +83,15 @@ impl Job {
         };
         let signals = self.signals.clone();
         let interrupt = Arc::new(move || signals.check());
-        Ok((Options { interrupt: Some(interrupt), ..launch.resolve(side)? }, layout))
+        Ok((RankOptions { interrupt: Some(interrupt), ..launch.resolve(side)? }, layout))
     }
 }
 
-/// Runs `work` on what a handle holds. Calls from two threads at once would have no order.
+/// Runs `work` on what a handle holds. A second thread is refused, since the calls would have no
+/// order.
 pub fn with<T, R>(
     handle: &Mutex<Option<T>>,
     work: impl FnOnce(&mut Option<T>) -> Result<R>,
 ) -> Result<R> {
-    work(&mut *handle.try_lock().ok().context("another thread is using it")?)
+    work(&mut *handle.try_lock().context("another thread is using it")?)
 }

@@ -1,32 +1,34 @@
-use std::sync::Mutex;
+//! The native half of Python's `Receiver`.
+
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use parking_lot::Mutex;
 use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
-use rigboot_weights::background::Background;
+use rigboot_weights::background::BackgroundReceiver;
 use rigboot_weights::rank::Side;
-use rigboot_weights::receiver::{self, Holdings, Next};
+use rigboot_weights::receiver::{self, ReceiveBuffers, VersionEvent};
 
 use crate::arrays::Array;
 use crate::job::{Job, Signals, with};
 
-/// Between looks at Python's signals.
+/// How often a wait checks for Python's signals.
 const TICK: Duration = Duration::from_millis(100);
 
 enum Buffering {
     Single(Box<receiver::Receiver>),
-    Double(Background),
+    Double(BackgroundReceiver),
 }
 
 impl Buffering {
-    /// A version that this gives is whole.
-    fn next(&mut self, patience: Duration) -> Result<Next> {
+    /// Returns a version only once all of it has arrived.
+    fn next(&mut self, max_wait: Duration) -> Result<VersionEvent> {
         match self {
-            Self::Double(background) => background.next(patience),
-            Self::Single(receiver) => match receiver.next(patience)? {
-                Next::Version(_) => receiver.accept().map(Next::Version),
+            Self::Double(background) => background.next(max_wait),
+            Self::Single(receiver) => match receiver.next(max_wait)? {
+                VersionEvent::Version(_) => receiver.accept().map(VersionEvent::Version),
                 other => Ok(other),
             },
         }
@@ -44,7 +46,8 @@ impl Buffering {
 pub struct Receiver {
     buffering: Mutex<Option<Buffering>>,
     signals: Signals,
-    /// The last that `wait` took. Python may raise before it has stored what `wait` returns.
+    /// The last version that `wait` took. Python may raise before it has stored what `wait`
+    /// returns.
     version: AtomicU64,
 }
 
@@ -60,10 +63,11 @@ impl Receiver {
                 buffers.iter().take(1).flatten().map(Array::tensor).collect::<Result<_>>()?;
             let memory = |buffer: Vec<Array>| buffer.into_iter().map(Array::into_memory).collect();
             let buffers = buffers.into_iter().map(memory).collect::<Result<_>>()?;
-            let receiver =
-                receiver::Receiver::join(&options, &layout, |_| Ok(Holdings { tensors, buffers }))?;
+            let receiver = receiver::Receiver::join(&options, &layout, |_| {
+                Ok(ReceiveBuffers { tensors, buffers })
+            })?;
             let buffering = match is_double {
-                true => Buffering::Double(Background::start(receiver)?),
+                true => Buffering::Double(BackgroundReceiver::start(receiver)?),
                 false => Buffering::Single(receiver.into()),
             };
             Ok(Self {
@@ -80,21 +84,24 @@ impl Receiver {
 
     fn wait(&self, py: Python, seconds: Option<f64>) -> PyResult<Option<u64>> {
         let limit = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok());
-        let (limit, started) = (limit.unwrap_or(Duration::MAX), Instant::now());
+        let limit = limit.unwrap_or(Duration::MAX);
+        let started = Instant::now();
         loop {
-            let patience = limit.saturating_sub(started.elapsed()).min(TICK);
+            let max_wait = limit.saturating_sub(started.elapsed()).min(TICK);
             let next = |slot: &mut Option<Buffering>| {
-                let next = slot.as_mut().context("it is closed")?.next(patience)?;
-                if let Next::Version(version) = next {
+                let next = slot.as_mut().context("it is closed")?.next(max_wait)?;
+                if let VersionEvent::Version(version) = next {
                     self.version.store(version, Ordering::Release);
                 }
                 Ok(next)
             };
             match self.signals.run(py, || with(&self.buffering, next))? {
-                Next::Version(version) => return Ok(Some(version)),
-                Next::End => return Ok(None),
-                Next::NotYet if started.elapsed() < limit => py.check_signals()?,
-                Next::NotYet => return Err(PyTimeoutError::new_err("there is no new version yet")),
+                VersionEvent::Version(version) => return Ok(Some(version)),
+                VersionEvent::End => return Ok(None),
+                VersionEvent::NotYet if started.elapsed() < limit => py.check_signals()?,
+                VersionEvent::NotYet => {
+                    return Err(PyTimeoutError::new_err("there is no new version yet"));
+                }
             }
         }
     }

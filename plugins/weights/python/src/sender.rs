@@ -1,6 +1,7 @@
-use std::sync::Mutex;
+//! The native half of Python's `Sender`.
 
 use anyhow::{Context, Result};
+use parking_lot::Mutex;
 use pyo3::prelude::*;
 use rigboot_weights::rank::Side;
 use rigboot_weights::sender;
@@ -11,7 +12,7 @@ use crate::job::{Job, Signals, with};
 #[pyclass(frozen)]
 pub struct Sender {
     sender: Mutex<Option<sender::Sender>>,
-    /// With their sizes.
+    /// Each array comes with its size in bytes.
     arrays: Vec<(Array, u64)>,
     signals: Signals,
 }

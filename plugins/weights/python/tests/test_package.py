@@ -1,9 +1,12 @@
 """The package as its users see it. Each rank is a thread, on the loopback."""
 
+import inspect
 import itertools
 import os
 import signal
+import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -174,12 +177,24 @@ def test_an_entry_that_was_bound_anew_is_not_sent_stale(job: Job) -> None:
         sender.push()
 
 
+def interrupt_once_blocked() -> None:
+    """Sends SIGINT once the main thread has let go of the interpreter inside a native call."""
+    main = threading.main_thread().ident
+    assert main is not None
+    while True:
+        source = inspect.getframeinfo(sys._current_frames()[main]).code_context or [""]
+        if "return self._native." in source[0]:
+            os.kill(os.getpid(), signal.SIGINT)
+            return
+        time.sleep(0.01)
+
+
 def test_ctrl_c_ends_a_wait_and_a_push(job: Job) -> None:
     # What a script starts in the background inherits an ignored SIGINT.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sender, receiver = pair(job, {"w": np.ones(1)}, {"w": np.zeros(1)})
     for call in (receiver.wait, sender.push):
-        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        threading.Thread(target=interrupt_once_blocked, daemon=True).start()
         with pytest.raises(KeyboardInterrupt):
             call()
     with pytest.raises(Error, match="sender 0: it was interrupted"):

@@ -1,9 +1,9 @@
 //! The `rigboot-weights` command.
 
+mod checkpoint_files;
 mod plan;
 mod receive;
 mod send;
-mod shelf;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -39,15 +39,15 @@ pub fn main() -> ExitCode {
     };
     outcome.map_or_else(
         |error| {
-            tell(&format!("rigboot-weights: {error:#}"));
+            log_line(&format!("rigboot-weights: {error:#}"));
             ExitCode::FAILURE
         },
         |()| ExitCode::SUCCESS,
     )
 }
 
-/// In one write, since ranks often share a log.
-fn tell(line: &str) {
+/// Prints a line to the standard error in one write, since ranks often share a log.
+fn log_line(line: &str) {
     let _ = std::io::stderr().write_all(format!("{line}\n").as_bytes());
 }
 
@@ -55,7 +55,7 @@ fn layout_in(path: Option<&Path>) -> Result<Layout> {
     path.map_or_else(|| Ok(Layout::default()), Layout::read)
 }
 
-/// A launcher gives all ranks the same arguments.
+/// Fills in `{rank}`, which exists because a launcher gives all ranks the same arguments.
 fn for_rank(path: &Path, rank: u32) -> PathBuf {
     path.to_str().map_or(path.into(), |text| text.replace("{rank}", &rank.to_string()).into())
 }

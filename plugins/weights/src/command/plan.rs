@@ -1,4 +1,4 @@
-//! `plan`: the schedule's loads, with no network and no values.
+//! `plan` prints the load on each link. It needs no network, and only the tensors' shapes.
 
 use std::path::PathBuf;
 
@@ -12,7 +12,7 @@ use serde::Serialize;
 use super::{layout_in, print};
 use crate::checkpoint::shapes;
 use crate::rank::{MAX_RANKS, Side};
-use crate::schedule::{Census, Links, Model, assign};
+use crate::schedule::{Links, Model, TensorTable, assign};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -40,7 +40,7 @@ pub struct Arguments {
 }
 
 #[derive(Serialize)]
-struct Plan {
+struct PlanSummary {
     format: V1,
     /// The bytes of one version, by link.
     sender_links: Vec<u64>,
@@ -51,7 +51,8 @@ struct Plan {
 
 fn model(arguments: &Arguments) -> Result<Model> {
     let tensors = shapes(&arguments.model)?;
-    let (mut senders, mut receivers) = (Census::default(), Census::default());
+    let mut senders = TensorTable::default();
+    let mut receivers = TensorTable::default();
     let layout = layout_in(arguments.send_layout.as_deref())?;
     layout.check_for_senders()?;
     for rank in 0..arguments.senders as usize {
@@ -76,7 +77,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let sender_links = links(senders).loads(&loads.senders);
     let receiver_links = links(receivers).loads(&loads.receivers);
     let busiest = sender_links.iter().chain(&receiver_links).copied().max().unwrap_or(0);
-    let plan = Plan {
+    let plan = PlanSummary {
         format: V1,
         sender_links,
         receiver_links,
@@ -86,7 +87,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     print(if arguments.json { serde_json::to_string(&plan)? } else { text(&plan, arguments) })
 }
 
-fn text(plan: &Plan, arguments: &Arguments) -> String {
+fn text(plan: &PlanSummary, arguments: &Arguments) -> String {
     let Arguments { senders, receivers, ranks_per_link, gbits, .. } = *arguments;
     let total: u64 = plan.sender_links.iter().sum();
     let mut rows = vec![["LINK OF", "LOAD", "OF AN EVEN SHARE"].map(String::from)];

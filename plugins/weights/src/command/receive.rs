@@ -1,4 +1,4 @@
-//! `receive`: takes versions into a checkpoint until the senders end.
+//! `receive` takes versions into a checkpoint until the senders end the job.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -6,11 +6,11 @@ use std::time::Duration;
 use anyhow::Result;
 use serde_json::json;
 
-use super::shelf::Shelf;
-use super::{for_rank, layout_in, print, tell};
+use super::checkpoint_files::CheckpointFiles;
+use super::{for_rank, layout_in, log_line, print};
 use crate::launch::Launch;
 use crate::rank::Side;
-use crate::receiver::{Next, Receiver};
+use crate::receiver::{Receiver, VersionEvent};
 
 const LOCK_RETRY: Duration = Duration::from_millis(10);
 
@@ -33,12 +33,14 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let options = arguments.launch.resolve(Side::Receiver)?;
     let layout = layout_in(arguments.layout.as_deref())?;
     let path = for_rank(&arguments.checkpoint, options.rank.number);
-    let mut shelf = Shelf::new(&path, arguments.double_buffer)?;
-    let (rank, ranks) = (options.rank.number as usize, options.ranks as usize);
-    let mut receiver =
-        Receiver::join(&options, &layout, |model| shelf.open(|| layout.share(model, rank, ranks)))?;
-    tell(&format!("{} of {ranks} receives over {}", options.rank, receiver.provider));
-    let outcome = receive(&mut receiver, &shelf);
+    let mut checkpoint_files = CheckpointFiles::new(&path, arguments.double_buffer)?;
+    let rank = options.rank.number as usize;
+    let ranks = options.ranks as usize;
+    let mut receiver = Receiver::join(&options, &layout, |model| {
+        checkpoint_files.open(|| layout.share(model, rank, ranks))
+    })?;
+    log_line(&format!("{} of {ranks} receives over {}", options.rank, receiver.provider));
+    let outcome = receive(&mut receiver, &checkpoint_files);
     match &outcome {
         Ok(()) => receiver.leave(),
         Err(error) => receiver.abort(&format!("{error:#}")),
@@ -46,23 +48,23 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     outcome
 }
 
-fn receive(receiver: &mut Receiver, shelf: &Shelf) -> Result<()> {
+fn receive(receiver: &mut Receiver, checkpoint_files: &CheckpointFiles) -> Result<()> {
     loop {
         let version = match receiver.next(Duration::from_secs(3600))? {
-            Next::Version(version) => version,
-            Next::NotYet => continue,
-            Next::End => return Ok(()),
+            VersionEvent::Version(version) => version,
+            VersionEvent::NotYet => continue,
+            VersionEvent::End => return Ok(()),
         };
         let lock = loop {
-            if let Some(lock) = shelf.withdraw(version)? {
+            if let Some(lock) = checkpoint_files.withdraw(version)? {
                 break lock;
             }
             receiver.check()?;
             std::thread::sleep(LOCK_RETRY);
         };
         receiver.accept()?;
-        shelf.publish(version)?;
+        checkpoint_files.publish(version)?;
         drop(lock);
-        print(json!({"version": version, "path": shelf.path.to_string_lossy()}))?;
+        print(json!({"version": version, "path": checkpoint_files.path.to_string_lossy()}))?;
     }
 }

@@ -1,13 +1,14 @@
-//! `send`: a version for each checkpoint.
+//! `send` pushes each checkpoint as the next version.
 
+use std::io::BufRead;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 
-use super::{for_rank, layout_in, print, tell};
+use super::{for_rank, layout_in, log_line, print};
 use crate::checkpoint::Checkpoint;
 use crate::launch::Launch;
 use crate::rank::Side;
@@ -40,15 +41,16 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let path = for_rank(&paths.recv().context("no checkpoint was named")??, options.rank.number);
     let first = Checkpoint::read(&path)?;
     let mut sender = Sender::join(&options, &first.tensors, &layout, arguments.staging_mb)?;
-    tell(&format!("{} of {} sends over {}", options.rank, options.ranks, sender.provider));
+    log_line(&format!("{} of {} sends over {}", options.rank, options.ranks, sender.provider));
 
     let tensors = first.tensors.clone();
     let outcome = push(&mut sender, first).and_then(|()| {
         loop {
             match paths.recv_timeout(TICK) {
-                Ok(path) => {
-                    push(&mut sender, like(&tensors, &for_rank(&path?, options.rank.number))?)?
-                }
+                Ok(path) => push(
+                    &mut sender,
+                    open_matching(&tensors, &for_rank(&path?, options.rank.number))?,
+                )?,
                 Err(RecvTimeoutError::Timeout) => sender.check()?,
                 Err(RecvTimeoutError::Disconnected) => return Ok(()),
             }
@@ -61,7 +63,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     outcome
 }
 
-/// From a thread, so that a failed job is noticed while the input is silent.
+/// Yields the paths from a thread, so that a failed job is noticed while the input is silent.
 fn paths(named: Vec<PathBuf>) -> mpsc::Receiver<Result<PathBuf>> {
     let (found, paths) = mpsc::channel();
     std::thread::spawn(move || {
@@ -70,13 +72,8 @@ fn paths(named: Vec<PathBuf>) -> mpsc::Receiver<Result<PathBuf>> {
                 found.send(Ok(path)).ok()?;
                 continue;
             }
-            for line in std::io::stdin().lines() {
-                let path = line.map(|line| line.trim_start_matches('\u{feff}').trim().to_owned());
-                if !path.as_ref().is_ok_and(String::is_empty) {
-                    found
-                        .send(path.map(PathBuf::from).context("cannot read the standard input"))
-                        .ok()?;
-                }
+            for path in listed_paths(std::io::stdin().lock()) {
+                found.send(path.context("cannot read the standard input")).ok()?;
             }
         }
         Some(())
@@ -84,8 +81,19 @@ fn paths(named: Vec<PathBuf>) -> mpsc::Receiver<Result<PathBuf>> {
     paths
 }
 
+/// Yields the path on each line that is not blank, as soon as that line is complete.
+fn listed_paths(input: impl BufRead) -> impl Iterator<Item = Result<PathBuf>> {
+    let paths = input.split(b'\n').map(|line| {
+        let line = line?;
+        let (text, is_malformed) = encoding_rs::UTF_8.decode_with_bom_removal(&line);
+        ensure!(!is_malformed, "it is not UTF-8");
+        Ok(PathBuf::from(text.trim()))
+    });
+    paths.filter(|path| !path.as_ref().is_ok_and(|path| path.as_os_str().is_empty()))
+}
+
 /// Opens a checkpoint that must have these tensors.
-fn like(first: &[Tensor], path: &Path) -> Result<Checkpoint> {
+fn open_matching(first: &[Tensor], path: &Path) -> Result<Checkpoint> {
     let checkpoint = Checkpoint::read(path)?;
     if checkpoint.tensors != first {
         let missing = first.iter().find(|tensor| !checkpoint.tensors.contains(tensor));
@@ -103,4 +111,22 @@ fn push(sender: &mut Sender, checkpoint: Checkpoint) -> Result<()> {
     let started = Instant::now();
     let version = sender.push(&checkpoint.values())?;
     print(json!({"version": version, "seconds": started.elapsed().as_secs_f64()}))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_of_paths_may_come_from_a_windows_program() {
+        let list = "\u{feff}step 1.safetensors\r\n\r\n  größe/2 \r\nlast";
+        let paths = listed_paths(list.as_bytes()).map(Result::unwrap);
+        assert!(paths.eq(["step 1.safetensors", "größe/2", "last"].map(PathBuf::from)));
+    }
+
+    #[test]
+    fn a_line_that_is_not_utf_8_names_no_path() {
+        let error = listed_paths(&b"gr\xf6\xdfe\n"[..]).next().unwrap().unwrap_err();
+        assert_eq!(error.to_string(), "it is not UTF-8");
+    }
 }

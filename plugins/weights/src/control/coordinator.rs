@@ -1,5 +1,5 @@
 //! Takes a job through its phases. In each it awaits one report from some of the ranks, and then
-//! gives the next order. The caller owns the sockets and the clock.
+//! sends the next message. The caller owns the sockets and the clock.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use super::messages::{Job, Join, Order, Report, Welcome};
+use super::messages::{CoordinatorMessage, JobPlan, Join, RankMessage, Welcome};
 use crate::rank::Side::{Receiver, Sender};
 use crate::rank::{self, MAX_RANKS, Rank, Side};
-use crate::schedule::{Census, Links, Model};
+use crate::schedule::{Links, Model, TensorTable};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Phase {
@@ -23,32 +23,32 @@ enum Phase {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Audience {
+pub enum Recipients {
     All,
     Side(Side),
     One(Rank),
 }
 
-pub type Orders = Vec<(Audience, Order)>;
+pub type Outgoing = Vec<(Recipients, CoordinatorMessage)>;
 
-/// An error from any method fails the job, and is for all ranks to see.
+/// An error from any method fails the job, and is sent to all ranks.
 pub struct Coordinator {
     timeout: Duration,
     phase: Phase,
     deadline: Option<Instant>,
     version: u64,
-    /// By side, once a rank of it has joined.
+    /// The number of ranks on each side, once a rank of that side has joined.
     counts: [Option<u32>; 2],
-    reports: BTreeMap<Rank, Report>,
+    reports: BTreeMap<Rank, RankMessage>,
     left: BTreeSet<Rank>,
     /// The senders that are writing, and when each last said so.
     writers: BTreeMap<Rank, Instant>,
-    senders: Census,
-    /// By sender.
+    senders: TensorTable,
+    /// The shared blocks of each sender.
     shared_blocks: Vec<Vec<u32>>,
-    /// By shared block.
+    /// The peak of each shared block, over all senders.
     peaks: Vec<u32>,
-    /// How other machines reach this one.
+    /// The address at which other machines reach this one.
     pub host: Option<IpAddr>,
 }
 
@@ -63,7 +63,7 @@ impl Coordinator {
             reports: BTreeMap::new(),
             left: BTreeSet::new(),
             writers: BTreeMap::new(),
-            senders: Census::default(),
+            senders: TensorTable::default(),
             shared_blocks: Vec::new(),
             peaks: Vec::new(),
             host: None,
@@ -87,22 +87,19 @@ impl Coordinator {
     }
 
     pub fn check_deadline(&self, now: Instant) -> Result<()> {
-        // Twice the time, so that a rank that has stopped altogether is named for its silence first.
-        let patience = 2 * self.timeout;
-        let stuck = self.writers.iter().filter(|&(_, &heard)| now >= heard + patience);
+        // The limit is doubled, so that a rank that has stopped altogether is named for its silence
+        // first.
+        let limit = 2 * self.timeout;
+        let stuck = self.writers.iter().filter(|&(_, &last_report)| now >= last_report + limit);
         let stuck = rank::list(stuck.map(|(&rank, _)| rank));
-        ensure!(
-            stuck.is_empty(),
-            "{stuck} stood still for {patience:?} in version {}",
-            self.version
-        );
+        ensure!(stuck.is_empty(), "{stuck} stood still for {limit:?} in version {}", self.version);
         if self.deadline.is_none_or(|deadline| now < deadline) {
             return Ok(());
         }
         let ranks = |&side: &Side| (0..self.count(side)).map(move |number| side.rank(number));
         let awaited = self.awaited_sides().iter().flat_map(ranks);
         let late = rank::list(awaited.filter(|rank| !self.reports.contains_key(rank)));
-        let duty = match self.phase {
+        let awaited_step = match self.phase {
             Phase::Joining => "join".into(),
             Phase::Registering => "register its tensors".into(),
             Phase::Planning => "plan".into(),
@@ -110,40 +107,40 @@ impl Coordinator {
             Phase::Opening => format!("make room for version {}", self.version),
             Phase::Writing => format!("confirm version {}", self.version),
         };
-        bail!("{late} did not {duty} within {:?}", self.timeout)
+        bail!("{late} did not {awaited_step} within {:?}", self.timeout)
     }
 
-    pub fn lose(&self, rank: Rank, fate: &str) -> Result<()> {
-        ensure!(self.left.contains(&rank), "{rank} {fate}");
+    pub fn note_disconnect(&self, rank: Rank, loss: &str) -> Result<()> {
+        ensure!(self.left.contains(&rank), "{rank} {loss}");
         Ok(())
     }
 
-    pub fn take(&mut self, rank: Rank, report: Report, now: Instant) -> Result<Orders> {
+    pub fn take(&mut self, rank: Rank, report: RankMessage, now: Instant) -> Result<Outgoing> {
         match (self.phase, rank.side, &report) {
-            (_, _, Report::Abort(cause)) => bail!("{rank}: {cause}"),
-            (Phase::Idle, _, Report::Leave) if self.reports.is_empty() => {
+            (_, _, RankMessage::Abort(cause)) => bail!("{rank}: {cause}"),
+            (Phase::Idle, _, RankMessage::Leave) if self.reports.is_empty() => {
                 self.left.insert(rank);
                 return Ok(Vec::from_iter(
-                    (rank == Rank::HOST).then_some((Audience::All, Order::Ended)),
+                    (rank == Rank::HOST).then_some((Recipients::All, CoordinatorMessage::Ended)),
                 ));
             }
-            (_, _, Report::Leave) => bail!("{rank} left before version {}", self.version),
-            (Phase::Joining, _, Report::Join(join)) => self.admit(join)?,
-            (Phase::Idle, Sender, Report::Ready(_)) => {
+            (_, _, RankMessage::Leave) => bail!("{rank} left before version {}", self.version),
+            (Phase::Joining, _, RankMessage::Join(join)) => self.admit(join)?,
+            (Phase::Idle, Sender, RankMessage::Ready(_)) => {
                 let left = rank::list(self.left.iter().copied());
                 ensure!(left.is_empty(), "{left} left before version {}", self.version);
                 // Training may take any time, so the clock starts with the first push.
                 self.deadline.get_or_insert(now + self.timeout);
             }
-            (Phase::Writing, Sender, Report::Working) => {
-                self.writers.entry(rank).and_modify(|heard| *heard = now);
+            (Phase::Writing, Sender, RankMessage::Working) => {
+                self.writers.entry(rank).and_modify(|last_report| *last_report = now);
                 return Ok(Vec::new());
             }
-            (Phase::Registering, Sender, Report::Nic(_))
-            | (Phase::Registering, Receiver, Report::Registered(..))
-            | (Phase::Planning, Sender, Report::Planned { .. })
-            | (Phase::Opening, Receiver, Report::Open)
-            | (Phase::Writing, _, Report::Finished) => {}
+            (Phase::Registering, Sender, RankMessage::Nic(_))
+            | (Phase::Registering, Receiver, RankMessage::Registered(..))
+            | (Phase::Planning, Sender, RankMessage::Planned { .. })
+            | (Phase::Opening, Receiver, RankMessage::Open)
+            | (Phase::Writing, _, RankMessage::Finished) => {}
             _ => bail!("{rank} spoke out of turn"),
         }
         ensure!(self.reports.insert(rank, report).is_none(), "{rank} spoke out of turn");
@@ -162,9 +159,9 @@ impl Coordinator {
         Ok(())
     }
 
-    fn advance(&mut self, now: Instant) -> Result<Orders> {
+    fn advance(&mut self, now: Instant) -> Result<Outgoing> {
         let reports = std::mem::take(&mut self.reports);
-        let (phase, orders) = match self.phase {
+        let (phase, messages) = match self.phase {
             Phase::Joining => (Phase::Registering, self.welcome(reports)?),
             Phase::Registering => (Phase::Planning, self.plan(reports)?),
             Phase::Planning => (Phase::Idle, self.start(reports)?),
@@ -175,19 +172,20 @@ impl Coordinator {
             }
             Phase::Writing => {
                 self.version += 1;
-                (Phase::Idle, vec![(Audience::All, Order::Done)])
+                (Phase::Idle, vec![(Recipients::All, CoordinatorMessage::Done)])
             }
         };
-        // Writing takes as long as it takes, while the senders keep at it.
+        // Writing has no deadline, as long as the senders report that they are working.
         let is_timed = !matches!(phase, Phase::Idle | Phase::Writing);
-        (self.phase, self.deadline) = (phase, is_timed.then(|| now + self.timeout));
-        Ok(orders)
+        self.phase = phase;
+        self.deadline = is_timed.then(|| now + self.timeout);
+        Ok(messages)
     }
 
-    fn welcome(&mut self, reports: BTreeMap<Rank, Report>) -> Result<Orders> {
+    fn welcome(&mut self, reports: BTreeMap<Rank, RankMessage>) -> Result<Outgoing> {
         let mut common: Option<Vec<_>> = None;
         for (rank, report) in reports {
-            let Report::Join(Join { providers, inventory, .. }) = report else { continue };
+            let RankMessage::Join(Join { providers, inventory, .. }) = report else { continue };
             let common = common.get_or_insert_with(|| providers.clone());
             let names = Vec::from_iter(common.iter().map(ToString::to_string)).join(" or ");
             common.retain(|provider| providers.contains(provider));
@@ -198,7 +196,7 @@ impl Coordinator {
         }
         let provider = *common.unwrap_or_default().first().context("nobody has joined")?;
         let welcome = |other, catalogue| {
-            Order::Welcome(Welcome {
+            CoordinatorMessage::Welcome(Welcome {
                 provider,
                 peers: self.count(other),
                 host: self.host,
@@ -206,19 +204,22 @@ impl Coordinator {
             })
         };
         Ok(vec![
-            (Audience::Side(Receiver), welcome(Sender, self.senders.catalogue()?)),
-            (Audience::Side(Sender), welcome(Receiver, Vec::new())),
+            (Recipients::Side(Receiver), welcome(Sender, self.senders.catalogue()?)),
+            (Recipients::Side(Sender), welcome(Receiver, Vec::new())),
         ])
     }
 
-    fn plan(&mut self, reports: BTreeMap<Rank, Report>) -> Result<Orders> {
-        let (senders, mut receivers) = (std::mem::take(&mut self.senders), Census::default());
-        let (mut nics, mut destinations) = (Vec::new(), Vec::new());
+    fn plan(&mut self, reports: BTreeMap<Rank, RankMessage>) -> Result<Outgoing> {
+        let senders = std::mem::take(&mut self.senders);
+        let mut receivers = TensorTable::default();
+        let mut nics = Vec::new();
+        let mut destinations = Vec::new();
         for (rank, report) in reports {
             match report {
-                Report::Nic(name) => nics.push(name),
-                Report::Registered(inventory, destination) => {
-                    let (buffers, tensors) = (&destination.buffers, inventory.tensors.len());
+                RankMessage::Nic(name) => nics.push(name),
+                RankMessage::Registered(inventory, destination) => {
+                    let buffers = &destination.buffers;
+                    let tensors = inventory.tensors.len();
                     ensure!(
                         !buffers.is_empty() && buffers.iter().all(|all| all.len() == tensors),
                         "{rank} did not register each tensor"
@@ -230,14 +231,14 @@ impl Coordinator {
             }
         }
         self.peaks = vec![0; Model::new(&senders, &receivers)?.shared_blocks as usize];
-        let job = Job { senders, receivers, links: Links::named(nics), destinations };
-        Ok(vec![(Audience::Side(Sender), Order::Plan(job))])
+        let job = JobPlan { senders, receivers, links: Links::named(nics), destinations };
+        Ok(vec![(Recipients::Side(Sender), CoordinatorMessage::Plan(job))])
     }
 
-    fn start(&mut self, reports: BTreeMap<Rank, Report>) -> Result<Orders> {
+    fn start(&mut self, reports: BTreeMap<Rank, RankMessage>) -> Result<Outgoing> {
         let mut expected = vec![Vec::new(); self.count(Receiver) as usize];
         for (rank, report) in reports {
-            let Report::Planned { bytes, shared_blocks } = report else { continue };
+            let RankMessage::Planned { bytes, shared_blocks } = report else { continue };
             let is_known = |&block: &u32| (block as usize) < self.peaks.len();
             ensure!(
                 bytes.len() == expected.len() && shared_blocks.iter().all(is_known),
@@ -246,31 +247,33 @@ impl Coordinator {
             expected.iter_mut().zip(bytes).for_each(|(all, count)| all.push(count));
             self.shared_blocks.push(shared_blocks);
         }
-        let start = |(number, bytes)| (Audience::One(Receiver.rank(number)), Order::Start(bytes));
-        let senders = (Audience::Side(Sender), Order::Start(Vec::new()));
+        let start = |(number, bytes)| {
+            (Recipients::One(Receiver.rank(number)), CoordinatorMessage::Start(bytes))
+        };
+        let senders = (Recipients::Side(Sender), CoordinatorMessage::Start(Vec::new()));
         Ok((0..).zip(expected).map(start).chain([senders]).collect())
     }
 
-    fn offer(&mut self, reports: BTreeMap<Rank, Report>) -> Result<Orders> {
+    fn offer(&mut self, reports: BTreeMap<Rank, RankMessage>) -> Result<Outgoing> {
         self.peaks.fill(0);
         for ((rank, report), blocks) in reports.into_iter().zip(&self.shared_blocks) {
             let peaks = match report {
-                Report::Ready(peaks) if peaks.len() == blocks.len() => peaks,
+                RankMessage::Ready(peaks) if peaks.len() == blocks.len() => peaks,
                 _ => return Err(anyhow!("{rank} has planned for another job")),
             };
             for (&block, peak) in blocks.iter().zip(peaks) {
                 self.peaks[block as usize] = peak.max(self.peaks[block as usize]);
             }
         }
-        Ok(vec![(Audience::Side(Receiver), Order::Offer)])
+        Ok(vec![(Recipients::Side(Receiver), CoordinatorMessage::Offer)])
     }
 
-    fn go(&self) -> Orders {
+    fn go(&self) -> Outgoing {
         let go = |(number, blocks): (u32, &Vec<u32>)| {
             let peaks = blocks.iter().map(|&block| self.peaks[block as usize]).collect();
-            (Audience::One(Sender.rank(number)), Order::Go(peaks))
+            (Recipients::One(Sender.rank(number)), CoordinatorMessage::Go(peaks))
         };
-        let receivers = (Audience::Side(Receiver), Order::Go(Vec::new()));
+        let receivers = (Recipients::Side(Receiver), CoordinatorMessage::Go(Vec::new()));
         [receivers].into_iter().chain((0..).zip(&self.shared_blocks).map(go)).collect()
     }
 }

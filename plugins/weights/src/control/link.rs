@@ -17,18 +17,18 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 const MAGIC: [u8; 4] = *b"RGBW";
-/// It covers the messages and the schedule, which all senders must compute alike.
+/// This version covers the messages and also the schedule, which all senders must compute alike.
 const PROTOCOL: u32 = 1;
 const LEAST_KEY_CHARACTERS: usize = 16;
 const MAX_FRAME_BYTES: u32 = 1 << 30;
 const HEARTBEAT: Duration = Duration::from_millis(250);
-/// For the last messages to arrive.
+/// How long a closing link waits for its last messages to arrive.
 const LINGER: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
-pub struct Key([u8; 32]);
+pub struct JobKey([u8; 32]);
 
-impl Key {
+impl JobKey {
     pub fn new(text: &str) -> Result<Self> {
         ensure!(
             text.trim().chars().count() >= LEAST_KEY_CHARACTERS,
@@ -39,19 +39,19 @@ impl Key {
 }
 
 #[derive(Clone, Copy)]
-pub enum End {
+pub enum ConnectionRole {
     Caller,
     Listener,
 }
 
-/// One direction of a connection.
-pub struct Seal {
+/// Writes or checks the frames in one direction of a connection.
+pub struct FrameAuthenticator {
     key: [u8; 32],
     frames: u64,
 }
 
-impl Seal {
-    pub fn new(key: &Key, from: End, nonces: [&[u8]; 2]) -> Self {
+impl FrameAuthenticator {
+    pub fn new(key: &JobKey, from: ConnectionRole, nonces: [&[u8]; 2]) -> Self {
         let mut hasher = blake3::Hasher::new_keyed(&key.0);
         hasher.update(&[from as u8]).update(nonces[0]).update(nonces[1]);
         Self { key: hasher.finalize().into(), frames: 0 }
@@ -70,21 +70,24 @@ impl Seal {
 
     pub fn read(&mut self, from: &mut impl Read, max_bytes: u32) -> io::Result<Vec<u8>> {
         let invalid = |cause| Err(io::Error::new(ErrorKind::InvalidData, cause));
-        let (mut length, mut body, mut mac) = ([0; 4], Vec::new(), [0; 32]);
+        let mut length = [0; 4];
         from.read_exact(&mut length)?;
         if u32::from_le_bytes(length) > max_bytes {
             return invalid("a message is too long");
         }
+        let mut body = Vec::new();
         from.take(u32::from_le_bytes(length).into()).read_to_end(&mut body)?;
+        let mut mac = [0; 32];
         from.read_exact(&mut mac)?;
         if self.next_mac(&body) == mac { Ok(body) } else { invalid("a message is not authentic") }
     }
 }
 
-/// One deadline for all reads, so that a stranger cannot hold a place by sending slowly.
-struct Hurried<'a>(&'a TcpStream, Instant);
+/// Applies one deadline to all reads, so that a stranger cannot hold a handshake open by sending
+/// slowly.
+struct DeadlineReader<'a>(&'a TcpStream, Instant);
 
-impl Read for Hurried<'_> {
+impl Read for DeadlineReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let left = self.1.checked_duration_since(Instant::now()).ok_or(ErrorKind::TimedOut)?;
         self.0.set_read_timeout(Some(left))?;
@@ -92,25 +95,32 @@ impl Read for Hurried<'_> {
     }
 }
 
-/// Returns the seals for sending and for receiving.
-fn handshake(stream: &mut Hurried, key: &Key, end: End) -> Result<(Seal, Seal)> {
-    let (ours, mut theirs) = (Hex::<32>::random()?.0, [0; 32]);
+/// Returns the authenticators for sending and for receiving.
+fn handshake(
+    stream: &mut DeadlineReader,
+    key: &JobKey,
+    role: ConnectionRole,
+) -> Result<(FrameAuthenticator, FrameAuthenticator)> {
+    let ours = Hex::<32>::random()?.0;
     stream.0.write_all(&[&MAGIC[..], &PROTOCOL.to_le_bytes(), &ours].concat())?;
-    let (mut magic, mut protocol) = ([0; 4], [0; 4]);
+    let mut magic = [0; 4];
     stream.read_exact(&mut magic).context("it does not answer")?;
     ensure!(magic == MAGIC, "it is not rigboot-weights");
+    let mut protocol = [0; 4];
     stream.read_exact(&mut protocol)?;
+    let mut theirs = [0; 32];
     stream.read_exact(&mut theirs)?;
     let protocol = u32::from_le_bytes(protocol);
     ensure!(
         protocol == PROTOCOL,
         "it speaks protocol {protocol}, and this is {PROTOCOL}; run one release on all ranks"
     );
-    let (other, nonces) = match end {
-        End::Caller => (End::Listener, [&ours[..], &theirs]),
-        End::Listener => (End::Caller, [&theirs[..], &ours]),
+    let (other, nonces) = match role {
+        ConnectionRole::Caller => (ConnectionRole::Listener, [&ours[..], &theirs]),
+        ConnectionRole::Listener => (ConnectionRole::Caller, [&theirs[..], &ours]),
     };
-    let (mut outgoing, mut incoming) = (Seal::new(key, end, nonces), Seal::new(key, other, nonces));
+    let mut outgoing = FrameAuthenticator::new(key, role, nonces);
+    let mut incoming = FrameAuthenticator::new(key, other, nonces);
     outgoing.write(&mut stream.0, &[])?;
     match incoming.read(stream, 0) {
         Err(error) if error.kind() == ErrorKind::InvalidData => bail!("it has another key"),
@@ -132,24 +142,31 @@ impl Encoded {
 /// A thread reads and another writes, so heartbeats go on while the program is busy.
 pub struct Link {
     stream: TcpStream,
-    /// Until we hang up, and then the time by which the threads should have ended.
+    /// The queue to the writer. After we hang up, it is the time by which the threads should have
+    /// ended.
     outbox: Result<mpsc::Sender<Encoded>, Instant>,
-    /// Disconnects when the reader has ended.
+    /// This channel disconnects when the reader has ended.
     reader: mpsc::Receiver<()>,
 }
 
 /// A connection whose other end has shown the key.
-pub struct Greeted(TcpStream, Seal, Seal);
+pub struct AuthenticatedStream(TcpStream, FrameAuthenticator, FrameAuthenticator);
 
-impl Greeted {
-    pub fn new(stream: TcpStream, key: &Key, end: End, timeout: Duration) -> Result<Self> {
+impl AuthenticatedStream {
+    pub fn new(
+        stream: TcpStream,
+        key: &JobKey,
+        role: ConnectionRole,
+        timeout: Duration,
+    ) -> Result<Self> {
         stream.set_nodelay(true)?;
         let (outgoing, incoming) =
-            handshake(&mut Hurried(&stream, Instant::now() + timeout), key, end)?;
+            handshake(&mut DeadlineReader(&stream, Instant::now() + timeout), key, role)?;
         Ok(Self(stream, outgoing, incoming))
     }
 
-    /// `deliver` gets each message, and last what became of the peer, to follow its name.
+    /// `deliver` gets each message. Last it gets an error that says what became of the peer, in
+    /// words that can follow the peer's name.
     pub fn start<T: DeserializeOwned>(
         self,
         timeout: Duration,
@@ -157,11 +174,13 @@ impl Greeted {
     ) -> Result<Link> {
         let Self(stream, mut outgoing, mut incoming) = self;
         stream.set_read_timeout(Some(timeout))?;
-        let (mut to, mut from) = (stream.try_clone()?, stream.try_clone()?);
-        let ((outbox, letters), (alive, reader)) = (mpsc::channel::<Encoded>(), mpsc::channel());
+        let mut to = stream.try_clone()?;
+        let mut from = stream.try_clone()?;
+        let (outbox, queued) = mpsc::channel::<Encoded>();
+        let (alive, reader) = mpsc::channel();
         thread::Builder::new().spawn(move || {
             loop {
-                let written = match letters.recv_timeout(HEARTBEAT) {
+                let written = match queued.recv_timeout(HEARTBEAT) {
                     Ok(Encoded(body)) => outgoing.write(&mut to, &body),
                     Err(RecvTimeoutError::Timeout) => outgoing.write(&mut to, &[]),
                     Err(RecvTimeoutError::Disconnected) => break,
@@ -173,17 +192,17 @@ impl Greeted {
             let _ = to.shutdown(Shutdown::Write);
         })?;
         thread::Builder::new().spawn(move || {
-            let fate = loop {
+            let loss = loop {
                 match incoming.read(&mut from, MAX_FRAME_BYTES) {
                     Ok(body) if body.is_empty() => {}
                     Ok(body) => match serde_json::from_slice(&body) {
                         Ok(message) => deliver(Ok(message)),
                         Err(error) => break format!("sent a faulty message: {error}"),
                     },
-                    Err(error) => break fate_of(&error, timeout),
+                    Err(error) => break describe_loss(&error, timeout),
                 }
             };
-            deliver(Err(fate));
+            deliver(Err(loss));
             let _ = from.shutdown(Shutdown::Both);
             drop(alive);
         })?;
@@ -191,7 +210,7 @@ impl Greeted {
     }
 }
 
-fn fate_of(error: &io::Error, timeout: Duration) -> String {
+fn describe_loss(error: &io::Error, timeout: Duration) -> String {
     match error.kind() {
         ErrorKind::WouldBlock | ErrorKind::TimedOut => format!("has been silent for {timeout:?}"),
         ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset => "is gone".into(),
@@ -200,7 +219,7 @@ fn fate_of(error: &io::Error, timeout: Duration) -> String {
 }
 
 impl Link {
-    /// A failure shows on the reading side.
+    /// Queues a message. A failure to send it shows on the reading side.
     pub fn send(&self, message: Encoded) {
         if let Ok(outbox) = &self.outbox {
             let _ = outbox.send(message);

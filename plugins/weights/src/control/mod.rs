@@ -1,9 +1,9 @@
-//! All that is not weights: a star of TCP connections around a coordinator in sender 0.
+//! The control plane: a star of TCP connections around a coordinator in sender 0.
 
+mod client;
 pub mod coordinator;
-mod host;
 pub mod link;
-mod member;
 pub mod messages;
+mod server;
 
-pub(crate) use member::{Member, out_of_turn};
+pub(crate) use client::{CoordinatorClient, out_of_turn};

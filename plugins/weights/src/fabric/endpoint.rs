@@ -20,10 +20,10 @@ const MAX_WRITES_IN_FLIGHT: usize = 512;
 const QUEUE_ENTRIES: usize = 16_384;
 const ENTRIES_PER_POLL: usize = 64;
 const MAX_ADDRESS_BYTES: usize = 256;
-/// Between polls of a queue that cannot be slept on.
+/// The pause between polls of a queue that has no descriptor to sleep on.
 const PAUSE: Duration = Duration::from_micros(50);
 
-/// Closes a libfabric object.
+/// Owns a libfabric object, and closes it when dropped.
 struct Owned<T>(*mut Object<T>);
 
 impl<T> Owned<T> {
@@ -58,7 +58,7 @@ pub struct Peer(u64);
 pub enum Completion {
     /// One of our writes, by its tag, has been delivered.
     Delivered(usize),
-    /// With its tag, if the provider says which write it was.
+    /// A write has failed. Its tag is known if the provider says which write it was.
     Failed(Option<usize>, String),
     /// A peer's write with this immediate value has landed. Those without one go unnoticed.
     Landed(u32),
@@ -73,7 +73,7 @@ pub struct Endpoint {
     domain: Owned<abi::DomainTables>,
     _fabric: Owned<*const abi::FabricOps>,
     contexts: Box<[UnsafeCell<abi::Context>]>,
-    /// By context.
+    /// The tag of the write that uses each context.
     tags: Vec<usize>,
     free_contexts: Vec<usize>,
     library: &'static Library,
@@ -90,7 +90,8 @@ unsafe impl Send for Endpoint {}
 
 impl Endpoint {
     pub fn open(nic: Nic, peers: usize) -> Result<Self> {
-        let (library, info) = (Library::get()?, nic.info);
+        let library = Library::get()?;
+        let info = nic.info;
         // SAFETY: `info` is a whole entry from fi_getinfo, and each call goes through the table of
         // an object that was just opened. On an error, locals close in the reverse order.
         unsafe {
@@ -102,16 +103,20 @@ impl Endpoint {
             })?;
             let ops = &*(*domain.0).rest.ops;
             let queue = |wait_obj| {
-                let (size, format) = (QUEUE_ENTRIES, abi::CQ_FORMAT_DATA);
-                let mut attr = abi::CqAttr { size, format, wait_obj, ..Default::default() };
+                let mut attr = abi::CqAttr {
+                    size: QUEUE_ENTRIES,
+                    format: abi::CQ_FORMAT_DATA,
+                    wait_obj,
+                    ..Default::default()
+                };
                 Owned::open("open a queue", |out| {
                     (ops.cq_open)(domain.0, &mut attr, out, null_mut())
                 })
             };
             let has_descriptor = matches!(nic.provider, Provider::Tcp | Provider::Verbs);
-            let sleepy = has_descriptor.then(|| queue(abi::WAIT_FD).ok()).flatten();
-            let can_sleep = sleepy.is_some();
-            let cq = sleepy.map_or_else(|| queue(abi::WAIT_NONE), Ok)?;
+            let waitable = has_descriptor.then(|| queue(abi::WAIT_FD).ok()).flatten();
+            let can_sleep = waitable.is_some();
+            let cq = waitable.map_or_else(|| queue(abi::WAIT_NONE), Ok)?;
             let mut attr = abi::AvAttr { kind: abi::AV_TABLE, count: peers, ..Default::default() };
             let av = Owned::open("open an address table", |out| {
                 (ops.av_open)(domain.0, &mut attr, out, null_mut())
@@ -124,7 +129,8 @@ impl Endpoint {
             library.check(bind(ep.fid(), cq.fid(), abi::TRANSMIT | abi::RECV), "bind the queue")?;
             library.check(control(ep.fid(), abi::ENABLE, null_mut()), "enable the endpoint")?;
 
-            let (transmit, attributes) = (&*(*info).tx_attr, &*(*info).domain_attr);
+            let transmit = &*(*info).tx_attr;
+            let attributes = &*(*info).domain_attr;
             let in_flight = transmit.size.clamp(1, MAX_WRITES_IN_FLIGHT);
             Ok(Self {
                 ep,
@@ -147,7 +153,8 @@ impl Endpoint {
     }
 
     pub fn address(&self) -> Result<Vec<u8>> {
-        let (mut address, mut length) = (vec![0; MAX_ADDRESS_BYTES], MAX_ADDRESS_BYTES);
+        let mut address = vec![0; MAX_ADDRESS_BYTES];
+        let mut length = address.len();
         // SAFETY: the endpoint is open, and `length` is the buffer's.
         let status = unsafe {
             ((*(*self.ep.0).rest.cm).getname)(self.ep.fid(), address.as_mut_ptr(), &mut length)
@@ -158,8 +165,9 @@ impl Endpoint {
 
     pub fn add_peer(&mut self, address: &[u8]) -> Result<Peer> {
         ensure!(address.len() <= MAX_ADDRESS_BYTES, "its address is too long");
-        let (mut padded, mut peer) = ([0; MAX_ADDRESS_BYTES + 1], 0);
+        let mut padded = [0; MAX_ADDRESS_BYTES + 1];
         padded[..address.len()].copy_from_slice(address);
+        let mut peer = 0;
         // SAFETY: the buffer is longer than any provider's address, and ends in a zero.
         let added = unsafe {
             ((*(*self.av.0).rest).insert)(self.av.0, padded.as_ptr(), 1, &mut peer, 0, null_mut())
@@ -168,10 +176,13 @@ impl Endpoint {
         Ok(Peer(peer))
     }
 
-    /// Returns its key too. Where we choose that, it is random: it alone keeps strangers out.
+    /// Also returns the memory's key. Where we choose the key it is random, since it alone keeps
+    /// strangers out.
     fn register(&mut self, memory: &Memory, access: u64) -> Result<(Registration, u64)> {
         let key = u64::from_le_bytes(Hex::random()?.0) & self.key_mask;
-        let (start, length, domain) = (memory.address() as *mut _, memory.length(), &self.domain);
+        let start = memory.address() as *mut _;
+        let length = memory.length();
+        let domain = &self.domain;
         // SAFETY: the domain is open, and we keep the memory alive for as long as it is registered.
         let (region, key) = unsafe {
             let reg = (*(*domain.0).rest.mr).reg;
@@ -189,7 +200,7 @@ impl Endpoint {
         Ok(self.register(memory, abi::WRITE)?.0)
     }
 
-    /// Lets peers write to it.
+    /// Lets peers write to this memory.
     pub fn expose(&mut self, memory: &Memory) -> Result<Region> {
         if memory.length() == 0 {
             return Ok(Region::default());
@@ -238,13 +249,15 @@ impl Endpoint {
 
     /// Makes progress, which on `tcp` and `shm` is what moves the bytes, and adds what has completed
     /// to `completions`. Waits for up to `patience` if nothing has.
-    pub fn poll(&mut self, patience: Duration, completions: &mut Vec<Completion>) -> Result<()> {
+    pub fn poll(&mut self, max_wait: Duration, completions: &mut Vec<Completion>) -> Result<()> {
         let mut entries = [abi::CqEntry::default(); ENTRIES_PER_POLL];
-        let (cq, milliseconds) = (self.cq.0, patience.as_millis() as c_int);
+        let cq = self.cq.0;
+        let milliseconds = max_wait.as_millis() as c_int;
         let sleeps = self.can_sleep && milliseconds > 0;
         // SAFETY: the queue is open, with the format of these entries.
         let status = unsafe {
-            let (ops, room) = (&*(*cq).rest, entries.as_mut_ptr());
+            let ops = &*(*cq).rest;
+            let room = entries.as_mut_ptr();
             match sleeps {
                 true => (ops.sread)(cq, room, ENTRIES_PER_POLL, null_mut(), milliseconds),
                 false => (ops.read)(cq, room, ENTRIES_PER_POLL),
@@ -270,7 +283,7 @@ impl Endpoint {
                 }
             }
             0 | abi::EAGAIN | abi::ETIMEDOUT | abi::EINTR if sleeps => {}
-            0 | abi::EAGAIN => std::thread::sleep(patience.min(PAUSE)),
+            0 | abi::EAGAIN => std::thread::sleep(max_wait.min(PAUSE)),
             _ => bail!("libfabric cannot poll: {}", self.library.describe(status as c_int)),
         }
         Ok(())

@@ -21,7 +21,7 @@ pub enum Provider {
 }
 
 impl Provider {
-    /// Best first.
+    /// The providers that are tried when none is chosen, best first.
     pub const AUTOMATIC: [Self; 3] = [Self::Efa, Self::Verbs, Self::Tcp];
 
     pub fn named(name: &str) -> Result<Self> {
@@ -65,7 +65,8 @@ pub struct Nic {
 }
 
 impl Nic {
-    /// The device with this name, or else the one with this address, or else an RDMA provider's first.
+    /// Finds the device with this name, or else the one with this address, or else an RDMA
+    /// provider's first device.
     pub fn find(provider: Provider, name: Option<&str>, address: IpAddr) -> Result<Self> {
         let library = Library::get()?;
         let search = |address| Self::search(library, provider, name, address);
@@ -117,7 +118,8 @@ fn hints(library: &'static Library, provider: Provider, at: Option<IpAddr>) -> R
     // SAFETY: given null, it allocates an empty entry with all its attributes.
     let list = InfoList(unsafe { (library.dupinfo)(null()) }, library);
     ensure!(!list.0.is_null(), "libfabric is out of memory");
-    // SAFETY: as above. Freeing the entry frees the name, so that comes from malloc.
+    // SAFETY: the entry has all its attributes. Freeing it frees the name, so that comes from
+    // malloc.
     unsafe {
         let hints = &mut *list.0;
         hints.caps = abi::RMA | abi::WRITE | abi::REMOTE_WRITE;

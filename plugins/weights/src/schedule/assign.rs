@@ -5,8 +5,8 @@ use std::hash::Hash;
 
 use serde::{Deserialize, Serialize};
 
-use super::census::Holder;
-use super::model::{Model, Part, Target};
+use super::model::{Model, SourcePart, Target};
+use super::table::Holder;
 use crate::area::{Area, ONES, Point};
 use crate::tensor::Dtype;
 
@@ -29,7 +29,7 @@ impl Links {
         Self(names.into_iter().map(number).collect())
     }
 
-    /// From the bytes of each rank.
+    /// Sums the bytes of each rank into the load of each link.
     pub fn loads(&self, ranks: &[u64]) -> Vec<u64> {
         let mut loads = vec![0; self.0.iter().max().map_or(0, |last| last + 1)];
         self.0.iter().zip(ranks).for_each(|(&link, bytes)| loads[link] += bytes);
@@ -48,7 +48,7 @@ pub struct Scaling {
 
 /// One rank's tensor, and an area of it.
 #[derive(Clone, Copy, Debug)]
-pub struct End {
+pub struct TensorArea {
     pub rank: u32,
     pub tensor: u32,
     pub dtype: Dtype,
@@ -59,8 +59,8 @@ pub struct End {
 /// An area that one sender writes to one receiver, with the scales of the blocks that begin in it.
 #[derive(Clone, Copy, Debug)]
 pub struct Piece {
-    pub from: End,
-    pub to: End,
+    pub from: TensorArea,
+    pub to: TensorArea,
     pub scaling: Option<Scaling>,
 }
 
@@ -70,11 +70,14 @@ impl Piece {
         self.to.area.elements() * self.to.dtype.bytes() + scales * Dtype::F32.bytes()
     }
 
-    /// Cuts it, between blocks only, into pieces that `fits` accepts or that cannot be cut.
+    /// Cuts the piece, between blocks only, into pieces that `fits` accepts or that cannot be cut.
     pub fn split(&self, fits: impl Fn(&Self) -> bool, mut part: impl FnMut(Self)) {
         let narrowed = |area: Area| Self {
-            from: End { area: area.moved(&self.to.area.start, &self.from.area.start), ..self.from },
-            to: End { area, ..self.to },
+            from: TensorArea {
+                area: area.moved(&self.to.area.start, &self.from.area.start),
+                ..self.from
+            },
+            to: TensorArea { area, ..self.to },
             scaling: self.scaling,
         };
         let grain = self.scaling.map_or(ONES, |scaling| scaling.block);
@@ -122,7 +125,8 @@ pub fn assign(
                         let Some(sender) = source.holders_of(shard).min_by_key(load) else {
                             return;
                         };
-                        (piece.from.rank, piece.from.tensor) = (sender.rank, sender.index);
+                        piece.from.rank = sender.rank;
+                        piece.from.tensor = sender.index;
                         let bytes = piece.bytes();
                         link_loads[links.0[sender.rank as usize]] += bytes;
                         loads.senders[sender.rank as usize] += bytes;
@@ -136,21 +140,24 @@ pub fn assign(
     loads
 }
 
-/// With the source's shard that has it. The sender is left to be chosen.
+/// Calls `visit` with each piece and the source's shard that holds it. Its sender is not yet
+/// chosen.
 fn for_each_piece(
     model: &Model,
     target: &Target,
-    part: &Part,
+    part: &SourcePart,
     mut visit: impl FnMut(usize, Piece),
 ) {
     let source = &model.sources[part.source];
     for (shard, overlap) in source.overlaps(part.area) {
         let held = source.area_of(shard);
         let area = overlap.moved(&held.start, &Point::default());
-        let from = End { rank: 0, tensor: 0, dtype: source.whole.dtype, shape: held.size, area };
+        let from =
+            TensorArea { rank: 0, tensor: 0, dtype: source.whole.dtype, shape: held.size, area };
         let area = overlap.moved(&part.area.start, &part.to);
         for &Holder { rank, index, scales, .. } in &target.holders {
-            let to = End { rank, tensor: index, dtype: target.dtype, shape: target.shape, area };
+            let to =
+                TensorArea { rank, tensor: index, dtype: target.dtype, shape: target.shape, area };
             let scaling = target.block.zip(scales);
             let scaling =
                 scaling.map(|(block, tensor)| Scaling { block, tensor, shared: target.shared });

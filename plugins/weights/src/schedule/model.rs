@@ -4,25 +4,26 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, ensure};
 
-use super::census::{Census, Entry, Holder};
+use super::table::{HeldTensor, Holder, TensorTable};
 use crate::area::{Area, Point, axis, padded};
 use crate::layout::{fused_shape, length_of};
 use crate::rank::Side;
 use crate::tensor::{Dtype, Tensor};
 
-/// Their peaks pass through the coordinator at every step.
+/// Shared blocks are limited, because their peaks pass through the coordinator in every version.
 const MAX_SHARED_BLOCKS: u64 = 1 << 24;
 
 pub(super) struct Source {
     pub whole: Tensor,
-    /// Along which it is cut; the first, which is uncut, for a replicated tensor.
+    /// The axis along which the tensor is cut. For a replicated tensor it is the first, with no
+    /// cut.
     axis: usize,
     cuts: Vec<u64>,
     holders: Vec<Holder>,
 }
 
 impl Source {
-    fn new(entry: &Entry, whole: Tensor) -> Result<Self> {
+    fn new(entry: &HeldTensor, whole: Tensor) -> Result<Self> {
         let (axis, cuts) = match entry.placement.shard {
             Some(dimension) => (axis(&whole.shape, dimension), entry.cuts(Side::Sender)?),
             None => (0, vec![0, padded(&whole.shape)[0]]),
@@ -48,7 +49,7 @@ impl Source {
         whole.clipped(self.axis, self.cuts[shard], self.cuts[shard + 1])
     }
 
-    /// Each shard that has some of `area`, with what it has.
+    /// Yields each shard that holds some of `area`, with the part that it holds.
     pub fn overlaps(&self, area: Area) -> impl Iterator<Item = (usize, Area)> {
         let first = self.cuts[1..].partition_point(|&end| end <= area.start[self.axis]);
         (first..self.shards())
@@ -59,7 +60,7 @@ impl Source {
 }
 
 /// An area of a whole source, and where it goes in a target.
-pub(super) struct Part {
+pub(super) struct SourcePart {
     pub source: usize,
     pub area: Area,
     pub to: Point,
@@ -69,7 +70,7 @@ pub(super) struct Part {
 pub(super) struct Target {
     pub dtype: Dtype,
     pub shape: Point,
-    pub parts: Vec<Part>,
+    pub parts: Vec<SourcePart>,
     pub holders: Vec<Holder>,
     pub block: Option<Point>,
     /// If blocks lie across pieces, the job-wide number of the first block.
@@ -86,7 +87,7 @@ pub struct Model {
 
 impl Model {
     /// Refuses layouts that disagree.
-    pub fn new(senders: &Census, receivers: &Census) -> Result<Self> {
+    pub fn new(senders: &TensorTable, receivers: &TensorTable) -> Result<Self> {
         let mut model = Self::default();
         for (entry, whole) in senders.entries.values().zip(senders.catalogue()?) {
             model.sources.push(Source::new(entry, whole)?);
@@ -100,15 +101,16 @@ impl Model {
         Ok(model)
     }
 
-    /// The sources of an entry, once their types and shapes are known to fit it.
+    /// Returns the sources of a tensor, after checking that their types and shapes fit it.
     fn sources_of(
         &self,
-        entry: &Entry,
+        entry: &HeldTensor,
         cuts: &[u64],
         numbers: &HashMap<&String, usize>,
     ) -> Result<Vec<usize>> {
-        let Entry { tensor, placement, holders } = entry;
-        let (mut sources, mut parts) = (Vec::new(), Vec::new());
+        let HeldTensor { tensor, placement, holders } = entry;
+        let mut sources = Vec::new();
+        let mut parts = Vec::new();
         for name in placement.sources(&tensor.name) {
             let missing = || match placement.fuse.is_empty() {
                 true => "no sender has it".into(),
@@ -116,7 +118,8 @@ impl Model {
             };
             let source = *numbers.get(name).with_context(missing)?;
             let part = self.sources[source].whole.clone();
-            let (from, to) = (part.dtype, tensor.dtype);
+            let from = part.dtype;
+            let to = tensor.dtype;
             ensure!(from.converts_to(to), "senders have {from}, which does not convert to {to}");
             ensure!(
                 holders[0].scales.is_some() == (from != to && to == Dtype::F8E4M3),
@@ -125,7 +128,8 @@ impl Model {
             sources.push(source);
             parts.push(part);
         }
-        let (sent, held) = (fused_shape(&parts, placement.fuse_dim)?, entry.whole(cuts)?.shape);
+        let sent = fused_shape(&parts, placement.fuse_dim)?;
+        let held = entry.whole(cuts)?.shape;
         ensure!(
             sent == held,
             "the senders' shards make up {sent:?}, and the receivers' {held:?}; \
@@ -134,18 +138,21 @@ impl Model {
         Ok(sources)
     }
 
-    fn add_targets(&mut self, entry: &Entry, numbers: &HashMap<&String, usize>) -> Result<()> {
-        let Entry { tensor, placement, holders } = entry;
+    fn add_targets(&mut self, entry: &HeldTensor, numbers: &HashMap<&String, usize>) -> Result<()> {
+        let HeldTensor { tensor, placement, holders } = entry;
         let cuts = entry.cuts(Side::Receiver)?;
-        let (sources, shards) = (self.sources_of(entry, &cuts, numbers)?, cuts.len() - 1);
+        let sources = self.sources_of(entry, &cuts, numbers)?;
+        let shards = cuts.len() - 1;
         let joint = (sources.len() > 1).then_some(placement.fuse_dim);
         for shard in 0..shards {
-            let (mut parts, mut to) = (Vec::new(), Point::default());
+            let mut parts = Vec::new();
+            let mut to = Point::default();
             for &source in &sources {
                 let shape = &self.sources[source].whole.shape;
                 let mut area = Area::whole(padded(shape));
                 if let Some(dimension) = placement.shard {
-                    // Each rank has its share of q, then of k, then of v: not a share of the three.
+                    // Each rank has its share of q, then of k, then of v, and not a share of all
+                    // three joined.
                     let length = length_of(shape, dimension)?;
                     let cut = |at| match joint == Some(dimension) {
                         true => placement.cut(length, at, shards),
@@ -153,14 +160,15 @@ impl Model {
                     };
                     area = area.clipped(axis(shape, dimension), cut(shard), cut(shard + 1));
                 }
-                parts.push(Part { source, area, to });
+                parts.push(SourcePart { source, area, to });
                 if let Some(axis) = joint.map(|dimension| axis(shape, dimension)) {
                     to[axis] += area.size[axis];
                 }
             }
             let mut shape = parts[0].area.size;
             if let Some(dimension) = joint {
-                let (axis, holder) = (axis(&tensor.shape, dimension), holders[shard]);
+                let axis = axis(&tensor.shape, dimension);
+                let holder = holders[shard];
                 shape[axis] = to[axis];
                 ensure!(
                     placement.shard != joint || holder.length == to[axis],
@@ -174,14 +182,20 @@ impl Model {
             let block = holders[0].scales.map(|_| padded(&placement.block()));
             let holders = holders[shard..].iter().step_by(shards).copied().collect();
             let shared = block.map(|block| self.share_blocks(&parts, shape, &block)).transpose()?;
-            let (dtype, shared) = (tensor.dtype, shared.flatten());
+            let dtype = tensor.dtype;
+            let shared = shared.flatten();
             self.targets.push(Target { dtype, shape, parts, holders, block, shared });
         }
         Ok(())
     }
 
-    fn share_blocks(&mut self, parts: &[Part], shape: Point, block: &Point) -> Result<Option<u32>> {
-        let is_aligned = |part: &Part| {
+    fn share_blocks(
+        &mut self,
+        parts: &[SourcePart],
+        shape: Point,
+        block: &Point,
+    ) -> Result<Option<u32>> {
+        let is_aligned = |part: &SourcePart| {
             self.sources[part.source].overlaps(part.area).all(|(_, overlap)| {
                 let start = overlap.moved(&part.area.start, &part.to).start;
                 start.iter().zip(block).all(|(start, edge)| start % edge == 0)

@@ -1,4 +1,4 @@
-//! Against values from PyTorch, which `data/make_vectors.py` wrote.
+//! Compares our conversions with PyTorch's, which `data/make_vectors.py` wrote.
 
 use std::path::Path;
 
@@ -6,7 +6,7 @@ use rigboot_weights::checkpoint::Checkpoint;
 use rigboot_weights::convert::convert;
 use rigboot_weights::tensor::Dtype;
 
-use crate::rehearsal::{Holding, play};
+use crate::simulation::{RankTensors, simulate};
 use crate::{parse_layout, tensor};
 
 const FLOATS: [Dtype; 3] = [Dtype::F32, Dtype::Bf16, Dtype::F16];
@@ -17,7 +17,8 @@ fn vector(name: &str) -> Vec<u8> {
     file.values()[file.tensors.iter().position(|tensor| tensor.name == name).unwrap()].into()
 }
 
-/// Each value's bits, or None for a NaN, whose bits differ between PyTorch's own code paths.
+/// Returns each value's bits, or `None` for a NaN, whose bits differ between PyTorch's own code
+/// paths.
 fn numbers(dtype: Dtype, bytes: &[u8]) -> Vec<Option<u32>> {
     let (magnitude, greatest) = match dtype {
         Dtype::F32 => (0x7fff_ffff, 0x7f80_0000),
@@ -50,7 +51,7 @@ fn blocks_that_lie_across_senders_get_pytorchs_scales() {
         parse_layout("dtype = 'F8_E4M3'\n[[tensors]]\nname = 'w'\nblock = [4, 16]").unwrap();
     for dtype in FLOATS.map(|dtype| dtype.to_string()) {
         let matrix = vector(&format!("{dtype} matrix"));
-        let senders = Vec::from_iter(matrix.chunks(matrix.len() / 2).map(|half| Holding {
+        let senders = Vec::from_iter(matrix.chunks(matrix.len() / 2).map(|half| RankTensors {
             inventory: sending.inventory(&[tensor("w", &dtype, &[5, 40])]),
             values: vec![half.into()],
         }));
@@ -60,7 +61,7 @@ fn blocks_that_lie_across_senders_get_pytorchs_scales() {
             [tensor("w_scale_inv", "F32", &[3, 3]), tensor("w", "F8_E4M3", &[10, 40])]
         );
         assert_eq!(
-            play(&senders, &[receiving.inventory(&held)], 100),
+            simulate(&senders, &[receiving.inventory(&held)], 100),
             [["scales", "quantised"].map(|what| vector(&format!("{dtype} {what}")))]
         );
     }

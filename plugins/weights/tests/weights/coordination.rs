@@ -1,11 +1,11 @@
-//! The coordinator, on a clock of our own, and the frames that carry its messages.
+//! Tests the coordinator, on a clock of our own, and the frames that carry its messages.
 
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use rigboot_weights::control::coordinator::Coordinator;
-use rigboot_weights::control::link::{End, Key, Seal};
-use rigboot_weights::control::messages::{Destination, Join, Report, immediate, sender_of};
+use rigboot_weights::control::link::{ConnectionRole, FrameAuthenticator, JobKey};
+use rigboot_weights::control::messages::{Destination, Join, RankMessage, immediate, sender_of};
 use rigboot_weights::fabric::Provider::{self, Efa, Shm, Tcp, Verbs};
 use rigboot_weights::layout::{Inventory, Layout};
 use rigboot_weights::rank::Rank;
@@ -19,17 +19,17 @@ const S1: Rank = Rank { side: Sender, number: 1 };
 const R0: Rank = Rank { side: Receiver, number: 0 };
 const R1: Rank = Rank { side: Receiver, number: 1 };
 
-struct Job(Coordinator, Instant);
+struct TestJob(Coordinator, Instant);
 
 fn inventory() -> Inventory {
     Layout::default().inventory(&[tensor("w", "F32", &[4])])
 }
 
-fn join(rank: Rank, providers: &[Provider]) -> Report {
-    Report::Join(Join { rank, ranks: 2, providers: providers.into(), inventory: inventory() })
+fn join(rank: Rank, providers: &[Provider]) -> RankMessage {
+    RankMessage::Join(Join { rank, ranks: 2, providers: providers.into(), inventory: inventory() })
 }
 
-impl Job {
+impl TestJob {
     fn new() -> Self {
         let now = Instant::now();
         Self(Coordinator::new(TIMEOUT, now), now)
@@ -38,14 +38,14 @@ impl Job {
     fn planned() -> Self {
         let mut job = Self::new();
         job.all(&[S0, S1, R0, R1], |rank| join(rank, &[Tcp])).unwrap();
-        job.all(&[S0, S1], |rank| Report::Nic(rank.to_string())).unwrap();
+        job.all(&[S0, S1], |rank| RankMessage::Nic(rank.to_string())).unwrap();
         let destination = || Destination {
             address: vec![],
             bell: Default::default(),
             buffers: vec![vec![Default::default()]],
         };
-        job.all(&[R0, R1], |_| Report::Registered(inventory(), destination())).unwrap();
-        let planned = |rank: Rank| Report::Planned {
+        job.all(&[R0, R1], |_| RankMessage::Registered(inventory(), destination())).unwrap();
+        let planned = |rank: Rank| RankMessage::Planned {
             bytes: vec![rank.number.into(), 7],
             shared_blocks: vec![],
         };
@@ -53,11 +53,11 @@ impl Job {
         job
     }
 
-    /// The orders that follow these ranks' reports.
-    fn all(&mut self, ranks: &[Rank], report: impl Fn(Rank) -> Report) -> Result<String> {
-        let orders = ranks.iter().map(|&rank| self.0.take(rank, report(rank), self.1));
-        let orders = Result::<Vec<_>>::from_iter(orders)?;
-        Ok(orders.iter().flatten().map(|order| format!("{order:?}")).collect())
+    /// Returns the coordinator's answers to these ranks' reports.
+    fn all(&mut self, ranks: &[Rank], report: impl Fn(Rank) -> RankMessage) -> Result<String> {
+        let messages = ranks.iter().map(|&rank| self.0.take(rank, report(rank), self.1));
+        let messages = Result::<Vec<_>>::from_iter(messages)?;
+        Ok(messages.iter().flatten().map(|message| format!("{message:?}")).collect())
     }
 
     fn after(&mut self, time: Duration) -> Result<()> {
@@ -66,63 +66,63 @@ impl Job {
     }
 }
 
-fn ready(_: Rank) -> Report {
-    Report::Ready(Vec::new())
+fn ready(_: Rank) -> RankMessage {
+    RankMessage::Ready(Vec::new())
 }
 
 #[test]
 fn a_version_starts_when_all_are_ready_and_is_done_when_all_have_finished() {
-    let mut job = Job::planned();
+    let mut job = TestJob::planned();
     for _ in 0..2 {
         job.after(100 * TIMEOUT).unwrap();
         assert_eq!(job.all(&[S1], ready).unwrap(), "");
         assert_eq!(job.all(&[S0], ready).unwrap(), "(Side(Receiver), Offer)");
-        assert_eq!(job.all(&[R1], |_| Report::Open).unwrap(), "");
-        assert_eq!(job.all(&[R0], |_| Report::Open).unwrap().matches("Go(").count(), 3);
+        assert_eq!(job.all(&[R1], |_| RankMessage::Open).unwrap(), "");
+        assert_eq!(job.all(&[R0], |_| RankMessage::Open).unwrap().matches("Go(").count(), 3);
         for _ in 0..100 {
             job.after(TIMEOUT).unwrap();
-            job.all(&[S0, S1], |_| Report::Working).unwrap();
+            job.all(&[S0, S1], |_| RankMessage::Working).unwrap();
         }
-        assert_eq!(job.all(&[R0, S0, S1], |_| Report::Finished).unwrap(), "");
-        assert_eq!(job.all(&[R1], |_| Report::Finished).unwrap(), "(All, Done)");
+        assert_eq!(job.all(&[R0, S0, S1], |_| RankMessage::Finished).unwrap(), "");
+        assert_eq!(job.all(&[R1], |_| RankMessage::Finished).unwrap(), "(All, Done)");
     }
-    assert_eq!(job.all(&[R1], |_| Report::Leave).unwrap(), "");
-    job.0.lose(R1, "is gone").unwrap();
-    assert_eq!(job.all(&[S0], |_| Report::Leave).unwrap(), "(All, Ended)");
+    assert_eq!(job.all(&[R1], |_| RankMessage::Leave).unwrap(), "");
+    job.0.note_disconnect(R1, "is gone").unwrap();
+    assert_eq!(job.all(&[S0], |_| RankMessage::Leave).unwrap(), "(All, Ended)");
 }
 
 #[test]
 fn whoever_is_late_or_has_left_is_named() {
-    let mut job = Job::new();
+    let mut job = TestJob::new();
     job.all(&[S0, R1], |rank| join(rank, &[Tcp])).unwrap();
     assert_refused(job.after(TIMEOUT), "sender 1, receiver 0 did not join within 10s");
 
-    let mut job = Job::planned();
+    let mut job = TestJob::planned();
     job.all(&[S0], ready).unwrap();
     job.after(TIMEOUT / 2).unwrap();
     assert_refused(job.after(TIMEOUT / 2), "sender 1 did not push version 1 within 10s");
 
-    let mut job = Job::planned();
+    let mut job = TestJob::planned();
     job.all(&[S0, S1], ready).unwrap();
-    job.all(&[R0], |_| Report::Open).unwrap();
+    job.all(&[R0], |_| RankMessage::Open).unwrap();
     assert_refused(job.after(TIMEOUT), "receiver 1 did not make room for version 1");
-    assert_refused(job.all(&[R0], |_| Report::Open), "receiver 0 spoke out of turn");
+    assert_refused(job.all(&[R0], |_| RankMessage::Open), "receiver 0 spoke out of turn");
 
-    let mut job = Job::planned();
+    let mut job = TestJob::planned();
     job.all(&[S0, S1], ready).unwrap();
-    job.all(&[R0, R1], |_| Report::Open).unwrap();
-    job.all(&[S0, R1, S1], |_| Report::Finished).unwrap();
+    job.all(&[R0, R1], |_| RankMessage::Open).unwrap();
+    job.all(&[S0, R1, S1], |_| RankMessage::Finished).unwrap();
     assert_refused(job.after(TIMEOUT), "receiver 0 did not confirm version 1");
 
-    let mut job = Job::planned();
+    let mut job = TestJob::planned();
     job.all(&[S0, S1], ready).unwrap();
-    job.all(&[R0, R1], |_| Report::Open).unwrap();
+    job.all(&[R0, R1], |_| RankMessage::Open).unwrap();
     job.after(TIMEOUT).unwrap();
-    job.all(&[S0], |_| Report::Working).unwrap();
+    job.all(&[S0], |_| RankMessage::Working).unwrap();
     assert_refused(job.after(TIMEOUT), "sender 1 stood still for 20s in version 1");
 
-    let mut job = Job::planned();
-    job.all(&[R1], |_| Report::Leave).unwrap();
+    let mut job = TestJob::planned();
+    job.all(&[R1], |_| RankMessage::Leave).unwrap();
     assert_refused(job.all(&[S0], ready), "receiver 1 left before version 1");
 }
 
@@ -130,7 +130,7 @@ fn whoever_is_late_or_has_left_is_named() {
 fn the_job_takes_the_best_provider_that_all_have() {
     let welcome = |last: &[Provider]| {
         let providers = |rank| if rank == R1 { last } else { &[Efa, Verbs, Tcp] };
-        Job::new().all(&[S0, S1, R0, R1], |rank| join(rank, providers(rank)))
+        TestJob::new().all(&[S0, S1, R0, R1], |rank| join(rank, providers(rank)))
     };
     assert!(welcome(&[Verbs, Tcp]).unwrap().contains("provider: Verbs"));
     assert!(welcome(&[Tcp]).unwrap().contains("provider: Tcp"));
@@ -145,16 +145,26 @@ fn a_write_counts_only_for_its_own_version() {
 
 #[test]
 fn a_frame_that_is_altered_replayed_or_reflected_is_refused() {
-    let seal = |key: &str, end| Seal::new(&Key::new(&key.repeat(16)).unwrap(), end, [b"1", b"2"]);
-    let (mut frame, mut random) = (Vec::new(), fastrand::Rng::with_seed(1));
-    seal("a", End::Caller).write(&mut frame, b"hello").unwrap();
-    let mut reader = seal("a", End::Caller);
+    let authenticator = |key: &str, end| {
+        FrameAuthenticator::new(&JobKey::new(&key.repeat(16)).unwrap(), end, [b"1", b"2"])
+    };
+    let mut frame = Vec::new();
+    let mut random = fastrand::Rng::with_seed(1);
+    authenticator("a", ConnectionRole::Caller).write(&mut frame, b"hello").unwrap();
+    let mut reader = authenticator("a", ConnectionRole::Caller);
     assert_eq!(reader.read(&mut &frame[..], 9).unwrap(), b"hello");
-    for mut wrong in [reader, seal("b", End::Caller), seal("a", End::Listener)] {
+    for mut wrong in [
+        reader,
+        authenticator("b", ConnectionRole::Caller),
+        authenticator("a", ConnectionRole::Listener),
+    ] {
         assert_refused(wrong.read(&mut &frame[..], 9).map_err(Into::into), "not authentic");
     }
     for _ in 0..2000 {
         let bytes = mangled(&mut random, &frame);
-        assert_eq!(seal("a", End::Caller).read(&mut &bytes[..], 9).is_ok(), bytes == frame);
+        assert_eq!(
+            authenticator("a", ConnectionRole::Caller).read(&mut &bytes[..], 9).is_ok(),
+            bytes == frame
+        );
     }
 }

@@ -1,4 +1,4 @@
-//! safetensors files and their index.
+//! Tests safetensors files and their index.
 
 use std::fs;
 
@@ -43,7 +43,8 @@ fn a_cut_off_or_inconsistent_file_is_refused() {
 
 #[test]
 fn the_tensors_of_any_file_that_is_accepted_lie_inside_it() {
-    let (mut random, mut accepted) = (fastrand::Rng::with_seed(1), 0);
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut accepted = 0;
     for _ in 0..20_000 {
         let bytes = mangled(&mut random, &file(&two_tensors([8, 12]), 12));
         for (tensor, range) in contents(&bytes).unwrap_or_default() {

@@ -1,4 +1,4 @@
-//! How a rank learns its place.
+//! Tests how a rank learns its number and the coordinator's address.
 
 use anyhow::Result;
 use rigboot_weights::launch::{KEY_VARIABLE, Launch};

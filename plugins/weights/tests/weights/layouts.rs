@@ -1,9 +1,9 @@
-//! Layout files, and what is refused at planning.
+//! Tests layout files, and what is refused at planning.
 
 use anyhow::Result;
 use rigboot_weights::tensor::Tensor;
 
-use crate::rehearsal::model;
+use crate::simulation::model;
 use crate::{assert_refused, mangled, parse_layout, tensor};
 
 const RULES: &str = "format = 1
@@ -48,7 +48,8 @@ fn a_layout_gives_each_rank_its_share_however_the_file_was_saved() {
 
 #[test]
 fn a_receivers_tensors_must_have_the_types_that_its_layout_names() {
-    let (layout, model) = (parse_layout(RULES).unwrap(), small_model());
+    let layout = parse_layout(RULES).unwrap();
+    let model = small_model();
     let mut held = layout.share(&model, 0, 2).unwrap();
     layout.check_types(&held, &model).unwrap();
     held[0].dtype = model[0].dtype;
@@ -76,7 +77,9 @@ fn a_faulty_layout_is_refused_with_its_line() {
 
 #[test]
 fn a_damaged_layout_is_refused_or_plans_a_whole_job() {
-    let (mut random, whole, mut planned) = (fastrand::Rng::with_seed(1), small_model(), 0);
+    let mut random = fastrand::Rng::with_seed(1);
+    let whole = small_model();
+    let mut planned = 0;
     let senders = [parse_layout("").unwrap().inventory(&whole)];
     for _ in 0..3000 {
         let text = String::from_utf8_lossy(&mangled(&mut random, RULES.as_bytes())).into_owned();
@@ -92,7 +95,7 @@ fn a_damaged_layout_is_refused_or_plans_a_whole_job() {
     assert!(planned > 20, "{planned}");
 }
 
-/// A side is the lines of its one rule, if any, and each rank's one tensor.
+/// Each side is given as the lines of its one rule, if any, and one tensor for each rank.
 fn plan(senders: (&str, &[Tensor]), receivers: (&str, &[Tensor])) -> Result<()> {
     let side = |(rule, tensors): (&str, &[Tensor])| {
         let text = if rule.is_empty() { String::new() } else { format!("[[tensors]]\n{rule}") };
@@ -105,7 +108,8 @@ fn plan(senders: (&str, &[Tensor]), receivers: (&str, &[Tensor])) -> Result<()> 
 #[test]
 fn layouts_that_disagree_are_refused_by_tensor() {
     let w = |shape: &[u64]| tensor("w", "F32", shape);
-    let (rows, whole) = ("name = 'w'\nshard = 0", [w(&[4, 6])]);
+    let rows = "name = 'w'\nshard = 0";
+    let whole = [w(&[4, 6])];
     plan((rows, &[w(&[1, 6]), w(&[3, 6])]), ("", &whole)).unwrap();
     for (rule, senders, wanted) in [
         (

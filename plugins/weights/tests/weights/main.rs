@@ -8,7 +8,7 @@ mod files;
 mod launchers;
 mod layouts;
 mod random_jobs;
-mod rehearsal;
+mod simulation;
 
 use std::path::Path;
 
@@ -37,7 +37,9 @@ fn mangled(random: &mut fastrand::Rng, bytes: &[u8]) -> Vec<u8> {
         let at = random.usize(..bytes.len());
         match random.u8(..8) {
             0 => bytes.truncate(at + 1),
-            1 if bytes.len() > 1 => drop(bytes.remove(at)),
+            1 if bytes.len() > 1 => {
+                bytes.remove(at);
+            }
             2 => bytes[at] = random.u8(..),
             _ => bytes[at] = random.choice(*b"0123456789*-").unwrap(),
         }

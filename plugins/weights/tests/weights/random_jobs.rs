@@ -1,19 +1,19 @@
-//! Random layouts, against a reference that works on one element at a time.
+//! Tests random layouts against a reference that works on one element at a time.
 
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
 use rigboot_weights::convert::convert;
-use rigboot_weights::layout::{Inventory, Placement};
+use rigboot_weights::layout::{Inventory, TensorLayout};
 use rigboot_weights::schedule::{Links, assign};
 use rigboot_weights::tensor::{Dtype, Tensor};
 
-use crate::rehearsal::{Holding, model, play};
+use crate::simulation::{RankTensors, model, simulate};
 use crate::{parse_layout, tensor};
 
 const FLOATS: [Dtype; 3] = [Dtype::F32, Dtype::Bf16, Dtype::F16];
 
-/// Elements by their coordinates, whose order is row-major.
+/// An array as a map from coordinates to elements. The map's order is row-major.
 #[derive(Clone)]
 struct Array {
     shape: Vec<u64>,
@@ -30,7 +30,7 @@ fn encode(dtype: Dtype, scale: f32, value: f32) -> Vec<u8> {
 }
 
 impl Array {
-    /// Its values are exact in all three float types.
+    /// Makes an array whose values are exact in all three float types.
     fn random(random: &mut Rng, shape: &[u64]) -> Self {
         let places = shape.iter().fold(vec![Vec::new()], |places, &size| {
             let longer =
@@ -62,7 +62,13 @@ impl Array {
         self
     }
 
-    fn add_to(&self, holding: &mut Holding, name: &str, dtype: Dtype, placement: &Placement) {
+    fn add_to(
+        &self,
+        rank_tensors: &mut RankTensors,
+        name: &str,
+        dtype: Dtype,
+        placement: &TensorLayout,
+    ) {
         let tensor = Tensor { name: name.into(), dtype, shape: self.shape.clone() };
         let block_of = |place: &Vec<u64>| {
             let mut block = place.clone();
@@ -76,24 +82,30 @@ impl Array {
             *scale = scale.max(value.abs() / 448.0);
         }
         if dtype == Dtype::F8E4M3 {
-            holding.inventory.tensors.push((tensor.scales(placement.block()), placement.clone()));
-            holding.values.push(scales.values().flat_map(|scale| scale.to_le_bytes()).collect());
+            rank_tensors
+                .inventory
+                .tensors
+                .push((tensor.scales(placement.block()), placement.clone()));
+            rank_tensors
+                .values
+                .push(scales.values().flat_map(|scale| scale.to_le_bytes()).collect());
         }
         let bytes = |(place, value): (_, &f32)| encode(dtype, scales[&block_of(place)], *value);
-        holding.values.push(self.elements.iter().flat_map(bytes).collect());
-        holding.inventory.tensors.push((tensor, placement.clone()));
+        rank_tensors.values.push(self.elements.iter().flat_map(bytes).collect());
+        rank_tensors.inventory.tensors.push((tensor, placement.clone()));
     }
 }
 
-/// Some of the ranks, and a way to lay a tensor on them.
-fn spread(random: &mut Rng, ranks: usize, dimensions: usize) -> (Vec<usize>, Placement, usize) {
-    let (sure, is_on_all) = (random.usize(..ranks), random.bool());
+/// Chooses some of the ranks, a layout for a tensor on them, and so the number of shards.
+fn spread(random: &mut Rng, ranks: usize, dimensions: usize) -> (Vec<usize>, TensorLayout, usize) {
+    let sure = random.usize(..ranks);
+    let is_on_all = random.bool();
     let holders = Vec::from_iter((0..ranks).filter(|&at| is_on_all || at == sure || random.bool()));
     let shard = random.choice(0..dimensions).filter(|_| random.u8(..4) > 0);
     let divisors = Vec::from_iter((1..=holders.len()).filter(|n| holders.len() % n == 0));
     let shards = shard.and(random.choice(divisors)).filter(|_| random.bool());
     let count = shard.map_or(1, |_| shards.unwrap_or(holders.len()));
-    (holders, Placement { shard, shards, ..Default::default() }, count)
+    (holders, TensorLayout { shard, shards, ..Default::default() }, count)
 }
 
 fn uneven_cuts(random: &mut Rng, length: u64, shards: usize) -> Vec<u64> {
@@ -105,8 +117,8 @@ fn uneven_cuts(random: &mut Rng, length: u64, shards: usize) -> Vec<u64> {
 fn add_random_tensor(
     random: &mut Rng,
     name: &str,
-    senders: &mut [Holding],
-    receivers: &mut [Holding],
+    senders: &mut [RankTensors],
+    receivers: &mut [RankTensors],
 ) {
     let size = |random: &mut Rng| if random.u8(..40) == 0 { 0 } else { random.u64(1..8) };
     let mut shape = Vec::from_iter((0..random.usize(..5)).map(|_| size(random)));
@@ -165,14 +177,16 @@ fn every_byte_is_written_once_and_with_the_right_value() {
     for seed in 0..1500 {
         let mut random = Rng::with_seed(seed);
         let [mut senders, mut receivers] =
-            [7, 5].map(|n| vec![Holding::default(); random.usize(1..n)]);
+            [7, 5].map(|n| vec![RankTensors::default(); random.usize(1..n)]);
         for name in &["a", "b", "c"][..random.usize(1..4)] {
             add_random_tensor(&mut random, name, &mut senders, &mut receivers);
         }
-        let (inventories, wanted): (Vec<_>, Vec<_>) =
-            receivers.into_iter().map(|holding| (holding.inventory, holding.values)).unzip();
+        let (inventories, wanted): (Vec<_>, Vec<_>) = receivers
+            .into_iter()
+            .map(|rank_tensors| (rank_tensors.inventory, rank_tensors.values))
+            .unzip();
         let batch_bytes = 8 << random.u8(..10);
-        assert!(play(&senders, &inventories, batch_bytes) == wanted, "seed {seed}");
+        assert!(simulate(&senders, &inventories, batch_bytes) == wanted, "seed {seed}");
     }
 }
 

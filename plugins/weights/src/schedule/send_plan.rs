@@ -9,18 +9,18 @@ use crate::area::{Area, Runs};
 use crate::tensor::Dtype;
 
 /// Bounds the list of addresses that goes with a slot.
-const MAX_STRETCHES: u64 = 1024;
+const MAX_EXTENTS: u64 = 1024;
 
 /// Bytes that lie together in one of a receiver's tensors.
 #[derive(Clone, Copy, Debug)]
-pub struct Stretch {
+pub struct Extent {
     pub tensor: u32,
     pub offset: u64,
     pub bytes: u64,
 }
 
 impl Piece {
-    /// The values' runs and then the scales', each with their tensor and type.
+    /// Yields the runs of the values and then those of the scales, each with their tensor and type.
     fn runs(&self) -> impl Iterator<Item = (u32, Dtype, Runs)> {
         let scales = self.scaling.map(|scaling| {
             let grid = Area::whole(self.to.shape).blocks_touched(&scaling.block).size;
@@ -31,15 +31,16 @@ impl Piece {
             .chain(scales)
     }
 
-    fn stretch_count(&self) -> u64 {
+    fn extent_count(&self) -> u64 {
         self.runs().map(|(.., runs)| runs.remaining).sum()
     }
 
-    /// The job-wide numbers of the blocks that it touches, if senders must agree on their scales.
+    /// Yields the job-wide numbers of the blocks that the piece touches, if senders must agree on
+    /// their scales.
     pub fn shared_blocks(&self) -> Option<impl Iterator<Item = u32>> {
         let scaling = self.scaling?;
-        let (first, grid) =
-            (scaling.shared?, Area::whole(self.to.shape).blocks_touched(&scaling.block));
+        let first = scaling.shared?;
+        let grid = Area::whole(self.to.shape).blocks_touched(&scaling.block);
         let runs = self.to.area.blocks_touched(&scaling.block).runs(&grid.size);
         let length = runs.length;
         Some(runs.flat_map(move |start| start..start + length).map(move |at| first + at as u32))
@@ -50,31 +51,31 @@ impl Piece {
 pub struct Batch {
     pub pieces: Vec<Piece>,
     pub bytes: u64,
-    pub stretch_count: u64,
+    pub extent_count: u64,
 }
 
 impl Batch {
-    /// Where its bytes go, in the order in which they are staged.
-    pub fn stretches(&self) -> impl Iterator<Item = Stretch> {
+    /// Yields where the batch's bytes go, in the order in which they are staged.
+    pub fn extents(&self) -> impl Iterator<Item = Extent> {
         self.pieces.iter().flat_map(Piece::runs).flat_map(|(tensor, dtype, runs)| {
             let bytes = runs.length * dtype.bytes();
-            runs.map(move |start| Stretch { tensor, offset: start * dtype.bytes(), bytes })
+            runs.map(move |start| Extent { tensor, offset: start * dtype.bytes(), bytes })
         })
     }
 }
 
-pub struct Route {
-    /// By receiver.
+pub struct SendPlan {
+    /// The batches for each receiver.
     pub batches: Vec<Vec<Batch>>,
     /// The pieces with shared blocks, each once however many receivers get it.
     pub shared_pieces: Vec<Piece>,
-    /// Their blocks, in ascending order.
+    /// The blocks of those pieces, in ascending order.
     pub shared_blocks: Vec<u32>,
     /// The size of the largest batch.
     pub slot_bytes: u64,
 }
 
-impl Route {
+impl SendPlan {
     /// Batches are at most `batch_bytes`, unless a single FP8 block is larger.
     pub fn new(
         model: &Model,
@@ -84,8 +85,9 @@ impl Route {
         batch_bytes: u64,
     ) -> Self {
         let mut batches = Vec::from_iter((0..receivers).map(|_| Vec::<Batch>::new()));
-        let (mut shared_pieces, mut seen) = (Vec::new(), HashSet::new());
-        let fits = |bytes, stretches| bytes <= batch_bytes && stretches <= MAX_STRETCHES;
+        let mut shared_pieces = Vec::new();
+        let mut seen = HashSet::new();
+        let fits = |bytes, extents| bytes <= batch_bytes && extents <= MAX_EXTENTS;
         assign(model, links, receivers, |piece| {
             if piece.from.rank != sender {
                 return;
@@ -96,16 +98,17 @@ impl Route {
             }
             let queue = &mut batches[piece.to.rank as usize];
             piece.split(
-                |piece| fits(piece.bytes(), piece.stretch_count()),
+                |piece| fits(piece.bytes(), piece.extent_count()),
                 |piece| {
-                    let (bytes, stretches) = (piece.bytes(), piece.stretch_count());
+                    let bytes = piece.bytes();
+                    let extents = piece.extent_count();
                     let has_room =
-                        |last: &mut Batch| fits(last.bytes + bytes, last.stretch_count + stretches);
+                        |last: &mut Batch| fits(last.bytes + bytes, last.extent_count + extents);
                     let mut batch = queue.pop_if(has_room).unwrap_or_default();
                     batch.pieces.reserve_exact(batch.pieces.is_empty().into());
                     batch.pieces.push(piece);
                     batch.bytes += bytes;
-                    batch.stretch_count += stretches;
+                    batch.extent_count += extents;
                     queue.push(batch);
                 },
             );
@@ -118,7 +121,7 @@ impl Route {
         Self { batches, shared_pieces, shared_blocks, slot_bytes }
     }
 
-    /// How many slots fit under the cap, and are of use.
+    /// Returns how many slots fit into the staging memory, but no more than there are batches.
     pub fn slots(&self, staging_bytes: u64) -> Result<usize> {
         let slot = self.slot_bytes;
         ensure!(
@@ -126,8 +129,8 @@ impl Route {
             "an FP8 block takes {slot} bytes; allow more staging memory"
         );
         let batches = self.batches.iter().map(Vec::len).sum::<usize>();
-        let stretches = self.batches.iter().flatten().map(|batch| batch.stretch_count).max();
-        let addresses = stretches.unwrap_or(0) * size_of::<crate::fabric::Span>() as u64;
+        let extents = self.batches.iter().flatten().map(|batch| batch.extent_count).max();
+        let addresses = extents.unwrap_or(0) * size_of::<crate::fabric::Span>() as u64;
         Ok(((staging_bytes / (slot + addresses)) as usize).min(batches).max(1))
     }
 }

@@ -1,19 +1,20 @@
-//! Plans a job and plays one version of it in memory, with no network.
+//! Plans a job and simulates one version of it in memory, with no network.
 
 use anyhow::Result;
 use rigboot_weights::layout::Inventory;
-use rigboot_weights::schedule::{Census, Links, Model, Route};
+use rigboot_weights::schedule::{Links, Model, SendPlan, TensorTable};
 use rigboot_weights::stage::{shared_peaks, stage};
 
 /// One rank's tensors, with their values.
 #[derive(Clone, Default)]
-pub struct Holding {
+pub struct RankTensors {
     pub inventory: Inventory,
     pub values: Vec<Vec<u8>>,
 }
 
 pub fn model(senders: &[Inventory], receivers: &[Inventory]) -> Result<Model> {
-    let (mut sending, mut receiving) = (Census::default(), Census::default());
+    let mut sending = TensorTable::default();
+    let mut receiving = TensorTable::default();
     senders.iter().try_for_each(|inventory| sending.add_sender(inventory.clone()))?;
     receivers
         .iter()
@@ -21,22 +22,26 @@ pub fn model(senders: &[Inventory], receivers: &[Inventory]) -> Result<Model> {
     Model::new(&sending, &receiving)
 }
 
-/// What each receiver ends up with. Fails unless each of its bytes is written exactly once.
-pub fn play(senders: &[Holding], receivers: &[Inventory], batch_bytes: u64) -> Vec<Vec<Vec<u8>>> {
+/// Returns what each receiver ends up with. Fails unless each byte is written exactly once.
+pub fn simulate(
+    senders: &[RankTensors],
+    receivers: &[Inventory],
+    batch_bytes: u64,
+) -> Vec<Vec<Vec<u8>>> {
     let inventories = Vec::from_iter(senders.iter().map(|sender| sender.inventory.clone()));
     let model = model(&inventories, receivers).unwrap();
     let links = Links::named((0..senders.len()).map(|rank| rank / 2));
     let plan = |rank: usize| {
-        let route = Route::new(&model, &links, receivers.len(), rank as u32, batch_bytes);
-        (route, Vec::from_iter(senders[rank].values.iter().map(Vec::as_slice)))
+        let send_plan = SendPlan::new(&model, &links, receivers.len(), rank as u32, batch_bytes);
+        (send_plan, Vec::from_iter(senders[rank].values.iter().map(Vec::as_slice)))
     };
     let routes = Vec::from_iter((0..senders.len()).map(plan));
 
     let mut peaks = vec![0; model.shared_blocks as usize];
-    for (route, values) in &routes {
-        let cap = 2 * batch_bytes.max(route.slot_bytes) + 1;
-        assert!(route.slots(cap).unwrap() as u64 * route.slot_bytes <= cap);
-        for (&block, peak) in route.shared_blocks.iter().zip(shared_peaks(route, values)) {
+    for (send_plan, values) in &routes {
+        let cap = 2 * batch_bytes.max(send_plan.slot_bytes) + 1;
+        assert!(send_plan.slots(cap).unwrap() as u64 * send_plan.slot_bytes <= cap);
+        for (&block, peak) in send_plan.shared_blocks.iter().zip(shared_peaks(send_plan, values)) {
             peaks[block as usize] = peak.max(peaks[block as usize]);
         }
     }
@@ -44,25 +49,23 @@ pub fn play(senders: &[Holding], receivers: &[Inventory], batch_bytes: u64) -> V
         Vec::from_iter(inventory.tensors.iter().map(|(t, _)| vec![None; t.bytes() as usize]))
     };
     let mut memory = Vec::from_iter(receivers.iter().map(blank));
-    for (route, values) in &routes {
-        let peaks = Vec::from_iter(route.shared_blocks.iter().map(|&block| peaks[block as usize]));
-        for (receiver, batches) in memory.iter_mut().zip(&route.batches) {
+    for (send_plan, values) in &routes {
+        let peaks =
+            Vec::from_iter(send_plan.shared_blocks.iter().map(|&block| peaks[block as usize]));
+        for (receiver, batches) in memory.iter_mut().zip(&send_plan.batches) {
             for batch in batches {
                 let is_one_block = matches!(&batch.pieces[..], [piece] if piece.scaling.is_some());
                 assert!(batch.bytes <= batch_bytes || is_one_block);
                 let mut slot = vec![0; batch.bytes as usize];
-                stage(route, batch, values, &peaks, &mut slot);
+                stage(send_plan, batch, values, &peaks, &mut slot);
                 let mut staged = slot.into_iter();
-                for stretch in batch.stretches() {
-                    let tensor = &mut receiver[stretch.tensor as usize];
-                    for byte in &mut tensor[stretch.offset as usize..][..stretch.bytes as usize] {
+                for extent in batch.extents() {
+                    let tensor = &mut receiver[extent.tensor as usize];
+                    for byte in &mut tensor[extent.offset as usize..][..extent.bytes as usize] {
                         assert_eq!(byte.replace(staged.next().unwrap()), None, "written twice");
                     }
                 }
-                assert_eq!(
-                    (staged.len(), batch.stretches().count() as u64),
-                    (0, batch.stretch_count)
-                );
+                assert_eq!((staged.len(), batch.extents().count() as u64), (0, batch.extent_count));
             }
         }
     }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::layout::{Inventory, Placement, agree_beside, length_of};
+use crate::layout::{Inventory, TensorLayout, agree_beside, length_of};
 use crate::rank::{Rank, Side};
 use crate::tensor::{Dtype, Tensor};
 
@@ -17,11 +17,11 @@ const MAX_BYTES: u64 = 1 << 56;
 #[serde(from = "Packed", into = "Packed")]
 pub struct Holder {
     pub rank: u32,
-    /// The tensor's place in that rank's inventory.
+    /// The tensor's index in that rank's inventory.
     pub index: u32,
-    /// The place of its block scales, if it is quantised.
+    /// The index of the tensor's block scales, if it is quantised.
     pub scales: Option<u32>,
-    /// Along the sharded dimension.
+    /// The length along the sharded dimension.
     pub length: u64,
 }
 
@@ -40,16 +40,16 @@ impl From<Holder> for Packed {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Entry {
-    /// As the first holder has it.
+pub struct HeldTensor {
+    /// The tensor as its first holder has it.
     pub tensor: Tensor,
-    pub placement: Placement,
-    /// By rank. The nth has shard n, counting round and round.
+    pub placement: TensorLayout,
+    /// The holders in the order of their ranks. Holder n has shard n, modulo the number of shards.
     pub holders: Vec<Holder>,
 }
 
-impl Entry {
-    /// Where each shard begins, and where the last one ends.
+impl HeldTensor {
+    /// Returns where each shard begins, and where the last one ends.
     pub fn cuts(&self, side: Side) -> Result<Vec<u64>> {
         let shards = self.placement.shards_among(self.holders.len())?;
         for (first, copy) in self.holders[..shards].iter().cycle().zip(&self.holders) {
@@ -69,7 +69,7 @@ impl Entry {
         Ok([0].into_iter().chain(ends).collect())
     }
 
-    /// The tensor that the shards make up.
+    /// Returns the tensor that the shards make up.
     pub fn whole(&self, cuts: &[u64]) -> Result<Tensor> {
         let mut whole = self.tensor.clone();
         if let Some((dimension, &length)) = self.placement.shard.zip(cuts.last()) {
@@ -80,14 +80,14 @@ impl Entry {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Census {
-    pub(super) entries: BTreeMap<String, Entry>,
+pub struct TensorTable {
+    pub(super) entries: BTreeMap<String, HeldTensor>,
     idle_rules: BTreeSet<String>,
     ranks: u32,
     bytes: u64,
 }
 
-impl Census {
+impl TensorTable {
     /// Senders must be added in the order of their ranks.
     pub fn add_sender(&mut self, inventory: Inventory) -> Result<()> {
         self.add(Side::Sender, inventory, &HashMap::new())
@@ -108,8 +108,10 @@ impl Census {
                 let wanted = tensor.scales(placement.block());
                 let found = by_name.get(&wanted.name).filter(|(_, found)| **found == wanted);
                 let missing = || {
-                    let (name, scales) = (&tensor.name, &wanted.name);
-                    format!("tensor {name:?}: {rank} needs {scales:?}, {wanted}, for its scales")
+                    format!(
+                        "tensor {:?}: {rank} needs {:?}, {wanted}, for its scales",
+                        tensor.name, wanted.name
+                    )
                 };
                 scales.insert(index, found.with_context(missing)?.0);
             }
@@ -143,7 +145,7 @@ impl Census {
         &mut self,
         rank: Rank,
         tensor: &Tensor,
-        placement: Placement,
+        placement: TensorLayout,
         mut holder: Holder,
     ) -> Result<()> {
         placement.check()?;
@@ -151,11 +153,12 @@ impl Census {
             holder.length = length_of(&tensor.shape, dimension)?;
         }
         let Some(entry) = self.entries.get_mut(&tensor.name) else {
-            let entry = Entry { tensor: tensor.clone(), placement, holders: vec![holder] };
+            let entry = HeldTensor { tensor: tensor.clone(), placement, holders: vec![holder] };
             self.entries.insert(tensor.name.clone(), entry);
             return Ok(());
         };
-        let (first, theirs) = (rank.side.rank(entry.holders[0].rank), &entry.tensor);
+        let first = rank.side.rank(entry.holders[0].rank);
+        let theirs = &entry.tensor;
         ensure!(
             entry.holders.last().is_none_or(|last| last.rank != rank.number),
             "{rank} has it twice"
@@ -174,7 +177,8 @@ impl Census {
         Ok(())
     }
 
-    /// A mistyped pattern would make shards pass for whole tensors.
+    /// Refuses a rule that matches no tensor. A mistyped pattern would make shards pass for whole
+    /// tensors.
     pub(super) fn check_rules(&self, side: Side) -> Result<()> {
         self.idle_rules.first().map_or(Ok(()), |pattern| {
             anyhow::bail!(
@@ -183,11 +187,11 @@ impl Census {
         })
     }
 
-    /// The whole tensors that the senders hold between them.
+    /// Returns the whole tensors that the senders hold between them.
     pub fn catalogue(&self) -> Result<Vec<Tensor>> {
         self.check_rules(Side::Sender)?;
         ensure!(!self.entries.is_empty(), "the senders have no tensors");
-        let whole = |(name, entry): (&String, &Entry)| {
+        let whole = |(name, entry): (&String, &HeldTensor)| {
             let whole = entry.cuts(Side::Sender).and_then(|cuts| entry.whole(&cuts));
             whole.with_context(|| format!("tensor {name:?}"))
         };

@@ -5,54 +5,61 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
+use backon::{BlockingRetryable, ConstantBuilder};
 use clap::ValueEnum;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-use super::host::Host;
-use super::link::{Encoded, End, Greeted, Link};
-use super::messages::{Join, Order, Report, Welcome};
+use super::link::{AuthenticatedStream, ConnectionRole, Encoded, Link};
+use super::messages::{CoordinatorMessage, Join, RankMessage, Welcome};
+use super::server::CoordinatorServer;
 use crate::fabric::{Endpoint, Nic, Provider};
-use crate::launch::{Interrupt, Options};
+use crate::launch::{Interrupt, RankOptions};
 use crate::layout::Inventory;
 use crate::rank::Rank;
 
 const TICK: Duration = Duration::from_millis(100);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long the coordinator has to say who was first at fault.
-const VERDICT_TIMEOUT: Duration = Duration::from_secs(1);
+const FAILURE_REPORT_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub struct Member {
+pub struct CoordinatorClient {
     pub rank: Rank,
     pub timeout: Duration,
     pub interrupt: Option<Interrupt>,
-    /// The job is over, and by no fault.
+    /// Whether the job has ended without a fault.
     pub has_ended: bool,
     last_interrupt_check: Instant,
     link: Link,
-    inbox: mpsc::Receiver<Result<Order, String>>,
+    inbox: mpsc::Receiver<Result<CoordinatorMessage, String>>,
     /// Why the job cannot go on.
-    verdict: Option<String>,
+    failure: Option<String>,
     device: Option<String>,
-    /// Ours, on the way to the coordinator.
+    /// Our own address on the route to the coordinator.
     address: IpAddr,
-    /// After the link, so that it hears our last report before it stops.
-    _host: Option<Host>,
+    /// This field is dropped after the link, so that the server hears our last report before it
+    /// stops.
+    _server: Option<CoordinatorServer>,
 }
 
-impl Member {
+impl CoordinatorClient {
     /// Returns once all ranks have joined.
-    pub fn join(options: &Options, inventory: Inventory) -> Result<(Self, Welcome)> {
-        let Options { at, rank, ranks, key, timeout, .. } = options;
+    pub fn join(options: &RankOptions, inventory: Inventory) -> Result<(Self, Welcome)> {
+        let RankOptions { at, rank, ranks, key, timeout, .. } = options;
         allow_many_sockets();
-        let host = (*rank == Rank::HOST).then(|| Host::start(listen(at)?, key, *timeout));
-        let host = host.transpose().with_context(|| format!("cannot listen at {at}"))?;
+        let server =
+            (*rank == Rank::HOST).then(|| CoordinatorServer::start(listen(at)?, key, *timeout));
+        let server = server.transpose().with_context(|| format!("cannot listen at {at}"))?;
         let stream = connect(options)?;
         let address = stream.local_addr()?.ip().to_canonical();
-        let (orders, inbox) = mpsc::channel();
-        let link = Greeted::new(stream, key, End::Caller, *timeout)
-            .and_then(|greeted| greeted.start(*timeout, move |order| drop(orders.send(order))))
+        let (messages, inbox) = mpsc::channel();
+        let link = AuthenticatedStream::new(stream, key, ConnectionRole::Caller, *timeout)
+            .and_then(|stream| {
+                stream.start(*timeout, move |message| {
+                    let _ = messages.send(message);
+                })
+            })
             .with_context(|| format!("cannot join {} at {at}", Rank::HOST))?;
-        let mut member = Self {
+        let mut client = Self {
             rank: *rank,
             timeout: *timeout,
             interrupt: options.interrupt.clone(),
@@ -60,33 +67,40 @@ impl Member {
             last_interrupt_check: Instant::now(),
             link,
             inbox,
-            verdict: None,
+            failure: None,
             device: options.device.clone(),
             address,
-            _host: host,
+            _server: server,
         };
-        let providers = member.usable(options.provider);
+        let providers = client.usable(options.provider);
         let (join, failure) = match providers {
             Ok(providers) => (providers, None),
             Err(error) => (Provider::value_variants().into(), Some(error)),
         };
         // A rank without a device joins all the same, so that the others learn of it at once.
-        member.send(&Report::Join(Join { rank: *rank, ranks: *ranks, providers: join, inventory }));
+        client.send(&RankMessage::Join(Join {
+            rank: *rank,
+            ranks: *ranks,
+            providers: join,
+            inventory,
+        }));
         let welcome =
-            member.guard(|member| match failure.map_or_else(|| member.next(), Err)? {
-                Order::Welcome(welcome) => Ok(welcome),
+            client.guard(|client| match failure.map_or_else(|| client.next(), Err)? {
+                CoordinatorMessage::Welcome(welcome) => Ok(welcome),
                 _ => Err(out_of_turn()),
             })?;
-        if member.address.is_loopback() {
-            member.address = welcome.host.unwrap_or(member.address);
+        if client.address.is_loopback() {
+            client.address = welcome.host.unwrap_or(client.address);
         }
-        Ok((member, welcome))
+        Ok((client, welcome))
     }
 
     fn usable(&self, chosen: Option<Provider>) -> Result<Vec<Provider>> {
-        let (mut usable, mut last_error) = (Vec::new(), None);
+        let mut usable = Vec::new();
+        let mut last_error = None;
         for &provider in chosen.as_ref().map_or(&Provider::AUTOMATIC[..], std::slice::from_ref) {
-            // A card that is listed may still refuse an endpoint, and Ethernet should then take over.
+            // A card that is listed may still refuse an endpoint, and Ethernet should then take
+            // over.
             let is_rdma = matches!(provider, Provider::Efa | Provider::Verbs);
             let probe = |nic| if is_rdma { Endpoint::open(nic, 1).map(drop) } else { Ok(()) };
             match Nic::find(provider, self.device.as_deref(), self.address).and_then(probe) {
@@ -97,37 +111,40 @@ impl Member {
         last_error.filter(|_| usable.is_empty()).map_or(Ok(usable), Err)
     }
 
-    /// With a name that ranks have in common if they share a link.
+    /// Also returns a name for the NIC, which is the same for all ranks that share it.
     pub fn open_endpoint(&self, welcome: &Welcome) -> Result<(Endpoint, String)> {
         let nic = Nic::find(welcome.provider, self.device.as_deref(), self.address)?;
         let name = format!("{} {}", self.address, nic.name);
         Ok((Endpoint::open(nic, welcome.peers as usize)?, name))
     }
 
-    pub fn send(&self, report: &Report) {
+    pub fn send(&self, report: &RankMessage) {
         self.link.send(Encoded::new(report));
     }
 
-    /// The next order, if one comes in time. The job's end is an error, whatever its cause.
-    pub fn poll(&mut self, patience: Duration) -> Result<Option<Order>> {
-        if let Some(verdict) = &self.verdict {
-            bail!("{verdict}");
+    /// Returns the next message, if one comes in time. The job's end is an error, whatever its
+    /// cause.
+    pub fn poll(&mut self, max_wait: Duration) -> Result<Option<CoordinatorMessage>> {
+        if let Some(failure) = &self.failure {
+            bail!("{failure}");
         }
-        let verdict = match self.inbox.recv_timeout(patience) {
-            Ok(Ok(Order::Failed(cause))) => rigboot_formats::text::printable(&cause, 2000),
-            Ok(Ok(Order::Ended)) => {
+        let failure = match self.inbox.recv_timeout(max_wait) {
+            Ok(Ok(CoordinatorMessage::Failed(cause))) => {
+                rigboot_formats::text::printable(&cause, 2000)
+            }
+            Ok(Ok(CoordinatorMessage::Ended)) => {
                 self.has_ended = true;
                 format!("{} has ended the job", Rank::HOST)
             }
-            Ok(Ok(order)) => return Ok(Some(order)),
-            Ok(Err(fate)) => format!("{} {fate}", Rank::HOST),
+            Ok(Ok(message)) => return Ok(Some(message)),
+            Ok(Err(loss)) => format!("{} {loss}", Rank::HOST),
             Err(RecvTimeoutError::Disconnected) => format!("{} is gone", Rank::HOST),
             Err(RecvTimeoutError::Timeout) => return Ok(None),
         };
-        bail!("{}", self.verdict.insert(verdict))
+        bail!("{}", self.failure.insert(failure))
     }
 
-    /// At most once a tick, since in Python this waits for the interpreter's lock.
+    /// Checks at most once a tick, since in Python the check waits for the interpreter's lock.
     pub fn check_interrupt(&mut self) -> Result<()> {
         if self.last_interrupt_check.elapsed() < TICK {
             return Ok(());
@@ -136,39 +153,40 @@ impl Member {
         self.interrupt.as_ref().map_or(Ok(()), |interrupt| interrupt())
     }
 
-    /// Needs no deadline: the coordinator keeps those, and its own silence is an error.
-    pub fn next(&mut self) -> Result<Order> {
+    /// Waits without a deadline. The coordinator keeps the deadlines, and its own silence is an
+    /// error.
+    pub fn next(&mut self) -> Result<CoordinatorMessage> {
         loop {
-            if let Some(order) = self.poll(TICK)? {
-                return Ok(order);
+            if let Some(message) = self.poll(TICK)? {
+                return Ok(message);
             }
             self.check_interrupt()?;
         }
     }
 
-    /// Runs `work`. If that fails, so does the job, and the error is the one that all ranks get: what
-    /// went wrong here may be only the result of another rank's fault.
+    /// Runs `work`. If that fails, so does the job, and the error is the one that all ranks get:
+    /// what went wrong here may be only the result of another rank's fault.
     pub fn guard<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         work(self).map_err(|error| self.abort(&format!("{error:#}")))
     }
 
     pub fn abort(&mut self, cause: &str) -> anyhow::Error {
-        self.send(&Report::Abort(cause.into()));
-        let deadline = Instant::now() + VERDICT_TIMEOUT;
+        self.send(&RankMessage::Abort(cause.into()));
+        let deadline = Instant::now() + FAILURE_REPORT_TIMEOUT;
         while let Ok(Some(_)) = self.poll(deadline.saturating_duration_since(Instant::now())) {}
-        anyhow!("{}", self.verdict.get_or_insert_with(|| cause.into()))
+        anyhow!("{}", self.failure.get_or_insert_with(|| cause.into()))
     }
 
-    /// Fails if the job has. No order may be due.
+    /// Fails if the job has failed. No message from the coordinator may be due.
     pub fn check(&mut self) -> Result<()> {
         match self.poll(Duration::ZERO) {
             _ if self.has_ended => Ok(()),
-            order => order?.map_or(Ok(()), |_| Err(out_of_turn())),
+            message => message?.map_or(Ok(()), |_| Err(out_of_turn())),
         }
     }
 
     pub fn leave(mut self) {
-        self.send(&Report::Leave);
+        self.send(&RankMessage::Leave);
         if self.rank == Rank::HOST {
             let _ = self.poll(self.timeout);
         }
@@ -198,22 +216,24 @@ fn listen(at: &str) -> Result<TcpListener> {
 }
 
 /// Ranks start in any order, so this tries until the timeout.
-fn connect(Options { at, timeout, interrupt, .. }: &Options) -> Result<TcpStream> {
+fn connect(RankOptions { at, timeout, interrupt, .. }: &RankOptions) -> Result<TcpStream> {
     let started = Instant::now();
-    loop {
-        let attempt = at.to_socket_addrs().and_then(|addresses| {
-            let mut outcome = Err(std::io::ErrorKind::NotFound.into());
-            for address in addresses {
-                outcome =
-                    outcome.or_else(|_| TcpStream::connect_timeout(&address, CONNECT_TIMEOUT));
-            }
-            outcome
-        });
-        if attempt.is_ok() || started.elapsed() >= *timeout {
-            let silence = || format!("{} did not answer at {at} within {timeout:?}", Rank::HOST);
-            return attempt.with_context(silence);
-        }
-        interrupt.as_ref().map_or(Ok(()), |interrupt| interrupt())?;
-        std::thread::sleep(TICK);
+    let mut interruption = Ok(());
+    let stream = (|| connect_once(at))
+        .retry(ConstantBuilder::new().with_delay(TICK).without_max_times())
+        .when(|_| {
+            interruption = interrupt.as_ref().map_or(Ok(()), |interrupt| interrupt());
+            interruption.is_ok() && started.elapsed() < *timeout
+        })
+        .call();
+    interruption?;
+    stream.with_context(|| format!("{} did not answer at {at} within {timeout:?}", Rank::HOST))
+}
+
+fn connect_once(at: &str) -> std::io::Result<TcpStream> {
+    let mut outcome = Err(std::io::ErrorKind::NotFound.into());
+    for address in at.to_socket_addrs()? {
+        outcome = outcome.or_else(|_| TcpStream::connect_timeout(&address, CONNECT_TIMEOUT));
     }
+    outcome
 }

@@ -11,14 +11,15 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use crate::checkpoint::{self, Checkpoint, entry_of, is_json};
-use crate::receiver::Holdings;
+use crate::receiver::ReceiveBuffers;
 use crate::tensor::Tensor;
 
-pub struct Shelf {
+pub struct CheckpointFiles {
     pub path: PathBuf,
     /// The two buffers, in the order in which they are written.
     pair: Option<[PathBuf; 2]>,
-    /// Of each buffer as it was mapped. Writes go there, whatever has its name by then.
+    /// The inode of each buffer when it was mapped. Writes go there, whichever file has its name by
+    /// then.
     inodes: Vec<u64>,
 }
 
@@ -26,31 +27,40 @@ fn rename(from: &Path, to: &Path) -> Result<()> {
     fs::rename(from, to).with_context(|| format!("cannot rename {}", from.display()))
 }
 
-impl Shelf {
-    /// Changes nothing, and refuses a faulty checkpoint before the job begins.
+impl CheckpointFiles {
+    /// Refuses a faulty checkpoint before the job begins. No file is changed yet.
     pub fn new(path: &Path, is_double: bool) -> Result<Self> {
         let index = path.join(checkpoint::INDEX_NAME);
         let path =
             if index.with_added_extension("partial").exists() { index } else { entry_of(path) };
-        let mut shelf = Self { path, pair: None, inodes: Vec::new() };
-        let name = shelf.path.display();
+        let mut checkpoint_files = Self { path, pair: None, inodes: Vec::new() };
+        let name = checkpoint_files.path.display();
         if is_double {
-            ensure!(!is_json(&shelf.path), "{name}: double buffering takes one file, not an index");
-            let mut pair = ["0", "1"].map(|suffix| shelf.path.with_added_extension(suffix));
+            ensure!(
+                !is_json(&checkpoint_files.path),
+                "{name}: double buffering takes one file, not an index"
+            );
+            let mut pair =
+                ["0", "1"].map(|suffix| checkpoint_files.path.with_added_extension(suffix));
             // A file that is there already becomes the second buffer.
-            let current = fs::canonicalize(&shelf.path).ok();
+            let current = fs::canonicalize(&checkpoint_files.path).ok();
             if current.is_some() && current == fs::canonicalize(&pair[0]).ok() {
                 pair.reverse();
             }
-            shelf.pair = Some(pair);
+            checkpoint_files.pair = Some(pair);
         }
-        match shelf.existing() {
-            Some(path) => drop(Checkpoint::open(&path, is_json(&shelf.path), true)?),
+        match checkpoint_files.existing() {
+            Some(path) => {
+                Checkpoint::open(&path, is_json(&checkpoint_files.path), true)?;
+            }
             None => {
-                ensure!(!is_json(&shelf.path), "{name} is missing; only a single file can be made")
+                ensure!(
+                    !is_json(&checkpoint_files.path),
+                    "{name} is missing; only a single file can be made"
+                )
             }
         }
-        Ok(shelf)
+        Ok(checkpoint_files)
     }
 
     fn partial(&self) -> PathBuf {
@@ -67,9 +77,9 @@ impl Shelf {
     }
 
     /// Makes the files that are missing, with the tensors that `wanted` gives.
-    pub fn open(&mut self, wanted: impl FnOnce() -> Result<Vec<Tensor>>) -> Result<Holdings> {
+    pub fn open(&mut self, wanted: impl FnOnce() -> Result<Vec<Tensor>>) -> Result<ReceiveBuffers> {
         let open = |path: &Path| Checkpoint::open(path, is_json(&self.path), true);
-        let (existing, mut buffers) = (self.existing(), Vec::new());
+        let existing = self.existing();
         let mut tensors = match &existing {
             Some(path) => open(path)?.tensors,
             None => wanted()?,
@@ -86,17 +96,18 @@ impl Shelf {
         };
         for path in spares.iter().filter(|path| !open(path).is_ok_and(|old| old.tensors == tensors))
         {
-            // Not truncated: a reader may have the old one mapped.
+            // The old file is removed and not truncated, because a reader may have it mapped.
             let _ = fs::remove_file(path);
             checkpoint::create(path, &tensors)?;
         }
+        let mut buffers = Vec::new();
         let mut inodes = Vec::new();
         for path in spares.iter().chain(&current) {
             inodes.push(fs::metadata(path)?.ino());
             buffers.push(open(path)?.into_memory().context(path.display().to_string())?);
         }
         self.inodes = inodes;
-        Ok(Holdings { tensors, buffers })
+        Ok(ReceiveBuffers { tensors, buffers })
     }
 
     /// Makes the checkpoint a link to `buffer`, with the same contents.
