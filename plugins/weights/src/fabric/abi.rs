@@ -1,9 +1,14 @@
 //! The parts of libfabric's ABI that we use. Its headers' functions are inline calls through these
 //! tables. Its structures only ever grow at the end, so those that it allocates are cut short here.
+//!
+//! A test compares every declaration here with libfabric's headers.
+
+#[cfg(test)]
+mod tests;
 
 use std::ffi::{c_char, c_int, c_void};
 
-/// 1.11. Later libraries keep to the interface of the version that is asked for.
+/// We ask for version 1.11. Later libraries keep to the interface of the version that is asked for.
 pub const VERSION: u32 = 1 << 16 | 11;
 
 pub const RMA: u64 = 1 << 2;
@@ -89,7 +94,7 @@ pub struct FabricAttr {
     pub prov_name: *mut c_char,
 }
 
-/// The start of every object.
+/// Every object starts with this structure.
 #[repr(C)]
 pub struct Fid {
     _class: usize,
@@ -105,7 +110,7 @@ pub struct FidOps {
     pub control: unsafe extern "C" fn(*mut Fid, c_int, Opaque) -> c_int,
 }
 
-/// An object, and what follows its start: mostly its tables.
+/// An object's common start, followed by its own fields, which are mostly tables of functions.
 #[repr(C)]
 pub struct Object<T> {
     pub fid: Fid,
@@ -145,7 +150,8 @@ pub struct DomainOps {
 #[repr(C)]
 pub struct MrOps {
     _size: usize,
-    /// Domain, buffer, length, access, offset, requested key, flags, result, context.
+    /// The arguments are domain, buffer, length, access, offset, requested key, flags, result and
+    /// context.
     pub reg: unsafe extern "C" fn(
         *mut Fid,
         Opaque,
@@ -207,7 +213,7 @@ pub struct CqError {
     _tag_and_overflow: [u64; 2],
     pub error: c_int,
     _provider_error: c_int,
-    /// With room for the fields of later versions.
+    /// This leaves room for the fields of later versions.
     _rest: [usize; 8],
 }
 
