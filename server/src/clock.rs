@@ -17,4 +17,9 @@ impl Now {
     pub fn read() -> Self {
         Self { unix_ms: unix_ms(), instant: Instant::now() }
     }
+
+    /// Returns the wall clock's time after whatever the caller has waited for since this moment.
+    pub fn current_ms(self) -> u64 {
+        self.unix_ms + self.instant.elapsed().as_millis() as u64
+    }
 }

@@ -108,6 +108,9 @@ pub async fn serve(data: &Path, overrides: Overrides) -> Result<()> {
     // The socket comes last, so that whoever gets an answer on it knows that the rest is up.
     services.spawn(http::listen_unix(&data.api_socket(), api)?);
 
+    // Holding the first configuration would keep its list of nodes in memory after a reload.
+    drop(config);
+
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let result = tokio::select! {

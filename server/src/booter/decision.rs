@@ -129,8 +129,8 @@ pub fn decide(inputs: &BootInputs, history: &BootHistory) -> Result<Decision> {
     let files = config.environment_for(&identity)?;
     let environment = serde_json::to_vec(&files)?;
 
-    let secrets = entitlement::operator_secrets(inputs);
-    let munge_key = entitlement::gets_munge_key(inputs, &release.contents);
+    let secrets = entitlement::operator_secrets(inputs, &group);
+    let munge_key = entitlement::gets_munge_key(inputs, &group, &release.contents);
     let secret_numbers = secrets.granted.values().map(|secret| secret.number);
 
     let mut reasons = vec![

@@ -10,6 +10,7 @@ use rigboot_formats::release::Release;
 use rigboot_spool::cluster::PLUGIN;
 
 use super::inputs::BootInputs;
+use crate::config::GroupMembership;
 use crate::model::secret::{Audience, Secret};
 
 const UNKNOWN_NODE: &str = "it gets no secrets until it is listed or approved";
@@ -24,10 +25,13 @@ pub struct Entitlement<'a> {
 }
 
 /// Where secrets share a name, the one with the narrowest audience wins.
-pub fn operator_secrets(inputs: &BootInputs) -> Entitlement<'_> {
-    let group = inputs.group();
+pub fn operator_secrets<'a>(
+    inputs: &'a BootInputs,
+    group: &GroupMembership<'_>,
+) -> Entitlement<'a> {
     let mut entitlement = Entitlement::default();
-    for audience in [Audience::All, Audience::Group(group.name), Audience::Node(inputs.mac)] {
+    for audience in [Audience::All, Audience::Group(group.name.clone()), Audience::Node(inputs.mac)]
+    {
         let secrets = inputs.site.secrets.of(&audience);
         if secrets.is_empty() {
             continue;
@@ -49,8 +53,7 @@ pub fn has_slurm_plugin(release: &Release, group: &Name) -> bool {
 
 /// The munge key makes its holder root on every Slurm member. A node whose claims chose its group
 /// gets the key only if it would get the key in every group.
-pub fn gets_munge_key(inputs: &BootInputs, release: &Release) -> bool {
-    let group = inputs.group();
+pub fn gets_munge_key(inputs: &BootInputs, group: &GroupMembership<'_>, release: &Release) -> bool {
     let every_group_has_slurm =
         || inputs.site.config.nodes.group_names().all(|any| has_slurm_plugin(release, &any));
     has_slurm_plugin(release, &group.name)

@@ -153,11 +153,14 @@ impl Booter {
 
         // Secrets follow today's entitlement and not the plan, so a withdrawal takes effect at once.
         let inputs = self.inputs(boot.mac).connecting_from(address);
-        let granted = entitlement::operator_secrets(&inputs).granted.into_values();
+        let group_now = inputs.group();
+        let granted = entitlement::operator_secrets(&inputs, &group_now).granted.into_values();
         let mut secrets =
             BTreeMap::from_iter(granted.map(|secret| (secret.name.clone(), secret.value.clone())));
         let release = inputs.site.catalog.releases.get(&release);
-        if release.is_some_and(|release| entitlement::gets_munge_key(&inputs, &release.contents)) {
+        if release.is_some_and(|release| {
+            entitlement::gets_munge_key(&inputs, &group_now, &release.contents)
+        }) {
             secrets.insert(MUNGE_SECRET.parse()?, inputs.site.secrets.munge_key().into());
         }
         Ok(NodeSettings { name, group, authorized_keys, environment, secrets })

@@ -128,7 +128,7 @@ fn granted(mut inputs: BootInputs) -> (Vec<String>, bool) {
         ("node:02:00:00:00:00:01", "c"),
         ("node:02:00:00:00:00:02", "e"),
     ]);
-    let entitlement = operator_secrets(&inputs);
+    let entitlement = operator_secrets(&inputs, &inputs.group());
     let secrets = entitlement.granted.values().map(|own| format!("{} {}", own.name, own.audience));
     (secrets.collect(), entitlement.withheld.is_some())
 }
@@ -188,7 +188,11 @@ fn the_munge_key_goes_only_to_known_slurm_members_that_could_not_have_lied_their
         let mut inputs = with_xeon(inputs(settings));
         inputs.site.catalog = catalog(&[("default", 2)], slurm_for);
         let release = &inputs.site.catalog.releases[&2].contents;
-        assert_eq!(gets_munge_key(&inputs, release), expected, "{settings} {slurm_for:?}");
+        assert_eq!(
+            gets_munge_key(&inputs, &inputs.group(), release),
+            expected,
+            "{settings} {slurm_for:?}"
+        );
         assert_eq!(plan(&inputs).settings.secrets.len(), usize::from(expected));
     }
 }

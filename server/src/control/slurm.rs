@@ -75,7 +75,7 @@ impl Task for SlurmSync {
             self.drains.set_report(self.spool.slurm_report());
             self.write_munge_key(site.secrets.munge_key())?;
             self.record_verdicts(&site.config).await?;
-            self.status.refresh(now.unix_ms).await?;
+            self.status.refresh(now).await?;
             let nodes = self.status.all();
             self.reload_reputations_of_changed(&nodes).await?;
             self.write_membership(&site.config, &nodes, now.unix_ms)?;
@@ -177,13 +177,14 @@ fn member(
     if node.state == NodeState::Unseen || !has_slurm_plugin(&release.contents, &node.group) {
         return None;
     }
+    let group = inputs.group();
     let may_return = node.state == NodeState::Offline && nodes_are_reconnecting;
     let is_up = matches!(node.state, NodeState::Up | NodeState::Degraded);
     let is_starting =
         matches!(node.state, NodeState::Booting | NodeState::Proving | NodeState::Rebooting);
     let fault = match (&record.wrong_result, &node.problem) {
         (Some(what), _) => Some(format!("it returned a wrong result: {what}")),
-        _ if !gets_munge_key(inputs, &release.contents) => {
+        _ if !gets_munge_key(inputs, &group, &release.contents) => {
             Some("it gets no munge key; list or approve it, then run `rigboot node apply`".into())
         }
         (_, Some(problem)) => Some(format!("it has failed: {problem}")),
@@ -191,7 +192,6 @@ fn member(
         _ => Some(format!("it is {}", node.state.name())),
     };
     // A node inherits its group's trust on the same terms as its group's secrets.
-    let group = inputs.group();
     let group_entry = group.entry.filter(|_| !group.by_own_word && inputs.is_known());
     let node_entry = inputs.site.config.nodes.get(node.mac);
     let trusted =

@@ -44,7 +44,7 @@ impl Task for StatusRefresh {
     const PURPOSE: &str = "refresh the status of the nodes";
 
     async fn tick(&mut self, now: Now) -> Result<Duration> {
-        self.0.refresh(now.unix_ms).await?;
+        self.0.refresh(now).await?;
         Ok(USUAL_PERIOD)
     }
 }

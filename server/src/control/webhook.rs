@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use reqwest::header::CONTENT_TYPE;
 use reqwest::redirect::Policy;
+use reqwest::{Client, Url};
 use rigboot_api::{EventKind, FleetEvent};
 use rigboot_delivery::pinned_tls;
 
@@ -75,16 +76,22 @@ fn text_of(failures: &[FleetEvent]) -> String {
 }
 
 /// The client uses the machine's certificates, and the proxies that the environment names.
-async fn post(url: &str, body: String) -> Result<()> {
+fn client_for(url: &Url) -> Result<Client> {
     // This fails only if an earlier post has installed the provider already.
     let _ = pinned_tls::provider().install_default();
-    let client = reqwest::Client::builder()
+    let client = Client::builder()
         .user_agent(concat!("rigboot/", env!("CARGO_PKG_VERSION")))
         .timeout(REQUEST_TIMEOUT)
         // Following a redirect may turn the POST into a GET, which would lose the message.
         .redirect(Policy::none())
-        .http1_title_case_headers()
-        .build()?;
+        .http1_title_case_headers();
+    // Plain HTTP must also work on a machine that has no certificates to load.
+    Ok(if url.scheme() == "http" { client.tls_certs_only([]) } else { client }.build()?)
+}
+
+async fn post(url: &str, body: String) -> Result<()> {
+    let url = Url::parse(url).context("health.webhook is not a valid URL")?;
+    let client = client_for(&url)?;
     let request = client.post(url).header(CONTENT_TYPE, "application/json").body(body);
     // Such a URL is often a secret, so it stays out of the log.
     let status = request.send().await.map_err(reqwest::Error::without_url)?.status();

@@ -28,7 +28,8 @@ use tower::ServiceExt;
 const MAX_CONNECTIONS: usize = 100_000;
 const MAX_CONNECTIONS_PER_ADDRESS: usize = 300;
 pub const MAX_BODY_BYTES: usize = 256 << 10;
-/// Without this limit a socket takes a whole file at once, and admission control thinks it sent.
+/// Without this limit a socket takes a whole file at once, and admission control counts the file
+/// as sent.
 const MAX_UNSENT_BYTES: u32 = 64 << 10;
 /// The handshake, the headers and the body each get this long.
 pub const REQUEST_TIME: Duration = Duration::from_secs(30);

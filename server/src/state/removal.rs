@@ -59,7 +59,8 @@ impl NodeRemoval {
 
     fn drop_from_memory(&self, mac: Mac) {
         self.links.close(mac);
-        self.logs.forget(mac);
+        // The registry goes first, so that no further datagram can start a new log.
         self.registry.remove(mac);
+        self.logs.forget(mac);
     }
 }

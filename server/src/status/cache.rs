@@ -16,6 +16,7 @@ use super::facts::{FactReader, StatusFacts};
 use super::gpus::{self, Medians};
 use super::summary::{next_change_ms, summarise};
 use crate::booter::SiteInputs;
+use crate::clock::Now;
 use crate::model::event::NewEvent;
 use crate::model::start::HeadStart;
 use crate::state::changes::ChangedNodes;
@@ -105,10 +106,11 @@ impl StatusCache {
 
     /// Afterwards the cache shows all that happened before the call. The future must run to its
     /// end, or else the changes that it has taken are lost.
-    pub async fn refresh(&self, now_ms: u64) -> Result<()> {
+    pub async fn refresh(&self, now: Now) -> Result<()> {
         let mut state = self.refreshing.lock().await;
         let mut macs = self.changed.take().await?;
-        let result = self.update(&mut state, &mut macs, now_ms).await;
+        // A refresh that has waited for another must not work with an earlier time than that one.
+        let result = self.update(&mut state, &mut macs, now.current_ms()).await;
         if result.is_err() {
             macs.into_iter().for_each(|mac| self.changed.mark(mac));
         }

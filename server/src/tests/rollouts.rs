@@ -9,7 +9,7 @@ use super::head::{RunningNode, TestHead, mac, seconds_from_now};
 use crate::control::task::Task;
 use crate::state::links::LinkCommand;
 
-const SETTLE_SECONDS: u64 = 60;
+const SETTLE_SECONDS: u64 = 40;
 const TIMEOUT_SECONDS: u64 = 1200;
 
 /// Four nodes run release 1, and release 2 is being rolled out with one canary and waves of two.
@@ -26,7 +26,7 @@ impl Fleet {
             nodes.insert(node, head.boot(node, true).await);
         }
         let release = head.create_release("second").await;
-        let options = json!({"canaries": 1, "wave": 2, "tolerate": tolerate});
+        let options = json!({"canaries": 1, "wave": 2, "tolerate": tolerate, "settle_seconds": SETTLE_SECONDS});
         head.api
             .post(paths::ROLLOUTS, json!({"release": release, "options": options}))
             .await
@@ -38,7 +38,7 @@ impl Fleet {
     async fn tick(&mut self, seconds_later: u64) -> Vec<u8> {
         for _ in 0..4 {
             let now = seconds_from_now(seconds_later);
-            self.head.parts.status.refresh(now.unix_ms).await.unwrap();
+            self.head.parts.status.refresh(now).await.unwrap();
             self.head.parts.rollout_task().tick(now).await.unwrap();
         }
         let mut told = Vec::new();

@@ -1,22 +1,21 @@
 //! The background tasks that reload the configuration, refresh the status and post to the webhook.
 
 use std::future::ready;
-use std::net::{Ipv4Addr, TcpListener};
 use std::sync::Arc;
 
 use axum::Router;
 use axum::http::StatusCode;
 use axum::http::header::LOCATION;
-use axum::routing::post;
+use axum::routing::{any, post};
 use rigboot_api::{EventKind, paths};
 use serde_json::Value;
+use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 
 use super::head::{TestHead, mac, seconds_from_now};
 use crate::clock::Now;
 use crate::control::task::Task;
 use crate::control::upkeep::{ConfigReload, StatusRefresh};
-use crate::net::http;
 
 /// Refreshes the status, and returns every change of state in the event log.
 async fn announced_states(head: &TestHead, seconds_later: u64) -> Vec<String> {
@@ -75,10 +74,11 @@ async fn a_failure_is_posted_again_until_the_webhook_accepts_it_and_errors_hide_
         bodies.send(serde_json::from_str::<Value>(&body).unwrap()).unwrap();
         ready((statuses.lock().next().unwrap(), [(LOCATION, "/elsewhere")]))
     };
-    let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap().port();
-    let routes = Router::new().route("/hunter2", post(answer));
-    let server = tokio::spawn(http::listen((Ipv4Addr::LOCALHOST, port), routes, None).unwrap());
-    let url = format!("http://127.0.0.1:{port}/hunter2");
+    let routes =
+        Router::new().route("/hunter2", post(answer)).route("/elsewhere", any(async || ()));
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}/hunter2", listener.local_addr().unwrap());
+    let server = tokio::spawn(axum::serve(listener, routes).into_future());
 
     let head = TestHead::start(&format!("[health]\nwebhook = '{url}'")).await;
     let mut webhook = head.parts.webhook();
@@ -96,5 +96,5 @@ async fn a_failure_is_posted_again_until_the_webhook_accepts_it_and_errors_hide_
     let _running = head.boot(3, false).await;
     announced_states(&head, 0).await;
     let error = format!("{:#}", webhook.tick(Now::read()).await.unwrap_err());
-    assert!(error.contains("refused") && !error.contains("hunter2"), "{error}");
+    assert!(error.contains("error sending request") && !error.contains("hunter2"), "{error}");
 }

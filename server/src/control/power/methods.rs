@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rigboot_formats::Mac;
-use rigboot_formats::command::output_of_async;
+use rigboot_formats::command::{CommandFailure, output_of_async};
 use tokio::net::UdpSocket;
 use tokio::process::Command;
 
@@ -42,6 +42,10 @@ pub async fn cycle(config: &Config, mac: Mac) -> Result<()> {
     let mut command = Command::new(hook);
     command.args(["cycle", outlet]).env("RIGBOOT_NODE", config.nodes.name_of(mac).as_str());
     let output = output_of_async(&mut command, &[], Some(HOOK_TIMEOUT)).await;
-    output.map_err(|error| error.named("the hook"))?;
+    output.map_err(|error| match error.cause {
+        // The path shows which file is missing.
+        CommandFailure::CannotRun(_) => error,
+        _ => error.named("the hook"),
+    })?;
     Ok(())
 }

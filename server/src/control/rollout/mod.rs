@@ -17,6 +17,7 @@ use rigboot_api::{
 };
 use rigboot_formats::{Mac, Name};
 
+use crate::clock::Now;
 use crate::model::event::NewEvent;
 use crate::model::rollout::{RolloutMember, RolloutRecord};
 use crate::state::event_log::EventLog;
@@ -97,7 +98,7 @@ impl Rollouts {
         Ok(active)
     }
 
-    pub async fn start(&self, request: NewRollout, now_ms: u64) -> Result<u32> {
+    pub async fn start(&self, request: NewRollout, now: Now) -> Result<u32> {
         let NewRollout { release, group, options } = request;
         options.check()?;
         self.config.require_group(&group)?;
@@ -115,10 +116,10 @@ impl Rollouts {
             options,
             state: RolloutState::Running,
             cause: None,
-            started_ms: now_ms,
+            started_ms: now.unix_ms,
             ended_ms: None,
         };
-        self.status.refresh(now_ms).await?;
+        self.status.refresh(now).await?;
         ensure!(
             self.nodes_to_update(&record).iter().any(|node| can_take_part(node)),
             "no node of group {group} is up on another release, so none can try this one; for next boots, run `rigboot release promote`"
@@ -128,7 +129,7 @@ impl Rollouts {
         self.log(
             &record,
             format!("release {release} is being rolled out to group {group}"),
-            now_ms,
+            now.unix_ms,
         );
         *active = Some(ActiveRollout { number, record, members: BTreeMap::new() });
         Ok(number)

@@ -42,8 +42,8 @@ impl Task for RolloutTask {
         let mut slot = self.rollouts.active.lock().await;
         if let Some(active) = slot.as_mut() {
             match active.record.state {
-                RolloutState::Running => self.roll_forward(active, now.unix_ms).await?,
-                _ => self.roll_back(active, now.unix_ms).await?,
+                RolloutState::Running => self.roll_forward(active, now).await?,
+                _ => self.roll_back(active, now).await?,
             }
         }
         slot.take_if(|active| active.record.ended_ms.is_some());
@@ -52,12 +52,12 @@ impl Task for RolloutTask {
 }
 
 impl RolloutTask {
-    async fn roll_forward(&self, active: &mut ActiveRollout, now_ms: u64) -> Result<()> {
+    async fn roll_forward(&self, active: &mut ActiveRollout, now: Now) -> Result<()> {
         for (mac, mut member) in active.members_at(MemberStep::Trying) {
-            self.check_trying(mac, &mut member, &active.record, now_ms).await?;
+            self.check_trying(mac, &mut member, &active.record, now).await?;
             self.rollouts.save_member(active, mac, member).await?;
         }
-        self.find_late_failures(active, now_ms).await?;
+        self.find_late_failures(active, now).await?;
 
         let failed = active.members_at(MemberStep::Failed);
         if failed.len() > active.record.options.tolerate as usize
@@ -67,9 +67,11 @@ impl RolloutTask {
                 let note = member.note.as_deref().unwrap_or_default();
                 format!("{}: {note}", self.rollouts.config.name_of(*mac))
             });
-            self.rollouts.begin_rollback(active, Vec::from_iter(causes).join("; "), now_ms).await
+            self.rollouts
+                .begin_rollback(active, Vec::from_iter(causes).join("; "), now.unix_ms)
+                .await
         } else if active.members_at(MemberStep::Trying).is_empty() {
-            self.begin_wave_or_finish(active, now_ms).await
+            self.begin_wave_or_finish(active, now).await
         } else {
             Ok(())
         }
@@ -80,7 +82,7 @@ impl RolloutTask {
         mac: Mac,
         member: &mut RolloutMember,
         record: &RolloutRecord,
-        now_ms: u64,
+        now: Now,
     ) -> Result<()> {
         let RolloutRecord { release, ref options, .. } = *record;
         let connected = self.links.connected(mac);
@@ -89,7 +91,7 @@ impl RolloutTask {
         let running = boots.iter().find(|boot| Some(boot.number) == connected);
         let needs_reboot =
             running.is_some_and(|boot| boot.release() != Some(release) && boot.shutdown.is_none());
-        if needs_reboot && self.waits_for_jobs(mac, member, now_ms) {
+        if needs_reboot && self.waits_for_jobs(mac, member, now) {
             member.note = Some("its Slurm jobs must end first".into());
             return Ok(());
         }
@@ -98,19 +100,19 @@ impl RolloutTask {
         boots.reverse();
         let online = connected.is_some() && connected == boots.last().map(|boot| boot.number);
         let check = HealthCheck { release, baseline: &member.baseline, boots: &boots, online };
-        let health = check.judge(options, now_ms);
-        let overdue = steps::is_overdue(member, options, self.head_start, now_ms);
+        let health = check.judge(options, now.unix_ms);
+        let overdue = steps::is_overdue(member, options, self.head_start, now.unix_ms);
         let action = steps::step_forward(member, health, needs_reboot, overdue, options);
-        self.carry_out(action, mac, member, now_ms).await;
+        self.carry_out(action, mac, member, now).await;
         Ok(())
     }
 
     /// Some faults show only after a node has passed.
-    async fn find_late_failures(&self, active: &mut ActiveRollout, now_ms: u64) -> Result<()> {
+    async fn find_late_failures(&self, active: &mut ActiveRollout, now: Now) -> Result<()> {
         let looks_unhealthy = |node: Arc<CachedNode>| match node.state {
             _ if node.crash_looping => true,
             NodeState::Failed => node.online,
-            NodeState::Offline => !self.head_start.nodes_are_reconnecting(now_ms),
+            NodeState::Offline => !self.head_start.nodes_are_reconnecting(now.unix_ms),
             _ => false,
         };
         for (mac, member) in active.members_at(MemberStep::Passed) {
@@ -130,27 +132,27 @@ impl RolloutTask {
         Ok(())
     }
 
-    async fn begin_wave_or_finish(&self, active: &mut ActiveRollout, now_ms: u64) -> Result<()> {
-        self.rollouts.status.refresh(now_ms).await?;
+    async fn begin_wave_or_finish(&self, active: &mut ActiveRollout, now: Now) -> Result<()> {
+        self.rollouts.status.refresh(now).await?;
         let mut remaining = self.rollouts.nodes_to_update(&active.record);
         remaining.retain(|node| !active.members.contains_key(&node.mac));
         let ready = remaining.iter().filter(|node| can_take_part(node));
         let candidates = Vec::from_iter(ready.map(|node| candidate(node)));
         if !candidates.is_empty() {
-            return self.begin_wave(active, candidates, now_ms).await;
+            return self.begin_wave(active, candidates, now).await;
         }
         // After a restart of the head, the remaining nodes may not have reconnected yet.
         let waits_for_nodes = active.record.started_ms < self.head_start.at_ms
-            && self.head_start.nodes_are_reconnecting(now_ms)
+            && self.head_start.nodes_are_reconnecting(now.unix_ms)
             && remaining.iter().any(|node| node.state == NodeState::Offline);
-        if waits_for_nodes { Ok(()) } else { self.finish(active, now_ms).await }
+        if waits_for_nodes { Ok(()) } else { self.finish(active, now).await }
     }
 
     async fn begin_wave(
         &self,
         active: &mut ActiveRollout,
         mut candidates: Vec<Candidate>,
-        now_ms: u64,
+        now: Now,
     ) -> Result<()> {
         let is_first = active.members.is_empty();
         let number = active.members.values().map(|member| member.wave).max().unwrap_or(0) + 1;
@@ -169,7 +171,7 @@ impl RolloutTask {
                 canary: wave.of_canaries,
                 step: MemberStep::Trying,
                 note: None,
-                since_ms: now_ms,
+                since_ms: now.unix_ms,
                 after_boot: boot.number,
                 baseline: if none_is_healthy { baseline.demanding_a_pass() } else { baseline },
                 models,
@@ -180,24 +182,24 @@ impl RolloutTask {
         }
         let kind = if wave.of_canaries { "canaries" } else { "nodes" };
         let detail = format!("wave {number} reboots {} {kind}", wave.nodes.len());
-        self.rollouts.log(&active.record, detail, now_ms);
+        self.rollouts.log(&active.record, detail, now.unix_ms);
         Ok(())
     }
 
-    async fn finish(&self, active: &mut ActiveRollout, now_ms: u64) -> Result<()> {
+    async fn finish(&self, active: &mut ActiveRollout, now: Now) -> Result<()> {
         if active.members.is_empty() {
             let cause = "no node was left to try it".into();
-            return self.rollouts.begin_rollback(active, cause, now_ms).await;
+            return self.rollouts.begin_rollback(active, cause, now.unix_ms).await;
         }
         let RolloutRecord { group, release, .. } = active.record.clone();
         let detail = format!("release {release} is rolled out to group {group}");
         self.rollouts.releases.promote(group, release).await?;
-        self.rollouts.end(active, RolloutState::Done, detail, now_ms).await
+        self.rollouts.end(active, RolloutState::Done, detail, now.unix_ms).await
     }
 
-    async fn roll_back(&self, active: &mut ActiveRollout, now_ms: u64) -> Result<()> {
+    async fn roll_back(&self, active: &mut ActiveRollout, now: Now) -> Result<()> {
         for (mac, mut member) in active.members_at(MemberStep::Returning) {
-            self.check_returning(mac, &mut member, &active.record, now_ms).await?;
+            self.check_returning(mac, &mut member, &active.record, now).await?;
             self.rollouts.save_member(active, mac, member).await?;
         }
         let under_way = active.members_at(MemberStep::Returning).len();
@@ -209,14 +211,14 @@ impl RolloutTask {
             if let lost @ 1.. = active.members_at(MemberStep::Lost).len() {
                 detail += &format!(", but {lost} of its nodes did not return");
             }
-            return self.rollouts.end(active, RolloutState::RolledBack, detail, now_ms).await;
+            return self.rollouts.end(active, RolloutState::RolledBack, detail, now.unix_ms).await;
         }
         let room = (active.record.options.wave as usize).saturating_sub(under_way);
         for (mac, member) in remaining.into_iter().take(room) {
             let member = RolloutMember {
                 note: member.note.clone().filter(|_| member.step == MemberStep::Failed),
                 step: MemberStep::Returning,
-                since_ms: now_ms,
+                since_ms: now.unix_ms,
                 helped: false,
                 ..member
             };
@@ -230,7 +232,7 @@ impl RolloutTask {
         mac: Mac,
         member: &mut RolloutMember,
         record: &RolloutRecord,
-        now_ms: u64,
+        now: Now,
     ) -> Result<()> {
         let (Some(boot), online) = self.current_boot(mac).await? else {
             member.step = MemberStep::Lost;
@@ -238,7 +240,7 @@ impl RolloutTask {
         };
         let on_bad_release = boot.release() == Some(record.release);
         let needs_reboot = online && on_bad_release && boot.shutdown.is_none();
-        if needs_reboot && self.waits_for_jobs(mac, member, now_ms) {
+        if needs_reboot && self.waits_for_jobs(mac, member, now) {
             return Ok(());
         }
         let state = self.rollouts.status.get(mac).map(|node| node.state);
@@ -247,11 +249,11 @@ impl RolloutTask {
             on_bad_release,
             online,
             silent: matches!(state, Some(NodeState::Stalled | NodeState::Offline))
-                && !self.head_start.nodes_are_reconnecting(now_ms),
-            overdue: steps::is_overdue(member, &record.options, self.head_start, now_ms),
+                && !self.head_start.nodes_are_reconnecting(now.unix_ms),
+            overdue: steps::is_overdue(member, &record.options, self.head_start, now.unix_ms),
         };
         let action = steps::step_back(member, &node);
-        self.carry_out(action, mac, member, now_ms).await;
+        self.carry_out(action, mac, member, now).await;
         Ok(())
     }
 
@@ -260,12 +262,12 @@ impl RolloutTask {
         action: Option<MemberAction>,
         mac: Mac,
         member: &mut RolloutMember,
-        now_ms: u64,
+        now: Now,
     ) {
         match action {
             Some(MemberAction::Reboot) => {
                 // A node that is in mid-boot or has just gone takes no order. A later tick retries.
-                let _ = self.power.shut_down(mac, Shutdown::Reboot, now_ms).await;
+                let _ = self.power.shut_down(mac, Shutdown::Reboot, now.unix_ms).await;
             }
             Some(MemberAction::ProveAgain) => {
                 member.helped =
@@ -277,8 +279,10 @@ impl RolloutTask {
     }
 
     /// Drains the node in Slurm. The time that its jobs take does not count towards its timeout.
-    fn waits_for_jobs(&self, mac: Mac, member: &mut RolloutMember, now_ms: u64) -> bool {
+    fn waits_for_jobs(&self, mac: Mac, member: &mut RolloutMember, now: Now) -> bool {
         let request = DrainRequest { mac, cause: DrainCause::Rollout, even_if_busy: true };
+        // A large wave makes a long tick, and a drain expires unless it is requested again in time.
+        let now_ms = now.current_ms();
         let waits = !self.drains.request(request, &self.rollouts.config.name_of(mac), now_ms);
         if waits {
             member.since_ms = now_ms;

@@ -16,7 +16,7 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 
 use super::lookup::unknown_node;
-use crate::clock::unix_ms;
+use crate::clock::Now;
 use crate::config::Config;
 use crate::net::http::HttpError;
 use crate::state::live_config::LiveConfig;
@@ -74,7 +74,7 @@ async fn page(
     filter: Filter,
     part: fn(&CachedNode) -> &Bytes,
 ) -> Result<Response, HttpError> {
-    status.refresh(unix_ms()).await?;
+    status.refresh(Now::read()).await?;
     let macs = filter.nodes.as_ref().map(|list| named(&config.get(), status, list)).transpose()?;
     let states = each(filter.state.as_ref(), |state| {
         state.parse::<NodeState>().context("there is no such state")

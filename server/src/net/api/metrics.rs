@@ -10,7 +10,7 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use rigboot_api::{NodeState, RolloutState, paths};
 
-use crate::clock::unix_ms;
+use crate::clock::Now;
 use crate::net::http::HttpError;
 use crate::state::links::Links;
 use crate::state::live_config::LiveConfig;
@@ -61,7 +61,7 @@ pub async fn scrape(
     State(status): State<Arc<StatusCache>>,
     State(links): State<Arc<Links>>,
 ) -> Result<impl IntoResponse, HttpError> {
-    status.refresh(unix_ms()).await?;
+    status.refresh(Now::read()).await?;
     let (events, rollouts) =
         store.run(|database| Ok((event_log::last_id(database)?, rollouts::all(database)?))).await?;
     let entries = status.all();

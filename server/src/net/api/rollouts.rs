@@ -6,7 +6,7 @@ use axum::Json;
 use axum::extract::{Path, State};
 use rigboot_api::{NewRollout, Rollout, paths};
 
-use crate::clock::unix_ms;
+use crate::clock::{Now, unix_ms};
 use crate::control::rollout::Rollouts;
 use crate::net::http::HttpError;
 
@@ -36,7 +36,7 @@ pub async fn start(
     State(rollouts): State<Arc<Rollouts>>,
     Json(request): Json<NewRollout>,
 ) -> Result<Json<Rollout>, HttpError> {
-    let number = rollouts.start(request, unix_ms()).await.map_err(HttpError::conflict)?;
+    let number = rollouts.start(request, Now::read()).await.map_err(HttpError::conflict)?;
     show(State(rollouts), Path(number)).await
 }
 
