@@ -16,7 +16,7 @@ pub fn write(context: &Context, file: &Path) -> Result<()> {
             !std::io::stdout().is_terminal(),
             "a backup is no text; send it to a file or a pipe"
         );
-        return backup::write(context.data.root(), BufWriter::new(std::io::stdout().lock()));
+        return backup::write(&context.data, BufWriter::new(std::io::stdout().lock()));
     }
     let backed_up = [context.data.config(), context.data.artifacts(), context.data.state()];
     let destination = std::path::absolute(file)?;
@@ -24,16 +24,16 @@ pub fn write(context: &Context, file: &Path) -> Result<()> {
         !backed_up.iter().any(|part| destination.starts_with(part)),
         "a backup would hold itself there; choose another place"
     );
-    files::replace_with(file, 0o600, |out| backup::write(context.data.root(), out))?;
+    files::replace_with(file, 0o600, |out| backup::write(&context.data, out))?;
     eprintln!("{} holds the head's keys and all secrets; keep it as safe as those", file.display());
     Ok(())
 }
 
 pub fn restore(context: &Context, file: &Path) -> Result<()> {
     match file == "-" {
-        true => backup::restore(context.data.root(), std::io::stdin().lock())?,
+        true => backup::restore(&context.data, std::io::stdin().lock())?,
         false => backup::restore(
-            context.data.root(),
+            &context.data,
             File::open(file).with_context(|| format!("cannot read {}", file.display()))?,
         )?,
     }

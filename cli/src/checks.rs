@@ -1,14 +1,14 @@
 //! `rigboot check` and `rigboot doctor`.
 
 use anyhow::{Result, ensure};
-use rigboot_server::config::{Config, Overrides, Source};
+use rigboot_server::config::{Config, ConfigSource, Overrides};
 use rigboot_server::doctor::{self, Finding, Grade};
 
 use crate::context::Context;
 use crate::output::columns;
 
 fn check_configuration(context: &Context, overrides: Overrides) -> (Vec<Finding>, Option<Config>) {
-    let loaded = Source::new(context.data.root(), overrides)
+    let loaded = ConfigSource::new(&context.data, overrides)
         .load()
         .and_then(|config| config.require_interface().map(|()| config));
     let config = match loaded {

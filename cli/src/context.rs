@@ -6,7 +6,7 @@ use anyhow::{Context as _, Result, bail};
 use rigboot_api::{Status, paths};
 use rigboot_delivery::client::Endpoint;
 use rigboot_formats::DataDir;
-use rigboot_image_builder::Workshop;
+use rigboot_image_builder::BuildContext;
 use serde::Serialize;
 
 use crate::output;
@@ -44,10 +44,10 @@ impl Context {
 
     /// Waits for any other build to end. A build takes the init, the agent and the workers from
     /// the directory of this program.
-    pub fn workshop(&self, refresh: bool) -> Result<Workshop> {
+    pub fn build_context(&self, refresh: bool) -> Result<BuildContext> {
         let program = std::env::current_exe()?;
-        Workshop::open(
-            self.data.root(),
+        BuildContext::open(
+            &self.data,
             program.parent().context("cannot tell where rigboot is installed")?,
             refresh,
         )

@@ -30,7 +30,7 @@ pub enum ImageCommand {
 pub async fn run(context: &Context, command: ImageCommand) -> Result<()> {
     match command {
         ImageCommand::Build { profile, out, refresh } => {
-            let builder = context.workshop(refresh)?;
+            let builder = context.build_context(refresh)?;
             let built = image::build(&builder, &profile).await?;
             if let Some(directory) = out {
                 image::export(&builder, &built.image, &directory)?;
@@ -39,7 +39,7 @@ pub async fn run(context: &Context, command: ImageCommand) -> Result<()> {
             mention_stale(&builder)
         }
         ImageCommand::Rebuild => {
-            let builder = context.workshop(true)?;
+            let builder = context.build_context(true)?;
             let all = image::rebuild(&builder).await?;
             let images = Vec::from_iter(all.iter().map(|built| &built.image));
             context.report(&images, |_| {

@@ -8,8 +8,8 @@ use clap::Subcommand;
 use rigboot_formats::Name;
 use rigboot_image_builder::image;
 use rigboot_importer::spreadsheet::Sheet;
-use rigboot_importer::{Item, Outcome, Site};
-use rigboot_server::config::{NodeList, Overrides, Source};
+use rigboot_importer::{CoinbootSite, ImportItem, ImportOutcome};
+use rigboot_server::config::{ConfigSource, NodeList, Overrides};
 
 use crate::context::Context;
 
@@ -49,7 +49,7 @@ pub async fn run(context: &Context, command: ImportCommand) -> Result<()> {
 
 fn nodes(context: &Context, file: &Path, overwrite: bool) -> Result<()> {
     let Sheet { rows, mut faults, ignored_columns } = Sheet::read(file)?;
-    let source = Source::new(context.data.root(), Overrides::default());
+    let source = ConfigSource::new(&context.data, Overrides::default());
     let mut list = NodeList::open(&source)?;
     let mut changed = 0;
     for row in &rows {
@@ -87,8 +87,8 @@ async fn coinboot(
     interface: Option<String>,
     image: Name,
 ) -> Result<()> {
-    let site = Site::open(directory, context.data.root())?;
-    let builder = context.workshop(false)?;
+    let site = CoinbootSite::open(directory, &context.data)?;
+    let builder = context.build_context(false)?;
     if image == Name::default()
         && builder.artifacts.images()?.iter().all(|built| built.name != image)
     {
@@ -103,12 +103,12 @@ async fn coinboot(
     Ok(())
 }
 
-fn describe(items: &[Item]) -> String {
-    let section = |items: &[Item]| {
+fn describe(items: &[ImportItem]) -> String {
+    let section = |items: &[ImportItem]| {
         let title = match items[0].outcome {
-            Outcome::Carried => "Carried over",
-            Outcome::Note => "Good to know",
-            Outcome::Left => "NOT carried over",
+            ImportOutcome::Carried => "Carried over",
+            ImportOutcome::Note => "Good to know",
+            ImportOutcome::Left => "NOT carried over",
         };
         let lines = items.iter().map(|item| format!("\n  {}: {}", item.source, item.detail));
         format!("{title}{}", lines.collect::<String>())

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf, absolute};
 use anyhow::{Context as _, Result, ensure};
 use clap::Subcommand;
 use rigboot_delivery::store::Artifacts;
-use rigboot_formats::plugin::{BuiltPlugin, Origin, Plugin, SigningKey};
+use rigboot_formats::plugin::{BuiltPlugin, Plugin, PluginOrigin, SigningKey};
 use rigboot_formats::text::{TextFile, printable};
 use rigboot_formats::{Name, megabytes};
-use rigboot_image_builder::Workshop;
+use rigboot_image_builder::BuildContext;
 use rigboot_image_builder::plugin::{self, import, stale};
 use serde::Serialize;
 
@@ -72,13 +72,13 @@ pub struct PluginOptions {
 }
 
 impl PluginOptions {
-    fn origin(self, source: PathBuf) -> Origin {
-        Origin {
+    fn origin(self, source: PathBuf) -> PluginOrigin {
+        PluginOrigin {
             source,
             image: self.image,
             name: self.name,
             depends: self.depends,
-            ..Origin::default()
+            ..PluginOrigin::default()
         }
     }
 }
@@ -109,7 +109,7 @@ pub async fn run(context: &Context, command: PluginCommand) -> Result<()> {
             .map(|built| ListedPlugin { stale: stale.remove(built.name()), built })
             .collect())
     };
-    let show_one = |built, builder: &Workshop| {
+    let show_one = |built, builder: &BuildContext| {
         context.report(&ListedPlugin { built, stale: None }, |one| {
             describe(std::slice::from_ref(one))
         })?;
@@ -131,12 +131,12 @@ pub async fn run(context: &Context, command: PluginCommand) -> Result<()> {
                 }
                 None => None,
             };
-            let origin = Origin {
+            let origin = PluginOrigin {
                 parameters: parameters.into_iter().collect(),
                 signing,
                 ..target.origin(recipe)
             };
-            let builder = context.workshop(refresh)?;
+            let builder = context.build_context(refresh)?;
             if shell {
                 plugin::shell(&builder, &origin).await
             } else {
@@ -144,13 +144,13 @@ pub async fn run(context: &Context, command: PluginCommand) -> Result<()> {
             }
         }
         PluginCommand::Import { archive, target } => {
-            let builder = context.workshop(false)?;
+            let builder = context.build_context(false)?;
             show_one(import::one(&builder, target.origin(archive))?, &builder)
         }
         PluginCommand::Rebuild => {
             let mut rebuilt = Vec::new();
             let mut failed = Vec::new();
-            for (name, outcome) in stale::rebuild(&context.workshop(false)?).await? {
+            for (name, outcome) in stale::rebuild(&context.build_context(false)?).await? {
                 match outcome {
                     Ok(built) => rebuilt.push(built),
                     Err(error) => {
@@ -170,11 +170,13 @@ pub async fn run(context: &Context, command: PluginCommand) -> Result<()> {
             Ok(())
         }
         PluginCommand::List => context.report(&listed(artifacts.plugins()?)?, |all| describe(all)),
-        PluginCommand::Remove { name } => context.workshop(false)?.artifacts.remove_plugin(&name),
+        PluginCommand::Remove { name } => {
+            context.build_context(false)?.artifacts.remove_plugin(&name)
+        }
     }
 }
 
-pub fn mention_stale(builder: &Workshop) -> Result<()> {
+pub fn mention_stale(builder: &BuildContext) -> Result<()> {
     let stale = stale::find(&builder.artifacts)?;
     if !stale.is_empty() {
         eprintln!(

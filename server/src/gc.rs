@@ -1,6 +1,6 @@
 //! Garbage collection, which drops old releases and deletes the blobs that nothing needs any more.
 //!
-//! It runs in the command's process, because the head may only read the artifacts.
+//! It runs in the command's process, because the head may have the artifacts read-only.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -31,7 +31,7 @@ pub async fn collect(
     dry_run: bool,
     prune_releases: impl AsyncFnOnce() -> Result<Pruned>,
 ) -> Result<CollectedGarbage> {
-    let _excludes_backups = backup::lock_artifacts(data.root(), true)?;
+    let _excludes_backups = backup::lock_artifacts(data, true)?;
     let Pruned { removed, mut blobs_in_use } = prune_releases().await?;
     blobs_in_use.extend(blobs_of_last_builds(&Artifacts::in_data_dir(data))?);
     let mut freed_bytes = 0;

@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Context as _, Result, ensure};
 use rigboot_delivery::files;
 use rigboot_formats::command::output_of;
-use rigboot_formats::plugin::Origin;
+use rigboot_formats::plugin::PluginOrigin;
 use rigboot_image_builder::{check_engine, image, plugin};
 use rigboot_lab::{Boot, MachineSpec, Network};
 
@@ -64,9 +64,9 @@ fn authorize_ssh_key(context: &Context, logs: &Path) -> Result<PathBuf> {
 }
 
 pub async fn build(context: &Context) -> Result<()> {
-    let builder = context.workshop(false)?;
+    let builder = context.build_context(false)?;
     eprintln!("{}", image::build(&builder, Path::new("default")).await?);
-    let built_in = |recipe: &str| Origin { source: recipe.into(), ..Origin::default() };
+    let built_in = |recipe: &str| PluginOrigin { source: recipe.into(), ..PluginOrigin::default() };
     match check_engine().await {
         Ok(()) => {
             plugin::build(&builder, built_in("amdgpu")).await?;

@@ -94,8 +94,10 @@ async fn follow(job: &JobDirectory) -> Result<JobStatus> {
 }
 
 fn nodes(context: &Context, spool: &Spool) -> Result<()> {
-    let membership =
-        spool.membership().ok().context("no release has the plugin slurm; see docs/jobs.md")?;
+    let membership = spool
+        .membership()
+        .ok()
+        .context("no release has the plugin slurm; see docs/guides/set-up-slurm.md")?;
     let report = spool.slurm_report().filter(|report| report.is_fresh(rigboot_spool::unix_ms()));
     ensure!(report.is_some() || context.json, SlurmExecutor::NOT_RUNNING);
     let rows = membership.members.iter().map(|member| {

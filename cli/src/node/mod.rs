@@ -18,7 +18,7 @@ use rigboot_api::{
     APPLYING, Application, LogPage, NodeDetail, NodeId, NodeSummary, Succession, paths,
 };
 use rigboot_formats::{Mac, Name, host_list};
-use rigboot_server::config::{NodeList, Overrides, Source};
+use rigboot_server::config::{ConfigSource, NodeList, Overrides};
 
 use self::selection::Selection;
 use crate::context::Context;
@@ -182,7 +182,7 @@ async fn apply(context: &Context, nodes: &Selection, request: Application) -> Re
 
 async fn replace(context: &Context, node: &Name, successor: Mac) -> Result<()> {
     let head = context.head().await?;
-    let source = Source::new(context.data.root(), Overrides::default());
+    let source = ConfigSource::new(&context.data, Overrides::default());
     let mut list = NodeList::open(&source)?;
     let old = list.hand_over(node, successor)?;
     // The head is told before the file is saved, so that the command can be repeated if saving fails.

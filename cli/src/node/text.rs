@@ -2,7 +2,7 @@
 
 use rigboot_api::{NodeDetail, NodeState, NodeSummary, Staleness, TimedEvent};
 use rigboot_formats::megabytes;
-use rigboot_formats::wire::Outcome;
+use rigboot_formats::wire::StageOutcome;
 
 use super::proof_text;
 use crate::output::{ago, columns, or_dash, table};
@@ -52,9 +52,9 @@ pub fn describe_all(nodes: &[NodeSummary]) -> String {
 /// Returns the word that stands before an event's detail.
 pub fn label(event: &TimedEvent) -> String {
     match event.outcome {
-        Outcome::Reached => event.stage.to_string(),
-        Outcome::Note => String::new(),
-        Outcome::Failed => "FAILED".into(),
+        StageOutcome::Reached => event.stage.to_string(),
+        StageOutcome::Note => String::new(),
+        StageOutcome::Failed => "FAILED".into(),
     }
 }
 

@@ -147,7 +147,7 @@ async fn diff(context: &Context, head: &Endpoint, from: u32, to: u32) -> Result<
 
 async fn collect_garbage(context: &Context, head: &Endpoint, pruning: Pruning) -> Result<()> {
     // While this lock is held, no build can have blobs that still wait for their manifest.
-    let _excludes_builds = context.workshop(false)?;
+    let _excludes_builds = context.build_context(false)?;
     let prune_releases = async || head.post(paths::RELEASES_PRUNE, &pruning).await;
     let collected = gc::collect(&context.data, pruning.dry_run, prune_releases).await?;
     let verb = if pruning.dry_run { "would drop" } else { "dropped" };

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 use rigboot_formats::image::RootMode;
-use rigboot_formats::kernel_args::{KernelArgs, ZRAM_PERCENT};
+use rigboot_formats::kernel_args::{DEFAULT_ZRAM_PERCENT, KernelArgs, ZRAM_PERCENT};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -34,7 +34,7 @@ pub struct BootSettings {
     pub loader: Option<Loader>,
     /// This is the size of a node's writable file system, as a percentage of the node's RAM.
     #[schemars(with = "Option<u8>", range(min = *ZRAM_PERCENT.start(), max = *ZRAM_PERCENT.end()))]
-    #[schemars(extend("default" = 50))]
+    #[schemars(extend("default" = DEFAULT_ZRAM_PERCENT))]
     pub zram_percent: Option<ZramPercent>,
     /// These kernel arguments follow the head's own, which are
     /// `console=tty0 loglevel=6 panic=10 systemd.watchdog_sec=60`. Add `panic=0` to keep a node

@@ -53,7 +53,8 @@ pub fn paths_below(config: &Path) -> impl Iterator<Item = walkdir::Result<PathBu
 }
 
 fn explain(error: minijinja::Error) -> anyhow::Error {
-    let (name, line) = (error.name().unwrap_or_default(), error.line().unwrap_or(1));
+    let name = error.name().unwrap_or_default();
+    let line = error.line().unwrap_or(1);
     let remedy = match error.kind() {
         minijinja::ErrorKind::UndefinedError => {
             "; templates know node, mac, group, address and env.NAME"

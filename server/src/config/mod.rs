@@ -2,6 +2,7 @@
 //!
 //! `docs/reference/configuration.md` lists the keys, and is generated from the types in here.
 
+mod authorized_keys;
 mod boot;
 mod calibration;
 mod environment;
@@ -46,7 +47,10 @@ use rigboot_formats::environment::Environment;
 use rigboot_formats::text::TextFile;
 use rigboot_formats::{Mac, Name};
 use settings_file::SettingsFile;
-pub use source::Source;
+pub use source::ConfigSource;
+
+#[deprecated(note = "ConfigSource")]
+pub type Source = ConfigSource;
 
 /// The flags of `rigboot serve`, which override `rigboot.toml`.
 #[derive(Clone, Default)]

@@ -148,6 +148,20 @@ pub fn is_host_in(subnet: Ipv4Net, address: Ipv4Addr) -> bool {
     subnet.network() < address && address < subnet.broadcast()
 }
 
+/// Returns the first IPv4 address of each of this machine's interfaces.
+pub fn host_addresses() -> Result<BTreeMap<String, Ipv4Net>> {
+    let mut addresses = BTreeMap::new();
+    for entry in nix::ifaddrs::getifaddrs()? {
+        let ipv4 = |address: Option<nix::sys::socket::SockaddrStorage>| {
+            Some(address?.as_sockaddr_in()?.ip())
+        };
+        if let (Some(address), Some(mask)) = (ipv4(entry.address), ipv4(entry.netmask)) {
+            addresses.entry(entry.interface_name).or_insert(Ipv4Net::with_netmask(address, mask)?);
+        }
+    }
+    Ok(addresses)
+}
+
 /// Tells the operator which interfaces there are to choose from.
 pub fn interface_hint(host_addresses: &BTreeMap<String, Ipv4Net>) -> String {
     let real = host_addresses.iter().filter(|(_, address)| !address.addr().is_loopback());

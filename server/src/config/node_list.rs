@@ -11,11 +11,13 @@ use rigboot_formats::text::TextFile;
 use rigboot_formats::{Mac, Name};
 use toml_edit::{ArrayOfTables, DocumentMut, Item, Table};
 
-use super::source::{TEMPLATE, host_addresses};
-use super::{Nodes, SettingsFile, Source, network};
+use super::network::{self, host_addresses};
+use super::nodes::Nodes;
+use super::settings_file::SettingsFile;
+use super::source::{ConfigSource, TEMPLATE};
 
 pub struct NodeList<'a> {
-    source: &'a Source,
+    source: &'a ConfigSource,
     path: PathBuf,
     document: DocumentMut,
     entries: Vec<Table>,
@@ -37,8 +39,8 @@ fn set(entry: &mut Table, key: &str, text: &str) {
 }
 
 impl<'a> NodeList<'a> {
-    pub fn open(source: &'a Source) -> Result<Self> {
-        let path = source.settings_path();
+    pub fn open(source: &'a ConfigSource) -> Result<Self> {
+        let path = source.data.settings_file();
         let file = if path.exists() {
             TextFile::read(&path)?
         } else {

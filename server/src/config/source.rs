@@ -1,61 +1,55 @@
 //! Reads the configuration from disk, at the start and whenever it changes.
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use ipnet::Ipv4Net;
 use rigboot_delivery::files;
+use rigboot_formats::DataDir;
 use rigboot_formats::text::TextFile;
 
 use super::environment::{self, Environments};
 use super::files::{NodeFiles, paths_below};
-use super::{Config, Overrides, proof};
+use super::network::host_addresses;
+use super::proof::TABLE_FILE;
+use super::rates::RATES_FILE;
+use super::{Config, Overrides, authorized_keys};
 
 pub const TEMPLATE: &str = include_str!("template.toml");
 
-pub struct Source {
-    directory: PathBuf,
+/// The configuration directory, and the flags that override it.
+pub struct ConfigSource {
+    pub(super) data: DataDir,
     pub(super) overrides: Overrides,
 }
 
-impl Source {
-    pub fn new(data: &Path, overrides: Overrides) -> Self {
-        Self { directory: data.join("config"), overrides }
-    }
-
-    pub(super) fn settings_path(&self) -> PathBuf {
-        self.directory.join("rigboot.toml")
-    }
-
-    fn keys_path(&self) -> PathBuf {
-        self.directory.join("authorized_keys")
+impl ConfigSource {
+    pub fn new(data: impl Into<DataDir>, overrides: Overrides) -> Self {
+        Self { data: data.into(), overrides }
     }
 
     /// Leaves a commented example where there is no configuration yet.
     pub(crate) fn create_if_missing(&self) -> Result<()> {
-        if !self.settings_path().exists() {
-            files::replace(self.settings_path(), 0o644, TEMPLATE)?;
-            fs::create_dir_all(self.directory.join("env"))?;
+        if !self.data.settings_file().exists() {
+            files::replace(self.data.settings_file(), 0o644, TEMPLATE)?;
+            fs::create_dir_all(self.data.config().join("env"))?;
         }
         Ok(())
     }
 
     pub fn load(&self) -> Result<Config> {
-        let path = self.settings_path();
+        let directory = self.data.config();
+        let path = self.data.settings_file();
         let on_disk = path.try_exists()?;
         let settings = if on_disk { TextFile::read(&path)? } else { TextFile::decode(&path, b"")? };
         let mut config = Config::parse(&settings, &self.overrides, host_addresses()?)?;
         config.on_disk = on_disk;
-        config.environments =
-            Environments::load(&self.directory, &config.nodes, &mut config.warnings)?;
-        config.files = NodeFiles::load(&self.directory, &config.nodes, &mut config.warnings)?;
+        config.environments = Environments::load(&directory, &config.nodes, &mut config.warnings)?;
+        config.files = NodeFiles::load(&directory, &config.nodes, &mut config.warnings)?;
         config.try_templates()?;
         if let Some(hook) = &mut config.power.hook {
-            *hook = self.directory.join(&hook);
+            *hook = directory.join(&hook);
             if !fs::metadata(&hook).is_ok_and(|file| file.mode() & 0o111 != 0) {
                 let hook = hook.display();
                 config
@@ -63,32 +57,33 @@ impl Source {
                     .push(format!("no outlet can be cycled: {hook} is no executable file"));
             }
         }
-        config.proof.load_files(&self.directory)?;
-        if self.keys_path().exists() {
-            config.authorized_keys = parse_authorized_keys(&TextFile::read(&self.keys_path())?)?;
+        config.proof.load_files(&directory)?;
+        let keys_path = self.data.authorized_keys();
+        if keys_path.exists() {
+            config.authorized_keys = authorized_keys::parse(&TextFile::read(&keys_path)?)?;
         }
         if config.authorized_keys.is_empty() {
-            let path = self.keys_path();
             config.warnings.push(format!(
                 "nobody can log in to the nodes: put an SSH public key into {}",
-                path.display()
+                keys_path.display()
             ));
         }
         Ok(config)
     }
 
-    /// Changes when any file does. Polling sees through bind mounts and replaced directories.
+    /// Returns a number that changes when any file does. The head polls it, because change
+    /// notifications miss bind mounts and replaced directories.
     pub(crate) fn fingerprint(&self) -> u64 {
+        let directory = self.data.config();
         let mut hasher = DefaultHasher::new();
-        let scripts = environment::DIRECTORIES
+        let environments = environment::DIRECTORIES
             .iter()
-            .flat_map(|name| environment::files_in(&self.directory.join(name)).unwrap_or_default());
-        let for_proofs =
-            [super::RATES_FILE, proof::TABLE_FILE].map(|name| self.directory.join(name));
-        for path in scripts
-            .chain(paths_below(&self.directory).flatten())
+            .flat_map(|name| environment::files_in(&directory.join(name)).unwrap_or_default());
+        let for_proofs = [RATES_FILE, TABLE_FILE].map(|name| directory.join(name));
+        for path in environments
+            .chain(paths_below(&directory).flatten())
             .chain(for_proofs)
-            .chain([self.settings_path(), self.keys_path()])
+            .chain([self.data.settings_file(), self.data.authorized_keys()])
         {
             let state = fs::metadata(&path)
                 .ok()
@@ -98,55 +93,25 @@ impl Source {
         hasher.finish()
     }
 
+    /// Loads the files again, and refuses a change that the running head cannot follow.
     pub(crate) fn reload(&self, running: &Config) -> Result<Config> {
         let config = self.load()?;
         ensure!(
             config.on_disk || !running.on_disk,
             "{} is missing",
-            self.settings_path().display()
+            self.data.settings_file().display()
         );
-        let same = config.interfaces == running.interfaces
+        let needs_no_restart = config.interfaces == running.interfaces
             && config.ports == running.ports
             && config.api.listen == running.api.listen
             && config.proof.concurrency == running.proof.concurrency;
         ensure!(
-            same,
+            needs_no_restart,
             "{}: other interfaces, ports or concurrency take a restart of the head",
-            self.settings_path().display()
+            self.data.settings_file().display()
         );
         Ok(config)
     }
-}
-
-/// Each interface's first IPv4 address.
-pub(super) fn host_addresses() -> Result<BTreeMap<String, Ipv4Net>> {
-    let mut addresses = BTreeMap::new();
-    for entry in nix::ifaddrs::getifaddrs()? {
-        let ipv4 = |address: Option<nix::sys::socket::SockaddrStorage>| {
-            Some(address?.as_sockaddr_in()?.ip())
-        };
-        if let (Some(address), Some(mask)) = (ipv4(entry.address), ipv4(entry.netmask)) {
-            addresses.entry(entry.interface_name).or_insert(Ipv4Net::with_netmask(address, mask)?);
-        }
-    }
-    Ok(addresses)
-}
-
-fn parse_authorized_keys(file: &TextFile) -> Result<Vec<String>> {
-    let check = |(number, line): (usize, &str)| {
-        // Options may come first, and sshd knows more key types than any library.
-        let words = Vec::from_iter(line.split_whitespace());
-        let has_key = words.windows(2).any(|pair| {
-            ["ssh-", "ecdsa-", "sk-"].iter().any(|kind| pair[0].starts_with(kind))
-                && pair[1].starts_with("AAAA")
-        });
-        ensure!(
-            has_key,
-            file.error_on_line(number, "not an SSH public key; paste the one line of a *.pub file")
-        );
-        Ok(line.to_owned())
-    };
-    file.content_lines().map(check).collect()
 }
 
 #[cfg(test)]
@@ -163,7 +128,7 @@ mod tests {
         for (path, text) in [("rigboot.toml", settings)].iter().chain(extra) {
             files::replace(data.path().join("config").join(path), 0o644, text)?;
         }
-        Source::new(data.path(), Overrides::default()).load()
+        ConfigSource::new(data.path(), Overrides::default()).load()
     }
 
     fn environment_of(config: &Config, mac: &str, group: Name) -> Environment {
