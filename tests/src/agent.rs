@@ -13,7 +13,7 @@ use rigboot_formats::Name;
 use rigboot_formats::kernel_args::HeadArgs;
 use rigboot_formats::pci::PciDevice;
 use rigboot_formats::wire::{
-    self, Credentials, Event, FromAgent, Inventory, Outcome, Report, Stage, ToAgent,
+    self, BootEvent, BootReport, Credentials, FromAgent, Inventory, Stage, StageOutcome, ToAgent,
 };
 use rigboot_lab::Process;
 use serde_json::Value;
@@ -85,8 +85,8 @@ impl Agent {
         let (from_worker, mut to_worker) = self.listener.accept().await.unwrap().0.into_split();
         let mut lines = BufReader::new(from_worker).lines();
         let name: Name = lines.next_line().await.unwrap().unwrap().parse().unwrap();
-        let mut next = Some(FromAgent::Report(Report {
-            events: vec![Event::new(Stage::Ready, Outcome::Reached, "")],
+        let mut next = Some(FromAgent::Report(BootReport {
+            events: vec![BootEvent::new(Stage::Ready, StageOutcome::Reached, "")],
         }));
         loop {
             if let Some(message) = next.take() {
@@ -167,8 +167,9 @@ impl Rig {
                         *credentials.lock() =
                             Some(Credentials { head: address, tls_pin: pin, token });
                     }
-                    let at_root =
-                        Report { events: vec![Event::new(Stage::Root, Outcome::Reached, "")] };
+                    let at_root = BootReport {
+                        events: vec![BootEvent::new(Stage::Root, StageOutcome::Reached, "")],
+                    };
                     if release.contains(NEVER_BOOTS) {
                         head.post::<Value>(wire::REPORT_PATH, &at_root).await.unwrap();
                         return;

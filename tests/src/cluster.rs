@@ -5,7 +5,7 @@ use std::process::Command;
 use std::sync::OnceLock;
 
 use rigboot_formats::command::output_of;
-use rigboot_formats::wire::Settings;
+use rigboot_formats::wire::NodeSettings;
 use rigboot_lab::{Network, Process};
 use serde_json::Value;
 
@@ -108,7 +108,7 @@ impl Site {
     /// Starts slurmd on a node that has booted, after the script `setup`.
     pub fn join_slurm(&self, rig: &Rig, setup: &str) -> Process {
         let fetched = eventually(TIMEOUT, || rig.settings.lock().unwrap().last().cloned()).unwrap();
-        let Settings { name, secrets, .. } = serde_json::from_value(fetched).unwrap();
+        let NodeSettings { name, secrets, .. } = serde_json::from_value(fetched).unwrap();
         self.data.write(&format!("{name}/munge.key"), &secrets[&"munge-key".parse().unwrap()]);
         let credentials = serde_json::to_vec(&*rig.credentials.lock()).unwrap();
         self.data.write(&format!("{name}/credentials.json"), credentials);

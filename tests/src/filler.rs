@@ -6,7 +6,9 @@ use rigboot_delivery::store::Artifacts;
 use rigboot_formats::image::{
     BIOS_LOADER, GRUB, Image, SHIM, UEFI_LOADER, UEFI_LOADER_WITH_DRIVERS,
 };
-use rigboot_formats::plugin::{self, BuiltPlugin, Kind, Plugin, PluginInfo, archive};
+use rigboot_formats::plugin::{
+    ArchiveMember, BuiltPlugin, MemberKind, Plugin, PluginInfo, archive,
+};
 use rigboot_formats::version::V1;
 use rigboot_formats::{Blob, Hash};
 
@@ -73,7 +75,7 @@ impl<'a> Filler<'a> {
     pub fn add_plugin(&mut self, info: PluginInfo, size: usize) -> Blob {
         let contents = self.random_blob(size);
         let path = format!("opt/{}", info.name);
-        let member = plugin::Member::new(path, Kind::File { size: contents.size }, 0o644);
+        let member = ArchiveMember::new(path, MemberKind::File { size: contents.size }, 0o644);
         let info = PluginInfo { unpacked_size: member.footprint(), ..info };
         let mut writer = archive::Writer::new(Vec::new(), &info.clone().into()).unwrap();
         writer.append(&member, self.store.open(contents).unwrap()).unwrap();

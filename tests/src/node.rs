@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use rigboot_delivery::client::Endpoint;
 use rigboot_formats::command::output_of;
 use rigboot_formats::kernel_args::{HeadArgs, KernelArgs};
-use rigboot_formats::wire::{self, Inventory, Registration, Settings, Welcome};
+use rigboot_formats::wire::{self, Inventory, NodeSettings, Registration, RegistrationReply};
 use rigboot_formats::{Mac, Token};
 use rigboot_lab::Network;
 
@@ -90,15 +90,15 @@ impl SimulatedNode {
     /// Returns the head's endpoint with the node's token. It must run in [`Self::block_on`].
     pub async fn register(&self, boot: &HeadArgs, inventory: Inventory) -> Endpoint {
         let registration = Registration { boot: boot.boot, mac: self.mac, inventory };
-        let welcome: Welcome =
+        let reply: RegistrationReply =
             tls(boot, None).post(wire::REGISTER_PATH, &registration).await.unwrap();
-        tls(boot, Some(welcome.token))
+        tls(boot, Some(reply.token))
     }
 
     /// Boots the node, and returns its name, group and secrets in one line.
     pub fn identity(&self, inventory: Inventory) -> String {
         let boot = self.begin_boot();
-        let settings: Settings = self.block_on(async {
+        let settings: NodeSettings = self.block_on(async {
             self.register(&boot, inventory).await.get(wire::SETTINGS_PATH).await.unwrap()
         });
         let secrets = settings

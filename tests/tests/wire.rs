@@ -3,7 +3,7 @@
 
 #![allow(clippy::unwrap_used, reason = "a failure here is a failed test")]
 
-use rigboot_delivery::peers::Tree;
+use rigboot_delivery::peers::HashTree;
 use rigboot_formats::kernel_args::KernelArgs;
 use rigboot_formats::{peers, wire};
 use rigboot_proofs::messages;
@@ -38,15 +38,15 @@ fn every_message_is_still_read_and_written_whole() {
         let (kind, text) = line.split_once(' ').unwrap();
         let pass_through = match kind {
             "Refusal" => read_and_write::<wire::Refusal>,
-            "Report" => read_and_write::<wire::Report>,
+            "Report" => read_and_write::<wire::BootReport>,
             "ReportReply" => read_and_write::<wire::ReportReply>,
             "Registration" => read_and_write::<wire::Registration>,
-            "Welcome" => read_and_write::<wire::Welcome>,
-            "Settings" => read_and_write::<wire::Settings>,
+            "Welcome" => read_and_write::<wire::RegistrationReply>,
+            "Settings" => read_and_write::<wire::NodeSettings>,
             "FromAgent" => read_and_write::<wire::FromAgent>,
             "ToAgent" => read_and_write::<wire::ToAgent>,
-            "Progress" => read_and_write::<peers::Progress>,
-            "Direction" => read_and_write::<peers::Direction>,
+            "Progress" => read_and_write::<peers::FetchProgress>,
+            "Direction" => read_and_write::<peers::ProgressReply>,
             "Holdings" => read_and_write::<peers::Holdings>,
             "ToWorker" => read_and_write::<messages::ToWorker>,
             "FromWorker" => read_and_write::<messages::FromWorker>,
@@ -71,7 +71,7 @@ fn the_kernel_arguments_are_still_written() {
 #[test]
 fn a_tree_still_has_its_size_and_a_pair_of_hashes_for_each_further_32_kib() {
     for (size, pairs) in [(32_768_u64, 0), (32_769, 1), (65_537, 2)] {
-        let (_, tree) = Tree::encode(std::io::repeat(0), size).unwrap();
+        let (_, tree) = HashTree::encode(std::io::repeat(0), size).unwrap();
         assert_eq!(tree[..8], size.to_le_bytes()[..]);
         assert_eq!(tree.len(), 8 + 64 * pairs);
     }

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use http_body_util::BodyExt;
 use hyper::Method;
 use rigboot_delivery::client::Endpoint;
-use rigboot_delivery::peers::{Fetcher, Relay, Setback, Shelf, UploadLimit};
+use rigboot_delivery::peers::{BlobCache, FetchFailure, Fetcher, Relay, UploadLimit};
 use rigboot_formats::kernel_args::KernelArgs;
 use rigboot_formats::release::SignedRelease;
 use rigboot_formats::{peers, wire};
@@ -51,9 +51,9 @@ async fn wait_for_power_on() {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
-    let [_, mac, shelf, role] = Vec::from_iter(std::env::args()).try_into().unwrap();
+    let [_, mac, cache, role] = Vec::from_iter(std::env::args()).try_into().unwrap();
     let origin = format!("{HEAD_ADDRESS}:8470");
-    let shelf = Shelf::at(shelf);
+    let cache = BlobCache::at(cache);
     let head = Endpoint::Plain(origin.parse().unwrap());
     if role == "whole-boot" {
         wait_for_power_on().await;
@@ -75,27 +75,27 @@ async fn main() {
         for blob in release.shared_blobs() {
             let mut contents = get(&head, &wire::blob_path(blob.hash)).await;
             contents[blob.size as usize / 3..].fill(0);
-            fs::write(shelf.blob_path(blob.hash), contents).unwrap();
+            fs::write(cache.blob_path(blob.hash), contents).unwrap();
             let tree = get(&head, &peers::tree_path(blob.hash)).await;
-            fs::write(shelf.tree_path(blob.hash), tree).unwrap();
+            fs::write(cache.tree_path(blob.hash), tree).unwrap();
         }
     }
 
     let port = arguments.peers.unwrap().port;
-    let relay = Relay::open(&shelf, SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, port)).unwrap();
-    let relay = tokio::spawn(relay.run(shelf.clone(), head.clone(), UploadLimit::NONE, u64::MAX));
+    let relay = Relay::open(&cache, SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, port)).unwrap();
+    let relay = tokio::spawn(relay.run(cache.clone(), head.clone(), UploadLimit::NONE, u64::MAX));
     if role != "whole-boot" {
         wait_for_power_on().await;
     }
-    let fetcher = Fetcher { head, shelf, port };
+    let fetcher = Fetcher { head, shelf: cache, port };
     let started = Instant::now();
     for blob in release.shared_blobs().filter(|_| role != "corrupt") {
-        let tell = |setback| match setback {
-            Setback::Head(error) => println!("the head: {error}"),
-            Setback::Node(cause) => println!("{cause}"),
+        let tell = |failure| match failure {
+            FetchFailure::Head(error) => println!("the head: {error}"),
+            FetchFailure::Node(cause) => println!("{cause}"),
         };
-        let (_, origins) = fetcher.fetch(blob, tell).await.unwrap();
-        println!("{:.1?}: {origins}", started.elapsed());
+        let (_, sources) = fetcher.fetch(blob, tell).await.unwrap();
+        println!("{:.1?}: {sources}", started.elapsed());
     }
     println!("done");
     relay.await.unwrap().unwrap();

@@ -3,7 +3,7 @@
 use futures_util::SinkExt;
 use rigboot_delivery::link;
 use rigboot_formats::pci::PciDevice;
-use rigboot_formats::wire::{Event, FromAgent, Inventory, Outcome, Report, Stage};
+use rigboot_formats::wire::{BootEvent, BootReport, FromAgent, Inventory, Stage, StageOutcome};
 use rigboot_lab::{Boot, MachineSpec};
 use rigboot_tests::node::SimulatedNode;
 use rigboot_tests::{
@@ -40,7 +40,8 @@ fn shown(site: &Site, number: u8, cards: &[Card]) -> Value {
         let inventory =
             Inventory { cpu: String::new(), memory_bytes: 0, nic_mbps: None, pci: pci.clone() };
         let mut agent = link::connect(&node.register(&boot, inventory).await).await.unwrap();
-        let ready = Report { events: vec![Event::new(Stage::Ready, Outcome::Reached, "")] };
+        let ready =
+            BootReport { events: vec![BootEvent::new(Stage::Ready, StageOutcome::Reached, "")] };
         agent.send(serde_json::to_string(&FromAgent::Report(ready)).unwrap().into()).await.unwrap();
         wait_until("the node is ready", || site.node(node.mac)["stage"] == "ready");
     });

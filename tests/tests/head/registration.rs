@@ -6,12 +6,13 @@ use rigboot_delivery::link;
 use rigboot_formats::Hash;
 use rigboot_formats::kernel_args::HeadArgs;
 use rigboot_formats::wire::{
-    self, Event, Inventory, Outcome, Registration, Report, ReportReply, Stage, Welcome,
+    self, BootEvent, BootReport, Inventory, Registration, RegistrationReply, ReportReply, Stage,
+    StageOutcome,
 };
 use rigboot_tests::node::{SimulatedNode, tls};
 use rigboot_tests::{Site, assert_contains};
 
-async fn register(node: &SimulatedNode, boot: &HeadArgs) -> Result<Welcome, String> {
+async fn register(node: &SimulatedNode, boot: &HeadArgs) -> Result<RegistrationReply, String> {
     register_by(&tls(boot, None), node, boot).await
 }
 
@@ -19,7 +20,7 @@ async fn register_by(
     head: &Endpoint,
     node: &SimulatedNode,
     boot: &HeadArgs,
-) -> Result<Welcome, String> {
+) -> Result<RegistrationReply, String> {
     let inventory =
         Inventory { cpu: "\x1b[2Jcpu".into(), memory_bytes: u64::MAX, ..Inventory::default() };
     let registration = Registration { boot: boot.boot, mac: node.mac, inventory };
@@ -27,8 +28,11 @@ async fn register_by(
 }
 
 async fn report_stage(head: &Endpoint, path: &str, stage: Stage) -> anyhow::Result<ReportReply> {
-    head.post(path, &Report { events: vec![Event::new(stage, Outcome::Reached, "says the node")] })
-        .await
+    head.post(
+        path,
+        &BootReport { events: vec![BootEvent::new(stage, StageOutcome::Reached, "says the node")] },
+    )
+    .await
 }
 
 /// Returns a head and two nodes that have their leases.

@@ -14,8 +14,8 @@ use rigboot_formats::Mac;
 use rigboot_formats::kernel_args::KernelArgs;
 use rigboot_formats::pci::PciDevice;
 use rigboot_formats::wire::{
-    self, Event, FromAgent, Inventory, Outcome, Reading, Registration, Report, Stage, ToAgent,
-    Unit, Welcome,
+    self, BootEvent, BootReport, FromAgent, Inventory, Reading, Registration, RegistrationReply,
+    Stage, StageOutcome, ToAgent, Unit,
 };
 use rigboot_proofs::Worker;
 use rigboot_proofs::messages::{FromWorker, ToWorker};
@@ -106,21 +106,23 @@ impl Node {
         };
         let registration =
             serde_json::to_string(&Registration { boot: boot.boot, mac, inventory })?;
-        let welcome: Welcome = serde_json::from_str(
+        let reply: RegistrationReply = serde_json::from_str(
             &exchange(tls(ROOT_PORTS.start).await?, wire::REGISTER_PATH, "", &registration).await?,
         )?;
-        exchange(tls(0).await?, wire::SETTINGS_PATH, &welcome.token.to_string(), "").await?;
+        exchange(tls(0).await?, wire::SETTINGS_PATH, &reply.token.to_string(), "").await?;
 
         let mut request = format!("ws://head{}", wire::LINK_PATH).into_client_request()?;
-        request.headers_mut().insert("authorization", format!("Bearer {}", welcome.token).parse()?);
+        request.headers_mut().insert("authorization", format!("Bearer {}", reply.token).parse()?);
         let config = Some(WebSocketConfig::default().read_buffer_size(4096));
         let mut node = Self(
             tokio_tungstenite::client_async_with_config(request, tls(0).await?, config).await?.0,
         );
         let stages = [Stage::Kernel, Stage::Root, Stage::Plugins, Stage::Ready];
-        let report = Report {
+        let report = BootReport {
             events: stages
-                .map(|stage| Event::new(stage, Outcome::Reached, "as far as a simulation gets"))
+                .map(|stage| {
+                    BootEvent::new(stage, StageOutcome::Reached, "as far as a simulation gets")
+                })
                 .into(),
         };
         let unit = |name: &str| Unit {
