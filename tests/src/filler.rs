@@ -63,7 +63,8 @@ impl<'a> Filler<'a> {
             root,
             root_unpacked_size: 0,
             loaders: loaders.map(|name| (name.into(), self.random_blob(FILE_BYTES))).into(),
-            packages: Default::default(),
+            // The plugin builder checks programs against this version.
+            packages: [("libc6".into(), "2.41".into())].into(),
         }
     }
 
