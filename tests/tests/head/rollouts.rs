@@ -49,7 +49,7 @@ fn a_good_release_passes_its_canaries_and_waves_across_a_restart_of_the_head() {
 /// Starts a rollout of release 2, which then waits an hour for its canary to settle.
 fn start_long_rollout(site: &Site, canary: &Rig) {
     let good = marked_release(&site.data, "good");
-    site.data.rigboot(&rollout(&good, &["--settle", "3600", "--detach"]));
+    site.data.rigboot(&rollout(&good, &["--settle", "3600", "--timeout", "7200", "--detach"]));
     canary.wait_for(site, |node| node["release"] == 2);
 }
 
