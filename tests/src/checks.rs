@@ -16,11 +16,11 @@ pub struct Checks {
 }
 
 impl Checks {
+    #[expect(clippy::explicit_write, reason = "a passing test's `eprintln!` is hidden")]
     pub fn run<T>(&mut self, name: &str, check: impl FnOnce() -> T) {
         let verdict = if self.passes(name, check) { "ok" } else { "FAILED" };
         let thread = std::thread::current();
         let module = thread.name().unwrap_or_default().split("::").next().unwrap_or_default();
-        // `eprintln!` would be captured, and so hidden when the test passes.
         writeln!(std::io::stderr(), "  check {module}: {name} ... {verdict}").unwrap();
     }
 
