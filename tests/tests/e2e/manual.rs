@@ -1,17 +1,48 @@
 //! The manual: its links lead somewhere, its commands exist, and its examples run.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use rigboot_lab::{Network, output_of};
+use rigboot_formats::command::output_of;
+use rigboot_lab::Network;
 use rigboot_tests::agent::{QUICK_PROOFS, Rig};
 use rigboot_tests::{Data, Site, assert_contains, program, project_file};
 
 use crate::interfaces::{PROGRAMS, help, subcommands};
 
+/// The pages whose TOML blocks are all settings for `rigboot.toml`.
+const SETTINGS_PAGES: [&str; 12] = [
+    "concepts/groups",
+    "guides/control-power",
+    "guides/install-a-package",
+    "guides/run-your-worker",
+    "guides/send-alerts-to-a-webhook",
+    "guides/set-expected-rates",
+    "guides/set-up-networks",
+    "guides/test-cpus-and-ram",
+    "guides/tune-peer-delivery",
+    "guides/use-proxy-mode",
+    "guides/use-secure-boot",
+    "reference/configuration",
+];
+
+/// The Markdown files in a folder and in all folders below it.
+fn pages_below(folder: &Path) -> Vec<PathBuf> {
+    let mut pages = Vec::new();
+    for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
+        if path.is_dir() {
+            pages.extend(pages_below(&path));
+        } else if path.extension().is_some_and(|extension| extension == "md") {
+            pages.push(path);
+        }
+    }
+    pages
+}
+
+/// The path and the text of every page, including those at the top of the repository.
 fn pages() -> Vec<(PathBuf, String)> {
-    let docs = fs::read_dir(project_file("docs")).unwrap().map(|entry| entry.unwrap().path());
-    let paths = docs.filter(|path| path.is_file()).chain([project_file("README.md")]);
+    let top = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md"].map(project_file);
+    let paths = pages_below(&project_file("docs")).into_iter().chain(top);
     paths.map(|path| (path.clone(), fs::read_to_string(path).unwrap())).collect()
 }
 
@@ -19,33 +50,40 @@ fn page(name: &str) -> String {
     fs::read_to_string(project_file(&format!("docs/{name}.md"))).unwrap()
 }
 
-/// Each heading's anchor, with the lines below it.
+/// Returns the anchor of each heading, with the lines below that heading.
 fn sections(text: &str) -> Vec<(String, Vec<&str>)> {
-    let (mut all, mut is_fenced) = (Vec::<(String, Vec<&str>)>::new(), false);
+    let mut all = Vec::<(String, Vec<&str>)>::new();
+    let mut is_fenced = false;
     for line in text.lines() {
         is_fenced ^= line.starts_with("```");
         if line.starts_with('#') && !is_fenced {
             let title = line.trim_start_matches(['#', ' ']).to_lowercase().replace(' ', "-");
-            all.push((title.replace(|c: char| !c.is_alphanumeric() && c != '-', ""), Vec::new()));
-        } else {
-            all.last_mut().unwrap().1.push(line);
+            let is_punctuation = |c: char| !c.is_alphanumeric() && c != '-' && c != '_';
+            all.push((title.replace(is_punctuation, ""), Vec::new()));
+        } else if let Some((_, lines)) = all.last_mut() {
+            lines.push(line);
         }
     }
     all
 }
 
-/// An indented line, without the explanation beside it.
+/// Returns the command on an indented line, without any comment beside it.
 fn as_command(line: &str) -> Option<&str> {
     line.strip_prefix("    ")?.trim_start().split("  ").next()
 }
 
+/// Returns the contents of the fenced blocks in one language.
+fn blocks<'a>(text: &'a str, language: &str) -> Vec<&'a str> {
+    let fence = format!("```{language}\n");
+    text.split(&fence).skip(1).map(|rest| rest.split("```").next().unwrap()).collect()
+}
+
 fn toml_blocks(text: &str) -> Vec<&str> {
-    text.split("```toml\n").skip(1).map(|rest| rest.split("```").next().unwrap()).collect()
+    blocks(text, "toml")
 }
 
 #[test]
-fn every_link_leads_to_a_file_and_a_heading_and_the_readme_lists_every_page() {
-    let readme = fs::read_to_string(project_file("README.md")).unwrap();
+fn every_link_leads_to_a_file_and_a_heading() {
     let mut broken = Vec::new();
     for (path, text) in pages() {
         let targets = text.split("](").skip(1).map(|rest| rest.split(')').next().unwrap());
@@ -59,14 +97,20 @@ fn every_link_leads_to_a_file_and_a_heading_and_the_readme_lists_every_page() {
                 broken.push(format!("{}: {target}", path.display()));
             }
         }
-        if !path.ends_with("README.md") {
-            assert_contains(&readme, &format!("](docs/{}) |", path.file_name().unwrap().display()));
-        }
     }
     assert!(broken.is_empty(), "{broken:#?}");
 }
 
-/// The first subcommand or flag in a command that its program does not have.
+#[test]
+fn the_index_lists_every_page() {
+    let docs = project_file("docs");
+    let index = page("README");
+    for path in pages_below(&docs).into_iter().filter(|path| *path != docs.join("README.md")) {
+        assert_contains(&index, &format!("]({}) |", path.strip_prefix(&docs).unwrap().display()));
+    }
+}
+
+/// Returns the first subcommand or flag in a command that its program does not have.
 fn unknown_word(command: &str) -> Option<String> {
     let own = command.split(" -- ").next()?.split(" | ").next()?;
     let words = own.split([' ', '[', ']']).filter(|word| !word.is_empty());
@@ -109,35 +153,29 @@ fn every_command_and_flag_that_the_pages_show_exists() {
 
 #[test]
 fn the_settings_that_the_pages_show_are_accepted() {
-    let (data, network) = (Data::empty("manual-settings"), Network::new(None).unwrap());
+    let data = Data::empty("manual-settings");
+    let network = Network::new(None).unwrap();
     network.run("ip link add eth1 up type bridge").unwrap();
     network.run("ip address add 10.0.0.1/24 dev eth1").unwrap();
     data.shell(&format!(
         "install -D {:?} config/pdu-hook.sh",
         project_file("examples/pdu-hook.sh")
     ));
-    for name in [
-        "configuration",
-        "fleet",
-        "install",
-        "monitoring",
-        "peers",
-        "proof-of-gpu",
-        "proof-of-space",
-        "your-worker",
-    ] {
+    let assert_accepted = |block: &str| {
+        data.write("config/rigboot.toml", block);
+        let mut check = network.command(program("rigboot"));
+        output_of(check.arg("--data").arg(&data.0).args(["check", "--interface", "eth1"])).unwrap();
+    };
+    for name in SETTINGS_PAGES {
         let text = page(name);
         assert!(!toml_blocks(&text).is_empty(), "{name} shows no settings");
-        for block in toml_blocks(&text) {
-            data.write("config/rigboot.toml", block);
-            let mut check = network.command(program("rigboot"));
-            output_of(check.arg("--data").arg(&data.0).args(["check", "--interface", "eth1"]))
-                .unwrap();
-        }
+        toml_blocks(&text).into_iter().for_each(assert_accepted);
     }
+    // The tutorial's second block is a job file.
+    assert_accepted(toml_blocks(&page("tutorial"))[0]);
 }
 
-/// Types a section's commands, without their optional parts, into a shell in the data directory.
+/// Runs a section's commands, without their optional parts, in a shell in the data directory.
 #[track_caller]
 fn follow(data: &Data, name: &str, anchor: &str) -> String {
     let text = page(name);
@@ -145,7 +183,8 @@ fn follow(data: &Data, name: &str, anchor: &str) -> String {
     let commands =
         lines.into_iter().filter_map(as_command).filter(|line| !line.contains("--follow"));
     let script = Vec::from_iter(commands.map(|line| line.split(" [").next().unwrap())).join("\n");
-    // Rates on a shared machine say nothing.
+    assert!(!script.is_empty(), "{name}#{anchor} shows no commands");
+    // Rates vary too much on a shared machine for a rollout to compare them.
     let script = script.replace("release rollout", "release rollout --slower 100");
     let programs = program("rigboot").parent().unwrap().to_owned();
     data.shell(&format!("export PATH={programs:?}:$PATH RIGBOOT_DATA=$PWD; set -x\n{script}"))
@@ -158,29 +197,70 @@ fn the_pages_take_an_operator_from_a_worker_to_its_rollout() {
         "manual-worker",
         &format!("allow_other_dhcp = true\n{entries}\n{QUICK_PROOFS}"),
     );
-    let (data, rig) = (&site.data, Rig::switch_on(&site, 1, Default::default()));
+    let data = &site.data;
+    let rig = Rig::switch_on(&site, 1, Default::default());
     rig.wait_for_state(&site, "up");
     data.write("key.txt", "a secret");
     data.shell(&format!("ln -s {:?} examples", project_file("examples")));
-    follow(data, "your-worker", "your-own-worker");
+    follow(data, "guides/run-your-worker", "deploy-the-worker");
+    follow(data, "guides/run-your-worker", "update-the-worker");
     assert_eq!(data.json(&["release", "list"])[1]["current_for"][0], "rack1");
     assert_contains(&rig.settings.lock().unwrap().last().unwrap().to_string(), "pool.example:4444");
-    assert_contains(&follow(data, "fleet", "secrets"), "pool-key");
-    assert_contains(&follow(data, "monitoring", "getting-in"), "prometheus");
-    assert_contains(&follow(data, "rollouts", "garbage-collection"), "dropped no release");
+
+    follow(data, "guides/give-nodes-secrets", "set-a-secret");
+    let secrets = follow(data, "guides/give-nodes-secrets", "list-and-remove-secrets");
+    assert_contains(&secrets, "pool-key");
+    assert_contains(&follow(data, "guides/open-the-dashboard", "create-a-token"), "prometheus");
+    let collected = follow(data, "guides/remove-old-releases", "remove-old-releases");
+    assert_contains(&collected, "dropped no release");
+}
+
+/// Submits `job.toml` with `--local`, and returns what the command printed, even if the job failed.
+fn submit_locally(data: &Data) -> String {
+    let mut submit = data.command(&["job", "submit", "--local", "job.toml"]);
+    let output = submit.current_dir(&data.0).output().unwrap();
+    String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned()
 }
 
 #[test]
-fn the_job_file_and_the_layout_that_the_pages_show_work() {
-    let data = Data::empty("manual-files");
-    data.write("job.toml", toml_blocks(&page("jobs"))[0]);
+fn the_job_file_in_the_reference_runs_its_command() {
+    let data = Data::empty("manual-job-file");
+    data.write("job.toml", toml_blocks(&page("reference/job-files"))[0]);
     data.write("textures/wood", "");
     data.write("frame.sh", r#"echo "quality $PARAMETER_QUALITY"; exit 1"#);
-    let ended =
-        data.command(&["job", "submit", "--local", "job.toml"]).current_dir(&data.0).output();
-    assert_contains(&String::from_utf8_lossy(&ended.unwrap().stdout), "| quality 9");
+    assert_contains(&submit_locally(&data), "| quality 9");
+}
 
-    data.write("layout.toml", toml_blocks(&page("weights"))[0]);
+#[test]
+fn the_policies_in_the_guide_are_accepted() {
+    let job = "name = 'example'\ncommand = ['sh', '-c', 'echo it ran; exit 1']\nsubtasks = 1
+        output = [{ name = 'out.txt' }]";
+    let guide = page("guides/check-job-results");
+    assert!(!toml_blocks(&guide).is_empty(), "the guide shows no policies");
+    for block in toml_blocks(&guide) {
+        // A comparison is refused unless some policy recomputes results.
+        let policy = if block.starts_with("[compare]") { "[verify.spot]" } else { "" };
+        let data = Data::empty("manual-policies");
+        data.write("job.toml", format!("{job}\n{policy}\n{block}"));
+        assert_contains(&submit_locally(&data), "| it ran");
+    }
+}
+
+#[test]
+fn the_job_in_the_tutorial_gives_the_total_that_the_tutorial_shows() {
+    let data = Data::empty("manual-tutorial");
+    let tutorial = page("tutorial");
+    data.write("count.sh", blocks(&tutorial, "sh")[0]);
+    data.write("job.toml", toml_blocks(&tutorial)[1]);
+    assert_contains(&submit_locally(&data), "primes: done");
+    let total = fs::read_to_string(data.path("primes-results/total.txt")).unwrap();
+    assert_contains(&tutorial, &format!("```text\n{total}```"));
+}
+
+#[test]
+fn the_layout_in_the_reference_fuses_and_converts() {
+    let data = Data::empty("manual-layout");
+    data.write("layout.toml", toml_blocks(&page("reference/layouts"))[0]);
     let shape =
         |name| format!(r#""0.{name}_proj.weight": {{"dtype": "F32", "shape": [256, 256]}}"#);
     data.write("shapes.json", format!("{{{}}}", ["q", "k", "v", "down"].map(shape).join(",")));
@@ -196,9 +276,13 @@ fn the_profile_and_the_recipe_that_the_pages_show_build_and_are_released() {
     let groups = "[[group]]\nname = 'rack1'\n[[group]]\nname = 'rack2'";
     let site = Site::start("manual-builds", &format!("allow_other_dhcp = true\n{groups}"));
     let data = &site.data;
-    data.rigboot(&["plugin", "build", &data.write("burn.toml", toml_blocks(&page("plugins"))[0])]);
-    assert_contains(&follow(data, "plugins", "releases"), "burn@rack1,rack2");
-    let image =
-        data.json(&["image", "build", &data.write("site.toml", toml_blocks(&page("images"))[0])]);
+    let recipe = data.write("burn.toml", toml_blocks(&page("guides/write-a-plugin"))[0]);
+    data.rigboot(&["plugin", "build", &recipe]);
+    assert_contains(&follow(data, "guides/make-a-release", "create-a-release"), "burn@rack1,rack2");
+    follow(data, "guides/make-a-release", "promote-a-release");
+    follow(data, "guides/make-a-release", "undo-a-promotion");
+
+    let profile = data.write("site.toml", toml_blocks(&page("guides/build-an-image"))[0]);
+    let image = data.json(&["image", "build", &profile]);
     assert!(image["packages"]["htop"].is_string());
 }
