@@ -26,3 +26,5 @@ mod rollouts;
 mod slurm;
 mod third_parties;
 mod weights;
+
+use rigboot_tests::help as interfaces; // TEMPORARY ALIAS
