@@ -2,20 +2,23 @@
 
 use anyhow::{Result, ensure};
 use rigboot_server::config::{Config, ConfigSource, Overrides};
-use rigboot_server::doctor::{self, Finding, Grade};
+use rigboot_server::doctor::{self, Diagnosis, Grade};
 
 use crate::context::Context;
 use crate::output::columns;
 
-fn check_configuration(context: &Context, overrides: Overrides) -> (Vec<Finding>, Option<Config>) {
+fn check_configuration(
+    context: &Context,
+    overrides: Overrides,
+) -> (Vec<Diagnosis>, Option<Config>) {
     let loaded = ConfigSource::new(&context.data, overrides)
         .load()
         .and_then(|config| config.require_interface().map(|()| config));
     let config = match loaded {
         Ok(config) => config,
-        Err(error) => return (vec![Finding::of(Err(error), Grade::Fault)], None),
+        Err(error) => return (vec![Diagnosis::of(Err(error), Grade::Fault)], None),
     };
-    let good = |text| Finding { grade: Grade::Good, text };
+    let good = |text| Diagnosis { grade: Grade::Good, text };
     let mut findings =
         Vec::from_iter(config.networks.iter().map(|network| good(network.to_string())));
     findings.push(good(format!("{} nodes are listed", config.nodes.listed().count())));
@@ -23,7 +26,7 @@ fn check_configuration(context: &Context, overrides: Overrides) -> (Vec<Finding>
         config
             .warnings
             .iter()
-            .map(|warning| Finding { grade: Grade::Warning, text: warning.clone() }),
+            .map(|warning| Diagnosis { grade: Grade::Warning, text: warning.clone() }),
     );
     (findings, Some(config))
 }
@@ -40,12 +43,12 @@ pub async fn doctor(context: &Context, overrides: Overrides) -> Result<()> {
         );
     }
     let tools = rigboot_image_builder::check_tools().await;
-    findings.extend(tools.into_iter().map(|outcome| Finding::of(outcome, Grade::Warning)));
+    findings.extend(tools.into_iter().map(|outcome| Diagnosis::of(outcome, Grade::Warning)));
     report_findings(context, &findings)
 }
 
-fn report_findings(context: &Context, findings: &Vec<Finding>) -> Result<()> {
-    let row = |finding: &Finding| {
+fn report_findings(context: &Context, findings: &Vec<Diagnosis>) -> Result<()> {
+    let row = |finding: &Diagnosis| {
         let grade = match finding.grade {
             Grade::Good => "ok",
             Grade::Warning => "warning",

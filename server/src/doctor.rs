@@ -27,12 +27,12 @@ pub enum Grade {
 }
 
 #[derive(Serialize)]
-pub struct Finding {
+pub struct Diagnosis {
     pub grade: Grade,
     pub text: String,
 }
 
-impl Finding {
+impl Diagnosis {
     pub fn of(outcome: Result<String>, if_failed: Grade) -> Self {
         match outcome {
             Ok(text) => Self { grade: Grade::Good, text },
@@ -42,16 +42,17 @@ impl Finding {
 }
 
 /// `serving` says that our own head holds the ports.
-pub async fn examine(data: &Path, config: &Config, serving: bool) -> Vec<Finding> {
+pub async fn examine(data: &Path, config: &Config, serving: bool) -> Vec<Diagnosis> {
     let mut findings = Vec::new();
     for interface in &config.interfaces {
         if !serving {
-            findings.push(Finding::of(free_ports(interface, config), Grade::Fault));
+            findings.push(Diagnosis::of(free_ports(interface, config), Grade::Fault));
         }
-        findings.push(Finding::of(sole_dhcp_server(interface, config).await, Grade::Fault));
+        findings.push(Diagnosis::of(sole_dhcp_server(interface, config).await, Grade::Fault));
     }
-    findings.extend(limits(config).into_iter().map(|outcome| Finding::of(outcome, Grade::Warning)));
-    findings.push(Finding::of(free_space(data), Grade::Warning));
+    findings
+        .extend(limits(config).into_iter().map(|outcome| Diagnosis::of(outcome, Grade::Warning)));
+    findings.push(Diagnosis::of(free_space(data), Grade::Warning));
     findings
 }
 

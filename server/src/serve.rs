@@ -18,7 +18,7 @@ use tracing::{info, warn};
 
 use crate::booter::Booter;
 use crate::clock::unix_ms;
-use crate::config::{Config, Interface, Overrides, Source};
+use crate::config::{Config, ConfigSource, Interface, Overrides};
 use crate::control::power::Power;
 use crate::control::power::recovery::PowerRecovery;
 use crate::control::power::switching::PowerSwitching;
@@ -75,7 +75,7 @@ macro_rules! wire {
 /// Serves until a service fails or a signal arrives.
 pub async fn serve(data: &Path, overrides: Overrides) -> Result<()> {
     let data = DataDir::new(data);
-    let source = Source::new(data.root(), overrides);
+    let source = ConfigSource::new(data.root(), overrides);
     if let Err(error) = source.create_if_missing() {
         warn!("{error:#}");
     }

@@ -38,7 +38,7 @@ pub fn operator_secrets<'a>(
         }
         if !inputs.is_known() {
             entitlement.withheld = Some(UNKNOWN_NODE);
-        } else if group.by_own_word && matches!(audience, Audience::Group(_)) {
+        } else if group.depends_on_self_report && matches!(audience, Audience::Group(_)) {
             entitlement.withheld = Some(SELF_REPORTED_GROUP);
         } else {
             entitlement.granted.extend(secrets.iter().map(|secret| (&secret.name, secret)));
@@ -58,5 +58,5 @@ pub fn gets_munge_key(inputs: &BootInputs, group: &GroupMembership<'_>, release:
         || inputs.site.config.nodes.group_names().all(|any| has_slurm_plugin(release, &any));
     has_slurm_plugin(release, &group.name)
         && inputs.is_known()
-        && (!group.by_own_word || every_group_has_slurm())
+        && (!group.depends_on_self_report || every_group_has_slurm())
 }

@@ -107,7 +107,7 @@ mod tests {
         .unwrap();
         let group = |mac: u8, attributes: &NodeAttributes| {
             let membership = config.nodes.group_of(Mac([2, mac, 0, 0, 0, 1]), attributes);
-            format!("{} {}", membership.name, membership.by_own_word)
+            format!("{} {}", membership.name, membership.depends_on_self_report)
         };
         let mut attributes =
             NodeAttributes { address: "10.1.2.3".parse().ok(), ..NodeAttributes::default() };

@@ -19,7 +19,7 @@ pub struct GroupMembership<'a> {
     pub entry: Option<&'a GroupEntry>,
     pub reason: &'static str,
     /// By reporting something else about itself, the node could have landed in another group.
-    pub by_own_word: bool,
+    pub depends_on_self_report: bool,
 }
 
 /// Neither a shell nor a spreadsheet acts on a label, and no program takes one for an option.
@@ -159,9 +159,10 @@ impl Nodes {
         } else {
             (Name::default(), "no [[group]] matches", &self.groups[..])
         };
-        let by_own_word = tried.iter().any(|group| group.depends_on_self_report(mac, attributes));
+        let depends_on_self_report =
+            tried.iter().any(|group| group.depends_on_self_report(mac, attributes));
         let entry = self.groups.iter().find(|group| group.name == name);
-        GroupMembership { name, entry, reason, by_own_word }
+        GroupMembership { name, entry, reason, depends_on_self_report }
     }
 
     pub fn group_names(&self) -> impl Iterator<Item = Name> {

@@ -192,7 +192,7 @@ fn member(
         _ => Some(format!("it is {}", node.state.name())),
     };
     // A node inherits its group's trust on the same terms as its group's secrets.
-    let group_entry = group.entry.filter(|_| !group.by_own_word && inputs.is_known());
+    let group_entry = group.entry.filter(|_| !group.depends_on_self_report && inputs.is_known());
     let node_entry = inputs.site.config.nodes.get(node.mac);
     let trusted =
         node_entry.and_then(|own| own.trusted).or(group_entry.and_then(|own| own.trusted));

@@ -9,10 +9,10 @@ use rigboot_formats::{Mac, Name};
 use tokio::task::block_in_place;
 use tracing::{info, warn};
 
-use crate::config::{Config, Source};
+use crate::config::{Config, ConfigSource};
 
 pub struct LiveConfig {
-    source: Source,
+    source: ConfigSource,
     current: RwLock<Arc<Config>>,
     fault: Mutex<Option<String>>,
     /// This is the fingerprint of the files when they were last read. A reload holds the lock.
@@ -20,7 +20,7 @@ pub struct LiveConfig {
 }
 
 impl LiveConfig {
-    pub fn load(source: Source) -> Result<Self> {
+    pub fn load(source: ConfigSource) -> Result<Self> {
         let last_read = source.fingerprint().into();
         let current = Arc::new(source.load()?).into();
         Ok(Self { source, current, fault: Mutex::default(), last_read })

@@ -19,7 +19,7 @@ use tower::ServiceExt;
 
 use crate::booter::samples;
 use crate::clock::{Now, unix_ms};
-use crate::config::{Overrides, Source};
+use crate::config::{ConfigSource, Overrides};
 use crate::model::boot::Boot;
 use crate::model::lease::Lease;
 use crate::model::proof::ProofRecord;
@@ -133,7 +133,8 @@ impl TestHead {
 
     async fn open(directory: TempDir, started_ms: u64) -> Self {
         let data = DataDir::new(&directory);
-        let config = LiveConfig::load(Source::new(data.root(), Overrides::default())).unwrap();
+        let config =
+            LiveConfig::load(ConfigSource::new(data.root(), Overrides::default())).unwrap();
         let parts = Parts::build(&data, config, HeadStart { at_ms: started_ms }).await.unwrap();
         let servers = parts.node_servers();
         let api = Client { routes: parts.api_routes(), ends: None, token: None };
