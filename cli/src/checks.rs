@@ -39,7 +39,7 @@ pub async fn doctor(context: &Context, overrides: Overrides) -> Result<()> {
     let (mut findings, config) = check_configuration(context, overrides);
     if let Some(config) = config {
         findings.extend(
-            doctor::examine(context.data.root(), &config, context.head().await.is_ok()).await,
+            doctor::examine(&context.data, &config, context.head().await.is_ok()).await,
         );
     }
     let tools = rigboot_image_builder::check_tools().await;

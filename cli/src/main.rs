@@ -140,7 +140,7 @@ async fn run(Arguments { data, json, command }: Arguments) -> Result<()> {
     match command {
         Command::Serve(network) => {
             tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
-            rigboot_server::serve(context.data.root(), network.into()).await
+            rigboot_server::serve(&context.data, network.into()).await
         }
         Command::Check(network) => checks::check(&context, network.into()),
         Command::Doctor(network) => checks::doctor(&context, network.into()).await,
@@ -151,7 +151,7 @@ async fn run(Arguments { data, json, command }: Arguments) -> Result<()> {
         Command::Release(command) => release::run(&context, command).await,
         Command::Node(command) => node::run(&context, command).await,
         Command::Job(command) => job::run(&context, command).await,
-        Command::Slurm => rigboot_jobs::slurm::supervise(context.data.root()).await,
+        Command::Slurm => rigboot_jobs::slurm::supervise(&context.data).await,
         Command::Secret(command) => secret::run(&context, command).await,
         Command::Token(command) => token::run(&context, command).await,
         Command::Events { after } => events::follow(&context, after).await,

@@ -33,9 +33,6 @@ pub async fn check_engine() -> anyhow::Result<()> {
     engine::Engine::connect().await.map(drop)
 }
 
-#[deprecated(note = "BuildContext")]
-pub type Workshop = BuildContext;
-
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {
     proptest::test_runner::Config {

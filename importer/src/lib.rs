@@ -157,13 +157,6 @@ fn write_as_operator(path: &Path, usual_mode: u32, contents: &[u8]) -> Result<()
     Ok(())
 }
 
-#[deprecated(note = "ImportOutcome")]
-pub type Outcome = ImportOutcome;
-#[deprecated(note = "ImportItem")]
-pub type Item = ImportItem;
-#[deprecated(note = "CoinbootSite")]
-pub type Site = CoinbootSite;
-
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {
     proptest::test_runner::Config {

@@ -55,7 +55,7 @@ pub fn copy_recipes(
                     source.display(),
                     format!("config/{}, the recipe for plugin {name}", target.display()),
                 );
-                recipes.insert(name, Path::new("config").join(target));
+                recipes.insert(name, rigboot_formats::DataDir::relative().config().join(target));
             }
             Some(Err(error)) => report.left(source.display(), format!("{error:#}")),
             _ => {}

@@ -52,14 +52,13 @@ fn open_to_read(database: &Path) -> Result<Connection> {
 }
 
 /// Garbage collection takes this lock exclusively, so that it deletes nothing during a backup.
-pub fn lock_artifacts(data: impl Into<DataDir>, exclusively: bool) -> Result<Option<File>> {
-    let Ok(directory) = File::open(data.into().artifacts()) else { return Ok(None) };
+pub fn lock_artifacts(data: &DataDir, exclusively: bool) -> Result<Option<File>> {
+    let Ok(directory) = File::open(data.artifacts()) else { return Ok(None) };
     if exclusively { directory.lock() } else { directory.lock_shared() }?;
     Ok(Some(directory))
 }
 
-pub fn write(data: impl Into<DataDir>, out: impl Write) -> Result<()> {
-    let data = &data.into();
+pub fn write(data: &DataDir, out: impl Write) -> Result<()> {
     ensure!(data.database().exists(), "no head has served from {data}; set --data");
     let _lock = lock_artifacts(data, false)?;
     let scratch = tempfile::tempdir_in(data.state())?;
@@ -121,8 +120,7 @@ fn add_file(
 }
 
 /// Checks the whole backup before it moves anything into place.
-pub fn restore(data: impl Into<DataDir>, backup: impl Read) -> Result<()> {
-    let data = &data.into();
+pub fn restore(data: &DataDir, backup: impl Read) -> Result<()> {
     for part in parts(data) {
         let mut others = fs::read_dir(&part)
             .into_iter()

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 use nix::sys::resource::{Resource, getrlimit};
-use rigboot_formats::megabytes;
+use rigboot_formats::{DataDir, megabytes};
 use serde::Serialize;
 
 use crate::config::{Config, Interface};
@@ -42,7 +42,7 @@ impl Diagnosis {
 }
 
 /// `serving` says that our own head holds the ports.
-pub async fn examine(data: &Path, config: &Config, serving: bool) -> Vec<Diagnosis> {
+pub async fn examine(data: &DataDir, config: &Config, serving: bool) -> Vec<Diagnosis> {
     let mut findings = Vec::new();
     for interface in &config.interfaces {
         if !serving {
@@ -52,7 +52,7 @@ pub async fn examine(data: &Path, config: &Config, serving: bool) -> Vec<Diagnos
     }
     findings
         .extend(limits(config).into_iter().map(|outcome| Diagnosis::of(outcome, Grade::Warning)));
-    findings.push(Diagnosis::of(free_space(data), Grade::Warning));
+    findings.push(Diagnosis::of(free_space(data.root()), Grade::Warning));
     findings
 }
 

@@ -2,7 +2,6 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::os::unix::fs::DirBuilderExt;
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
@@ -73,9 +72,8 @@ macro_rules! wire {
 }
 
 /// Serves until a service fails or a signal arrives.
-pub async fn serve(data: &Path, overrides: Overrides) -> Result<()> {
-    let data = DataDir::new(data);
-    let source = ConfigSource::new(data.root(), overrides);
+pub async fn serve(data: &DataDir, overrides: Overrides) -> Result<()> {
+    let source = ConfigSource::new(data, overrides);
     if let Err(error) = source.create_if_missing() {
         warn!("{error:#}");
     }
@@ -83,10 +81,10 @@ pub async fn serve(data: &Path, overrides: Overrides) -> Result<()> {
     let config = live_config.get();
     config.require_interface()?;
     config.warnings.iter().for_each(|warning| warn!("{warning}"));
-    let _lock = lock_state(&data)?;
+    let _lock = lock_state(data)?;
     check_machine(&config).await?;
 
-    let parts = Parts::build(&data, live_config, HeadStart { at_ms: unix_ms() }).await?;
+    let parts = Parts::build(data, live_config, HeadStart { at_ms: unix_ms() }).await?;
     if let Err(error) = parts.releases.ensure_first().await {
         warn!("no node can boot yet: {error:#}; then run `rigboot release create --promote`");
     }
@@ -182,7 +180,7 @@ impl Parts {
         let store = Store::open(&data.database())?;
 
         let keys = Arc::new(Keys::load_or_create(data)?);
-        let spool = Arc::new(Spool::in_data_dir(data.root()));
+        let spool = Arc::new(Spool::in_data_dir(data));
         let changed = Arc::new(ChangedNodes::new(store.clone()));
         let events = Arc::new(EventLog { config: config.clone(), store: store.clone() });
         let registry =

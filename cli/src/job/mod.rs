@@ -34,7 +34,7 @@ pub enum JobCommand {
 }
 
 pub async fn run(context: &Context, command: JobCommand) -> Result<()> {
-    let spool = Spool::in_data_dir(context.data.root());
+    let spool = Spool::in_data_dir(&context.data);
     let find = |number| {
         spool
             .job(number)

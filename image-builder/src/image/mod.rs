@@ -198,6 +198,3 @@ impl fmt::Display for BuiltImage {
         usage.largest.iter().try_for_each(|(what, size)| row(out, *size, what))
     }
 }
-
-#[deprecated(note = "BuiltImage")]
-pub type Built = BuiltImage;

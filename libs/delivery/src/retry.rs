@@ -34,9 +34,6 @@ impl Delays {
     }
 }
 
-#[deprecated(note = "Delays")]
-pub type Backoff = Delays;
-
 #[cfg(test)]
 mod tests {
     use super::*;

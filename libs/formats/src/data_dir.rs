@@ -1,4 +1,4 @@
-//! The layout of the head's data directory, which `docs/formats.md` describes.
+//! The layout of the head's data directory, which `docs/reference/formats.md` describes.
 
 use std::fmt;
 use std::path::{Path, PathBuf};

@@ -141,6 +141,3 @@ pub const NETCONSOLE_MODULE: &str = "netconsole";
 pub const SQUASHFS_MODULES: [&str; 2] = ["loop", "squashfs"];
 /// The modules that stage 1 then loads from the SquashFS, so that the head need not send them.
 pub const WRITABLE_ROOT_MODULES: [&str; 3] = ["zram", "ext4", "overlay"];
-
-#[deprecated(note = "ImageOrigin")]
-pub type Origin = ImageOrigin;

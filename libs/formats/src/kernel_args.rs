@@ -194,9 +194,6 @@ impl fmt::Display for KernelArgs {
     }
 }
 
-#[deprecated(note = "BreakPoint")]
-pub type Step = BreakPoint;
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

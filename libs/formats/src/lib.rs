@@ -1,5 +1,5 @@
 //! What the head and its nodes both read: manifests, signatures, plugin archives,
-//! environments and wire types. `docs/formats.md` describes the stored ones.
+//! environments and wire types. `docs/reference/formats.md` describes the stored ones.
 //!
 //! Every program links this crate, so it also holds the helpers for text files and commands.
 

@@ -52,10 +52,3 @@ pub struct Holdings {
     pub port: u16,
     pub blobs: Vec<Hash>,
 }
-
-#[deprecated(note = "BlobSource")]
-pub type Source = BlobSource;
-#[deprecated(note = "FetchProgress")]
-pub type Progress = FetchProgress;
-#[deprecated(note = "ProgressReply")]
-pub type Direction = ProgressReply;

@@ -231,14 +231,3 @@ pub enum ToAgent {
     #[serde(other)]
     Unknown,
 }
-
-#[deprecated(note = "StageOutcome")]
-pub type Outcome = StageOutcome;
-#[deprecated(note = "BootEvent")]
-pub type Event = BootEvent;
-#[deprecated(note = "BootReport")]
-pub type Report = BootReport;
-#[deprecated(note = "NodeSettings")]
-pub type Settings = NodeSettings;
-#[deprecated(note = "RegistrationReply")]
-pub type Welcome = RegistrationReply;

@@ -9,8 +9,3 @@ mod process;
 pub use machine::{Boot, Machine, MachineSpec, require_qemu};
 pub use network::Network;
 pub use process::Process;
-
-#[deprecated(note = "rigboot_formats::command::output_of")]
-pub fn output_of(command: &mut std::process::Command) -> anyhow::Result<String> {
-    rigboot_formats::command::output_of(command).map_err(|error| anyhow::anyhow!("{error:?}"))
-}

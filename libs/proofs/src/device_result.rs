@@ -67,13 +67,3 @@ pub(crate) fn checked_figures(answer: Answer) -> Result<Figures, String> {
         _ => Err("it answered something else".into()),
     }
 }
-
-#[deprecated(note = "DeviceResult")]
-pub type Standing = DeviceResult;
-
-impl DeviceResult {
-    #[deprecated(note = "record")]
-    pub fn note(&mut self, judgement: Judgement) {
-        self.record(judgement);
-    }
-}

@@ -18,10 +18,6 @@ pub mod timeouts;
 pub mod tree;
 pub mod worker_proof;
 
-pub use device_result as standing; // TEMPORARY ALIAS
-pub use node_proof as series; // TEMPORARY ALIAS
-pub use worker_proof as trial; // TEMPORARY ALIAS
-
 pub type Seed = rigboot_formats::Hex<32>;
 
 /// Returns whether the device with this ID does its work on the node's CPU.

@@ -77,16 +77,6 @@ impl NodeProof {
     }
 }
 
-#[deprecated(note = "NodeProof")]
-pub type Series = NodeProof;
-
-impl NodeProof {
-    #[deprecated(note = "receive")]
-    pub fn hear(&mut self, from: Worker, message: Option<FromWorker>, arrived: Instant) {
-        self.receive(from, message, arrived);
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

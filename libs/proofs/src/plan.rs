@@ -47,6 +47,3 @@ impl ProofPlan {
         !self.insist_on_memory && needed_and_spare.is_some_and(|(needed, spare)| needed > spare)
     }
 }
-
-#[deprecated(note = "ProofPlan")]
-pub type Plan = ProofPlan;

@@ -315,12 +315,6 @@ impl Participant {
     }
 }
 
-#[deprecated(note = "RoundSecrets")]
-pub type Secrets = RoundSecrets;
-
-#[deprecated(note = "RoundAction")]
-pub type Next = RoundAction;
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -401,16 +401,3 @@ impl WorkerProof {
         self.records.push_back(ProofAction::Record { device, judgement });
     }
 }
-
-#[deprecated(note = "WorkerProof")]
-pub type Trial = WorkerProof;
-
-#[deprecated(note = "ProofAction")]
-pub type Step = ProofAction;
-
-impl WorkerProof {
-    #[deprecated(note = "receive")]
-    pub fn hear(&mut self, message: FromWorker, arrived: Instant) {
-        self.receive(message, arrived);
-    }
-}

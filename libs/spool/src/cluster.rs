@@ -16,11 +16,6 @@ pub const GPUS_PATH: &str = "/node/v1/gpus";
 /// An older report says nothing about the present.
 const REPORT_LASTS_MS: u64 = 60_000;
 
-#[deprecated(note = "DataDir::munge_key")]
-pub fn munge_key_path(data: impl Into<rigboot_formats::DataDir>) -> std::path::PathBuf {
-    data.into().munge_key()
-}
-
 /// A node that has the plugin.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[schema(as = Member)]
@@ -81,8 +76,3 @@ impl SlurmReport {
         now_ms < self.written_ms + REPORT_LASTS_MS
     }
 }
-
-#[deprecated(note = "ClusterMember")]
-pub type Member = ClusterMember;
-#[deprecated(note = "Membership")]
-pub type Roll = Membership;

@@ -316,30 +316,6 @@ impl JobDirectory {
     }
 }
 
-impl Spool {
-    #[deprecated(note = "membership")]
-    pub fn roll(&self) -> Result<Membership> {
-        self.membership()
-    }
-    #[deprecated(note = "put_membership")]
-    pub fn put_roll(&self, membership: &Membership) -> Result<()> {
-        self.put_membership(membership)
-    }
-}
-impl JobDirectory {
-    #[deprecated(note = "manifest")]
-    pub fn ticket(&self) -> Result<JobManifest> {
-        self.manifest()
-    }
-    #[deprecated(note = "put_manifest")]
-    pub fn put_ticket(&self, manifest: &JobManifest) -> Result<()> {
-        self.put_manifest(manifest)
-    }
-    #[deprecated(note = "has_controller")]
-    pub fn has_referee(&self) -> bool {
-        self.has_controller()
-    }
-}
 
 #[cfg(test)]
 mod tests {

@@ -16,9 +16,3 @@ pub use directory::{JobDirectory, JobManifest, Spool};
 pub fn unix_ms() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64)
 }
-
-pub use runs as orders; // TEMPORARY ALIAS
-#[deprecated(note = "JobDirectory")]
-pub type Job = JobDirectory;
-#[deprecated(note = "JobManifest")]
-pub type Ticket = JobManifest;

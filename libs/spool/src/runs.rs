@@ -157,20 +157,3 @@ pub struct RunResult {
     pub exit: RunExit,
     pub files: Files,
 }
-
-#[deprecated(note = "RunRequest")]
-pub type Order = RunRequest;
-#[deprecated(note = "RunOutcome")]
-pub type Outcome = RunOutcome;
-#[deprecated(note = "RunResult")]
-pub type Returned = RunResult;
-#[deprecated(note = "RunExit")]
-pub type Exit = RunExit;
-#[deprecated(note = "ResultHeader")]
-pub type Offer = ResultHeader;
-#[deprecated(note = "TaskSpec")]
-pub type Task = TaskSpec;
-#[deprecated(note = "InputFile")]
-pub type Input = InputFile;
-#[deprecated(note = "MAX_RESULT_HEADER_BYTES")]
-pub const MAX_OFFER_BYTES: u64 = MAX_RESULT_HEADER_BYTES;

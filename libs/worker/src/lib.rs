@@ -11,7 +11,6 @@ pub mod responder;
 use std::process::ExitCode;
 
 use anyhow::Result;
-pub use pool as crew; // TEMPORARY ALIAS
 
 /// Prints the error, if there is one, and returns the exit code for `program`.
 pub fn exit_code(program: &str, outcome: Result<()>) -> ExitCode {

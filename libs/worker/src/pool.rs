@@ -96,14 +96,6 @@ impl DevicePool {
     }
 }
 
-#[deprecated(note = "DevicePool")]
-pub type Crew = DevicePool;
-
-#[deprecated(note = "busy::never_busy")]
-pub fn unshared(setup: &Setup) -> Result<Vec<bool>, String> {
-    busy::never_busy(setup)
-}
-
 #[cfg(test)]
 mod tests {
     use std::sync::mpsc::{self, Receiver};

@@ -115,6 +115,3 @@ impl Prover for SpaceProver {
         }))
     }
 }
-
-#[deprecated(note = "SpaceProver")]
-pub type Space = SpaceProver;

@@ -49,9 +49,6 @@ use rigboot_formats::{Mac, Name};
 use settings_file::SettingsFile;
 pub use source::ConfigSource;
 
-#[deprecated(note = "ConfigSource")]
-pub type Source = ConfigSource;
-
 /// The flags of `rigboot serve`, which override `rigboot.toml`.
 #[derive(Clone, Default)]
 pub struct Overrides {

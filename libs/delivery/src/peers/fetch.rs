@@ -26,7 +26,7 @@ const HEAD: &str = "the head";
 
 pub struct Fetcher {
     pub head: Endpoint,
-    pub shelf: BlobCache,
+    pub cache: BlobCache,
     /// The port on which this node's relay listens.
     pub port: u16,
 }
@@ -65,7 +65,7 @@ impl fmt::Display for BytesBySource {
 
 impl Fetcher {
     pub fn new(head: Endpoint, cache: BlobCache, port: u16) -> Self {
-        Self { head, shelf: cache, port }
+        Self { head, cache, port }
     }
 
     /// Fetches the blob, and gives up only if it cannot be stored. The file holds exactly the blob.
@@ -74,7 +74,7 @@ impl Fetcher {
         blob: Blob,
         on_failure: impl Fn(FetchFailure),
     ) -> io::Result<(File, BytesBySource)> {
-        let transfer = Transfer::new(blob, self.shelf.begin(blob.hash)?);
+        let transfer = Transfer::new(blob, self.cache.begin(blob.hash)?);
         let progress = |source, failed| FetchProgress {
             port: self.port,
             blob: blob.hash,

@@ -20,23 +20,3 @@ pub use pacing::UploadLimit;
 pub use relay::Relay;
 pub use transfer::{ProbeResult, probe};
 pub use tree::HashTree;
-
-#[deprecated(note = "BlobCache")]
-pub type Shelf = BlobCache;
-#[deprecated(note = "FetchFailure")]
-pub type Setback = FetchFailure;
-#[deprecated(note = "BytesBySource")]
-pub type Origins = BytesBySource;
-#[deprecated(note = "ProbeResult")]
-pub type Finding = ProbeResult;
-#[deprecated(note = "HashTree")]
-pub type Tree = HashTree;
-
-#[deprecated(note = "probe")]
-pub async fn examine(
-    node: std::net::SocketAddrV4,
-    blob: rigboot_formats::Blob,
-    offset: u64,
-) -> ProbeResult {
-    probe(node, blob, offset).await
-}

@@ -151,14 +151,3 @@ pub struct RecordChanges {
     /// The keys of the records to remove.
     pub removed: Vec<String>,
 }
-
-#[deprecated(note = "PluginOrigin")]
-pub type Origin = PluginOrigin;
-#[deprecated(note = "ArchiveMember")]
-pub type Member = ArchiveMember;
-#[deprecated(note = "MemberKind")]
-pub type Kind = MemberKind;
-#[deprecated(note = "PluginManifest")]
-pub type Manifest = PluginManifest;
-#[deprecated(note = "TarEntry")]
-pub type Entry = TarEntry;

@@ -226,13 +226,6 @@ fn read_tensors(bytes: &[u8]) -> Result<BTreeMap<String, Array>> {
     arrays.collect()
 }
 
-#[deprecated(note = "ParsedOutput")]
-pub type Document = ParsedOutput;
-#[deprecated(note = "ElementKind")]
-pub type Kind = ElementKind;
-#[deprecated(note = "OutputFormat")]
-pub type Format = OutputFormat;
-
 #[cfg(test)]
 pub(crate) mod tests {
     use proptest::prelude::*;

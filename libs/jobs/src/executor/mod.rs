@@ -55,6 +55,3 @@ impl NodeFilter {
         }
     }
 }
-
-#[deprecated(note = "LocalExecutor")]
-pub type Local = LocalExecutor;

@@ -128,10 +128,3 @@ impl SlurmNode {
         Ok(run_client(&mut sinfo, "").await?.lines().filter_map(Self::parse).collect())
     }
 }
-
-#[deprecated(note = "SlurmExecutor")]
-pub type Arrays = SlurmExecutor;
-#[deprecated(note = "supervise")]
-pub async fn keep(data: impl Into<rigboot_formats::DataDir>) -> Result<()> {
-    supervise(data).await
-}

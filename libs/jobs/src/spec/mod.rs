@@ -1,4 +1,4 @@
-//! A job file, checked as a whole. `docs/jobs.md` lists the keys.
+//! A job file, checked as a whole. `docs/reference/job-files.md` lists the keys.
 
 mod policies;
 #[cfg(test)]

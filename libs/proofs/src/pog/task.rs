@@ -179,6 +179,3 @@ impl ProductTask {
             .try_for_each(|(cell, opening)| self.check(root, cell, opening))
     }
 }
-
-#[deprecated(note = "ProductTask")]
-pub type Task = ProductTask;

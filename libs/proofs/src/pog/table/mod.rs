@@ -211,6 +211,3 @@ impl GpuTable {
             / (GPUS_SCORED as f64 * largest)
     }
 }
-
-#[deprecated(note = "GpuTable")]
-pub type Table = GpuTable;
