@@ -11,13 +11,13 @@ PROGRAMS ?= debug
 CARGO_TEST := cargo test --locked --workspace --no-fail-fast
 ROOT_TEST := CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER="$(or $(AS_ROOT),env)" $(CARGO_TEST)
 ROOT_TEST_ARGS = --test-threads=$(TEST_THREADS) $(TEST_ARGS)
-ALL_TESTS := test-crates test-libfabric test-head test-e2e PROGRAMS=release
+ALL_TIERS := test-crates test-head test-e2e PROGRAMS=release
 
 # Tools that scripts/install-missing puts under target/.
 export PATH := $(PATH):$(CURDIR)/target/cargo-deny/bin
 
 .PHONY: build dist image demo check lint lint-rust audit bench programs-debug programs-release
-.PHONY: test test-full test-one test-crates test-libfabric test-head test-e2e test-gpu
+.PHONY: test test-full test-one test-crates test-crates-extra test-head test-e2e test-gpu
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
@@ -58,14 +58,18 @@ audit:
 	scripts/install-missing build deny
 	cargo deny --locked check advisories
 
+# Some of the ignored tests need root.
 test-crates:
-	$(CARGO_TEST) --tests -- $(TEST_ARGS)
+	$(if $(findstring ignored,$(TEST_ARGS)),$(ROOT_TEST),$(CARGO_TEST)) --tests -- $(TEST_ARGS)
 
-# Cargo succeeds when a filter matches no test, so the listing checks that one does.
-test-libfabric:
+# These tests of the crates need root or a package, or take too long for `check`.
+EXTRA_TESTS := libfabric_headers the_embedded_code the_cuda_multiplications the_share_of_indices
+
+# Cargo succeeds when a filter matches no test, so the listing checks that each one does.
+test-crates-extra:
 	scripts/install-missing libfabric-headers
-	$(CARGO_TEST) --tests --quiet -- --list --ignored libfabric_headers | grep ': test$$'
-	$(CARGO_TEST) --tests --quiet -- --ignored libfabric_headers
+	test "$$($(CARGO_TEST) --tests --quiet -- --list --ignored $(EXTRA_TESTS) | grep -c ': test$$')" = $(words $(EXTRA_TESTS))
+	$(ROOT_TEST) --tests -- --ignored $(EXTRA_TESTS)
 
 # Naming a test gives the programs the tests' features, so that both share their dependencies.
 programs-debug:
@@ -87,12 +91,12 @@ test-e2e: build
 # The third tier is everything but the slow tests.
 test: lint
 	scripts/install-missing demo head test
-	$(MAKE) --keep-going $(ALL_TESTS)
+	$(MAKE) --keep-going test-crates-extra $(ALL_TIERS)
 
 test-full: lint
 	scripts/install-missing demo head test slow-tests libfabric-headers actionlint pytorch python-package
 	target/actionlint/bin/actionlint
-	$(MAKE) --keep-going $(ALL_TESTS) TEST_ARGS='--include-ignored --skip on_a_real_gpu'
+	$(MAKE) --keep-going $(ALL_TIERS) TEST_ARGS='--include-ignored --skip on_a_real_gpu'
 
 test-one:
 	scripts/test-one '$(NAME)'

@@ -38,9 +38,8 @@ pub fn check(context: &Context, overrides: Overrides) -> Result<()> {
 pub async fn doctor(context: &Context, overrides: Overrides) -> Result<()> {
     let (mut findings, config) = check_configuration(context, overrides);
     if let Some(config) = config {
-        findings.extend(
-            doctor::examine(&context.data, &config, context.head().await.is_ok()).await,
-        );
+        findings
+            .extend(doctor::examine(&context.data, &config, context.head().await.is_ok()).await);
     }
     let tools = rigboot_image_builder::check_tools().await;
     findings.extend(tools.into_iter().map(|outcome| Diagnosis::of(outcome, Grade::Warning)));

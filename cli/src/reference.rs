@@ -8,7 +8,7 @@ use crate::manuals::user_programs;
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/reference/commands.md");
 const UPDATE_VARIABLE: &str = "RIGBOOT_UPDATE_REFERENCE";
-const UPDATE_COMMAND: &str = "cargo test -p rigboot-server -p rigboot reference_page";
+const UPDATE_COMMAND: &str = "make test-crates TEST_ARGS=reference_page";
 const INTRODUCTION: &str = "\
 This page lists the commands and flags of every program that people run. Each command prints the
 same text with `--help`, and each program prints its version with `--version`.

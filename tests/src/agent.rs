@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow;
 use std::process::Command;
-use std::sync::{Arc, Mutex as SettingsMutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
@@ -127,7 +127,7 @@ pub struct Rig {
     /// Messages sent here reach the head as the agent's own.
     pub to_head: mpsc::UnboundedSender<FromAgent>,
     /// Each boot and each `node apply` adds the settings that it fetched.
-    pub settings: Arc<SettingsMutex<Vec<Value>>>,
+    pub settings: Arc<Mutex<Vec<Value>>>,
     /// These are the credentials of the latest boot.
     pub credentials: Arc<Mutex<Option<Credentials>>>,
     pub node: Arc<SimulatedNode>,
@@ -138,7 +138,7 @@ impl Rig {
         let node = Arc::new(SimulatedNode::join(site, number, &[]));
         let faults = site.data.path(format!("faults-{number}.json"));
         let (to_head, mut outgoing) = mpsc::unbounded_channel();
-        let settings = Arc::<SettingsMutex<Vec<Value>>>::default();
+        let settings = Arc::<Mutex<Vec<Value>>>::default();
         let credentials = Arc::<Mutex<_>>::default();
         let rig = Self {
             mac: node.mac,
@@ -175,7 +175,7 @@ impl Rig {
                         return;
                     }
                     let fetched = head.get(wire::SETTINGS_PATH).await.unwrap();
-                    settings.lock().unwrap().push(fetched);
+                    settings.lock().push(fetched);
                     is_on =
                         run(Agent::start(head, &boot, &faults), &release, &mut outgoing, &settings)
                             .await;
@@ -227,7 +227,7 @@ async fn run(
     agent: Agent,
     release: &str,
     outgoing: &mut mpsc::UnboundedReceiver<FromAgent>,
-    settings: &SettingsMutex<Vec<Value>>,
+    settings: &Mutex<Vec<Value>>,
 ) -> bool {
     let mut reboots = false;
     loop {
@@ -252,7 +252,7 @@ async fn run(
                 let fetch = std::thread::spawn(move || {
                     crate::runtime().block_on(head.get(wire::SETTINGS_PATH)).unwrap()
                 });
-                settings.lock().unwrap().push(fetch.join().unwrap());
+                settings.lock().push(fetch.join().unwrap());
                 ControlFlow::Continue(Some(FromAgent::Applied { error: None }))
             }
             _ => ControlFlow::Continue(None),

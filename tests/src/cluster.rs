@@ -107,7 +107,7 @@ impl Site {
 
     /// Starts slurmd on a node that has booted, after the script `setup`.
     pub fn join_slurm(&self, rig: &Rig, setup: &str) -> Process {
-        let fetched = eventually(TIMEOUT, || rig.settings.lock().unwrap().last().cloned()).unwrap();
+        let fetched = eventually(TIMEOUT, || rig.settings.lock().last().cloned()).unwrap();
         let NodeSettings { name, secrets, .. } = serde_json::from_value(fetched).unwrap();
         self.data.write(&format!("{name}/munge.key"), &secrets[&"munge-key".parse().unwrap()]);
         let credentials = serde_json::to_vec(&*rig.credentials.lock()).unwrap();

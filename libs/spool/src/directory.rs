@@ -316,7 +316,6 @@ impl JobDirectory {
     }
 }
 
-
 #[cfg(test)]
 mod tests {
     use super::*;

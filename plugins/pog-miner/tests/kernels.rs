@@ -18,7 +18,7 @@ fn hashes(directory: &Path) -> BTreeMap<OsString, Hash> {
 }
 
 #[test]
-#[ignore = "needs root and a network, to install the pinned compilers"]
+#[ignore = "needs root and a network, to install the pinned compilers; make test runs it"]
 fn the_embedded_code_is_what_the_sources_compile_to() {
     let fresh = tempfile::tempdir().unwrap();
     output_of(Command::new("../../scripts/build-kernels").arg(fresh.path())).unwrap();
@@ -73,7 +73,7 @@ fn the_cuda_functions_for_generating_hashing_and_walking_match_the_vectors() {
 }
 
 #[test]
-#[ignore = "is slow: it compiles the kernels twice, and emulates them with 256 threads"]
+#[ignore = "is slow: it compiles the kernels twice, and emulates them with 256 threads; make test runs it"]
 fn the_cuda_multiplications_are_exact_with_their_instructions_emulated() {
     for generation in ["-D__CUDA_ARCH__=750", "-D__CUDA_ARCH__=800"] {
         assert_eq!(

@@ -89,7 +89,7 @@ fn neither_the_threads_nor_the_instructions_change_a_byte() {
 
 /// The share of indices that a round requires rests on this model.
 #[test]
-#[ignore = "is slow: it builds over 400 plots"]
+#[ignore = "is slow: it builds over 400 plots; make test runs it"]
 fn the_share_of_indices_with_a_proof_varies_as_the_model_says() {
     for (k, seeds) in [(15, 400), (20, 8)] {
         let plotter = plotter(k);

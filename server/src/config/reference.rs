@@ -11,7 +11,7 @@ use super::tests::parse;
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/reference/configuration.md");
 const UPDATE_VARIABLE: &str = "RIGBOOT_UPDATE_REFERENCE";
-const UPDATE_COMMAND: &str = "cargo test -p rigboot-server -p rigboot reference_page";
+const UPDATE_COMMAND: &str = "make test-crates TEST_ARGS=reference_page";
 const INTRODUCTION: &str = include_str!("reference_introduction.md");
 /// The page starts with the tables that every site needs. The others follow in name order.
 const FIRST_TABLES: [&str; 6] = ["", "network", "group", "node", "boot", "ports"];

@@ -87,7 +87,7 @@ async fn main() {
     if role != "whole-boot" {
         wait_for_power_on().await;
     }
-    let fetcher = Fetcher { head, shelf: cache, port };
+    let fetcher = Fetcher::new(head, cache, port);
     let started = Instant::now();
     for blob in release.shared_blobs().filter(|_| role != "corrupt") {
         let tell = |failure| match failure {

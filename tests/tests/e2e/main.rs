@@ -26,5 +26,3 @@ mod rollouts;
 mod slurm;
 mod third_parties;
 mod weights;
-
-use rigboot_tests::help as interfaces; // TEMPORARY ALIAS

@@ -6,9 +6,8 @@ use std::path::{Path, PathBuf};
 use rigboot_formats::command::output_of;
 use rigboot_lab::Network;
 use rigboot_tests::agent::{QUICK_PROOFS, Rig};
+use rigboot_tests::help::{PROGRAMS, help, subcommands};
 use rigboot_tests::{Data, Site, assert_contains, program, project_file};
-
-use crate::interfaces::{PROGRAMS, help, subcommands};
 
 /// The pages whose TOML blocks are all settings for `rigboot.toml`.
 const SETTINGS_PAGES: [&str; 12] = [
@@ -205,7 +204,7 @@ fn the_pages_take_an_operator_from_a_worker_to_its_rollout() {
     follow(data, "guides/run-your-worker", "deploy-the-worker");
     follow(data, "guides/run-your-worker", "update-the-worker");
     assert_eq!(data.json(&["release", "list"])[1]["current_for"][0], "rack1");
-    assert_contains(&rig.settings.lock().unwrap().last().unwrap().to_string(), "pool.example:4444");
+    assert_contains(&rig.settings.lock().last().unwrap().to_string(), "pool.example:4444");
 
     follow(data, "guides/give-nodes-secrets", "set-a-secret");
     let secrets = follow(data, "guides/give-nodes-secrets", "list-and-remove-secrets");

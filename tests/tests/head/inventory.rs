@@ -131,7 +131,7 @@ fn a_change_marks_nodes_stale_until_they_apply_it_or_reboot() {
     assert_eq!(site.data.rigboot(&["node", "apply", "--stale"]), "rig-020000000002: applied\n");
     let address = site.node(rigs[1].mac)["address"].as_str().unwrap().to_owned();
     assert_eq!(
-        rigs[1].settings.lock().unwrap()[1]["environment"]["placed"][0]["text"],
+        rigs[1].settings.lock()[1]["environment"]["placed"][0]["text"],
         format!("rig-020000000002 at {address}")
     );
     wait_for_stale(json!([null, null]));

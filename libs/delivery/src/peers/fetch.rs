@@ -26,7 +26,7 @@ const HEAD: &str = "the head";
 
 pub struct Fetcher {
     pub head: Endpoint,
-    pub cache: BlobCache,
+    cache: BlobCache,
     /// The port on which this node's relay listens.
     pub port: u16,
 }
