@@ -56,7 +56,7 @@ services:
     security_opt: ["apparmor:unconfined"]
     environment: ["PLUGINS=${PLUGINS:-}", http_proxy, https_proxy, no_proxy]
     volumes:
-      # For `rigboot import`.
+      # `rigboot import` writes here.
       - ${CONFIG_DIR:-./config}:/var/lib/rigboot/config
       - artifacts:/var/lib/rigboot/artifacts
       - cache:/var/lib/rigboot/cache
@@ -80,7 +80,7 @@ services:
       - jobs:/var/lib/rigboot/jobs
       - slurm:/var/lib/rigboot/slurm
 
-  # munged and slurmctld.
+  # This service runs munged and slurmctld.
   slurm:
     <<: *slurm
     build: { <<: *build, target: slurm }
@@ -91,7 +91,7 @@ services:
       - jobs:/var/lib/rigboot/jobs
       - slurm:/var/lib/rigboot/slurm
 
-  # What `./rigboot` starts for jobs and Slurm's commands. Users' programs run here, without keys.
+  # `./rigboot` starts this service for jobs and Slurm's commands. Users' programs run here, without keys.
   jobs:
     <<: *slurm
     profiles: [tools]
@@ -99,7 +99,7 @@ services:
     volumes:
       - jobs:/var/lib/rigboot/jobs
 
-  # What `./rigboot` starts for the commands that need more than the head may touch.
+  # `./rigboot` starts this service for the commands that need more than the head may touch.
   tools:
     <<: *rigboot
     profiles: [tools]

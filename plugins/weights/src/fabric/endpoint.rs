@@ -248,7 +248,7 @@ impl Endpoint {
     }
 
     /// Makes progress, which on `tcp` and `shm` is what moves the bytes, and adds what has completed
-    /// to `completions`. Waits for up to `patience` if nothing has.
+    /// to `completions`. Waits for up to `max_wait` if nothing has.
     pub fn poll(&mut self, max_wait: Duration, completions: &mut Vec<Completion>) -> Result<()> {
         let mut entries = [abi::CqEntry::default(); ENTRIES_PER_POLL];
         let cq = self.cq.0;

@@ -28,7 +28,8 @@ function moveFocus(event) {
   const next = cells[place + steps[event.key]];
   if (!next) return;
   event.preventDefault();
-  [event.target.tabIndex, next.tabIndex] = [-1, 0];
+  event.target.tabIndex = -1;
+  next.tabIndex = 0;
   next.focus();
 }
 
@@ -68,9 +69,11 @@ function makeMap() {
 
 export function fleetPage(query, refreshSoon) {
   const filter = { search: "", group: "", state: "", stale: "", ...Object.fromEntries(query) };
-  let [rows, shown] = [ROWS, []];
+  let rows = ROWS;
+  let shown = [];
   function change(key, value) {
-    [filter[key], rows] = [value, ROWS];
+    filter[key] = value;
+    rows = ROWS;
     history.replaceState(null, "", `#/?${new URLSearchParams(Object.entries(filter).filter(([, own]) => own))}`);
     refreshSoon();
   }
@@ -79,7 +82,10 @@ export function fleetPage(query, refreshSoon) {
     onclick: () => change(key, filter[key] === value ? "" : value),
   }, content);
 
-  const [title, chips, list, map] = [html("h1"), html("div", { class: "row" }), html("section"), makeMap()];
+  const title = html("h1");
+  const chips = html("div", { class: "row" });
+  const list = html("section");
+  const map = makeMap();
   const search = html("input", {
     type: "search", id: "search", value: filter.search, "aria-label": "Search", "aria-keyshortcuts": "/",
     placeholder: "Name, rig[001-240], MAC, GPU or cause", oninput: () => change("search", search.value),

@@ -44,7 +44,8 @@ function describeNodes(members) {
 }
 
 export function jobsPage() {
-  const [list, nodes] = [html("div"), html("section")];
+  const list = html("div");
+  const nodes = html("section");
   async function refresh() {
     const [jobs, members] = await Promise.all([get("jobs"), get("job-nodes")]);
     update(list, jobs.length ? jobs.map(describe) : html("p", { class: "faint" }, "There has been no job. “rigboot job submit” starts one."));

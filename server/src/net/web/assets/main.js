@@ -13,7 +13,8 @@ const SHORTEST_PAUSE_MS = 1000;
 const LONGEST_PAUSE_MS = 5000;
 
 const byId = (id) => document.getElementById(id);
-const [main, nav] = [document.querySelector("main"), document.querySelector("nav")];
+const main = document.querySelector("main");
+const nav = document.querySelector("nav");
 const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
 /** Aborts the loops of the page that is showing. */
@@ -27,7 +28,10 @@ function showFault(text) {
 function showLogin(complaint) {
   visit.abort();
   session.token = null;
-  [nav.hidden, byId("log-out").hidden, byId("live").textContent, document.title] = [true, true, "", "Rigboot"];
+  nav.hidden = true;
+  byId("log-out").hidden = true;
+  byId("live").textContent = "";
+  document.title = "Rigboot";
   showFault(complaint);
   const token = html("input", { id: "token", type: "password", required: true, autocomplete: "current-password", pattern: " *[0-9a-fA-F]{64} *", title: "64 hexadecimal digits" });
   const onsubmit = (event) => {
@@ -61,17 +65,21 @@ async function showPage() {
   visit.abort();
   const { signal } = (visit = new AbortController());
   let page;
-  let [hear, hurry] = [() => {}, () => {}];
-  listen(signal, (events) => events.some((event) => page?.isConcerned(event)) && hear());
+  let onEvent = () => {};
+  let onRefreshRequest = () => {};
+  listen(signal, (events) => events.some((event) => page?.isConcerned(event)) && onEvent());
   while (!signal.aborted) {
-    const [news, asked] = [new Promise((resolve) => (hear = resolve)), new Promise((resolve) => (hurry = resolve))];
+    const eventArrived = new Promise((resolve) => (onEvent = resolve));
+    const refreshRequested = new Promise((resolve) => (onRefreshRequest = resolve));
     try {
       const status = await get("status");
       if (signal.aborted) return;
       session.admin = status.admin;
       if (!page) {
-        page = choosePage(() => hurry());
-        [nav.hidden, byId("log-out").hidden, document.title] = [false, false, `${page.title} · Rigboot`];
+        page = choosePage(() => onRefreshRequest());
+        nav.hidden = false;
+        byId("log-out").hidden = false;
+        document.title = `${page.title} · Rigboot`;
         main.replaceChildren(...page.elements);
         main.focus();
       }
@@ -86,7 +94,7 @@ async function showPage() {
       showFault(isAway ? "The head does not answer, so this page may be out of date." : error.message);
       if (isAway) byId("live").textContent = "○ not live";
     }
-    await Promise.race([asked, sleep(SHORTEST_PAUSE_MS).then(() => news), sleep(LONGEST_PAUSE_MS)]);
+    await Promise.race([refreshRequested, sleep(SHORTEST_PAUSE_MS).then(() => eventArrived), sleep(LONGEST_PAUSE_MS)]);
   }
 }
 

@@ -33,7 +33,8 @@ function facts(node) {
 
 function timeline(node) {
   if (!node.events.length) return [html("h2", {}, "Boot"), html("p", {}, "It has never asked to boot.")];
-  const [reached, began] = [STAGES.indexOf(node.stage), node.events[0].at_ms];
+  const reached = STAGES.indexOf(node.stage);
+  const began = node.events[0].at_ms;
   const stage = (name, place) => {
     const isStuck = place === reached + 1 && (node.problem || node.stalled);
     const [sign, tone] = place <= reached ? ["✓", "good"] : isStuck ? ["✕", "bad"] : ["·", "idle"];
@@ -59,7 +60,8 @@ function verdict(kind, round) {
 function device(address, node, history) {
   const own = (entry) => entry.device === address;
   const gpu = node.gpus.find((card) => card.address === address);
-  const [attempts, readings] = [history.proofs.filter(own), history.readings.filter(own)];
+  const attempts = history.proofs.filter(own);
+  const readings = history.readings.filter(own);
   const latest = (ofMemory) => node.proofs.findLast((round) => own(round) && isOfMemory(round) === ofMemory);
   const rounds = (ofMemory, key = "operations_per_second") => attempts.filter((round) => isOfMemory(round) === ofMemory).map((round) => ({
     at: round.at_ms, value: round[key], failure: round.verdict === "pass" ? null : `${round.verdict}: ${round.cause}`,
@@ -98,7 +100,9 @@ function makeLog(name, refreshSoon) {
 }
 
 export function nodePage(name, refreshSoon) {
-  const [top, cause, log] = [html("div", { class: "row" }), html("div"), makeLog(name, refreshSoon)];
+  const top = html("div", { class: "row" });
+  const cause = html("div");
+  const log = makeLog(name, refreshSoon);
   const [machine, boot, devices, next, earlier] = Array.from({ length: 5 }, () => html("section"));
   let mac;
   async function refresh() {

@@ -1,7 +1,11 @@
 import { html, svg } from "./dom.js";
 import { scaled, time } from "./format.js";
 
-const [WIDTH, HEIGHT, LEFT, TOP, BOTTOM] = [360, 104, 74, 8, 84];
+const WIDTH = 360;
+const HEIGHT = 104;
+const LEFT = 74;
+const TOP = 8;
+const BOTTOM = 84;
 /** More points than this would run together, and get a line alone. */
 const MARKED_POINTS = 60;
 
@@ -10,7 +14,8 @@ export function plot(name, unit, points) {
   const valued = points.filter((point) => point.value != null);
   const failures = points.filter((point) => point.failure);
   if (!valued.length && !failures.length) return null;
-  const [first, last] = [points[0].at, points.at(-1).at];
+  const first = points[0].at;
+  const last = points.at(-1).at;
   const highest = Math.max(0, ...valued.map((point) => point.value));
   const step = 10 ** Math.floor(Math.log10(highest || 1));
   const top = (Math.floor(highest / step) + 1) * step;

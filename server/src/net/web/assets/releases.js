@@ -8,7 +8,8 @@ import { badge, count, time } from "./format.js";
 const LOOKS = { running: ["↑", "busy"], done: ["✓", "good"], rolling_back: ["↻", "warn"], rolled_back: ["✕", "bad"] };
 
 function describe(rollout) {
-  const [[sign, tone], total] = [LOOKS[rollout.state], rollout.reached + rollout.waiting];
+  const [sign, tone] = LOOKS[rollout.state];
+  const total = rollout.reached + rollout.waiting;
   const abort = async () => {
     if (await confirmed(`Stop the rollout, and reboot ${count(rollout.reached, "node")} back?`, "Abort")) await post(`rollouts/${rollout.number}/abort`);
   };
@@ -25,7 +26,9 @@ function describe(rollout) {
 }
 
 export function releasesPage() {
-  const [list, latest, older] = [html("section"), html("div"), html("div", { class: "columns" })];
+  const list = html("section");
+  const latest = html("div");
+  const older = html("div", { class: "columns" });
   async function refresh() {
     const [releases, [last, ...before]] = await Promise.all([get("releases"), get("rollouts")]);
     const plugin = ({ name, groups }) => [name, groups.join(",")].filter(Boolean).join("@");
