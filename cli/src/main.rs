@@ -72,7 +72,7 @@ enum Command {
     Job(job::JobCommand),
     /// Run Slurm's controller beside the head, and drain nodes that may take no jobs
     Slurm,
-    /// Keep what only trusted nodes may have
+    /// Manage secrets, which only listed or approved nodes get
     #[command(subcommand)]
     Secret(secret::SecretCommand),
     /// Let people and programs into the dashboard and the API
@@ -80,7 +80,7 @@ enum Command {
     Token(token::TokenCommand),
     /// Print what happens in the fleet, as it happens
     Events {
-        /// Start behind the event with this id; 0 is the oldest on record [default: now]
+        /// Start after the event with this id; 0 is the oldest on record [default: now]
         #[arg(long, value_name = "ID")]
         after: Option<u64>,
     },

@@ -44,18 +44,22 @@ pub enum PluginCommand {
         #[arg(long)]
         shell: bool,
     },
-    /// Build again all that no longer fit their image or their dependencies
+    /// Rebuild the plugins that no longer fit their image or their dependencies
     Rebuild,
     /// Take in a .tar.gz or .tar.zst: Rigboot's, Coinboot's, or any tar of files for /
     Import {
+        /// The archive file
         archive: PathBuf,
         #[command(flatten)]
         target: PluginOptions,
     },
     /// Show the plugins that are built
     List,
-    /// Leave a plugin out of new releases; those that hold it keep it
-    Remove { name: Name },
+    /// Leave a plugin out of new releases; existing releases keep it
+    Remove {
+        /// The plugin's name
+        name: Name,
+    },
 }
 
 #[derive(clap::Args)]
@@ -63,7 +67,7 @@ pub struct PluginOptions {
     /// The image that it must fit
     #[arg(long, default_value_t, value_name = "NAME")]
     image: Name,
-    /// Call it this, and not by its own name
+    /// Give the plugin this name in place of its own
     #[arg(long)]
     name: Option<Name>,
     /// The plugins that it needs and overrides, in place of those that its recipe names

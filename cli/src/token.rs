@@ -14,7 +14,7 @@ pub enum TokenCommand {
     Create {
         /// Who it is for; the audit log shows this
         name: Name,
-        /// Let it change things
+        /// Let the token make changes
         #[arg(long)]
         admin: bool,
     },

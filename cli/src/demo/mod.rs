@@ -18,7 +18,7 @@ const POLL: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
 pub struct DemoOptions {
-    /// How many; BIOS and UEFI take turns, and each takes 1 GB of RAM
+    /// How many nodes to boot; they alternate between BIOS and UEFI, and each takes 1 GB of RAM
     #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u8).range(1..=200))]
     nodes: u8,
     /// Exit once all have proved themselves, or with the cause if one cannot

@@ -22,13 +22,17 @@ pub enum JobCommand {
     Submit(submit::SubmitOptions),
     /// Show all jobs, or one
     Status {
+        /// The job's number [default: all jobs]
         number: Option<u32>,
         /// Wait for its end; exit 1 unless it is done
         #[arg(short, long, requires = "number")]
         follow: bool,
     },
     /// Stop a job; its accepted results are delivered
-    Cancel { number: u32 },
+    Cancel {
+        /// The job's number
+        number: u32,
+    },
     /// Show which nodes take jobs, and their reputations
     Nodes,
 }

@@ -20,6 +20,7 @@ use crate::context::Context;
 
 #[derive(clap::Args)]
 pub struct SubmitOptions {
+    /// The job file
     #[arg(value_name = "JOB.toml")]
     file: PathBuf,
     /// Where the results land [default: NAME-results]
@@ -28,7 +29,7 @@ pub struct SubmitOptions {
     /// Run it as processes on this machine, with no Slurm and no head
     #[arg(long)]
     local: bool,
-    /// How many of those at once, each playing a node [default: one for each core]
+    /// How many local processes run at once; each one stands for a node [default: one for each core]
     #[arg(long, value_name = "N", requires = "local", value_parser = clap::value_parser!(u16).range(1..=1024))]
     slots: Option<u16>,
     /// Return once it is submitted

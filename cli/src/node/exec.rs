@@ -32,7 +32,7 @@ pub struct ExecOptions {
     /// How many nodes at once
     #[arg(long, default_value_t = 64, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
     parallel: u16,
-    /// How long each may take
+    /// How long the command may take on each node
     #[arg(long, default_value_t = 60, value_name = "SECONDS")]
     timeout: u32,
     /// For the node's shell, as with ssh

@@ -60,7 +60,7 @@ pub enum NodeCommand {
         #[arg(long, value_name = "UNIT", value_delimiter = ',')]
         restart: Vec<String>,
     },
-    /// Reboot nodes, also those that are stuck in their boot or held for looping
+    /// Reboot nodes, also those that are stuck in their boot or held by the limit on boot loops
     Reboot(Selection),
     /// Power nodes off, and have the head leave them off
     Poweroff(Selection),
@@ -78,7 +78,7 @@ pub enum NodeCommand {
     Replace {
         /// The name in its [[node]] entry
         node: Name,
-        /// The new mainboard's
+        /// The MAC of the new mainboard
         mac: Mac,
     },
     #[command(flatten)]

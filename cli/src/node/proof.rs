@@ -37,7 +37,7 @@ pub enum ProofCommand {
     /// Take a GPU out of a node's proofs, or put it back
     #[command(subcommand)]
     Gpu(GpuCommand),
-    /// Expect of nodes just the GPUs that they have now
+    /// Accept the GPUs that nodes have now as their full set
     AcceptHardware(Selection),
 }
 
@@ -45,7 +45,7 @@ pub enum ProofCommand {
 pub enum GpuCommand {
     /// Let the node pass without it; the node's programs can still use it
     Disable(GpuOptions),
-    /// Prove it again
+    /// Put the GPU back into the node's proofs
     Enable(GpuOptions),
 }
 

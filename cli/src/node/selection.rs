@@ -16,13 +16,13 @@ pub struct Selection {
     /// Names, MACs or host lists, as in 'rig[001-240]'
     #[arg(value_name = "NODES", value_parser = checked_list)]
     pub lists: Vec<String>,
-    /// Those in these groups
+    /// Choose the nodes in these groups
     #[arg(long, value_delimiter = ',')]
     group: Vec<Name>,
-    /// Those in these states, as `node list` prints them
+    /// Choose the nodes in these states, as `node list` prints them
     #[arg(long, value_delimiter = ',')]
     state: Vec<NodeState>,
-    /// Those that need an apply or a reboot
+    /// Choose the nodes that need an apply or a reboot
     #[arg(long)]
     stale: bool,
     /// Every node

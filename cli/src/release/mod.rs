@@ -16,12 +16,13 @@ use crate::output::{ago, list, or_dash, table};
 pub enum ReleaseCommand {
     /// Have the head sign an image and its plugins
     Create {
+        /// The image to release
         #[arg(long, default_value_t, value_name = "NAME")]
         image: Name,
         /// A plugin to include, for all nodes or for some groups [default: all that are built]
         #[arg(long = "plugin", value_name = "NAME[@GROUP,...]", value_parser = plugin_choice)]
         plugins: Vec<PluginChoice>,
-        /// Include none
+        /// Include no plugin
         #[arg(long, conflicts_with = "plugins")]
         no_plugins: bool,
         /// Take the image's name and the choice of plugins from this group's current release
@@ -30,7 +31,7 @@ pub enum ReleaseCommand {
         /// A few words for `release list`
         #[arg(long, default_value_t)]
         note: String,
-        /// Also promote it
+        /// Also promote the new release
         #[arg(long)]
         promote: bool,
     },
@@ -38,6 +39,7 @@ pub enum ReleaseCommand {
     List,
     /// Make a release the one that nodes boot next
     Promote {
+        /// The release's number, as `release list` prints it
         release: u32,
         /// Groups without a release of their own follow `default`
         #[arg(long, default_value_t)]
@@ -45,11 +47,17 @@ pub enum ReleaseCommand {
     },
     /// Undo the last promotion
     Rollback {
+        /// The group whose last promotion is undone
         #[arg(long, default_value_t)]
         group: Name,
     },
     /// Show which packages and plugins differ between two releases
-    Diff { from: u32, to: u32 },
+    Diff {
+        /// The number of the earlier release
+        from: u32,
+        /// The number of the later release
+        to: u32,
+    },
     #[command(flatten)]
     Rollout(rollout::RolloutCommand),
     /// Drop old releases that nothing uses, and delete the files that nothing needs
@@ -57,7 +65,7 @@ pub enum ReleaseCommand {
         /// The newest releases stay, used or not
         #[arg(long, default_value_t = 5, value_name = "N")]
         keep: u32,
-        /// Only say what would go
+        /// Only list what would be deleted
         #[arg(long)]
         dry_run: bool,
     },

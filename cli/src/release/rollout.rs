@@ -28,11 +28,12 @@ pub enum RolloutCommand {
 
 #[derive(clap::Args)]
 pub struct StartOptions {
+    /// The release's number, as `release list` prints it
     release: u32,
     /// `default` includes all groups without a release of their own
     #[arg(long, default_value_t)]
     group: Name,
-    /// At least this many go first, and one with each GPU model
+    /// At least this many nodes go first, among them one with each GPU model
     #[arg(long, value_name = "N", default_value_t = RolloutOptions::default().canaries)]
     canaries: u32,
     /// The nodes in each further wave
@@ -44,7 +45,7 @@ pub struct StartOptions {
     /// How long workers are watched after a node's proof
     #[arg(long, value_name = "SECONDS", default_value_t = RolloutOptions::default().settle_seconds)]
     settle: u32,
-    /// How long a node has for all of that
+    /// How long a node has to reboot, pass its proof and settle
     #[arg(long, value_name = "SECONDS", default_value_t = RolloutOptions::default().timeout_seconds)]
     timeout: u32,
     /// How many nodes beside the canaries may fail

@@ -74,8 +74,9 @@ with_boot_settings! {
     /// The head knows a node's hardware from the node's last boot. A new node therefore joins a
     /// group that matches by hardware with its second boot, and is shown as stale until then.
     ///
-    /// A node can lie about its hardware and its switch port. If such a condition put the node in
-    /// its group, or kept it out of an earlier group, the node does not get its group's secrets.
+    /// A node can lie about its hardware and its switch port. If such a lie could have put the
+    /// node in its group, or kept it out of an earlier group, the node does not get its group's
+    /// secrets.
     /// To avoid that, name the group in the node's entry, or put the groups that match by MAC or
     /// subnet first.
     pub struct GroupEntry {
@@ -116,7 +117,7 @@ with_boot_settings! {
         /// A node matches if Linux sees at least this many megabytes of RAM in it.
         pub min_memory_mb: Option<u32>,
         /// A node of this group fails its proof if it has fewer GPUs than this. This key is not a
-        /// condition for joining the group.
+        /// condition for joining the group. `rigboot node accept-hardware` overrides it for one node.
         #[schemars(extend("x-default" = "the most that the node has shown"))]
         pub gpus: Option<u8>,
         /// With `true`, the group's nodes may run work whose results are not checked, and may
