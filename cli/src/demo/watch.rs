@@ -13,7 +13,16 @@ use super::POLL;
 use crate::context::Context;
 use crate::node::text;
 
-const TIME_PER_NODE: Duration = Duration::from_secs(400);
+/// The demo gives up when no node has made progress for this long, times the number of nodes.
+const SILENCE_PER_NODE: Duration = Duration::from_secs(400);
+
+/// On a busy machine, the head reports a node whose systemd or proof worker is late in starting.
+/// Both problems go away by themselves.
+fn has_failed_for_good(node: &NodeSummary) -> bool {
+    let awaits_systemd = node.stage == Some(Stage::Plugins);
+    let awaits_worker = node.problem == node.proof_put_off;
+    node.problem.is_some() && !awaits_systemd && !awaits_worker
+}
 
 struct WatchedMachine {
     machine: Machine,
@@ -28,11 +37,13 @@ pub struct Demo<'a> {
     pub head: Process,
     machines: Vec<WatchedMachine>,
     started: Instant,
+    last_event: Instant,
 }
 
 impl<'a> Demo<'a> {
     pub fn new(context: &'a Context, head: Process) -> Self {
-        Self { context, head, machines: Vec::new(), started: Instant::now() }
+        let now = Instant::now();
+        Self { context, head, machines: Vec::new(), started: now, last_event: now }
     }
 
     pub fn watch(&mut self, machine: Machine) {
@@ -65,10 +76,10 @@ impl<'a> Demo<'a> {
     async fn wait_for_proofs(&mut self) -> Result<Vec<NodeSummary>> {
         loop {
             let nodes = self.print_new_events().await?;
-            let out_of_time = self.started.elapsed() > TIME_PER_NODE * nodes.len() as u32;
+            let out_of_time = self.last_event.elapsed() > SILENCE_PER_NODE * nodes.len() as u32;
             let unproved = |node: &NodeSummary| node.stage != Some(Stage::Proved);
             for (node, WatchedMachine { machine, .. }) in nodes.iter().zip(&self.machines) {
-                if unproved(node) && (out_of_time || node.problem.is_some()) {
+                if unproved(node) && (out_of_time || has_failed_for_good(node)) {
                     let cause = node.problem.as_deref().unwrap_or("it ran out of time");
                     bail!("{} is not proved: {cause}\n{}", node.name, machine.console.tail());
                 }
@@ -93,6 +104,7 @@ impl<'a> Demo<'a> {
                 *events_printed = 0;
             }
             for timed in node.events.iter().skip(*events_printed) {
+                self.last_event = Instant::now();
                 let seconds = self.started.elapsed().as_secs();
                 eprintln!(
                     "[{seconds:>3} s] {:<7} {:<8} {}",
@@ -105,5 +117,31 @@ impl<'a> Demo<'a> {
             nodes.push(node.summary);
         }
         Ok(nodes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_demo_waits_out_a_slow_start_but_not_a_failed_boot_or_proof() {
+        for (stage, problem, put_off, expected) in [
+            ("root", None, None, false),
+            ("root", Some("a plugin is damaged"), None, true),
+            ("plugins", Some("systemd is still starting"), None, false),
+            ("ready", Some("no worker"), Some("no worker"), false),
+            ("ready", Some("cpu: wrong"), None, true),
+        ] {
+            let node = json!({
+                "name": "a", "mac": "02:00:00:00:00:01", "group": "default", "state": "failed",
+                "online": true, "warnings": [], "known": true, "gpus": [], "workers": [],
+                "proof_requested": false, "stage": stage, "problem": problem, "proof_put_off": put_off,
+            });
+            let node = serde_json::from_value(node).unwrap();
+            assert_eq!(has_failed_for_good(&node), expected, "{problem:?}");
+        }
     }
 }
