@@ -33,10 +33,11 @@ const WAITING_JOB: &str = r#"
 
 /// After a crash, slurmctld starts again whatever it had not saved as running. So this waits until
 /// every subtask that can start has started, and then until a later change is in the saved state.
+/// The change must not be to `Comment`, by which the job's controller knows its runs.
 const WAIT_UNTIL_SLURM_HAS_SAVED: &str = r#"
     cpus=$(sinfo -hN -n rig1,rig2,rig3 -o %c | awk '{ sum += $1 } END { print sum }')
     until [ "$(ls notes/waiting-* | wc -l)" = $((cpus < 10 ? cpus : 10)) ]; do sleep 0.2; done
-    scontrol update JobId="$(squeue -h -t running -o %i | sed -n 1p)" Comment=saved-up-to-here
+    scontrol update JobId="$(squeue -h -t running -o %i | sed -n 1p)" AdminComment=saved-up-to-here
     until grep -qs saved-up-to-here slurm/state/job_state; do sleep 0.2; done
 "#;
 
