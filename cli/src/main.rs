@@ -101,7 +101,10 @@ enum Command {
         file: PathBuf,
     },
     /// Print a shell's completions for this command
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        /// The shell that will load the completions
+        shell: clap_complete::Shell,
+    },
     /// Writes man pages and completions for the packages
     #[command(hide = true)]
     Manuals { share: PathBuf },

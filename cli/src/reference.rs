@@ -52,12 +52,13 @@ fn argument_row(argument: &Arg) -> String {
         }
         _ => (help.as_str(), String::new()),
     };
+    assert!(!help.is_empty(), "give `{argument}` a doc comment that says what it is");
     let choices = argument.get_possible_values();
     let choices = choices.iter().filter(|choice| takes_values && !choice.is_hide_set());
     let choices = Vec::from_iter(choices.map(|choice| format!("`{}`", choice.get_name())));
     let sentences = [
         argument.get_help_heading().map(String::from),
-        (!help.is_empty()).then(|| help.to_owned()),
+        Some(help.to_owned()),
         (!choices.is_empty()).then(|| format!("One of {}", choices.join(", "))),
         argument.get_env().map(|name| format!("`{}` also sets this", name.display())),
         argument.is_global_set().then(|| "Every command takes this flag".to_owned()),

@@ -27,6 +27,7 @@ pub enum SecretCommand {
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("audience").required(true))]
 pub struct SecretOptions {
+    /// The secret's name, which is also its file's name on the nodes
     name: Name,
     /// For this group's nodes that are listed or approved
     #[arg(long, group = "audience")]

@@ -21,7 +21,10 @@ pub enum TokenCommand {
     /// Show the tokens' names
     List,
     /// Void a token at once
-    Revoke { name: Name },
+    Revoke {
+        /// The token's name, as `rigboot token list` shows it
+        name: Name,
+    },
 }
 
 pub async fn run(context: &Context, command: TokenCommand) -> Result<()> {

@@ -91,6 +91,7 @@ pub enum NodeCommand {
         /// Its name or MAC
         #[arg(value_parser = node_name)]
         node: Name,
+        /// The command to run on the node [default: a login shell]
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         command: Vec<String>,
     },

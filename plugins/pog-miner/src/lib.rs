@@ -45,14 +45,16 @@ enum Command {
         /// A config.yaml with a gpu_performance table [default: the built-in one]
         #[arg(long, value_name = "FILE")]
         table: Option<PathBuf>,
+        /// The card's FP16 throughput
         #[arg(long, value_name = "TFLOPS", allow_negative_numbers = true)]
         fp16: f64,
+        /// The card's FP32 throughput
         #[arg(long, value_name = "TFLOPS", allow_negative_numbers = true)]
         fp32: f64,
         /// Usable VRAM
         #[arg(long, value_name = "GB", allow_negative_numbers = true)]
         avram: f64,
-        /// What the card calls itself; it wins if the table pairs it with the nearest
+        /// The model name that the card reports; it is used if the table pairs it with the nearest model
         #[arg(long, value_name = "NAME", default_value_t)]
         reported: String,
     },

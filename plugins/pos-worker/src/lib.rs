@@ -37,7 +37,7 @@ struct Arguments {
 enum Command {
     /// Build a seed's tables, and print a line of JSON for each index that has a proof
     Prove {
-        /// 32 bytes
+        /// The seed of the tables, which is 32 bytes long
         #[arg(long, value_name = "HEX")]
         seed: Seed,
         /// The indices from FIRST up to, and without, END
@@ -48,12 +48,13 @@ enum Command {
     },
     /// Check a proof, with no tables; exit 0 if it is valid, and 1 if not
     Verify {
-        /// 32 bytes
+        /// The seed of the tables, which is 32 bytes long
         #[arg(long, value_name = "HEX")]
         seed: Seed,
+        /// The challenge index that the proof answers
         #[arg(long, value_name = "I")]
         index: u64,
-        /// 8·K bytes
+        /// The proof to check, which is 8·K bytes long
         #[arg(long, value_name = "HEX")]
         proof: Proof,
         #[command(flatten)]
@@ -89,7 +90,7 @@ struct SizeOption {
 struct PlotOptions {
     #[command(flatten)]
     size: SizeOption,
-    /// [default: one for each core]
+    /// How many threads to use [default: one for each core]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
     /// Leave AVX2 unused; the results are the same

@@ -35,10 +35,10 @@ pub struct Launch {
     /// Ranks count through both sides: the first N send, and the rest receive
     #[arg(long, value_name = "N")]
     pub senders: Option<u32>,
-    /// Holds the job's key [default: the key is in $RIGBOOT_WEIGHTS_KEY]
+    /// A file that holds the job's key [default: the key is in $RIGBOOT_WEIGHTS_KEY]
     #[arg(long, value_name = "FILE")]
     pub key_file: Option<PathBuf>,
-    /// [default: the first of efa, verbs and tcp that all ranks have]
+    /// The libfabric provider [default: the first of efa, verbs and tcp that all ranks have]
     #[arg(long)]
     pub provider: Option<Provider>,
     /// The NIC, as `fi_info` names its domain [default: the one that leads to sender 0]

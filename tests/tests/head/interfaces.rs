@@ -17,7 +17,7 @@ fn assert_committed(name: &str, now: &str) {
     let committed = test_data(&format!("interfaces/{name}"));
     let now = Data::empty(&format!("interfaces-{name}")).write(name, now);
     if let Err(difference) = output_of(Command::new("diff").args(["-uN", &committed, &now])) {
-        panic!("{difference}\nIf this breaks no user's program: cp {now} {committed}");
+        panic!("{difference:?}\nIf this breaks no user's program: cp {now} {committed}");
     }
 }
 

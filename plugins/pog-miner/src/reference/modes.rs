@@ -30,6 +30,7 @@ enum Mode {
 
 #[derive(clap::Args)]
 pub struct ModeOptions {
+    /// The step of the protocol to run
     #[arg(long, value_enum, default_value_t)]
     mode: Mode,
     /// GPUs 0, 1 and so on: PCI addresses, or vulkan-software [default: all GPUs]

@@ -18,14 +18,16 @@ use crate::schedule::{Links, Model, TensorTable, assign};
 pub struct Arguments {
     /// The whole model: a checkpoint, or a JSON file of each tensor's dtype and shape
     model: PathBuf,
+    /// How many ranks send
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_RANKS.into()))]
     senders: u32,
+    /// How many ranks receive
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_RANKS.into()))]
     receivers: u32,
-    /// [default: every sender has all of every tensor]
+    /// The senders' layout file [default: every sender has all of every tensor]
     #[arg(long, value_name = "FILE")]
     send_layout: Option<PathBuf>,
-    /// [default: every receiver gets all of every tensor]
+    /// The receivers' layout file [default: every receiver gets all of every tensor]
     #[arg(long, value_name = "FILE")]
     receive_layout: Option<PathBuf>,
     /// How many consecutive ranks share a NIC

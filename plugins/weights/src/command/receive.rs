@@ -19,7 +19,8 @@ pub struct Arguments {
     /// What this rank holds, best in /dev/shm. If it is missing, the layout makes a file from the
     /// senders' tensors. {rank} stands for this rank's number
     checkpoint: PathBuf,
-    /// Says which tensors are shards, fused or converted [default: none is]
+    /// The layout file, which says which tensors are shards, fused or converted [default: all
+    /// tensors are whole and unchanged]
     #[arg(long, value_name = "FILE")]
     layout: Option<PathBuf>,
     /// Keep two files, and make CHECKPOINT a link to the one with the last whole version

@@ -23,10 +23,10 @@ pub struct Arguments {
     /// number, and - for the lines of the standard input
     #[arg(required = true, value_name = "CHECKPOINT")]
     checkpoints: Vec<PathBuf>,
-    /// Says which tensors are shards [default: none is]
+    /// The layout file, which says which tensors are shards [default: all tensors are whole]
     #[arg(long, value_name = "FILE")]
     layout: Option<PathBuf>,
-    /// The most memory for bytes on their way
+    /// The most memory to use for staging buffers
     #[arg(long, value_name = "MB", default_value_t = DEFAULT_STAGING_MB)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     staging_mb: u32,
