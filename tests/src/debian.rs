@@ -1,6 +1,7 @@
 //! Debian trees that hold third-party servers and clients. Installing those on this machine would
 //! start a DHCP server on it.
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
@@ -18,6 +19,10 @@ const PACKAGES: &str =
 pub fn root_with(suite: &str, packages: &str) -> PathBuf {
     let name = format!("test-roots/{suite}-{}", Hash::of(packages.as_bytes()).short());
     let root = target_path(name);
+    // Tests run side by side, and two that want the same tree would share one draft.
+    std::fs::create_dir_all(root.parent().unwrap()).unwrap();
+    let lock = File::create(root.with_extension("lock")).unwrap();
+    lock.lock().unwrap();
     if !root.exists() {
         let draft = root.with_extension("draft");
         let _ = std::fs::remove_dir_all(&draft);
