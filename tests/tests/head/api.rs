@@ -1,14 +1,10 @@
 //! The API over TCP, and what watches a fleet through it.
 
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::TcpListener;
 use std::process::Command;
 
 use rigboot_formats::command::output_of;
 use rigboot_lab::Process;
-use rigboot_tests::{
-    Site, TIMEOUT, assert_contains, eventually, outputs_of, project_file, wait_for_text, wait_until,
-};
+use rigboot_tests::{Site, assert_contains, outputs_of, project_file, wait_for_text, wait_until};
 use serde_json::Value;
 
 use rigboot_tests::agent::{QUICK_PROOFS, Rig};
@@ -46,22 +42,6 @@ fn get(site: &Site, token: &str, path: &str) -> Value {
     let (status, body) = call(site, token, path, None);
     assert_eq!(status, 200, "{path}: {body}");
     serde_json::from_str(&body).unwrap()
-}
-
-/// Answers the next request with this status, and returns its body.
-fn receive(listener: &TcpListener, status: u16) -> Value {
-    let mut reader = BufReader::new(eventually(TIMEOUT, || listener.accept().ok()).unwrap().0);
-    let headers = Vec::from_iter(
-        (&mut reader).lines().map(Result::unwrap).take_while(|line| !line.is_empty()),
-    );
-    let length = headers
-        .iter()
-        .find_map(|line| line.to_lowercase().strip_prefix("content-length: ")?.parse().ok())
-        .unwrap();
-    let mut body = vec![0; length];
-    reader.read_exact(&mut body).unwrap();
-    write!(reader.get_mut(), "HTTP/1.1 {status} \r\nContent-Length: 0\r\n\r\n").unwrap();
-    serde_json::from_slice(&body).unwrap()
 }
 
 fn start_with_five_nodes(name: &str) -> Site {
@@ -200,37 +180,6 @@ fn the_audit_log_names_who_changed_what_and_shows_no_secret() {
     for text in [audit, site.head_log(), site.data.rigboot(&["--json", "secret", "list"])] {
         assert!(!text.contains("hunter2"), "{text}");
     }
-}
-
-#[test]
-fn a_failure_reaches_the_webhook_and_the_event_stream() {
-    let settings = format!(
-        "allow_other_dhcp = true\n[health]\nwebhook = 'http://127.0.0.1:9000/hook'\n{QUICK_PROOFS}"
-    );
-    let site = Site::start_with_filler("webhook", &settings);
-    let listener = site.network.inside(|| TcpListener::bind("127.0.0.1:9000")).unwrap().unwrap();
-    listener.set_nonblocking(true).unwrap();
-    let _rig = Rig::degraded_with_awkward_texts(&site);
-
-    let refused = receive(&listener, 503);
-    assert_eq!(receive(&listener, 200), refused, "what the webhook refused is sent again");
-    assert_eq!(refused["text"], "rig-020000000001: degraded");
-    assert_eq!(refused["events"][0]["detail"], r#""\\u{1b}[2J has failed"#);
-
-    let stream = Process::start(
-        &mut site.data.command(&["--json", "events", "--after", "0"]),
-        &site.data.path("events.log"),
-    )
-    .unwrap();
-    let log = eventually(TIMEOUT, || {
-        Some(stream.log()).filter(|log| log.contains("degraded") && log.ends_with('\n'))
-    })
-    .unwrap();
-    let events =
-        Vec::from_iter(log.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()));
-    assert!(events.iter().zip(1..).all(|(event, id)| event["id"] == id), "{log}");
-    assert!(events.iter().any(|event| event["what"] == "proved"), "{log}");
-    assert!(events.contains(&refused["events"][0]), "{log}");
 }
 
 #[test]

@@ -27,4 +27,5 @@ mod releases;
 mod rollouts;
 mod stored;
 mod storms;
+mod webhook;
 mod weights;
