@@ -23,7 +23,8 @@ use rusqlite::Connection;
 use tokio::sync::oneshot;
 
 /// Migrations are only ever added, never changed.
-const MIGRATIONS: [&str; 1] = [include_str!("migrations/001-first.sql")];
+const MIGRATIONS: &[&str] =
+    &[include_str!("migrations/001-first.sql"), include_str!("migrations/002-power-orders.sql")];
 const MAX_WAITING_JOBS: usize = 50_000;
 const MAX_JOBS_PER_COMMIT: usize = 1000;
 
