@@ -4,16 +4,17 @@ use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
 use rigboot_formats::text::printable;
-use rigboot_spool::progress::{JobStatus, Progress};
+use rigboot_spool::progress::{JobState, JobStatus, Progress};
 
 use crate::output::{ago, list};
 
 const LOG_LINES_SHOWN: usize = 30;
 
-/// Prints each caught node and each warning at once, and the count of accepted results now and then.
+/// Prints each caught node, each warning and the first failure at once, and the count of accepted results now and then.
 pub struct ProgressPrinter {
     count_interval: Duration,
     printed_remarks: Vec<String>,
+    has_printed_log: bool,
     printed_count: u32,
     count_printed_at: Instant,
 }
@@ -27,6 +28,7 @@ impl ProgressPrinter {
                 30
             }),
             printed_remarks: Vec::new(),
+            has_printed_log: false,
             printed_count: 0,
             count_printed_at: Instant::now(),
         }
@@ -38,6 +40,9 @@ impl ProgressPrinter {
             eprintln!("{remark}");
         }
         self.printed_remarks = remarks;
+        if progress.log.is_some() && !std::mem::replace(&mut self.has_printed_log, true) {
+            end_of_log(progress).iter().for_each(|line| eprintln!("{line}"));
+        }
         if progress.accepted != self.printed_count
             && self.count_printed_at.elapsed() > self.count_interval
         {
@@ -59,6 +64,12 @@ fn remarks(progress: &Progress) -> Vec<String> {
         .chain(progress.cause.clone())
         .map(|remark| printable(&remark, 2000))
         .collect()
+}
+
+fn end_of_log(progress: &Progress) -> Vec<String> {
+    let log = Vec::from_iter(progress.log.iter().flat_map(|log| log.lines()));
+    let tail = &log[log.len().saturating_sub(LOG_LINES_SHOWN)..];
+    tail.iter().map(|line| format!("| {}", printable(line, 300))).collect()
 }
 
 pub fn row(JobStatus { number, name, submitted_ms, progress }: &JobStatus) -> [String; 6] {
@@ -88,8 +99,9 @@ pub fn describe(JobStatus { number, name, progress, .. }: &JobStatus) -> String 
         ),
     ];
     lines.extend(remarks(progress));
-    let log = Vec::from_iter(progress.log.iter().flat_map(|log| log.lines()));
-    let tail = &log[log.len().saturating_sub(LOG_LINES_SHOWN)..];
-    lines.extend(tail.iter().map(|line| format!("| {}", printable(line, 300))));
+    lines.extend(end_of_log(progress));
+    if progress.state == JobState::Failed {
+        lines.push("the same `submit` command retries only what is missing".into());
+    }
     lines.join("\n  ")
 }

@@ -10,6 +10,7 @@ mod controller;
 pub mod executor;
 mod output;
 pub mod process;
+mod revision;
 pub mod slurm;
 pub mod spec;
 mod submission;

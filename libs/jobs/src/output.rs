@@ -16,7 +16,7 @@ use rigboot_spool::runs::{Files, RunOutcome};
 use serde::Serialize;
 
 use crate::controller::JobFailure;
-use crate::controller::journal::AcceptedResult;
+use crate::controller::journal::{AcceptedResult, FailedSubtask, Journal};
 use crate::process::WorkDirectory;
 use crate::spec::{Merge, Spec};
 
@@ -26,6 +26,7 @@ struct JobReport<'a> {
     #[serde(flatten)]
     status: &'a JobStatus,
     results: BTreeMap<u32, ReportedResult<'a>>,
+    failures: BTreeMap<u32, &'a FailedSubtask>,
 }
 
 #[derive(Serialize)]
@@ -52,6 +53,13 @@ pub fn deliver(
     out: &Path,
 ) -> Result<()> {
     let outputs = spec.delivered();
+    // A result that was delivered before a retry may have been revoked since.
+    for subtask in spec.subtasks.range() {
+        let _ = std::fs::remove_file(out.join(format!("subtasks/{subtask}.log")));
+        if !accepted.contains_key(&subtask) {
+            let _ = std::fs::remove_dir_all(out.join(format!("subtasks/{subtask}")));
+        }
+    }
     for (subtask, result) in accepted {
         for (name, blob) in
             outputs.iter().filter_map(|output| result.files.get_key_value(&output.name))
@@ -97,16 +105,16 @@ pub fn chown_to_user(out: &Path) -> Result<()> {
 }
 
 /// Writes `report.json`. Once that file exists, everything else in the folder is on disk.
-pub fn report(
-    status: &JobStatus,
-    accepted: &BTreeMap<u32, AcceptedResult>,
-    out: &Path,
-) -> Result<()> {
+pub fn report(spec: &Spec, status: &JobStatus, journal: &Journal, out: &Path) -> Result<()> {
+    let Journal { accepted, failed, .. } = journal;
+    // The job may have had other subtasks before a retry.
+    let failures = failed.range(spec.subtasks.range()).map(|(&subtask, how)| (subtask, how));
     let results =
         accepted.iter().map(|(&subtask, AcceptedResult { node, checks, rejected, files, .. })| {
             (subtask, ReportedResult { node, checks, rejected, files })
         });
-    let report = JobReport { format: V1, status, results: results.collect() };
+    let report =
+        JobReport { format: V1, status, results: results.collect(), failures: failures.collect() };
     nix::unistd::syncfs(File::open(out)?)?;
     files::replace(out.join("report.json"), 0o644, serde_json::to_vec_pretty(&report)?)
 }

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use rigboot_delivery::files;
 use rigboot_delivery::store::hash_file;
 use rigboot_formats::version::V1;
@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize};
 use crate::controller::{Controller, JobFailure, node_pool_for};
 use crate::executor::{Executor, NodeClass, NodeSelector};
 use crate::output;
+use crate::revision::{FailedJob, definition_of};
 use crate::spec::Spec;
 
 /// This file lies in the output folder, and leads a second `submit` back to the same job.
@@ -29,6 +30,8 @@ struct ResumeFile {
     id: Hex<16>,
     /// The hash of the job file's text.
     fingerprint: Hash,
+    /// The hash of the keys that a retry must leave alone. The first release did not store it.
+    definition: Option<Hash>,
     secret: Hash,
 }
 
@@ -90,13 +93,28 @@ fn task_of(spec: &Spec) -> Result<TaskSpec> {
     })
 }
 
+async fn copy_inputs(spec: &Spec, task: &TaskSpec, job: &JobDirectory) -> Result<()> {
+    for (path, input) in spec.input_paths.values().zip(task.inputs.values()) {
+        if job.open_file(input.blob.hash).is_err() {
+            ensure!(job.copy_in(path).await? == input.blob, "{} is changing", path.display());
+        }
+    }
+    Ok(())
+}
+
+impl ResumeFile {
+    fn write(&self, out: &Path) -> Result<()> {
+        files::replace(resume_file_path(out), 0o600, serde_json::to_vec(self)?)
+    }
+}
+
 impl Submission {
     /// Returns the spool of a local job, which lies in its output folder.
     pub fn spool_in(out: &Path) -> Spool {
         Spool::at(out.join(".job"))
     }
 
-    /// Returns whether [`Self::open`] would resume an earlier job.
+    /// Returns whether [`Self::open`] would resume or retry an earlier job.
     pub fn is_begun(out: &Path) -> bool {
         resume_file_path(out).exists()
     }
@@ -110,21 +128,48 @@ impl Submission {
         let out = std::path::absolute(out)?;
         let task = task_of(&spec)?;
         let fingerprint = Hash::of(spec.text.as_bytes());
+        let definition = Some(definition_of(&spec)?);
         let remedy = || format!("remove {}, or choose another folder with --out", out.display());
         if Self::is_begun(&out) {
-            let ResumeFile { number, id, fingerprint: earlier, secret, .. } =
-                files::read_json(resume_file_path(&out))?;
+            let earlier: ResumeFile = files::read_json(resume_file_path(&out))?;
+            let ResumeFile { number, id, secret, .. } = earlier;
             let found = spool.job(number).map(|job| job.manifest().map(|manifest| (job, manifest)));
             let (job, manifest) = (found.transpose()?.filter(|(_, manifest)| manifest.id == id))
                 .with_context(|| format!("the folder is another job's; {}", remedy()))?;
-            let state = job.status()?.progress.state;
-            ensure!(!job.is_delivered(), "job {number} is {} already; {}", state.name(), remedy());
-            ensure!(
-                earlier == fingerprint && manifest.task.inputs == task.inputs,
-                "the job has changed since it was begun; undo that, or {}",
-                remedy()
-            );
-            return Ok(Self { _lock: job.lock()?, spec, out, job, is_resumed: true, secret });
+            let lock = job.lock()?;
+            let progress = job.status()?.progress;
+            let is_retry = job.can_be_retried();
+            if is_retry {
+                let failed = FailedJob {
+                    definition: earlier.definition,
+                    task: &manifest.task,
+                    progress: &progress,
+                };
+                let held = failed.require_results_to_hold(&spec, &task);
+                held.map_err(|error| anyhow!("{error}; to start afresh, {}", remedy()))?;
+                copy_inputs(&spec, &task, &job).await?;
+                job.put_manifest(&JobManifest { name: spec.name.clone(), task, ..manifest })?;
+            } else {
+                ensure!(
+                    progress.state != JobState::Failed,
+                    "job {number} has failed, and its files are no longer kept for a retry; {}",
+                    remedy()
+                );
+                let state = progress.state.name();
+                ensure!(!job.is_delivered(), "job {number} is {state} already; {}", remedy());
+                ensure!(
+                    earlier.fingerprint == fingerprint && manifest.task.inputs == task.inputs,
+                    "the job has changed since it was begun; undo that, or {}",
+                    remedy()
+                );
+            }
+            ResumeFile { fingerprint, definition, ..earlier }.write(&out)?;
+            if is_retry {
+                // A report says that the folder is complete.
+                let _ = fs::remove_file(out.join("report.json"));
+                job.retry()?;
+            }
+            return Ok(Self { _lock: lock, spec, out, job, is_resumed: true, secret });
         }
         let mut others = fs::read_dir(&out).into_iter().flatten().flatten();
         ensure!(
@@ -137,9 +182,7 @@ impl Submission {
 
         let job = spool.create_job()?;
         let lock = job.lock()?;
-        for (path, input) in spec.input_paths.values().zip(task.inputs.values()) {
-            ensure!(job.copy_in(path).await? == input.blob, "{} is changing", path.display());
-        }
+        copy_inputs(&spec, &task, &job).await?;
         let id = Hex::random()?;
         let secret = Hex::random()?;
         job.put_progress(&Progress { subtasks: spec.subtasks.count(), ..Progress::default() })?;
@@ -151,8 +194,8 @@ impl Submission {
             submitted_ms: unix_ms(),
             task,
         })?;
-        let resume_file = ResumeFile { format: V1, number: job.number, id, fingerprint, secret };
-        files::replace(resume_file_path(&out), 0o600, serde_json::to_vec(&resume_file)?)?;
+        ResumeFile { format: V1, number: job.number, id, fingerprint, definition, secret }
+            .write(&out)?;
         Ok(Self { spec, out, job, is_resumed: false, secret, _lock: lock })
     }
 
@@ -172,9 +215,9 @@ impl Submission {
             .map(Ok)
             .or_else(|error| failure_of(error).map(Err))?;
         controller.stop().await;
-        let progress = Progress { cause: None, ..controller.progress() };
-        let accepted = controller.journal.into_inner().accepted;
-        output::deliver(spec, job, &accepted, out)?;
+        let progress = Progress { cause: None, log: None, ..controller.progress() };
+        let journal = controller.journal.into_inner();
+        output::deliver(spec, job, &journal.accepted, out)?;
         if let (Ok(JobState::Done), Some(merge)) = (&ending, &spec.merge)
             && let Err(error) = output::merge(merge, job, out).await
         {
@@ -188,9 +231,13 @@ impl Submission {
             }
         };
         let status = JobStatus { progress, ..job.status()? };
-        output::report(&status, &accepted, out)?;
+        output::report(spec, &status, &journal, out)?;
         job.put_progress(&status.progress)?;
-        job.remove_run_data();
+        if job.can_be_retried() {
+            job.close_runs()?;
+        } else {
+            job.remove_run_data();
+        }
         // This may fail, because some file systems have no owners.
         let _ = output::chown_to_user(out);
         Ok(status)

@@ -26,6 +26,8 @@ use crate::progress::{JobState, JobStatus, Progress};
 use crate::runs::{RunId, RunOutcome, RunRequest, TaskSpec};
 
 const ENDED_JOBS_KEPT: usize = 200;
+/// A failed job's inputs and results take up the head's disk for this long, in case it is retried.
+const TIME_TO_RETRY: Duration = Duration::from_secs(30 * 24 * 3600);
 const STALL_TIME: Duration = Duration::from_secs(120);
 /// A new job has no controller for a moment, and must not be taken for abandoned then.
 const TIME_TO_LOCK: Duration = Duration::from_secs(120);
@@ -125,6 +127,12 @@ impl Spool {
         for job in old.chain(abandoned) {
             let _ = fs::remove_dir_all(&job.directory);
         }
+        let is_old = |at: SystemTime| at.elapsed().is_ok_and(|age| age > TIME_TO_RETRY);
+        for job in jobs.iter().filter(|job| job.progress_time().is_some_and(is_old)) {
+            if job.can_be_retried() {
+                let _ = job.cancel();
+            }
+        }
         loop {
             let job = self.numbered(self.jobs().last().map_or(1, |last| last.number + 1));
             let made = fs::create_dir_all(&self.0)
@@ -204,7 +212,15 @@ impl JobDirectory {
         Ok(JobStatus { number: self.number, name, submitted_ms, progress })
     }
 
+    /// Has the job stop. A job that has failed gives up the files that it has kept for a retry.
     pub fn cancel(&self) -> Result<()> {
+        if self.can_be_retried() {
+            // The head may not be allowed to lock the job, but it can see a retry that has begun.
+            ensure!(!self.has_controller(), "job {} is in use by `submit`; try again", self.number);
+            files::replace(self.path("cancel"), 0o644, "")?;
+            self.remove_run_data();
+            return Ok(());
+        }
         let state = self.status()?.progress.state;
         ensure!(!state.has_ended(), "job {} is {} already", self.number, state.name());
         files::replace(self.path("cancel"), 0o644, "")
@@ -219,6 +235,37 @@ impl JobDirectory {
 
     pub fn is_cancelled(&self) -> bool {
         self.path("cancel").exists()
+    }
+
+    /// Returns whether the job has failed, and still has its inputs and its accepted results.
+    pub fn can_be_retried(&self) -> bool {
+        self.status().is_ok_and(|status| status.progress.state == JobState::Failed)
+            && self.path("files").exists()
+            && !self.is_cancelled()
+    }
+
+    /// Makes a failed job a paused one. Its next controller keeps the results in the journal, and
+    /// gives every other subtask new runs. The caller must hold the job's lock.
+    pub fn retry(&self) -> Result<()> {
+        self.close_runs()?;
+        let progress = self.status()?.progress;
+        self.put_progress(&Progress {
+            state: JobState::Running,
+            cause: None,
+            log: None,
+            ..progress
+        })
+    }
+
+    /// Forgets all run requests, so that no node gets one and no controller takes up its outcome.
+    pub fn close_runs(&self) -> Result<()> {
+        let mut batches = self.batches();
+        // The last batch stays, empty, so that no run's name is given out twice.
+        let Some(last) = batches.pop() else { return Ok(()) };
+        for batch in batches {
+            fs::remove_file(self.path(&format!("batches/{batch}")))?;
+        }
+        self.put_batch(last, &[])
     }
 
     /// Removes the batches, files and results. After that, no node can get a run or upload a
@@ -251,6 +298,10 @@ impl JobDirectory {
 
     fn result_path(&self, run: RunId) -> PathBuf {
         self.path(&format!("results/{run}"))
+    }
+
+    pub fn ended_runs(&self) -> Vec<RunId> {
+        names_in(&self.path("results"))
     }
 
     pub fn has_result(&self, run: RunId) -> bool {

@@ -11,6 +11,11 @@ use rigboot_spool::progress::Tally;
 use rigboot_spool::runs::{Files, RunId};
 use serde::{Deserialize, Serialize};
 
+use super::JobFailure;
+
+/// All of a job's subtasks may fail, so less is kept of their output than of one run's.
+const FAILURE_LOG_BYTES: usize = 2000;
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct AcceptedResult {
     pub node: Name,
@@ -26,9 +31,23 @@ pub struct AcceptedResult {
 }
 
 #[derive(Serialize, Deserialize)]
+pub struct FailedSubtask {
+    pub cause: String,
+    pub log: String,
+}
+
+impl FailedSubtask {
+    pub fn new(JobFailure { cause, log }: &JobFailure) -> Self {
+        let start = log.ceil_char_boundary(log.len().saturating_sub(FAILURE_LOG_BYTES));
+        Self { cause: cause.clone(), log: log[start..].into() }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum JournalEntry {
     Accepted(u32, AcceptedResult),
+    Failed(u32, FailedSubtask),
     /// The cause is `None` if it was another job that caught the node.
     Caught(Name, Option<String>),
 }
@@ -36,6 +55,8 @@ pub enum JournalEntry {
 pub struct Journal {
     file: File,
     pub accepted: BTreeMap<u32, AcceptedResult>,
+    /// The last failure of each subtask that has had no accepted result since.
+    pub failed: BTreeMap<u32, FailedSubtask>,
     pub caught: BTreeMap<Name, Option<String>>,
     /// Subtasks whose results no longer stand.
     pub revoked: Vec<u32>,
@@ -49,8 +70,13 @@ impl Journal {
         // A power cut may have torn the last line.
         bytes.truncate(bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1));
         file.set_len(bytes.len() as u64)?;
-        let mut journal =
-            Self { file, accepted: BTreeMap::new(), caught: BTreeMap::new(), revoked: Vec::new() };
+        let mut journal = Self {
+            file,
+            accepted: BTreeMap::new(),
+            failed: BTreeMap::new(),
+            caught: BTreeMap::new(),
+            revoked: Vec::new(),
+        };
         for entry in serde_json::Deserializer::from_slice(&bytes).into_iter() {
             journal.apply(entry.with_context(|| format!("{} is damaged", path.display()))?);
         }
@@ -69,7 +95,12 @@ impl Journal {
         let judged = match entry {
             JournalEntry::Accepted(subtask, accepted) => {
                 self.accepted.insert(subtask, accepted);
+                self.failed.remove(&subtask);
                 subtask..=subtask
+            }
+            JournalEntry::Failed(subtask, failure) => {
+                self.failed.insert(subtask, failure);
+                return;
             }
             JournalEntry::Caught(node, cause) => {
                 let known = self.caught.entry(node).or_default();

@@ -4,6 +4,7 @@
 //! check that it failed only once another result has passed that very check.
 
 mod audits;
+mod failures;
 mod inspection;
 pub mod journal;
 mod subtask;
@@ -17,9 +18,10 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use failures::Failures;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use journal::{Journal, JournalEntry};
+use journal::{FailedSubtask, Journal, JournalEntry};
 use rigboot_formats::{Hash, Name};
 use rigboot_spool::JobDirectory;
 use rigboot_spool::progress::{JobState, Progress};
@@ -35,8 +37,8 @@ const REPORT_PERIOD: Duration = Duration::from_millis(500);
 const MAX_LOSSES: u32 = 10;
 pub const SUBMITTER: &str = "submitter";
 
-/// An error that fails a job for good. After any other error the job can be resumed.
-#[derive(Debug)]
+/// An error that fails a subtask or the merge, and so the job. Any other error pauses the job.
+#[derive(Clone, Debug)]
 pub struct JobFailure {
     pub cause: String,
     pub log: String,
@@ -65,8 +67,14 @@ struct RunVariation {
     resampled: bool,
 }
 
-/// A subtask's first well-formed result and the node that returned it, once there is one.
-type FirstResult = watch::Sender<Option<(Name, Files)>>;
+/// What a subtask has to show to the neighbours that overlap it.
+#[derive(Clone)]
+enum Overlap {
+    Awaited,
+    /// A well-formed result, and the node that returned it.
+    Returned(Name, Files),
+    Failed,
+}
 
 pub struct Controller<'a, E> {
     spec: &'a Spec,
@@ -79,8 +87,8 @@ pub struct Controller<'a, E> {
     history: Rc<RunHistory>,
     pub journal: RefCell<Journal>,
     serials: RefCell<HashMap<u32, u32>>,
-    /// Each subtask's first well-formed result, for the neighbours that overlap it.
-    first_results: RefCell<HashMap<u32, FirstResult>>,
+    overlaps: RefCell<HashMap<u32, watch::Sender<Overlap>>>,
+    failures: RefCell<Failures>,
     /// The pairs of policy and node for which `when = "first"` has chosen a result to check.
     first_checks: RefCell<BTreeSet<(&'static str, Name)>>,
     crashes: RefCell<HashMap<Name, u32>>,
@@ -125,7 +133,8 @@ impl<'a, E: Executor> Controller<'a, E> {
             journal: journal.into(),
             cores: Semaphore::new(cores),
             serials: RefCell::default(),
-            first_results: RefCell::default(),
+            overlaps: RefCell::default(),
+            failures: RefCell::default(),
             first_checks: RefCell::default(),
             crashes: RefCell::default(),
             warnings: RefCell::default(),
@@ -137,43 +146,69 @@ impl<'a, E: Executor> Controller<'a, E> {
         })
     }
 
-    /// Returns `Done` or `Cancelled`.
+    /// Returns `Done` or `Cancelled`. If subtasks have failed, it returns a [`JobFailure`] once the
+    /// others have ended.
     pub async fn complete_all(&self, mut on_progress: impl FnMut(&Progress)) -> Result<JobState> {
         if self.job.is_cancelled() {
             return Ok(JobState::Cancelled);
         }
         let is_open = |subtask: &u32| !self.journal.borrow().accepted.contains_key(subtask);
-        let open = self.spec.subtasks.range().filter(is_open);
+        let mut open = Vec::from_iter(self.spec.subtasks.range().filter(is_open));
+        // A retry draws another sample, so that one unlucky sample cannot stop a job for ever.
+        let runs = self.history.ended_runs.get();
+        let draw = |stretch| self.draw(format_args!("stretch {stretch} {runs}"));
+        let sample = failures::sample_of(&open, draw);
+        open.sort_by_key(|subtask| !sample.contains(subtask));
         let mut subtasks =
-            FuturesUnordered::from_iter(open.map(|subtask| self.complete_subtask(subtask)));
+            FuturesUnordered::from_iter(open.into_iter().map(|subtask| self.settle(subtask)));
         let mut dispatchers =
             std::pin::pin!(async { tokio::try_join!(self.fleet.serve(), self.submitter.serve()) });
         let mut reported = None;
         let mut reports = tokio::time::interval(REPORT_PERIOD);
         reports.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-        loop {
+        let is_hopeless = || {
+            self.journal.borrow().accepted.is_empty()
+                && self.failures.borrow().include_all_of(&sample)
+        };
+        while !is_hopeless() {
             let revoked = std::mem::take(&mut self.journal.borrow_mut().revoked);
-            subtasks.extend(revoked.into_iter().map(|subtask| self.complete_subtask(subtask)));
+            subtasks.extend(revoked.into_iter().map(|subtask| self.settle(subtask)));
             tokio::select! {
-                            settled = subtasks.next() => match settled {
-                                Some(outcome) => outcome?,
-                                None => return Ok(JobState::Done),
-                            },
-                            Err(error) = &mut dispatchers => return Err(error),
-                            _ = reports.tick() => {
-                                if self.job.is_cancelled() {
-                                    return Ok(JobState::Cancelled);
-                                }
-                                self.note_catches_elsewhere()?;
-                                let progress = self.progress();
-            if reported.as_ref() != Some(&progress) {
-                                    self.journal.borrow().sync()?;
-                                    self.job.put_progress(&progress)?;
-            on_progress(reported.insert(progress));
-                                }
-                            }
-                        }
+                settled = subtasks.next() => match settled {
+                    Some(outcome) => outcome?,
+                    None => break,
+                },
+                Err(error) = &mut dispatchers => return Err(error),
+                _ = reports.tick() => {
+                    if self.job.is_cancelled() {
+                        return Ok(JobState::Cancelled);
+                    }
+                    self.note_catches_elsewhere()?;
+                    let progress = self.progress();
+                    if reported.as_ref() != Some(&progress) {
+                        self.journal.borrow().sync()?;
+                        self.job.put_progress(&progress)?;
+                        on_progress(reported.insert(progress));
+                    }
+                }
+            }
         }
+        // A retry trusts the journal, so it must be on disk before the job is seen to have ended.
+        self.journal.borrow().sync()?;
+        match self.failures.borrow().summary(!subtasks.is_empty()) {
+            Some(failure) => bail!(failure),
+            None => Ok(JobState::Done),
+        }
+    }
+
+    /// Completes the subtask, or records its failure.
+    async fn settle(&self, subtask: u32) -> Result<()> {
+        let Err(error) = self.complete_subtask(subtask).await else { return Ok(()) };
+        let failure = error.downcast::<JobFailure>()?;
+        self.overlap_of(subtask).send_replace(Overlap::Failed);
+        let entry = JournalEntry::Failed(subtask, FailedSubtask::new(&failure));
+        self.failures.borrow_mut().add(subtask, failure);
+        self.journal.borrow_mut().append(entry)
     }
 
     pub async fn stop(&self) {
@@ -190,6 +225,7 @@ impl<'a, E: Executor> Controller<'a, E> {
             journal.accepted.values().map(|result| result.cpu_seconds).sum::<f64>() + 0.0;
         let anywhere = NodeSelector { class: NodeClass::Workers, avoid: BTreeSet::new() };
         let is_idle = !self.fleet.pool.has_any(&anywhere, false);
+        let failure = self.failures.borrow().first.clone();
         Progress {
             state: JobState::Running,
             cause: self
@@ -197,8 +233,9 @@ impl<'a, E: Executor> Controller<'a, E> {
                 .last_error
                 .borrow()
                 .clone()
-                .or(is_idle.then(|| "it waits for a node".into())),
-            log: None,
+                .or(is_idle.then(|| "it waits for a node".into()))
+                .or(failure.as_ref().map(|first| format!("{first}; the other subtasks go on"))),
+            log: failure.map(|first| first.log).filter(|log| !log.is_empty()),
             warnings: self.warnings.borrow().iter().cloned().collect(),
             subtasks: self.spec.subtasks.count(),
             accepted: journal.accepted.len() as u32,

@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use super::audits::AuditChoices;
 use super::inspection::ResultFault;
 use super::journal::{AcceptedResult, JournalEntry};
-use super::{Controller, FinishedRun, FirstResult, JobFailure, RunVariation, SUBMITTER};
+use super::{Controller, FinishedRun, JobFailure, Overlap, RunVariation, SUBMITTER};
 use crate::arrays::Rows;
 use crate::executor::{Executor, NodeClass, NodeSelector};
 
@@ -173,19 +173,13 @@ impl<E: Executor> Controller<'_, E> {
         self.compare(subtask, &outputs, &one.result.files, Rows::All, &copy).await
     }
 
-    fn first_result(&self, subtask: u32) -> FirstResult {
-        let accepted = || {
-            self.journal
-                .borrow()
-                .accepted
-                .get(&subtask)
-                .map(|result| (result.node.clone(), result.files.clone()))
+    pub(super) fn overlap_of(&self, subtask: u32) -> watch::Sender<Overlap> {
+        let so_far = || match self.journal.borrow().accepted.get(&subtask) {
+            Some(result) => Overlap::Returned(result.node.clone(), result.files.clone()),
+            None => Overlap::Awaited,
         };
-        self.first_results
-            .borrow_mut()
-            .entry(subtask)
-            .or_insert_with(|| watch::Sender::new(accepted()))
-            .clone()
+        let mut overlaps = self.overlaps.borrow_mut();
+        overlaps.entry(subtask).or_insert_with(|| watch::Sender::new(so_far())).clone()
     }
 
     /// Returns a neighbouring subtask, from another node, that agrees with the run where the two
@@ -200,7 +194,8 @@ impl<E: Executor> Controller<'_, E> {
         };
         let subtask = state.subtask;
         let result = &run.result;
-        self.first_result(subtask).send_replace(Some((result.node.clone(), result.files.clone())));
+        self.overlap_of(subtask)
+            .send_replace(Overlap::Returned(result.node.clone(), result.files.clone()));
         let neighbours = [
             (subtask.checked_sub(1), Rows::First(rows.0)),
             (subtask.checked_add(1), Rows::Last(rows.0)),
@@ -212,12 +207,12 @@ impl<E: Executor> Controller<'_, E> {
             else {
                 continue;
             };
-            let theirs =
-                self.first_result(neighbour).subscribe().wait_for(Option::is_some).await?.clone();
-            let is_independent = |(node, _): &(Name, Files)| {
-                *node != result.node && !self.journal.borrow().caught.contains_key(node)
-            };
-            let Some((node, files)) = theirs.filter(is_independent) else { continue };
+            let is_known = |overlap: &Overlap| !matches!(overlap, Overlap::Awaited);
+            let theirs = self.overlap_of(neighbour).subscribe().wait_for(is_known).await?.clone();
+            let Overlap::Returned(node, files) = theirs else { continue };
+            if node == result.node || self.journal.borrow().caught.contains_key(&node) {
+                continue;
+            }
             if self
                 .compare(subtask, &self.spec.delivered(), &result.files, rows, &[files])
                 .await?

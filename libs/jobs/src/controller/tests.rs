@@ -1,6 +1,8 @@
 //! Tests each policy against a cheat, with real processes. Slot `c` cheats, and only `a` is
 //! trusted.
 
+mod retries;
+
 use std::fs;
 use std::path::Path;
 

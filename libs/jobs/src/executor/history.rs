@@ -35,10 +35,11 @@ impl RunHistory {
         for batch in job.batches() {
             history.last_batch.set(batch);
             for (request, index) in job.batch(batch)?.iter().zip(0..) {
-                let run = RunId { batch, index };
-                history.earlier.insert(key_of(request)?, run);
-                history.note_end(run)?;
+                history.earlier.insert(key_of(request)?, RunId { batch, index });
             }
+        }
+        for run in job.ended_runs() {
+            history.note_end(run)?;
         }
         Ok(history)
     }

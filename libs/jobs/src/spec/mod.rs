@@ -42,8 +42,11 @@ pub struct Spec {
     #[serde(default)]
     parameters: BTreeMap<Spanned<String>, Parameter>,
     pub seed: Option<u32>,
-    /// The number of nodes on which a subtask is tried before it fails the job.
+    /// The number of nodes on which a subtask is tried before it fails.
     pub attempts: Option<Count<1, 20>>,
+    /// A retry keeps the accepted results even if the command, a parameter or an input has changed.
+    #[serde(default)]
+    pub keep_results: bool,
     #[serde(default)]
     pub resources: Resources,
     #[serde(default, rename = "output")]

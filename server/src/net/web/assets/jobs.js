@@ -24,6 +24,7 @@ function describe(job) {
     html("p", {}, progress),
     isOpen && html("progress", { max: job.subtasks, value: job.accepted, "aria-label": progress }),
     job.state === "paused" && html("p", {}, "Submitting it again resumes it."),
+    job.state === "failed" && html("p", {}, "Submitting it again retries only what is missing."),
     [job.cause, ...job.warnings].filter(Boolean).map((text) => html("p", { class: "bad-text" }, text)),
     Object.entries(job.nodes).map(([name, tally]) => html("p", {}, "✕ Caught ", nodeLink(name), `: ${tally.caught}`)),
     job.log && html("pre", { tabindex: 0, "aria-label": "The failed command's output" }, job.log));

@@ -1,0 +1,69 @@
+//! Keeps track of the subtasks that have failed, while the others go on.
+
+use std::collections::BTreeSet;
+
+use super::JobFailure;
+
+/// A job in which nothing works is stopped once this many subtasks, from all over it, have failed.
+const SAMPLE_SIZE: usize = 32;
+const SUBTASKS_NAMED: usize = 10;
+
+/// Chooses the subtasks that run first: one from each of equal stretches of the open subtasks. A
+/// job that would save little by stopping early gets no sample.
+pub fn sample_of(open: &[u32], draw: impl Fn(usize) -> u64) -> BTreeSet<u32> {
+    if open.len() <= 2 * SAMPLE_SIZE {
+        return BTreeSet::new();
+    }
+    let edge = |stretch: usize| open.len() * stretch / SAMPLE_SIZE;
+    let choose = |stretch| {
+        let subtasks = &open[edge(stretch)..edge(stretch + 1)];
+        subtasks[(draw(stretch) % subtasks.len() as u64) as usize]
+    };
+    (0..SAMPLE_SIZE).map(choose).collect()
+}
+
+#[derive(Default)]
+pub struct Failures {
+    subtasks: BTreeSet<u32>,
+    pub first: Option<JobFailure>,
+}
+
+impl Failures {
+    pub fn add(&mut self, subtask: u32, failure: JobFailure) {
+        self.subtasks.insert(subtask);
+        self.first.get_or_insert(failure);
+    }
+
+    pub fn include_all_of(&self, sample: &BTreeSet<u32>) -> bool {
+        !sample.is_empty() && sample.is_subset(&self.subtasks)
+    }
+
+    /// Returns the failure of the whole job, if any subtask has failed.
+    pub fn summary(&self, has_given_up: bool) -> Option<JobFailure> {
+        let JobFailure { cause, log } = self.first.clone()?;
+        let count = self.subtasks.len();
+        let named = Vec::from_iter(self.subtasks.iter().take(SUBTASKS_NAMED).map(u32::to_string));
+        let more = if count > SUBTASKS_NAMED { " and more" } else { "" };
+        let cause = match count {
+            _ if has_given_up => format!(
+                "{count} subtasks from all over the job failed and none succeeded, so the others were stopped; {cause}"
+            ),
+            1 => cause,
+            _ => format!("{count} subtasks failed ({}{more}); {cause}", named.join(", ")),
+        };
+        Some(JobFailure { cause, log })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sample_reaches_every_stretch_of_a_large_job() {
+        let open = Vec::from_iter(100..420);
+        let sample = sample_of(&open, |stretch| 7 * stretch as u64);
+        assert!(sample.iter().map(|subtask| (subtask - 100) / 10).eq(0..32));
+        assert!(sample_of(&open[..64], |_| 0).is_empty());
+    }
+}

@@ -1,0 +1,102 @@
+//! Tests what becomes of a job in which a subtask or the merge fails.
+
+use super::*;
+
+const FAILS_3_EXCEPT_ON_D: &str =
+    "[ $RIGBOOT_SUBTASK != 3 ] || [ $RIGBOOT_NODE = d ] || { echo no licence; exit 3; }; count";
+const MERGE: &str =
+    "parameters.eager = 1\n[merge]\ncommand = ['sh', 'merge.sh']\noutputs = ['all']";
+
+impl TestJob {
+    fn edit(&self, path: &str, old: &str, new: &str) {
+        let text = self.read(path);
+        assert!(text.contains(old), "{text}");
+        fs::write(self.0.path().join(path), text.replacen(old, new, 1)).unwrap();
+    }
+
+    async fn refusal(&self) -> String {
+        format!("{:#}", self.open(&executor("a b")).await.err().unwrap())
+    }
+}
+
+#[tokio::test]
+async fn the_others_outlive_a_failed_subtask_and_a_retry_runs_only_that_one() {
+    let test_job = TestJob::new(FAILS_3_EXCEPT_ON_D, "parameters.eager = 1");
+    for runs in [13, 15] {
+        let report = test_job.run("a b").await;
+        assert_eq!(report["state"], "failed");
+        assert_eq!((&report["accepted"], &report["runs"]), (&11.into(), &runs.into()));
+        assert_eq!(report["failures"]["3"]["log"], "no licence\n");
+        assert!(test_job.read("out/subtasks/11/out.txt").starts_with("066"));
+    }
+    let report = test_job.run("d").await;
+    test_job.assert_right(&report);
+    assert_eq!((&report["runs"], &report["nodes"]["d"]["accepted"]), (&16.into(), &1.into()));
+    assert!(report["failures"]["3"].is_null() && report["log"].is_null(), "{report:#}");
+}
+
+#[tokio::test]
+async fn no_subtask_waits_for_the_overlap_of_a_neighbour_that_has_failed() {
+    let policy = "parameters.eager = 1\nverify.redundant.overlap = 2";
+    assert_eq!(TestJob::new(FAILS_3_EXCEPT_ON_D, policy).run("a b").await["accepted"], 11);
+}
+
+#[tokio::test]
+async fn a_fixed_merge_runs_no_subtask_again() {
+    let test_job = TestJob::new("count", MERGE);
+    fs::write(test_job.0.path().join("merge.sh"), "dog subtasks/*/out.txt >all").unwrap();
+    test_job.edit("job.toml", "inputs = [", "inputs = ['merge.sh', ");
+    assert!(test_job.run("a b").await["cause"].as_str().unwrap().starts_with("the merge: "));
+    test_job.edit("merge.sh", "dog", "cat");
+    test_job.edit(
+        "job.toml",
+        "outputs = ['all']",
+        "outputs = ['all']\ncheck = ['test', '-s', 'all']",
+    );
+    let report = test_job.run("a b").await;
+    test_job.assert_right(&report);
+    assert_eq!((test_job.read("out/all").lines().count(), &report["runs"]), (96, &12.into()));
+}
+
+#[tokio::test]
+async fn results_of_two_versions_of_a_program_are_mixed_only_on_request() {
+    let test_job = TestJob::new(FAILS_3_EXCEPT_ON_D, "parameters.eager = 1");
+    test_job.run("a b").await;
+    test_job.edit("work.sh", "exit 3", ":");
+    assert!(test_job.refusal().await.starts_with("work.sh has changed since 11 results"));
+    test_job.edit("job.toml", "subtasks = 12", "keep_results = true\nsubtasks = 10");
+    assert!(test_job.refusal().await.starts_with("`subtasks`, "));
+    test_job.edit("job.toml", "subtasks = 10", "subtasks = 12");
+    let report = test_job.run("a b").await;
+    test_job.assert_right(&report);
+    assert_eq!(report["runs"], 14);
+}
+
+#[tokio::test]
+async fn a_large_job_is_stopped_early_only_if_it_fails_all_over() {
+    let test_job = TestJob::new("[ $RIGBOOT_SUBTASK -ge 9999 ] && count", "parameters.eager = 1");
+    test_job.edit("job.toml", "subtasks = 12", "subtasks = 2000");
+    let report = test_job.run("a").await;
+    assert!(report["cause"].as_str().unwrap().contains("none succeeded"), "{report:#}");
+    assert!(report["runs"].as_u64().unwrap() < 2000, "{report:#}");
+
+    // With no result to keep, anything may change.
+    test_job.edit("work.sh", "9999", "60");
+    test_job.edit("job.toml", "subtasks = 2000", "subtasks = 70");
+    let report = test_job.run("a").await;
+    assert_eq!((&report["accepted"], &report["subtasks"]), (&10.into(), &70.into()));
+    assert!(report["cause"].as_str().unwrap().starts_with("60 subtasks failed (0, 1, "));
+    assert_eq!(report["failures"].as_object().unwrap().len(), 60);
+}
+
+#[tokio::test]
+async fn cancelling_a_failed_job_frees_its_files_and_ends_it_for_good() {
+    let test_job = TestJob::new(FAILS_3_EXCEPT_ON_D, "parameters.eager = 1");
+    test_job.run("a").await;
+    let job = Submission::spool_in(&test_job.0.path().join("out")).job(1).unwrap();
+    job.cancel().unwrap();
+    assert!(!job.path("files").exists());
+    assert!(
+        test_job.refusal().await.contains("job 1 has failed, and its files are no longer kept")
+    );
+}
