@@ -68,6 +68,10 @@ pub(crate) fn require_enough_nodes(spec: &Spec, members: Vec<ClusterMember>) -> 
         if copies == 1 { "" } else { "s" }
     );
     ensure!(
+        !spec.verify.has_audits() || pool.submitter_can_compute() || count(NodeClass::Trusted) > 0,
+        "the job's checks need a trusted node{gpus}, and there is none; set trusted = true in the [[node]] entry of one, or check with [verify.redundant]"
+    );
+    ensure!(
         !spec.verify.needs_a_trusted_checker() || count(NodeClass::Trusted) > 0,
         r#"the job is checked on a trusted node{gpus}, and there is none; set trusted = true in a [[node]] entry, or use on = "submitter""#
     );

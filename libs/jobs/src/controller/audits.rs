@@ -161,7 +161,8 @@ impl<E: Executor> Controller<'_, E> {
         let resampled = self.spec.comparison().calibrate;
         let variation = RunVariation { resampled, ..variation };
         let others = NodeSelector { class: NodeClass::Trusted, avoid: [worker.clone()].into() };
-        let mut selector = (on == Checker::Trusted).then_some(others);
+        let needs_a_node = on == Checker::Trusted || !self.fleet.pool.submitter_can_compute();
+        let mut selector = needs_a_node.then_some(others);
         // The only trusted node checks itself, which still finds faults that come and go.
         if let Some(selector) =
             selector.as_mut().filter(|others| !self.fleet.pool.has_any(others, false))

@@ -127,6 +127,7 @@ impl<E: Executor> Controller<'_, E> {
             let mut run = self.run(state.subtask, &plain, Some(&selector), including_down).await?;
             // With no further node, this machine settles a dispute or stands in for a copy.
             if run.is_none()
+                && self.fleet.pool.submitter_can_compute()
                 && !state.candidates.is_empty()
                 && !state.tried.contains(&SUBMITTER.parse()?)
             {

@@ -37,6 +37,7 @@ struct TestJob(tempfile::TempDir);
 fn executor(names: &str) -> LocalExecutor {
     let member = |name: &str| ClusterMember {
         trusted: name == "a",
+        gpus: 1,
         reputation: if name == "b" { 0.95 } else { 0.0 },
         ..LocalExecutor::member(name.parse().unwrap())
     };
@@ -216,11 +217,25 @@ async fn work_for_trusted_nodes_never_reaches_a_cheat() {
 }
 
 #[tokio::test]
+async fn a_job_that_needs_a_gpu_is_never_recomputed_on_the_head() {
+    let script = "[ $RIGBOOT_NODE != submitter ] && count";
+    let test_job = TestJob::new(script, "parameters.eager = 1\nresources.gpus = 1\n[verify.spot]");
+    let report = test_job.run("a b").await;
+    test_job.assert_right(&report);
+    assert_eq!(report["results"]["0"]["checks"][1], "spot: a recomputed all of it");
+
+    let policy = "parameters.eager = 1\nresources.gpus = 1\n[verify.redundant]";
+    let report = TestJob::new("count $RIGBOOT_NODE", policy).run("a b").await;
+    assert_eq!((report["state"].as_str(), report["runs"].as_u64()), (Some("failed"), Some(24)));
+}
+
+#[tokio::test]
 async fn a_job_is_refused_if_the_fleet_lacks_the_nodes_that_it_needs() {
     for (names, policy, cause) in [
         ("b c", "[verify.trusted]", "needs 1 trusted node, and the fleet has 0"),
         ("a", "[verify.redundant]", "needs 2 nodes, and the fleet has 1"),
         ("b c", "verify.spot.on = 'trusted'", "there is none"),
+        ("b c", "resources.gpus = 1\n[verify.spot]", "checks need a trusted node with 1 GPUs"),
     ] {
         let refusal =
             TestJob::new(WORK, policy).open(&executor(names)).await.err().unwrap().to_string();

@@ -38,6 +38,13 @@ impl NodePool {
             .replace(members.into_iter().map(|member| (member.name.clone(), member)).collect());
     }
 
+    /// Returns whether the job's command can run beside its controller. A head has no GPU to give,
+    /// whereas the slots of a local job are on the controller's own machine.
+    pub fn submitter_can_compute(&self) -> bool {
+        let is_local_slot = |member: &ClusterMember| member.gpus == usize::MAX;
+        self.gpus == 0 || self.members.borrow().values().any(is_local_slot)
+    }
+
     fn least_reputation(&self, class: NodeClass) -> Option<f64> {
         if class == NodeClass::Trusted { Some(f64::INFINITY) } else { self.least_reputation }
     }

@@ -224,6 +224,10 @@ impl Verify {
         self.sequential.as_ref().map(Spanned::get_ref)
     }
 
+    pub fn has_audits(&self) -> bool {
+        self.spot.is_some() || self.sequential.is_some()
+    }
+
     pub fn needs_a_trusted_checker(&self) -> bool {
         let checkers = [self.spot().map(|spot| spot.on), self.sequential().map(|policy| policy.on)];
         checkers.contains(&Some(Checker::Trusted))
