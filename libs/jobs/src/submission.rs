@@ -154,6 +154,9 @@ impl Submission {
                 copy_inputs(&spec, &task, &job).await?;
                 job.put_manifest(&JobManifest { name: spec.name.clone(), task, ..manifest })?;
             } else {
+                if job.is_delivered() {
+                    output::mark_suspect_results(&job, &out)?;
+                }
                 ensure!(
                     progress.state != JobState::Failed,
                     "job {number} has failed, and its files are no longer kept for a retry; {}",
@@ -237,6 +240,8 @@ impl Submission {
         let status = JobStatus { progress, ..job.status()? };
         output::report(spec, &status, &journal, out)?;
         job.put_progress(&status.progress)?;
+        output::mark_suspect_results(job, out)?;
+        let status = job.status()?;
         if job.can_be_retried() {
             job.close_runs()?;
         } else {

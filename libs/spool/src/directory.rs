@@ -2,7 +2,7 @@
 //!
 //! | below `jobs/` | written by |
 //! |---|---|
-//! | `roll.json`, `N/results/`, and results' files in `N/files/` | the head |
+//! | `roll.json`, `wrong-proofs.json`, `N/results/`, and results' files in `N/files/` | the head |
 //! | `slurm.json`, `slurm.conf`, `munge.socket` | the Slurm supervisor |
 //! | everything else in `N/` | the controller of job N |
 
@@ -92,6 +92,10 @@ impl Spool {
 
     pub fn put_membership(&self, membership: &Membership) -> Result<()> {
         write_json(self.0.join("roll.json"), membership)
+    }
+
+    pub(crate) fn suspect_periods_path(&self) -> PathBuf {
+        self.0.join(crate::suspects::PERIODS_FILE)
     }
 
     pub fn slurm_report(&self) -> Option<SlurmReport> {
@@ -209,7 +213,11 @@ impl JobDirectory {
                 if self.is_cancelled() { JobState::Cancelled } else { JobState::Paused };
         }
         let JobManifest { name, submitted_ms, .. } = self.manifest()?;
-        Ok(JobStatus { number: self.number, name, submitted_ms, progress })
+        let mut status = JobStatus { number: self.number, name, submitted_ms, progress };
+        if status.progress.state.has_ended() {
+            self.warn_of_suspect_results(&mut status);
+        }
+        Ok(status)
     }
 
     /// Has the job stop. A job that has failed gives up the files that it has kept for a retry.
@@ -306,6 +314,13 @@ impl JobDirectory {
 
     pub fn has_result(&self, run: RunId) -> bool {
         self.result_path(run).exists()
+    }
+
+    /// Returns when the run's outcome was stored, by the head's clock.
+    pub fn result_time_ms(&self, run: RunId) -> u64 {
+        let time = fs::metadata(self.result_path(run)).and_then(|file| file.modified()).ok();
+        let since = time.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
+        since.map_or_else(crate::unix_ms, |since| since.as_millis() as u64)
     }
 
     pub fn result(&self, run: RunId) -> Result<RunOutcome> {

@@ -8,6 +8,7 @@ pub mod cluster;
 mod directory;
 pub mod progress;
 pub mod runs;
+pub mod suspects;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 

@@ -21,6 +21,8 @@ pub struct AcceptedResult {
     pub node: Name,
     pub run: RunId,
     pub files: Files,
+    /// When the result reached the spool. The first release did not store this.
+    pub returned_ms: Option<u64>,
     pub cpu_seconds: f64,
     /// A sentence for each check that the result passed. The first check is that of its form.
     pub checks: Vec<String>,
@@ -48,6 +50,8 @@ impl FailedSubtask {
 pub enum JournalEntry {
     Accepted(u32, AcceptedResult),
     Failed(u32, FailedSubtask),
+    /// The subtask's result no longer stands.
+    Revoked(u32),
     /// The cause is `None` if it was another job that caught the node.
     Caught(Name, Option<String>),
 }
@@ -102,6 +106,10 @@ impl Journal {
                 self.failed.insert(subtask, failure);
                 return;
             }
+            JournalEntry::Revoked(subtask) => {
+                self.revoked.extend(self.accepted.remove(&subtask).map(|_| subtask));
+                return;
+            }
             JournalEntry::Caught(node, cause) => {
                 let known = self.caught.entry(node).or_default();
                 *known = known.take().or(cause);
@@ -146,6 +154,7 @@ mod tests {
             node: name(node),
             run: RunId { batch: 1, index: 0 },
             files: Files::new(),
+            returned_ms: None,
             cpu_seconds: 0.0,
             checks: Vec::new(),
             vouchers: vouchers.iter().map(|node| name(node)).collect(),

@@ -8,6 +8,7 @@ mod failures;
 mod inspection;
 pub mod journal;
 mod subtask;
+mod suspects;
 #[cfg(test)]
 mod tests;
 
@@ -148,7 +149,15 @@ impl<'a, E: Executor> Controller<'a, E> {
 
     /// Returns `Done` or `Cancelled`. If subtasks have failed, it returns a [`JobFailure`] once the
     /// others have ended.
-    pub async fn complete_all(&self, mut on_progress: impl FnMut(&Progress)) -> Result<JobState> {
+    pub async fn complete_all(&self, on_progress: impl FnMut(&Progress)) -> Result<JobState> {
+        let ending = self.settle_all(on_progress).await;
+        // A retry trusts the journal, so it must be on disk before the job is seen to have ended.
+        self.journal.borrow().sync()?;
+        self.record_unconfirmed_results()?;
+        ending
+    }
+
+    async fn settle_all(&self, mut on_progress: impl FnMut(&Progress)) -> Result<JobState> {
         if self.job.is_cancelled() {
             return Ok(JobState::Cancelled);
         }
@@ -171,19 +180,23 @@ impl<'a, E: Executor> Controller<'a, E> {
                 && self.failures.borrow().include_all_of(&sample)
         };
         while !is_hopeless() {
+            if subtasks.is_empty() {
+                self.revoke_suspect_results()?;
+            }
             let revoked = std::mem::take(&mut self.journal.borrow_mut().revoked);
             subtasks.extend(revoked.into_iter().map(|subtask| self.settle(subtask)));
+            if subtasks.is_empty() {
+                break;
+            }
             tokio::select! {
-                settled = subtasks.next() => match settled {
-                    Some(outcome) => outcome?,
-                    None => break,
-                },
+                Some(outcome) = subtasks.next() => outcome?,
                 Err(error) = &mut dispatchers => return Err(error),
                 _ = reports.tick() => {
                     if self.job.is_cancelled() {
                         return Ok(JobState::Cancelled);
                     }
                     self.note_catches_elsewhere()?;
+                    self.revoke_suspect_results()?;
                     let progress = self.progress();
                     if reported.as_ref() != Some(&progress) {
                         self.journal.borrow().sync()?;
@@ -193,8 +206,6 @@ impl<'a, E: Executor> Controller<'a, E> {
                 }
             }
         }
-        // A retry trusts the journal, so it must be on disk before the job is seen to have ended.
-        self.journal.borrow().sync()?;
         match self.failures.borrow().summary(!subtasks.is_empty()) {
             Some(failure) => bail!(failure),
             None => Ok(JobState::Done),
@@ -245,6 +256,10 @@ impl<'a, E: Executor> Controller<'a, E> {
             runs,
             work_seconds,
         }
+    }
+
+    fn warn(&self, warning: String) {
+        self.warnings.borrow_mut().insert(warning);
     }
 
     fn catch(&self, node: Name, cause: Option<String>) -> Result<()> {

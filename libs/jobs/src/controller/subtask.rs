@@ -259,6 +259,7 @@ impl<E: Executor> Controller<'_, E> {
             node: result.node,
             run: id,
             files: result.files,
+            returned_ms: Some(self.job.result_time_ms(id)),
             cpu_seconds: result.exit.cpu_seconds,
             checks,
             vouchers,

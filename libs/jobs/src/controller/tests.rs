@@ -2,6 +2,7 @@
 //! trusted.
 
 mod retries;
+mod wrong_proofs;
 
 use std::fs;
 use std::path::Path;
