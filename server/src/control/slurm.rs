@@ -1,4 +1,6 @@
 //! Tells Slurm's supervisor which nodes may take jobs, and records the verdicts of jobs.
+//!
+//! It also tells jobs in which periods a node that failed a proof may have computed wrongly.
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
@@ -16,6 +18,7 @@ use rigboot_formats::{Mac, Name};
 use rigboot_spool::Spool;
 use rigboot_spool::cluster::{ClusterMember, Membership, PLUGIN};
 use rigboot_spool::progress::Tally;
+use rigboot_spool::suspects::SuspectPeriods;
 
 use super::task::{Task, USUAL_PERIOD};
 use crate::booter::decision::wanted_release;
@@ -61,6 +64,7 @@ pub struct SyncedSoFar {
     nodes: HashMap<Mac, Arc<CachedNode>>,
     munge_key: Vec<u8>,
     membership_ms: u64,
+    suspect_periods: Option<SuspectPeriods>,
 }
 
 impl Task for SlurmSync {
@@ -78,6 +82,7 @@ impl Task for SlurmSync {
             self.status.refresh(now).await?;
             let nodes = self.status.all();
             self.reload_reputations_of_changed(&nodes).await?;
+            self.write_suspect_periods(&nodes)?;
             self.write_membership(&site.config, &nodes, now.unix_ms)?;
         }
         Ok(USUAL_PERIOD)
@@ -134,6 +139,19 @@ impl SlurmSync {
         let macs = Vec::from_iter(nodes.iter().filter(has_changed).map(|node| node.mac));
         self.reputations.reload(&macs).await?;
         self.done.nodes = nodes.iter().map(|node| (node.mac, node.clone())).collect();
+        Ok(())
+    }
+
+    fn write_suspect_periods(&mut self, nodes: &[Arc<CachedNode>]) -> Result<()> {
+        let of_node = |node: &Arc<CachedNode>| {
+            let periods = self.reputations.of(node.mac).suspect_periods;
+            (!periods.is_empty()).then(|| (node.name.clone(), periods))
+        };
+        let periods = SuspectPeriods::from_iter(nodes.iter().filter_map(of_node));
+        if self.done.suspect_periods.as_ref() != Some(&periods) {
+            self.spool.put_suspect_periods(&periods)?;
+            self.done.suspect_periods = Some(periods);
+        }
         Ok(())
     }
 

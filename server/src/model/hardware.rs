@@ -7,9 +7,11 @@ use rigboot_formats::pci::PciDevice;
 use rigboot_formats::text::printable;
 use rigboot_proofs::device_result::DeviceResult;
 use rigboot_proofs::pog::table::GpuTable;
+use rigboot_spool::suspects::SuspectPeriod;
 use serde::{Deserialize, Serialize};
 
 const RESULTS_KEPT: usize = 4;
+const SUSPECT_PERIODS_KEPT: usize = 20;
 /// No real machine holds this many GPUs.
 pub const MAX_GPUS: usize = 64;
 
@@ -23,6 +25,9 @@ pub struct Hardware {
     pub disabled: BTreeSet<String>,
     /// A proof that passed has the results of its GPUs, and a failed one `None`. The oldest is first.
     results: Vec<Option<Vec<DeviceResult>>>,
+    last_pass_ms: Option<u64>,
+    /// The times in which the node may have computed wrongly. The oldest is first.
+    pub suspect_periods: Vec<SuspectPeriod>,
 }
 
 pub fn gpus_among(devices: &[PciDevice]) -> impl Iterator<Item = &PciDevice> {
@@ -94,6 +99,23 @@ impl Hardware {
         self.results.drain(..self.results.len().saturating_sub(RESULTS_KEPT));
     }
 
+    pub fn note_pass(&mut self, now_ms: u64) {
+        self.last_pass_ms = Some(now_ms);
+        if let Some(period) = self.suspect_periods.last_mut() {
+            period.until_ms.get_or_insert(now_ms);
+        }
+    }
+
+    /// `pass_of_a_boot_ms` serves for a node whose last pass was under the first release.
+    pub fn note_wrong(&mut self, pass_of_a_boot_ms: Option<u64>) {
+        let periods = &mut self.suspect_periods;
+        if periods.last().is_none_or(|period| period.until_ms.is_some()) {
+            let from_ms = self.last_pass_ms.or(pass_of_a_boot_ms).unwrap_or(0);
+            periods.push(SuspectPeriod { from_ms, until_ms: None });
+            periods.drain(..periods.len().saturating_sub(SUSPECT_PERIODS_KEPT));
+        }
+    }
+
     /// Counts among the node's last results.
     pub fn passes_and_failures(&self) -> (u64, u64) {
         let passes = self.results.iter().flatten().count();
@@ -152,6 +174,18 @@ mod tests {
             ),
             (None, true)
         );
+    }
+
+    #[test]
+    fn a_node_is_suspect_from_the_pass_before_a_wrong_proof_to_the_pass_after_it() {
+        let mut hardware = Hardware::default();
+        hardware.note_wrong(Some(5));
+        hardware.note_pass(10);
+        hardware.note_pass(20);
+        hardware.note_wrong(Some(5));
+        hardware.note_wrong(Some(5));
+        let periods = hardware.suspect_periods.iter().map(|own| (own.from_ms, own.until_ms));
+        assert!(periods.eq([(5, Some(10)), (20, None)]));
     }
 
     #[test]

@@ -1,5 +1,7 @@
 //! A node's reputation, which it earns by the checks of its results and by its proofs.
 
+use rigboot_spool::suspects::SuspectPeriod;
+
 /// With this many passes and no fault, a node's reputation is a half.
 const PASSES_FOR_A_HALF: f64 = 20.0;
 /// A weight is the number of passes that it takes to make up for one such fault.
@@ -16,6 +18,7 @@ pub struct TrackRecord {
     /// These two count only the node's last few proofs.
     pub proofs_passed: u64,
     pub proofs_failed: u64,
+    pub suspect_periods: Vec<SuspectPeriod>,
 }
 
 impl TrackRecord {

@@ -7,6 +7,7 @@ use rigboot_proofs::round::Judgement;
 use rusqlite::Connection;
 
 use super::columns::{Text, change, get, select};
+use super::{boots, nodes};
 use crate::model::boot::BootNumber;
 
 const ATTEMPTS_KEPT_PER_BOOT: usize = 200;
@@ -27,6 +28,17 @@ pub fn insert(
     )?;
     let prune = "DELETE FROM proofs WHERE number IN (SELECT number FROM proofs WHERE boot = ? ORDER BY number DESC LIMIT -1 OFFSET ?)";
     change(database, prune, (boot, ATTEMPTS_KEPT_PER_BOOT)).map(drop)
+}
+
+/// Makes the node's results since its last pass suspect.
+pub fn note_wrong(database: &Connection, mac: Mac) -> Result<()> {
+    let records = boots::of_node(database, mac)?.into_iter().map(|boot| boot.proof);
+    let passes = records.filter(|record| record.passed == Some(true));
+    let last_pass_ms = passes.filter_map(|record| record.concluded_ms).max();
+    nodes::change_hardware(database, mac, |hardware| {
+        hardware.note_wrong(last_pass_ms);
+        Ok(())
+    })
 }
 
 /// Returns the attempts oldest first.

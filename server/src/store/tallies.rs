@@ -35,8 +35,11 @@ pub fn pardon(database: &Connection, mac: Mac) -> Result<bool> {
 }
 
 pub fn track_record(database: &Connection, mac: Mac) -> Result<TrackRecord> {
-    let (proofs_passed, proofs_failed) = nodes::hardware(database, mac)?.passes_and_failures();
-    let mut record = TrackRecord { proofs_passed, proofs_failed, ..TrackRecord::default() };
+    let hardware = nodes::hardware(database, mac)?;
+    let (proofs_passed, proofs_failed) = hardware.passes_and_failures();
+    let suspect_periods = hardware.suspect_periods;
+    let mut record =
+        TrackRecord { proofs_passed, proofs_failed, suspect_periods, ..TrackRecord::default() };
     select(
         database,
         "SELECT * FROM tallies WHERE mac = ? ORDER BY submitted_ms",

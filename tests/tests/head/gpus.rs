@@ -3,7 +3,10 @@
 use std::ops::ControlFlow;
 
 use parking_lot::Mutex;
+use rigboot_delivery::files::read_json;
 use rigboot_formats::wire::{FromAgent, MAX_MESSAGE_BYTES, ToAgent};
+use rigboot_spool::suspects::SuspectPeriods;
+use rigboot_spool::unix_ms;
 use rigboot_tests::{Site, TIMEOUT, assert_contains, eventually, wait_until};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
@@ -168,6 +171,30 @@ fn with_proved_rig(name: &str, test: impl FnOnce(&BootedRig<'_>)) {
     boot(&site, &SimulatedNode::join(&site, 1, &[]), 1, |rig| {
         rig.wait_for_verdict(true);
         test(rig);
+    });
+}
+
+#[test]
+fn jobs_learn_that_a_node_is_suspect_from_its_last_pass_until_its_next() {
+    let site = start_one_at_a_time("suspect-period");
+    site.release_empty_slurm_plugin();
+    set_faults(&site, json!({}));
+    let period = || {
+        let periods = read_json::<SuspectPeriods>(site.data.path("jobs/wrong-proofs.json")).ok()?;
+        periods.into_values().next()?.pop()
+    };
+    let booted_ms = unix_ms();
+    boot(&site, &SimulatedNode::join(&site, 1, &[]), 2, |rig| {
+        rig.wait_for_verdict(true);
+        let working_ms = unix_ms();
+        set_faults(&site, json!({"0000:02:00.0": "FlipsOneBit"}));
+        site.data.refusal(&["node", "prove", &rig.node.mac.to_string()]);
+        let open = eventually(TIMEOUT, period).unwrap();
+        assert!(open.contains(working_ms) && !open.contains(booted_ms), "{open:?}");
+        assert_eq!(open.until_ms, None);
+
+        rig.command(&["gpu", "disable"], &["02:00.0"]);
+        wait_until("the period has ended", || period().is_some_and(|own| !own.contains(unix_ms())));
     });
 }
 

@@ -263,11 +263,14 @@ impl<'a> Validator<'a> {
                 self.outgoing.push(to_worker(worker, &message)?);
             }
             ProofAction::Record { device, judgement } => {
-                let boot = self.boot.number;
+                let (boot, mac) = (self.boot.number, self.boot.mac);
                 let is_wrong = self.record.note(&device, &judgement);
                 self.proofs
                     .store
                     .run(move |database| {
+                        if is_wrong {
+                            proofs::note_wrong(database, mac)?;
+                        }
                         proofs::insert(database, boot, &device, &judgement, unix_ms())
                     })
                     .await?;
@@ -330,6 +333,9 @@ impl<'a> Validator<'a> {
             nodes::change_hardware(database, mac, |hardware| {
                 faults.extend(hardware.shortfall(&devices, setting.map(usize::from)));
                 hardware.add_result(faults.is_empty().then_some(&gpus));
+                if faults.is_empty() {
+                    hardware.note_pass(unix_ms());
+                }
                 Ok(faults)
             })
         };
