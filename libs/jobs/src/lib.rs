@@ -11,6 +11,7 @@ pub mod executor;
 mod output;
 pub mod process;
 mod revision;
+pub mod simulation;
 pub mod slurm;
 pub mod spec;
 mod submission;

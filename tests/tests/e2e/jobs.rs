@@ -53,7 +53,7 @@ fn assert_shortcut_is_caught(example: &str, program: &str, shortcut: &str, cause
 fn the_monte_carlo_example_catches_a_node_that_takes_fewer_samples() {
     let shortcut = "os.environ['PARAMETER_WALKS'] = '25'";
     let results =
-        assert_shortcut_is_caught("monte-carlo", "plate.py", shortcut, "where a second sample is");
+        assert_shortcut_is_caught("monte-carlo", "plate.py", shortcut, "all its runs in a retest");
     assert!(results.join("mean.npy").exists());
 }
 

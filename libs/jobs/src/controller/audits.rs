@@ -1,10 +1,13 @@
 //! The policies that recompute on a trusted machine: `spot` and `sequential`.
 
 use std::collections::BTreeSet;
+use std::fmt;
+use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::{Error, Result, bail};
 use rigboot_formats::Name;
 use rigboot_spool::runs::{Files, RunResult};
+use tokio::sync::OwnedMutexGuard;
 
 use super::inspection::ResultFault;
 use super::{Controller, JobFailure, RunVariation};
@@ -31,9 +34,40 @@ pub struct PassedAudit {
     pub confirmed_by: Option<Name>,
 }
 
-struct Samples {
-    checker: Name,
-    files: Vec<Files>,
+/// What is recomputed to check one result, and where.
+pub struct Audit<'a> {
+    pub subtask: u32,
+    pub result: &'a RunResult,
+    pub on: Checker,
+    pub variation: RunVariation,
+    pub outputs: Vec<Output>,
+    pub rows: Rows,
+}
+
+pub struct Sample {
+    pub checker: Name,
+    pub files: Files,
+}
+
+/// Marks the [`JobFailure`] of a checker whose own runs fail.
+#[derive(Debug)]
+struct CheckerFailed;
+
+impl fmt::Display for CheckerFailed {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("the checker failed")
+    }
+}
+
+/// A check that is due. Under `when = "first"`, the node's other results wait for its outcome.
+struct DueCheck(Option<OwnedMutexGuard<bool>>);
+
+impl DueCheck {
+    fn note_pass(self) {
+        if let Some(mut has_passed) = self.0 {
+            *has_passed = true;
+        }
+    }
 }
 
 impl<E: Executor> Controller<'_, E> {
@@ -45,9 +79,11 @@ impl<E: Executor> Controller<'_, E> {
     ) -> Result<Result<Vec<PassedAudit>, ResultFault>> {
         // The choices depend on the result's hashes, so a node cannot know them before it uploads.
         let about = format!("{subtask} {:?}", result.files);
+        let node = &result.node;
         let mut passes = Vec::new();
         if let Some(policy) = self.spec.verify.spot()
-            && (choices.part.is_some() || self.is_due("spot", policy.when, &result.node, &about))
+            && let Some(due) =
+                self.due_check("spot", policy.when, node, &about, choices.part.is_some()).await
         {
             let parts = policy.parts.map_or(1, |parts| parts.0);
             let part = *choices
@@ -57,10 +93,12 @@ impl<E: Executor> Controller<'_, E> {
                 Ok(pass) => passes.push(pass),
                 Err(fault) => return Ok(Err(fault)),
             }
+            due.note_pass();
         }
         if let Some(policy) = self.spec.verify.sequential()
-            && (choices.steps.is_some()
-                || self.is_due("sequential", policy.when, &result.node, &about))
+            && let Some(due) = self
+                .due_check("sequential", policy.when, node, &about, choices.steps.is_some())
+                .await
         {
             let mut steps = Vec::from_iter(1..=policy.steps.0);
             steps.sort_by_cached_key(|step| self.draw(format_args!("step {step} {about}")));
@@ -71,26 +109,39 @@ impl<E: Executor> Controller<'_, E> {
                     Err(fault) => return Ok(Err(fault.after(&format!("at step {step}, ")))),
                 }
             }
+            due.note_pass();
         }
         Ok(Ok(passes))
     }
 
-    fn is_due(&self, policy: &'static str, when: When, node: &Name, about: &str) -> bool {
-        match when {
+    async fn due_check(
+        &self,
+        policy: &'static str,
+        when: When,
+        node: &Name,
+        about: &str,
+        replaces_an_audited_result: bool,
+    ) -> Option<DueCheck> {
+        let is_chosen = match when {
             When::Every => true,
-            When::First => self.first_checks.borrow_mut().insert((policy, node.clone())),
+            When::First => {
+                let key = (policy, node.clone());
+                let has_passed = Arc::clone(self.first_passes.borrow_mut().entry(key).or_default());
+                let has_passed = has_passed.lock_owned().await;
+                if !*has_passed {
+                    return Some(DueCheck(Some(has_passed)));
+                }
+                false
+            }
             When::Sometimes(probability) => {
-                let reputation = self
-                    .fleet
-                    .pool
-                    .members
-                    .borrow()
-                    .get(node)
-                    .map_or(0.0, |member| member.reputation);
+                let members = self.fleet.pool.members.borrow();
+                let reputation = members.get(node).map_or(0.0, |member| member.reputation);
                 let chance = self.draw(format_args!("{policy} {about}")) as f64 / u64::MAX as f64;
                 chance <= probability * (1.0 - SPARED_AT_BEST * reputation)
             }
-        }
+        };
+        let is_doubted = self.journal.borrow().doubted.contains(node);
+        (is_chosen || replaces_an_audited_result || is_doubted).then_some(DueCheck(None))
     }
 
     async fn spot_check(
@@ -106,17 +157,17 @@ impl<E: Executor> Controller<'_, E> {
             environment: super::inspection::variables_for(rows),
             ..RunVariation::default()
         };
-        let samples = self.recompute(subtask, &result.node, policy.on, variation, &outputs).await?;
-        let Samples { checker, files } = samples?;
+        let audit = Audit { subtask, result, on: policy.on, variation, outputs, rows };
+        let (checker, verdict) = self.carry_out(&audit).await?;
         let what = if of > 1 { format!("part {index} of {of}") } else { "all of it".into() };
-        let pass = PassedAudit {
+        if let Err(fault) = verdict {
+            return Ok(Err(fault.after(&format!("{checker} recomputed {what}, and "))));
+        }
+        self.require_rows(&audit.outputs, &result.files, rows)?;
+        Ok(Ok(PassedAudit {
             description: format!("spot: {checker} recomputed {what}"),
-            confirmed_by: (of == 1).then(|| checker.clone()),
-        };
-        let agreement = self.compare(subtask, &outputs, &result.files, rows, &files).await?;
-        Ok(agreement
-            .map(|()| pass)
-            .map_err(|fault| fault.after(&format!("{checker} recomputed {what}, and "))))
+            confirmed_by: (of == 1).then_some(checker),
+        }))
     }
 
     async fn replay(
@@ -136,32 +187,40 @@ impl<E: Executor> Controller<'_, E> {
         let is_last = step == policy.steps.0;
         let outputs =
             if is_last { self.spec.delivered() } else { Vec::from_iter(self.spec.dump(step)) };
-        // A forged dump may be what makes the replay fail.
-        let Samples { checker, files } =
-            match self.recompute(subtask, &result.node, policy.on, variation, &outputs).await? {
-                Ok(samples) => samples,
-                Err(failure) => return Ok(Err(ResultFault::Wrong(failure.cause))),
-            };
-        let pass = PassedAudit {
-            description: format!("sequential: {checker} replayed step {step}"),
-            confirmed_by: None,
-        };
-        Ok(self.compare(subtask, &outputs, &result.files, Rows::All, &files).await?.map(|()| pass))
+        let audit = Audit { subtask, result, on: policy.on, variation, outputs, rows: Rows::All };
+        match self.carry_out(&audit).await {
+            Ok((checker, verdict)) => Ok(verdict.map(|()| PassedAudit {
+                description: format!("sequential: {checker} replayed step {step}"),
+                confirmed_by: None,
+            })),
+            // A forged dump may be what makes the replay fail, but so may the checker's own trouble.
+            Err(error) if error.is::<CheckerFailed>() => {
+                Ok(Err(ResultFault::Unexplained(error.downcast::<JobFailure>()?.cause)))
+            }
+            Err(error) => Err(error),
+        }
     }
 
-    /// Takes one sample on a trusted machine, or two samples for a job that calibrates.
-    async fn recompute(
+    /// Returns the machine that recomputed the result, and the verdict.
+    async fn carry_out(&self, audit: &Audit<'_>) -> Result<(Name, Result<(), ResultFault>)> {
+        if self.spec.comparison().calibrate {
+            return self.calibrate(audit).await;
+        }
+        let Audit { subtask, result, outputs, rows, variation, .. } = audit;
+        let Sample { checker, files } = self.recompute(audit, variation).await?;
+        Ok((checker, self.compare(*subtask, outputs, &result.files, *rows, &files).await?))
+    }
+
+    /// Takes one sample on a trusted machine.
+    pub(super) async fn recompute(
         &self,
-        subtask: u32,
-        worker: &Name,
-        on: Checker,
-        variation: RunVariation,
-        outputs: &[Output],
-    ) -> Result<Result<Samples, JobFailure>> {
-        let resampled = self.spec.comparison().calibrate;
-        let variation = RunVariation { resampled, ..variation };
-        let others = NodeSelector { class: NodeClass::Trusted, avoid: [worker.clone()].into() };
-        let needs_a_node = on == Checker::Trusted || !self.fleet.pool.submitter_can_compute();
+        audit: &Audit<'_>,
+        variation: &RunVariation,
+    ) -> Result<Sample> {
+        let Audit { subtask, result, on, outputs, .. } = audit;
+        let others =
+            NodeSelector { class: NodeClass::Trusted, avoid: [result.node.clone()].into() };
+        let needs_a_node = *on == Checker::Trusted || !self.fleet.pool.submitter_can_compute();
         let mut selector = needs_a_node.then_some(others);
         // The only trusted node checks itself, which still finds faults that come and go.
         if let Some(selector) =
@@ -169,29 +228,22 @@ impl<E: Executor> Controller<'_, E> {
         {
             selector.avoid.clear();
         }
-        let mut files = Vec::new();
         let mut failures = 0;
         loop {
-            let Some(run) = self.run(subtask, &variation, selector.as_ref(), true).await? else {
-                bail!(JobFailure {
-                    cause: "no trusted node is left to check results".into(),
-                    log: String::new()
-                });
+            let Some(run) = self.run(*subtask, variation, selector.as_ref(), true).await? else {
+                let cause = format!("no trusted node is left to check subtask {subtask}");
+                bail!(JobFailure { cause, log: String::new() });
             };
-            let RunResult { node: checker, exit, files: made } = run.result;
-            let missing = outputs
-                .iter()
-                .find(|output| output.is_compared() && !made.contains_key(&output.name));
-            match exit.failure.or(missing.map(|output| format!("it wrote no {}", output.name))) {
-                Some(cause) if failures + 1 == TRIES => {
-                    let cause = format!("{checker} cannot recompute subtask {subtask}: {cause}");
-                    return Ok(Err(JobFailure { cause, log: exit.log }));
-                }
-                Some(_) => failures += 1,
-                None => files.push(made),
+            let RunResult { node: checker, exit, files } = run.result;
+            let mut fault = exit.failure;
+            for output in outputs.iter().filter(|output| output.is_compared()) {
+                fault = fault.or(self.read(output, &files)?.err());
             }
-            if files.len() > usize::from(resampled) {
-                return Ok(Ok(Samples { checker, files }));
+            let Some(cause) = fault else { return Ok(Sample { checker, files }) };
+            failures += 1;
+            if failures == TRIES {
+                let cause = format!("{checker} cannot recompute subtask {subtask}: {cause}");
+                return Err(Error::new(JobFailure { cause, log: exit.log }).context(CheckerFailed));
             }
         }
     }

@@ -1,37 +1,51 @@
-//! Examines a result's files: their form, the verdict of the user's verifier, and comparisons.
+//! Examines a result's files: their form, and the verdict of the user's verifier.
 
 use std::collections::BTreeMap;
 use std::io::Read;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use rigboot_formats::text::printable;
 use rigboot_spool::runs::{Files, InputFile, RunExit, RunResult};
 
-use super::{Controller, JobFailure};
+use super::Controller;
 use crate::arrays::{OutputFormat, ParsedOutput, Rows};
-use crate::compare::VALUES_TO_CALIBRATE;
 use crate::executor::Executor;
 use crate::process::{Termination, WorkDirectory};
 use crate::spec::{Argv, Output};
 
-/// Why a result was rejected.
+/// Why a result was rejected. What follows for the node, follows once another result is accepted.
 #[derive(Clone)]
 pub enum ResultFault {
     /// The run reported its own failure, which is not cheating.
     Crash(String),
+    /// The node is blamed.
     Wrong(String),
-    /// The evidence is too weak to blame the node.
+    /// The user's verifier refused it. It is wrong, or a near miss of the accepted result.
+    Refused(String),
+    /// It may be wrong by any amount. The node leaves the job, without blame.
+    Unexplained(String),
+    /// It differs as honest machines do. The node is doubted, and the user is advised.
+    NearMiss(String),
+    /// The node is not blamed, but none of its results stays unchecked.
+    Doubtful(String),
+    /// It is an outlier, as a few honest results are. The node may try again.
+    Unlucky(String),
+    /// The check says nothing about the node.
     Inconclusive(String),
 }
 
 impl ResultFault {
     pub fn cause(&self) -> &str {
-        let (Self::Crash(cause) | Self::Wrong(cause) | Self::Inconclusive(cause)) = self;
+        use ResultFault::*;
+        let (Crash(cause) | Wrong(cause) | Refused(cause) | Unexplained(cause) | NearMiss(cause)
+        | Doubtful(cause) | Unlucky(cause) | Inconclusive(cause)) = self;
         cause
     }
 
     pub fn after(mut self, start: &str) -> Self {
-        let (Self::Crash(cause) | Self::Wrong(cause) | Self::Inconclusive(cause)) = &mut self;
+        use ResultFault::*;
+        let (Crash(cause) | Wrong(cause) | Refused(cause) | Unexplained(cause) | NearMiss(cause)
+        | Doubtful(cause) | Unlucky(cause) | Inconclusive(cause)) = &mut self;
         cause.insert_str(0, start);
         self
     }
@@ -47,11 +61,11 @@ pub fn variables_for(rows: Rows) -> BTreeMap<String, String> {
     numbers.into_iter().map(|(name, number)| (name.into(), number.to_string())).collect()
 }
 
-fn last_line(exit: &RunExit) -> &str {
+pub fn last_line(exit: &RunExit) -> &str {
     exit.log.trim_end().lines().last().unwrap_or_default()
 }
 
-fn verdict_of(who: &str, (exit, end): &(RunExit, Termination)) -> Option<ResultFault> {
+pub fn verdict_of(who: &str, (exit, end): &(RunExit, Termination)) -> Option<ResultFault> {
     let failure = exit.failure.as_deref()?;
     let said = Some(last_line(exit)).filter(|line| !line.is_empty()).unwrap_or(failure);
     Some(match end {
@@ -67,7 +81,11 @@ fn verdict_of(who: &str, (exit, end): &(RunExit, Termination)) -> Option<ResultF
 
 impl<E: Executor> Controller<'_, E> {
     /// The outer error is a failure to read the spool. The inner error is a fault in the file.
-    fn read(&self, output: &Output, files: &Files) -> Result<Result<ParsedOutput, String>> {
+    pub(super) fn read(
+        &self,
+        output: &Output,
+        files: &Files,
+    ) -> Result<Result<ParsedOutput, String>> {
         let Some(blob) = files.get(&output.name) else {
             return Ok(Err(format!("it wrote no {}", output.name)));
         };
@@ -127,12 +145,15 @@ impl<E: Executor> Controller<'_, E> {
         let exit = self
             .run_user_command(&verifier.run, subtask, Rows::All, &[(".", &result.files)])
             .await?;
-        Ok(verdict_of("the verifier", &exit).map_or(Ok(()), Err))
+        Ok(match verdict_of("the verifier", &exit) {
+            Some(ResultFault::Wrong(cause)) => Err(ResultFault::Refused(cause)),
+            verdict => verdict.map_or(Ok(()), Err),
+        })
     }
 
     /// Runs a user's command beside the job's inputs and these folders. The folders' names are
     /// added to its arguments.
-    async fn run_user_command(
+    pub(super) async fn run_user_command(
         &self,
         command: &Argv,
         subtask: u32,
@@ -163,115 +184,5 @@ impl<E: Executor> Controller<'_, E> {
             exit.failure.unwrap_or_default()
         );
         Ok((exit, end))
-    }
-
-    /// Compares these `rows` of the result with the first sample. A second sample calibrates the
-    /// threshold.
-    pub(super) async fn compare(
-        &self,
-        subtask: u32,
-        outputs: &[Output],
-        result: &Files,
-        rows: Rows,
-        samples: &[Files],
-    ) -> Result<Result<(), ResultFault>> {
-        if let Some(command) = &self.spec.comparison().run {
-            return self.compare_by(command, subtask, result, rows, samples).await;
-        }
-        let mut has_compared_rows = false;
-        for output in outputs.iter().filter(|output| output.is_compared()) {
-            let parsed_files =
-                [result].into_iter().chain(samples).map(|files| self.read(output, files));
-            let parsed_files = parsed_files.collect::<Result<Result<Vec<_>, _>>>()?;
-            match parsed_files
-                .map_err(ResultFault::Wrong)
-                .and_then(|all| self.compare_parsed(output, all, rows))
-            {
-                Ok(is_empty) => has_compared_rows |= !is_empty,
-                Err(fault) => return Ok(Err(fault)),
-            }
-        }
-        if !has_compared_rows && matches!(rows, Rows::Part { .. }) {
-            let cause =
-                "a part has no rows, so checking it shows nothing; set fewer `parts`".into();
-            bail!(JobFailure { cause, log: String::new() });
-        }
-        Ok(Ok(()))
-    }
-
-    /// Compares the first file, which is the result, with the samples that follow it. Returns
-    /// whether there was nothing to compare.
-    fn compare_parsed(
-        &self,
-        output: &Output,
-        parsed_files: Vec<ParsedOutput>,
-        rows: Rows,
-    ) -> Result<bool, ResultFault> {
-        let settings = self.spec.comparison();
-        let name = &output.name;
-        let [whole, samples @ ..] = &parsed_files[..] else { return Ok(true) };
-        let part_of = |sample: &ParsedOutput| match rows {
-            Rows::First(count) => sample.cut(Rows::Last(count)),
-            Rows::Last(count) => sample.cut(Rows::First(count)),
-            // Some programs write a file of full size, with only the part filled in.
-            Rows::Part { .. } if sample.has_the_rows_of(whole) => sample.cut(rows),
-            Rows::Part { .. } | Rows::All => sample.cut(Rows::All),
-        };
-        let selected = whole.cut(rows);
-        let samples = Vec::from_iter(samples.iter().map(part_of));
-        let Some((first, second)) = samples.split_first() else { return Ok(true) };
-        let wrong = |how| ResultFault::Wrong(format!("{name} {how}"));
-        let difference = settings.difference(&selected, first).map_err(wrong)?;
-        let spread = second.first().map(|second| settings.difference(second, first)).transpose();
-        let spread = spread
-            .map_err(|how| ResultFault::Inconclusive(format!("a second trusted {name} {how}")))?;
-        let is_weak = spread.is_some() && (1..VALUES_TO_CALIBRATE).contains(&difference.values);
-        if is_weak {
-            self.warnings.borrow_mut().insert(format!(
-                "calibrating is weak on fewer than {VALUES_TO_CALIBRATE} values: it rejects honest results, passes cheats, and blames no node"
-            ));
-        }
-        let verdict = settings.judge(difference, spread.map(|spread| spread.distance));
-        verdict.map_err(|how| {
-            if is_weak { ResultFault::Inconclusive(format!("{name} {how}")) } else { wrong(how) }
-        })?;
-        Ok(selected.arrays.values().all(|array| array.bytes.is_empty()))
-    }
-
-    async fn compare_by(
-        &self,
-        command: &Argv,
-        subtask: u32,
-        result: &Files,
-        rows: Rows,
-        samples: &[Files],
-    ) -> Result<Result<(), ResultFault>> {
-        let run_user_command = async |rows, one, other| {
-            // Of two neighbouring subtasks, the earlier one comes first.
-            let (a, b) = if matches!(rows, Rows::First(_)) { (other, one) } else { (one, other) };
-            self.run_user_command(command, subtask, rows, &[("first", a), ("second", b)]).await
-        };
-        let Some((sample, further)) = samples.split_first() else { bail!("there is no sample") };
-        let answer = run_user_command(rows, result, sample).await?;
-        let (None, Some(second)) = (&answer.0.failure, further.first()) else {
-            return Ok(verdict_of("the comparison", &answer).map_or(Ok(()), Err));
-        };
-        let between = run_user_command(Rows::All, second, sample).await?.0;
-        let distance_in = |exit: &RunExit| {
-            let number = last_line(exit).trim().parse::<f64>().ok();
-            number.filter(|number| exit.failure.is_none() && *number >= 0.0)
-        };
-        let Some((distance, spread)) = distance_in(&answer.0).zip(distance_in(&between)) else {
-            let cause =
-                "to calibrate, the comparison must succeed and print a distance last".into();
-            bail!(JobFailure { cause, log: between.log });
-        };
-        // Only the command knows how many values it has looked at, so the verdict blames no node.
-        let doubt = || {
-            ResultFault::Inconclusive(format!(
-                "it is {distance} away, where a second sample is {spread}"
-            ))
-        };
-        Ok(self.spec.comparison().is_near(distance, spread).then_some(()).ok_or_else(doubt))
     }
 }

@@ -1,6 +1,6 @@
 //! The verdicts of one job. They are appended to a file, from which a new controller resumes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{File, OpenOptions};
 use std::io::{Read, Write};
 use std::path::Path;
@@ -32,6 +32,12 @@ pub struct AcceptedResult {
     pub rejected: Vec<String>,
 }
 
+impl AcceptedResult {
+    fn is_checked(&self) -> bool {
+        self.checks.len() > 1
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct FailedSubtask {
     pub cause: String,
@@ -52,8 +58,10 @@ pub enum JournalEntry {
     Failed(u32, FailedSubtask),
     /// The subtask's result no longer stands.
     Revoked(u32),
-    /// The cause is `None` if it was another job that caught the node.
+    /// The cause is `None` if another job caught the node, or if it leaves this job without blame.
     Caught(Name, Option<String>),
+    /// None of the node's results may stay unchecked.
+    Doubted(Name),
 }
 
 pub struct Journal {
@@ -62,6 +70,7 @@ pub struct Journal {
     /// The last failure of each subtask that has had no accepted result since.
     pub failed: BTreeMap<u32, FailedSubtask>,
     pub caught: BTreeMap<Name, Option<String>>,
+    pub doubted: BTreeSet<Name>,
     /// Subtasks whose results no longer stand.
     pub revoked: Vec<u32>,
 }
@@ -79,6 +88,7 @@ impl Journal {
             accepted: BTreeMap::new(),
             failed: BTreeMap::new(),
             caught: BTreeMap::new(),
+            doubted: BTreeSet::new(),
             revoked: Vec::new(),
         };
         for entry in serde_json::Deserializer::from_slice(&bytes).into_iter() {
@@ -110,6 +120,10 @@ impl Journal {
                 self.revoked.extend(self.accepted.remove(&subtask).map(|_| subtask));
                 return;
             }
+            JournalEntry::Doubted(node) => {
+                self.doubted.insert(node);
+                0..=u32::MAX
+            }
             JournalEntry::Caught(node, cause) => {
                 let known = self.caught.entry(node).or_default();
                 *known = known.take().or(cause);
@@ -118,6 +132,7 @@ impl Journal {
         };
         let is_unconfirmed = |_: &u32, result: &mut AcceptedResult| {
             result.vouchers.iter().chain([&result.node]).all(|node| self.caught.contains_key(node))
+                || (!result.is_checked() && self.doubted.contains(&result.node))
         };
         self.revoked
             .extend(self.accepted.extract_if(judged, is_unconfirmed).map(|(subtask, _)| subtask));
@@ -132,7 +147,7 @@ impl Journal {
         for result in self.accepted.values() {
             let tally = tallies.entry(result.node.clone()).or_default();
             tally.accepted += 1;
-            tally.checked += u32::from(result.checks.len() > 1);
+            tally.checked += u32::from(result.is_checked());
         }
         for (node, cause) in self.caught.iter().filter(|(_, cause)| cause.is_some()) {
             tallies.entry(node.clone()).or_default().caught.clone_from(cause);

@@ -1,9 +1,13 @@
 //! The job controller requests runs until every subtask has a result that has passed its checks.
 //!
 //! One rule keeps a faulty job from ruining the reputation of good nodes: a node is blamed for a
-//! check that it failed only once another result has passed that very check.
+//! check that it failed only once another result has passed that very check. Nor is it
+//! blamed for a difference that rounding or chance can explain.
 
 mod audits;
+mod blame;
+mod calibration;
+mod comparison;
 mod failures;
 mod inspection;
 pub mod journal;
@@ -16,6 +20,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fmt::Display;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -27,7 +32,7 @@ use rigboot_formats::{Hash, Name};
 use rigboot_spool::JobDirectory;
 use rigboot_spool::progress::{JobState, Progress};
 use rigboot_spool::runs::{Files, RunId, RunOutcome, RunRequest, RunResult, TaskSpec};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{Mutex, Semaphore, watch};
 
 use crate::executor::{
     Dispatcher, Executor, LocalExecutor, NodeClass, NodePool, NodeSelector, RunHistory,
@@ -77,6 +82,9 @@ enum Overlap {
     Failed,
 }
 
+/// A fact about a node. A check that may establish it holds the lock, and others wait for that.
+type HeldFlag = Arc<Mutex<bool>>;
+
 pub struct Controller<'a, E> {
     spec: &'a Spec,
     job: &'a JobDirectory,
@@ -90,8 +98,10 @@ pub struct Controller<'a, E> {
     serials: RefCell<HashMap<u32, u32>>,
     overlaps: RefCell<HashMap<u32, watch::Sender<Overlap>>>,
     failures: RefCell<Failures>,
-    /// The pairs of policy and node for which `when = "first"` has chosen a result to check.
-    first_checks: RefCell<BTreeSet<(&'static str, Name)>>,
+    /// Whether a node has passed a policy's check, for `when = "first"`.
+    first_passes: RefCell<HashMap<(&'static str, Name), HeldFlag>>,
+    /// Whether a node has failed a retest.
+    failed_retests: RefCell<HashMap<Name, HeldFlag>>,
     crashes: RefCell<HashMap<Name, u32>>,
     warnings: RefCell<BTreeSet<String>>,
     /// Limits how many of the user's verifier and comparison commands run at once.
@@ -136,7 +146,8 @@ impl<'a, E: Executor> Controller<'a, E> {
             serials: RefCell::default(),
             overlaps: RefCell::default(),
             failures: RefCell::default(),
-            first_checks: RefCell::default(),
+            first_passes: RefCell::default(),
+            failed_retests: RefCell::default(),
             crashes: RefCell::default(),
             warnings: RefCell::default(),
             helper_seconds: Cell::default(),
@@ -343,7 +354,7 @@ impl<'a, E: Executor> Controller<'a, E> {
                     .get(&result.node)
                     .is_some_and(|member| pool.admits(selector, member))
             };
-            if selector.is_none_or(is_admitted) {
+            if selector.map_or(result.node.as_str() == SUBMITTER, is_admitted) {
                 return Ok(Some(FinishedRun { id, result }));
             }
         }

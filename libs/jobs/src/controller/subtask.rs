@@ -5,11 +5,10 @@ use std::collections::BTreeSet;
 use anyhow::{Result, bail};
 use rigboot_formats::Name;
 use rigboot_formats::text::printable;
-use rigboot_formats::wire::MAX_DETAIL_CHARS;
-use rigboot_spool::runs::Files;
 use tokio::sync::watch;
 
 use super::audits::AuditChoices;
+use super::blame::Rejection;
 use super::inspection::ResultFault;
 use super::journal::{AcceptedResult, JournalEntry};
 use super::{Controller, FinishedRun, JobFailure, Overlap, RunVariation, SUBMITTER};
@@ -17,15 +16,8 @@ use crate::arrays::Rows;
 use crate::executor::{Executor, NodeClass, NodeSelector};
 
 const USUAL_ATTEMPTS: usize = 3;
-/// A node that fails every run at once would otherwise use up the whole queue.
-const CRASHES_TO_EXCLUDE: u32 = 3;
-
-struct Rejection {
-    node: Name,
-    fault: ResultFault,
-    log: String,
-    files: Files,
-}
+/// This many rejections by mere chance do not count as attempts.
+const SPARE_ATTEMPTS: usize = 3;
 
 #[derive(Default)]
 struct SubtaskState {
@@ -41,6 +33,11 @@ struct SubtaskState {
 
 impl SubtaskState {
     fn reject(&mut self, run: FinishedRun, fault: ResultFault) {
+        let is_chance = |fault: &ResultFault| matches!(fault, ResultFault::Unlucky(_));
+        let unlucky = self.rejections.iter().filter(|earlier| is_chance(&earlier.fault)).count();
+        if is_chance(&fault) && unlucky < SPARE_ATTEMPTS {
+            self.tried.remove(&run.result.node);
+        }
         self.rejections.push(Rejection {
             node: run.result.node,
             fault,
@@ -51,7 +48,7 @@ impl SubtaskState {
 
     fn describe_rejections(&self) -> Vec<String> {
         let description = |rejection: &Rejection| {
-            printable(&format!("{}: {}", rejection.node, rejection.fault.cause()), 300)
+            printable(&format!("{}: {}", rejection.node, rejection.fault.cause()), 400)
         };
         self.rejections.iter().map(description).collect()
     }
@@ -170,8 +167,7 @@ impl<E: Executor> Controller<'_, E> {
         other: &FinishedRun,
     ) -> Result<Result<(), ResultFault>> {
         let outputs = self.spec.delivered();
-        let copy = [other.result.files.clone()];
-        self.compare(subtask, &outputs, &one.result.files, Rows::All, &copy).await
+        self.compare(subtask, &outputs, &one.result.files, Rows::All, &other.result.files).await
     }
 
     pub(super) fn overlap_of(&self, subtask: u32) -> watch::Sender<Overlap> {
@@ -215,7 +211,7 @@ impl<E: Executor> Controller<'_, E> {
                 continue;
             }
             if self
-                .compare(subtask, &self.spec.delivered(), &result.files, rows, &[files])
+                .compare(subtask, &self.spec.delivered(), &result.files, rows, &files)
                 .await?
                 .is_err()
             {
@@ -235,24 +231,19 @@ impl<E: Executor> Controller<'_, E> {
     ) -> Result<()> {
         for outvoted in std::mem::take(&mut state.candidates) {
             if let Err(fault) = self.copies_agree(state.subtask, &outvoted, &run).await? {
+                // In a fleet of two kinds of machine, each kind outvotes the other now and then.
+                // Sending those nodes away would leave none.
+                let fault = match fault {
+                    ResultFault::Unexplained(cause) => ResultFault::NearMiss(cause),
+                    fault => fault,
+                };
                 state.reject(outvoted, fault.after("it is outvoted: "));
             }
         }
         let rejected = state.describe_rejections();
         let subtask = state.subtask;
-        for Rejection { node, fault, log, files } in state.rejections {
-            match fault {
-                _ if node.as_str() == SUBMITTER => {}
-                // The rejected files equal the accepted ones, so it was the check that failed.
-                ResultFault::Wrong(_)
-                    if files == run.result.files && self.fault_in_log(&log).is_none() => {}
-                ResultFault::Wrong(cause) => {
-                    let cause = printable(&format!("subtask {subtask}: {cause}"), MAX_DETAIL_CHARS);
-                    self.catch(node, Some(cause))?;
-                }
-                ResultFault::Crash(_) => self.note_crash(node),
-                ResultFault::Inconclusive(_) => {}
-            }
+        for rejection in state.rejections {
+            self.hold_to_account(subtask, rejection, &run.result.files)?;
         }
         let FinishedRun { id, result } = run;
         let accepted = AcceptedResult {
@@ -266,22 +257,5 @@ impl<E: Executor> Controller<'_, E> {
             rejected,
         };
         self.journal.borrow_mut().append(JournalEntry::Accepted(subtask, accepted))
-    }
-
-    fn note_crash(&self, node: Name) {
-        let crashes = *self
-            .crashes
-            .borrow_mut()
-            .entry(node.clone())
-            .and_modify(|count| *count += 1)
-            .or_insert(1);
-        let has_worked =
-            || self.journal.borrow().accepted.values().any(|result| result.node == node);
-        if crashes == CRASHES_TO_EXCLUDE && !has_worked() {
-            let warning =
-                format!("{node} fails where others succeed, and gets no more of this job");
-            self.warnings.borrow_mut().insert(warning);
-            self.fleet.pool.excluded.borrow_mut().insert(node);
-        }
     }
 }

@@ -1,48 +1,65 @@
-//! Tests each policy against a cheat, with real processes. Slot `c` cheats, and only `a` is
-//! trusted.
+//! Tests each policy against a cheat, with real processes. The nodes take the runs in turn. Node
+//! `c` cheats, and only `a` is trusted.
 
+mod fairness;
 mod retries;
 mod wrong_proofs;
 
 use std::fs;
 use std::path::Path;
+use std::process::Command;
 
 use rigboot_spool::cluster::ClusterMember;
+use rigboot_spool::runs::{Assignment, FileName, RunExit};
 use serde_json::Value;
 
 use crate::Submission;
 use crate::executor::{Executor, LocalExecutor};
+use crate::simulation::{SimulatedExecutor, SimulatedRun};
 use crate::spec::Spec;
 
-/// Defines `count`, which writes eight numbered lines, or those of its part. Unless the job is
-/// `eager`, honest slots wait until the cheat has begun, so that it gets a share of the work.
+/// Defines `count`, which writes eight numbered lines, or those of its part.
 const COUNT: &str = r#"
-    if [ "$RIGBOOT_NODE" = c ]; then : >"$PARAMETER_HOME/begun"; wrong=x; fi
-    until [ -e "$PARAMETER_HOME/begun" ] || [ -n "${PARAMETER_EAGER:-}" ]; do sleep 0.02; done
+    if [ "$RIGBOOT_NODE" = c ]; then wrong=x; fi
     rows=$((8 / ${RIGBOOT_PARTS:-1})); first=$((6 * RIGBOOT_SUBTASK + ${RIGBOOT_PART:-0} * rows))
     count() { seq -f "%03g${1:-}" $first $((first + rows - 1)) >out.txt; }
 "#;
 const WORK: &str = "count $wrong";
 
-/// Returns a script that waits until each of these nodes has begun a run, so that each gets work.
-fn wait_for_all(nodes: &[&str]) -> String {
-    format!(
-        r#": >"$PARAMETER_HOME/$RIGBOOT_NODE.begun"
-        for node in {}; do until [ -e "$PARAMETER_HOME/$node.begun" ]; do sleep 0.02; done; done"#,
-        nodes.join(" ")
-    )
-}
-
 struct TestJob(tempfile::TempDir);
 
-fn executor(names: &str) -> LocalExecutor {
+fn members(names: &str) -> Vec<ClusterMember> {
     let member = |name: &str| ClusterMember {
         trusted: name == "a",
         gpus: 1,
         reputation: if name == "b" { 0.95 } else { 0.0 },
         ..LocalExecutor::member(name.parse().unwrap())
     };
-    LocalExecutor::new(names.split(' ').map(member).collect())
+    names.split(' ').map(member).collect()
+}
+
+/// Its runs take time, so a test can act while they are under way.
+fn executor(names: &str) -> LocalExecutor {
+    LocalExecutor::new(members(names))
+}
+
+fn run_script(script: &str, Assignment { task, order, node }: &Assignment) -> SimulatedRun {
+    let directory = tempfile::tempdir().unwrap();
+    let mut shell = Command::new("sh");
+    shell.args(["-c", script]).current_dir(&directory).env("RIGBOOT_NODE", node.as_str());
+    let ended = shell.envs(&task.environment).envs(&order.environment).output().unwrap();
+    let read = |name: &FileName| {
+        Some((name.clone(), fs::read(directory.path().join(name.as_str())).ok()?))
+    };
+    let failure = (!ended.status.success()).then(|| ended.status.to_string());
+    SimulatedRun {
+        exit: RunExit {
+            failure,
+            log: String::from_utf8(ended.stdout).unwrap(),
+            ..RunExit::default()
+        },
+        files: task.outputs.keys().filter_map(read).collect(),
+    }
 }
 
 impl TestJob {
@@ -50,15 +67,14 @@ impl TestJob {
         let home = tempfile::tempdir().unwrap();
         let job = format!(
             "name = 'trial'\ncommand = ['sh', 'work.sh']\nsubtasks = 12\ninputs = ['work.sh']\n\
-             output = [{{ name = 'out.txt' }}]\nparameters.home = {:?}\n{tables}",
-            home.path()
+             output = [{{ name = 'out.txt' }}]\n{tables}"
         );
         fs::write(home.path().join("work.sh"), format!("{COUNT}{script}")).unwrap();
         fs::write(home.path().join("job.toml"), job).unwrap();
         Self(home)
     }
 
-    async fn open(&self, executor: &LocalExecutor) -> anyhow::Result<Submission> {
+    async fn open(&self, executor: &impl Executor) -> anyhow::Result<Submission> {
         let spec = Spec::load(&self.0.path().join("job.toml"))?;
         let out = self.0.path().join("out");
         Submission::open(spec, &out, &Submission::spool_in(&out), executor.members().unwrap()).await
@@ -68,8 +84,21 @@ impl TestJob {
         fs::read_to_string(self.0.path().join(path)).unwrap_or_default()
     }
 
+    fn edit(&self, path: &str, old: &str, new: &str) {
+        let text = self.read(path);
+        assert!(text.contains(old), "{text}");
+        fs::write(self.0.path().join(path), text.replacen(old, new, 1)).unwrap();
+    }
+
     async fn run(&self, names: &str) -> Value {
-        let executor = executor(names);
+        let script = self.read("work.sh");
+        self.run_on(SimulatedExecutor::new(members(names), |run: &Assignment| {
+            run_script(&script, run)
+        }))
+        .await
+    }
+
+    async fn run_on(&self, executor: impl Executor) -> Value {
         self.open(&executor).await.unwrap().run(executor, |_| {}).await.unwrap();
         serde_json::from_str(&self.read("out/report.json")).unwrap()
     }
@@ -137,11 +166,8 @@ async fn spot_checks_catch_a_cheat_wherever_they_run() {
 
 #[tokio::test]
 async fn the_unchecked_results_of_a_cheat_are_redone() {
-    // Each honest slot holds one subtask at most until the cheat has done the other ten.
-    let script = r#"if [ $wrong ]; then echo >>"$PARAMETER_HOME/cheated"; fi
-        until [ $wrong ] || [ "$(grep -sc '' "$PARAMETER_HOME/cheated")" -ge 10 ]; do sleep 0.02; done
-        count $wrong"#;
-    let report = assert_catches("a b c", script, "verify.spot.when = 'first'", "differs").await;
+    let script = "[ $wrong$RIGBOOT_SUBTASK = x11 ] || count $wrong";
+    let report = assert_catches("a b c", script, "", "it wrote no out.txt").await;
     assert_eq!(
         report["nodes"]["a"]["accepted"].as_u64().unwrap()
             + report["nodes"]["b"]["accepted"].as_u64().unwrap(),
@@ -152,7 +178,7 @@ async fn the_unchecked_results_of_a_cheat_are_redone() {
 #[tokio::test]
 async fn a_good_reputation_spares_a_node_most_checks() {
     let test_job = async |node| {
-        let test_job = TestJob::new(WORK, "parameters.eager = 1\nverify.spot.when = 1.0");
+        let test_job = TestJob::new(WORK, "verify.spot.when = 1.0");
         test_job.run(node).await["nodes"][node]["checked"].as_u64().unwrap()
     };
     assert_eq!(test_job("a").await, 12);
@@ -184,8 +210,7 @@ async fn copies_outvote_a_cheat_where_they_overlap() {
 
 #[tokio::test]
 async fn an_overlap_with_another_nodes_result_spares_a_copy() {
-    let script = format!("{}; count", wait_for_all(&["a", "b"]));
-    let test_job = TestJob::new(&script, "parameters.eager = 1\nverify.redundant.overlap = 2");
+    let test_job = TestJob::new("count", "verify.redundant.overlap = 2");
     assert!(test_job.run("a b").await["results"].to_string().contains("where they overlap"));
 }
 
@@ -207,10 +232,7 @@ async fn a_replayed_step_catches_a_cheat_that_skips_the_work() {
 #[tokio::test]
 async fn work_for_trusted_nodes_never_reaches_a_cheat() {
     for (policy, workers) in [("", &["a"][..]), ("reputation = 0.9", &["a", "b"])] {
-        let test_job = TestJob::new(
-            &format!("{}; count $wrong", wait_for_all(workers)),
-            &format!("parameters.eager = 1\n[verify.trusted]\n{policy}"),
-        );
+        let test_job = TestJob::new(WORK, &format!("[verify.trusted]\n{policy}"));
         let report = test_job.run("c b a").await;
         test_job.assert_right(&report);
         assert!(report["nodes"].as_object().unwrap().keys().eq(workers));
@@ -220,12 +242,12 @@ async fn work_for_trusted_nodes_never_reaches_a_cheat() {
 #[tokio::test]
 async fn a_job_that_needs_a_gpu_is_never_recomputed_on_the_head() {
     let script = "[ $RIGBOOT_NODE != submitter ] && count";
-    let test_job = TestJob::new(script, "parameters.eager = 1\nresources.gpus = 1\n[verify.spot]");
+    let test_job = TestJob::new(script, "resources.gpus = 1\n[verify.spot]");
     let report = test_job.run("a b").await;
     test_job.assert_right(&report);
     assert_eq!(report["results"]["0"]["checks"][1], "spot: a recomputed all of it");
 
-    let policy = "parameters.eager = 1\nresources.gpus = 1\n[verify.redundant]";
+    let policy = "resources.gpus = 1\n[verify.redundant]";
     let report = TestJob::new("count $RIGBOOT_NODE", policy).run("a b").await;
     assert_eq!((report["state"].as_str(), report["runs"].as_u64()), (Some("failed"), Some(24)));
 }
@@ -258,8 +280,7 @@ async fn a_job_that_is_itself_at_fault_fails_with_its_output_and_blames_no_node(
             "the check of the whole",
         ),
     ] {
-        let report =
-            TestJob::new(script, &format!("parameters.eager = 1\n{policy}")).run("a b c").await;
+        let report = TestJob::new(script, policy).run("a b c").await;
         assert!(report["cause"].as_str().unwrap().contains(cause), "{report:#}");
         assert_eq!((report["state"].as_str(), caught(&report)), (Some("failed"), vec![]));
         assert_eq!(report["log"] == "no licence\n", policy.is_empty());
@@ -267,23 +288,29 @@ async fn a_job_that_is_itself_at_fault_fails_with_its_output_and_blames_no_node(
 }
 
 #[tokio::test]
-async fn a_verifier_that_errs_once_or_dies_of_a_result_convicts_nobody() {
-    for (script, check) in
-        [("count", "! mkdir $PARAMETER_HOME/erred"), (WORK, "! grep x out.txt || kill -9 $$")]
-    {
-        let test_job =
-            TestJob::new(script, &format!("verify.command.run = ['sh', '-c', '{check}']"));
-        let report = test_job.run("a b c").await;
-        test_job.assert_right(&report);
-        assert!(report["results"].to_string().contains("the verifier "), "{report:#}");
-        assert_eq!(caught(&report), [""; 0]);
-    }
+async fn a_verifier_that_dies_of_a_result_convicts_nobody() {
+    let test_job =
+        TestJob::new(WORK, "verify.command.run = ['sh', '-c', '! grep x out.txt || kill -9 $$']");
+    let report = test_job.run("a b c").await;
+    test_job.assert_right(&report);
+    assert!(report["results"].to_string().contains("the verifier gives no verdict"), "{report:#}");
+    assert_eq!(caught(&report), [""; 0]);
+}
+
+#[tokio::test]
+async fn a_verifier_that_errs_at_random_convicts_nobody() {
+    let coin = "attempts = 20\nverify.command.run = ['sh', '-c', 'exit $(($(od -An -N1 -tu1 /dev/urandom) % 2))']";
+    let test_job = TestJob::new("count", coin);
+    // In 24 subtasks, the verifier is right throughout once in ten million runs.
+    test_job.edit("job.toml", "subtasks = 12", "subtasks = 24");
+    let report = test_job.run("a b d e f g h i").await;
+    assert!(report["results"].to_string().contains("the verifier rejects it"), "{report:#}");
+    assert_eq!(caught(&report), [""; 0]);
 }
 
 #[tokio::test]
 async fn a_job_that_is_cancelled_while_paused_still_delivers_what_it_had() {
-    let test_job =
-        TestJob::new("[ $RIGBOOT_SUBTASK = 0 ] || sleep 600; count", "parameters.eager = 1");
+    let test_job = TestJob::new("[ $RIGBOOT_SUBTASK = 0 ] || sleep 600; count", "");
     let first = executor("a");
     let begun = tokio::sync::Notify::new();
     let submission = test_job.open(&first).await.unwrap();
@@ -306,9 +333,8 @@ async fn a_node_that_only_crashes_is_no_cheat() {
 
 #[tokio::test]
 async fn an_interrupted_job_goes_on_and_runs_nothing_twice_that_had_ended() {
-    let script = r#"[ $RIGBOOT_SUBTASK -lt 6 ] || [ -e "$PARAMETER_HOME/go" ] || sleep 600
-        echo $RIGBOOT_SUBTASK >>"$PARAMETER_HOME/ran"; count"#;
-    let test_job = TestJob::new(script, "parameters.eager = 1");
+    let script = "[ $RIGBOOT_SUBTASK -lt 6 ] || [ $RIGBOOT_NODE = d ] || sleep 600; count";
+    let test_job = TestJob::new(script, "");
     let first = executor("a b");
     let submission = test_job.open(&first).await.unwrap();
     let halfway = tokio::sync::Notify::new();
@@ -317,9 +343,9 @@ async fn an_interrupted_job_goes_on_and_runs_nothing_twice_that_had_ended() {
         _ = submission.run(first, |progress| if progress.accepted == 6 { halfway.notify_one() }) => panic!(),
         () = halfway.notified() => {}
     }
-    fs::write(test_job.0.path().join("go"), "").unwrap();
-    test_job.assert_right(&test_job.run("a b").await);
-    assert_eq!(test_job.read("ran").lines().count(), 12);
+    let report = test_job.run("d").await;
+    test_job.assert_right(&report);
+    assert_eq!((&report["runs"], &report["nodes"]["d"]["accepted"]), (&12.into(), &6.into()));
     assert!(
         test_job.open(&executor("a")).await.err().unwrap().to_string().contains("is done already")
     );

@@ -9,11 +9,13 @@ use rigboot_spool::cluster::ClusterMember;
 use super::NodeFilter;
 
 /// The kind of node that a run needs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum NodeClass {
     /// Any node that the job's `trusted` policy allows.
     Workers,
     Trusted,
+    /// The node that is being retested.
+    Only(Name),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -45,14 +47,19 @@ impl NodePool {
         self.gpus == 0 || self.members.borrow().values().any(is_local_slot)
     }
 
-    fn least_reputation(&self, class: NodeClass) -> Option<f64> {
-        if class == NodeClass::Trusted { Some(f64::INFINITY) } else { self.least_reputation }
+    fn least_reputation(&self, class: &NodeClass) -> Option<f64> {
+        match class {
+            NodeClass::Workers => self.least_reputation,
+            NodeClass::Trusted => Some(f64::INFINITY),
+            NodeClass::Only(_) => Some(0.0),
+        }
     }
 
     pub fn admits(&self, selector: &NodeSelector, member: &ClusterMember) -> bool {
-        let least = self.least_reputation(selector.class);
+        let least = self.least_reputation(&selector.class);
         (member.trusted || least.is_none_or(|least| member.reputation >= least))
             && member.gpus >= self.gpus
+            && !matches!(&selector.class, NodeClass::Only(name) if *name != member.name)
             && !member.caught
             && !selector.avoid.contains(&member.name)
             && !self.excluded.borrow().contains(&member.name)
@@ -82,7 +89,7 @@ impl NodePool {
                 members.values().filter(|member| self.admits(selector, member) == admitted);
             chosen.map(|member| member.name.clone()).collect()
         };
-        match self.least_reputation(selector.class) {
+        match self.least_reputation(&selector.class) {
             Some(_) => NodeFilter::Only(those(true)),
             None => NodeFilter::AllBut(those(false)),
         }

@@ -246,6 +246,11 @@ impl Spec {
         self.compare.as_ref().map_or(&Compare::EXACT, Spanned::get_ref)
     }
 
+    /// Exact comparison is also the default, but only a job that names it vouches for it.
+    pub fn asks_for_exact_bytes(&self) -> bool {
+        self.compare.is_some() && self.comparison().by == Method::Exact
+    }
+
     pub fn environment(&self) -> BTreeMap<String, String> {
         let variable = |(name, value): (&Spanned<String>, &Parameter)| {
             (format!("PARAMETER_{}", name.get_ref().to_uppercase()), value.0.clone())

@@ -5,8 +5,9 @@ use rigboot_formats::text::TextFile;
 use serde::Deserialize;
 use toml::{Spanned, Value};
 
-use super::Spec;
 use super::values::{Amount, Argv, Count, Pattern, choose};
+use super::{Output, Spec};
+use crate::arrays::OutputFormat;
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -247,13 +248,31 @@ impl Verify {
 }
 
 impl Spec {
+    /// Results that are random by nature never agree in a file that has no distance.
+    fn fault_of_calibration(&self) -> Option<&'static str> {
+        let Compare { by, calibrate, .. } = *self.comparison();
+        let has_distance = |output: &Output| match output.format() {
+            OutputFormat::Png => true,
+            OutputFormat::Npy | OutputFormat::Safetensors => by == Method::Tolerance,
+            OutputFormat::Bytes | OutputFormat::Text | OutputFormat::Json => false,
+        };
+        let measures = |output: Output| output.is_compared() && has_distance(&output);
+        // A replay of any step but the last is judged by its dump alone.
+        let is_measured = self.delivered().into_iter().any(measures)
+            && (self.steps() < 2 || self.dump(1).is_some_and(measures));
+        (calibrate && by != Method::Command && !is_measured).then_some(
+            r#"this method finds no distance to calibrate in these files; use "tolerance" for npy and safetensors, "psnr" for png, and "command" for the rest"#,
+        )
+    }
+
     pub(super) fn check_policies(&self, file: &TextFile) -> Result<()> {
         let Verify { spot, redundant, sequential, .. } = &self.verify;
         let recomputes = spot.is_some() || redundant.is_some() || sequential.is_some();
         if let Some(compare) = &self.compare {
             let idle =
                 (!recomputes).then_some("nothing is recomputed; add spot, redundant or sequential");
-            if let Some(fault) = compare.get_ref().fault().or(idle) {
+            if let Some(fault) = compare.get_ref().fault().or(idle).or(self.fault_of_calibration())
+            {
                 return Err(file.error_at(compare.span().start, fault));
             }
         }
@@ -270,9 +289,7 @@ impl Spec {
             let fault = |message| file.error_at(policy.span().start, message);
             ensure!(
                 !self.comparison().calibrate,
-                fault(
-                    "calibrating takes two trusted samples, which copies are not; use spot instead"
-                )
+                fault("calibrating takes trusted samples, which copies are not; use spot instead")
             );
             ensure!(
                 policy.get_ref().overlap.is_none() || policy.get_ref().copies() == 2,

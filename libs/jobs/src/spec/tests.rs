@@ -31,8 +31,18 @@ fn each_fault_gets_its_line_and_a_remedy() {
         ("", &format!("compare = false\n{spot}"), ":7: every output has compare = false"),
         (
             "",
-            "[verify.redundant]\n[compare]\nby = 'psnr'\ncalibrate = true",
+            "[verify.redundant]\n[compare]\nby = 'tolerance'\ncalibrate = true",
             ":6: calibrating takes",
+        ),
+        (
+            "",
+            &format!("{spot}[compare]\nby = 'psnr'\ncalibrate = true"),
+            ":7: this method finds no",
+        ),
+        (
+            "",
+            "[verify.sequential]\nsteps = 2\ndump = '{step}'\n[compare]\nby = 'tolerance'\ncalibrate = true",
+            ":9: this method finds no",
         ),
         ("", "[merge]\ncommand = ['x']\noutputs = ['report.json']", ":6: the merge needs the name"),
     ] {

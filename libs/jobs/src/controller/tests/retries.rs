@@ -4,16 +4,9 @@ use super::*;
 
 const FAILS_3_EXCEPT_ON_D: &str =
     "[ $RIGBOOT_SUBTASK != 3 ] || [ $RIGBOOT_NODE = d ] || { echo no licence; exit 3; }; count";
-const MERGE: &str =
-    "parameters.eager = 1\n[merge]\ncommand = ['sh', 'merge.sh']\noutputs = ['all']";
+const MERGE: &str = "[merge]\ncommand = ['sh', 'merge.sh']\noutputs = ['all']";
 
 impl TestJob {
-    fn edit(&self, path: &str, old: &str, new: &str) {
-        let text = self.read(path);
-        assert!(text.contains(old), "{text}");
-        fs::write(self.0.path().join(path), text.replacen(old, new, 1)).unwrap();
-    }
-
     async fn refusal(&self) -> String {
         format!("{:#}", self.open(&executor("a b")).await.err().unwrap())
     }
@@ -21,7 +14,7 @@ impl TestJob {
 
 #[tokio::test]
 async fn the_others_outlive_a_failed_subtask_and_a_retry_runs_only_that_one() {
-    let test_job = TestJob::new(FAILS_3_EXCEPT_ON_D, "parameters.eager = 1");
+    let test_job = TestJob::new(FAILS_3_EXCEPT_ON_D, "");
     for runs in [13, 15] {
         let report = test_job.run("a b").await;
         assert_eq!(report["state"], "failed");
@@ -37,7 +30,7 @@ async fn the_others_outlive_a_failed_subtask_and_a_retry_runs_only_that_one() {
 
 #[tokio::test]
 async fn no_subtask_waits_for_the_overlap_of_a_neighbour_that_has_failed() {
-    let policy = "parameters.eager = 1\nverify.redundant.overlap = 2";
+    let policy = "verify.redundant.overlap = 2";
     assert_eq!(TestJob::new(FAILS_3_EXCEPT_ON_D, policy).run("a b").await["accepted"], 11);
 }
 
@@ -60,7 +53,7 @@ async fn a_fixed_merge_runs_no_subtask_again() {
 
 #[tokio::test]
 async fn results_of_two_versions_of_a_program_are_mixed_only_on_request() {
-    let test_job = TestJob::new(FAILS_3_EXCEPT_ON_D, "parameters.eager = 1");
+    let test_job = TestJob::new(FAILS_3_EXCEPT_ON_D, "");
     test_job.run("a b").await;
     test_job.edit("work.sh", "exit 3", ":");
     assert!(test_job.refusal().await.starts_with("work.sh has changed since 11 results"));
@@ -74,9 +67,9 @@ async fn results_of_two_versions_of_a_program_are_mixed_only_on_request() {
 
 #[tokio::test]
 async fn a_large_job_is_stopped_early_only_if_it_fails_all_over() {
-    let test_job = TestJob::new("[ $RIGBOOT_SUBTASK -ge 9999 ] && count", "parameters.eager = 1");
+    let test_job = TestJob::new("[ $RIGBOOT_SUBTASK -ge 9999 ] && count", "");
     test_job.edit("job.toml", "subtasks = 12", "subtasks = 2000");
-    let report = test_job.run("a").await;
+    let report = test_job.run_on(executor("a")).await;
     assert!(report["cause"].as_str().unwrap().contains("none succeeded"), "{report:#}");
     assert!(report["runs"].as_u64().unwrap() < 2000, "{report:#}");
 
@@ -91,7 +84,7 @@ async fn a_large_job_is_stopped_early_only_if_it_fails_all_over() {
 
 #[tokio::test]
 async fn cancelling_a_failed_job_frees_its_files_and_ends_it_for_good() {
-    let test_job = TestJob::new(FAILS_3_EXCEPT_ON_D, "parameters.eager = 1");
+    let test_job = TestJob::new(FAILS_3_EXCEPT_ON_D, "");
     test_job.run("a").await;
     let job = Submission::spool_in(&test_job.0.path().join("out")).job(1).unwrap();
     job.cancel().unwrap();

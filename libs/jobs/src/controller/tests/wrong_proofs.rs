@@ -20,8 +20,7 @@ impl TestJob {
 
 #[tokio::test]
 async fn a_job_under_way_redoes_the_unchecked_results() {
-    let test_job =
-        TestJob::new("[ $RIGBOOT_SUBTASK != 11 ] || sleep 600; count", "parameters.eager = 1");
+    let test_job = TestJob::new("[ $RIGBOOT_SUBTASK != 11 ] || sleep 600; count", "");
     let executor = executor("a b");
     let submission = test_job.open(&executor).await.unwrap();
     let job = submission.job.clone();
@@ -41,7 +40,7 @@ async fn an_ended_job_marks_the_unchecked_results_since_the_last_pass() {
     for (policy, is_marked) in
         [("", true), ("verify.spot.parts = 2", true), ("[verify.spot]", false)]
     {
-        let test_job = TestJob::new("count", &format!("parameters.eager = 1\n{policy}"));
+        let test_job = TestJob::new("count", policy);
         test_job.run("a").await;
         let warnings = || test_job.spool().job(1).unwrap().status().unwrap().progress.warnings;
         test_job.suspect("a", unix_ms() + 1);

@@ -1,17 +1,21 @@
 //! Decides whether two results agree. This module does no I/O.
 
+mod mismatch;
+pub mod statistics;
+
+pub use mismatch::Mismatch;
+
 use crate::arrays::{Array, ElementKind, OutputFormat, ParsedOutput};
 use crate::spec::{Compare, Method};
-
-/// With fewer values, the distance of two samples varies too much to be a measure.
-pub const VALUES_TO_CALIBRATE: usize = 256;
 
 /// How two files differ.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Difference {
     /// The root mean square of the differences. For an image it is a share of the brightest value.
     pub distance: f64,
-    pub values: usize,
+    /// The square of the mean root of the differences. A few large ones have little weight in it.
+    pub typical: f64,
+    values: usize,
     /// How many values lie outside the tolerance.
     outliers: usize,
 }
@@ -21,7 +25,18 @@ fn decibels(distance: f64) -> f64 {
     -20.0 * distance.log10()
 }
 
+fn gap(value: f64, wanted: f64) -> f64 {
+    let is_same = value == wanted || (value.is_nan() && wanted.is_nan());
+    if is_same { 0.0 } else { (value - wanted).abs() }
+}
+
 impl Compare {
+    fn tolerance_at(&self, wanted: f64) -> f64 {
+        let [absolute, relative] =
+            [self.absolute, self.relative].map(|most| most.map_or(0.0, |most| most.0));
+        absolute + if wanted.is_finite() { relative * wanted.abs() } else { 0.0 }
+    }
+
     fn measures(&self, format: OutputFormat, array: &Array) -> bool {
         match self.by {
             Method::Tolerance => array.kind != ElementKind::Opaque,
@@ -37,12 +52,11 @@ impl Compare {
         reference: &ParsedOutput,
     ) -> Result<Difference, String> {
         if !result.has_the_shapes_of(reference) {
-            return Err("differs in size".into());
+            let is_text = matches!(result.format, OutputFormat::Text | OutputFormat::Json);
+            return Err(if is_text { "differs" } else { "differs in size" }.into());
         }
-        let [absolute, relative] =
-            [self.absolute, self.relative].map(|most| most.map_or(0.0, |most| most.0));
         let mut difference = Difference::default();
-        let mut squares = 0.0;
+        let (mut squares, mut roots) = (0.0, 0.0);
         for (array, other) in result.arrays.values().zip(reference.arrays.values()) {
             if (array.kind, array.item_bytes) != (other.kind, other.item_bytes) {
                 return Err("differs in type".into());
@@ -54,50 +68,32 @@ impl Compare {
             let is_image = result.format == OutputFormat::Png;
             let scale = if is_image { 256_f64.powi(array.item_bytes as i32) - 1.0 } else { 1.0 };
             for (value, wanted) in array.values().zip(other.values()) {
-                let is_same = value == wanted || (value.is_nan() && wanted.is_nan());
-                let gap = if is_same { 0.0 } else { (value - wanted).abs() };
+                let gap = gap(value, wanted);
                 if !gap.is_finite() {
                     return Err(format!("has {value} for {wanted}"));
                 }
                 squares += (gap / scale).powi(2);
+                roots += (gap / scale).sqrt();
                 difference.values += 1;
-                difference.outliers += usize::from(gap > absolute + relative * wanted.abs());
+                difference.outliers += usize::from(gap > self.tolerance_at(wanted));
             }
         }
         Ok(Difference {
             distance: (squares / difference.values.max(1) as f64).sqrt(),
+            typical: (roots / difference.values.max(1) as f64).powi(2),
             ..difference
         })
     }
 
-    /// `spread` is the distance between two trusted samples, where the job calibrates.
-    pub fn judge(&self, difference: Difference, spread: Option<f64>) -> Result<(), String> {
-        let Difference { distance, values, outliers } = difference;
-        let is_within_the_fixed_limit = match self.min_db {
-            Some(least) => decibels(distance) >= least.0,
-            None => outliers == 0,
-        };
-        // Two equal samples leave no room, so only the fixed limit counts then.
-        if is_within_the_fixed_limit || spread.is_some_and(|spread| self.is_near(distance, spread))
-        {
-            return Ok(());
+    /// Holds a difference against the job's fixed limit.
+    pub fn judge(&self, difference: Difference) -> Result<(), String> {
+        let Difference { distance, values, outliers, .. } = difference;
+        match self.min_db {
+            Some(least) if decibels(distance) >= least.0 => Ok(()),
+            Some(_) => Err(format!("has a PSNR of {:.1} dB", decibels(distance))),
+            None if outliers == 0 => Ok(()),
+            None => Err(format!("has {outliers} of {values} values outside the tolerance")),
         }
-        Err(match (self.by, spread) {
-            (Method::Psnr, Some(spread)) => format!(
-                "has a PSNR of {:.1} dB, where a second sample has {:.1} dB",
-                decibels(distance),
-                decibels(spread)
-            ),
-            (Method::Psnr, None) => format!("has a PSNR of {:.1} dB", decibels(distance)),
-            (_, Some(spread)) => {
-                format!("is {distance:.3e} away, where a second sample is {spread:.3e}")
-            }
-            (_, None) => format!("has {outliers} of {values} values outside the tolerance"),
-        })
-    }
-
-    pub fn is_near(&self, distance: f64, spread: f64) -> bool {
-        distance == 0.0 || distance < self.coefficient() * spread
     }
 }
 
@@ -106,32 +102,27 @@ mod tests {
     use super::*;
     use crate::arrays::tests::png;
 
-    fn numbers(values: &[f64]) -> ParsedOutput {
+    pub fn numbers(values: &[f64]) -> ParsedOutput {
         let bytes = values.iter().flat_map(|value| value.to_le_bytes()).collect();
         let array =
             Array { kind: ElementKind::Float, item_bytes: 8, shape: vec![values.len()], bytes };
         ParsedOutput { format: OutputFormat::Npy, arrays: [(String::new(), array)].into() }
     }
 
-    fn grey(level: u8) -> ParsedOutput {
+    pub fn grey(level: u8) -> ParsedOutput {
         OutputFormat::Png.read(png(2, 1, &[level; 2])).unwrap()
     }
 
-    fn verdict(settings: &str, result: &ParsedOutput, samples: &[ParsedOutput]) -> String {
+    fn verdict(settings: &str, result: &ParsedOutput, reference: &ParsedOutput) -> String {
         let compare: Compare = toml::from_str(settings).unwrap();
-        let spread =
-            samples.get(1).map(|second| compare.difference(second, &samples[0]).unwrap().distance);
-        let difference = compare.difference(result, &samples[0]);
-        difference
-            .and_then(|difference| compare.judge(difference, spread))
-            .err()
-            .unwrap_or_default()
+        let difference = compare.difference(result, reference);
+        difference.and_then(|difference| compare.judge(difference)).err().unwrap_or_default()
     }
 
     #[test]
     fn a_tolerance_holds_for_each_value_and_no_nan_slips_through() {
         let settings = "by = 'tolerance'\nabsolute = 0.1\nrelative = 0.01";
-        let reference = [numbers(&[0.0, 100.0, f64::NAN, f64::INFINITY])];
+        let reference = numbers(&[0.0, 100.0, f64::NAN, f64::INFINITY]);
         for (values, expected) in [
             (&[0.1, 101.0, f64::NAN, f64::INFINITY][..], ""),
             (&[0.2, 101.0, f64::NAN, f64::INFINITY], "has 1 of 4 values outside the tolerance"),
@@ -141,26 +132,13 @@ mod tests {
         ] {
             assert_eq!(verdict(settings, &numbers(values), &reference), expected);
         }
-        assert_eq!(verdict("", &numbers(&[1e-300]), &[numbers(&[0.0])]), "differs");
+        assert_eq!(verdict("", &numbers(&[1e-300]), &numbers(&[0.0])), "differs");
     }
 
     #[test]
     fn a_higher_psnr_is_the_better_one() {
         let fixed = "by = 'psnr'\nmin_db = 40";
-        assert_eq!(verdict(fixed, &grey(102), &[grey(100)]), "");
-        assert_eq!(verdict(fixed, &grey(103), &[grey(100)]), "has a PSNR of 38.6 dB");
-        let calibrated =
-            |level| verdict("by = 'psnr'\ncalibrate = true", &grey(level), &[grey(100), grey(110)]);
-        assert_eq!([calibrated(100), calibrated(112)], ["", ""]);
-        assert_eq!(calibrated(113), "has a PSNR of 25.9 dB, where a second sample has 28.1 dB");
-    }
-
-    #[test]
-    fn two_equal_samples_accept_their_equal_and_what_the_fixed_limit_allows() {
-        let equal = [numbers(&[1.0]), numbers(&[1.0])];
-        let settings = "by = 'tolerance'\ncalibrate = true";
-        assert_eq!(verdict(settings, &numbers(&[1.0]), &equal), "");
-        assert!(verdict(settings, &numbers(&[1.01]), &equal).contains("away"));
-        assert_eq!(verdict(&format!("{settings}\nabsolute = 0.1"), &numbers(&[1.01]), &equal), "");
+        assert_eq!(verdict(fixed, &grey(102), &grey(100)), "");
+        assert_eq!(verdict(fixed, &grey(103), &grey(100)), "has a PSNR of 38.6 dB");
     }
 }

@@ -1,0 +1,92 @@
+//! An executor whose nodes are a function. With it, tests and benchmarks put the real controller
+//! through many jobs, and decide what each node returns.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, HashSet};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rigboot_spool::JobDirectory;
+use rigboot_spool::cluster::ClusterMember;
+use rigboot_spool::runs::{Assignment, FileName, Files, RunExit, RunId, RunOutcome, RunResult};
+
+use crate::executor::{Executor, NodeFilter};
+
+#[derive(Default)]
+pub struct SimulatedRun {
+    pub exit: RunExit,
+    pub files: BTreeMap<FileName, Vec<u8>>,
+}
+
+impl SimulatedRun {
+    /// Returns a run that has written these values as each of the task's outputs, in NumPy's format.
+    pub fn of_values(assignment: &Assignment, values: &[f64]) -> Self {
+        let header =
+            format!("{{'descr': '<f8', 'fortran_order': False, 'shape': ({},), }}\n", values.len());
+        let mut bytes =
+            [b"\x93NUMPY\x01\x00", &(header.len() as u16).to_le_bytes()[..], header.as_bytes()]
+                .concat();
+        bytes.extend(values.iter().flat_map(|value| value.to_le_bytes()));
+        let files = assignment.task.outputs.keys().map(|name| (name.clone(), bytes.clone()));
+        Self { files: files.collect(), ..Self::default() }
+    }
+}
+
+/// The members take the runs in turn, and each run ends at once.
+pub struct SimulatedExecutor<F> {
+    members: Vec<ClusterMember>,
+    turn: Cell<usize>,
+    compute: RefCell<F>,
+}
+
+impl<F: FnMut(&Assignment) -> SimulatedRun> SimulatedExecutor<F> {
+    pub fn new(members: Vec<ClusterMember>, compute: F) -> Self {
+        Self { members, turn: Cell::new(0), compute: compute.into() }
+    }
+}
+
+impl<F: FnMut(&Assignment) -> SimulatedRun> Executor for SimulatedExecutor<F> {
+    const PERIOD: Duration = Duration::ZERO;
+
+    fn members(&self) -> Option<Vec<ClusterMember>> {
+        Some(self.members.clone())
+    }
+
+    async fn start(
+        &self,
+        job: &JobDirectory,
+        batch: u32,
+        _: u32,
+        nodes: &NodeFilter,
+    ) -> Result<()> {
+        let task = job.manifest()?.task;
+        let names = self.members.iter().map(|member| &member.name);
+        let names = Vec::from_iter(names.filter(|name| match nodes {
+            NodeFilter::Only(chosen) => chosen.contains(name),
+            NodeFilter::AllBut(avoided) => !avoided.contains(name),
+        }));
+        for (order, index) in job.batch(batch)?.into_iter().zip(0..) {
+            let turn = self.turn.replace(self.turn.get() + 1);
+            let node = names[turn.checked_rem(names.len()).context("no node takes the batch")?];
+            let assignment = Assignment { task: task.clone(), order, node: node.clone() };
+            let run = (self.compute.borrow_mut())(&assignment);
+            let mut files = Files::new();
+            for (name, bytes) in run.files {
+                files.insert(name, job.add_file(&bytes[..], bytes.len() as u64).await?);
+            }
+            let result = RunResult { node: assignment.node, exit: run.exit, files };
+            job.put_result(RunId { batch, index }, &RunOutcome::Ended(result))?;
+        }
+        Ok(())
+    }
+
+    async fn alive(&self, _: &JobDirectory) -> Result<HashSet<RunId>> {
+        Ok(HashSet::new())
+    }
+
+    async fn withdraw(&self, _: &JobDirectory, _: u32) -> Result<()> {
+        Ok(())
+    }
+
+    async fn stop(&self, _: &JobDirectory) {}
+}
