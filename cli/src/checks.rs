@@ -28,6 +28,7 @@ fn check_configuration(
             .iter()
             .map(|warning| Diagnosis { grade: Grade::Warning, text: warning.clone() }),
     );
+    findings.extend(doctor::certificate(&context.data, &config));
     (findings, Some(config))
 }
 

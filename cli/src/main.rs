@@ -2,6 +2,7 @@
 
 mod audit;
 mod backup;
+mod certificate;
 mod checks;
 mod context;
 mod demo;
@@ -78,6 +79,8 @@ enum Command {
     /// Let people and programs into the dashboard and the API
     #[command(subcommand)]
     Token(token::TokenCommand),
+    /// Print the certificate of the dashboard and the API, for clients to trust
+    Certificate,
     /// Print what happens in the fleet, as it happens
     Events {
         /// Start after the event with this id; 0 is the oldest on record [default: now]
@@ -91,15 +94,9 @@ enum Command {
         count: usize,
     },
     /// Save configuration, keys, database, logs and artifacts, also while the head serves
-    Backup {
-        /// `-` is the standard output
-        file: PathBuf,
-    },
+    Backup(backup::BackupOptions),
     /// Fill an empty data directory from a backup
-    Restore {
-        /// `-` is the standard input
-        file: PathBuf,
-    },
+    Restore(backup::RestoreOptions),
     /// Print a shell's completions for this command
     Completions {
         /// The shell that will load the completions
@@ -157,10 +154,11 @@ async fn run(Arguments { data, json, command }: Arguments) -> Result<()> {
         Command::Slurm => rigboot_jobs::slurm::supervise(&context.data).await,
         Command::Secret(command) => secret::run(&context, command).await,
         Command::Token(command) => token::run(&context, command).await,
+        Command::Certificate => certificate::print(&context).await,
         Command::Events { after } => events::follow(&context, after).await,
         Command::Audit { count } => audit::run(&context, count).await,
-        Command::Backup { file } => backup::write(&context, &file),
-        Command::Restore { file } => backup::restore(&context, &file),
+        Command::Backup(options) => backup::write(&context, &options),
+        Command::Restore(options) => backup::restore(&context, &options),
         Command::Completions { shell } => manuals::print_completions(shell),
         Command::Manuals { share } => manuals::write_all(&share),
     }

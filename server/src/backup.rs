@@ -1,12 +1,12 @@
 //! A head's data directory as one `.tar.zst`, written while it serves, and read back.
 
 use std::collections::HashSet;
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{ErrorKind, Read, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use rigboot_api::RolloutState;
 use rigboot_delivery::store::Artifacts;
 use rigboot_formats::DataDir;
@@ -92,8 +92,15 @@ pub fn write(data: &DataDir, out: impl Write) -> Result<()> {
     ];
     for entry in folders.iter().flat_map(|folder| WalkDir::new(folder).follow_links(true)) {
         let added = entry.map_err(std::io::Error::from).and_then(|entry| {
-            let is_new = entry.file_type().is_file() && done.insert(entry.path().to_owned());
-            if is_new { add_file(&mut archive, data, entry.path()) } else { Ok(()) }
+            let path = entry.path();
+            if entry.file_type().is_dir() && entry.depth() > 0 && path.starts_with(data.config()) {
+                // Whether a closed file counts as a secret depends on the mode of its folder.
+                archive.append_dir(path.strip_prefix(data.root()).unwrap_or(path), path)
+            } else if entry.file_type().is_file() && done.insert(path.to_owned()) {
+                add_file(&mut archive, data, path)
+            } else {
+                Ok(())
+            }
         });
         // Logs and temporary files may vanish while the backup is written.
         added.or_else(
@@ -144,6 +151,7 @@ pub fn restore(data: &DataDir, backup: impl Read) -> Result<()> {
     let outcome = unpack(data, backup)
         .and_then(|()| check(data))
         .and_then(|()| end_rollout(data))
+        .and_then(|()| drop_power_orders(data))
         .context("nothing is restored");
     let outcome = outcome.and_then(|()| parts(data).iter().try_for_each(|part| publish(part)));
     clear();
@@ -168,19 +176,45 @@ fn unpack(data: &DataDir, backup: impl Read) -> Result<()> {
     serde_json::from_reader::<_, BackupManifest>(
         first.context("this is no backup of Rigboot's")?.take(1 << 16),
     )?;
+    let mut has_folders = false;
     for entry in entries {
         let mut entry = entry.context(damaged)?;
         let path = entry.path()?.into_owned();
-        let Some(place) =
-            staged_path(data, &path).filter(|_| entry.header().entry_type().is_file())
+        let kind = entry.header().entry_type();
+        let Some(place) = staged_path(data, &path).filter(|_| kind.is_file() || kind.is_dir())
         else {
             bail!("the backup holds {path:?}, which no backup should");
         };
+        if kind.is_dir() {
+            has_folders = true;
+            fs::create_dir_all(&place)?;
+            let mode = entry.header().mode().context(damaged)? & 0o777 | 0o700;
+            fs::set_permissions(&place, Permissions::from_mode(mode))?;
+            continue;
+        }
         fs::create_dir_all(place.parent().unwrap_or(data.root()))?;
-        entry.unpack(&place).with_context(|| format!("cannot unpack {path:?}"))?;
+        entry.unpack(&place).map_err(|error| match error.kind() {
+            ErrorKind::InvalidData | ErrorKind::UnexpectedEof => anyhow!("{damaged}, in {path:?}"),
+            _ => anyhow!(error).context(format!("cannot unpack {path:?}")),
+        })?;
     }
     // The checksum lies past the archive's end.
-    std::io::copy(&mut archive.into_inner(), &mut std::io::sink()).context(damaged).map(drop)
+    std::io::copy(&mut archive.into_inner(), &mut std::io::sink()).context(damaged)?;
+    if has_folders { Ok(()) } else { guess_folder_modes(&staging_of(&data.config()).config()) }
+}
+
+/// The first release's backups hold no folders. If every file of the configuration is closed to
+/// others, it was made under umask 077, and so were its folders.
+fn guess_folder_modes(config: &Path) -> Result<()> {
+    let (folders, files): (Vec<_>, Vec<_>) =
+        WalkDir::new(config).into_iter().flatten().partition(|entry| entry.file_type().is_dir());
+    if files.iter().all(|file| file.metadata().is_ok_and(|own| own.permissions().mode() & 0o7 == 0))
+    {
+        for folder in folders {
+            fs::set_permissions(folder.path(), Permissions::from_mode(0o700))?;
+        }
+    }
+    Ok(())
 }
 
 fn check(data: &DataDir) -> Result<()> {
@@ -216,6 +250,15 @@ fn end_rollout(data: &DataDir) -> Result<()> {
             number,
             &RolloutRecord { state, cause, ended_ms, ..record },
         )?;
+    }
+    Ok(())
+}
+
+/// The operator may have called an order off since the backup, or woken the node again.
+fn drop_power_orders(data: &DataDir) -> Result<()> {
+    let database = Connection::open(staging_of(&data.state()).database())?;
+    if let count @ 1.. = store::power_orders::remove_all(&database)? {
+        eprintln!("warning: {count} waiting reboots, power-offs or power cycles are called off");
     }
     Ok(())
 }

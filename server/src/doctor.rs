@@ -11,6 +11,7 @@ use rigboot_formats::{DataDir, megabytes};
 use serde::Serialize;
 
 use crate::config::{Config, Interface};
+use crate::net::api::certificate::Credentials;
 use crate::net::{dhcp, tftp};
 
 /// The image, the plugins and their builds need about this much.
@@ -54,6 +55,12 @@ pub async fn examine(data: &DataDir, config: &Config, serving: bool) -> Vec<Diag
         .extend(limits(config).into_iter().map(|outcome| Diagnosis::of(outcome, Grade::Warning)));
     findings.push(Diagnosis::of(free_space(data.root()), Grade::Warning));
     findings
+}
+
+/// Checks the operator's certificate, if there is one. The head starts without a faulty one.
+pub fn certificate(data: &DataDir, config: &Config) -> Option<Diagnosis> {
+    let read = Credentials::of_operator(data, config)?;
+    Some(Diagnosis::of(read.map(|_| "api.certificate has its key".into()), Grade::Warning))
 }
 
 fn free_ports(interface: &Interface, config: &Config) -> Result<String> {

@@ -19,6 +19,7 @@ use crate::booter::Booter;
 use crate::clock::unix_ms;
 use crate::config::{Config, ConfigSource, Interface, Overrides};
 use crate::control::power::Power;
+use crate::control::power::orders::{PowerOrderTask, PowerOrders};
 use crate::control::power::recovery::PowerRecovery;
 use crate::control::power::switching::PowerSwitching;
 use crate::control::proofs::Proofs;
@@ -30,7 +31,8 @@ use crate::control::upkeep::{ConfigReload, DatabasePruning, StatusRefresh};
 use crate::control::webhook::Webhook;
 use crate::doctor;
 use crate::model::start::HeadStart;
-use crate::net::api::{ApiRoutes, NodeLookup};
+use crate::net::api::certificate::ApiCertificate;
+use crate::net::api::{ApiRoutes, NodeLookup, listener};
 use crate::net::boot::files::FileRoutes;
 use crate::net::boot::loaders::Loaders;
 use crate::net::boot::peers::PeerRoutes;
@@ -98,11 +100,8 @@ pub async fn serve(data: &DataDir, overrides: Overrides) -> Result<()> {
     parts.start_tasks(&mut services);
 
     let api = parts.api_routes();
-    let address = config.api.listen;
-    let listener =
-        http::listen((*address.ip(), address.port()), api.clone().merge(web::routes()), None);
-    services.spawn(listener.context("the dashboard and the API need api.listen")?);
-    info!("the dashboard is at http://{address}; `rigboot token create` lets you in");
+    let with_dashboard = api.clone().merge(web::routes());
+    services.spawn(listener::listen(config.api.listen, with_dashboard, parts.certificate.clone())?);
     // The socket comes last, so that whoever gets an answer on it knows that the rest is up.
     services.spawn(http::listen_unix(&data.api_socket(), api)?);
 
@@ -152,6 +151,7 @@ pub(crate) struct Parts {
     pub config: Arc<LiveConfig>,
     pub store: Store,
     pub keys: Arc<Keys>,
+    pub certificate: Arc<ApiCertificate>,
     pub spool: Arc<Spool>,
     pub changed: Arc<ChangedNodes>,
     pub events: Arc<EventLog>,
@@ -169,6 +169,7 @@ pub(crate) struct Parts {
     pub status: Arc<StatusCache>,
     pub proofs: Arc<Proofs>,
     pub power: Arc<Power>,
+    pub power_orders: Arc<PowerOrders>,
     pub rollouts: Arc<Rollouts>,
     pub slurm_members: Arc<SlurmMembers>,
 }
@@ -238,6 +239,8 @@ impl Parts {
             logs.clone(),
             events.clone(),
         ));
+        let power_orders =
+            Arc::new(PowerOrders::load(power.clone(), drains.clone(), head_start).await?);
         let rollouts = Rollouts::load(
             config.clone(),
             store.clone(),
@@ -249,6 +252,7 @@ impl Parts {
 
         Ok(Self {
             data: data.clone(),
+            certificate: Arc::new(ApiCertificate::new(data.clone(), config.clone())),
             peers: Arc::default(),
             slurm_members: Arc::default(),
             head_start,
@@ -271,6 +275,7 @@ impl Parts {
             status,
             proofs,
             power,
+            power_orders,
             rollouts,
         })
     }
@@ -282,6 +287,7 @@ impl Parts {
         services.spawn(drive(StatusRefresh(status.clone())));
         services.spawn(drive(PowerSwitching::new(power.clone(), status.clone())));
         services.spawn(drive(PowerRecovery::new(power.clone(), status.clone(), *head_start)));
+        services.spawn(drive(PowerOrderTask(self.power_orders.clone())));
         services.spawn(drive(self.rollout_task()));
         services.spawn(drive(self.slurm_sync()));
         services.spawn(drive(self.webhook()));
@@ -350,7 +356,8 @@ impl Parts {
         let details = Arc::new(wire!(self => NodeDetails { store; facts }));
         let routes = wire!(self => ApiRoutes {
             config, store, spool, registry, boots, links, logs, events, releases, secrets,
-            reputations, booter, status, proofs, power, rollouts, slurm_members;
+            reputations, booter, status, proofs, power, power_orders, rollouts, slurm_members,
+            certificate;
             lookup, removal, details
         });
         routes.into_router()

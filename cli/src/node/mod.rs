@@ -2,6 +2,7 @@
 
 mod batch;
 mod exec;
+mod power;
 mod proof;
 mod proof_text;
 mod selection;
@@ -60,14 +61,8 @@ pub enum NodeCommand {
         #[arg(long, value_name = "UNIT", value_delimiter = ',')]
         restart: Vec<String>,
     },
-    /// Reboot nodes, also those that are stuck in their boot or held by the limit on boot loops
-    Reboot(Selection),
-    /// Power nodes off, and have the head leave them off
-    Poweroff(Selection),
-    /// Switch nodes on by Wake-on-LAN, one after another
-    Wake(Selection),
-    /// Have the PDU hook switch nodes' outlets off and on, one after another
-    Cycle(Selection),
+    #[command(flatten)]
+    Power(power::PowerCommand),
     /// Let machines have secrets, and boot on a network that takes known ones only
     Approve(Selection),
     /// Let nodes that returned a wrong result take jobs again
@@ -114,7 +109,9 @@ pub async fn run(context: &Context, command: NodeCommand) -> Result<()> {
     match command {
         NodeCommand::List { nodes, csv } => list(context, &nodes, csv).await,
         NodeCommand::Show { node } => {
-            context.report(&detail(context, &node).await?, text::describe)
+            let node = detail(context, &node).await?;
+            context.report(&node, text::describe)?;
+            power::mention_waiting(context, [&node.summary.name]).await
         }
         NodeCommand::Ssh { identity, node, command } => {
             ssh::log_in(context, &detail(context, &node).await?, identity.as_deref(), &command)
@@ -132,15 +129,7 @@ pub async fn run(context: &Context, command: NodeCommand) -> Result<()> {
         NodeCommand::Approve(nodes) => approve(context, &nodes).await,
         NodeCommand::Pardon(nodes) => post(nodes, paths::NODE_PARDON, "pardoned").await,
         NodeCommand::Forget(nodes) => post(nodes, paths::NODE_FORGET, "forgotten").await,
-        NodeCommand::Reboot(nodes) => post(nodes, paths::NODE_REBOOT, "told to reboot").await,
-        NodeCommand::Poweroff(nodes) => {
-            post(nodes, paths::NODE_POWEROFF, "told to power off").await
-        }
-        NodeCommand::Wake(nodes) => post(nodes, paths::NODE_WAKE, "queued for waking").await,
-        NodeCommand::Cycle(nodes) => {
-            let done = "queued for cycling; `rigboot events` tells how it goes";
-            post(nodes, paths::NODE_CYCLE, done).await
-        }
+        NodeCommand::Power(command) => power::run(context, command).await,
     }
 }
 
@@ -149,7 +138,8 @@ async fn list(context: &Context, nodes: &Selection, as_csv: bool) -> Result<()> 
     if as_csv {
         output::print(spreadsheet::as_csv(&nodes)?.trim_end())
     } else {
-        context.report(&nodes, |nodes| text::describe_all(nodes))
+        context.report(&nodes, |nodes| text::describe_all(nodes))?;
+        power::mention_waiting(context, nodes.iter().map(|node| &node.name)).await
     }
 }
 

@@ -45,11 +45,13 @@ pub enum ReleaseCommand {
         #[arg(long, default_value_t)]
         group: Name,
     },
-    /// Undo the last promotion
+    /// Undo the last promotion; with --reboot, also take the running nodes back
     Rollback {
         /// The group whose last promotion is undone
         #[arg(long, default_value_t)]
         group: Name,
+        #[command(flatten)]
+        options: rollout::RollbackOptions,
     },
     /// Show which packages and plugins differ between two releases
     Diff {
@@ -121,7 +123,10 @@ pub async fn run(context: &Context, command: ReleaseCommand) -> Result<()> {
             return collect_garbage(context, &head, Pruning { keep, dry_run }).await;
         }
         ReleaseCommand::Promote { release, group } => promote(&head, &group, release).await?,
-        ReleaseCommand::Rollback { group } => {
+        ReleaseCommand::Rollback { group, options } if options.reboot => {
+            return rollout::roll_back(context, &head, group, options).await;
+        }
+        ReleaseCommand::Rollback { group, .. } => {
             head.post(&paths::fill(paths::GROUP_ROLLBACK, &[&group]), &()).await?
         }
     };

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
 use clap::Subcommand;
-use rigboot_api::{NewRollout, Rollout, RolloutOptions, RolloutState, paths};
+use rigboot_api::{NewRollback, NewRollout, Rollout, RolloutOptions, RolloutState, paths};
 use rigboot_delivery::client::{Endpoint, Refused};
 use rigboot_formats::Name;
 
@@ -22,7 +22,7 @@ pub enum RolloutCommand {
         #[arg(short, long)]
         follow: bool,
     },
-    /// Stop the rollout, and take its nodes back
+    /// Stop the rollout and take its nodes back, or stop a `rollback --reboot`
     Abort,
 }
 
@@ -53,6 +53,23 @@ pub struct StartOptions {
     tolerate: u32,
     /// Return once it has started
     #[arg(long)]
+    detach: bool,
+}
+
+#[derive(clap::Args)]
+pub struct RollbackOptions {
+    /// Reboot the nodes that run the undone release, in waves, once their Slurm jobs have ended
+    #[arg(long)]
+    pub reboot: bool,
+    /// How many nodes reboot at a time
+    #[arg(long, value_name = "N", requires = "reboot", default_value_t = NewRollback::default().wave)]
+    wave: u32,
+    /// How long a node has to return
+    #[arg(long, value_name = "SECONDS", requires = "reboot")]
+    #[arg(default_value_t = NewRollback::default().timeout_seconds)]
+    timeout: u32,
+    /// Return once it has started
+    #[arg(long, requires = "reboot")]
     detach: bool,
 }
 
@@ -90,12 +107,31 @@ pub async fn run(context: &Context, head: &Endpoint, command: RolloutCommand) ->
             head.post(&paths::fill(paths::ROLLOUT_ABORT, &[&last().await?.number]), &()).await?
         }
     };
+    report(context, head, rollout, waits).await
+}
+
+pub async fn roll_back(
+    context: &Context,
+    head: &Endpoint,
+    group: Name,
+    options: RollbackOptions,
+) -> Result<()> {
+    let request = NewRollback { group, wave: options.wave, timeout_seconds: options.timeout };
+    report(context, head, head.post(paths::ROLLBACKS, &request).await?, !options.detach).await
+}
+
+/// With `waits`, follows the rollout to its end first, and fails unless it did what was asked.
+async fn report(context: &Context, head: &Endpoint, rollout: Rollout, waits: bool) -> Result<()> {
     let rollout = if waits { follow(head, rollout).await? } else { rollout };
     context.report(&rollout, |rollout| {
         format!("{}\nbegun {}", describe(rollout), ago(rollout.started_ms))
     })?;
-    match rollout.cause {
-        Some(cause) if waits => bail!("release {} was rolled back: {cause}", rollout.release),
+    let Rollout { release, reached, returned, by_operator, cause, .. } = rollout;
+    match cause {
+        Some(cause) if waits && !by_operator => bail!("release {release} was rolled back: {cause}"),
+        _ if waits && by_operator && returned < reached => {
+            bail!("only {returned} of {reached} nodes have returned from release {release}")
+        }
         _ => Ok(()),
     }
 }
@@ -124,9 +160,13 @@ async fn follow(head: &Endpoint, mut rollout: Rollout) -> Result<Rollout> {
 }
 
 fn describe(rollout: &Rollout) -> String {
-    let Rollout { release, group, wave, passed, reached, waiting, .. } = rollout;
+    let Rollout { release, group, wave, passed, reached, returned, waiting, .. } = rollout;
     let cause = rollout.cause.as_deref().unwrap_or_default();
     let progress = match rollout.state {
+        state if rollout.by_operator => {
+            let verb = if state == RolloutState::RollingBack { "rolling" } else { "rolled" };
+            format!("{verb} back, {returned} of {reached} nodes have returned; {cause}")
+        }
         RolloutState::Running => {
             format!("wave {wave}, {passed} of {} nodes have passed", reached + waiting)
         }

@@ -2,7 +2,7 @@ use rigboot_formats::{Mac, Name};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::words;
+use super::{NodeId, words};
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Status {
@@ -14,11 +14,46 @@ pub struct Status {
     pub admin: bool,
 }
 
+/// What the head presents over TLS for the API and the dashboard.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Certificate {
+    /// Without its key, and without any chain.
+    pub pem: String,
+    /// The fingerprint that a browser shows, in hexadecimal.
+    pub sha256: String,
+}
+
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Page<T> {
     pub items: Vec<T>,
     /// Pass it as `after` to get the next page. It is null on the last.
     pub next: Option<String>,
+}
+
+words!(PowerAction {
+    Reboot = "reboot",
+    PowerOff = "poweroff",
+    Cycle = "cycle",
+});
+
+/// The answer to an order to reboot, power off or cycle a node.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct OrderReceipt {
+    #[serde(flatten)]
+    pub node: NodeId,
+    /// What the order waits for. It is null if the head has carried the order out.
+    pub waits_for: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct WaitingOrder {
+    #[schema(value_type = String)]
+    pub name: Name,
+    #[schema(value_type = String)]
+    pub mac: Mac,
+    pub action: PowerAction,
+    pub ordered_ms: u64,
+    pub waits_for: String,
 }
 
 words!(EventKind {

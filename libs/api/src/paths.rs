@@ -4,6 +4,7 @@ use std::fmt::Display;
 
 pub const STATUS: &str = "/api/v1/status";
 pub const OPENAPI: &str = "/api/v1/openapi.json";
+pub const CERTIFICATE: &str = "/api/v1/certificate";
 pub const METRICS: &str = "/api/v1/metrics";
 pub const EVENTS: &str = "/api/v1/events";
 pub const AUDIT: &str = "/api/v1/audit";
@@ -22,6 +23,8 @@ pub const NODE_REBOOT: &str = "/api/v1/nodes/{node}/reboot";
 pub const NODE_POWEROFF: &str = "/api/v1/nodes/{node}/poweroff";
 pub const NODE_WAKE: &str = "/api/v1/nodes/{node}/wake";
 pub const NODE_CYCLE: &str = "/api/v1/nodes/{node}/cycle";
+pub const NODE_CANCEL: &str = "/api/v1/nodes/{node}/cancel";
+pub const POWER_ORDERS: &str = "/api/v1/power-orders";
 pub const NODE_PROVE: &str = "/api/v1/nodes/{node}/prove";
 pub const NODE_ACCEPT_HARDWARE: &str = "/api/v1/nodes/{node}/accept-hardware";
 pub const NODE_PARDON: &str = "/api/v1/nodes/{node}/pardon";
@@ -37,6 +40,7 @@ pub const GROUP_ROLLBACK: &str = "/api/v1/groups/{group}/rollback";
 pub const ROLLOUTS: &str = "/api/v1/rollouts";
 pub const ROLLOUT: &str = "/api/v1/rollouts/{number}";
 pub const ROLLOUT_ABORT: &str = "/api/v1/rollouts/{number}/abort";
+pub const ROLLBACKS: &str = "/api/v1/rollbacks";
 
 pub const JOBS: &str = "/api/v1/jobs";
 pub const JOB: &str = "/api/v1/jobs/{number}";

@@ -91,6 +91,31 @@ pub struct NewRollout {
     pub options: RolloutOptions,
 }
 
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct NewRollback {
+    #[schema(value_type = String)]
+    pub group: Name,
+    /// How many nodes are on their way back at a time.
+    pub wave: u32,
+    /// How long a node has, from its order to reboot.
+    pub timeout_seconds: u32,
+}
+
+impl Default for NewRollback {
+    fn default() -> Self {
+        let RolloutOptions { wave, timeout_seconds, .. } = RolloutOptions::default();
+        Self { group: Name::default(), wave, timeout_seconds }
+    }
+}
+
+impl NewRollback {
+    pub fn options(&self) -> RolloutOptions {
+        let Self { wave, timeout_seconds, .. } = *self;
+        RolloutOptions { wave, timeout_seconds, settle_seconds: 0, ..RolloutOptions::default() }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct RolloutOptions {
@@ -170,6 +195,11 @@ pub struct Rollout {
     /// How many nodes it has told to reboot, and how many of those are at the step `passed`.
     pub reached: usize,
     pub passed: usize,
+    /// How many nodes are back on their earlier release.
+    pub returned: usize,
+    /// Whether it began as the operator's rollback. `reached` and `wave` then count all that it has
+    /// to do, and `passed` the nodes that it has yet to reboot.
+    pub by_operator: bool,
     /// While it runs, the nodes that are up and have yet to go.
     pub waiting: usize,
     /// Those that are under way, or went wrong.

@@ -101,6 +101,11 @@ impl DataDir {
         self.keys().join("tls.key")
     }
 
+    /// The head's own certificate for the API, with its key.
+    pub fn api_certificate(&self) -> PathBuf {
+        self.keys().join("api.pem")
+    }
+
     pub fn api_socket(&self) -> PathBuf {
         self.state().join("api.sock")
     }
@@ -178,6 +183,7 @@ mod tests {
             (data.database(), "state/rigboot.db"),
             (data.signing_key(), "state/keys/signing.key"),
             (data.tls_key(), "state/keys/tls.key"),
+            (data.api_certificate(), "state/keys/api.pem"),
             (data.api_socket(), "state/api.sock"),
             (data.logs(), "state/logs"),
             (data.jobs(), "jobs"),

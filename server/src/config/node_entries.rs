@@ -6,6 +6,7 @@ use ipnet::Ipv4Net;
 use rigboot_formats::image::RootMode;
 use rigboot_formats::kernel_args::ZRAM_PERCENT;
 use rigboot_formats::pci::{self, PciMatch};
+use rigboot_formats::text::Within;
 use rigboot_formats::{Mac, Name};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -120,6 +121,10 @@ with_boot_settings! {
         /// condition for joining the group. `rigboot node accept-hardware` overrides it for one node.
         #[schemars(extend("x-default" = "the most that the node has shown"))]
         pub gpus: Option<u8>,
+        /// This replaces `post_seconds` of [`[power]`](#power) for the nodes of this group.
+        #[schemars(with = "Option<u32>", range(min = 1, max = 86_400))]
+        #[schemars(extend("x-default" = "inherited"))]
+        pub post_seconds: Option<Within<1, 86_400>>,
         /// With `true`, the group's nodes may run work whose results are not checked, and may
         /// check the results of other nodes. As with the group's secrets, this holds only for a
         /// node that is listed or approved, and whose own reports had no part in choosing its group.

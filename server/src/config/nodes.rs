@@ -125,7 +125,11 @@ impl Nodes {
     }
 
     pub fn has_group(&self, name: &Name) -> bool {
-        *name == Name::default() || self.groups.iter().any(|group| group.name == *name)
+        *name == Name::default() || self.group(name).is_some()
+    }
+
+    pub fn group(&self, name: &Name) -> Option<&GroupEntry> {
+        self.groups.iter().find(|group| group.name == *name)
     }
 
     pub fn listed(&self) -> impl Iterator<Item = Mac> {
@@ -161,7 +165,7 @@ impl Nodes {
         };
         let depends_on_self_report =
             tried.iter().any(|group| group.depends_on_self_report(mac, attributes));
-        let entry = self.groups.iter().find(|group| group.name == name);
+        let entry = self.group(&name);
         GroupMembership { name, entry, reason, depends_on_self_report }
     }
 

@@ -24,17 +24,25 @@ pub struct PowerSettings {
     pub hook: Option<PathBuf>,
     /// This says when the head wakes and cycles nodes by itself. With `"after-start"`, it does so
     /// for nodes that have registered before and have not returned since the head started, as
-    /// after a power cut. With `"always"`, it does so whenever a node falls silent, which also
-    /// cycles nodes that are hard at work behind a dead switch. With `"never"`, it does not.
+    /// after a power cut. With `"always"`, it does so whenever a node falls silent. With
+    /// `"never"`, it does not. It cycles a node only while another node of the same subnet, and of
+    /// the same switch if it knows the switch, is online.
     #[schemars(with = "String", extend("enum" = ["after-start", "always", "never"]))]
     pub recover: Recovery,
     /// A node that has not returned within this many seconds is woken by Wake-on-LAN. If it is
-    /// still down after the same time again, the head cycles its outlet. The head then tries twice
-    /// more, after twice and four times this wait, and gives up. A node without an outlet is woken
-    /// each time.
+    /// still down after the same time again, or after `post_seconds` if that is longer, the head
+    /// cycles its outlet. The head then tries twice more, after twice and four times that wait,
+    /// and gives up. A node without an outlet is woken each time.
     #[schemars(with = "u32", range(min = 1, max = 86_400))]
     #[schemars(extend("default" = PowerSettings::default().recover_seconds.0))]
     pub recover_seconds: Within<1, 86_400>,
+    /// A node may take this many seconds from power-on to its first DHCP request, and the head
+    /// does not cycle its outlet in that time. Allow for the slowest cold start. Without this key,
+    /// the head allows twice as long as the reboots of the node or of its group have taken, and at
+    /// least 900 seconds.
+    #[schemars(with = "Option<u32>", range(min = 1, max = 86_400))]
+    #[schemars(extend("x-default" = "900, or more as measured"))]
+    pub post_seconds: Option<Within<1, 86_400>>,
 }
 
 impl Default for PowerSettings {
@@ -44,6 +52,7 @@ impl Default for PowerSettings {
             hook: None,
             recover: Recovery::AfterStart,
             recover_seconds: Within(180),
+            post_seconds: None,
         }
     }
 }

@@ -10,6 +10,7 @@ pub mod history;
 pub mod lease;
 pub mod node;
 pub mod plan;
+pub mod power_order;
 pub mod proof;
 pub mod release;
 pub mod reputation;

@@ -17,6 +17,9 @@ pub struct RolloutRecord {
     pub cause: Option<String>,
     pub started_ms: u64,
     pub ended_ms: Option<u64>,
+    /// The operator has undone the release's promotion, so this began as a rollback.
+    #[serde(default)]
+    pub by_operator: bool,
 }
 
 /// A node that a rollout has reached.
@@ -35,6 +38,23 @@ pub struct RolloutMember {
     pub models: BTreeSet<String>,
     /// The node has had its second proof or, during a rollback, has had its power switched.
     pub helped: bool,
+}
+
+impl RolloutMember {
+    /// Returns a member that runs the release already, and that a rollback has yet to reach.
+    pub fn to_take_back(wave: u32, now_ms: u64) -> Self {
+        Self {
+            wave,
+            canary: false,
+            step: MemberStep::Passed,
+            note: None,
+            since_ms: now_ms,
+            after_boot: 0,
+            baseline: Baseline::default(),
+            models: BTreeSet::new(),
+            helped: false,
+        }
+    }
 }
 
 /// What a node did well before a rollout, and so must do well afterwards.

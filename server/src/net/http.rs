@@ -120,9 +120,33 @@ impl Drop for ConnectionPermit {
 }
 
 pub fn listen(
-    (local, port): (Ipv4Addr, u16),
+    address: (Ipv4Addr, u16),
     routes: Router,
     tls: Option<TlsAcceptor>,
+) -> Result<impl Future<Output = ()>> {
+    let routes = with_body_limit(routes);
+    accept_all(address, move |stream, ends| {
+        let routes = routes.clone();
+        let tls = tls.clone();
+        async move {
+            let stream: Box<dyn Stream> = match tls {
+                Some(tls) => Box::new(timeout(REQUEST_TIME, tls.accept(stream)).await??),
+                None => Box::new(stream),
+            };
+            serve_connection(stream, routes, Some(ends)).await;
+            Ok(())
+        }
+    })
+}
+
+pub fn with_body_limit(routes: Router) -> Router {
+    routes.layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+}
+
+/// Runs `serve` as a task of its own for each connection that is within the limits.
+pub fn accept_all<F: Future<Output = Result<()>> + Send + 'static>(
+    (local, port): (Ipv4Addr, u16),
+    serve: impl Fn(TcpStream, Endpoints) -> F,
 ) -> Result<impl Future<Output = ()>> {
     let address = SocketAddrV4::new(local, port);
     let socket = TcpSocket::new_v4()?;
@@ -131,7 +155,6 @@ pub fn listen(
         format!("cannot listen on {address}; choose another port in rigboot.toml")
     })?;
     let listener = socket.listen(8192)?;
-    let routes = routes.layer(DefaultBodyLimit::max(MAX_BODY_BYTES));
     Ok(async move {
         let counts = Arc::default();
         loop {
@@ -141,28 +164,24 @@ pub fn listen(
                 continue;
             };
             let ends = Endpoints { remote: *remote.ip(), remote_port: remote.port(), local };
-            if let Some(permit) = ConnectionPermit::take(&counts, ends.remote) {
-                let routes = routes.clone();
-                let tls = tls.clone();
+            if let Some(permit) = ConnectionPermit::take(&counts, ends.remote)
+                && set_options(&stream).is_ok()
+            {
+                let serving = Box::pin(serve(stream, ends));
                 tokio::spawn(async move {
                     let _permit = permit;
-                    if let Ok(stream) = prepare(stream, tls).await {
-                        serve_connection(stream, routes, Some(ends)).await;
-                    }
+                    // A failed handshake is not worth a log line.
+                    let _ = serving.await;
                 });
             }
         }
     })
 }
 
-async fn prepare(stream: TcpStream, tls: Option<TlsAcceptor>) -> Result<Box<dyn Stream>> {
+fn set_options(stream: &TcpStream) -> std::io::Result<()> {
     stream.set_nodelay(true)?;
-    SockRef::from(&stream).set_tcp_user_timeout(Some(STALL_TIME))?;
-    SockRef::from(&stream).set_tcp_notsent_lowat(MAX_UNSENT_BYTES)?;
-    match tls {
-        Some(tls) => Ok(Box::new(timeout(REQUEST_TIME, tls.accept(stream)).await??)),
-        None => Ok(Box::new(stream)),
-    }
+    SockRef::from(stream).set_tcp_user_timeout(Some(STALL_TIME))?;
+    SockRef::from(stream).set_tcp_notsent_lowat(MAX_UNSENT_BYTES)
 }
 
 /// The socket lies in a directory that only the head's user can enter.
@@ -183,7 +202,7 @@ pub fn listen_unix(path: &Path, routes: Router) -> Result<impl Future<Output = (
     })
 }
 
-async fn serve_connection(stream: Box<dyn Stream>, routes: Router, ends: Option<Endpoints>) {
+pub async fn serve_connection(stream: Box<dyn Stream>, routes: Router, ends: Option<Endpoints>) {
     let service = hyper::service::service_fn(move |mut request: Request<_>| {
         if let Some(ends) = ends {
             request.extensions_mut().insert(ends);

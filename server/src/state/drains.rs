@@ -1,8 +1,9 @@
 //! Drains nodes in Slurm for a proof or a reboot. It does no I/O, and is given the time.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use parking_lot::Mutex;
+use rigboot_api::PowerAction;
 use rigboot_formats::{Mac, Name};
 use rigboot_spool::cluster::SlurmReport;
 
@@ -13,10 +14,36 @@ const EXPIRY_MS: u64 = 45_000;
 /// When Slurm stops reporting, a node that was busy counts as busy for this long.
 const SLURM_TIMEOUT_MS: u64 = 15 * 60_000;
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+/// Where a node has several drains, Slurm shows the reason of the earliest variant.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum DrainCause {
+    Order(PowerAction),
     Rollout,
     Proof,
+}
+
+impl DrainCause {
+    fn reason(self) -> &'static str {
+        match self {
+            Self::Order(PowerAction::Reboot) => "the operator has ordered a reboot",
+            Self::Order(PowerAction::PowerOff) => "the operator has ordered a power-off",
+            Self::Order(PowerAction::Cycle) => "the operator has ordered a power cycle",
+            Self::Rollout => "a rollout is about to reboot it",
+            Self::Proof => "its proof is due",
+        }
+    }
+}
+
+/// What keeps a node from counting as free.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Awaited {
+    Jobs,
+    /// The node looks idle, but Slurm may yet start a job before it has seen the drain.
+    Confirmation,
+    /// Slurm has stopped reporting, and its last report showed jobs on the node.
+    Report {
+        last_ms: u64,
+    },
 }
 
 #[derive(Clone, Copy)]
@@ -34,7 +61,7 @@ struct Drain {
 
 struct DrainTable {
     report: Option<SlurmReport>,
-    drains: HashMap<(Mac, DrainCause), Drain>,
+    drains: BTreeMap<(Mac, DrainCause), Drain>,
     /// The drains were last listed for Slurm at this time.
     listed_ms: u64,
 }
@@ -55,7 +82,7 @@ pub struct DrainList {
 impl Drains {
     /// Takes Slurm's last `report`, since a proof or a rollout may ask before the next is read.
     pub fn new(head_start: HeadStart, report: Option<SlurmReport>) -> Self {
-        let table = DrainTable { report, drains: HashMap::new(), listed_ms: 0 };
+        let table = DrainTable { report, drains: BTreeMap::new(), listed_ms: 0 };
         Self { head_start, table: table.into() }
     }
 
@@ -66,24 +93,39 @@ impl Drains {
     /// Returns true once no Slurm job runs on the node. No job starts after that, for as long as
     /// the caller repeats its request. `name` is the node's name in Slurm.
     pub fn request(&self, request: DrainRequest, name: &Name, now_ms: u64) -> bool {
-        let DrainTable { report, drains, listed_ms } = &mut *self.table.lock();
-        let Some(report) = report else { return true };
-        let Some(node) = report.nodes.get(name.as_str()) else { return true };
-        if !report.is_fresh(now_ms) {
-            let silent_since_ms = report.written_ms.max(self.head_start.at_ms);
-            return !node.busy || now_ms > silent_since_ms + SLURM_TIMEOUT_MS;
+        match self.awaited(request, name, now_ms) {
+            None => true,
+            Some(Awaited::Report { last_ms }) => {
+                now_ms > last_ms.max(self.head_start.at_ms) + SLURM_TIMEOUT_MS
+            }
+            Some(Awaited::Jobs | Awaited::Confirmation) => false,
         }
+    }
+
+    /// Drains the node as [`Self::request`] does, and returns why it is not free yet.
+    pub fn awaited(&self, request: DrainRequest, name: &Name, now_ms: u64) -> Option<Awaited> {
+        let DrainTable { report, drains, listed_ms } = &mut *self.table.lock();
+        let report = report.as_ref()?;
+        let node = report.nodes.get(name.as_str())?;
+        let is_fresh = report.is_fresh(now_ms);
+        let jobs =
+            if is_fresh { Awaited::Jobs } else { Awaited::Report { last_ms: report.written_ms } };
         let key = (request.mac, request.cause);
         if node.busy && !request.even_if_busy {
             drains.remove(&key);
-            return false;
+            return Some(jobs);
         }
         // The caller may have read its clock before the last listing, which lacks this drain.
         let since_ms = now_ms.max(*listed_ms);
         let drain = drains.entry(key).or_insert(Drain { since_ms, requested_ms: now_ms });
         drain.requested_ms = now_ms;
         // An older report may show an earlier drain that is just being lifted.
-        node.drained && !node.busy && report.roll_ms > drain.since_ms
+        let is_confirmed = node.drained && report.roll_ms > drain.since_ms;
+        if node.busy {
+            Some(jobs)
+        } else {
+            (is_fresh && !is_confirmed).then_some(Awaited::Confirmation)
+        }
     }
 
     pub fn end(&self, mac: Mac, cause: DrainCause) {
@@ -97,14 +139,7 @@ impl Drains {
         table.drains.retain(|_, drain| now_ms < drain.requested_ms + EXPIRY_MS);
         let mut list = DrainList::default();
         for (&(mac, cause), drain) in &table.drains {
-            match cause {
-                DrainCause::Rollout => {
-                    list.reasons.insert(mac, "a rollout is about to reboot it");
-                }
-                DrainCause::Proof => {
-                    list.reasons.entry(mac).or_insert("its proof is due");
-                }
-            }
+            list.reasons.entry(mac).or_insert(cause.reason());
             list.newest_ms = list.newest_ms.max(Some(drain.since_ms));
         }
         list
@@ -144,12 +179,8 @@ mod tests {
         assert_eq!(ask(true, report(true, true, 11), 20), (false, true));
         assert_eq!(ask(true, report(false, true, 9), 20), (false, true));
         assert_eq!(ask(true, report(false, true, 11), 20), (true, true));
-        assert_eq!(ask(true, report(true, false, 0), 100_000), (false, false), "Slurm may return");
-        assert_eq!(
-            ask(true, report(true, false, 0), 1_000_000),
-            (true, false),
-            "Slurm has stopped"
-        );
+        assert_eq!(ask(true, report(true, false, 0), 100_000), (false, true), "Slurm may return");
+        assert_eq!(ask(true, report(true, false, 0), 1_000_000), (true, true), "Slurm has stopped");
     }
 
     #[test]

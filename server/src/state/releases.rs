@@ -160,7 +160,8 @@ impl Releases {
     }
 
     /// Forgets the release that it leaves, so that a second rollback never returns to a bad one.
-    pub async fn roll_back(self: &Arc<Self>, group: Name) -> Result<()> {
+    /// Returns that release's number.
+    pub async fn roll_back(self: &Arc<Self>, group: Name) -> Result<u32> {
         self.change(move |database, catalog| {
             let pointer = catalog
                 .pointers
@@ -172,7 +173,8 @@ impl Releases {
                     "there is no release to go back to; choose one with `rigboot release promote`"
                 );
             }
-            store::releases::point(database, &group, next)
+            store::releases::point(database, &group, next)?;
+            Ok(pointer.current)
         })
         .await
     }

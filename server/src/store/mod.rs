@@ -8,6 +8,7 @@ mod columns;
 pub mod event_log;
 pub mod leases;
 pub mod nodes;
+pub mod power_orders;
 pub mod proofs;
 pub mod readings;
 pub mod releases;

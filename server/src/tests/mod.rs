@@ -4,5 +4,6 @@
 mod api;
 mod head;
 mod node_routes;
+mod power;
 mod rollouts;
 mod tasks;

@@ -6,6 +6,7 @@ use rigboot_api::paths::{self, fill};
 use serde_json::{Value, json};
 
 use super::head::{RunningNode, TestHead, mac, seconds_from_now};
+use super::power::{OUTLETS, report_jobs};
 use crate::control::task::Task;
 use crate::state::links::LinkCommand;
 
@@ -20,7 +21,11 @@ struct Fleet {
 
 impl Fleet {
     async fn start(tolerate: u32) -> Self {
-        let head = TestHead::start("").await;
+        Self::start_with("", tolerate).await
+    }
+
+    async fn start_with(settings: &str, tolerate: u32) -> Self {
+        let head = TestHead::start(settings).await;
         let mut nodes = BTreeMap::new();
         for node in 1..=4 {
             nodes.insert(node, head.boot(node, true).await);
@@ -31,6 +36,19 @@ impl Fleet {
             .post(paths::ROLLOUTS, json!({"release": release, "options": options}))
             .await
             .json();
+        Self { head, nodes }
+    }
+
+    /// Here the four nodes run release 2, and the operator takes them back in waves of two.
+    async fn rolling_back() -> Self {
+        let head = TestHead::start("").await;
+        let release = head.create_release("second").await;
+        head.parts.releases.promote(Default::default(), release).await.unwrap();
+        let mut nodes = BTreeMap::new();
+        for node in 1..=4 {
+            nodes.insert(node, head.boot(node, true).await);
+        }
+        head.api.post(paths::ROLLBACKS, json!({"wave": 2})).await.json();
         Self { head, nodes }
     }
 
@@ -68,6 +86,18 @@ impl Fleet {
 
     async fn rollout(&self) -> Value {
         self.head.api.get(&fill(paths::ROLLOUT, &[&1])).await.json()
+    }
+
+    async fn assert_returned(&self, count: u32, cause: &str) {
+        let rollout = self.rollout().await;
+        assert_eq!(
+            json!([rollout["state"], rollout["returned"], rollout["cause"]]),
+            json!(["rolled_back", count, cause])
+        );
+    }
+
+    fn is_being_cycled(&self, node: u8) -> bool {
+        self.head.parts.power.is_queued_for_cycling(mac(node))
     }
 
     fn promoted(&self) -> u32 {
@@ -168,4 +198,78 @@ async fn no_promotion_is_allowed_during_a_rollout_and_an_abort_lifts_the_pins() 
     refusal.assert_refused(409, "is being rolled out");
     fleet.head.api.post(&fill(paths::ROLLOUT_ABORT, &[&1]), Value::Null).await.json();
     assert_eq!(fleet.reboot(1, true).await, 1);
+}
+
+#[tokio::test]
+async fn the_operators_rollback_reboots_a_wave_at_a_time_and_waits_for_jobs() {
+    let mut fleet = Fleet::rolling_back().await;
+    assert_eq!(fleet.promoted(), 1);
+    assert_eq!(fleet.tick(0).await, [1, 2]);
+    assert_eq!([fleet.reboot(1, true).await, fleet.reboot(2, true).await], [1, 1]);
+    report_jobs(&fleet.head, &[3]);
+    assert!(fleet.tick(0).await.is_empty());
+    report_jobs(&fleet.head, &[3]);
+    assert_eq!(fleet.tick(0).await, [4]);
+    assert_eq!(fleet.rollout().await["nodes"][0]["note"], "its Slurm jobs must end first");
+    report_jobs(&fleet.head, &[]);
+    assert_eq!(fleet.tick(0).await, [3]);
+    assert_eq!([fleet.reboot(3, true).await, fleet.reboot(4, true).await], [1, 1]);
+    fleet.tick(0).await;
+    fleet.assert_returned(4, "the operator undid its promotion").await;
+}
+
+#[tokio::test]
+async fn the_operators_rollback_spares_the_other_nodes_if_its_first_wave_is_lost() {
+    let mut fleet = Fleet::rolling_back().await;
+    assert_eq!(fleet.tick(0).await, [1, 2]);
+    fleet.nodes.retain(|node, _| *node > 2);
+    assert!(fleet.tick(TIMEOUT_SECONDS + 1).await.is_empty());
+    fleet.assert_returned(0, "no node of the first wave returned").await;
+}
+
+#[tokio::test]
+async fn the_operators_rollback_outlasts_a_restart_of_the_head_and_can_be_stopped() {
+    let head = Fleet::rolling_back().await.head.restart().await;
+    let mut fleet = Fleet { head, nodes: BTreeMap::new() };
+    assert_eq!(fleet.rollout().await["state"], "rolling_back");
+    for node in 1..=4 {
+        let boot = fleet.head.latest_boot(node).await;
+        let commands = fleet.head.parts.links.open(boot.mac, boot.number);
+        fleet
+            .nodes
+            .insert(node, RunningNode { boot, client: fleet.head.client_at(node), commands });
+    }
+    assert_eq!(fleet.tick(0).await, [1, 2]);
+    fleet.reboot(1, true).await;
+    fleet.head.api.post(&fill(paths::ROLLOUT_ABORT, &[&1]), Value::Null).await.json();
+    assert!(fleet.tick(0).await.is_empty());
+    fleet.assert_returned(0, "the operator stopped it").await;
+}
+
+#[tokio::test]
+async fn a_rollback_does_not_cycle_a_server_that_may_be_in_its_self_test() {
+    let mut fleet = Fleet::start_with(OUTLETS, 0).await;
+    assert_eq!(fleet.tick(0).await, [1]);
+    fleet.reboot(1, false).await;
+    assert_eq!(fleet.tick(0).await, [1]);
+    fleet.nodes.remove(&1);
+    fleet.tick(7 * 60).await;
+    assert!(!fleet.is_being_cycled(1));
+    fleet.tick(15 * 60 + 1).await;
+    assert!(fleet.is_being_cycled(1));
+}
+
+#[tokio::test]
+async fn a_rollback_does_not_cycle_a_working_node_behind_a_dead_switch() {
+    for (switch_is_dead, is_cycled) in [(true, false), (false, true)] {
+        let mut fleet = Fleet::start_with(OUTLETS, 0).await;
+        assert_eq!(fleet.tick(0).await, [1]);
+        fleet.reboot(1, true).await;
+        fleet.head.api.post(&fill(paths::ROLLOUT_ABORT, &[&1]), Value::Null).await.json();
+        fleet.nodes.retain(|node, _| *node != 1 && !switch_is_dead);
+        (1..=4).for_each(|node| fleet.head.parts.changed.mark(mac(node)));
+        fleet.tick(0).await;
+        fleet.tick(15 * 60 + 1).await;
+        assert_eq!(fleet.is_being_cycled(1), is_cycled);
+    }
 }

@@ -47,10 +47,10 @@ pub struct Browser {
 }
 
 impl Browser {
-    /// The driver's log goes into `directory`.
+    /// The driver's log goes into `directory`, which is also the browser's home.
     pub fn open(network: &Network, directory: &Path) -> Self {
         let mut command = network.command("chromedriver");
-        command.arg(format!("--port={DRIVER_PORT}"));
+        command.arg(format!("--port={DRIVER_PORT}")).env("HOME", directory);
         let mut driver = Process::start(&mut command, &directory.join("chromedriver.log")).unwrap();
         wait_for_text("started successfully", || {
             driver.require_running().unwrap();

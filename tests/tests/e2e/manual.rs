@@ -10,10 +10,12 @@ use rigboot_tests::help::{PROGRAMS, help, subcommands};
 use rigboot_tests::{Data, Site, assert_contains, program, project_file};
 
 /// The pages whose TOML blocks are all settings for `rigboot.toml`.
-const SETTINGS_PAGES: [&str; 12] = [
+const SETTINGS_PAGES: [&str; 14] = [
     "concepts/groups",
+    "concepts/recovery",
     "guides/control-power",
     "guides/install-a-package",
+    "guides/open-the-dashboard",
     "guides/run-your-worker",
     "guides/send-alerts-to-a-webhook",
     "guides/set-expected-rates",

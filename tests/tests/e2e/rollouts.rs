@@ -1,11 +1,13 @@
-//! Rollouts among real guests.
+//! Rollouts among real guests, and reboots under real Slurm.
 
 use rigboot_formats::command::output_of;
+use rigboot_formats::wire::Inventory;
 use rigboot_lab::{Boot, Machine, MachineSpec};
+use rigboot_tests::agent::{QUICK_PROOFS, Rig};
 use rigboot_tests::rollouts::{
     current_release, fleet, marked_release, release_with, rollout, wait_for_fleet,
 };
-use rigboot_tests::{Site, assert_contains, program};
+use rigboot_tests::{Site, assert_contains, cluster, program};
 use serde_json::Value;
 
 fn wait_until_up(site: &Site, guest: &Machine) -> Value {
@@ -60,4 +62,32 @@ fn guests_take_a_good_release_turn_back_from_two_bad_ones_and_return_from_a_hang
     wait_until_up(&site, &guests[0]);
     assert_eq!(fleet(&site), ["2 up 6", "2 up 3"]);
     assert_eq!(current_release(&site), 2);
+}
+
+#[test]
+#[ignore = "slow; make test-full runs it"]
+fn a_reboot_lets_a_real_slurm_job_finish_and_then_the_node_takes_jobs_again() {
+    let site = Site::start_with_filler(
+        "slurm-reboot",
+        &format!("allow_other_dhcp = true\n{}{QUICK_PROOFS}", cluster::node_entries(1)),
+    );
+    site.release_empty_slurm_plugin();
+    let _slurm = site.start_slurm("slurm.log");
+    let rig = Rig::switch_on(&site, 1, Inventory::default());
+    let _slurmd = site.join_slurm(&rig, "");
+    site.wait_for_sinfo("rig1 idle");
+    site.as_user("sbatch --exclusive -D /tmp -o /dev/null --wrap 'sleep infinity'");
+    site.wait_for_sinfo("rig1 alloc");
+
+    site.data.rigboot(&["node", "reboot", "rig1"]);
+    site.wait_for_sinfo("rig1 drng rigboot: the operator has ordered a reboot");
+    site.data.rigboot(&["node", "cancel", "rig1"]);
+    site.wait_for_sinfo("rig1 alloc");
+    site.data.rigboot(&["node", "reboot", "rig1"]);
+    site.wait_for_sinfo("rig1 drng");
+    assert!(site.node(rig.mac)["other_boots"][0].is_null());
+
+    site.as_user("scancel --nodelist rig1");
+    rig.wait_for(&site, |node| node["other_boots"][0].is_object());
+    site.wait_for_sinfo("rig1 idle");
 }

@@ -6,6 +6,7 @@ use rigboot_tests::agent::{QUICK_PROOFS, Rig, with_cards};
 use rigboot_tests::{Site, assert_contains};
 
 use crate::browser::Browser;
+use crate::power::restart_with_a_job_on;
 
 const MARKUP: &str = "<img src=x onerror=\"document.title='run'\"><b>bold</b>";
 
@@ -74,7 +75,7 @@ fn an_operator_logs_in_finds_a_failed_node_reads_why_and_reboots_it() {
     screenshot("node");
 
     browser.activate("Reboot");
-    browser.wait_for_text("Reboot rig2? Running work is lost.");
+    browser.wait_for_text("Reboot rig2? The head waits for Slurm jobs to end. Other work is lost.");
     browser.activate("Reboot");
     browser.wait_for_text("rig2: told to reboot");
     browser.wait_for_text("✓ up");
@@ -101,6 +102,53 @@ fn an_operator_logs_in_finds_a_failed_node_reads_why_and_reboots_it() {
     browser.go_to(&format!("http://127.0.0.1:8473/#token={}", site.data.new_token(&["guest"])));
     browser.wait_for_text("live, read-only");
     assert_eq!(browser.evaluate("[location.hash, document.cookie, document.querySelector('[data-key=reboot]').disabled].join()"), "#/,,true");
+    browser.assert_no_errors();
+}
+
+#[test]
+fn an_operator_sees_what_a_reboot_waits_for_and_calls_it_off_or_skips_the_wait() {
+    let node = "[[node]]\nmac = '02:00:00:00:00:01'\nname = 'rig1'\n";
+    let mut site = Site::start_with_filler(
+        "dashboard-orders",
+        &format!("allow_other_dhcp = true\n{node}{QUICK_PROOFS}"),
+    );
+    let rig = Rig::switch_on(&site, 1, Inventory::default());
+    rig.wait_for_state(&site, "up");
+    restart_with_a_job_on(&mut site, "rig1");
+    rig.wait_for_state(&site, "up");
+
+    let browser = Browser::open(&site.network, &site.data.0);
+    let token = site.data.new_token(&["me", "--admin"]);
+    browser.go_to(&format!("http://127.0.0.1:8473/#token={token}"));
+    browser.wait_for_text("● live");
+    browser.go_to("http://127.0.0.1:8473/#/nodes/rig1");
+    browser.wait_for_text("Next boot");
+    browser.activate("Reboot");
+    browser.wait_for_text("Reboot rig1?");
+    browser.activate("Reboot");
+    browser.wait_for_text("rig1: the head waits for its Slurm jobs to end");
+    browser.wait_for_text("“Reboot” was ordered at");
+    browser.screenshot(&site.data.path("waiting.png"));
+    browser.activate("Call off");
+    browser.wait_until("!document.querySelector('#order')");
+    assert!(site.node(rig.mac)["other_boots"][0].is_null());
+
+    site.data.rigboot(&["node", "reboot", "rig1"]);
+    browser.wait_for_text("“Reboot” was ordered at");
+    browser.activate("Reboot now");
+    browser.wait_for_text("Its Slurm jobs are lost.");
+    browser.activate("Reboot now");
+    rig.wait_for(&site, |node| node["release"] == 2 && node["state"] == "up");
+
+    site.data.rigboot(&["release", "rollback", "--reboot", "--detach"]);
+    browser.activate("Releases");
+    browser.wait_for_text("its Slurm jobs must end first");
+    browser.wait_for_text("0 of 1 node returned.");
+    browser.screenshot(&site.data.path("rollback.png"));
+    browser.activate("Abort");
+    browser.wait_for_text("Stop the rollback");
+    browser.activate("Abort");
+    browser.wait_for_text("the operator stopped it");
     browser.assert_no_errors();
 }
 

@@ -27,5 +27,6 @@ mod releases;
 mod rollouts;
 mod stored;
 mod storms;
+mod tls;
 mod webhook;
 mod weights;

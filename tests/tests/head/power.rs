@@ -5,6 +5,8 @@ use std::net::UdpSocket;
 use rigboot_formats::Mac;
 use rigboot_formats::wire::{self, Inventory};
 use rigboot_lab::{Network, Process};
+use rigboot_spool::Spool;
+use rigboot_spool::cluster::{Occupancy, SlurmReport};
 use rigboot_tests::agent::{QUICK_PROOFS, Rig};
 use rigboot_tests::node::SimulatedNode;
 use rigboot_tests::{
@@ -51,7 +53,8 @@ fn start_with_outlets(name: &str) -> Site {
         )
     };
     let nodes: String = (1..=5).map(node).collect();
-    let power = "[power]\nhook = 'pdu.sh'\nstagger_ms = 1000\nrecover_seconds = 5";
+    let power =
+        "[power]\nhook = 'pdu.sh'\nstagger_ms = 1000\nrecover_seconds = 5\npost_seconds = 5";
     let site = Site::start_with_filler(
         name,
         &format!("allow_other_dhcp = true\n{power}\n{nodes}{QUICK_PROOFS}"),
@@ -144,6 +147,57 @@ fn a_reboot_reaches_the_connected_nodes_and_names_the_others() {
         "rig1: it is not connected; wake it",
     );
     survivor.wait_for(&site, |node| node["other_boots"][0].is_object());
+}
+
+/// Reports in Slurm's place that it has drained the node. The report never grows old.
+pub fn report_for_slurm(site: &Site, node: &str, busy: bool) {
+    let nodes = [(node.into(), Occupancy { busy, drained: true, ..Occupancy::default() })].into();
+    let far_off_ms = 1 << 50;
+    let report = SlurmReport {
+        format: Default::default(),
+        written_ms: far_off_ms,
+        roll_ms: far_off_ms,
+        nodes,
+    };
+    Spool::in_data_dir(site.data.layout()).put_slurm_report(&report).unwrap();
+}
+
+/// Gives the node a Slurm job. A head reads Slurm's report as it starts, so this needs no wait.
+pub fn restart_with_a_job_on(site: &mut Site, node: &str) {
+    site.release_empty_slurm_plugin();
+    site.kill_head();
+    report_for_slurm(site, node, true);
+    site.start_head();
+}
+
+#[test]
+fn a_reboot_waits_for_slurm_jobs_across_a_restart_of_the_head_but_not_across_a_restore() {
+    let mut site = start_with_outlets("reboot-waits");
+    let [busy, idle] = [1, 2].map(|number| boot_rig(&site, number));
+    restart_with_a_job_on(&mut site, "rig1");
+    busy.wait_for_state(&site, "up");
+    idle.wait_for_state(&site, "up");
+    site.data.rigboot(&["node", "poweroff", "rig1"]);
+    assert_eq!(site.data.rigboot(&["node", "cancel", "--all"]), "rig1: called off\n");
+    assert_eq!(site.data.rigboot(&["node", "pending"]), "no order is waiting\n");
+    assert_eq!(
+        site.data.rigboot(&["node", "reboot", "rig[1-2]"]),
+        "rig2: told to reboot\nrig1: the head drains it, and waits for its Slurm jobs to end\n"
+    );
+    idle.wait_for(&site, |node| node["other_boots"][0].is_object() && node["state"] == "up");
+
+    let backup = site.data.path("backup").display().to_string();
+    site.data.rigboot(&["backup", &backup]);
+    let messages = Data::empty("reboot-waits-restored").messages(&["restore", &backup]);
+    assert_contains(&messages, "1 waiting reboots, power-offs or power cycles are called off");
+
+    site.kill_head();
+    site.start_head();
+    assert!(busy.wait_for_state(&site, "up")["other_boots"][0].is_null());
+    assert_contains(&site.data.rigboot(&["node", "pending"]), "its Slurm jobs to end");
+    assert_contains(&site.data.messages(&["node", "list"]), "rig1: `node reboot` waits for its");
+    report_for_slurm(&site, "rig1", false);
+    busy.wait_for(&site, |node| node["other_boots"][0].is_object() && node["state"] == "up");
 }
 
 #[test]

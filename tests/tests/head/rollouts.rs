@@ -79,6 +79,20 @@ fn the_operator_aborts_a_rollout() {
     assert_contains(&site.data.refusal(&rollout("1", &[])), "there is nothing to go back to");
 }
 
+#[test]
+fn a_rollback_can_take_the_running_nodes_back() {
+    let (site, _rigs) = start("rollback", 2);
+    site.data.rigboot(&["release", "promote", &marked_release(&site.data, "good")]);
+    site.data.rigboot(&["node", "reboot", "--all", "--now"]);
+    wait_for_fleet(&site, &["2 up 2"; 2]);
+    assert_contains(
+        &site.data.rigboot(&["release", "rollback", "--reboot", "--wave", "1"]),
+        "rolled back, 2 of 2 nodes have returned",
+    );
+    wait_for_fleet(&site, &["1 up 3"; 2]);
+    assert_eq!(current_release(&site), 1);
+}
+
 /// Rolls out a release with this plugin, which makes a [`Rig`] misbehave.
 fn assert_rolled_back(plugin: &str, options: &[&str], cause: &str) {
     let (site, rigs) = start(&format!("rollout-{plugin}"), 4);

@@ -1,46 +1,78 @@
 //! Reboots nodes, powers them off, wakes them, and cycles their outlets.
 
 mod methods;
+pub mod orders;
+mod post_times;
 mod queue;
 pub mod recovery;
+mod segments;
 pub mod switching;
 
+use std::collections::HashMap;
 use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use parking_lot::Mutex;
+use post_times::PostTimes;
 pub use queue::PowerOn;
 use queue::{PowerOrder, PowerQueue, Requester};
 use rigboot_api::EventKind;
 use rigboot_formats::Mac;
 use rigboot_formats::text::printable;
 use rigboot_formats::wire::{MAX_DETAIL_CHARS, Stage};
+use segments::{HeardSegments, Segment};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use crate::clock::unix_ms;
 use crate::config::{Config, Network};
-use crate::model::boot::{Shutdown, ShutdownOrder};
+use crate::model::boot::{Boot, Shutdown, ShutdownOrder};
 use crate::model::event::NewEvent;
 use crate::state::event_log::EventLog;
 use crate::state::links::Links;
 use crate::state::live_config::LiveConfig;
 use crate::state::logs::NodeLogs;
 use crate::state::nodes::Registry;
-use crate::store::{Store, boots, nodes};
+use crate::status::cache::StatusCache;
+use crate::status::cached_node::CachedNode;
+use crate::store::{Store, boots, nodes, power_orders};
 use crate::throttle::FleetThrottle;
 
 const SSH_PORT: u16 = 22;
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
+const POST_TIMES_LAST_MS: u64 = 10 * 60_000;
+/// Reading in small batches keeps a lease from waiting long behind one job of the database's.
+const NODES_PER_READ: usize = 100;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum RecoveryStep {
+pub enum RecoveryStep {
     Wake,
     /// A node without an outlet is woken instead.
     Cycle,
+    /// The outlet is due, but no node of its network segment is online.
+    HoldBack,
     GiveUp,
+}
+
+/// Says whether the boot has failed before its agent could start.
+fn is_stuck(boot: &Boot) -> bool {
+    boot.problem.is_some() && boot.stage < Some(Stage::Plugins)
+}
+
+/// Returns the boot if it can take the order.
+fn check_shutdown(boot: Option<&Boot>, online: bool, how: Shutdown) -> Result<&Boot> {
+    let boot = boot.context("it has never booted")?;
+    match how {
+        Shutdown::Reboot if !online && !is_stuck(boot) => {
+            bail!("it is not connected; wake it, or cycle its outlet")
+        }
+        Shutdown::PowerOff if !online && is_stuck(boot) => {
+            bail!("it is stuck in its boot, and takes no order but to reboot")
+        }
+        _ => Ok(boot),
+    }
 }
 
 pub struct Power {
@@ -52,6 +84,10 @@ pub struct Power {
     events: Arc<EventLog>,
     /// Orders that switch a machine on wait here, so that the inrush current trips no fuse.
     queue: Mutex<PowerQueue>,
+    /// The head last woke or cycled each node at this time.
+    started_ms: Mutex<HashMap<Mac, u64>>,
+    /// These were read at this time.
+    post_times: tokio::sync::Mutex<Option<(u64, PostTimes)>>,
     log_throttle: FleetThrottle,
 }
 
@@ -73,26 +109,20 @@ impl Power {
             logs,
             events,
             queue,
+            started_ms: Mutex::default(),
+            post_times: Default::default(),
             log_throttle: Default::default(),
         }
     }
 
     /// Also reaches a node that is stuck in its init, or held by the limit on boot loops. A node
-    /// that is down already can be powered off, and recovery then leaves it alone.
+    /// that is down already can be powered off, and recovery then leaves it alone. The caller has
+    /// drained the node.
     pub async fn shut_down(&self, mac: Mac, how: Shutdown, now_ms: u64) -> Result<()> {
         let connected = self.links.connected(mac);
         let store_order = self.store.run(move |database| {
-            let boot = boots::current(database, mac, connected)?.context("it has never booted")?;
-            let is_stuck = boot.problem.is_some() && boot.stage < Some(Stage::Plugins);
-            match (connected, how) {
-                (None, Shutdown::Reboot) if !is_stuck => {
-                    bail!("it is not connected; wake it, or cycle its outlet")
-                }
-                (None, Shutdown::PowerOff) if is_stuck => {
-                    bail!("it is stuck in its boot, and takes no order but to reboot")
-                }
-                _ => {}
-            }
+            let boot = boots::current(database, mac, connected)?;
+            let boot = check_shutdown(boot.as_ref(), connected.is_some(), how)?;
             nodes::forgive(database, mac)?;
             boots::set_shutdown(database, boot.number, Some(ShutdownOrder { how, at_ms: now_ms }))
         });
@@ -136,6 +166,15 @@ impl Power {
             RecoveryStep::GiveUp => {
                 self.log(mac, "recover", Err("it has not returned, and the head gives up"))
             }
+            RecoveryStep::HoldBack => {
+                let segment = self.segment_of(&self.config.get(), mac);
+                let detail = format!(
+                    "its outlet is left alone, since no node of {segment} is online; \
+                     if the switch works, run `rigboot node cycle`"
+                );
+                self.log(mac, "recover", Err(&detail));
+                self.enqueue(order(PowerOn::Wake));
+            }
             RecoveryStep::Cycle if self.has_outlet(mac) => {
                 if self.kernel_answers(mac).await {
                     let detail = "its outlet is left alone, since it answers on the network";
@@ -158,8 +197,71 @@ impl Power {
         }
     }
 
-    fn has_outlet(&self, mac: Mac) -> bool {
+    pub fn has_outlet(&self, mac: Mac) -> bool {
         methods::outlet_of(&self.config.get(), mac).is_ok()
+    }
+
+    pub fn is_queued_for_cycling(&self, mac: Mac) -> bool {
+        self.queue.lock().has(mac, PowerOn::Cycle)
+    }
+
+    /// Returns when the head last woke or cycled the node, or 0 if it never has.
+    pub fn last_started_ms(&self, mac: Mac) -> u64 {
+        self.started_ms.lock().get(&mac).copied().unwrap_or(0)
+    }
+
+    /// Returns how long the node may be silent in its firmware's self-test.
+    pub async fn post_wait_ms(
+        &self,
+        node: &CachedNode,
+        status: &StatusCache,
+        now_ms: u64,
+    ) -> Result<u64> {
+        let mut cache = self.post_times.lock().await;
+        let fresh = cache.take().filter(|(read_ms, _)| now_ms < read_ms + POST_TIMES_LAST_MS);
+        let (_, times) = cache.insert(match fresh {
+            Some(fresh) => fresh,
+            None => (now_ms, self.read_post_times(&status.all()).await?),
+        });
+        Ok(times.wait_ms(&self.config.get(), node.mac, &node.group))
+    }
+
+    async fn read_post_times(&self, nodes: &[Arc<CachedNode>]) -> Result<PostTimes> {
+        let mut reboots = Vec::new();
+        for batch in nodes.chunks(NODES_PER_READ) {
+            let batch = batch.to_vec();
+            let read = self.store.run(move |database| {
+                let mut found = Vec::new();
+                for node in batch {
+                    let took_ms = power_orders::shortest_reboot_ms(database, node.mac)?;
+                    found.extend(took_ms.map(|took_ms| (node.mac, node.group.clone(), took_ms)));
+                }
+                Ok(found)
+            });
+            reboots.extend(read.await?);
+        }
+        Ok(PostTimes::new(reboots))
+    }
+
+    /// Says whether any node of this node's network segment is online.
+    pub fn segment_is_heard(&self, mac: Mac, status: &StatusCache) -> bool {
+        let mut heard = HeardSegments::default();
+        heard.update(self.online_segments(&status.all()), 0);
+        heard.since_ms(&self.segment_of(&self.config.get(), mac)).is_some()
+    }
+
+    fn online_segments(&self, nodes: &[Arc<CachedNode>]) -> Vec<Segment> {
+        let config = self.config.get();
+        let online = nodes.iter().filter(|node| node.online);
+        online.map(|node| self.segment_of(&config, node.mac)).collect()
+    }
+
+    fn segment_of(&self, config: &Config, mac: Mac) -> Segment {
+        let listed = config.nodes.get(mac).and_then(|node| node.switch.clone());
+        Segment {
+            subnet: self.network_of(config, mac).map(|network| network.subnet).unwrap_or_default(),
+            switch: listed.or_else(|| self.registry.attributes(mac).relay_switch.clone()),
+        }
     }
 
     fn network_of<'a>(&self, config: &'a Config, mac: Mac) -> Option<&'a Network> {
@@ -175,6 +277,7 @@ impl Power {
 
     async fn carry_out(&self, PowerOrder { mac, method, .. }: PowerOrder) {
         let config = self.config.get();
+        self.started_ms.lock().insert(mac, unix_ms());
         let (what, result) = match method {
             PowerOn::Wake => {
                 // A node that has never had an address is woken on every network.

@@ -83,10 +83,18 @@ impl PowerQueue {
         None
     }
 
+    /// Returns whether the order was still waiting.
+    pub fn remove(&mut self, mac: Mac, method: PowerOn) -> bool {
+        let Some((subnet, rank)) = self.places.remove(&(mac, method)) else { return false };
+        self.subnets.entry(subnet).or_default().waiting.remove(&rank).is_some()
+    }
+
+    pub fn has(&self, mac: Mac, method: PowerOn) -> bool {
+        self.places.contains_key(&(mac, method))
+    }
+
     pub fn holds(&self, mac: Mac) -> bool {
-        [PowerOn::Wake, PowerOn::Cycle]
-            .iter()
-            .any(|&method| self.places.contains_key(&(mac, method)))
+        self.has(mac, PowerOn::Wake) || self.has(mac, PowerOn::Cycle)
     }
 }
 

@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use rigboot_api::{
-    EventKind, MemberStep, NewRollout, NodeState, Rollout, RolloutNode, RolloutState,
+    EventKind, MemberStep, NewRollback, NewRollout, NodeState, Rollout, RolloutNode, RolloutState,
 };
 use rigboot_formats::{Mac, Name};
 
@@ -118,6 +118,7 @@ impl Rollouts {
             cause: None,
             started_ms: now.unix_ms,
             ended_ms: None,
+            by_operator: false,
         };
         self.status.refresh(now).await?;
         ensure!(
@@ -135,8 +136,59 @@ impl Rollouts {
         Ok(number)
     }
 
+    /// Undoes the group's last promotion, and takes the nodes that run the undone release back.
+    pub async fn start_rollback(&self, request: NewRollback, now: Now) -> Result<u32> {
+        let options = request.options();
+        options.check()?;
+        let group = request.group;
+        let mut active = self.active.lock().await;
+        require_none(active.as_ref())?;
+        self.status.refresh(now).await?;
+        let release = self.releases.roll_back(group.clone()).await?;
+        let record = RolloutRecord {
+            release,
+            group,
+            options,
+            state: RolloutState::RollingBack,
+            cause: Some("the operator undid its promotion".into()),
+            started_ms: now.unix_ms,
+            ended_ms: None,
+            by_operator: true,
+        };
+        // A group that follows `default` again may find the same release there.
+        let next = self.releases.catalog().current_for(&record.group);
+        let is_unchanged = next.is_some_and(|(next, _)| next.number == release);
+        let mut nodes = self.followers(&record.group);
+        nodes.retain(|node| node.release == Some(release) && node.online && !is_unchanged);
+        let waves = (1..).zip(nodes.chunks(options.wave as usize));
+        let members = BTreeMap::from_iter(waves.flat_map(|(wave, nodes)| {
+            nodes.iter().map(move |node| (node.mac, RolloutMember::to_take_back(wave, now.unix_ms)))
+        }));
+        let stored = (record.clone(), members.clone());
+        let insert = self.store.run(move |database| {
+            let number = rollouts::insert(database, &stored.0)?;
+            for (mac, member) in &stored.1 {
+                rollouts::save_member(database, number, *mac, member)?;
+            }
+            Ok(number)
+        });
+        let number = insert.await.context("the promotion is undone, but no node reboots")?;
+        let detail = format!("release {release} is being rolled back on {} nodes", members.len());
+        self.log(&record, detail, now.unix_ms);
+        *active = Some(ActiveRollout { number, record, members });
+        Ok(number)
+    }
+
+    /// Turns a rollout back. A rollback that the operator began just reboots no more nodes.
     pub async fn abort(&self, number: u32, now_ms: u64) -> Result<()> {
         let mut active = self.active.lock().await;
+        if let Some(own) = active.as_mut().filter(|own| own.number == number)
+            && own.record.by_operator
+        {
+            self.stop_rollback(own, "the operator stopped it", now_ms).await?;
+            *active = None;
+            return Ok(());
+        }
         let running = active.as_mut().filter(|active| {
             active.number == number && active.record.state == RolloutState::Running
         });
@@ -169,6 +221,7 @@ impl Rollouts {
         let to_update = if is_running { self.nodes_to_update(&record) } else { Vec::new() };
         let waiting =
             to_update.iter().filter(|node| can_take_part(node) && !members.contains_key(&node.mac));
+        let count = |step| members.values().filter(|member| member.step == step).count();
         let notable = members.iter().filter(|(_, member)| {
             member.note.is_some()
                 || !matches!(member.step, MemberStep::Passed | MemberStep::Returned)
@@ -181,11 +234,22 @@ impl Rollouts {
             note: member.note.clone(),
         }));
         nodes.sort_by(|a, b| a.name.cmp(&b.name));
-        let RolloutRecord { release, group, options, state, cause, started_ms, ended_ms } = record;
+        let RolloutRecord {
+            release,
+            group,
+            options,
+            state,
+            cause,
+            started_ms,
+            ended_ms,
+            by_operator,
+        } = record;
         Rollout {
             wave: members.values().map(|member| member.wave).max().unwrap_or(0),
             reached: members.len(),
-            passed: members.values().filter(|member| member.step == MemberStep::Passed).count(),
+            passed: count(MemberStep::Passed),
+            returned: count(MemberStep::Returned),
+            by_operator,
             waiting: waiting.count(),
             number,
             release,
@@ -201,13 +265,19 @@ impl Rollouts {
 
     /// Returns the nodes whose release would change with the group's pointer, sorted by name.
     fn nodes_to_update(&self, record: &RolloutRecord) -> Vec<Arc<CachedNode>> {
+        let mut nodes = self.followers(&record.group);
+        nodes.retain(|node| node.release != Some(record.release));
+        nodes
+    }
+
+    /// Returns the nodes that boot what this group's pointer says, sorted by name.
+    fn followers(&self, group: &Name) -> Vec<Arc<CachedNode>> {
         let catalog = self.releases.catalog();
-        let follows_pointer = |group: &Name| {
-            *group == record.group
-                || (record.group == Name::default() && !catalog.pointers.contains_key(group))
-        };
         let mut nodes = self.status.all();
-        nodes.retain(|node| follows_pointer(&node.group) && node.release != Some(record.release));
+        nodes.retain(|node| {
+            node.group == *group
+                || (*group == Name::default() && !catalog.pointers.contains_key(&node.group))
+        });
         nodes
     }
 
@@ -236,6 +306,23 @@ impl Rollouts {
         let detail = format!("release {} is being rolled back: {cause}", active.record.release);
         let state = RolloutState::RollingBack;
         let record = RolloutRecord { state, cause: Some(cause), ..active.record.clone() };
+        self.change_state(active, record, detail, now_ms).await
+    }
+
+    /// Ends the operator's rollback early. The nodes that it has not rebooted stay as they are.
+    async fn stop_rollback(
+        &self,
+        active: &mut ActiveRollout,
+        why: &str,
+        now_ms: u64,
+    ) -> Result<()> {
+        let record = RolloutRecord {
+            state: RolloutState::RolledBack,
+            cause: Some(why.into()),
+            ended_ms: Some(now_ms),
+            ..active.record.clone()
+        };
+        let detail = format!("the rollback of release {} has ended early: {why}", record.release);
         self.change_state(active, record, detail, now_ms).await
     }
 
@@ -274,7 +361,7 @@ impl Rollouts {
             mac: None,
             what: record.state.name().into(),
             detail,
-            failure: record.state == RolloutState::RollingBack,
+            failure: record.state == RolloutState::RollingBack && !record.by_operator,
         };
         self.events.add(event, now_ms);
     }

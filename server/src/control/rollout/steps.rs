@@ -57,6 +57,16 @@ pub fn step_forward(
     action
 }
 
+/// Returns the latest time at which a silent member may have begun its firmware's self-test.
+pub fn last_start_ms(member: &RolloutMember, boot: &Boot) -> u64 {
+    match boot.shutdown {
+        Some(order) => order.at_ms,
+        // A running node sends no boot events, so it may have crashed only just now.
+        None if boot.stage >= Some(Stage::Ready) => member.since_ms,
+        None => boot.updated_ms,
+    }
+}
+
 /// What the head sees of a member that is returning to its earlier release.
 pub struct ReturningNode<'a> {
     pub boot: &'a Boot,

@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::Result;
 use rigboot_api::{MemberStep, NodeState, ProofRequest, RolloutState};
 use rigboot_formats::Mac;
+use rigboot_formats::wire::Stage;
 
 use super::health::HealthCheck;
 use super::steps::{self, MemberAction, ReturningNode};
@@ -26,6 +27,7 @@ use crate::store::boots;
 
 /// The cause of a rollback names at most this many nodes.
 const FAILURES_NAMED: usize = 3;
+const WAITS_FOR_JOBS: &str = "its Slurm jobs must end first";
 
 pub struct RolloutTask {
     pub rollouts: Arc<Rollouts>,
@@ -92,7 +94,7 @@ impl RolloutTask {
         let needs_reboot =
             running.is_some_and(|boot| boot.release() != Some(release) && boot.shutdown.is_none());
         if needs_reboot && self.waits_for_jobs(mac, member, now) {
-            member.note = Some("its Slurm jobs must end first".into());
+            member.note = Some(WAITS_FOR_JOBS.into());
             return Ok(());
         }
 
@@ -203,9 +205,22 @@ impl RolloutTask {
             self.rollouts.save_member(active, mac, member).await?;
         }
         let under_way = active.members_at(MemberStep::Returning).len();
-        let remaining = [MemberStep::Failed, MemberStep::Trying, MemberStep::Passed]
+        let mut remaining = [MemberStep::Failed, MemberStep::Trying, MemberStep::Passed]
             .map(|step| active.members_at(step))
             .concat();
+        if active.record.by_operator {
+            remaining.sort_by_key(|(_, member)| member.wave);
+            // These nodes work, and the earlier release may no longer boot on them.
+            let is_doubtful = !remaining.is_empty()
+                && active.members_at(MemberStep::Returned).is_empty()
+                && !active.members_at(MemberStep::Lost).is_empty();
+            if is_doubtful && under_way == 0 {
+                let why = "no node of the first wave returned";
+                return self.rollouts.stop_rollback(active, why, now.unix_ms).await;
+            } else if is_doubtful {
+                return Ok(());
+            }
+        }
         if under_way == 0 && remaining.is_empty() {
             let mut detail = format!("release {} is rolled back", active.record.release);
             if let lost @ 1.. = active.members_at(MemberStep::Lost).len() {
@@ -240,21 +255,59 @@ impl RolloutTask {
         };
         let on_bad_release = boot.release() == Some(record.release);
         let needs_reboot = online && on_bad_release && boot.shutdown.is_none();
+        member.note.take_if(|note| note == WAITS_FOR_JOBS);
         if needs_reboot && self.waits_for_jobs(mac, member, now) {
+            member.note.get_or_insert(WAITS_FOR_JOBS.into());
             return Ok(());
         }
-        let state = self.rollouts.status.get(mac).map(|node| node.state);
+        let silent_node = self.rollouts.status.get(mac).filter(|node| {
+            matches!(node.state, NodeState::Stalled | NodeState::Offline)
+                && !self.head_start.nodes_are_reconnecting(now.unix_ms)
+        });
+        let mut silent = silent_node.is_some();
+        if let Some(node) = silent_node.filter(|_| !online && !member.helped)
+            && self.power.has_outlet(mac)
+        {
+            match self.may_cycle(&node, &boot, member, now).await? {
+                None => return Ok(()),
+                // The wait for its self-test does not count towards the node's timeout.
+                Some(true) => member.since_ms = now.unix_ms,
+                Some(false) => silent = false,
+            }
+        }
         let node = ReturningNode {
             boot: &boot,
             on_bad_release,
             online,
-            silent: matches!(state, Some(NodeState::Stalled | NodeState::Offline))
-                && !self.head_start.nodes_are_reconnecting(now.unix_ms),
+            silent,
             overdue: steps::is_overdue(member, &record.options, self.head_start, now.unix_ms),
         };
         let action = steps::step_back(member, &node);
         self.carry_out(action, mac, member, now).await;
         Ok(())
+    }
+
+    /// Says whether the outlet of a silent member may be cycled. Returns `None` while the node may
+    /// still be in its firmware's self-test, or Slurm still has jobs on it.
+    async fn may_cycle(
+        &self,
+        node: &CachedNode,
+        boot: &Boot,
+        member: &RolloutMember,
+        now: Now,
+    ) -> Result<Option<bool>> {
+        let status = &self.rollouts.status;
+        let started_ms =
+            steps::last_start_ms(member, boot).max(self.power.last_started_ms(node.mac));
+        if now.unix_ms < started_ms + self.power.post_wait_ms(node, status, now.unix_ms).await? {
+            return Ok(None);
+        }
+        let may_be_at_work = boot.stage >= Some(Stage::Ready) && boot.shutdown.is_none();
+        if !may_be_at_work {
+            return Ok(Some(true));
+        }
+        let is_free = self.drain(node.mac, now.current_ms());
+        Ok(is_free.then(|| self.power.segment_is_heard(node.mac, status)))
     }
 
     async fn carry_out(
@@ -280,14 +333,19 @@ impl RolloutTask {
 
     /// Drains the node in Slurm. The time that its jobs take does not count towards its timeout.
     fn waits_for_jobs(&self, mac: Mac, member: &mut RolloutMember, now: Now) -> bool {
-        let request = DrainRequest { mac, cause: DrainCause::Rollout, even_if_busy: true };
         // A large wave makes a long tick, and a drain expires unless it is requested again in time.
         let now_ms = now.current_ms();
-        let waits = !self.drains.request(request, &self.rollouts.config.name_of(mac), now_ms);
+        let waits = !self.drain(mac, now_ms);
         if waits {
             member.since_ms = now_ms;
         }
         waits
+    }
+
+    /// Returns whether the node is free of Slurm's jobs.
+    fn drain(&self, mac: Mac, now_ms: u64) -> bool {
+        let request = DrainRequest { mac, cause: DrainCause::Rollout, even_if_busy: true };
+        self.drains.request(request, &self.rollouts.config.name_of(mac), now_ms)
     }
 
     /// Also returns whether the boot's agent is connected.

@@ -1,9 +1,11 @@
 //! `/api/v1`: the operator's interface, on a Unix socket and over TCP.
 
 mod access;
+pub mod certificate;
 mod events;
 mod gpus;
 mod jobs;
+pub mod listener;
 mod listing;
 mod logs;
 mod lookup;
@@ -18,11 +20,13 @@ mod tokens;
 use std::sync::Arc;
 
 use axum::extract::{FromRef, State};
+use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use axum::{Extension, Json, Router, middleware};
+use certificate::ApiCertificate;
 pub use lookup::NodeLookup;
-use rigboot_api::{Refusal, Status, paths};
+use rigboot_api::{Certificate, Refusal, Status, paths};
 use rigboot_spool::Spool;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
 use utoipa::openapi::{ContentBuilder, Info, OpenApi, Ref, ResponseBuilder};
@@ -33,6 +37,7 @@ use utoipa_axum::routes;
 use super::http::HttpError;
 use crate::booter::Booter;
 use crate::control::power::Power;
+use crate::control::power::orders::PowerOrders;
 use crate::control::proofs::Proofs;
 use crate::control::rollout::Rollouts;
 use crate::control::slurm::SlurmMembers;
@@ -54,6 +59,7 @@ use crate::store::Store;
 #[derive(Clone, FromRef)]
 pub struct ApiRoutes {
     pub config: Arc<LiveConfig>,
+    pub certificate: Arc<ApiCertificate>,
     pub store: Store,
     pub spool: Arc<Spool>,
     pub lookup: Arc<NodeLookup>,
@@ -71,6 +77,7 @@ pub struct ApiRoutes {
     pub details: Arc<NodeDetails>,
     pub proofs: Arc<Proofs>,
     pub power: Arc<Power>,
+    pub power_orders: Arc<PowerOrders>,
     pub rollouts: Arc<Rollouts>,
     pub slurm_members: Arc<SlurmMembers>,
 }
@@ -87,6 +94,7 @@ fn described_routes() -> (Router<ApiRoutes>, OpenApi) {
     OpenApiRouter::new()
         .routes(routes!(status))
         .routes(routes!(description))
+        .routes(routes!(show_certificate))
         .routes(routes!(listing::list))
         .routes(routes!(listing::map))
         .routes(routes!(nodes::show))
@@ -101,6 +109,8 @@ fn described_routes() -> (Router<ApiRoutes>, OpenApi) {
         .routes(routes!(power::power_off))
         .routes(routes!(power::wake))
         .routes(routes!(power::cycle))
+        .routes(routes!(power::list))
+        .routes(routes!(power::cancel))
         .routes(routes!(gpus::prove))
         .routes(routes!(gpus::accept_hardware))
         .routes(routes!(gpus::disable_gpu))
@@ -113,6 +123,7 @@ fn described_routes() -> (Router<ApiRoutes>, OpenApi) {
         .routes(routes!(rollouts::list, rollouts::start))
         .routes(routes!(rollouts::show))
         .routes(routes!(rollouts::abort))
+        .routes(routes!(rollouts::start_rollback))
         .routes(routes!(jobs::list))
         .routes(routes!(jobs::show))
         .routes(routes!(jobs::cancel))
@@ -133,14 +144,26 @@ fn described_routes() -> (Router<ApiRoutes>, OpenApi) {
 #[utoipa::path(get, path = paths::STATUS, responses((status = OK, body = Status)))]
 async fn status(
     State(config): State<Arc<LiveConfig>>,
+    State(certificate): State<Arc<ApiCertificate>>,
     Extension(caller): Extension<access::ApiCaller>,
 ) -> Json<Status> {
     Json(Status {
         version: env!("CARGO_PKG_VERSION").into(),
         config_fault: config.fault(),
-        warnings: config.get().warnings.clone(),
+        warnings: config.get().warnings.iter().cloned().chain(certificate.fault()).collect(),
         admin: caller.is_admin(),
     })
+}
+
+/// The certificate that the head presents for the API and the dashboard.
+#[utoipa::path(get, path = paths::CERTIFICATE, responses((status = OK, body = Certificate)))]
+async fn show_certificate(
+    State(certificate): State<Arc<ApiCertificate>>,
+) -> Result<Json<Certificate>, HttpError> {
+    let needs_none = "the API listens on loopback alone, and needs no certificate; see api.listen";
+    let why_none =
+        || HttpError(StatusCode::NOT_FOUND, certificate.fault().unwrap_or(needs_none.into()));
+    Ok(Json(certificate.current().ok_or_else(why_none)?.describe()))
 }
 
 /// This document.

@@ -1,10 +1,10 @@
-//! The routes that start, show and abort rollouts.
+//! The routes that start, show and abort rollouts and rollbacks.
 
 use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::{Path, State};
-use rigboot_api::{NewRollout, Rollout, paths};
+use rigboot_api::{NewRollback, NewRollout, Rollout, paths};
 
 use crate::clock::{Now, unix_ms};
 use crate::control::rollout::Rollouts;
@@ -40,7 +40,18 @@ pub async fn start(
     show(State(rollouts), Path(number)).await
 }
 
-/// Stops a rollout, and takes its nodes back.
+/// Undoes a group's last promotion, and reboots the nodes that run the undone release, a wave at a time.
+#[utoipa::path(post, path = paths::ROLLBACKS, operation_id = "start_rollback", responses((status = OK, body = Rollout)))]
+pub async fn start_rollback(
+    State(rollouts): State<Arc<Rollouts>>,
+    Json(request): Json<NewRollback>,
+) -> Result<Json<Rollout>, HttpError> {
+    let number =
+        rollouts.start_rollback(request, Now::read()).await.map_err(HttpError::conflict)?;
+    show(State(rollouts), Path(number)).await
+}
+
+/// Stops a rollout, and takes its nodes back. A rollback that the operator began reboots no more nodes.
 #[utoipa::path(post, path = paths::ROLLOUT_ABORT, operation_id = "abort_rollout", params(("number" = u32, Path)), responses((status = OK, body = Rollout)))]
 pub async fn abort(
     State(rollouts): State<Arc<Rollouts>>,

@@ -1,6 +1,6 @@
 // One node's page.
 
-import { nodeButtons } from "./actions.js";
+import { nodeButtons, waitingOrder } from "./actions.js";
 import { get } from "./api.js";
 import { html, table, update } from "./dom.js";
 import { badge, causes, scaled, stateBadge, time } from "./format.js";
@@ -102,16 +102,18 @@ function makeLog(name, refreshSoon) {
 export function nodePage(name, refreshSoon) {
   const top = html("div", { class: "row" });
   const cause = html("div");
+  const order = html("div");
   const log = makeLog(name, refreshSoon);
   const [machine, boot, devices, next, earlier] = Array.from({ length: 5 }, () => html("section"));
   let mac;
   async function refresh() {
-    const [node, history] = await Promise.all([get(`nodes/${name}`), get(`nodes/${name}/history`)]);
+    const [node, history, orders] = await Promise.all([get(`nodes/${name}`), get(`nodes/${name}/history`), get("power-orders")]);
     const addresses = new Set([...node.gpus.map((gpu) => gpu.address), ...[...history.proofs, ...history.readings].map((entry) => entry.device)]);
     const other = (own) => [time(own.started_ms), own.release, own.stage, own.problem];
     mac = node.mac;
     update(top, html("h1", {}, node.name), stateBadge(node.state), html("span", { class: "end row" }, nodeButtons(() => [node.name], node.outlet)));
     update(cause, causes(node).length > 0 && html("div", { class: "cause", id: "cause" }, causes(node).map((text) => html("p", {}, text))));
+    update(order, orders.filter((own) => own.mac === mac).map(waitingOrder));
     update(machine, facts(node));
     update(boot, timeline(node));
     update(devices, addresses.size > 0 && [html("h2", {}, "Devices"), [...addresses].map((address) => device(address, node, history))]);
@@ -121,5 +123,5 @@ export function nodePage(name, refreshSoon) {
     await log.refresh(node);
   }
   const side = (...sections) => html("div", { class: "columns" }, sections);
-  return { title: name, elements: [top, cause, side(machine, boot), devices, log.element, side(next, earlier)], refresh, isConcerned: (event) => event.mac === mac };
+  return { title: name, elements: [top, cause, order, side(machine, boot), devices, log.element, side(next, earlier)], refresh, isConcerned: (event) => event.mac === mac };
 }

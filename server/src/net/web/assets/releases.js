@@ -11,16 +11,19 @@ function describe(rollout) {
   const [sign, tone] = LOOKS[rollout.state];
   const total = rollout.reached + rollout.waiting;
   const abort = async () => {
-    if (await confirmed(`Stop the rollout, and reboot ${count(rollout.reached, "node")} back?`, "Abort")) await post(`rollouts/${rollout.number}/abort`);
+    const question = rollout.by_operator ? "Stop the rollback, and reboot no more nodes?" : `Stop the rollout, and reboot ${count(rollout.reached, "node")} back?`;
+    if (await confirmed(question, "Abort")) await post(`rollouts/${rollout.number}/abort`);
   };
+  const canAbort = rollout.by_operator ? !rollout.ended_ms : rollout.state === "running";
   const progress = `Wave ${rollout.wave}: ${rollout.passed} of ${count(total, "node")} passed.`;
   const row = (node) => [nodeLink(node.name), `${node.wave}${node.canary ? ", canary" : ""}`, node.step, node.note];
   return html("section", {},
     html("div", { class: "row" },
       html("h3", {}, `Release ${rollout.release} to group ${rollout.group}`), badge(tone, `${sign} ${rollout.state.replace("_", " ")}`),
       html("span", { class: "faint" }, `begun ${time(rollout.started_ms)}${rollout.ended_ms ? `, ended ${time(rollout.ended_ms)}` : ""}`),
-      rollout.state === "running" && html("span", { class: "end" }, adminButton("Abort", "abort", abort))),
+      canAbort && html("span", { class: "end" }, adminButton("Abort", "abort", abort))),
     rollout.cause ? html("p", { class: "bad-text" }, rollout.cause) : html("p", {}, progress),
+    rollout.by_operator && html("p", {}, `${rollout.returned} of ${count(total, "node")} returned.`),
     rollout.state === "running" && html("progress", { max: total, value: rollout.passed, "aria-label": progress }),
     rollout.nodes.length > 0 && table(["Node", "Wave", "Step", "Why"], rollout.nodes.map(row)));
 }
