@@ -66,7 +66,7 @@ fn guests_take_a_good_release_turn_back_from_two_bad_ones_and_return_from_a_hang
 
 #[test]
 #[ignore = "slow; make test-full runs it"]
-fn a_reboot_lets_a_real_slurm_job_finish_and_then_the_node_takes_jobs_again() {
+fn a_reboot_waits_until_a_real_slurm_job_has_ended_and_the_node_then_takes_jobs_again() {
     let site = Site::start_with_filler(
         "slurm-reboot",
         &format!("allow_other_dhcp = true\n{}{QUICK_PROOFS}", cluster::node_entries(1)),
@@ -76,7 +76,10 @@ fn a_reboot_lets_a_real_slurm_job_finish_and_then_the_node_takes_jobs_again() {
     let rig = Rig::switch_on(&site, 1, Inventory::default());
     let _slurmd = site.join_slurm(&rig, "");
     site.wait_for_sinfo("rig1 idle");
-    site.as_user("sbatch --exclusive -D /tmp -o /dev/null --wrap 'sleep infinity'");
+    site.as_user(
+        "setpriv --reuid=nobody --regid=nogroup --clear-groups \
+        sbatch --exclusive -D /tmp -o /dev/null --wrap 'sleep infinity'",
+    );
     site.wait_for_sinfo("rig1 alloc");
 
     site.data.rigboot(&["node", "reboot", "rig1"]);

@@ -57,3 +57,27 @@ fn promtool_accepts_the_metrics_and_the_example_configuration() {
         project_file("examples/prometheus")
     ));
 }
+
+#[test]
+#[ignore = "slow; make test-full runs it"]
+fn prometheus_scrapes_over_tls_with_the_example_configuration() {
+    let api = format!("allow_other_dhcp = true\n[api]\nlisten = '{HEAD_ADDRESS}:8473'");
+    let site = Site::start_with_filler("prometheus-tls", &api);
+    site.data.write("rigboot-token", site.data.new_token(&["prometheus"]));
+    site.data.write("rigboot.pem", site.data.rigboot(&["certificate"]));
+    site.data.shell(&format!(
+        "apt-get download prometheus
+        dpkg-deb --fsys-tarfile prometheus*.deb | tar -x ./usr/bin/prometheus
+        cp {:?}/* .
+        sed -i s/head.example.org/{HEAD_ADDRESS}/ remote.yml
+        echo 'global: {{ scrape_interval: 1s }}' >>remote.yml",
+        project_file("examples/prometheus")
+    ));
+    let host = site.client_host();
+    let mut prometheus = host.command(site.data.path("usr/bin/prometheus"));
+    prometheus.current_dir(&site.data.0);
+    prometheus.args(["--config.file=remote.yml", "--storage.tsdb.path=samples"]);
+    let _prometheus = Process::start(&mut prometheus, &site.data.path("prometheus.log")).unwrap();
+    let targets = "curl --silent --noproxy * http://127.0.0.1:9090/api/v1/targets";
+    wait_for_text(r#""health":"up""#, || host.run(targets).unwrap_or_default());
+}
