@@ -2,7 +2,7 @@
 //! through many jobs, and decide what each node returns.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -32,16 +32,25 @@ impl SimulatedRun {
     }
 }
 
-/// The members take the runs in turn, and each run ends at once.
+/// The members take the runs in turn. Runs end in the order of their requests, as under Slurm.
 pub struct SimulatedExecutor<F> {
     members: Vec<ClusterMember>,
     turn: Cell<usize>,
+    queue: RefCell<VecDeque<(RunId, Assignment)>>,
+    /// This many runs end each time that the controller looks at the queue.
+    pub runs_per_round: usize,
     compute: RefCell<F>,
 }
 
 impl<F: FnMut(&Assignment) -> SimulatedRun> SimulatedExecutor<F> {
     pub fn new(members: Vec<ClusterMember>, compute: F) -> Self {
-        Self { members, turn: Cell::new(0), compute: compute.into() }
+        Self {
+            members,
+            turn: Cell::new(0),
+            queue: RefCell::default(),
+            runs_per_round: usize::MAX,
+            compute: compute.into(),
+        }
     }
 }
 
@@ -69,22 +78,28 @@ impl<F: FnMut(&Assignment) -> SimulatedRun> Executor for SimulatedExecutor<F> {
             let turn = self.turn.replace(self.turn.get() + 1);
             let node = names[turn.checked_rem(names.len()).context("no node takes the batch")?];
             let assignment = Assignment { task: task.clone(), order, node: node.clone() };
+            self.queue.borrow_mut().push_back((RunId { batch, index }, assignment));
+        }
+        Ok(())
+    }
+
+    async fn alive(&self, job: &JobDirectory) -> Result<HashSet<RunId>> {
+        let count = self.queue.borrow().len().min(self.runs_per_round);
+        let ending = Vec::from_iter(self.queue.borrow_mut().drain(..count));
+        for (id, assignment) in ending {
             let run = (self.compute.borrow_mut())(&assignment);
             let mut files = Files::new();
             for (name, bytes) in run.files {
                 files.insert(name, job.add_file(&bytes[..], bytes.len() as u64).await?);
             }
             let result = RunResult { node: assignment.node, exit: run.exit, files };
-            job.put_result(RunId { batch, index }, &RunOutcome::Ended(result))?;
+            job.put_result(id, &RunOutcome::Ended(result))?;
         }
-        Ok(())
+        Ok(self.queue.borrow().iter().map(|(id, _)| *id).collect())
     }
 
-    async fn alive(&self, _: &JobDirectory) -> Result<HashSet<RunId>> {
-        Ok(HashSet::new())
-    }
-
-    async fn withdraw(&self, _: &JobDirectory, _: u32) -> Result<()> {
+    async fn withdraw(&self, _: &JobDirectory, batch: u32) -> Result<()> {
+        self.queue.borrow_mut().retain(|(id, _)| id.batch != batch);
         Ok(())
     }
 

@@ -1,6 +1,9 @@
 //! Keeps track of the subtasks that have failed, while the others go on.
 
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
+
+use tokio::sync::watch;
 
 use super::JobFailure;
 
@@ -10,7 +13,7 @@ const SUBTASKS_NAMED: usize = 10;
 
 /// Chooses the subtasks that run first: one from each of equal stretches of the open subtasks. A
 /// job that would save little by stopping early gets no sample.
-pub fn sample_of(open: &[u32], draw: impl Fn(usize) -> u64) -> BTreeSet<u32> {
+fn sample_of(open: &[u32], draw: impl Fn(usize) -> u64) -> BTreeSet<u32> {
     if open.len() <= 2 * SAMPLE_SIZE {
         return BTreeSet::new();
     }
@@ -20,6 +23,48 @@ pub fn sample_of(open: &[u32], draw: impl Fn(usize) -> u64) -> BTreeSet<u32> {
         subtasks[(draw(stretch) % subtasks.len() as u64) as usize]
     };
     (0..SAMPLE_SIZE).map(choose).collect()
+}
+
+/// The subtasks that show whether anything works. Slurm queues a second attempt behind all first
+/// ones. So once all of them have failed a first attempt, the others wait until one run goes well.
+#[derive(Default)]
+pub struct Probe {
+    pub subtasks: BTreeSet<u32>,
+    failed_once: RefCell<BTreeSet<u32>>,
+    has_seen_success: Cell<bool>,
+    others_wait: watch::Sender<bool>,
+}
+
+impl Probe {
+    pub fn new(open: &[u32], draw: impl Fn(usize) -> u64) -> Self {
+        Self { subtasks: sample_of(open, draw), ..Self::default() }
+    }
+
+    /// Returns whether the other subtasks begin to wait now.
+    pub fn note_failed_run(&self, subtask: u32) -> bool {
+        let mut failed_once = self.failed_once.borrow_mut();
+        let begins = !self.has_seen_success.get()
+            && self.subtasks.contains(&subtask)
+            && failed_once.insert(subtask)
+            && failed_once.len() == self.subtasks.len();
+        if begins {
+            self.others_wait.send_replace(true);
+        }
+        begins
+    }
+
+    pub fn note_well_formed_run(&self) {
+        if !self.has_seen_success.replace(true) {
+            self.others_wait.send_replace(false);
+        }
+    }
+
+    pub async fn wait_for_turn(&self, subtask: u32) {
+        if !self.subtasks.contains(&subtask) {
+            // This cannot fail, because `self` holds the sender.
+            let _ = self.others_wait.subscribe().wait_for(|must_wait| !must_wait).await;
+        }
+    }
 }
 
 #[derive(Default)]

@@ -24,7 +24,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use failures::Failures;
+use failures::{Failures, Probe};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use journal::{FailedSubtask, Journal, JournalEntry};
@@ -98,6 +98,7 @@ pub struct Controller<'a, E> {
     serials: RefCell<HashMap<u32, u32>>,
     overlaps: RefCell<HashMap<u32, watch::Sender<Overlap>>>,
     failures: RefCell<Failures>,
+    probe: Probe,
     /// Whether a node has passed a policy's check, for `when = "first"`.
     first_passes: RefCell<HashMap<(&'static str, Name), HeldFlag>>,
     /// Whether a node has failed a retest.
@@ -133,6 +134,13 @@ impl<'a, E: Executor> Controller<'a, E> {
         ];
         let pool = node_pool_for(spec, executor.members().unwrap_or_default());
         pool.excluded.borrow_mut().extend(journal.caught.keys().cloned());
+        // A retry probes with other subtasks, so that one unlucky choice cannot stop a job for ever.
+        let runs = history.ended_runs.get();
+        let draw = |stretch| number_from(format_args!("{secret} stretch {stretch} {runs}"));
+        let probe = match journal.accepted.is_empty() {
+            true => Probe::new(&Vec::from_iter(spec.subtasks.range()), draw),
+            false => Probe::default(),
+        };
         Ok(Self {
             fleet: Dispatcher::new(executor, pool, history.clone()),
             submitter: Dispatcher::new(
@@ -146,6 +154,7 @@ impl<'a, E: Executor> Controller<'a, E> {
             serials: RefCell::default(),
             overlaps: RefCell::default(),
             failures: RefCell::default(),
+            probe,
             first_passes: RefCell::default(),
             failed_retests: RefCell::default(),
             crashes: RefCell::default(),
@@ -174,11 +183,7 @@ impl<'a, E: Executor> Controller<'a, E> {
         }
         let is_open = |subtask: &u32| !self.journal.borrow().accepted.contains_key(subtask);
         let mut open = Vec::from_iter(self.spec.subtasks.range().filter(is_open));
-        // A retry draws another sample, so that one unlucky sample cannot stop a job for ever.
-        let runs = self.history.ended_runs.get();
-        let draw = |stretch| self.draw(format_args!("stretch {stretch} {runs}"));
-        let sample = failures::sample_of(&open, draw);
-        open.sort_by_key(|subtask| !sample.contains(subtask));
+        open.sort_by_key(|subtask| !self.probe.subtasks.contains(subtask));
         let mut subtasks =
             FuturesUnordered::from_iter(open.into_iter().map(|subtask| self.settle(subtask)));
         let mut dispatchers =
@@ -188,7 +193,7 @@ impl<'a, E: Executor> Controller<'a, E> {
         reports.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         let is_hopeless = || {
             self.journal.borrow().accepted.is_empty()
-                && self.failures.borrow().include_all_of(&sample)
+                && self.failures.borrow().include_all_of(&self.probe.subtasks)
         };
         while !is_hopeless() {
             if subtasks.is_empty() {
@@ -325,6 +330,7 @@ impl<'a, E: Executor> Controller<'a, E> {
         let pool = &self.fleet.pool;
         let mut losses = 0;
         while losses < MAX_LOSSES {
+            self.probe.wait_for_turn(subtask).await;
             let request = self.request(subtask, variation.clone());
             let id = match selector {
                 Some(selector) => {

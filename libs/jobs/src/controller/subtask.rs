@@ -133,8 +133,14 @@ impl<E: Executor> Controller<'_, E> {
             let Some(run) = run else { break };
             state.tried.insert(run.result.node.clone());
             match self.inspect(state.subtask, &run.result).await? {
-                Ok(()) => return Ok(run),
+                Ok(()) => {
+                    self.probe.note_well_formed_run();
+                    return Ok(run);
+                }
                 Err(fault) => state.reject(run, fault),
+            }
+            if self.probe.note_failed_run(state.subtask) {
+                self.fleet.clear_queue();
             }
         }
         bail!(state.failure())

@@ -1,6 +1,6 @@
 //! Collects run requests into batches, and watches those batches until each run has an outcome.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::convert::Infallible;
 use std::rc::Rc;
@@ -32,6 +32,7 @@ pub(crate) struct Dispatcher<E> {
     requests: RefCell<BTreeMap<NodeSelector, Vec<PendingRequest>>>,
     awaited: RefCell<HashMap<RunId, oneshot::Sender<RunId>>>,
     withdrawn: RefCell<HashSet<u32>>,
+    must_clear_queue: Cell<bool>,
     /// The error that keeps the executor from working, if there is one.
     pub last_error: RefCell<Option<String>>,
 }
@@ -53,6 +54,7 @@ impl<E: Executor> Dispatcher<E> {
             requests: RefCell::default(),
             awaited: RefCell::default(),
             withdrawn: RefCell::default(),
+            must_clear_queue: Cell::default(),
             last_error: RefCell::default(),
         }
     }
@@ -71,6 +73,11 @@ impl<E: Executor> Dispatcher<E> {
             }
         }
         answer.await.context("the executor has stopped")
+    }
+
+    /// Withdraws every run that has not begun. Whoever awaits one must request it again.
+    pub fn clear_queue(&self) {
+        self.must_clear_queue.set(true);
     }
 
     pub async fn serve(&self) -> Result<Infallible> {
@@ -126,6 +133,9 @@ impl<E: Executor> Dispatcher<E> {
         let awaited = Vec::from_iter(self.awaited.borrow().keys().copied());
         let mut to_withdraw = HashSet::<u32>::from_iter(awaited.iter().map(|run| run.batch));
         batches.retain(|batch| to_withdraw.contains(&batch.number));
+        if self.must_clear_queue.take() {
+            batches.clear();
+        }
         // The loop below spares the batches that are well placed. It does not know those of an
         // earlier controller, so they are withdrawn: their choice of nodes may no longer hold.
         let mut refusal = Ok(());

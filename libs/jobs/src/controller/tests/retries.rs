@@ -83,6 +83,29 @@ async fn a_large_job_is_stopped_early_only_if_it_fails_all_over() {
 }
 
 #[tokio::test]
+async fn second_attempts_do_not_wait_behind_a_queue_in_which_everything_fails() {
+    // If the trouble passes, all 218 subtasks that have waited are done.
+    for (does_recover, accepted, most_runs) in [(false, 0..=0, 200), (true, 218..=250, 400)] {
+        let test_job = TestJob::new("", "attempts = 2");
+        test_job.edit("job.toml", "subtasks = 12", "subtasks = 250");
+        test_job.edit("job.toml", "out.txt", "out.npy");
+        let mut runs = 0;
+        let mut executor = SimulatedExecutor::new(members("a b"), |run: &Assignment| {
+            runs += 1;
+            if does_recover && runs > 32 {
+                return SimulatedRun::of_values(run, &[1.0]);
+            }
+            let exit = RunExit { failure: Some("no licence".into()), ..RunExit::default() };
+            SimulatedRun { exit, ..SimulatedRun::default() }
+        });
+        executor.runs_per_round = 16;
+        let report = test_job.run_on(executor).await;
+        assert!(accepted.contains(&report["accepted"].as_u64().unwrap()), "{report:#}");
+        assert!(report["runs"].as_u64().unwrap() < most_runs, "{}", report["runs"]);
+    }
+}
+
+#[tokio::test]
 async fn cancelling_a_failed_job_frees_its_files_and_ends_it_for_good() {
     let test_job = TestJob::new(FAILS_3_EXCEPT_ON_D, "");
     test_job.run("a").await;
