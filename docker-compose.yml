@@ -24,6 +24,9 @@ x-slurm: &slurm
   profiles: [slurm]
   # Nodes call slurmctld, and srun too.
   network_mode: host
+  # bubblewrap needs these to build the sandbox of a job's command. The command gets none of them.
+  cap_add: [NET_ADMIN, SYS_ADMIN, SYS_PTRACE]
+  security_opt: ["apparmor:unconfined", "seccomp:unconfined"]
   restart: unless-stopped
   logging: &logging
     driver: json-file
@@ -80,7 +83,7 @@ services:
       - jobs:/var/lib/rigboot/jobs
       - slurm:/var/lib/rigboot/slurm
 
-  # This service runs munged and slurmctld.
+  # This service runs munged, slurmctld and the controllers of jobs.
   slurm:
     <<: *slurm
     build: { <<: *build, target: slurm }
@@ -91,7 +94,7 @@ services:
       - jobs:/var/lib/rigboot/jobs
       - slurm:/var/lib/rigboot/slurm
 
-  # `./rigboot` starts this service for jobs and Slurm's commands. Users' programs run here, without keys.
+  # `./rigboot` starts this service for `job submit` and Slurm's commands. It has no keys.
   jobs:
     <<: *slurm
     profiles: [tools]

@@ -24,7 +24,10 @@ build-defaults)
     fi
     exit
     ;;
-sbatch | scancel | scontrol | sinfo | squeue | srun) exec "$@" ;;
+# Slurm runs no job as root. sbatch stays root, so that it can read the caller's script.
+sbatch) shift && HOME=/tmp exec sbatch --uid=rigboot-user --gid=rigboot-user "$@" ;;
+srun) HOME=/tmp exec setpriv --reuid=rigboot-user --regid=rigboot-user --clear-groups "$@" ;;
+scancel | scontrol | sinfo | squeue) exec "$@" ;;
 serve | check | doctor)
     [ -z "${INTERFACE:-}" ] || set -- "$@" --interface "$INTERFACE"
     [ -z "${RANGE:-}" ] || set -- "$@" --range "$RANGE"

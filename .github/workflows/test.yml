@@ -19,6 +19,8 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - uses: ./.github/actions/rust
+      # Ubuntu lets no ordinary user create the namespaces of a job's sandbox.
+      - run: sudo apt-get install --yes bubblewrap && sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: make check
       - run: make test-head
       - if: failure()

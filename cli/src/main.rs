@@ -71,7 +71,7 @@ enum Command {
     /// Run work on proved nodes, and check its results
     #[command(subcommand)]
     Job(job::JobCommand),
-    /// Run Slurm's controller beside the head, and drain nodes that may take no jobs
+    /// Run Slurm's controller and the job service beside the head, and drain nodes that may take no jobs
     Slurm,
     /// Manage secrets, which only listed or approved nodes get
     #[command(subcommand)]

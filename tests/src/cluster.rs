@@ -14,7 +14,7 @@ use crate::{
     Data, Site, TIMEOUT, debian, eventually, failure_of, programs_directory, project_file,
 };
 
-const PACKAGES: &str = "munge,netpbm,povray,python3-numpy,slurm-client,slurmctld,slurmd";
+const PACKAGES: &str = "bubblewrap,munge,netpbm,povray,python3-numpy,slurm-client,slurmctld,slurmd";
 
 /// The arguments are the tree, the data directory, the programs, the examples, the host name, and a
 /// script. The script runs as the first process, so all that it starts ends with it.
@@ -31,18 +31,27 @@ const ENTER: &str = r#"
     for program in rigboot rigboot-job; do
         touch "root/usr/bin/$program" && mount --bind "$3/$program" "root/usr/bin/$program"
     done
+    # A real node does not know the head's users either.
+    [ "$5" != head ] || { echo ml:x:1000:1000::/data/home:/bin/sh >>root/etc/passwd && echo ml:x:1000: >>root/etc/group; }
+    # Below a mere chroot, the kernel lets no job create a user namespace.
+    cd root && pivot_root . mnt && umount --lazy /mnt
     exec env -i PATH=/usr/local/bin:/usr/bin:/usr/sbin RIGBOOT_DATA=/data SLURM_CONF=/data/jobs/slurm.conf \
-        chroot root bash -ec "cd /data; $6; exit"
+        bash -ec 'as_ml() { setpriv --reuid=ml --regid=ml --init-groups "$@"; }; '"cd /data; $6; exit"
 "#;
 
 /// This does what the plugin's units do, but without cgroups, since a simulated node has none.
 const JOIN: &str = r#"
     unset SLURM_CONF
-    mkdir -p /run/munge /run/rigboot
-    cp "$HOSTNAME/credentials.json" /run/rigboot
+    mkdir -p /run/munge /run/rigboot/secrets
+    install -m 600 "$HOSTNAME/credentials.json" /run/rigboot
+    install -m 600 "$HOSTNAME/munge.key" /run/rigboot/secrets/munge-key
+    # Users' homes are on the head alone.
+    mkdir -p /data/home && mount -t tmpfs -o mode=755 none /data/home
+    mount -t tmpfs none /dev/shm
     printf 'ProctrackType=proctrack/linuxproc\nTaskPlugin=task/none\n' >/etc/slurm/site.conf
     echo CgroupPlugin=disabled >/etc/slurm/cgroup.conf
-    munged --force --key-file="/data/$HOSTNAME/munge.key"
+    munged --force --key-file=/run/rigboot/secrets/munge-key
+    rigboot-job forward &
     rigboot-job join
 "#;
 
@@ -51,7 +60,8 @@ fn tree() -> &'static Path {
     TREE.get_or_init(|| debian::root_with("trixie", PACKAGES))
 }
 
-/// Runs a script in `/data`, on a machine with Slurm and the examples' programs.
+/// Runs a script as root in `/data`, on a machine with Slurm and the examples' programs. The shell
+/// function `as_ml` runs a command as `ml`, an ordinary user of the head.
 pub fn machine(network: &Network, data: &Data, name: &str, script: &str) -> Command {
     let mut command = network.command("unshare");
     command.args(["--mount", "--uts", "--pid", "--fork", "--kill-child", "sh", "-ec", ENTER, "sh"]);

@@ -4,6 +4,9 @@ runs:
   using: composite
   steps:
     - uses: ./.github/actions/rust
+    # Ubuntu lets no ordinary user create the namespaces of a job's sandbox.
+    - shell: bash
+      run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
     # Images and Debian trees need the room.
     - shell: bash
       run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet

@@ -1,5 +1,6 @@
 //! `rigboot job`.
 
+mod batch_output;
 mod submit;
 mod text;
 
@@ -18,7 +19,7 @@ use crate::output::{or_dash, table};
 
 #[derive(Subcommand)]
 pub enum JobCommand {
-    /// Run a job and check its results; if it was interrupted, go on with it
+    /// Run a job and check its results; if it has begun already, go on with it
     Submit(submit::SubmitOptions),
     /// Show all jobs, or one
     Status {
@@ -35,6 +36,17 @@ pub enum JobCommand {
     },
     /// Show which nodes take jobs, and their reputations
     Nodes,
+    /// Save the output of a plain `sbatch` job in the current directory, if the head still holds it
+    Output {
+        /// The number that `sbatch` printed
+        slurm_job: u32,
+        /// Go on saving until the job ends
+        #[arg(short, long)]
+        follow: bool,
+    },
+    /// Is the controller of one job, for `rigboot slurm`
+    #[command(hide = true)]
+    Control { number: u32 },
 }
 
 pub async fn run(context: &Context, command: JobCommand) -> Result<()> {
@@ -64,13 +76,28 @@ pub async fn run(context: &Context, command: JobCommand) -> Result<()> {
         JobCommand::Cancel { number } => {
             let job = find(number)?;
             job.cancel()?;
-            if !job.has_controller() && !job.is_delivered() {
+            if job.is_requested() && !is_slurm_running(&spool) {
+                eprintln!("its accepted results are delivered when `rigboot slurm` runs again");
+                return context.report(&job.status()?, describe);
+            }
+            if !job.is_requested() && !job.is_concluded() {
                 eprintln!("it was paused; submit it once more to get its accepted results");
             }
+            job.clear_stall();
             context.report(&follow(&job).await?, describe)
         }
         JobCommand::Nodes => nodes(context, &spool),
+        JobCommand::Output { slurm_job, follow } => {
+            batch_output::save(context, &spool, slurm_job, follow).await
+        }
+        JobCommand::Control { number } => {
+            rigboot_jobs::service::control(&context.data, number).await
+        }
     }
+}
+
+fn is_slurm_running(spool: &Spool) -> bool {
+    spool.slurm_report().is_some_and(|report| report.is_fresh(rigboot_spool::unix_ms()))
 }
 
 /// Prints the status of a job that has stopped running, and fails unless the job is done.
@@ -81,6 +108,9 @@ fn conclude(context: &Context, status: &JobStatus) -> Result<()> {
         (JobState::Failed, Some(cause)) => {
             bail!("job {} failed: {}", status.number, printable(cause, 2000))
         }
+        (JobState::Paused, Some(cause)) => {
+            bail!("job {} is paused: {}", status.number, printable(cause, 2000))
+        }
         (state, _) => bail!("job {} is {}", status.number, state.name()),
     }
 }
@@ -88,11 +118,14 @@ fn conclude(context: &Context, status: &JobStatus) -> Result<()> {
 async fn follow(job: &JobDirectory) -> Result<JobStatus> {
     let mut printer = ProgressPrinter::new();
     loop {
+        // The service resumes a job by itself, also after it was down.
+        let goes_on = job.is_requested() && job.stall().is_none();
         let status = job.status()?;
-        if status.progress.state != JobState::Running {
+        if status.progress.state == JobState::Running {
+            printer.print(&status.progress);
+        } else if !goes_on {
             return Ok(status);
         }
-        printer.print(&status.progress);
         tokio::time::sleep(Duration::from_millis(500)).await;
     }
 }
@@ -102,7 +135,7 @@ fn nodes(context: &Context, spool: &Spool) -> Result<()> {
         .membership()
         .ok()
         .context("no release has the plugin slurm; see docs/guides/set-up-slurm.md")?;
-    let report = spool.slurm_report().filter(|report| report.is_fresh(rigboot_spool::unix_ms()));
+    let report = spool.slurm_report().filter(|_| is_slurm_running(spool));
     ensure!(report.is_some() || context.json, SlurmExecutor::NOT_RUNNING);
     let rows = membership.members.iter().map(|member| {
         let state = match report.as_ref().and_then(|report| report.nodes.get(member.name.as_str()))

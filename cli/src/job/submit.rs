@@ -1,21 +1,19 @@
 //! `rigboot job submit`.
 
-use std::fs::File;
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, anyhow, bail};
 use rigboot_jobs::Submission;
 use rigboot_jobs::executor::{Executor, LocalExecutor};
+use rigboot_jobs::sandbox::Sandbox;
 use rigboot_jobs::slurm::SlurmExecutor;
 use rigboot_jobs::spec::Spec;
 use rigboot_spool::Spool;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::conclude;
 use super::text::{ProgressPrinter, describe};
+use super::{conclude, is_slurm_running};
 use crate::context::Context;
 
 #[derive(clap::Args)]
@@ -32,10 +30,13 @@ pub struct SubmitOptions {
     /// How many local processes run at once; each one stands for a node [default: one for each core]
     #[arg(long, value_name = "N", requires = "local", value_parser = clap::value_parser!(u16).range(1..=1024))]
     slots: Option<u16>,
+    /// Let the local processes read and write this folder, as nodes would use shared storage
+    #[arg(long, value_name = "DIR", requires = "local")]
+    share: Vec<PathBuf>,
     /// Return once it is submitted
     #[arg(long, conflicts_with = "local")]
     detach: bool,
-    /// Submit it paused, for `./rigboot` to resume in a container of its own
+    /// Submit it paused, for `./rigboot` to follow from a container of its own
     #[arg(long, hide = true, conflicts_with_all = ["local", "detach"])]
     prepare: bool,
 }
@@ -47,44 +48,54 @@ pub async fn run(context: &Context, spool: Spool, options: SubmitOptions) -> Res
         let cores = std::thread::available_parallelism()?.get() / spec.resources.cpus.0 as usize;
         // A dispute between the copies of a subtask takes one more slot to settle.
         let least = spec.verify.redundant().map_or(1, |policy| policy.copies() + 1);
+        let whole_path = |folder: &PathBuf| {
+            folder.canonicalize().with_context(|| format!("cannot share {}", folder.display()))
+        };
+        let shared = options.share.iter().map(whole_path).collect::<Result<_>>()?;
+        let hidden = vec![context.data.root().into()];
         let executor =
-            LocalExecutor::with_slots(options.slots.map_or(cores.max(least), usize::from))?;
+            LocalExecutor::with_slots(options.slots.map_or(cores.max(least), usize::from))?
+                .in_sandbox(Sandbox { shared, hidden });
         let members = executor.members().unwrap_or_default();
         let submission = Submission::open(spec, &out, &Submission::spool_in(&out), members).await?;
-        return run_controller(context, submission, executor, &out).await;
+        return run_locally(context, submission, executor, &out).await;
     }
-    let executor = SlurmExecutor::new(spool.clone(), spec.resources.clone());
+    let input_bytes = spec.input_paths.values().flat_map(std::fs::metadata).map(|file| file.len());
+    let executor = SlurmExecutor::new(&context.data, spec.resources.clone(), input_bytes.sum());
     let members = executor.members().unwrap_or_default();
     if !Submission::is_begun(&out) {
         executor.try_out(&spec).await?;
     }
     let submission = Submission::open(spec, &out, &spool, members).await?;
-    if options.prepare {
-        announce(&submission, &out);
-        return Ok(());
+    announce(&submission, &out);
+    if !is_slurm_running(&spool) {
+        eprintln!("it goes on when `rigboot slurm` runs");
     }
-    if options.detach {
-        detach(context, submission, &options.file, &out).await
-    } else {
-        run_controller(context, submission, executor, &out).await
+    match options {
+        SubmitOptions { prepare: true, .. } => Ok(()),
+        SubmitOptions { detach: true, .. } => detach(context, &spool, submission).await,
+        _ => follow(context, submission).await,
     }
 }
 
-/// Leaves the job to a controller in a background process, and returns once that has taken over.
-async fn detach(context: &Context, submission: Submission, file: &Path, out: &Path) -> Result<()> {
-    let job = submission.job.clone();
-    let log = File::create(out.join(".job/log"))?;
-    // The submission holds the job's lock, which the background process needs.
-    drop(submission);
-    let mut command = Command::new(std::env::current_exe()?);
-    command.arg("--data").arg(context.data.root());
-    command.args(["job", "submit", "--out"]).arg(out).arg("--").arg(file);
-    command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).process_group(0);
-    let mut controller = command.spawn()?;
-    while !job.has_controller() && controller.try_wait()?.is_none() {
+/// Returns once the job service has taken the job over.
+async fn detach(context: &Context, spool: &Spool, mut submission: Submission) -> Result<()> {
+    submission.hand_over()?;
+    let job = &submission.job;
+    let is_waiting = || job.is_requested() && !job.has_controller() && job.stall().is_none();
+    while is_waiting() && is_slurm_running(spool) {
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
     context.report(&job.status()?, describe)
+}
+
+async fn follow(context: &Context, submission: Submission) -> Result<()> {
+    let number = submission.job.number;
+    let mut printer = ProgressPrinter::new();
+    tokio::select! {
+        status = submission.follow(move |progress| printer.print(progress)) => conclude(context, &status?),
+        _ = stop_signal() => bail!("job {number} goes on; `rigboot job cancel {number}` stops it"),
+    }
 }
 
 fn announce(submission: &Submission, out: &Path) {
@@ -92,8 +103,27 @@ fn announce(submission: &Submission, out: &Path) {
     eprintln!("job {} is {verb}; its results go to {}", submission.job.number, out.display());
 }
 
+/// Returns whether the process was started with hang-ups ignored, as by `nohup`.
+fn ignores_hang_ups() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    mask.is_some_and(|mask| u64::from_str_radix(mask.trim(), 16).is_ok_and(|mask| mask & 1 == 1))
+}
+
+/// Waits for a signal that tells this process to end, and returns what has happened.
+async fn stop_signal() -> Result<&'static str> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut hang_up = (!ignores_hang_ups()).then(|| signal(SignalKind::hangup())).transpose()?;
+    Ok(tokio::select! {
+        _ = terminate.recv() => "it was told to stop",
+        _ = interrupt.recv() => "it was interrupted",
+        Some(()) = async { hang_up.as_mut()?.recv().await } => "its terminal was closed",
+    })
+}
+
 /// Runs the job's controller in this process, until the job ends or a signal pauses it.
-async fn run_controller(
+async fn run_locally(
     context: &Context,
     submission: Submission,
     executor: impl Executor,
@@ -101,13 +131,11 @@ async fn run_controller(
 ) -> Result<()> {
     let number = submission.job.number;
     announce(&submission, out);
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
     let mut printer = ProgressPrinter::new();
     let outcome = tokio::select! {
+        biased;
+        cause = stop_signal() => Err(anyhow!(cause?)),
         outcome = submission.run(executor, move |progress| printer.print(progress)) => outcome,
-        _ = terminate.recv() => Err(anyhow::anyhow!("it was told to stop")),
-        _ = interrupt.recv() => Err(anyhow::anyhow!("it was interrupted")),
     };
     conclude(
         context,

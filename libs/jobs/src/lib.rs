@@ -1,16 +1,18 @@
 //! Jobs whose results are checked.
 //!
-//! A job's controller runs inside `rigboot job submit`. It requests runs and checks their results.
-//! An executor carries the runs out, on this machine or through Slurm. All that either of them must
-//! remember is in the job's spool directory.
+//! A job's controller requests runs and checks their results. It runs under the job service of
+//! `rigboot slurm`, or inside `rigboot job submit --local`. An executor carries the runs out, through
+//! Slurm or on this machine. All that either of them must remember is in the job's spool directory.
 
 pub mod arrays;
 pub mod compare;
 mod controller;
+mod delivery;
 pub mod executor;
 mod output;
-pub mod process;
 mod revision;
+pub mod sandbox;
+pub mod service;
 pub mod simulation;
 pub mod slurm;
 pub mod spec;

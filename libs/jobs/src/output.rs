@@ -1,23 +1,26 @@
-//! Fills the output folder: the accepted results, their merge, and the report.
+//! Runs a job to its end, and stages its output in the spool: the accepted results, their merge,
+//! and the report.
 
 use std::collections::BTreeMap;
-use std::fs::File;
+use std::fs::{self, File, Permissions};
 use std::io::{self, Read};
-use std::os::unix::fs::{MetadataExt, lchown};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use rigboot_delivery::files;
-use rigboot_formats::Name;
 use rigboot_formats::version::V1;
+use rigboot_formats::{Hash, Name};
 use rigboot_spool::JobDirectory;
-use rigboot_spool::progress::JobStatus;
+use rigboot_spool::progress::{JobState, JobStatus, Progress};
 use rigboot_spool::runs::{Files, RunOutcome};
 use serde::Serialize;
+use walkdir::WalkDir;
 
-use crate::controller::JobFailure;
 use crate::controller::journal::{AcceptedResult, FailedSubtask, Journal};
-use crate::process::WorkDirectory;
+use crate::controller::{Controller, JobFailure};
+use crate::executor::Executor;
+use crate::sandbox::{Purpose, Sandbox, WorkDirectory};
 use crate::spec::{Merge, Spec};
 
 #[derive(Serialize)]
@@ -37,71 +40,128 @@ struct ReportedResult<'a> {
     files: &'a Files,
 }
 
-/// Does not sync the file. The caller syncs the file system once, which is far quicker.
-fn write(path: &Path, mut contents: impl Read) -> Result<()> {
-    let mut write = || {
-        std::fs::create_dir_all(path.parent().unwrap_or(path))?;
-        io::copy(&mut contents, &mut File::create(path)?)
-    };
-    write().map(drop).with_context(|| format!("cannot write {}", path.display()))
-}
-
-pub fn deliver(
+/// Runs the job's controller and its merge, and returns the progress that ends the job. A job that
+/// fails is a state and not an error. After an error, or if this future is dropped, the job can be
+/// resumed.
+pub async fn complete(
     spec: &Spec,
     job: &JobDirectory,
-    accepted: &BTreeMap<u32, AcceptedResult>,
-    out: &Path,
-) -> Result<()> {
-    let outputs = spec.delivered();
-    // A result that was delivered before a retry may have been revoked since.
-    for subtask in spec.subtasks.range() {
-        let _ = std::fs::remove_file(out.join(format!("subtasks/{subtask}.log")));
-        if !accepted.contains_key(&subtask) {
-            let _ = std::fs::remove_dir_all(out.join(format!("subtasks/{subtask}")));
+    secret: Hash,
+    executor: impl Executor,
+    on_progress: impl FnMut(&Progress),
+) -> Result<Progress> {
+    let staged = job.staged_results();
+    // Without its report, nobody takes what an earlier controller has staged for complete.
+    let _ = fs::remove_file(staged.join("report.json"));
+    let _ = fs::remove_dir_all(&staged);
+    let sandbox = executor.sandbox();
+    let controller = Controller::new(spec, job, secret, executor)?;
+    let failure_of = |error: anyhow::Error| error.downcast::<JobFailure>();
+    let mut ending = controller
+        .complete_all(on_progress)
+        .await
+        .map(Ok)
+        .or_else(|error| failure_of(error).map(Err))?;
+    controller.stop().await;
+    let progress = Progress { cause: None, log: None, ..controller.progress() };
+    let journal = controller.journal.into_inner();
+    job.put_progress(&progress)?;
+    stage(spec, job, &journal.accepted).context("cannot gather the results")?;
+    if let (Ok(JobState::Done), Some(settings)) = (&ending, &spec.merge)
+        && let Err(error) = merge(settings, job, &sandbox).await
+    {
+        ending = Err(failure_of(error)?);
+    }
+    let progress = match ending {
+        Ok(state) => Progress { state, ..progress },
+        Err(JobFailure { cause, log }) => {
+            let log = Some(log).filter(|log| !log.is_empty());
+            Progress { state: JobState::Failed, cause: Some(cause), log, ..progress }
+        }
+    };
+    give_to_owner_of(job, &staged)?;
+    report(spec, &JobStatus { progress: progress.clone(), ..job.status()? }, &journal, &staged)?;
+    Ok(progress)
+}
+
+/// The service runs as root, and the head's user must be able to take its results away.
+fn give_to_owner_of(job: &JobDirectory, staged: &Path) -> Result<()> {
+    let owner = fs::metadata(job.path("."))?.uid();
+    if owner != fs::metadata(staged)?.uid() {
+        for entry in WalkDir::new(staged) {
+            lchown(entry?.path(), Some(owner), None)?;
         }
     }
+    Ok(())
+}
+
+/// Frees what a job that has ended no longer needs.
+pub fn clean_up(job: &JobDirectory) -> Result<()> {
+    if job.can_be_retried() {
+        return job.close_runs();
+    }
+    job.remove_run_data();
+    Ok(())
+}
+
+/// Does not sync the file. The report syncs the file system once, which is far quicker.
+fn write(path: &Path, mut contents: impl Read) -> Result<()> {
+    fs::create_dir_all(path.parent().unwrap_or(path))?;
+    io::copy(&mut contents, &mut File::create(path)?)?;
+    Ok(())
+}
+
+fn stage(spec: &Spec, job: &JobDirectory, accepted: &BTreeMap<u32, AcceptedResult>) -> Result<()> {
+    let outputs = spec.delivered();
+    let subtasks = job.staged_results().join("subtasks");
+    fs::create_dir_all(&subtasks)?;
     for (subtask, result) in accepted {
         for (name, blob) in
             outputs.iter().filter_map(|output| result.files.get_key_value(&output.name))
         {
-            write(&out.join(format!("subtasks/{subtask}/{name}")), job.open_file(blob.hash)?)?;
+            let path = subtasks.join(format!("{subtask}/{name}"));
+            fs::create_dir_all(path.parent().unwrap_or(&subtasks))?;
+            // A link takes no space, but the folder of a local job may be on a disk that has none.
+            if fs::hard_link(job.file_path(blob.hash), &path).is_err() {
+                write(&path, job.open_file(blob.hash)?)?;
+            }
         }
         if let RunOutcome::Ended(result) = job.result(result.run)?
             && !result.exit.log.is_empty()
         {
-            write(&out.join(format!("subtasks/{subtask}.log")), result.exit.log.as_bytes())?;
+            write(&subtasks.join(format!("{subtask}.log")), result.exit.log.as_bytes())?;
         }
     }
     Ok(())
 }
 
-pub async fn merge(merge: &Merge, job: &JobDirectory, out: &Path) -> Result<()> {
+/// The merge may be another user, whatever the umask is. The job's directory keeps others out.
+fn open_to_all(folder: &Path) {
+    for entry in WalkDir::new(folder).into_iter().flatten().filter(|entry| !entry.path_is_symlink())
+    {
+        let mode = if entry.file_type().is_dir() { 0o755 } else { 0o644 };
+        let _ = fs::set_permissions(entry.path(), Permissions::from_mode(mode));
+    }
+}
+
+async fn merge(merge: &Merge, job: &JobDirectory, sandbox: &Sandbox) -> Result<()> {
     let task = job.manifest()?.task;
-    let directory = WorkDirectory::new_in(&std::env::temp_dir())?;
+    let staged = job.staged_results();
+    let mut directory = WorkDirectory::new_in(&std::env::temp_dir())?;
     directory.fill(job, ".", task.inputs.iter().map(|(name, input)| (name, *input)))?;
-    std::os::unix::fs::symlink(out.join("subtasks"), directory.path("subtasks"))?;
+    open_to_all(&staged.join("subtasks"));
+    directory.attach(staged.join("subtasks"), "subtasks")?;
     let checks = merge.check.iter().map(|check| ("the check of the whole", check));
     for (what, command) in [("the merge", &merge.command)].into_iter().chain(checks) {
-        let (exit, _) = directory.run(&command.0, &task.environment, task.seconds).await?;
-        let missing = merge.outputs.iter().find(|name| !directory.path(name.as_str()).is_file());
+        let (exit, _) =
+            sandbox.run(Purpose::Merge, &directory, &command.0, &task.environment, &task).await?;
+        let missing = merge.outputs.iter().find(|name| directory.open(name.as_str()).is_err());
         if let Some(cause) = exit.failure.or(missing.map(|name| format!("it wrote no {name}"))) {
             bail!(JobFailure { cause: format!("{what}: {cause}"), log: exit.log });
         }
     }
-    let copy = |name: &str| write(&out.join(name), File::open(directory.path(name))?);
+    let copy = |name: &str| write(&staged.join(name), directory.open(name)?);
     merge.outputs.iter().try_for_each(|name| copy(name.as_str()))
-}
-
-/// Gives the output folder to the owner of its parent. In a container or under sudo the folder
-/// would otherwise belong to root, and the user could not remove it.
-pub fn chown_to_user(out: &Path) -> Result<()> {
-    let parent = std::fs::metadata(out.parent().unwrap_or(out))?;
-    if nix::unistd::geteuid().is_root() && parent.uid() != 0 {
-        for entry in walkdir::WalkDir::new(out).contents_first(true) {
-            lchown(entry?.path(), Some(parent.uid()), Some(parent.gid()))?;
-        }
-    }
-    Ok(())
 }
 
 /// Marks the results in `report.json` whose node has failed a proof as `wrong` since the job ended.
@@ -127,7 +187,7 @@ pub fn mark_suspect_results(job: &JobDirectory, out: &Path) -> Result<()> {
 }
 
 /// Writes `report.json`. Once that file exists, everything else in the folder is on disk.
-pub fn report(spec: &Spec, status: &JobStatus, journal: &Journal, out: &Path) -> Result<()> {
+fn report(spec: &Spec, status: &JobStatus, journal: &Journal, out: &Path) -> Result<()> {
     let Journal { accepted, failed, .. } = journal;
     // The job may have had other subtasks before a retry.
     let failures = failed.range(spec.subtasks.range()).map(|(&subtask, how)| (subtask, how));

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use rigboot_delivery::files;
 use rigboot_delivery::store::hash_file;
 use rigboot_formats::version::V1;
@@ -13,14 +14,17 @@ use rigboot_formats::{Hash, Hex};
 use rigboot_spool::cluster::ClusterMember;
 use rigboot_spool::progress::{JobState, JobStatus, Progress};
 use rigboot_spool::runs::{InputFile, TaskSpec};
+use rigboot_spool::service::JobRequest;
 use rigboot_spool::{JobDirectory, JobManifest, Spool, unix_ms};
 use serde::{Deserialize, Serialize};
 
-use crate::controller::{Controller, JobFailure, node_pool_for};
+use crate::controller::node_pool_for;
 use crate::executor::{Executor, NodeClass, NodeSelector};
-use crate::output;
 use crate::revision::{FailedJob, definition_of};
 use crate::spec::Spec;
+use crate::{delivery, output};
+
+const FOLLOW_PERIOD: Duration = Duration::from_millis(200);
 
 /// This file lies in the output folder, and leads a second `submit` back to the same job.
 #[derive(Serialize, Deserialize)]
@@ -41,11 +45,20 @@ pub struct Submission {
     pub job: JobDirectory,
     pub is_resumed: bool,
     secret: Hash,
-    _lock: File,
+    /// This is `None` if the job needs no controller of ours: the service has it, or it has ended.
+    lock: Option<File>,
 }
 
 fn resume_file_path(out: &Path) -> PathBuf {
     out.join(".job/bookmark.json")
+}
+
+/// Returns the owner and the other facts of the resume file in `out`, if it is this job's.
+pub(crate) fn bookmark_of(job: &JobDirectory, out: &Path) -> Result<fs::Metadata> {
+    let file = File::open(resume_file_path(out))?;
+    let ResumeFile { id, .. } = serde_json::from_reader(&file)?;
+    ensure!(id == job.manifest()?.id, "the folder is another job's");
+    Ok(file.metadata()?)
 }
 
 pub(crate) fn require_enough_nodes(spec: &Spec, members: Vec<ClusterMember>) -> Result<()> {
@@ -94,6 +107,9 @@ fn task_of(spec: &Spec) -> Result<TaskSpec> {
             .map(|output| (output.name, output.max_bytes))
             .collect(),
         seconds: 60 * u64::from(spec.resources.minutes.0),
+        cpus: spec.resources.cpus.0,
+        gpus: spec.resources.gpus.0,
+        memory_mb: spec.resources.memory_mb.map(|megabytes| megabytes.0),
     })
 }
 
@@ -140,9 +156,15 @@ impl Submission {
             let found = spool.job(number).map(|job| job.manifest().map(|manifest| (job, manifest)));
             let (job, manifest) = (found.transpose()?.filter(|(_, manifest)| manifest.id == id))
                 .with_context(|| format!("the folder is another job's; {}", remedy()))?;
-            let lock = job.lock()?;
+            let lock = (!job.is_requested()).then(|| job.lock()).transpose()?;
+            if lock.is_some() && job.is_concluded() && job.has_undelivered_results() {
+                delivery::deliver(&job, &out)?;
+                if !job.can_be_retried() {
+                    return Ok(Self { lock: None, spec, out, job, is_resumed: true, secret });
+                }
+            }
             let progress = job.status()?.progress;
-            let is_retry = job.can_be_retried();
+            let is_retry = lock.is_some() && job.can_be_retried();
             if is_retry {
                 let failed = FailedJob {
                     definition: earlier.definition,
@@ -154,21 +176,24 @@ impl Submission {
                 copy_inputs(&spec, &task, &job).await?;
                 job.put_manifest(&JobManifest { name: spec.name.clone(), task, ..manifest })?;
             } else {
-                if job.is_delivered() {
+                if lock.is_some() && job.is_concluded() {
                     output::mark_suspect_results(&job, &out)?;
+                    ensure!(
+                        progress.state != JobState::Failed,
+                        "job {number} has failed, and its files are no longer kept for a retry; {}",
+                        remedy()
+                    );
+                    bail!("job {number} is {} already; {}", progress.state.name(), remedy());
                 }
-                ensure!(
-                    progress.state != JobState::Failed,
-                    "job {number} has failed, and its files are no longer kept for a retry; {}",
-                    remedy()
-                );
-                let state = progress.state.name();
-                ensure!(!job.is_delivered(), "job {number} is {state} already; {}", remedy());
                 ensure!(
                     earlier.fingerprint == fingerprint && manifest.task.inputs == task.inputs,
                     "the job has changed since it was begun; undo that, or {}",
                     remedy()
                 );
+                if lock.is_some() {
+                    // The first release stored no limits for the commands on this machine.
+                    job.put_manifest(&JobManifest { task, ..manifest })?;
+                }
             }
             ResumeFile { fingerprint, definition, ..earlier }.write(&out)?;
             if is_retry {
@@ -176,7 +201,7 @@ impl Submission {
                 let _ = fs::remove_file(out.join("report.json"));
                 job.retry()?;
             }
-            return Ok(Self { _lock: lock, spec, out, job, is_resumed: true, secret });
+            return Ok(Self { lock, spec, out, job, is_resumed: true, secret });
         }
         let mut others = fs::read_dir(&out).into_iter().flatten().flatten();
         ensure!(
@@ -203,52 +228,55 @@ impl Submission {
         })?;
         ResumeFile { format: V1, number: job.number, id, fingerprint, definition, secret }
             .write(&out)?;
-        Ok(Self { spec, out, job, is_resumed: false, secret, _lock: lock })
+        Ok(Self { spec, out, job, is_resumed: false, secret, lock: Some(lock) })
     }
 
-    /// Runs the job to its end. A job that fails is a status and not an error. After an error, or
-    /// if this future is dropped, the job can be resumed.
+    /// Runs the job to its end in this process. A job that fails is a status and not an error. After
+    /// an error, or if this future is dropped, the job can be resumed.
     pub async fn run(
         self,
         executor: impl Executor,
         on_progress: impl FnMut(&Progress),
     ) -> Result<JobStatus> {
         let Self { spec, out, job, .. } = &self;
-        let controller = Controller::new(spec, job, self.secret, executor)?;
-        let failure_of = |error: anyhow::Error| error.downcast::<JobFailure>();
-        let mut ending = controller
-            .complete_all(on_progress)
-            .await
-            .map(Ok)
-            .or_else(|error| failure_of(error).map(Err))?;
-        controller.stop().await;
-        let progress = Progress { cause: None, log: None, ..controller.progress() };
-        let journal = controller.journal.into_inner();
-        output::deliver(spec, job, &journal.accepted, out)?;
-        if let (Ok(JobState::Done), Some(merge)) = (&ending, &spec.merge)
-            && let Err(error) = output::merge(merge, job, out).await
-        {
-            ending = Err(failure_of(error)?);
+        if self.lock.is_some() {
+            let progress = output::complete(spec, job, self.secret, executor, on_progress).await?;
+            delivery::deliver(job, out)?;
+            job.put_progress(&progress)?;
+            output::clean_up(job)?;
         }
-        let progress = match ending {
-            Ok(state) => Progress { state, ..progress },
-            Err(JobFailure { cause, log }) => {
-                let log = Some(log).filter(|log| !log.is_empty());
-                Progress { state: JobState::Failed, cause: Some(cause), log, ..progress }
-            }
-        };
-        let status = JobStatus { progress, ..job.status()? };
-        output::report(spec, &status, &journal, out)?;
-        job.put_progress(&status.progress)?;
         output::mark_suspect_results(job, out)?;
-        let status = job.status()?;
-        if job.can_be_retried() {
-            job.close_runs()?;
-        } else {
-            job.remove_run_data();
+        job.status()
+    }
+
+    /// Leaves the job to the job service.
+    pub fn hand_over(&mut self) -> Result<()> {
+        self.job.clear_stall();
+        if let Some(_lock) = self.lock.take() {
+            let (spec, out) = (self.spec.text.clone(), self.out.clone());
+            self.job.put_request(&JobRequest { format: V1, spec, secret: self.secret, out })?;
         }
-        // This may fail, because some file systems have no owners.
-        let _ = output::chown_to_user(out);
-        Ok(status)
+        Ok(())
+    }
+
+    /// Leaves the job to the job service, waits for its end, and delivers its results. Returns
+    /// early if the job stalls. The job goes on if this future is dropped.
+    pub async fn follow(mut self, mut on_progress: impl FnMut(&Progress)) -> Result<JobStatus> {
+        let _follower = self.job.follow()?;
+        self.hand_over()?;
+        let Self { job, out, .. } = &self;
+        loop {
+            let is_over = !job.is_requested() || job.stall().is_some();
+            delivery::deliver(job, out)?;
+            if is_over {
+                output::mark_suspect_results(job, out)?;
+                return job.status();
+            }
+            tokio::time::sleep(FOLLOW_PERIOD).await;
+            let progress = job.status()?.progress;
+            if progress.state == JobState::Running {
+                on_progress(&progress);
+            }
+        }
     }
 }

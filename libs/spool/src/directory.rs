@@ -3,7 +3,7 @@
 //! | below `jobs/` | written by |
 //! |---|---|
 //! | `roll.json`, `wrong-proofs.json`, `N/results/`, and results' files in `N/files/` | the head |
-//! | `slurm.json`, `slurm.conf`, `munge.socket` | the Slurm supervisor |
+//! | `slurm.json`, `munge.socket`, and the settings of Slurm | the Slurm supervisor |
 //! | everything else in `N/` | the controller of job N |
 
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
@@ -21,6 +21,7 @@ use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
+use crate::batch_output::OutputSpool;
 use crate::cluster::{Membership, SlurmReport};
 use crate::progress::{JobState, JobStatus, Progress};
 use crate::runs::{RunId, RunOutcome, RunRequest, TaskSpec};
@@ -61,7 +62,7 @@ fn write_json(path: PathBuf, value: &impl Serialize) -> Result<()> {
     files::replace(path, 0o644, serde_json::to_vec(value)?)
 }
 
-fn names_in<T: std::str::FromStr + Ord>(directory: &Path) -> Vec<T> {
+pub(crate) fn names_in<T: std::str::FromStr + Ord>(directory: &Path) -> Vec<T> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
     let mut names =
         Vec::from_iter(entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()));
@@ -84,6 +85,10 @@ impl Spool {
 
     pub fn munge_socket(&self) -> PathBuf {
         self.0.join("munge.socket")
+    }
+
+    pub fn batch_output(&self) -> OutputSpool {
+        OutputSpool(self.0.join("output"))
     }
 
     pub fn membership(&self) -> Result<Membership> {
@@ -124,6 +129,8 @@ impl Spool {
     pub fn create_job(&self) -> Result<JobDirectory> {
         let ended = |job: &&JobDirectory| {
             job.status().is_ok_and(|status| status.progress.state.has_ended())
+                && !job.has_undelivered_results()
+                && !job.is_requested()
         };
         let jobs = self.jobs();
         let old = jobs.iter().rev().filter(ended).skip(ENDED_JOBS_KEPT);
@@ -212,6 +219,7 @@ impl JobDirectory {
             progress.state =
                 if self.is_cancelled() { JobState::Cancelled } else { JobState::Paused };
         }
+        self.explain_wait(&mut progress);
         let JobManifest { name, submitted_ms, .. } = self.manifest()?;
         let mut status = JobStatus { number: self.number, name, submitted_ms, progress };
         if status.progress.state.has_ended() {
@@ -234,9 +242,9 @@ impl JobDirectory {
         files::replace(self.path("cancel"), 0o644, "")
     }
 
-    /// Returns whether a controller has filled the job's output folder. That has not happened for a
-    /// job that was cancelled while it was paused.
-    pub fn is_delivered(&self) -> bool {
+    /// Returns whether a controller has brought the job to its end. That has not happened for a job
+    /// that was cancelled while it was paused.
+    pub fn is_concluded(&self) -> bool {
         files::read_json::<Progress>(self.path("progress.json"))
             .is_ok_and(|progress| progress.state.has_ended())
     }
@@ -339,7 +347,7 @@ impl JobDirectory {
         }
     }
 
-    fn file_path(&self, hash: Hash) -> PathBuf {
+    pub fn file_path(&self, hash: Hash) -> PathBuf {
         self.path(&format!("files/{hash}"))
     }
 

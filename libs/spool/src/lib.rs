@@ -4,10 +4,12 @@
 //! controller leaves run requests here. The head passes them to nodes, and stores their results.
 //! Both may restart at any time, since every file is written whole, and a result only once.
 
+pub mod batch_output;
 pub mod cluster;
 mod directory;
 pub mod progress;
 pub mod runs;
+pub mod service;
 pub mod suspects;
 
 use std::time::{SystemTime, UNIX_EPOCH};

@@ -63,7 +63,7 @@ pub struct InputFile {
 }
 
 /// What all runs of a job have in common.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TaskSpec {
     pub command: Vec<String>,
     pub environment: BTreeMap<String, String>,
@@ -71,6 +71,13 @@ pub struct TaskSpec {
     /// The files to bring back, each with its limit in bytes.
     pub outputs: BTreeMap<FileName, u64>,
     pub seconds: u64,
+    /// The limits of a run that is not under Slurm. Zero CPUs mean one.
+    #[serde(default)]
+    pub cpus: u32,
+    #[serde(default)]
+    pub gpus: u32,
+    #[serde(default)]
+    pub memory_mb: Option<u32>,
 }
 
 /// What sets one run apart from the job's other runs.

@@ -11,18 +11,17 @@ use rigboot_delivery::files;
 use rigboot_delivery::retry::{BACKOFF, Retryable};
 use rigboot_formats::wire::Credentials;
 use rigboot_formats::{Hash, node_paths};
-use rigboot_jobs::slurm::{FEATURE_MARK, REASON_MARK, SlurmNode, scontrol, shared_settings};
+use rigboot_jobs::slurm::{
+    FEATURE_MARK, FORWARDS_OUTPUT, REASON_MARK, SlurmNode, scontrol, shared_settings,
+};
 use rigboot_spool::cluster::GPUS_PATH;
 
-use crate::{HEAD_FILE, HeadContact};
+use crate::{HEAD_FILE, HeadContact, SETTINGS, containment, memory};
 
-const SETTINGS: &str = "/etc/slurm/slurm.conf";
 /// This file holds the operator's own settings.
 const SITE_SETTINGS: &str = "/etc/slurm/site.conf";
-/// This file outlasts a restart of slurmd, but not a reboot.
+/// This file outlasts a restart of slurmd, but not a reboot. It holds the node's offer of memory.
 const JOINED_MARK: &str = "/run/rigboot/joined-slurm";
-/// Jobs do not get this much memory, because the root file system lives in RAM too.
-const RESERVED_MB: u64 = 768;
 
 /// Waits for Slurm instead of failing, because a head without Slurm is no fault of the node's.
 pub async fn join() -> Result<()> {
@@ -82,7 +81,7 @@ async fn prepare() -> Result<String> {
     } else {
         String::new()
     };
-    let node_only = "ProctrackType=proctrack/cgroup\nTaskPlugin=task/cgroup\nSlurmdSpoolDir=/var/lib/slurm/slurmd\n";
+    let node_only = containment::set_up()? + "SlurmdSpoolDir=/var/lib/slurm/slurmd\n";
     files::replace(
         SETTINGS,
         0o644,
@@ -95,9 +94,15 @@ async fn prepare() -> Result<String> {
         serde_json::to_vec(&HeadContact { address: head.into(), pin: credentials.tls_pin })?,
     )?;
 
-    let total_mb = nix::sys::sysinfo::sysinfo()?.ram_total() >> 20;
-    // The size is rounded down, since the kernel's own share varies from boot to boot.
-    let memory_mb = (total_mb - RESERVED_MB.min(total_mb / 2)) / 64 * 64;
+    let name = nix::unistd::gethostname()?.to_string_lossy().into_owned();
+    let earlier = SlurmNode::list(SETTINGS.as_ref(), Some(&name)).await?.pop();
+    // Running jobs would spoil a second measurement.
+    let memory_mb = match files::read_json(JOINED_MARK) {
+        Ok(offered) => offered,
+        Err(_) => {
+            memory::offer_mb(memory::free_mb()?, earlier.as_ref().map(|node| node.memory_mb.into()))
+        }
+    };
     let gres = if gpus.is_empty() { String::new() } else { format!(" Gres=gpu:{}", gpus.len()) };
     let hardware = format!("RealMemory={memory_mb}{gres}");
     let cores = std::thread::available_parallelism()?;
@@ -105,33 +110,35 @@ async fn prepare() -> Result<String> {
     let address = socket.connect(head).and_then(|()| socket.local_addr())?.ip();
     let feature = format!(
         "{FEATURE_MARK}{}",
-        Hash::of(format!("{hardware} {cores} {address}").as_bytes()).short()
+        Hash::of(format!("{hardware} {cores} {address} {FORWARDS_OUTPUT}").as_bytes()).short()
     );
-    let reason = format!("{REASON_MARK}it has just joined");
-    retire_earlier_record(&feature, &reason).await?;
-    files::replace(JOINED_MARK, 0o644, "")?;
-    Ok(format!(r#"{hardware} Feature={feature} State=DRAIN Reason="{reason}""#))
+    let mut reason = format!("{REASON_MARK}it has just joined");
+    if let Some(earlier) = earlier {
+        // An operator's drain must outlast a record that is deleted.
+        if earlier.is("drain") {
+            reason = earlier.reason.replace(['"', '#'], "'");
+        }
+        retire(&earlier, &feature, &reason).await?;
+    }
+    files::replace(JOINED_MARK, 0o644, memory_mb.to_string())?;
+    Ok(format!(r#"{hardware} Feature={feature},{FORWARDS_OUTPUT} State=DRAIN Reason="{reason}""#))
 }
 
 /// Drains Slurm's record of this node from an earlier boot, or deletes it if the hardware has
 /// changed. Slurm keeps a node's state from boot to boot, and accepts no change of its hardware.
-async fn retire_earlier_record(feature: &str, reason: &str) -> Result<()> {
+async fn retire(earlier: &SlurmNode, feature: &str, reason: &str) -> Result<()> {
     let settings = Path::new(SETTINGS);
-    let name = nix::unistd::gethostname()?.to_string_lossy().into_owned();
-    let Some(earlier) = SlurmNode::list(settings, Some(&name)).await?.pop() else { return Ok(()) };
-    let which = format!("NodeName={name}");
+    let which = format!("NodeName={}", earlier.name);
     let reason = format!("Reason={reason}");
     if earlier.feature.as_deref() != Some(feature) {
         scontrol(settings, ["update", &which, "State=DOWN", &reason]).await?;
-        scontrol(settings, ["delete", &which]).await?;
-        return Ok(());
+        return scontrol(settings, ["delete", &which]).await;
     }
-    let reason = if earlier.is("drain") { format!("Reason={}", earlier.reason) } else { reason };
     // Otherwise Slurm would wait for the jobs of the node's last boot until their time is up.
     if earlier.is_busy() && !Path::new(JOINED_MARK).exists() {
         scontrol(settings, ["update", &which, "State=DOWN", &reason]).await?;
     }
-    scontrol(settings, ["update", &which, "State=DRAIN", &reason]).await.map(drop)
+    scontrol(settings, ["update", &which, "State=DRAIN", &reason]).await
 }
 
 #[cfg(test)]

@@ -1,6 +1,9 @@
 //! `rigboot-job`: joins a node to Slurm, and runs subtasks on it.
 
+mod batch_output;
+mod containment;
 mod join;
+mod memory;
 mod runner;
 
 use std::net::SocketAddr;
@@ -11,6 +14,7 @@ use rigboot_formats::Hash;
 use rigboot_spool::runs::RunId;
 use serde::{Deserialize, Serialize};
 
+const SETTINGS: &str = "/etc/slurm/slurm.conf";
 /// This file tells a runner where the head is. A runner is unprivileged, and cannot read the node's
 /// credentials.
 const HEAD_FILE: &str = "/etc/slurm/rigboot-head.json";
@@ -29,6 +33,12 @@ enum Command {
     Join,
     /// Fetch one run of a job from the head, carry it out, and hand in its result
     Run { job: u32, run: RunId },
+    /// Make a place for a batch job's output, as the job starts
+    Prolog,
+    /// Send the output of running batch jobs to the head
+    Forward,
+    /// Send the rest of a batch job's output, as the job ends
+    Epilog,
 }
 
 pub fn main() -> ExitCode {
@@ -36,6 +46,9 @@ pub fn main() -> ExitCode {
         match Command::parse() {
             Command::Join => join::join().await,
             Command::Run { job, run } => runner::run(job, run).await,
+            Command::Prolog => batch_output::prolog().await,
+            Command::Forward => batch_output::forward().await,
+            Command::Epilog => batch_output::epilog().await,
         }
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();

@@ -8,14 +8,14 @@ use rigboot_delivery::client::{Endpoint, Refused};
 use rigboot_delivery::download::{Download, DownloadError};
 use rigboot_delivery::files;
 use rigboot_delivery::retry::Delays;
-use rigboot_jobs::process::{KEY_VARIABLE, WorkDirectory};
+use rigboot_jobs::sandbox::{KEY_VARIABLE, Purpose, Sandbox, WorkDirectory};
 use rigboot_spool::runs::{Assignment, RESULT_PROTOCOL, ResultHeader, RunExit, RunId, run_path};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{HEAD_FILE, HeadContact};
 
-/// This directory is in compressed RAM, whereas `/tmp` is not compressed.
+/// Slurm gives each job its own directory of this name, and removes it however the job ends.
 const WORK_DIRECTORY: &str = "/var/tmp";
 
 /// Tries again after every error, except a refusal by the head.
@@ -40,7 +40,8 @@ pub async fn run(job: u32, run: RunId) -> Result<()> {
     let key = std::env::var(KEY_VARIABLE).context("only a job's array runs this")?.parse()?;
     let head = Endpoint::Pinned { address, pin, token: Some(key) };
     let path = run_path(job, run);
-    // When RAM runs out, the kernel should kill the job and not the node's own programs.
+    // When RAM runs out, the kernel should kill the command first, then the runner, and none of
+    // the node's own programs.
     let _ = std::fs::write("/proc/self/oom_score_adj", "500");
     let mut stop = signal(SignalKind::terminate())?;
     let work = async {
@@ -48,13 +49,16 @@ pub async fn run(job: u32, run: RunId) -> Result<()> {
         let directory = WorkDirectory::new_in(Path::new(WORK_DIRECTORY))?;
         let perform = async {
             fetch_inputs(&head, &path, &assignment, &directory).await?;
-            directory.execute(&assignment).await
+            Sandbox::default().execute(Purpose::NodeRun, &directory, &assignment).await
         };
         let header = perform.await.unwrap_or_else(|error| ResultHeader {
             exit: RunExit { failure: Some(format!("{error:#}")), ..RunExit::default() },
             sizes: Default::default(),
         });
-        retry_until_refused(async || upload_result(&head, &path, &header, &directory).await).await?
+        // The files of a command that has run out of memory would leave none for the upload.
+        let directory = Some(directory).filter(|_| !header.sizes.is_empty());
+        let upload = async || upload_result(&head, &path, &header, directory.as_ref()).await;
+        retry_until_refused(upload).await?
     };
     // Dropping the work ends its command, and frees its directory.
     tokio::select! {
@@ -89,15 +93,15 @@ async fn upload_result(
     head: &Endpoint,
     path: &str,
     header: &ResultHeader,
-    directory: &WorkDirectory,
+    directory: Option<&WorkDirectory>,
 ) -> Result<Result<()>> {
     let mut stream =
         BufReader::new(head.upgrade(&format!("{path}/result"), RESULT_PROTOCOL).await?);
     stream.write_all((serde_json::to_string(header)? + "\n").as_bytes()).await?;
     for (name, &size) in &header.sizes {
-        let file = match tokio::fs::File::open(directory.path(name.as_str())).await {
-            Ok(file) => file,
-            Err(error) => return Ok(Err(error).with_context(|| format!("cannot read {name}"))),
+        let file = match directory.context("the files are gone")?.open(name.as_str()) {
+            Ok(file) => tokio::fs::File::from(file),
+            Err(error) => return Ok(Err(error)),
         };
         tokio::io::copy(&mut file.take(size), &mut stream).await?;
     }

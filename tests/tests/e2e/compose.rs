@@ -107,6 +107,13 @@ fn assert_runs_jobs(project: &Project) {
     let is_idle = || project.rigboot(&["sinfo"]).contains(" idle ").then_some(());
     assert!(eventually(TIMEOUT / 2, is_idle).is_some(), "{}", project.rigboot(&["job", "nodes"]));
     assert_eq!(project.rigboot(&["srun", "hostname"]), "rig-525400000001\n");
+    assert_eq!(project.rigboot(&["srun", "id", "-un"]), "rigboot-user\n");
+    project.0.write("batch.sh", "#!/bin/sh\nid -un\n");
+    project.rigboot(&["sbatch", "--wait", "-o", "waited.log", "batch.sh"]);
+    assert_eq!(project.0.shell("cat waited.log"), "rigboot-user\n");
+    let job = project.rigboot(&["sbatch", "--parsable", "batch.sh"]);
+    let output = || std::fs::read_to_string(project.0.path(format!("slurm-{}.out", job.trim())));
+    rigboot_tests::wait_for_text("rigboot-user", || output().unwrap_or_default());
     project.0.write(
         "job.toml",
         "name = 'count'\nsubtasks = 2\ncommand = ['sh', '-c', 'echo $RIGBOOT_SUBTASK >n.txt']

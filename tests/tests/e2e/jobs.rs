@@ -67,3 +67,27 @@ fn the_training_example_catches_a_node_that_trains_on_fewer_batches() {
     );
     assert!(results.join("best.npy").exists());
 }
+
+#[test]
+fn a_hang_up_or_a_kill_ends_the_subtasks_of_a_local_job_which_then_resumes() {
+    let data = Data::empty("job-hang-up");
+    data.write(
+        "job.toml",
+        "name = 'slow'\nsubtasks = 2\noutput = [{ name = 'out' }]
+        command = ['sh', '-c', 'echo x >out; [ -e /data/notes/go ] || { setsid sleep 6000 & wait; }']",
+    );
+    let script = format!(
+        r#"mkdir -m 777 notes
+        sleepers() {{ grep -lsxz 600[0] /proc/[0-9]*/cmdline | wc -l; }}
+        for signal in HUP KILL; do
+            env --default-signal=HUP {SUBMIT} --share notes job.toml &
+            until [ "$(sleepers)" = 2 ]; do kill -0 $!; sleep 0.1; done
+            kill -$signal $!; wait $! || :
+            [ $signal = KILL ] || [ -z "$(ls /tmp)" ]
+            for try in $(seq 600); do [ "$(sleepers)" = 0 ] || sleep 0.1; done
+            [ "$(sleepers)" = 0 ]
+        done
+        touch notes/go; {SUBMIT} --share notes job.toml"#
+    );
+    assert_contains(&run(&data, &script), "slow: done");
+}

@@ -17,6 +17,7 @@ mod composition;
 mod container_images;
 mod drivers;
 mod failed_boots;
+mod job_safety;
 mod jobs;
 mod manual;
 mod matrix;

@@ -142,7 +142,7 @@ fn the_installed_deb_boots_a_guest_and_its_data_outlives_it() {
     data.authorise_new_key();
     server.run(
         "cd /var/lib/rigboot; rigboot image build site.toml; rigboot plugin build pog-miner
-        systemd-analyze verify --man=no rigboot.service rigboot-daily.timer
+        systemd-analyze verify --man=no rigboot.service rigboot-slurm.service rigboot-daily.timer
         systemd-analyze security --threshold=20 rigboot.service
         systemctl enable --now rigboot rigboot-daily.timer",
     );

@@ -76,10 +76,7 @@ fn a_reboot_waits_until_a_real_slurm_job_has_ended_and_the_node_then_takes_jobs_
     let rig = Rig::switch_on(&site, 1, Inventory::default());
     let _slurmd = site.join_slurm(&rig, "");
     site.wait_for_sinfo("rig1 idle");
-    site.as_user(
-        "setpriv --reuid=nobody --regid=nogroup --clear-groups \
-        sbatch --exclusive -D /tmp -o /dev/null --wrap 'sleep infinity'",
-    );
+    site.as_user("as_ml sbatch --exclusive -D /tmp -o /dev/null --wrap 'sleep infinity'");
     site.wait_for_sinfo("rig1 alloc");
 
     site.data.rigboot(&["node", "reboot", "rig1"]);

@@ -9,6 +9,7 @@ use rigboot_tests::{
 };
 
 use crate::browser::Browser;
+use crate::job_safety;
 use crate::jobs::{PICTURE_IS_RIGHT, SMALL_RENDER};
 
 /// This turns all that a node renders into a negative.
@@ -131,7 +132,7 @@ fn assert_refusals(site: &Site) {
 /// A proof and a rollout each wait for a plain Slurm job, and say so.
 fn assert_jobs_are_not_disturbed(site: &Site, rig: &Rig) {
     let rounds = || site.node(rig.mac)["proofs"].as_array().unwrap().len();
-    let hold = "rm -f notes/go; sbatch -w rig1 -o /dev/null --wrap 'until [ -e /data/notes/go ]; do sleep 0.2; done'";
+    let hold = "rm -f notes/go; as_ml sbatch -w rig1 -o /dev/null --wrap 'until [ -e /data/notes/go ]; do sleep 0.2; done'";
     let before = rounds();
     site.as_user(hold);
     site.wait_for_sinfo("rig1 mix");
@@ -184,7 +185,7 @@ fn proved_nodes_take_jobs_a_dishonest_one_is_drained_and_no_restart_loses_or_rep
     }
     let mut checks = Checks::default();
     checks.run("srun reaches each proved node", || {
-        assert_eq!(site.as_user("srun -N3 hostname | sort"), "rig1\nrig2\nrig3\n")
+        assert_eq!(site.as_user("as_ml srun -N3 hostname | sort"), "rig1\nrig2\nrig3\n")
     });
     checks.run("a node with wrong results is caught, drained and named", || {
         assert_a_wrong_node_is_caught_drained_and_named(&site, "rig3")
@@ -196,12 +197,12 @@ fn proved_nodes_take_jobs_a_dishonest_one_is_drained_and_no_restart_loses_or_rep
 
     site.data.write("waiting.toml", WAITING_JOB);
     let mut submit = site.on_head("rigboot job submit waiting.toml");
-    let mut controller = Process::start(&mut submit, &site.data.path("controller.log")).unwrap();
+    let follower = Process::start(&mut submit, &site.data.path("submit.log")).unwrap();
     wait_for_job(&site, "2", "6 of 16");
     wait_until("a subtask waits on rig2", || site.data.path("notes/rig2-waits").exists());
     site.as_user(WAIT_UNTIL_SLURM_HAS_SAVED);
     site.kill_head();
-    drop(slurm);
+    drop((slurm, follower));
     site.data.write("notes/go", "");
     wait_until("rig2 has finished a subtask that waited", || {
         runs(&site).lines().skip(6).any(|line| line.ends_with("rig2"))
@@ -211,9 +212,8 @@ fn proved_nodes_take_jobs_a_dishonest_one_is_drained_and_no_restart_loses_or_rep
     site.start_head();
     let _slurm = site.start_slurm("slurm-2.log");
     let _second = site.join_slurm(&rigs[1], "");
-    checks.run("no restart loses or repeats a result", || {
-        wait_for_job(&site, "2", "waiting: done");
-        wait_until("the job's controller has ended", || controller.require_running().is_err());
+    checks.run("a job resumes by itself, and no restart loses or repeats a result", || {
+        site.as_user("rigboot job status 2 --follow");
         assert_only_rig2_repeated_subtasks(&site);
     });
 
@@ -229,6 +229,18 @@ fn proved_nodes_take_jobs_a_dishonest_one_is_drained_and_no_restart_loses_or_rep
     checks.run("a cancelled job keeps its results and leaves the queue", || {
         assert_contains(&site.as_user(SUBMIT_AND_CANCEL), "waiting: cancelled");
         assert!(site.data.path("cancelled/subtasks/5/out.txt").exists());
+    });
+    checks.run("results wait on the head if the service cannot reach their folder", || {
+        job_safety::assert_results_wait_for_their_submitter(&site)
+    });
+    checks.run("a job reads no secret, no token and no other job's files", || {
+        job_safety::assert_jobs_are_confined(&site)
+    });
+    checks.run("Slurm runs nothing as root, and clears a job's temporary files", || {
+        job_safety::assert_plain_jobs_are_confined(&site)
+    });
+    checks.run("the output of sbatch reaches the submitter", || {
+        job_safety::assert_batch_output_arrives(&site)
     });
     checks.run("a proof and a rollout wait for a running job", || {
         assert_jobs_are_not_disturbed(&site, &rigs[0])
@@ -260,10 +272,15 @@ fn guests_join_slurm_by_themselves_and_one_that_corrupts_its_tiles_is_drained() 
     for line in ["rig1 idle", "rig2 idle"] {
         site.wait_for_sinfo(line);
     }
-    assert_eq!(site.as_user("cd /tmp; srun -N2 hostname | sort"), "rig1\nrig2\n");
+    assert_eq!(site.as_user("cd /tmp; as_ml srun -N2 hostname | sort"), "rig1\nrig2\n");
 
     site.run_in(&guests[1], CORRUPT);
     assert_a_wrong_node_is_caught_drained_and_named(&site, "rig2");
+    let mut checks = Checks::default();
+    checks.run("jobs are confined", || job_safety::assert_jobs_are_confined(&site));
+    checks.run("plain jobs are confined", || job_safety::assert_plain_jobs_are_confined(&site));
+    checks.run("output arrives", || job_safety::assert_batch_output_arrives(&site));
+    checks.run("memory is enforced", || job_safety::assert_memory_is_enforced(&site));
 
     // A reboot leaves Slurm's record of it behind, and clears neither the verdict nor the drain.
     site.data.rigboot(&["node", "reboot", "rig1", "rig2"]);
@@ -275,5 +292,5 @@ fn guests_join_slurm_by_themselves_and_one_that_corrupts_its_tiles_is_drained() 
     }
     site.wait_for_sinfo("rig1 idle");
     site.wait_for_sinfo("rig2 drain rigboot: it returned a wrong result");
-    assert_eq!(site.as_user("cd /tmp; srun hostname"), "rig1\n");
+    assert_eq!(site.as_user("cd /tmp; as_ml srun hostname"), "rig1\n");
 }

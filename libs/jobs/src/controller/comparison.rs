@@ -8,7 +8,7 @@ use super::{Controller, JobFailure};
 use crate::arrays::{ParsedOutput, Rows};
 use crate::compare::Mismatch;
 use crate::executor::Executor;
-use crate::process::Termination;
+use crate::sandbox::Termination;
 use crate::spec::{Argv, Output};
 
 /// Selects the rows of a second computation that stand for these `rows` of the result `whole`.

@@ -10,7 +10,7 @@ use rigboot_spool::runs::{Files, InputFile, RunExit, RunResult};
 use super::Controller;
 use crate::arrays::{OutputFormat, ParsedOutput, Rows};
 use crate::executor::Executor;
-use crate::process::{Termination, WorkDirectory};
+use crate::sandbox::{Purpose, Termination, WorkDirectory};
 use crate::spec::{Argv, Output};
 
 /// Why a result was rejected. What follows for the node, follows once another result is accepted.
@@ -176,7 +176,9 @@ impl<E: Executor> Controller<'_, E> {
         }
         let mut environment = self.task.environment.clone();
         environment.extend(self.environment_of(subtask).into_iter().chain(variables_for(rows)));
-        let (exit, end) = directory.run(&words, &environment, self.task.seconds).await?;
+        let sandbox = self.fleet.executor.sandbox();
+        let (exit, end) =
+            sandbox.run(Purpose::Check, &directory, &words, &environment, &self.task).await?;
         self.helper_seconds.update(|seconds| seconds + exit.cpu_seconds);
         ensure!(
             end != Termination::NeverStarted,

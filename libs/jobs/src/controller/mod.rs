@@ -132,6 +132,7 @@ impl<'a, E: Executor> Controller<'a, E> {
             LocalExecutor::member(SUBMITTER.parse()?);
             cores.div_ceil(spec.resources.cpus.0 as usize)
         ];
+        let sandbox = executor.sandbox();
         let pool = node_pool_for(spec, executor.members().unwrap_or_default());
         pool.excluded.borrow_mut().extend(journal.caught.keys().cloned());
         // A retry probes with other subtasks, so that one unlucky choice cannot stop a job for ever.
@@ -144,7 +145,7 @@ impl<'a, E: Executor> Controller<'a, E> {
         Ok(Self {
             fleet: Dispatcher::new(executor, pool, history.clone()),
             submitter: Dispatcher::new(
-                LocalExecutor::new(slots.clone()),
+                LocalExecutor::new(slots.clone()).in_sandbox(sandbox).recomputing(),
                 node_pool_for(spec, slots),
                 history.clone(),
             ),

@@ -14,13 +14,15 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use super::{Executor, NodeFilter};
-use crate::process::WorkDirectory;
+use crate::sandbox::{Purpose, Sandbox, WorkDirectory};
 
 struct QueuedRun {
     job: JobDirectory,
     run: RunId,
     request: RunRequest,
     nodes: Arc<NodeFilter>,
+    sandbox: Sandbox,
+    purpose: Purpose,
 }
 
 #[derive(Default)]
@@ -31,6 +33,8 @@ struct RunQueue {
 
 pub struct LocalExecutor {
     members: Vec<ClusterMember>,
+    sandbox: Sandbox,
+    purpose: Purpose,
     queue: Arc<Mutex<RunQueue>>,
     added: watch::Sender<()>,
     slots: tokio::sync::Mutex<JoinSet<()>>,
@@ -65,7 +69,17 @@ impl LocalExecutor {
         for member in &members {
             slots.spawn(work(member.name.clone(), Arc::clone(&queue), added.subscribe()));
         }
-        Self { members, queue, added, slots: slots.into() }
+        let (sandbox, purpose) = (Sandbox::default(), Purpose::LocalRun);
+        Self { members, sandbox, purpose, queue, added, slots: slots.into() }
+    }
+
+    pub fn in_sandbox(self, sandbox: Sandbox) -> Self {
+        Self { sandbox, ..self }
+    }
+
+    /// Makes the runs checks of other machines' results.
+    pub(crate) fn recomputing(self) -> Self {
+        Self { purpose: Purpose::Recomputation, ..self }
     }
 }
 
@@ -78,30 +92,34 @@ async fn work(node: Name, queue: Arc<Mutex<RunQueue>>, mut added: watch::Receive
         Some(next)
     };
     while added.changed().await.is_ok() {
-        while let Some(QueuedRun { job, run, request, .. }) = take() {
-            let (exit, files) =
-                perform(&job, request, node.clone()).await.unwrap_or_else(|error| {
-                    (
-                        RunExit { failure: Some(format!("{error:#}")), ..RunExit::default() },
-                        Files::new(),
-                    )
-                });
+        while let Some(queued) = take() {
+            let QueuedRun { job, run, .. } = &queued;
+            let (exit, files) = perform(&queued, node.clone()).await.unwrap_or_else(|error| {
+                (
+                    RunExit { failure: Some(format!("{error:#}")), ..RunExit::default() },
+                    Files::new(),
+                )
+            });
             // If the result cannot be stored, the run counts as lost.
-            let _ = job
-                .put_result(run, &RunOutcome::Ended(RunResult { node: node.clone(), exit, files }));
-            queue.lock().running.remove(&run);
+            let _ = job.put_result(
+                *run,
+                &RunOutcome::Ended(RunResult { node: node.clone(), exit, files }),
+            );
+            queue.lock().running.remove(run);
         }
     }
 }
 
-async fn perform(job: &JobDirectory, request: RunRequest, node: Name) -> Result<(RunExit, Files)> {
-    let assignment = Assignment { task: job.manifest()?.task, order: request, node };
+async fn perform(queued: &QueuedRun, node: Name) -> Result<(RunExit, Files)> {
+    let QueuedRun { job, request, sandbox, purpose, .. } = queued;
+    let assignment = Assignment { task: job.manifest()?.task, order: request.clone(), node };
     let directory = WorkDirectory::new_in(&std::env::temp_dir())?;
     directory.fill(job, ".", assignment.inputs())?;
-    let header = directory.execute(&assignment).await?;
+    let header = sandbox.execute(*purpose, &directory, &assignment).await?;
     let mut files = Files::new();
-    for name in header.sizes.into_keys() {
-        let blob = job.copy_in(&directory.path(name.as_str())).await?;
+    for (name, size) in header.sizes {
+        let file = tokio::fs::File::from(directory.open(name.as_str())?);
+        let blob = job.add_file(file, size).await?;
         files.insert(name, blob);
     }
     Ok((header.exit, files))
@@ -109,6 +127,10 @@ async fn perform(job: &JobDirectory, request: RunRequest, node: Name) -> Result<
 
 impl Executor for LocalExecutor {
     const PERIOD: Duration = Duration::ZERO;
+
+    fn sandbox(&self) -> Sandbox {
+        self.sandbox.clone()
+    }
 
     fn members(&self) -> Option<Vec<ClusterMember>> {
         Some(self.members.clone())
@@ -126,7 +148,14 @@ impl Executor for LocalExecutor {
         let mut queue = self.queue.lock();
         for (request, index) in requests.into_iter().zip(0..) {
             let run = RunId { batch, index };
-            let waiting = QueuedRun { job: job.clone(), run, request, nodes: nodes.clone() };
+            let waiting = QueuedRun {
+                job: job.clone(),
+                run,
+                request,
+                nodes: nodes.clone(),
+                sandbox: self.sandbox(),
+                purpose: self.purpose,
+            };
             // The sooner a check runs, the less there is to redo.
             match waiting.request.serial {
                 0 => queue.waiting.push_back(waiting),

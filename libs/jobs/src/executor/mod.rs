@@ -18,11 +18,18 @@ use rigboot_spool::JobDirectory;
 use rigboot_spool::cluster::ClusterMember;
 use rigboot_spool::runs::RunId;
 
+use crate::sandbox::Sandbox;
+
 /// Runs the batches of one job, and leaves their results in the spool.
 #[allow(async_fn_in_trait, reason = "a job controller has one thread")]
 pub trait Executor {
     /// How often the executor may be asked for its members and its queue, or be given new batches.
     const PERIOD: Duration;
+
+    /// Returns the sandbox for the job's commands on this machine.
+    fn sandbox(&self) -> Sandbox {
+        Sandbox::default()
+    }
 
     /// Returns `None` if the members are not known for now.
     fn members(&self) -> Option<Vec<ClusterMember>>;

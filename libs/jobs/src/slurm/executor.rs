@@ -3,27 +3,35 @@
 use std::collections::{BTreeSet, HashSet};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use rigboot_formats::{Name, host_list};
-use rigboot_spool::cluster::{ClusterMember, Occupancy};
+use anyhow::{Context, Result, ensure};
+use rigboot_formats::{DataDir, Name, host_list};
+use rigboot_spool::cluster::{ClusterMember, Occupancy, SlurmReport};
 use rigboot_spool::runs::RunId;
 use rigboot_spool::{JobDirectory, Spool, unix_ms};
 use tokio::process::Command;
 
-use super::{USUAL_MB_PER_CPU, run_client, tool};
+use super::{run_client, tool};
 use crate::executor::{Executor, NodeFilter};
-use crate::process::KEY_VARIABLE;
+use crate::sandbox::{KEY_VARIABLE, NOBODY, SYSTEM_PATH, Sandbox};
 use crate::spec::{Resources, Spec};
 use crate::submission::require_enough_nodes;
 
-const NOBODY: u32 = 65534;
 /// Extra time for fetching inputs, and for uploading while the head is down. The runner enforces
 /// the command's own limit.
 const SPARE_MINUTES: u32 = 30;
 
 pub struct SlurmExecutor {
+    data: DataDir,
     spool: Spool,
     resources: Resources,
+    /// A run's files lie in its node's RAM, and count towards its memory.
+    inputs_mb: u32,
+}
+
+/// Returns the memory to ask for if the job names none, or `None` for Slurm's default. `share_mb`
+/// is about that default. Large inputs must leave half of it for the command.
+fn memory_for_inputs(inputs_mb: u32, share_mb: u32) -> Option<u32> {
+    (inputs_mb > share_mb / 2).then(|| inputs_mb.saturating_add(share_mb / 2))
 }
 
 fn name_of(job: &JobDirectory) -> String {
@@ -33,8 +41,20 @@ fn name_of(job: &JobDirectory) -> String {
 impl SlurmExecutor {
     pub const NOT_RUNNING: &str = "Slurm is not running; start it with `docker compose --profile slurm up` or `rigboot slurm`, or submit with --local";
 
-    pub fn new(spool: Spool, resources: Resources) -> Self {
-        Self { spool, resources }
+    pub fn new(data: &DataDir, resources: Resources, input_bytes: u64) -> Self {
+        Self {
+            data: data.clone(),
+            spool: Spool::in_data_dir(data),
+            resources,
+            inputs_mb: u32::try_from(input_bytes >> 20).unwrap_or(u32::MAX),
+        }
+    }
+
+    fn memory_mb(&self, report: &SlurmReport) -> Option<u32> {
+        let per_cpu = report.nodes.values().map(|node| node.memory_mb / node.cpus.max(1)).min();
+        let share_mb = per_cpu.map(|per_cpu| per_cpu.saturating_mul(self.resources.cpus.0));
+        let named = self.resources.memory_mb.map(|megabytes| megabytes.0);
+        named.or_else(|| memory_for_inputs(self.inputs_mb, share_mb?))
     }
 
     /// Fails if Slurm is not there, or could never run such a job.
@@ -43,6 +63,11 @@ impl SlurmExecutor {
             .slurm_report()
             .filter(|report| report.is_fresh(unix_ms()))
             .context(Self::NOT_RUNNING)?;
+        ensure!(
+            self.resources.memory_mb.is_none_or(|megabytes| megabytes.0 > self.inputs_mb),
+            "the inputs take {} MB of a node's memory; raise resources.memory_mb",
+            self.inputs_mb
+        );
         // This check comes first, because Slurm's own refusal would explain less.
         require_enough_nodes(spec, self.members().unwrap_or_default())?;
         let refusal = run_client(self.sbatch().arg("--test-only"), "#!/bin/sh\n").await.err();
@@ -52,14 +77,14 @@ impl SlurmExecutor {
         refusal.filter(is_final).map_or(Ok(()), Err).context("Slurm refuses the job's resources")
     }
 
-    fn fits(&self, node: &Occupancy) -> bool {
-        let Resources { cpus, memory_mb, partition, .. } = &self.resources;
+    fn fits(&self, node: &Occupancy, memory_mb: Option<u32>) -> bool {
+        let Resources { cpus, partition, .. } = &self.resources;
         let is_wanted = |name: &String| match partition {
             Some(wanted) => name.trim_end_matches('*') == wanted.as_str(),
             None => name.ends_with('*'),
         };
         node.cpus >= cpus.0
-            && node.memory_mb >= memory_mb.map_or(cpus.0 * USUAL_MB_PER_CPU, |wanted| wanted.0)
+            && node.memory_mb >= memory_mb.unwrap_or(0)
             && node.partitions.iter().any(is_wanted)
     }
 
@@ -68,7 +93,8 @@ impl SlurmExecutor {
     }
 
     fn sbatch(&self) -> Command {
-        let Resources { cpus, gpus, memory_mb, minutes, partition } = &self.resources;
+        let Resources { cpus, gpus, minutes, partition, .. } = &self.resources;
+        let memory_mb = self.spool.slurm_report().and_then(|report| self.memory_mb(&report));
         let mut sbatch = self.tool("sbatch");
         if nix::unistd::geteuid().is_root() {
             sbatch.uid(NOBODY).gid(NOBODY);
@@ -81,7 +107,7 @@ impl SlurmExecutor {
             format!("--time={}", minutes.0 + SPARE_MINUTES),
         ]);
         sbatch.args((gpus.0 > 0).then(|| format!("--gres=gpu:{}", gpus.0)));
-        sbatch.args(memory_mb.map(|megabytes| format!("--mem={}M", megabytes.0)));
+        sbatch.args(memory_mb.map(|megabytes| format!("--mem={megabytes}M")));
         sbatch.args(partition.iter().map(|partition| format!("--partition={partition}")));
         sbatch
     }
@@ -123,11 +149,17 @@ impl SlurmExecutor {
 impl Executor for SlurmExecutor {
     const PERIOD: Duration = Duration::from_secs(2);
 
+    fn sandbox(&self) -> Sandbox {
+        Sandbox { shared: Vec::new(), hidden: vec![self.data.root().into()] }
+    }
+
     fn members(&self) -> Option<Vec<ClusterMember>> {
         let mut members = self.spool.membership().ok()?.members;
         let report = self.spool.slurm_report()?;
+        let memory_mb = self.memory_mb(&report);
         members.retain_mut(|member| {
-            let node = report.nodes.get(member.name.as_str()).filter(|node| self.fits(node));
+            let node =
+                report.nodes.get(member.name.as_str()).filter(|node| self.fits(node, memory_mb));
             node.inspect(|node| member.sound &= !node.set_aside).is_some()
         });
         Some(members).filter(|members| !members.is_empty())
@@ -155,7 +187,8 @@ impl Executor for SlurmExecutor {
         }
         // The script holds nothing of the user's. The runner gets the command from the head.
         let script = format!(
-            "#!/bin/sh\n[ ! -r /etc/profile.d/rigboot.sh ] || . /etc/profile.d/rigboot.sh\n\
+            "#!/bin/sh\nexport PATH={SYSTEM_PATH}\n\
+             [ ! -r /etc/profile.d/rigboot.sh ] || . /etc/profile.d/rigboot.sh\n\
              {KEY_VARIABLE}={} exec /usr/bin/rigboot-job run {} \"{batch}-$SLURM_ARRAY_TASK_ID\"\n",
             manifest.key, job.number
         );
@@ -174,5 +207,18 @@ impl Executor for SlurmExecutor {
     /// once.
     async fn stop(&self, job: &JobDirectory) {
         let _ = self.cancel(job, &[], None).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn large_inputs_get_memory_beyond_the_default() {
+        assert_eq!(
+            [0, 700, 2000].map(|inputs| memory_for_inputs(inputs, 1400)),
+            [None, None, Some(2700)]
+        );
     }
 }

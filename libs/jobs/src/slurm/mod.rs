@@ -1,15 +1,18 @@
 //! Slurm: its settings, its daemons on the head, and the executor that submits job arrays.
 
+pub mod batch_output;
+mod default_memory;
 mod executor;
+mod settings;
 mod supervisor;
 
 use std::ffi::OsStr;
-use std::net::Ipv4Addr;
 use std::path::Path;
 
 use anyhow::{Result, anyhow};
 pub use executor::SlurmExecutor;
 use rigboot_formats::command::{CommandFailure, output_of_async};
+pub use settings::shared_settings;
 pub use supervisor::supervise;
 use tokio::process::Command;
 
@@ -18,27 +21,8 @@ pub const REASON_MARK: &str = "rigboot: ";
 /// The Slurm feature that marks a node as Rigboot's starts with this. The rest of the feature is a
 /// hash of the node's hardware.
 pub const FEATURE_MARK: &str = "rigboot-";
-
-const USUAL_MB_PER_CPU: u32 = 128;
-
-/// Returns the settings that head and nodes must agree on. Their files differ otherwise, so Slurm's
-/// check of the file's hash is turned off.
-pub fn shared_settings(head_name: &str, head_address: Ipv4Addr) -> String {
-    format!(
-        "ClusterName=rigboot
-SlurmctldHost={head_name}({head_address})
-SlurmUser=slurm
-DebugFlags=NO_CONF_HASH
-MaxNodeCount=20000
-SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU_Memory
-GresTypes=gpu
-MpiDefault=none
-PropagateResourceLimits=NONE
-SlurmdTimeout=120
-"
-    )
-}
+/// The Slurm feature of a node that sends the output of batch jobs to the head.
+pub const FORWARDS_OUTPUT: &str = "forwards_output";
 
 /// Prepares one of Slurm's programs. The caller's environment is cleared, since it may hold
 /// defaults.
@@ -68,6 +52,13 @@ pub async fn scontrol(settings: &Path, words: impl IntoIterator<Item: AsRef<OsSt
     run_client(tool("scontrol", settings).args(words), "").await.map(drop)
 }
 
+/// Returns the number that `sbatch` printed for a job. A task of a job array has another of its own.
+pub async fn submitted_as(settings: &Path, job: u32) -> Result<u32> {
+    let mut squeue = tool("squeue", settings);
+    squeue.args(["--noheader", "--format=%F", &format!("--jobs={job}")]);
+    Ok(run_client(&mut squeue, "").await?.lines().next().unwrap_or_default().trim().parse()?)
+}
+
 /// A node as Slurm sees it.
 #[derive(Debug)]
 pub struct SlurmNode {
@@ -76,10 +67,11 @@ pub struct SlurmNode {
     states: Vec<String>,
     gpus: usize,
     cpus: u32,
-    memory_mb: u32,
+    pub memory_mb: u32,
     /// Slurm lists a node once for each of its partitions.
     partition: String,
     pub feature: Option<String>,
+    forwards_output: bool,
     pub reason: String,
 }
 
@@ -100,6 +92,7 @@ impl SlurmNode {
                 .split(',')
                 .find(|feature| feature.starts_with(FEATURE_MARK))
                 .map(String::from),
+            forwards_output: features.split(',').any(|feature| feature == FORWARDS_OUTPUT),
             cpus: cpus.parse().ok()?,
             memory_mb: memory_mb.parse().ok()?,
             partition: partition.into(),

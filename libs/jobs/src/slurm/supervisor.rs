@@ -1,57 +1,28 @@
-//! Runs munged and slurmctld on the head, and drains and resumes nodes as the head's membership
-//! list says.
+//! Runs munged, slurmctld and the job service on the head, and drains and resumes nodes as the
+//! head's membership list says.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::convert::Infallible;
-use std::net::{Ipv4Addr, ToSocketAddrs};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, User};
-use rigboot_delivery::files;
 use rigboot_formats::DataDir;
-use rigboot_formats::text::{TextFile, printable};
+use rigboot_formats::text::printable;
 use rigboot_formats::version::V1;
+use rigboot_spool::batch_output::token_from;
 use rigboot_spool::cluster::{self, ClusterMember, Occupancy, SlurmReport};
 use rigboot_spool::{Spool, unix_ms};
 use tokio::process::Child;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{REASON_MARK, SlurmNode, USUAL_MB_PER_CPU, scontrol, shared_settings, tool};
+use super::settings::HeadSettings;
+use super::{REASON_MARK, SlurmNode, batch_output, default_memory, scontrol, tool};
+use crate::service;
 
 const PERIOD: Duration = Duration::from_secs(2);
 const NODES_PER_COMMAND: usize = 1000;
-
-fn settings(data: &DataDir, spool: &Spool, address: Ipv4Addr) -> Result<String> {
-    let host = nix::unistd::gethostname()?.to_string_lossy().into_owned();
-    // If the name did not resolve, slurmctld would stall for ten seconds whenever it calls an srun.
-    (host.as_str(), 0).to_socket_addrs().ok().with_context(|| {
-        format!("this machine's name, {host}, does not resolve; add it to /etc/hosts")
-    })?;
-    let site_path = data.site_slurm_conf();
-    let site = site_path.exists().then(|| TextFile::read(&site_path)).transpose()?;
-    Ok(format!(
-        "# `rigboot slurm` writes this as it starts. Put your own lines into config/slurm.conf.
-{}AuthInfo=socket={}
-StateSaveLocation={}
-SlurmctldPidFile={}
-ReturnToService=2
-MailProg=/bin/true
-DefMemPerCPU={USUAL_MB_PER_CPU}
-MaxJobCount=200000
-MinJobAge=60
-SchedulerParameters=batch_sched_delay=0,sched_min_interval=50000
-PartitionName=all Nodes=ALL Default=YES MaxTime=INFINITE State=UP
-{}
-",
-        shared_settings(host.split('.').next().unwrap_or_default(), address),
-        spool.munge_socket().display(),
-        data.slurm_state().display(),
-        data.slurm_state().join("slurmctld.pid").display(),
-        site.map(|file| file.text).unwrap_or_default()
-    ))
-}
 
 /// Runs the daemons until SIGTERM or SIGINT arrives, or until one of them ends.
 pub async fn supervise(data: impl Into<DataDir>) -> Result<()> {
@@ -101,7 +72,10 @@ async fn serve(data: &DataDir, daemons: &mut Vec<(&'static str, Child)>) -> Resu
         .context("run this as root")?;
     let lock = std::fs::File::open(&state)?;
     lock.try_lock().ok().context("`rigboot slurm` is running already")?;
-    files::replace(&settings_path, 0o644, settings(data, &spool, address)?)?;
+    let settings = HeadSettings::write(data, &spool, address)?;
+    let output = spool.batch_output();
+    output.open_to(token_from(&std::fs::read(data.munge_key())?))?;
+    std::thread::spawn(move || batch_output::keep_saving(&output));
 
     let mut munged = tool("munged", &settings_path);
     munged
@@ -116,23 +90,38 @@ async fn serve(data: &DataDir, daemons: &mut Vec<(&'static str, Child)>) -> Resu
     tokio::time::sleep(PERIOD / 4).await;
     let slurmctld = tool("slurmctld", &settings_path).arg("-D").spawn();
     daemons.push(("slurmctld", slurmctld.context("cannot run slurmctld; install it")?));
-    loop {
-        for (name, daemon) in &mut *daemons {
-            if let Some(status) = daemon.try_wait()? {
-                bail!("{name} has ended ({status})");
+    let keep_in_step = async {
+        loop {
+            for (name, daemon) in &mut *daemons {
+                if let Some(status) = daemon.try_wait()? {
+                    bail!("{name} has ended ({status})");
+                }
             }
+            log_if_new(
+                reconcile(&spool, &settings)
+                    .await
+                    .err()
+                    .map(|error| format!("{error:#}"))
+                    .unwrap_or_default(),
+            );
+            tokio::time::sleep(PERIOD).await;
         }
-        log_if_new(
-            reconcile(&spool).await.err().map(|error| format!("{error:#}")).unwrap_or_default(),
-        );
-        tokio::time::sleep(PERIOD).await;
+    };
+    tokio::select! {
+        failure = keep_in_step => failure,
+        never = service::serve(data) => Ok(never),
     }
 }
 
-async fn reconcile(spool: &Spool) -> Result<()> {
+async fn reconcile(spool: &Spool, head: &HeadSettings) -> Result<()> {
     let membership = spool.membership()?;
     let settings = spool.slurm_settings();
     let mut nodes = SlurmNode::list(&settings, None).await?;
+    // Both of these must fit a node before it is resumed.
+    head.set_forwarding(all_forward_output(&nodes))?;
+    if !head.has_own_default_memory {
+        default_memory::adjust(&settings, &nodes).await?;
+    }
     let changes = changes(&membership.members, &nodes);
     for (words, names) in &changes {
         for some in Vec::from_iter(names.iter().map(String::as_str)).chunks(NODES_PER_COMMAND) {
@@ -158,6 +147,13 @@ async fn reconcile(spool: &Spool) -> Result<()> {
         roll_ms: membership.written_ms,
         nodes: all,
     })
+}
+
+/// Returns whether output may be redirected. A job would fail on a node that does not expect that.
+fn all_forward_output(nodes: &[SlurmNode]) -> bool {
+    let is_away = |node: &SlurmNode| node.is("down") || node.is("not_responding");
+    nodes.iter().any(|node| node.forwards_output)
+        && nodes.iter().all(|node| node.forwards_output || is_away(node))
 }
 
 /// Returns whether Rigboot may resume the node. That includes a drain for "Duplicate jobid": after
@@ -205,6 +201,17 @@ fn changes(
 mod tests {
     use super::*;
     use crate::executor::LocalExecutor;
+
+    #[test]
+    fn output_is_redirected_only_if_every_node_that_answers_forwards_it() {
+        let node = |state, features| {
+            SlurmNode::parse(&format!("a|{state}|(null)|{features}|2|3072|all*|none")).unwrap()
+        };
+        let new = || node("idle", "rigboot-1,forwards_output");
+        assert!(all_forward_output(&[new(), node("down+not_responding", "rigboot-2")]));
+        assert!(!all_forward_output(&[new(), node("idle+drain", "rigboot-2")]));
+        assert!(!all_forward_output(&[node("down", "rigboot-2")]));
+    }
 
     #[test]
     fn nodes_follow_the_membership_and_the_operators_own_drains_and_nodes_are_left_alone() {

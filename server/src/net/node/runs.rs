@@ -2,6 +2,8 @@
 //!
 //! A job's key lets a caller work on that job. The head identifies the node by its address.
 
+mod batch_output;
+
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
@@ -11,13 +13,14 @@ use axum::http::StatusCode;
 use axum::http::header::{CONNECTION, UPGRADE};
 use axum::http::request::Parts;
 use axum::response::IntoResponse;
-use axum::routing::get;
+use axum::routing::{get, post};
 use axum::{Json, Router};
 use hyper_util::rt::TokioIo;
 use rigboot_delivery::client::Stream;
 use rigboot_formats::Hash;
 use rigboot_formats::text::printable;
 use rigboot_formats::wire::MAX_DETAIL_CHARS;
+use rigboot_spool::batch_output::OUTPUT_PATH;
 use rigboot_spool::runs::{
     Assignment, Files, MAX_LOG_BYTES, MAX_RESULT_HEADER_BYTES, RESULT_PROTOCOL, ResultHeader,
     RunExit, RunId, RunOutcome, RunResult, run_path,
@@ -47,6 +50,7 @@ impl RunRoutes {
             .route(&run, get(async |open: OpenRun| Json(open.assignment)))
             .route(&format!("{run}/files/{{hash}}"), get(file))
             .route(&format!("{run}/result"), get(result))
+            .route(OUTPUT_PATH, post(batch_output::receive))
             .with_state(Arc::new(self))
     }
 }

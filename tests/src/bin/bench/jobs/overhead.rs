@@ -30,7 +30,7 @@ pub fn measure(table: &mut Table) {
 
     // `sbatch --wait` looks up to half a minute too late.
     let bare = format!(
-        "sbatch --array=0-999 --chdir=/tmp --output=/dev/null --wrap '{WORK}'
+        "as_ml sbatch --array=0-999 --chdir=/tmp --output=/dev/null --wrap '{WORK}'
         while squeue --noheader | grep -q .; do sleep 0.5; done"
     );
     let time = |script: &str| {

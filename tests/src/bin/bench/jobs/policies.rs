@@ -4,6 +4,7 @@ use std::fs;
 
 use rigboot_jobs::Submission;
 use rigboot_jobs::executor::LocalExecutor;
+use rigboot_jobs::sandbox::Sandbox;
 use rigboot_jobs::spec::Spec;
 use rigboot_spool::cluster::ClusterMember;
 use rigboot_tests::Data;
@@ -93,7 +94,7 @@ impl Counts {
     fn add_job(&mut self, case: &PolicyCase, dishonest_nodes: usize, subtasks: usize) {
         let data = Data::empty("bench-jobs-policies");
         data.write("work.sh", WORK);
-        fs::create_dir(data.path("spoilers")).unwrap();
+        data.shell("chmod 777 .; mkdir -m 777 spoilers");
         let job = format!(
             "name = 'bench'\ncommand = ['sh', 'work.sh']\ninputs = ['work.sh']\nsubtasks = {subtasks}\nattempts = 20\n\
              output = [{{ name = 'out.txt' }}]\nparameters = {{ home = {:?}, spoils = {:?} }}\n{}",
@@ -111,7 +112,8 @@ impl Counts {
             let job = Submission::open(spec, &out, &Submission::spool_in(&out), members.clone())
                 .await
                 .unwrap();
-            job.run(LocalExecutor::new(members), |_| {}).await.unwrap()
+            let sandbox = Sandbox { shared: vec![data.0.clone()], hidden: Vec::new() };
+            job.run(LocalExecutor::new(members).in_sandbox(sandbox), |_| {}).await.unwrap()
         });
 
         let report = data.job_report("out");

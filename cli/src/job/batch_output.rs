@@ -1,0 +1,28 @@
+//! `rigboot job output`.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use rigboot_jobs::slurm::batch_output::{may_still_write, save_in};
+use rigboot_spool::Spool;
+
+use crate::context::Context;
+
+const PERIOD: Duration = Duration::from_secs(3);
+
+pub async fn save(context: &Context, spool: &Spool, job: u32, follow: bool) -> Result<()> {
+    let folder = std::env::current_dir()?;
+    // While Slurm is down, the job goes on.
+    while follow && may_still_write(spool, job).await.unwrap_or(true) {
+        save_in(spool, job, &folder)?;
+        tokio::time::sleep(PERIOD).await;
+    }
+    let paths = save_in(spool, job, &folder)?;
+    ensure!(
+        !paths.is_empty(),
+        "the head holds no output of Slurm's job {job}; the job has not begun, or its output is where its submitter asked for it"
+    );
+    let names = paths.iter().filter_map(|path| path.file_name());
+    context
+        .report(&Vec::from_iter(names.map(|name| name.to_string_lossy())), |names| names.join("\n"))
+}

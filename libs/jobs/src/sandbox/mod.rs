@@ -1,0 +1,103 @@
+//! The one way to run a user's command: on a node, on the head and with `--local`.
+//!
+//! bubblewrap gives the command its own mounts and process IDs. The command never runs as root, has
+//! a private directory, `/tmp` and `/dev/shm`, and ends when the process that started it does.
+
+mod directory;
+mod launch;
+mod limits;
+mod process;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use anyhow::Result;
+pub use directory::WorkDirectory;
+pub use process::Termination;
+use rigboot_spool::runs::{Assignment, ResultHeader, RunExit, TaskSpec};
+
+use self::limits::{Limits, Machine};
+
+pub const KEY_VARIABLE: &str = "RIGBOOT_JOB_KEY";
+/// A command's `PATH`, unless the node's environment sets another.
+pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// The user and the group that take root's place.
+pub const NOBODY: u32 = 65534;
+
+/// What a command is run for. That decides what it sees, and how much it may use.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Purpose {
+    /// A run on a node. It sees the node's files and network, and Slurm enforces its limits.
+    NodeRun,
+    /// A run with `--local`. It sees the system's programs and the network.
+    LocalRun,
+    /// A run on the head, against which a node's result is compared.
+    Recomputation,
+    /// A verifier or a comparison.
+    Check,
+    Merge,
+}
+
+/// What a machine's commands see, beyond what their purpose gives them.
+#[derive(Clone, Default)]
+pub struct Sandbox {
+    /// These folders are writable, at their own paths.
+    pub shared: Vec<PathBuf>,
+    /// These folders look empty, even if they lie among the system's programs.
+    pub hidden: Vec<PathBuf>,
+}
+
+impl Sandbox {
+    /// Runs a command in `directory`, within the task's limits.
+    pub async fn run(
+        &self,
+        purpose: Purpose,
+        directory: &WorkDirectory,
+        words: &[String],
+        environment: &BTreeMap<String, String>,
+        task: &TaskSpec,
+    ) -> Result<(RunExit, Termination)> {
+        let limits = Limits::of(purpose, task, Machine::this()?);
+        let cores = limits.map(|limits| limits::Cores::reserve(limits.cores)).transpose()?;
+        let launch = launch::Launch {
+            sandbox: self,
+            purpose,
+            directory,
+            cores: cores.as_ref(),
+            has_gpus: task.gpus > 0,
+        };
+        let command = launch.command(words, environment)?;
+        let program = words.first().map_or("", String::as_str);
+        process::supervise(command, program, task.seconds, limits.map(|limits| limits.bytes)).await
+    }
+
+    /// Runs an assignment whose inputs are in place. It is the controller that notices a missing
+    /// output.
+    pub async fn execute(
+        &self,
+        purpose: Purpose,
+        directory: &WorkDirectory,
+        assignment: &Assignment,
+    ) -> Result<ResultHeader> {
+        let Assignment { task, order: request, node } = assignment;
+        let mut environment = task.environment.clone();
+        environment.extend(request.environment.clone());
+        environment.insert("RIGBOOT_NODE".into(), node.to_string());
+        let (mut exit, _) = self.run(purpose, directory, &task.command, &environment, task).await?;
+        let mut sizes = BTreeMap::new();
+        for (name, &most) in
+            task.outputs.iter().filter(|(name, _)| !request.given.contains_key(name))
+        {
+            match directory.open(name.as_str()).and_then(|file| Ok(file.metadata()?.len())) {
+                Ok(size) if size > most => {
+                    exit.failure.get_or_insert(format!("{name} is over its max_bytes of {most}"));
+                }
+                size => sizes.extend(size.map(|size| (name.clone(), size))),
+            }
+        }
+        sizes.retain(|_, _| exit.failure.is_none());
+        Ok(ResultHeader { exit, sizes })
+    }
+}
