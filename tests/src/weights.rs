@@ -44,7 +44,19 @@ pub fn load(path: &Path) -> Tensors {
 
 /// Runs `rigboot-weights` in `directory`, with the log `name`.log. `line` is split at spaces.
 pub fn start(network: &Network, directory: &Path, name: &str, line: &str) -> Process {
-    let mut command = network.command(program("rigboot-weights"));
+    start_with_umask(network, directory, name, line, 0o022)
+}
+
+pub fn start_with_umask(
+    network: &Network,
+    directory: &Path,
+    name: &str,
+    line: &str,
+    umask: u32,
+) -> Process {
+    let mut command = network.command("sh");
+    command.args(["-c", &format!(r#"umask {umask:o}; exec "$0" "$@""#)]);
+    command.arg(program("rigboot-weights"));
     command.current_dir(directory).env("RIGBOOT_WEIGHTS_KEY", KEY).args(line.split_whitespace());
     Process::start(&mut command, &directory.join(format!("{name}.log"))).unwrap()
 }

@@ -1,6 +1,6 @@
 //! Reads and makes safetensors files, alone or behind an index.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::Write;
 use std::ops::Range;
@@ -8,13 +8,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use memmap2::Mmap;
+use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 use rigboot_formats::text::TextFile;
 use safetensors::tensor::Metadata;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::memory::{Memory, map_to_read};
+use crate::memory::{MappedFile, Memory, map_to_read};
 use crate::tensor::{Dtype, Tensor};
 
 pub const INDEX_NAME: &str = "model.safetensors.index.json";
@@ -32,7 +33,33 @@ pub struct Checkpoint {
     pub tensors: Vec<Tensor>,
     /// For each tensor, the number of its file and its range of bytes in that file.
     places: Vec<(usize, Range<usize>)>,
-    files: Vec<(File, Mmap)>,
+    files: Vec<CheckpointFile>,
+}
+
+struct CheckpointFile {
+    path: PathBuf,
+    file: File,
+    map: Mmap,
+    /// The tensors' values begin here.
+    header_bytes: usize,
+}
+
+/// A checkpoint whose files are mapped for writing.
+pub struct MappedCheckpoint {
+    /// The bytes of each tensor.
+    pub buffer: Vec<Memory>,
+    files: Vec<MappedFile>,
+}
+
+impl MappedCheckpoint {
+    pub fn is_in_ram(&self) -> bool {
+        let is_tmpfs = |file| fstatfs(file).is_ok_and(|fs| fs.filesystem_type() == TMPFS_MAGIC);
+        self.files.iter().all(|mapped| is_tmpfs(&mapped.file))
+    }
+
+    pub fn sync(&self, progress: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        self.files.iter().try_for_each(|file| file.sync(progress))
+    }
 }
 
 /// Returns the file to open first. A directory stands for the checkpoint in it.
@@ -52,6 +79,20 @@ fn parse<T: DeserializeOwned>(file: &TextFile) -> Result<T> {
     serde_json::from_str(&file.text).map_err(|error| file.error_on_line(error.line().max(1), error))
 }
 
+fn beside(entry: &Path, name: &Path) -> PathBuf {
+    entry.parent().unwrap_or(entry).join(name)
+}
+
+impl Index {
+    fn files(&self, entry: &Path) -> BTreeSet<PathBuf> {
+        self.weight_map.values().map(|name| beside(entry, name)).collect()
+    }
+}
+
+pub fn files_of_index(index: &Path) -> Result<BTreeSet<PathBuf>> {
+    Ok(parse::<Index>(&TextFile::read(index)?)?.files(index))
+}
+
 impl Checkpoint {
     pub fn read(path: &Path) -> Result<Self> {
         let entry = entry_of(path);
@@ -60,13 +101,9 @@ impl Checkpoint {
 
     pub fn open(entry: &Path, is_index: bool, to_write: bool) -> Result<Self> {
         let index = is_index.then(|| parse::<Index>(&TextFile::read(entry)?)).transpose()?;
-        let beside = |name: &PathBuf| entry.parent().unwrap_or(entry).join(name);
-        let mut paths = match &index {
-            Some(index) => index.weight_map.values().map(beside).collect(),
-            None => vec![entry.to_owned()],
-        };
-        paths.sort();
-        paths.dedup();
+        let beside = |name: &PathBuf| beside(entry, name);
+        let paths =
+            index.as_ref().map_or_else(|| [entry.into()].into(), |index| index.files(entry));
         let mut files = Vec::new();
         let mut found = BTreeMap::new();
         for (number, path) in paths.iter().enumerate() {
@@ -74,7 +111,9 @@ impl Checkpoint {
             let file = file.with_context(|| format!("cannot open {}", path.display()))?;
             let map =
                 map_to_read(&file).with_context(|| format!("cannot map {}", path.display()))?;
-            for (tensor, bytes) in contents(&map).with_context(|| path.display().to_string())? {
+            let tensors = contents(&map).with_context(|| path.display().to_string())?;
+            let header_bytes = tensors.iter().map(|(_, at)| at.start).min().unwrap_or(map.len());
+            for (tensor, bytes) in tensors {
                 let listed =
                     index.as_ref().map(|index| index.weight_map.get(&tensor.name).map(beside));
                 ensure!(
@@ -86,7 +125,7 @@ impl Checkpoint {
                 );
                 found.insert(tensor.name.clone(), (tensor, (number, bytes)));
             }
-            files.push((file, map));
+            files.push(CheckpointFile { path: path.clone(), file, map, header_bytes });
         }
         for (name, file) in index.iter().flat_map(|index| &index.weight_map) {
             let entry = entry.display();
@@ -101,15 +140,40 @@ impl Checkpoint {
     }
 
     pub fn values(&self) -> Vec<&[u8]> {
-        self.places.iter().map(|(file, bytes)| &self.files[*file].1[bytes.clone()]).collect()
+        self.places.iter().map(|(file, bytes)| &self.files[*file].map[bytes.clone()]).collect()
     }
 
-    /// Maps each tensor's bytes in its file, which must be open for writing.
-    pub fn into_memory(self) -> Result<Vec<Memory>> {
-        let map =
-            |(file, map): &(File, Mmap)| reserve(file, map.len() as u64).and(Memory::of_file(file));
-        let files = self.files.iter().map(map).collect::<Result<Vec<_>>>()?;
-        self.places.into_iter().map(|(file, bytes)| files[file].part(bytes)).collect()
+    /// Yields the files that hold the tensors.
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.files.iter().map(|file| &*file.path)
+    }
+
+    /// The checkpoint must be open for writing.
+    pub fn into_mapped(self) -> Result<MappedCheckpoint> {
+        self.files.iter().try_for_each(|own| reserve(&own.file, own.map.len() as u64))?;
+        self.map_in(self.files.iter().map(|own| &own.file))
+    }
+
+    /// Gives empty files, one for each of [`Self::paths`], the same headers and tensors of zeros.
+    pub fn blank_copy<'a>(
+        &self,
+        copies: impl Iterator<Item = &'a File> + Clone,
+    ) -> Result<MappedCheckpoint> {
+        for (own, copy) in self.files.iter().zip(copies.clone()) {
+            write_header(copy, &own.map[..own.header_bytes], own.map.len() as u64).with_context(
+                || format!("cannot write the next version of {}", own.path.display()),
+            )?;
+        }
+        self.map_in(copies)
+    }
+
+    fn map_in<'a>(&self, files: impl Iterator<Item = &'a File>) -> Result<MappedCheckpoint> {
+        let files =
+            files.map(|file| MappedFile::new(file.try_clone()?)).collect::<Result<Vec<_>>>()?;
+        let tensor =
+            |(file, bytes): &(usize, Range<usize>)| files[*file].memory().part(bytes.clone());
+        let buffer = self.places.iter().map(tensor).collect::<Result<_>>()?;
+        Ok(MappedCheckpoint { buffer, files })
     }
 }
 
@@ -161,8 +225,8 @@ pub fn contents(file: &[u8]) -> Result<Vec<(Tensor, Range<usize>)>> {
     header.tensors().into_iter().map(placed).collect()
 }
 
-/// Writes a file whose tensors are all zeros.
-pub fn create(path: &Path, tensors: &[Tensor]) -> Result<()> {
+/// Fills an empty file with a checkpoint whose tensors are all zeros.
+pub fn write_blank(file: &File, tensors: &[Tensor]) -> Result<()> {
     // The widest types come first, so that each tensor is aligned.
     let mut tensors = Vec::from_iter(tensors);
     tensors.sort_by_key(|tensor| std::cmp::Reverse(tensor.dtype.bytes()));
@@ -176,16 +240,15 @@ pub fn create(path: &Path, tensors: &[Tensor]) -> Result<()> {
     }
     let mut header = header.to_string().into_bytes();
     header.resize(header.len().next_multiple_of(8), b' ');
-    let write = || -> Result<()> {
-        let mut file = File::create(path)?;
-        file.write_all(&[&(header.len() as u64).to_le_bytes(), &header[..]].concat())?;
-        let length = 8 + header.len() as u64 + end;
-        reserve(&file, length)?;
-        Ok(file.set_len(length)?)
-    };
-    write().with_context(|| format!("cannot write {}", path.display())).inspect_err(|_| {
-        let _ = std::fs::remove_file(path);
-    })
+    let header = [&(header.len() as u64).to_le_bytes(), &header[..]].concat();
+    write_header(file, &header, header.len() as u64 + end)
+}
+
+/// Begins an empty file with `header`, and extends it with zeros to `length`.
+fn write_header(mut file: &File, header: &[u8], length: u64) -> Result<()> {
+    file.write_all(header)?;
+    reserve(file, length)?;
+    Ok(file.set_len(length)?)
 }
 
 /// Allocates the file's blocks. A write to a mapped hole in a full file system would kill the

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use rigboot_formats::host_list;
 use rigboot_formats::text::TextFile;
 
-use crate::control::link::JobKey;
+use crate::control::noise::JobKey;
 use crate::fabric::Provider;
 use crate::rank::{MAX_RANKS, Rank, Side};
 

@@ -1,16 +1,20 @@
 //! Moves model weights from one set of ranks to another, for `rigboot-weights` and its Python package.
 //!
 //! Each side describes its tensors with a [`layout`]. The [`schedule`] is computed once from both.
-//! For each version a [`sender`] then [`stage`]s its batches and writes them through the [`fabric`]
-//! into a [`receiver`]'s memory, between two barriers that [`control`] keeps.
+//! For each version the senders' [`copies`] are compared. A [`sender`] then [`stage`]s its batches,
+//! [`seal`]s them, and writes them through the [`fabric`] to a [`receiver`], whose [`inbox`] checks
+//! them. All that happens between two barriers that [`control`] keeps.
 
 pub mod area;
+mod arrival;
 pub mod background;
 pub mod checkpoint;
 mod command;
 pub mod control;
 pub mod convert;
+pub mod copies;
 pub mod fabric;
+pub mod inbox;
 pub mod launch;
 pub mod layout;
 pub mod memory;
@@ -18,8 +22,10 @@ mod pipeline;
 pub mod rank;
 pub mod receiver;
 pub mod schedule;
+pub mod seal;
 pub mod sender;
 pub mod stage;
 pub mod tensor;
+mod threads;
 
 pub use command::{main, usage};

@@ -1,21 +1,22 @@
 //! A rank that has the weights.
 
-use std::time::Instant;
-
 use anyhow::{Context, Result, ensure};
 
-use crate::control::messages::{CoordinatorMessage, JobPlan, RankMessage, Welcome, immediate};
+use crate::control::messages::{CoordinatorMessage, JobPlan, RankMessage, Welcome};
 use crate::control::{CoordinatorClient, out_of_turn};
+use crate::copies;
 use crate::fabric::Provider;
 use crate::launch::RankOptions;
 use crate::layout::Layout;
 use crate::pipeline::{Pipeline, VersionInput};
-use crate::schedule::{Model, SendPlan};
+use crate::schedule::{Model, SendPlan, total_bytes};
 use crate::stage::shared_peaks;
 use crate::tensor::Tensor;
 
 pub const DEFAULT_STAGING_MB: u32 = 64;
 const MAX_BATCH_BYTES: u64 = 1 << 20;
+/// A batch of this size stays in a core's cache while it is encrypted or decrypted.
+const MAX_ENCRYPTED_BATCH_BYTES: u64 = 1 << 18;
 /// This many slots let filling, writing and waiting overlap.
 const LEAST_SLOTS: u64 = 8;
 
@@ -24,6 +25,8 @@ pub struct Sender {
     pipeline: Option<Pipeline>,
     client: CoordinatorClient,
     sizes: Vec<u64>,
+    /// The indices of the tensors that other senders hold too.
+    copies: Vec<usize>,
     version: u64,
     pub provider: Provider,
 }
@@ -41,9 +44,10 @@ impl Sender {
         tensors.iter().try_for_each(Tensor::check)?;
         let (mut client, welcome) = CoordinatorClient::join(options, layout.inventory(tensors))?;
         let staging_bytes = u64::from(staging_mb) * 1_000_000;
-        let pipeline = Some(client.guard(|client| plan(client, &welcome, staging_bytes))?);
+        let (pipeline, copies) = client.guard(|client| plan(client, &welcome, staging_bytes))?;
+        let pipeline = Some(pipeline);
         let sizes = tensors.iter().map(Tensor::bytes).collect();
-        Ok(Self { pipeline, client, sizes, version: 0, provider: welcome.provider })
+        Ok(Self { pipeline, client, sizes, copies, version: 0, provider: welcome.provider })
     }
 
     /// Sends the next version, and returns its number once every receiver has all of it. `tensors`
@@ -54,7 +58,9 @@ impl Sender {
         let mut pipeline = self.pipeline.take();
         let version = self.version + 1;
         self.client.guard(|client| {
-            push(client, pipeline.as_mut().context("the job has failed")?, tensors, version)
+            let pipeline = pipeline.as_mut().context("the job has failed")?;
+            let copies = Vec::from_iter(self.copies.iter().map(|&index| tensors[index]));
+            push(client, pipeline, tensors, &copies, version)
         })?;
         self.pipeline = pipeline;
         self.version = version;
@@ -77,54 +83,57 @@ impl Sender {
     }
 }
 
-fn plan(client: &mut CoordinatorClient, welcome: &Welcome, staging_bytes: u64) -> Result<Pipeline> {
+/// Also returns the indices of the tensors that other senders hold too.
+fn plan(
+    client: &mut CoordinatorClient,
+    welcome: &Welcome,
+    staging_bytes: u64,
+) -> Result<(Pipeline, Vec<usize>)> {
     let (endpoint, nic) = client.open_endpoint(welcome)?;
-    client.send(&RankMessage::Nic(nic));
-    let CoordinatorMessage::Plan(JobPlan { senders, receivers, links, destinations }) =
+    let max_bytes =
+        if welcome.provider.is_encrypted() { MAX_ENCRYPTED_BATCH_BYTES } else { MAX_BATCH_BYTES };
+    let batch_bytes = (staging_bytes / LEAST_SLOTS).min(max_bytes);
+    client.send(&RankMessage::Sends { nic, batch_bytes });
+    let CoordinatorMessage::Plan(JobPlan { senders, receivers, links, receiver_count, .. }) =
         client.next()?
     else {
         return Err(out_of_turn());
     };
     let model = Model::new(&senders, &receivers)?;
     let sender = client.rank.number;
-    let batch_bytes = (staging_bytes / LEAST_SLOTS).min(MAX_BATCH_BYTES);
-    let send_plan = SendPlan::new(&model, &links, destinations.len(), sender, batch_bytes);
-    let pipeline = Pipeline::new(endpoint, send_plan, destinations, sender, staging_bytes)?;
-    let shared_blocks = pipeline.send_plan.shared_blocks.clone();
-    client.send(&RankMessage::Planned { bytes: pipeline.bytes(), shared_blocks });
-    let CoordinatorMessage::Start(_) = client.next()? else { return Err(out_of_turn()) };
-    Ok(pipeline)
+    let send_plan = SendPlan::new(&model, &links, receiver_count, sender, batch_bytes);
+    client.send(&RankMessage::Planned {
+        bytes: send_plan.batches.iter().map(|batches| total_bytes(batches)).collect(),
+        shared_blocks: send_plan.shared_blocks.clone(),
+    });
+    let CoordinatorMessage::WriteTo(destinations) = client.next()? else {
+        return Err(out_of_turn());
+    };
+    let pipeline =
+        Pipeline::new(endpoint, welcome, send_plan, destinations, sender, staging_bytes)?;
+    Ok((pipeline, copies::held_by(&model.copies(), sender)))
 }
 
 fn push(
     client: &mut CoordinatorClient,
     pipeline: &mut Pipeline,
     tensors: &[&[u8]],
+    copies: &[&[u8]],
     version: u64,
 ) -> Result<()> {
-    client.send(&RankMessage::Ready(shared_peaks(&pipeline.send_plan, tensors)));
+    let copies = copies::checksums(copies, || client.report_progress())?;
+    client.send(&RankMessage::Ready { peaks: shared_peaks(&pipeline.send_plan, tensors), copies });
     let peaks = match client.next()? {
         CoordinatorMessage::Go(peaks) if peaks.len() == pipeline.send_plan.shared_blocks.len() => {
             peaks
         }
         _ => return Err(out_of_turn()),
     };
-    let immediate = immediate(client.rank.number, version);
-    let mut last_report = Instant::now();
     // The limit is doubled, so that a rank that has stopped altogether is named for its silence
     // first.
-    pipeline.run(
-        &VersionInput { version, immediate, tensors, peaks: &peaks },
-        2 * client.timeout,
-        || {
-            if last_report.elapsed() > client.timeout / 4 {
-                last_report = Instant::now();
-                client.send(&RankMessage::Working);
-            }
-            client.check_interrupt()?;
-            client.check()
-        },
-    )?;
+    let limit = 2 * client.timeout;
+    let input = VersionInput { version, tensors, peaks: &peaks };
+    pipeline.run(&input, limit, || client.report_progress())?;
     client.send(&RankMessage::Finished);
     let CoordinatorMessage::Done = client.next()? else { return Err(out_of_turn()) };
     Ok(())

@@ -31,6 +31,15 @@ fn two_booted_nodes_transfer_over_tcp_and_over_soft_roce() {
     // libfabric sizes its queues for 1,024 peers, which is more than Soft-RoCE allows.
     let run =
         format!("cd /dev/shm; FI_UNIVERSE_SIZE=16 RIGBOOT_WEIGHTS_KEY=\"{KEY}\" rigboot-weights");
+    // A card cannot pin a file that is mapped from ext4, and that is where the root's overlay writes.
+    let systems = site.run_in(receiver, "findmnt -no FSTYPE --target /var/tmp; ls /sys/fs/ext4");
+    assert!(systems.starts_with("overlay") && systems.contains("zram"), "{systems}");
+    // Six versions in small batches ring the doorbell more often than its queue has entries.
+    let outputs = [
+        ("/var/tmp/replaced", "", 2),
+        ("/var/tmp/reused", "--in-place", 2),
+        ("/dev/shm/double", "--double-buffer", 6),
+    ];
 
     for (seed, provider) in [(0, "tcp"), (2, "verbs")] {
         if provider == "verbs" {
@@ -46,25 +55,27 @@ fn two_booted_nodes_transfer_over_tcp_and_over_soft_roce() {
             let mut copy = site.ssh(sender, &format!("cat >/dev/shm/v{version}"));
             output_of(copy.stdin(std::fs::File::open(path).unwrap())).unwrap();
         }
-        // Neither names a provider, so this also shows that they take RDMA once they have it.
-        let [sent, received] = std::thread::scope(|scope| {
-            let site = &site;
-            [(sender, "send v1 v2"), (receiver, "receive out --double-buffer")]
-                .map(|(guest, line)| (guest, format!("{run} {line} --at {at} 2>&1")))
-                .map(|(guest, script)| scope.spawn(move || site.run_in(guest, &script)))
-                .map(|thread| thread.join().unwrap())
-        });
-        println!("{sent}{received}");
-        assert_contains(&sent, &format!("sends over {provider}"));
-        assert_contains(&received, "\"version\":2");
-        let values = |guest, file| {
-            site.run_in(guest, &format!("tail -c 4000154 /dev/shm/{file} | sha256sum"))
-        };
-        assert_eq!(values(receiver, "out"), values(sender, "v2"));
-        assert_ne!(values(receiver, "out"), values(sender, "v1"));
+        let values =
+            |guest, file| site.run_in(guest, &format!("tail -c 4000154 {file} | sha256sum"));
+        let wanted = values(sender, "/dev/shm/v2");
+        for (file, mode, versions) in outputs {
+            // Neither names a provider, so this also shows that they take RDMA once they have it.
+            let [sent, received] = std::thread::scope(|scope| {
+                let site = &site;
+                let send = format!("send --staging-mb 1 {}", "v1 v2 ".repeat(versions / 2));
+                [(sender, send), (receiver, format!("receive {file} {mode}"))]
+                    .map(|(guest, line)| (guest, format!("{run} {line} --at {at} 2>&1")))
+                    .map(|(guest, script)| scope.spawn(move || site.run_in(guest, &script)))
+                    .map(|thread| thread.join().unwrap())
+            });
+            println!("{sent}{received}");
+            assert_contains(&sent, &format!("sends over {provider}"));
+            assert_contains(&received, &format!("\"version\":{versions}"));
+            assert_eq!(values(receiver, file), wanted, "{file} over {provider}");
+        }
     }
     let packets: u64 = site.run_in(receiver, RDMA_PACKETS).trim().parse().unwrap();
-    assert!(packets >= 8_000_000 / 1024, "{packets} RDMA packets");
+    assert!(packets >= 10 * 4_000_000 / 1024, "{packets} RDMA packets");
 }
 
 fn python_tests() -> std::path::PathBuf {

@@ -38,7 +38,8 @@ class Sender:
     def push(self) -> int:
         """Sends the tensors' present values, which must not change meanwhile.
 
-        Returns the version's number, from 1, once every receiver has all of it.
+        Returns the version's number, from 1, once every receiver has checked all of it. Raises
+        `Error` if another sender has other values for a tensor that both should hold.
         """
         self._arrays.check_unmoved()
         return self._native.push()
@@ -57,8 +58,10 @@ class Sender:
 class Receiver(Generic[_Tensor]):
     """A rank whose tensors are written. Making one waits until all ranks have their schedule.
 
-    Alone, `tensors` change only during `wait()`. With `spare`, a second set like them, the next
-    version arrives in one set while the other is read.
+    Alone, `tensors` change only during `wait()`, and only once a version has arrived whole in a
+    hidden copy of them. `in_place` saves that copy's memory, but a failure then leaves a mixture.
+    With `spare`, a second set like them, the next version arrives in one set while the other is
+    read.
     """
 
     def __init__(
@@ -66,9 +69,12 @@ class Receiver(Generic[_Tensor]):
         tensors: Mapping[str, _Tensor],
         *,
         spare: Mapping[str, _Tensor] | None = None,
+        in_place: bool = False,
         layout: Layout = (),
         job: Job | None = None,
     ) -> None:
+        if in_place and spare is not None:
+            raise ValueError("choose `spare` or `in_place`, not both")
         self._sets = [tensors] if spare is None else [spare, tensors]
         self._arrays = [Arrays(one, to_write=True) for one in self._sets]
         first, last = ({a.description() for a in self._arrays[at].found} for at in (0, -1))
@@ -76,13 +82,13 @@ class Receiver(Generic[_Tensor]):
             raise ValueError(f"tensor {min(first ^ last)[0]!r} differs between the two sets")
         buffers = [arrays.found for arrays in self._arrays]
         check_apart(array for buffer in buffers for array in buffer)
-        self._native = _native.Receiver(native(job, layout), buffers)
+        self._native = _native.Receiver(native(job, layout), buffers, in_place)
 
     @property
     def tensors(self) -> Mapping[str, _Tensor]:
         """The set with the version that `wait()` last returned, and before that the first set.
 
-        After an `Error` it is still whole if there is a spare set, and may not be otherwise.
+        After an `Error` it is still whole, unless the receiver is `in_place`.
         """
         return self._sets[(self._native.version() - 1) % len(self._sets)]
 

@@ -43,7 +43,7 @@ impl Array {
     pub fn into_memory(self) -> Result<Memory> {
         let bytes = self.tensor()?.bytes() as usize;
         // SAFETY: the Python half has checked that the array is writable, and the memory keeps its
-        // owner. No Rust code reads a receiver's arrays.
+        // owner. No Rust code makes a reference to a receiver's arrays.
         Ok(unsafe { Memory::foreign(self.address, bytes, Arc::new(self.owner)) })
     }
 }

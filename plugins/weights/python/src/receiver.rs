@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
 use rigboot_weights::background::BackgroundReceiver;
+use rigboot_weights::memory::Memory;
 use rigboot_weights::rank::Side;
 use rigboot_weights::receiver::{self, ReceiveBuffers, VersionEvent};
 
@@ -18,7 +19,13 @@ use crate::job::{Job, Signals, with};
 const TICK: Duration = Duration::from_millis(100);
 
 enum Buffering {
-    Single(Box<receiver::Receiver>),
+    /// A version arrives in `hidden`, and is copied to `arrays` once every receiver has all of it.
+    Copied {
+        receiver: Box<receiver::Receiver>,
+        hidden: Vec<Memory>,
+        arrays: Vec<Memory>,
+    },
+    InPlace(Box<receiver::Receiver>),
     Double(BackgroundReceiver),
 }
 
@@ -27,18 +34,29 @@ impl Buffering {
     fn next(&mut self, max_wait: Duration) -> Result<VersionEvent> {
         match self {
             Self::Double(background) => background.next(max_wait),
-            Self::Single(receiver) => match receiver.next(max_wait)? {
-                VersionEvent::Version(_) => receiver.accept().map(VersionEvent::Version),
-                other => Ok(other),
-            },
+            Self::InPlace(receiver) => accept_next(receiver, max_wait),
+            Self::Copied { receiver, hidden, arrays } => {
+                let event = accept_next(receiver, max_wait)?;
+                if matches!(event, VersionEvent::Version(_)) {
+                    arrays.iter().zip(hidden).for_each(|(array, values)| array.copy_from(values));
+                }
+                Ok(event)
+            }
         }
     }
 
     fn into_receiver(self) -> Option<receiver::Receiver> {
         match self {
-            Self::Single(receiver) => Some(*receiver),
+            Self::Copied { receiver, .. } | Self::InPlace(receiver) => Some(*receiver),
             Self::Double(background) => background.stop(),
         }
+    }
+}
+
+fn accept_next(receiver: &mut receiver::Receiver, max_wait: Duration) -> Result<VersionEvent> {
+    match receiver.next(max_wait)? {
+        VersionEvent::Version(_) => receiver.accept().map(VersionEvent::Version),
+        other => Ok(other),
     }
 }
 
@@ -55,20 +73,27 @@ pub struct Receiver {
 impl Receiver {
     /// Versions go to the buffers in turn, beginning with the first.
     #[new]
-    fn new(py: Python, job: &Job, buffers: Vec<Vec<Array>>) -> PyResult<Self> {
+    fn new(py: Python, job: &Job, buffers: Vec<Vec<Array>>, in_place: bool) -> PyResult<Self> {
         job.signals.run(py, || {
             let (options, layout) = job.resolve(Side::Receiver)?;
-            let is_double = buffers.len() > 1;
             let tensors =
                 buffers.iter().take(1).flatten().map(Array::tensor).collect::<Result<_>>()?;
             let memory = |buffer: Vec<Array>| buffer.into_iter().map(Array::into_memory).collect();
-            let buffers = buffers.into_iter().map(memory).collect::<Result<_>>()?;
-            let receiver = receiver::Receiver::join(&options, &layout, |_| {
-                Ok(ReceiveBuffers { tensors, buffers })
-            })?;
-            let buffering = match is_double {
-                true => Buffering::Double(BackgroundReceiver::start(receiver)?),
-                false => Buffering::Single(receiver.into()),
+            let buffers: Vec<Vec<Memory>> =
+                buffers.into_iter().map(memory).collect::<Result<_>>()?;
+            let join = |buffers| {
+                let prepare = |_: &_| Ok(ReceiveBuffers { tensors, buffers });
+                receiver::Receiver::join(&options, &layout, prepare).map(Box::new)
+            };
+            let buffering = match &buffers[..] {
+                [_] if in_place => Buffering::InPlace(join(buffers)?),
+                [arrays] => {
+                    let hidden = arrays.iter().map(|array| Memory::zeroed(array.length()));
+                    let hidden = hidden.collect::<Result<Vec<_>>>()?;
+                    let receiver = join(vec![hidden.clone()])?;
+                    Buffering::Copied { receiver, hidden, arrays: arrays.clone() }
+                }
+                _ => Buffering::Double(BackgroundReceiver::start(*join(buffers)?)?),
             };
             Ok(Self {
                 buffering: Mutex::new(Some(buffering)),

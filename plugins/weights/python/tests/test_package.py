@@ -4,6 +4,7 @@ import inspect
 import itertools
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -44,12 +45,14 @@ def pair(job: Job, sent: Any, held: Any, **options: Any) -> list[Any]:
     return together(partial(Sender, sent, job=job), partial(Receiver, held, job=job, **options))
 
 
-def test_numpy_arrays_change_in_place_and_only_during_wait(
-    job: Job, pool: ThreadPoolExecutor
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("provider", ["tcp", "shm"])
+def test_numpy_arrays_change_only_during_wait(
+    job: Job, pool: ThreadPoolExecutor, provider: Any, in_place: bool
 ) -> None:
     sent = {"w": np.arange(6, dtype="f4").reshape(2, 3), "step": np.array(7), "no": np.zeros(0)}
     held = {"w": np.zeros((2, 3), "f2"), "step": np.array(0), "no": np.zeros(0)}
-    sender, receiver = pair(job, sent, held)
+    sender, receiver = pair(replace(job, provider=provider), sent, held, in_place=in_place)
     with pytest.raises(TimeoutError):
         receiver.wait(0.05)
     for version in (1, 2):
@@ -79,6 +82,56 @@ def test_a_spare_set_takes_the_next_version_and_the_last_one_outlives_a_failure(
         with pytest.raises(Error, match="sender 0: KeyError"):
             receiver.wait()
     assert receiver.tensors is spare and (spare["w"] == 3).all()
+
+
+SENDER_THAT_DIES = """
+import mmap, sys, tempfile
+import numpy as np
+from rigboot_weights import Job, Sender
+
+file = tempfile.TemporaryFile()
+file.truncate(64_000_000)
+values = np.frombuffer(mmap.mmap(file.fileno(), 0), "u1")
+sender = Sender({"w": values}, job=Job(at=sys.argv[1]), staging_mb=1)
+values[:] = 1
+sender.push()
+values[:] = 2
+# Reading the lost end of the mapping kills this process, after it has sent the rest.
+file.truncate(63_000_000)
+sender.push()
+"""
+
+
+@pytest.mark.parametrize(("in_place", "left"), [(False, [1]), (True, [1, 2])])
+def test_the_last_version_outlives_a_sender_that_dies_unless_in_place(
+    job: Job, in_place: bool, left: list[int], tmp_path: Path
+) -> None:
+    held = {"w": np.zeros(64_000_000, "u1")}
+    command = [sys.executable, "-c", SENDER_THAT_DIES, str(job.at)]
+    with subprocess.Popen(command, cwd=tmp_path) as sender:
+        receiver = Receiver(held, in_place=in_place, job=job)
+        assert receiver.wait() == 1
+        with pytest.raises(Error, match="sender 0"):
+            receiver.wait()
+    assert sender.returncode == -signal.SIGBUS
+    assert np.flatnonzero(np.bincount(held["w"][::1000])).tolist() == left
+
+
+def test_copies_that_differ_fail_by_name(job: Job) -> None:
+    copies, held = [np.ones(10_000), np.ones(10_000)], np.zeros(10_000)
+    *senders, receiver = together(
+        *(
+            partial(Sender, {"w": copy}, job=replace(job, rank=rank, ranks=2))
+            for rank, copy in enumerate(copies)
+        ),
+        partial(Receiver, {"w": held}, in_place=True, job=job),
+    )
+    calls = [receiver.wait, *(sender.push for sender in senders)]
+    assert together(*calls) == [1, 1, 1]
+    copies[1] += 1
+    for caught in together(*(partial(pytest.raises, Error, call) for call in calls)):
+        assert 'tensor "w": sender 0 and sender 1 should hold the same' in str(caught.value)
+    assert (held == 1).all()
 
 
 def test_a_version_that_was_not_collected_is_never_overwritten(job: Job) -> None:
@@ -154,6 +207,8 @@ def test_what_cannot_be_written_in_place_is_refused_by_name(job: Job) -> None:
             Receiver(tensors, job=job)
     with pytest.raises(ValueError, match="'w' differs between the two sets"):
         Receiver({"w": tied}, spare={"w": tied.half()}, job=job)
+    with pytest.raises(ValueError, match="not both"):
+        Receiver({"w": tied}, spare={"w": tied.clone()}, in_place=True, job=job)
     rule: Rule = {"name": "w", "shards": 2}
     with pytest.raises(Error, match="need `shard`"):
         Sender({"w": tied}, layout=[rule], job=job)

@@ -1,6 +1,6 @@
 //! The `rigboot-weights` command.
 
-mod checkpoint_files;
+mod files;
 mod plan;
 mod receive;
 mod send;
@@ -23,7 +23,7 @@ enum Command {
     Plan(plan::Arguments),
     /// Send each checkpoint as the next version
     Send(send::Arguments),
-    /// Keep a checkpoint up to date, in place, until the senders end
+    /// Keep a checkpoint up to date until the senders end
     Receive(receive::Arguments),
 }
 

@@ -1,18 +1,16 @@
 //! `receive` takes versions into a checkpoint until the senders end the job.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
 use serde_json::json;
 
-use super::checkpoint_files::CheckpointFiles;
+use super::files::{CheckpointFiles, CheckpointName, ReplacedFiles, ReusedFiles};
 use super::{for_rank, layout_in, log_line, print};
 use crate::launch::Launch;
 use crate::rank::Side;
 use crate::receiver::{Receiver, VersionEvent};
-
-const LOCK_RETRY: Duration = Duration::from_millis(10);
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -23,7 +21,11 @@ pub struct Arguments {
     /// tensors are whole and unchanged]
     #[arg(long, value_name = "FILE")]
     layout: Option<PathBuf>,
-    /// Keep two files, and make CHECKPOINT a link to the one with the last whole version
+    /// Overwrite the checkpoint instead of replacing it. This needs no room for a second copy, but a
+    /// failure destroys the last version
+    #[arg(long, conflicts_with = "double_buffer")]
+    in_place: bool,
+    /// Write to two files in turn, and make CHECKPOINT a link to the one with the last whole version
     #[arg(long)]
     double_buffer: bool,
     #[command(flatten)]
@@ -34,14 +36,22 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let options = arguments.launch.resolve(Side::Receiver)?;
     let layout = layout_in(arguments.layout.as_deref())?;
     let path = for_rank(&arguments.checkpoint, options.rank.number);
-    let mut checkpoint_files = CheckpointFiles::new(&path, arguments.double_buffer)?;
+    let name = CheckpointName::new(&path)?;
+    let mut files: Box<dyn CheckpointFiles> = match arguments {
+        Arguments { in_place: true, .. } => Box::new(ReusedFiles::in_place(name.clone())),
+        Arguments { double_buffer: true, .. } => Box::new(ReusedFiles::double(name.clone())?),
+        _ => Box::new(ReplacedFiles::new(name.clone(), options.timeout)),
+    };
     let rank = options.rank.number as usize;
     let ranks = options.ranks as usize;
     let mut receiver = Receiver::join(&options, &layout, |model| {
-        checkpoint_files.open(|| layout.share(model, rank, ranks))
+        let held = name.read()?.map(|checkpoint| checkpoint.tensors);
+        let mut tensors = held.map_or_else(|| layout.share(model, rank, ranks), Ok)?;
+        tensors.sort_by(|a, b| a.name.cmp(&b.name));
+        files.open(tensors)
     })?;
     log_line(&format!("{} of {ranks} receives over {}", options.rank, receiver.provider));
-    let outcome = receive(&mut receiver, &checkpoint_files);
+    let outcome = receive(&mut receiver, &*files, &name.path);
     match &outcome {
         Ok(()) => receiver.leave(),
         Err(error) => receiver.abort(&format!("{error:#}")),
@@ -49,23 +59,14 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     outcome
 }
 
-fn receive(receiver: &mut Receiver, checkpoint_files: &CheckpointFiles) -> Result<()> {
+fn receive(receiver: &mut Receiver, files: &dyn CheckpointFiles, path: &Path) -> Result<()> {
     loop {
         let version = match receiver.next(Duration::from_secs(3600))? {
             VersionEvent::Version(version) => version,
             VersionEvent::NotYet => continue,
             VersionEvent::End => return Ok(()),
         };
-        let lock = loop {
-            if let Some(lock) = checkpoint_files.withdraw(version)? {
-                break lock;
-            }
-            receiver.check()?;
-            std::thread::sleep(LOCK_RETRY);
-        };
-        receiver.accept()?;
-        checkpoint_files.publish(version)?;
-        drop(lock);
-        print(json!({"version": version, "path": checkpoint_files.path.to_string_lossy()}))?;
+        let announce = || print(json!({"version": version, "path": path.to_string_lossy()}));
+        files.receive(receiver, version, &announce)?;
     }
 }

@@ -9,8 +9,9 @@ use backon::{BlockingRetryable, ConstantBuilder};
 use clap::ValueEnum;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-use super::link::{AuthenticatedStream, ConnectionRole, Encoded, Link};
+use super::link::{AuthenticatedStream, Encoded, Link};
 use super::messages::{CoordinatorMessage, Join, RankMessage, Welcome};
+use super::noise::ConnectionRole;
 use super::server::CoordinatorServer;
 use crate::fabric::{Endpoint, Nic, Provider};
 use crate::launch::{Interrupt, RankOptions};
@@ -29,6 +30,7 @@ pub struct CoordinatorClient {
     /// Whether the job has ended without a fault.
     pub has_ended: bool,
     last_interrupt_check: Instant,
+    last_progress_report: Instant,
     link: Link,
     inbox: mpsc::Receiver<Result<CoordinatorMessage, String>>,
     /// Why the job cannot go on.
@@ -65,6 +67,7 @@ impl CoordinatorClient {
             interrupt: options.interrupt.clone(),
             has_ended: false,
             last_interrupt_check: Instant::now(),
+            last_progress_report: Instant::now(),
             link,
             inbox,
             failure: None,
@@ -101,7 +104,7 @@ impl CoordinatorClient {
         for &provider in chosen.as_ref().map_or(&Provider::AUTOMATIC[..], std::slice::from_ref) {
             // A card that is listed may still refuse an endpoint, and Ethernet should then take
             // over.
-            let is_rdma = matches!(provider, Provider::Efa | Provider::Verbs);
+            let is_rdma = provider.is_rdma();
             let probe = |nic| if is_rdma { Endpoint::open(nic, 1).map(drop) } else { Ok(()) };
             match Nic::find(provider, self.device.as_deref(), self.address).and_then(probe) {
                 Ok(()) => usable.push(provider),
@@ -151,6 +154,16 @@ impl CoordinatorClient {
         }
         self.last_interrupt_check = Instant::now();
         self.interrupt.as_ref().map_or(Ok(()), |interrupt| interrupt())
+    }
+
+    /// Tells the coordinator now and then that a long task is advancing, and fails if the job has.
+    pub fn report_progress(&mut self) -> Result<()> {
+        if self.last_progress_report.elapsed() > self.timeout / 4 {
+            self.last_progress_report = Instant::now();
+            self.send(&RankMessage::Working);
+        }
+        self.check_interrupt()?;
+        self.check()
     }
 
     /// Waits without a deadline. The coordinator keeps the deadlines, and its own silence is an

@@ -5,17 +5,19 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::messages::{CoordinatorMessage, JobPlan, Join, RankMessage, Welcome};
+use crate::copies::{self, Copies};
 use crate::rank::Side::{Receiver, Sender};
 use crate::rank::{self, MAX_RANKS, Rank, Side};
 use crate::schedule::{Links, Model, TensorTable};
+use crate::seal::JobSecret;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Phase {
     Joining,
-    Registering,
+    Preparing,
     Planning,
     Idle,
     Opening,
@@ -33,6 +35,7 @@ pub type Outgoing = Vec<(Recipients, CoordinatorMessage)>;
 
 /// An error from any method fails the job, and is sent to all ranks.
 pub struct Coordinator {
+    secret: JobSecret,
     timeout: Duration,
     phase: Phase,
     deadline: Option<Instant>,
@@ -44,6 +47,9 @@ pub struct Coordinator {
     /// The senders that are writing, and when each last said so.
     writers: BTreeMap<Rank, Instant>,
     senders: TensorTable,
+    /// The number of tensors that each receiver holds.
+    tensor_counts: Vec<usize>,
+    copies: Vec<Copies>,
     /// The shared blocks of each sender.
     shared_blocks: Vec<Vec<u32>>,
     /// The peak of each shared block, over all senders.
@@ -53,8 +59,9 @@ pub struct Coordinator {
 }
 
 impl Coordinator {
-    pub fn new(timeout: Duration, now: Instant) -> Self {
+    pub fn new(secret: JobSecret, timeout: Duration, now: Instant) -> Self {
         Self {
+            secret,
             timeout,
             phase: Phase::Joining,
             deadline: Some(now + timeout),
@@ -64,6 +71,8 @@ impl Coordinator {
             left: BTreeSet::new(),
             writers: BTreeMap::new(),
             senders: TensorTable::default(),
+            tensor_counts: Vec::new(),
+            copies: Vec::new(),
             shared_blocks: Vec::new(),
             peaks: Vec::new(),
             host: None,
@@ -76,7 +85,7 @@ impl Coordinator {
 
     fn awaited_sides(&self) -> &'static [Side] {
         match self.phase {
-            Phase::Planning | Phase::Idle => &[Sender],
+            Phase::Idle => &[Sender],
             Phase::Opening => &[Receiver],
             _ => &[Sender, Receiver],
         }
@@ -101,7 +110,7 @@ impl Coordinator {
         let late = rank::list(awaited.filter(|rank| !self.reports.contains_key(rank)));
         let awaited_step = match self.phase {
             Phase::Joining => "join".into(),
-            Phase::Registering => "register its tensors".into(),
+            Phase::Preparing => "prepare its tensors".into(),
             Phase::Planning => "plan".into(),
             Phase::Idle => format!("push version {}", self.version),
             Phase::Opening => format!("make room for version {}", self.version),
@@ -126,7 +135,7 @@ impl Coordinator {
             }
             (_, _, RankMessage::Leave) => bail!("{rank} left before version {}", self.version),
             (Phase::Joining, _, RankMessage::Join(join)) => self.admit(join)?,
-            (Phase::Idle, Sender, RankMessage::Ready(_)) => {
+            (Phase::Idle, Sender, RankMessage::Ready { .. }) => {
                 let left = rank::list(self.left.iter().copied());
                 ensure!(left.is_empty(), "{left} left before version {}", self.version);
                 // Training may take any time, so the clock starts with the first push.
@@ -136,8 +145,15 @@ impl Coordinator {
                 self.writers.entry(rank).and_modify(|last_report| *last_report = now);
                 return Ok(Vec::new());
             }
-            (Phase::Registering, Sender, RankMessage::Nic(_))
-            | (Phase::Registering, Receiver, RankMessage::Registered(..))
+            // A large model takes long to compare, and long to sync to a disk.
+            (Phase::Idle, Sender, RankMessage::Working)
+            | (Phase::Writing, Receiver, RankMessage::Working) => {
+                self.deadline = self.deadline.map(|_| now + self.timeout);
+                return Ok(Vec::new());
+            }
+            (Phase::Preparing, Sender, RankMessage::Sends { .. })
+            | (Phase::Preparing, Receiver, RankMessage::Holds(_))
+            | (Phase::Planning, Receiver, RankMessage::Registered(_))
             | (Phase::Planning, Sender, RankMessage::Planned { .. })
             | (Phase::Opening, Receiver, RankMessage::Open)
             | (Phase::Writing, _, RankMessage::Finished) => {}
@@ -162,8 +178,8 @@ impl Coordinator {
     fn advance(&mut self, now: Instant) -> Result<Outgoing> {
         let reports = std::mem::take(&mut self.reports);
         let (phase, messages) = match self.phase {
-            Phase::Joining => (Phase::Registering, self.welcome(reports)?),
-            Phase::Registering => (Phase::Planning, self.plan(reports)?),
+            Phase::Joining => (Phase::Preparing, self.welcome(reports)?),
+            Phase::Preparing => (Phase::Planning, self.plan(reports)?),
             Phase::Planning => (Phase::Idle, self.start(reports)?),
             Phase::Idle => (Phase::Opening, self.offer(reports)?),
             Phase::Opening => {
@@ -198,6 +214,7 @@ impl Coordinator {
         let welcome = |other, catalogue| {
             CoordinatorMessage::Welcome(Welcome {
                 provider,
+                secret: self.secret,
                 peers: self.count(other),
                 host: self.host,
                 catalogue,
@@ -213,58 +230,74 @@ impl Coordinator {
         let senders = std::mem::take(&mut self.senders);
         let mut receivers = TensorTable::default();
         let mut nics = Vec::new();
+        let mut batch_bytes = Vec::new();
+        for report in reports.into_values() {
+            match report {
+                RankMessage::Sends { nic, batch_bytes: limit } => {
+                    nics.push(nic);
+                    batch_bytes.push(limit);
+                }
+                RankMessage::Holds(inventory) => {
+                    self.tensor_counts.push(inventory.tensors.len());
+                    receivers.add_receiver(inventory, &senders)?;
+                }
+                _ => {}
+            }
+        }
+        let model = Model::new(&senders, &receivers)?;
+        self.peaks = vec![0; model.shared_blocks as usize];
+        self.copies = model.copies();
+        let links = Links::named(nics);
+        let receiver_count = self.tensor_counts.len();
+        let job = JobPlan { senders, receivers, links, batch_bytes, receiver_count };
+        Ok(vec![(Recipients::All, CoordinatorMessage::Plan(job))])
+    }
+
+    fn start(&mut self, reports: BTreeMap<Rank, RankMessage>) -> Result<Outgoing> {
+        let mut expected = vec![Vec::new(); self.count(Receiver) as usize];
         let mut destinations = Vec::new();
         for (rank, report) in reports {
             match report {
-                RankMessage::Nic(name) => nics.push(name),
-                RankMessage::Registered(inventory, destination) => {
-                    let buffers = &destination.buffers;
-                    let tensors = inventory.tensors.len();
+                RankMessage::Planned { bytes, shared_blocks } => {
+                    let is_known = |&block: &u32| (block as usize) < self.peaks.len();
                     ensure!(
-                        !buffers.is_empty() && buffers.iter().all(|all| all.len() == tensors),
-                        "{rank} did not register each tensor"
+                        bytes.len() == expected.len() && shared_blocks.iter().all(is_known),
+                        "{rank} has planned for another job"
                     );
-                    receivers.add_receiver(inventory, &senders)?;
+                    expected.iter_mut().zip(bytes).for_each(|(all, count)| all.push(count));
+                    self.shared_blocks.push(shared_blocks);
+                }
+                RankMessage::Registered(destination) => {
+                    let tensors = self.tensor_counts[rank.number as usize];
+                    ensure!(
+                        destination.inbox_starts.len() == self.count(Sender) as usize
+                            && destination.buffers.iter().all(|all| all.len() == tensors),
+                        "{rank} has planned for another job"
+                    );
                     destinations.push(destination);
                 }
                 _ => {}
             }
         }
-        self.peaks = vec![0; Model::new(&senders, &receivers)?.shared_blocks as usize];
-        let job = JobPlan { senders, receivers, links: Links::named(nics), destinations };
-        Ok(vec![(Recipients::Side(Sender), CoordinatorMessage::Plan(job))])
-    }
-
-    fn start(&mut self, reports: BTreeMap<Rank, RankMessage>) -> Result<Outgoing> {
-        let mut expected = vec![Vec::new(); self.count(Receiver) as usize];
-        for (rank, report) in reports {
-            let RankMessage::Planned { bytes, shared_blocks } = report else { continue };
-            let is_known = |&block: &u32| (block as usize) < self.peaks.len();
-            ensure!(
-                bytes.len() == expected.len() && shared_blocks.iter().all(is_known),
-                "{rank} has planned for another job"
-            );
-            expected.iter_mut().zip(bytes).for_each(|(all, count)| all.push(count));
-            self.shared_blocks.push(shared_blocks);
-        }
-        let start = |(number, bytes)| {
-            (Recipients::One(Receiver.rank(number)), CoordinatorMessage::Start(bytes))
+        let expect = |(number, bytes)| {
+            (Recipients::One(Receiver.rank(number)), CoordinatorMessage::Expect(bytes))
         };
-        let senders = (Recipients::Side(Sender), CoordinatorMessage::Start(Vec::new()));
-        Ok((0..).zip(expected).map(start).chain([senders]).collect())
+        let senders = (Recipients::Side(Sender), CoordinatorMessage::WriteTo(destinations));
+        Ok((0..).zip(expected).map(expect).chain([senders]).collect())
     }
 
     fn offer(&mut self, reports: BTreeMap<Rank, RankMessage>) -> Result<Outgoing> {
         self.peaks.fill(0);
+        let mut checksums = Vec::new();
         for ((rank, report), blocks) in reports.into_iter().zip(&self.shared_blocks) {
-            let peaks = match report {
-                RankMessage::Ready(peaks) if peaks.len() == blocks.len() => peaks,
-                _ => return Err(anyhow!("{rank} has planned for another job")),
-            };
+            let RankMessage::Ready { peaks, copies } = report else { continue };
+            ensure!(peaks.len() == blocks.len(), "{rank} has planned for another job");
             for (&block, peak) in blocks.iter().zip(peaks) {
                 self.peaks[block as usize] = peak.max(self.peaks[block as usize]);
             }
+            checksums.push(copies);
         }
+        copies::compare(&self.copies, &checksums)?;
         Ok(vec![(Recipients::Side(Receiver), CoordinatorMessage::Offer)])
     }
 

@@ -1,87 +1,24 @@
 //! A TCP connection between holders of the job's key, which notices a peer that has gone silent.
 //!
-//! Each end sends `RGBW`, the protocol's version and a nonce. All that follows is frames: a length,
-//! JSON, and a BLAKE3 MAC over the frame's number and the JSON, under a key for that direction of
-//! that connection. An empty frame is a heartbeat, and the first one proves the key.
+//! Each message is JSON, encrypted by [`noise`](super::noise). An empty message is a heartbeat.
 
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read};
 use std::net::{Shutdown, TcpStream};
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
-use rigboot_formats::Hex;
+use anyhow::Result;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-const MAGIC: [u8; 4] = *b"RGBW";
-/// This version covers the messages and also the schedule, which all senders must compute alike.
-const PROTOCOL: u32 = 1;
-const LEAST_KEY_CHARACTERS: usize = 16;
-const MAX_FRAME_BYTES: u32 = 1 << 30;
+use super::noise::{ConnectionRole, JobKey, MessageReader, MessageWriter, handshake};
+
+const MAX_MESSAGE_BYTES: usize = 1 << 30;
 const HEARTBEAT: Duration = Duration::from_millis(250);
 /// How long a closing link waits for its last messages to arrive.
 const LINGER: Duration = Duration::from_secs(1);
-
-#[derive(Clone)]
-pub struct JobKey([u8; 32]);
-
-impl JobKey {
-    pub fn new(text: &str) -> Result<Self> {
-        ensure!(
-            text.trim().chars().count() >= LEAST_KEY_CHARACTERS,
-            "the key needs at least {LEAST_KEY_CHARACTERS} characters; make one with `openssl rand -hex 32`"
-        );
-        Ok(Self(blake3::derive_key("rigboot-weights job key", text.trim().as_bytes())))
-    }
-}
-
-#[derive(Clone, Copy)]
-pub enum ConnectionRole {
-    Caller,
-    Listener,
-}
-
-/// Writes or checks the frames in one direction of a connection.
-pub struct FrameAuthenticator {
-    key: [u8; 32],
-    frames: u64,
-}
-
-impl FrameAuthenticator {
-    pub fn new(key: &JobKey, from: ConnectionRole, nonces: [&[u8]; 2]) -> Self {
-        let mut hasher = blake3::Hasher::new_keyed(&key.0);
-        hasher.update(&[from as u8]).update(nonces[0]).update(nonces[1]);
-        Self { key: hasher.finalize().into(), frames: 0 }
-    }
-
-    fn next_mac(&mut self, body: &[u8]) -> blake3::Hash {
-        self.frames += 1;
-        let mut hasher = blake3::Hasher::new_keyed(&self.key);
-        hasher.update(&self.frames.to_le_bytes()).update(body).finalize()
-    }
-
-    pub fn write(&mut self, to: &mut impl Write, body: &[u8]) -> io::Result<()> {
-        let length = u32::try_from(body.len()).unwrap_or(u32::MAX).to_le_bytes();
-        to.write_all(&[&length, body, self.next_mac(body).as_bytes()].concat())
-    }
-
-    pub fn read(&mut self, from: &mut impl Read, max_bytes: u32) -> io::Result<Vec<u8>> {
-        let invalid = |cause| Err(io::Error::new(ErrorKind::InvalidData, cause));
-        let mut length = [0; 4];
-        from.read_exact(&mut length)?;
-        if u32::from_le_bytes(length) > max_bytes {
-            return invalid("a message is too long");
-        }
-        let mut body = Vec::new();
-        from.take(u32::from_le_bytes(length).into()).read_to_end(&mut body)?;
-        let mut mac = [0; 32];
-        from.read_exact(&mut mac)?;
-        if self.next_mac(&body) == mac { Ok(body) } else { invalid("a message is not authentic") }
-    }
-}
 
 /// Applies one deadline to all reads, so that a stranger cannot hold a handshake open by sending
 /// slowly.
@@ -92,39 +29,6 @@ impl Read for DeadlineReader<'_> {
         let left = self.1.checked_duration_since(Instant::now()).ok_or(ErrorKind::TimedOut)?;
         self.0.set_read_timeout(Some(left))?;
         self.0.read(buffer)
-    }
-}
-
-/// Returns the authenticators for sending and for receiving.
-fn handshake(
-    stream: &mut DeadlineReader,
-    key: &JobKey,
-    role: ConnectionRole,
-) -> Result<(FrameAuthenticator, FrameAuthenticator)> {
-    let ours = Hex::<32>::random()?.0;
-    stream.0.write_all(&[&MAGIC[..], &PROTOCOL.to_le_bytes(), &ours].concat())?;
-    let mut magic = [0; 4];
-    stream.read_exact(&mut magic).context("it does not answer")?;
-    ensure!(magic == MAGIC, "it is not rigboot-weights");
-    let mut protocol = [0; 4];
-    stream.read_exact(&mut protocol)?;
-    let mut theirs = [0; 32];
-    stream.read_exact(&mut theirs)?;
-    let protocol = u32::from_le_bytes(protocol);
-    ensure!(
-        protocol == PROTOCOL,
-        "it speaks protocol {protocol}, and this is {PROTOCOL}; run one release on all ranks"
-    );
-    let (other, nonces) = match role {
-        ConnectionRole::Caller => (ConnectionRole::Listener, [&ours[..], &theirs]),
-        ConnectionRole::Listener => (ConnectionRole::Caller, [&theirs[..], &ours]),
-    };
-    let mut outgoing = FrameAuthenticator::new(key, role, nonces);
-    let mut incoming = FrameAuthenticator::new(key, other, nonces);
-    outgoing.write(&mut stream.0, &[])?;
-    match incoming.read(stream, 0) {
-        Err(error) if error.kind() == ErrorKind::InvalidData => bail!("it has another key"),
-        proof => Ok(proof.map(|_| (outgoing, incoming))?),
     }
 }
 
@@ -150,7 +54,7 @@ pub struct Link {
 }
 
 /// A connection whose other end has shown the key.
-pub struct AuthenticatedStream(TcpStream, FrameAuthenticator, FrameAuthenticator);
+pub struct AuthenticatedStream(TcpStream, MessageWriter, MessageReader);
 
 impl AuthenticatedStream {
     pub fn new(
@@ -160,8 +64,8 @@ impl AuthenticatedStream {
         timeout: Duration,
     ) -> Result<Self> {
         stream.set_nodelay(true)?;
-        let (outgoing, incoming) =
-            handshake(&mut DeadlineReader(&stream, Instant::now() + timeout), key, role)?;
+        let mut from = DeadlineReader(&stream, Instant::now() + timeout);
+        let (outgoing, incoming) = handshake(&mut from, &mut &stream, key, role)?;
         Ok(Self(stream, outgoing, incoming))
     }
 
@@ -193,7 +97,7 @@ impl AuthenticatedStream {
         })?;
         thread::Builder::new().spawn(move || {
             let loss = loop {
-                match incoming.read(&mut from, MAX_FRAME_BYTES) {
+                match incoming.read(&mut from, MAX_MESSAGE_BYTES) {
                     Ok(body) if body.is_empty() => {}
                     Ok(body) => match serde_json::from_slice(&body) {
                         Ok(message) => deliver(Ok(message)),

@@ -4,10 +4,12 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
+use crate::copies::Checksum;
 use crate::fabric::{Provider, Region};
 use crate::layout::Inventory;
 use crate::rank::Rank;
 use crate::schedule::{Links, TensorTable};
+use crate::seal::JobSecret;
 use crate::tensor::Tensor;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -24,32 +26,46 @@ pub struct Join {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Destination {
     pub address: Vec<u8>,
-    /// The doorbell: one byte, to which each sender writes once all its other writes have been
-    /// delivered.
+    /// The doorbell: one byte, to which a sender writes after each of its batches.
     pub bell: Region,
+    pub inbox: Region,
+    /// Where each sender's batches begin in the inbox.
+    pub inbox_starts: Vec<u64>,
     /// The regions are indexed by buffer, and then by tensor. Version 1 goes to the first buffer.
+    /// There are none if the values go to the inbox.
     pub buffers: Vec<Vec<Region>>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum RankMessage {
     Join(Join),
-    /// The name of a sender's NIC.
-    Nic(String),
-    Registered(Inventory, Destination),
+    Sends {
+        nic: String,
+        /// The sender's limit for one batch.
+        batch_bytes: u64,
+    },
+    /// What a receiver holds.
+    Holds(Inventory),
     Planned {
         /// The bytes that the sender writes to each receiver in every version.
         bytes: Vec<u64>,
         shared_blocks: Vec<u32>,
     },
-    /// A sender has the next version, with its peak in each of its shared blocks.
-    Ready(Vec<u32>),
+    /// A receiver has planned, and has registered its memory.
+    Registered(Destination),
+    /// A sender has the next version.
+    Ready {
+        /// Its peak in each of its shared blocks.
+        peaks: Vec<u32>,
+        /// The checksum of each of its tensors that another sender holds too.
+        copies: Vec<Checksum>,
+    },
     /// Nothing reads this receiver's next buffer any more.
     Open,
-    /// A sender's own thread is still at work. Heartbeats cannot show that, as another thread sends
+    /// A rank's own thread is still at work. Heartbeats cannot show that, as another thread sends
     /// them.
     Working,
-    /// All writes from or to this rank have landed.
+    /// A sender's writes have all landed, or a receiver has checked and stored all of the version.
     Finished,
     Leave,
     Abort(String),
@@ -58,6 +74,7 @@ pub enum RankMessage {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Welcome {
     pub provider: Provider,
+    pub secret: JobSecret,
     /// The number of ranks on the other side.
     pub peers: u32,
     /// The address at which other machines reach the coordinator's machine.
@@ -71,17 +88,21 @@ pub struct JobPlan {
     pub senders: TensorTable,
     pub receivers: TensorTable,
     pub links: Links,
-    pub destinations: Vec<Destination>,
+    /// Each sender's limit for one batch.
+    pub batch_bytes: Vec<u64>,
+    pub receiver_count: usize,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum CoordinatorMessage {
     Welcome(Welcome),
-    /// Gives the senders all that they need to compute the schedule.
+    /// Gives each rank all that it needs to compute the schedule.
     Plan(JobPlan),
+    /// Planning is over. The senders learn where to write.
+    WriteTo(Vec<Destination>),
     /// Planning is over. A receiver learns how many bytes each sender writes to it in every
     /// version.
-    Start(Vec<u64>),
+    Expect(Vec<u64>),
     /// Tells the receivers that all senders have the next version.
     Offer,
     /// Writing may begin. A sender learns the peak over all senders in each of its shared blocks.

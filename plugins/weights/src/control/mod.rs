@@ -2,8 +2,9 @@
 
 mod client;
 pub mod coordinator;
-pub mod link;
+mod link;
 pub mod messages;
+pub mod noise;
 mod server;
 
 pub(crate) use client::{CoordinatorClient, out_of_turn};

@@ -12,9 +12,11 @@ use anyhow::{Context, Result};
 use nix::sys::socket::{Backlog, Shutdown, listen, shutdown};
 
 use super::coordinator::{Coordinator, Recipients};
-use super::link::{AuthenticatedStream, ConnectionRole, Encoded, JobKey, Link};
+use super::link::{AuthenticatedStream, Encoded, Link};
 use super::messages::{CoordinatorMessage, RankMessage};
+use super::noise::{ConnectionRole, JobKey};
 use crate::rank::Rank;
+use crate::seal::JobSecret;
 
 const TICK: Duration = Duration::from_millis(100);
 /// The most connections that have yet to prove the key. Further ones wait in the kernel's queue.
@@ -41,7 +43,7 @@ impl CoordinatorServer {
         let listener = Arc::new(listener);
         let (events, inbox) = mpsc::channel();
         let mut router = MessageRouter {
-            coordinator: Coordinator::new(timeout, Instant::now()),
+            coordinator: Coordinator::new(JobSecret::random()?, timeout, Instant::now()),
             events: events.clone(),
             timeout,
             links: Vec::new(),

@@ -21,6 +21,8 @@ pub const COMPLETION: u64 = 1 << 24;
 pub const DELIVERY_COMPLETE: u64 = 1 << 28;
 pub const SOURCE: u64 = 1 << 57;
 
+pub const ORDER_WAW: u64 = 1 << 4;
+
 pub const MODE_CONTEXT2: u64 = 1 << 52;
 pub const MODE_CONTEXT: u64 = 1 << 59;
 
@@ -63,7 +65,8 @@ pub struct Info {
 pub struct TxAttr {
     _caps_and_mode: [u64; 2],
     pub op_flags: u64,
-    _orders: [u64; 2],
+    pub msg_order: u64,
+    _comp_order: u64,
     _inject_size: usize,
     pub size: usize,
     _iov_limit: usize,

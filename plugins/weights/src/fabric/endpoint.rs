@@ -209,6 +209,14 @@ impl Endpoint {
         Ok(Region(if self.has_virtual_addresses { memory.address() as u64 } else { 0 }, key))
     }
 
+    /// Exposes every tensor of every buffer, or none.
+    pub fn expose_all(&mut self, buffers: &[Vec<Memory>]) -> Result<Vec<Vec<Region>>> {
+        let before = self.registered.len();
+        let expose = |buffer: &Vec<Memory>| buffer.iter().map(|one| self.expose(one)).collect();
+        let regions: Result<_> = buffers.iter().map(expose).collect();
+        regions.inspect_err(|_| self.registered.truncate(before))
+    }
+
     /// Starts to write `bytes` of the source to `spans`. Returns false if it must be tried again.
     pub fn write(
         &mut self,

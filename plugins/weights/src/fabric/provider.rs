@@ -28,6 +28,20 @@ impl Provider {
         Self::from_str(name, true).ok().context("the provider must be efa, verbs, tcp or shm")
     }
 
+    /// An RDMA card pins all memory that is registered.
+    pub fn is_rdma(self) -> bool {
+        matches!(self, Self::Efa | Self::Verbs)
+    }
+
+    pub fn is_encrypted(self) -> bool {
+        self == Self::Tcp
+    }
+
+    /// Whether the writes to one peer land in the order in which they were posted.
+    pub fn keeps_order(self) -> bool {
+        self == Self::Tcp
+    }
+
     /// A bare `tcp` is one protocol in libfabric 1.17 and another in 2.1.
     fn stack(self) -> &'static CStr {
         match self {
@@ -129,6 +143,9 @@ fn hints(library: &'static Library, provider: Provider, at: Option<IpAddr>) -> R
             hints.addr_format = abi::SOCKADDR_IN;
         }
         (*hints.tx_attr).op_flags = abi::DELIVERY_COMPLETE;
+        if provider.keeps_order() {
+            (*hints.tx_attr).msg_order = abi::ORDER_WAW;
+        }
         (*hints.ep_attr).kind = abi::EP_RDM;
         (*hints.domain_attr).threading = abi::THREAD_DOMAIN;
         (*hints.domain_attr).mr_mode =

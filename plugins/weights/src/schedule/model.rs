@@ -1,11 +1,12 @@
 //! Matches each shard that receivers hold to the parts of the senders' tensors that fill it.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use anyhow::{Context, Result, ensure};
 
 use super::table::{HeldTensor, Holder, TensorTable};
 use crate::area::{Area, Point, axis, padded};
+use crate::copies::Copies;
 use crate::layout::{fused_shape, length_of};
 use crate::rank::Side;
 use crate::tensor::{Dtype, Tensor};
@@ -99,6 +100,22 @@ impl Model {
         receivers.check_rules(Side::Receiver)?;
         ensure!(!model.targets.is_empty(), "the receivers have no tensors");
         Ok(model)
+    }
+
+    /// Returns what several senders hold, among the tensors that receivers take.
+    pub fn copies(&self) -> Vec<Copies> {
+        let parts = self.targets.iter().flat_map(|target| &target.parts);
+        let taken = BTreeSet::from_iter(parts.map(|part| part.source));
+        let sources = taken.into_iter().map(|source| &self.sources[source]);
+        let mut copies = Vec::new();
+        for source in sources.filter(|source| source.copies() > 1) {
+            copies.extend((0..source.shards()).map(|shard| Copies {
+                name: source.whole.name.clone(),
+                is_shard: source.shards() > 1,
+                holders: source.holders_of(shard).map(|held| (held.rank, held.index)).collect(),
+            }));
+        }
+        copies
     }
 
     /// Returns the sources of a tensor, after checking that their types and shapes fit it.

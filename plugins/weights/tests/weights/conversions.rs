@@ -6,7 +6,7 @@ use rigboot_weights::checkpoint::Checkpoint;
 use rigboot_weights::convert::convert;
 use rigboot_weights::tensor::Dtype;
 
-use crate::simulation::{RankTensors, simulate};
+use crate::simulation::{PATHS, RankTensors, simulate};
 use crate::{parse_layout, tensor};
 
 const FLOATS: [Dtype; 3] = [Dtype::F32, Dtype::Bf16, Dtype::F16];
@@ -61,7 +61,7 @@ fn blocks_that_lie_across_senders_get_pytorchs_scales() {
             [tensor("w_scale_inv", "F32", &[3, 3]), tensor("w", "F8_E4M3", &[10, 40])]
         );
         assert_eq!(
-            simulate(&senders, &[receiving.inventory(&held)], 100),
+            simulate(&senders, &[receiving.inventory(&held)], 100, PATHS[0]),
             [["scales", "quantised"].map(|what| vector(&format!("{dtype} {what}")))]
         );
     }

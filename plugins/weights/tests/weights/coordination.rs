@@ -1,17 +1,17 @@
-//! Tests the coordinator, on a clock of our own, and the frames that carry its messages.
+//! Tests the coordinator, on a clock of our own.
 
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use rigboot_formats::Hex;
 use rigboot_weights::control::coordinator::Coordinator;
-use rigboot_weights::control::link::{ConnectionRole, FrameAuthenticator, JobKey};
 use rigboot_weights::control::messages::{Destination, Join, RankMessage, immediate, sender_of};
 use rigboot_weights::fabric::Provider::{self, Efa, Shm, Tcp, Verbs};
 use rigboot_weights::layout::{Inventory, Layout};
 use rigboot_weights::rank::Rank;
 use rigboot_weights::rank::Side::{Receiver, Sender};
 
-use crate::{assert_refused, mangled, tensor};
+use crate::{assert_refused, tensor};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const S0: Rank = Rank::HOST;
@@ -32,24 +32,28 @@ fn join(rank: Rank, providers: &[Provider]) -> RankMessage {
 impl TestJob {
     fn new() -> Self {
         let now = Instant::now();
-        Self(Coordinator::new(TIMEOUT, now), now)
+        Self(Coordinator::new(Hex([0; 32]), TIMEOUT, now), now)
     }
 
     fn planned() -> Self {
         let mut job = Self::new();
         job.all(&[S0, S1, R0, R1], |rank| join(rank, &[Tcp])).unwrap();
-        job.all(&[S0, S1], |rank| RankMessage::Nic(rank.to_string())).unwrap();
+        let sends = |rank: Rank| RankMessage::Sends { nic: rank.to_string(), batch_bytes: 64 };
+        job.all(&[S0, S1], sends).unwrap();
+        job.all(&[R0, R1], |_| RankMessage::Holds(inventory())).unwrap();
         let destination = || Destination {
             address: vec![],
             bell: Default::default(),
+            inbox: Default::default(),
+            inbox_starts: vec![0, 0],
             buffers: vec![vec![Default::default()]],
         };
-        job.all(&[R0, R1], |_| RankMessage::Registered(inventory(), destination())).unwrap();
+        job.all(&[R0, R1], |_| RankMessage::Registered(destination())).unwrap();
         let planned = |rank: Rank| RankMessage::Planned {
             bytes: vec![rank.number.into(), 7],
             shared_blocks: vec![],
         };
-        assert!(job.all(&[S0, S1], planned).unwrap().contains("number: 0 }), Start([0, 1])"));
+        assert!(job.all(&[S0, S1], planned).unwrap().contains("number: 0 }), Expect([0, 1])"));
         job
     }
 
@@ -67,7 +71,7 @@ impl TestJob {
 }
 
 fn ready(_: Rank) -> RankMessage {
-    RankMessage::Ready(Vec::new())
+    RankMessage::Ready { peaks: Vec::new(), copies: vec![Hex([1; 16])] }
 }
 
 #[test]
@@ -127,6 +131,35 @@ fn whoever_is_late_or_has_left_is_named() {
 }
 
 #[test]
+fn a_rank_that_still_compares_or_stores_is_not_late() {
+    let mut job = TestJob::planned();
+    let work_for_long = |job: &mut TestJob, rank| {
+        for _ in 0..10 {
+            job.after(TIMEOUT / 2).unwrap();
+            job.all(&[rank], |_| RankMessage::Working).unwrap();
+        }
+    };
+    job.all(&[S0], ready).unwrap();
+    work_for_long(&mut job, S1);
+    job.all(&[S1], ready).unwrap();
+    job.all(&[R0, R1], |_| RankMessage::Open).unwrap();
+    job.all(&[S0, S1, R0], |_| RankMessage::Finished).unwrap();
+    work_for_long(&mut job, R1);
+    assert_refused(job.after(TIMEOUT), "receiver 1 did not confirm version 1");
+}
+
+#[test]
+fn a_version_whose_copies_differ_is_never_offered() {
+    let mut job = TestJob::planned();
+    job.all(&[S0], ready).unwrap();
+    let other = |_| RankMessage::Ready { peaks: Vec::new(), copies: vec![Hex([2; 16])] };
+    assert_refused(
+        job.all(&[S1], other),
+        "tensor \"w\": sender 0 and sender 1 should hold the same",
+    );
+}
+
+#[test]
 fn the_job_takes_the_best_provider_that_all_have() {
     let welcome = |last: &[Provider]| {
         let providers = |rank| if rank == R1 { last } else { &[Efa, Verbs, Tcp] };
@@ -141,30 +174,4 @@ fn the_job_takes_the_best_provider_that_all_have() {
 fn a_write_counts_only_for_its_own_version() {
     assert_eq!(sender_of(immediate(65_535, 70_000), 70_000), Some(65_535));
     assert_eq!(sender_of(immediate(3, 1), 2), None);
-}
-
-#[test]
-fn a_frame_that_is_altered_replayed_or_reflected_is_refused() {
-    let authenticator = |key: &str, end| {
-        FrameAuthenticator::new(&JobKey::new(&key.repeat(16)).unwrap(), end, [b"1", b"2"])
-    };
-    let mut frame = Vec::new();
-    let mut random = fastrand::Rng::with_seed(1);
-    authenticator("a", ConnectionRole::Caller).write(&mut frame, b"hello").unwrap();
-    let mut reader = authenticator("a", ConnectionRole::Caller);
-    assert_eq!(reader.read(&mut &frame[..], 9).unwrap(), b"hello");
-    for mut wrong in [
-        reader,
-        authenticator("b", ConnectionRole::Caller),
-        authenticator("a", ConnectionRole::Listener),
-    ] {
-        assert_refused(wrong.read(&mut &frame[..], 9).map_err(Into::into), "not authentic");
-    }
-    for _ in 0..2000 {
-        let bytes = mangled(&mut random, &frame);
-        assert_eq!(
-            authenticator("a", ConnectionRole::Caller).read(&mut &bytes[..], 9).is_ok(),
-            bytes == frame
-        );
-    }
 }

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use rigboot_weights::checkpoint::{Checkpoint, contents, create, shapes};
+use rigboot_weights::checkpoint::{Checkpoint, contents, shapes, write_blank};
 
 use crate::{assert_refused, mangled, tensor};
 
@@ -60,8 +60,9 @@ fn an_index_must_agree_with_its_files() {
     let directory = tempfile::tempdir().unwrap();
     let path = |name: &str| directory.path().join(name);
     let tensors = [tensor("a", "U8", &[3]), tensor("b", "F32", &[2, 0]), tensor("c", "F64", &[])];
-    create(&path("1.safetensors"), &tensors[..1]).unwrap();
-    create(&path("2.safetensors"), &tensors[1..]).unwrap();
+    let create = |name| fs::File::create(path(name)).unwrap();
+    write_blank(&create("1.safetensors"), &tensors[..1]).unwrap();
+    write_blank(&create("2.safetensors"), &tensors[1..]).unwrap();
     safetensors::SafeTensors::deserialize(&fs::read(path("2.safetensors")).unwrap()).unwrap();
     let read = |entries: &str| {
         let text =

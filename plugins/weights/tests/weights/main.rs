@@ -1,13 +1,16 @@
-//! The library's tests. Those of the command and of the Python package are in `tests/tests/e2e`.
+//! The library's tests. Those of the command and of the Python package are in `tests/tests`.
 
 #![allow(clippy::unwrap_used)]
 
 mod conversions;
 mod coordination;
+mod copies;
 mod files;
 mod launchers;
 mod layouts;
+mod noise;
 mod random_jobs;
+mod seals;
 mod simulation;
 
 use std::path::Path;

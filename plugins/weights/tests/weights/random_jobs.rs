@@ -8,7 +8,7 @@ use rigboot_weights::layout::{Inventory, TensorLayout};
 use rigboot_weights::schedule::{Links, assign};
 use rigboot_weights::tensor::{Dtype, Tensor};
 
-use crate::simulation::{RankTensors, model, simulate};
+use crate::simulation::{PATHS, RankTensors, model, simulate};
 use crate::{parse_layout, tensor};
 
 const FLOATS: [Dtype; 3] = [Dtype::F32, Dtype::Bf16, Dtype::F16];
@@ -186,7 +186,8 @@ fn every_byte_is_written_once_and_with_the_right_value() {
             .map(|rank_tensors| (rank_tensors.inventory, rank_tensors.values))
             .unzip();
         let batch_bytes = 8 << random.u8(..10);
-        assert!(simulate(&senders, &inventories, batch_bytes) == wanted, "seed {seed}");
+        let path = PATHS[seed as usize % PATHS.len()];
+        assert!(simulate(&senders, &inventories, batch_bytes, path) == wanted, "seed {seed}");
     }
 }
 

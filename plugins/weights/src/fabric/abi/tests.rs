@@ -108,6 +108,7 @@ fn expectations() -> Expectations {
         COMPLETION = "FI_COMPLETION",
         DELIVERY_COMPLETE = "FI_DELIVERY_COMPLETE",
         SOURCE = "FI_SOURCE",
+        ORDER_WAW = "FI_ORDER_WAW",
         MODE_CONTEXT2 = "FI_CONTEXT2",
         MODE_CONTEXT = "FI_CONTEXT",
         MR_LOCAL = "FI_MR_LOCAL",
@@ -134,9 +135,9 @@ fn expectations() -> Expectations {
             ep_attr: "ep_attr", domain_attr: "domain_attr", fabric_attr: "fabric_attr"
         }
         TxAttr = Prefix "fi_tx_attr" {
-            _caps_and_mode: "caps..mode", op_flags: "op_flags", _orders: "msg_order..comp_order",
-            _inject_size: "inject_size", size: "size", _iov_limit: "iov_limit",
-            rma_iov_limit: "rma_iov_limit"
+            _caps_and_mode: "caps..mode", op_flags: "op_flags", msg_order: "msg_order",
+            _comp_order: "comp_order", _inject_size: "inject_size", size: "size",
+            _iov_limit: "iov_limit", rma_iov_limit: "rma_iov_limit"
         }
         EpAttr = Prefix "fi_ep_attr" { kind: "type" }
         DomainAttr = Prefix "fi_domain_attr" {
