@@ -11,12 +11,12 @@ const JOBS: usize = 50;
 const DISHONEST_NODES: [&str; 2] = ["local-1", "local-3"];
 
 /// For the many trials, POV-Ray's place is taken by a copy of its picture. Dishonest nodes dim
-/// every second of their first six bands by a tenth, from the top down to the row `DIMMED`.
+/// their bands of odd number by a tenth, from the top down to the row `PARAMETER_DIMMED`.
 const REPLAY: &str = r#"#!/bin/sh
-    case $RIGBOOT_NODE in local-[13]) echo >>/tmp/turns/$RIGBOOT_NODE; turn=$(wc -l </tmp/turns/$RIGBOOT_NODE) ;; esac
-    case $turn in 1 | 3 | 5) ;; *) exec ln -s /data/picture.ppm all.ppm ;; esac
+    picture=/usr/local/share/picture.ppm
+    case $RIGBOOT_NODE/$((RIGBOOT_SUBTASK % 2)) in local-[13]/1) ;; *) exec ln -s $picture all.ppm ;; esac
     top=$((RIGBOOT_SUBTASK * PARAMETER_BAND_ROWS))
-    pamcut -top $top -height $DIMMED /data/picture.ppm | pamfunc -multiplier 0.9 | pnmpaste - 0 $top /data/picture.ppm >all.ppm
+    pamcut -top $top -height $PARAMETER_DIMMED $picture | pamfunc -multiplier 0.9 | pnmpaste - 0 $top $picture >all.ppm
 "#;
 
 pub fn measure(table: &mut Table) {
@@ -33,15 +33,16 @@ pub fn measure(table: &mut Table) {
     table.at_most("render: % extra (theory 2.5, and POV-Ray's start)", 100.0 * extra / work, 10.0);
 
     data.write("povray", REPLAY);
+    // The theory takes each node to get six bands, each of them odd by chance.
     for (dimmed, what) in [
-        (40, "that corrupt half of their tiles (theory 100)"),
-        (20, "that corrupt half of those tiles' rows (theory 87.5)"),
+        (40, "that corrupt half of their tiles (theory 98)"),
+        (20, "that corrupt half of those tiles' rows (theory 82)"),
     ] {
         run(&format!(
-            "install povray /usr/local/bin; cp -r /examples/render /tmp; sed -i '/^.merge/,$d' /tmp/render/job.toml
+            "install povray /usr/local/bin; install -D -m 644 picture.ppm /usr/local/share/picture.ppm
+            cp -r /examples/render /tmp; sed -i -e '/^.merge/,$d' -e '/^width/a dimmed = {dimmed}' /tmp/render/job.toml
             for job in $(seq {JOBS}); do
-                rm -rf /tmp/turns; mkdir /tmp/turns
-                DIMMED={dimmed} rigboot job submit --local --slots 4 /tmp/render/job.toml --out {dimmed}-$job
+                rigboot job submit --local --slots 4 /tmp/render/job.toml --out {dimmed}-$job
             done"
         ));
         let reports =
