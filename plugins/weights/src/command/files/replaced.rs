@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use super::draft::{Draft, is_unshared, unshare};
 use super::{CheckpointFiles, CheckpointName, LOCK_RETRY, index_switch, open_to_read, try_lock};
@@ -48,7 +48,9 @@ impl ReplacedFiles {
         );
         let draft = |file| Draft::create(if self.name.is_index() { file } else { path }, file);
         let drafts = old.paths().map(draft).collect::<Result<Vec<_>>>()?;
-        let mapped = old.blank_copy(drafts.iter().map(|draft| &draft.file))?;
+        let mapped = old.blank_copy(drafts.iter().map(|draft| &draft.file)).map_err(|error| {
+            anyhow!("{error:#}; make room for a second version, or give --in-place")
+        })?;
         Ok((drafts, mapped))
     }
 
