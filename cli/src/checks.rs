@@ -22,6 +22,12 @@ fn check_configuration(
     let mut findings =
         Vec::from_iter(config.networks.iter().map(|network| good(network.to_string())));
     findings.push(good(format!("{} nodes are listed", config.nodes.listed().count())));
+    findings.extend(config.private_sources().iter().map(|(path, mode)| {
+        good(format!(
+            "{} is private (mode {mode:04o}), and goes only where secrets go",
+            path.display()
+        ))
+    }));
     findings.extend(
         config
             .warnings

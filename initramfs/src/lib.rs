@@ -12,6 +12,7 @@ mod managed_files;
 mod modules;
 mod network;
 mod plugins;
+mod registration;
 mod relay;
 mod reporter;
 mod root;

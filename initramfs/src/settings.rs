@@ -18,7 +18,8 @@ pub fn apply(settings: NodeSettings) -> Result<()> {
     let NodeSettings { name, group, authorized_keys, mut environment, secrets } = settings;
     let mut managed = ManagedFiles::begin("/")?;
     for file in &environment.placed {
-        managed.write(&file.path, if file.executable { 0o755 } else { 0o644 }, &file.text)?;
+        let usual_mode = if file.executable { 0o755 } else { 0o644 };
+        managed.write(&file.path, file.private_mode.unwrap_or(usual_mode), &file.text)?;
     }
     identity::set_name(&name, &mut managed)?;
     managed.append(AUTHORIZED_KEYS, 0o600, &(authorized_keys.join("\n") + "\n"))?;

@@ -11,12 +11,12 @@ use nix::time::ClockId;
 use rigboot_delivery::client::Endpoint;
 use rigboot_delivery::files;
 use rigboot_formats::kernel_args::{BreakPoint, KernelArgs};
-use rigboot_formats::wire::{self, Credentials, Registration, RegistrationReply, Stage};
+use rigboot_formats::wire::{self, Credentials, Stage};
 use rigboot_formats::{Mac, node_paths};
 
 use crate::head::HeadClient;
 use crate::reporter::Reporter;
-use crate::{console, identity, machine, network, plugins, settings};
+use crate::{console, identity, machine, network, plugins, registration, settings};
 
 pub async fn run(reporter: &Reporter) -> Result<Infallible> {
     let arguments = machine::kernel_args()?;
@@ -47,22 +47,22 @@ async fn join(
     reporter: &Reporter,
 ) -> Result<()> {
     console::shell_if_asked(arguments, BreakPoint::Register);
-    let address = head.arguments.tls();
-    let pin = head.arguments.tls_pin;
-    let registration =
-        Registration { boot: head.arguments.boot, mac, inventory: machine::inventory(mac)? };
-    let anonymous = Endpoint::Pinned { address, pin, token: None };
-    let reply: RegistrationReply =
-        head.retry("registration", || anonymous.post(wire::REGISTER_PATH, &registration)).await?;
+    let inventory = machine::inventory(mac)?;
+    let reply = registration::register(head, mac, &inventory, reporter).await?;
+    registration::keep_serials_from_users()?;
     ClockId::CLOCK_REALTIME.set_time(Duration::from_millis(reply.unix_time_ms).into())?;
-    let credentials = Credentials { head: address, tls_pin: pin, token: reply.token };
+    let credentials = Credentials {
+        head: head.arguments.tls(),
+        tls_pin: head.arguments.tls_pin,
+        token: reply.token,
+    };
     files::replace(node_paths::CREDENTIALS, 0o600, serde_json::to_vec(&credentials)?)?;
     reporter.send_to(credentials.into(), wire::REPORT_PATH.into());
     reporter.note(format!("registered as {}", reply.name));
 
     console::shell_if_asked(arguments, BreakPoint::Plugins);
     let release = head.release().await?;
-    let chosen = release.select(&reply.group, &registration.inventory.pci);
+    let chosen = release.select(&reply.group, &inventory.pci);
     let plugins = Vec::from_iter(chosen.into_iter().map(|(plugin, _)| plugin));
     plugins::install(&plugins, release.image.base, head, reporter).await?;
 

@@ -325,7 +325,7 @@ impl Parts {
             wire!(self => ProgressRoutes { config, keys, registry, leases, boots, peers, booter });
 
         let registration = wire!(self => RegistrationRoute {
-            config, store, registry, leases, boots, links, drains
+            config, keys, registry, releases, leases, boots, links, drains
         });
         let link_server = Arc::new(
             wire!(self => LinkServer { config, store, boots, links, logs, changed, proofs }),

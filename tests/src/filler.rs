@@ -65,6 +65,7 @@ impl<'a> Filler<'a> {
             loaders: loaders.map(|name| (name.into(), self.random_blob(FILE_BYTES))).into(),
             // The plugin builder checks programs against this version.
             packages: [("libc6".into(), "2.41".into())].into(),
+            features: Vec::new(),
         }
     }
 

@@ -6,7 +6,9 @@ use std::os::unix::fs::PermissionsExt;
 use rigboot_delivery::client::Endpoint;
 use rigboot_formats::command::output_of;
 use rigboot_formats::kernel_args::{HeadArgs, KernelArgs};
-use rigboot_formats::wire::{self, Inventory, NodeSettings, Registration, RegistrationReply};
+use rigboot_formats::wire::{
+    self, Evidence, Inventory, NodeSettings, Registration, RegistrationReply,
+};
 use rigboot_formats::{Mac, Token};
 use rigboot_lab::Network;
 
@@ -89,10 +91,18 @@ impl SimulatedNode {
 
     /// Returns the head's endpoint with the node's token. It must run in [`Self::block_on`].
     pub async fn register(&self, boot: &HeadArgs, inventory: Inventory) -> Endpoint {
-        let registration = Registration { boot: boot.boot, mac: self.mac, inventory };
-        let reply: RegistrationReply =
-            tls(boot, None).post(wire::REGISTER_PATH, &registration).await.unwrap();
-        tls(boot, Some(reply.token))
+        tls(boot, Some(self.register_showing(boot, inventory, None).await.unwrap().token))
+    }
+
+    /// Without `evidence`, the node registers as an image that cannot show its identity does.
+    pub async fn register_showing(
+        &self,
+        boot: &HeadArgs,
+        inventory: Inventory,
+        evidence: Option<Evidence>,
+    ) -> anyhow::Result<RegistrationReply> {
+        let registration = Registration { boot: boot.boot, mac: self.mac, inventory, evidence };
+        tls(boot, None).post(wire::REGISTER_PATH, &registration).await
     }
 
     /// Boots the node, and returns its name, group and secrets in one line.

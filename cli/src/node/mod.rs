@@ -63,8 +63,14 @@ pub enum NodeCommand {
     },
     #[command(flatten)]
     Power(power::PowerCommand),
-    /// Let machines have secrets, and boot on a network that takes known ones only
-    Approve(Selection),
+    /// Let machines have secrets and boot where only known ones may, and bind each to its hardware anew
+    Approve {
+        #[command(flatten)]
+        nodes: Selection,
+        /// Give secrets also to machines with no TPM and no serial numbers, which a neighbour can forge
+        #[arg(long)]
+        by_mac: bool,
+    },
     /// Let nodes that returned a wrong result take jobs again
     Pardon(Selection),
     /// Drop all that the head knows of machines: approval, identity, secrets, boots and logs
@@ -126,7 +132,7 @@ pub async fn run(context: &Context, command: NodeCommand) -> Result<()> {
             apply(context, &nodes, Application { restart }).await
         }
         NodeCommand::Replace { node, mac } => replace(context, &node, mac).await,
-        NodeCommand::Approve(nodes) => approve(context, &nodes).await,
+        NodeCommand::Approve { nodes, by_mac } => approve(context, &nodes, by_mac).await,
         NodeCommand::Pardon(nodes) => post(nodes, paths::NODE_PARDON, "pardoned").await,
         NodeCommand::Forget(nodes) => post(nodes, paths::NODE_FORGET, "forgotten").await,
         NodeCommand::Power(command) => power::run(context, command).await,
@@ -143,7 +149,7 @@ async fn list(context: &Context, nodes: &Selection, as_csv: bool) -> Result<()> 
     }
 }
 
-async fn approve(context: &Context, nodes: &Selection) -> Result<()> {
+async fn approve(context: &Context, nodes: &Selection, by_mac: bool) -> Result<()> {
     let head = context.head().await?;
     // A machine can be approved before the head has ever seen it, so its name is not looked up.
     let names = if nodes.is_by_name_alone() {
@@ -152,7 +158,8 @@ async fn approve(context: &Context, nodes: &Selection) -> Result<()> {
     } else {
         nodes.names(&head).await?
     };
-    batch::post(context, names, paths::NODE_APPROVE, "approved").await
+    let path = format!("{}{}", paths::NODE_APPROVE, if by_mac { "?by_mac=true" } else { "" });
+    batch::post(context, names, &path, "approved").await
 }
 
 async fn apply(context: &Context, nodes: &Selection, request: Application) -> Result<()> {

@@ -69,6 +69,7 @@ pub fn describe(node: &NodeDetail) -> String {
         ("proof put off", summary.proof_put_off.clone()),
         ("address", summary.address.map(|address| address.to_string())),
         ("group", Some(summary.group.to_string())),
+        ("identity", Some(node.binding.clone())),
         (
             "release",
             summary.release.zip(node.root).map(|(release, root)| format!("{release}, {root} root")),

@@ -165,6 +165,7 @@ fn assemble(
         root_unpacked_size: usage.total,
         loaders: LOADERS.into_iter().map(loader).collect::<Result<_>>()?,
         packages,
+        features: image::FEATURES.map(String::from).into(),
     };
     Ok(BuiltImage { image, usage })
 }

@@ -15,8 +15,10 @@ pub use proofs::*;
 pub use releases::*;
 
 /// Declares an enum whose variants are words in JSON, in queries and on the command line.
+///
+/// The word is a `tt`, since utoipa overlooks a `literal` and would document the variant's name.
 macro_rules! words {
-    ($(#[$about:meta])* $name:ident { $($(#[$own:meta])* $variant:ident = $word:literal,)* }) => {
+    ($(#[$about:meta])* $name:ident { $($(#[$own:meta])* $variant:ident = $word:tt,)* }) => {
         $(#[$about])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize, utoipa::ToSchema)]
         pub enum $name {

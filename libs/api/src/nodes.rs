@@ -33,6 +33,22 @@ impl NodeState {
     }
 }
 
+words!(
+    /// What a machine must show to register as the node.
+    IdentityKind {
+        /// Its TPM's endorsement key.
+        Tpm = "tpm",
+        /// Its serial numbers.
+        Serials = "serials",
+        /// It has nothing to show, and the operator trusts its MAC.
+        Mac = "mac",
+        /// It has nothing to show, and so gets no secrets.
+        Nothing = "none",
+        /// It has booted no image that can show an identity.
+        Unbound = "unbound",
+    }
+);
+
 words!(Staleness {
     Apply = "apply",
     Reboot = "reboot",
@@ -65,6 +81,7 @@ pub struct NodeSummary {
     pub warnings: Vec<String>,
     /// Whether it is listed in the configuration, or approved.
     pub known: bool,
+    pub identity: IdentityKind,
     pub updated_ms: Option<u64>,
     pub cpu: Option<String>,
     pub memory_bytes: Option<u64>,
@@ -89,6 +106,8 @@ pub struct NodeDetail {
     #[schema(value_type = Option<String>)]
     pub root: Option<RootMode>,
     pub ssh_host_key: Option<String>,
+    /// What the node is bound to, in words.
+    pub binding: String,
     /// Of the boot that the summary describes, as are the proofs.
     pub events: Vec<TimedEvent>,
     pub proofs: Vec<ProofAttempt>,

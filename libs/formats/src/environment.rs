@@ -22,6 +22,9 @@ pub struct PlacedFile {
     pub path: String,
     pub executable: bool,
     pub text: String,
+    /// A file that the operator has closed to others keeps this mode.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub private_mode: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

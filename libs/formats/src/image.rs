@@ -32,7 +32,17 @@ pub struct Image {
     pub loaders: BTreeMap<String, Blob>,
     /// Versions by package name.
     pub packages: BTreeMap<String, String>,
+    /// What the image's init can do beyond the first release's.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub features: Vec<String>,
 }
+
+/// The init shows its machine's TPM and serial numbers when it registers.
+pub const SHOWS_IDENTITY: &str = "identity";
+/// The init gives a private file its mode.
+pub const KEEPS_FILE_MODES: &str = "file-modes";
+/// An image that is built today has these features.
+pub const FEATURES: [&str; 2] = [SHOWS_IDENTITY, KEEPS_FILE_MODES];
 
 /// An initramfs archive with one driver and its firmware, to follow stage 1's core.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -64,6 +74,10 @@ pub struct ImageOrigin {
 }
 
 impl Image {
+    pub fn has_feature(&self, feature: &str) -> bool {
+        self.features.iter().any(|own| own == feature)
+    }
+
     pub fn blobs(&self) -> impl Iterator<Item = Blob> {
         [self.kernel, self.stage1, self.stage1_core, self.root]
             .into_iter()

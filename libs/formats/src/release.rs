@@ -161,6 +161,7 @@ mod tests {
             root_unpacked_size: 0,
             loaders: Default::default(),
             packages: Default::default(),
+            features: Vec::new(),
         }
     }
 

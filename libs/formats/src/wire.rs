@@ -19,6 +19,7 @@ pub const MAX_MESSAGE_BYTES: usize = 1 << 20;
 /// The head pings each agent this often. Either side gives up after three silent periods.
 pub const HEARTBEAT: std::time::Duration = std::time::Duration::from_secs(20);
 
+pub const TPM_CHALLENGE_PATH: &str = "/node/v1/tpm-challenge";
 pub const REGISTER_PATH: &str = "/node/v1/register";
 pub const REPORT_PATH: &str = "/node/v1/report";
 pub const SETTINGS_PATH: &str = "/node/v1/settings";
@@ -121,11 +122,63 @@ pub struct Inventory {
     pub pci: Vec<PciDevice>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Registration {
     pub boot: BootId,
     pub mac: Mac,
     pub inventory: Inventory,
+    /// An image sends this if it has the feature [`crate::image::SHOWS_IDENTITY`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub evidence: Option<Evidence>,
+}
+
+/// What shows which machine is registering. A forger needs just this, hence no `Debug`.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Evidence {
+    pub tpm: Option<TpmAnswer>,
+    /// The serial numbers of the system and of its mainboard.
+    pub board_serials: Vec<String>,
+    /// The serial numbers of the processors, the memory modules and the GPUs.
+    pub part_serials: Vec<String>,
+    /// The system's UUID is public. It tells the head which serial numbers are public too.
+    pub uuid: Option<Hex<16>>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct TpmKeys {
+    /// The two coordinates of a point on the curve P-256.
+    pub endorsement_key: Hex<64>,
+    /// The TPM's name for a second key, which the credential is made out to.
+    pub attestation_key_name: Hex<34>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct TpmChallengeRequest {
+    pub boot: BootId,
+    pub keys: TpmKeys,
+}
+
+/// The two parameters of `TPM2_ActivateCredential`.
+#[derive(Serialize, Deserialize)]
+pub struct TpmCredential {
+    pub blob: Hex<68>,
+    pub encrypted_seed: Hex<68>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct TpmChallenge {
+    pub credential: TpmCredential,
+    pub issued_ms: u64,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct TpmAnswer {
+    pub endorsement_key: Hex<64>,
+    /// This repeats the challenge's time.
+    pub issued_ms: u64,
+    /// The TPM found this in the credential.
+    pub secret: Hex<32>,
 }
 
 /// The answer to a registration. It holds secrets, hence no `Debug`.

@@ -5,7 +5,9 @@
 mod machine;
 mod network;
 mod process;
+mod tpm;
 
 pub use machine::{Boot, Machine, MachineSpec, require_qemu};
 pub use network::Network;
 pub use process::Process;
+pub use tpm::SoftwareTpm;

@@ -4,10 +4,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use rigboot_formats::Mac;
 use rigboot_formats::command::output_of;
+use rigboot_formats::{Hash, Mac};
 
-use crate::{Network, Process};
+use crate::{Network, Process, SoftwareTpm};
 
 const QEMU: &str = "qemu-system-x86_64";
 const OVMF: &str = "/usr/share/OVMF";
@@ -33,6 +33,10 @@ pub struct MachineSpec {
     pub mac: Mac,
     pub boot: Boot,
     pub memory_mb: u32,
+    /// The mainboard's serial number, which the head binds a machine without a TPM to.
+    pub serial_number: String,
+    /// Whether the machine has a TPM 2.0. That takes swtpm.
+    pub tpm: bool,
     /// Whether to add a display device with AMD's vendor ID, to which amdgpu does not bind.
     pub amd_display: bool,
     /// KVM is never detected automatically, because on some hosts `/dev/kvm` opens and guests then
@@ -51,6 +55,8 @@ impl MachineSpec {
             mac,
             boot,
             memory_mb: 1024,
+            serial_number: Hash::of(&mac.0).short(),
+            tpm: false,
             amd_display: false,
             kvm: false,
             uefi_variables: None,
@@ -73,10 +79,11 @@ pub struct Machine {
     pub console: Process,
     /// The name of the machine's port on the bridge.
     pub port: String,
+    _tpm: Option<SoftwareTpm>,
 }
 
 impl Machine {
-    /// The console's log and the firmware's settings go into `directory`.
+    /// The console's log, the firmware's settings and the TPM's keys go into `directory`.
     pub fn power_on(network: &Network, spec: &MachineSpec, directory: &Path) -> Result<Self> {
         let port = network.add_tap()?;
         let file = |ending: &str| format!("{}.{ending}", spec.mac.dashed());
@@ -154,8 +161,16 @@ impl Machine {
         if spec.amd_display {
             qemu.args(["-device", "ati-vga,romfile="]);
         }
+        qemu.args(["-smbios", &format!("type=2,serial={}", spec.serial_number)]);
+        let tpm = spec.tpm.then(|| SoftwareTpm::start_for_qemu(&directory.join(file("tpm"))));
+        let tpm = tpm.transpose()?;
+        if tpm.is_some() {
+            let socket = format!("socket,id=swtpm,path={}/{}", file("tpm"), SoftwareTpm::SOCKET);
+            qemu.args(["-chardev", &socket, "-tpmdev", "emulator,id=tpm,chardev=swtpm"]);
+            qemu.args(["-device", "tpm-crb,tpmdev=tpm"]);
+        }
         let console =
             Process::start(qemu.args(&spec.extra_qemu_args), &directory.join(file("log")))?;
-        Ok(Self { mac: spec.mac, console, port })
+        Ok(Self { mac: spec.mac, console, port, _tpm: tpm })
     }
 }

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use rigboot_formats::image::{SHIM, UEFI_LOADER, UEFI_LOADER_WITH_DRIVERS};
-use rigboot_formats::{Blob, Name};
+use rigboot_formats::{Blob, Hash, Name};
 
 use super::entitlement;
 use super::inputs::BootInputs;
-use crate::config::{BootSettings, GroupMembership, Loader, NodeIdentity};
+use crate::config::{BootSettings, GroupMembership, Loader};
 use crate::model::history::BootHistory;
 use crate::model::plan::{BootPlan, PlannedSettings};
 use crate::model::release::StoredRelease;
@@ -120,16 +120,16 @@ pub fn decide(inputs: &BootInputs, history: &BootHistory) -> Result<Decision> {
     let image_root = (release.contents.image.root_mode, "the image");
     let (root, root_scope) = settings.narrowest(|own| own.root).unwrap_or(image_root);
 
-    let identity = NodeIdentity {
-        mac: inputs.mac,
-        name: inputs.name(),
-        group: group.name.clone(),
-        address: inputs.attributes.address,
-    };
+    let identity = inputs.for_templates(&group);
     let files = config.environment_for(&identity)?;
     let environment = serde_json::to_vec(&files)?;
 
     let secrets = entitlement::operator_secrets(inputs, &group);
+    let private = entitlement::private_files(inputs, &group)?;
+    let private_files = match private.granted.as_slice() {
+        [] => None,
+        files => Some(Hash::of(&serde_json::to_vec(files)?)),
+    };
     let munge_key = entitlement::gets_munge_key(inputs, &group, &release.contents);
     let secret_numbers = secrets.granted.values().map(|secret| secret.number);
 
@@ -140,9 +140,10 @@ pub fn decide(inputs: &BootInputs, history: &BootHistory) -> Result<Decision> {
     ];
     reasons.extend(files.files.iter().map(|file| format!("environment from {}", file.name)));
     reasons.extend(files.placed.iter().map(|file| format!("file {}", file.path)));
+    reasons.extend(private.granted.iter().map(|file| format!("private file {}", file.path)));
     reasons.extend(secrets.granted.keys().map(|name| format!("secret {name}")));
     reasons.extend(munge_key.then(|| "Slurm's munge key, as a secret".into()));
-    reasons.extend(secrets.withheld.map(String::from));
+    reasons.extend(secrets.withheld.or(private.withheld).map(String::from));
 
     let plan = BootPlan {
         group: identity.group,
@@ -156,6 +157,7 @@ pub fn decide(inputs: &BootInputs, history: &BootHistory) -> Result<Decision> {
             authorized_keys: config.authorized_keys.clone(),
             environment: Blob::of(&environment),
             secrets: secret_numbers.chain(munge_key.then_some(MUNGE_KEY_NUMBER)).collect(),
+            private_files,
         },
     };
     Ok(Decision { plan, release, environment, reasons })

@@ -1,11 +1,13 @@
-//! Decides which secrets a node gets.
+//! Decides which secrets and private files a node gets.
 //!
 //! A node can lie about its hardware and its switch port. If such a claim could have changed its
 //! group, it gets nothing that is meant for that group alone.
 
 use std::collections::BTreeMap;
 
+use anyhow::Result;
 use rigboot_formats::Name;
+use rigboot_formats::environment::PlacedFile;
 use rigboot_formats::release::Release;
 use rigboot_spool::cluster::PLUGIN;
 
@@ -14,6 +16,8 @@ use crate::config::GroupMembership;
 use crate::model::secret::{Audience, Secret};
 
 const UNKNOWN_NODE: &str = "it gets no secrets until it is listed or approved";
+const NO_IDENTITY: &str =
+    "it gets no secrets, since it has shown no TPM and no usable serial numbers";
 const SELF_REPORTED_GROUP: &str = "it gets none of its group's secrets, since its own word on its hardware or port decides its group; name the group in its [[node]] entry";
 
 /// The operator's secrets that a node gets.
@@ -24,20 +28,39 @@ pub struct Entitlement<'a> {
     pub withheld: Option<&'static str>,
 }
 
+/// The private files that a node gets.
+pub struct PrivateFiles {
+    pub granted: Vec<PlacedFile>,
+    /// This says why the node does not get a private file that is meant for it.
+    pub withheld: Option<&'static str>,
+}
+
+/// Says why the node gets nothing private, if that is so.
+fn bar_to_all(inputs: &BootInputs) -> Option<&'static str> {
+    if inputs.is_known() {
+        inputs.lacks_identity().then_some(NO_IDENTITY)
+    } else {
+        Some(UNKNOWN_NODE)
+    }
+}
+
+fn audiences(inputs: &BootInputs, group: &GroupMembership<'_>) -> [Audience; 3] {
+    [Audience::All, Audience::Group(group.name.clone()), Audience::Node(inputs.mac)]
+}
+
 /// Where secrets share a name, the one with the narrowest audience wins.
 pub fn operator_secrets<'a>(
     inputs: &'a BootInputs,
     group: &GroupMembership<'_>,
 ) -> Entitlement<'a> {
     let mut entitlement = Entitlement::default();
-    for audience in [Audience::All, Audience::Group(group.name.clone()), Audience::Node(inputs.mac)]
-    {
+    for audience in audiences(inputs, group) {
         let secrets = inputs.site.secrets.of(&audience);
         if secrets.is_empty() {
             continue;
         }
-        if !inputs.is_known() {
-            entitlement.withheld = Some(UNKNOWN_NODE);
+        if let Some(bar) = bar_to_all(inputs) {
+            entitlement.withheld = Some(bar);
         } else if group.depends_on_self_report && matches!(audience, Audience::Group(_)) {
             entitlement.withheld = Some(SELF_REPORTED_GROUP);
         } else {
@@ -45,6 +68,30 @@ pub fn operator_secrets<'a>(
         }
     }
     entitlement
+}
+
+/// Private files go where secrets go.
+pub fn private_files(inputs: &BootInputs, group: &GroupMembership<'_>) -> Result<PrivateFiles> {
+    let config = &inputs.site.config;
+    let node = inputs.for_templates(group);
+    let due = config.private_files_for(&node, true)?;
+    let (granted, bar) = match bar_to_all(inputs) {
+        Some(bar) => (Vec::new(), bar),
+        None if group.depends_on_self_report => {
+            (config.private_files_for(&node, false)?, SELF_REPORTED_GROUP)
+        }
+        None => return Ok(PrivateFiles { granted: due, withheld: None }),
+    };
+    Ok(PrivateFiles { withheld: (granted != due).then_some(bar), granted })
+}
+
+/// Says whether a secret, a private file or the munge key is meant for the node.
+pub fn is_due_anything_private(inputs: &BootInputs, release: &Release) -> bool {
+    let group = inputs.group();
+    let files = || inputs.site.config.private_files_for(&inputs.for_templates(&group), true);
+    audiences(inputs, &group).iter().any(|audience| !inputs.site.secrets.of(audience).is_empty())
+        || files().is_ok_and(|files| !files.is_empty())
+        || has_slurm_plugin(release, &group.name)
 }
 
 pub fn has_slurm_plugin(release: &Release, group: &Name) -> bool {
@@ -57,6 +104,6 @@ pub fn gets_munge_key(inputs: &BootInputs, group: &GroupMembership<'_>, release:
     let every_group_has_slurm =
         || inputs.site.config.nodes.group_names().all(|any| has_slurm_plugin(release, &any));
     has_slurm_plugin(release, &group.name)
-        && inputs.is_known()
+        && bar_to_all(inputs).is_none()
         && (!group.depends_on_self_report || every_group_has_slurm())
 }

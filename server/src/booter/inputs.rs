@@ -3,9 +3,10 @@
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
+use rigboot_api::IdentityKind;
 use rigboot_formats::{Mac, Name};
 
-use crate::config::{Config, GroupMembership, NodeAttributes};
+use crate::config::{Config, GroupMembership, NodeAttributes, NodeIdentity};
 use crate::model::node::NodeFlags;
 use crate::model::release::Catalog;
 use crate::model::secret::SecretSet;
@@ -48,6 +49,20 @@ impl BootInputs {
     /// Says whether the node is listed in the configuration, or approved.
     pub fn is_known(&self) -> bool {
         self.site.config.nodes.get(self.mac).is_some() || self.flags.approved
+    }
+
+    /// Says whether the node has shown that it has nothing but a MAC, and that does not suffice.
+    pub fn lacks_identity(&self) -> bool {
+        self.flags.identity == IdentityKind::Nothing
+    }
+
+    pub fn for_templates(&self, group: &GroupMembership<'_>) -> NodeIdentity {
+        NodeIdentity {
+            mac: self.mac,
+            name: self.name(),
+            group: group.name.clone(),
+            address: self.attributes.address,
+        }
     }
 
     /// Replaces the address that DHCP saw. A DHCP request can name any subnet, but the address of a

@@ -4,6 +4,7 @@
 pub mod decision;
 pub mod entitlement;
 mod inputs;
+mod private_files;
 #[cfg(test)]
 pub mod samples;
 #[cfg(test)]
@@ -148,10 +149,11 @@ impl Booter {
             boot.plan.context("this boot has no plan")?;
         let PlannedSettings { name, authorized_keys, environment, .. } = settings;
         let stored = self.store.run(move |database| boots::environment(database, environment.hash));
-        let environment = serde_json::from_slice(&stored.await?.unwrap_or_default())
+        let mut environment = serde_json::from_slice(&stored.await?.unwrap_or_default())
             .context("its environment is lost")?;
 
-        // Secrets follow today's entitlement and not the plan, so a withdrawal takes effect at once.
+        // Secrets and private files follow today's entitlement and not the plan, so a withdrawal
+        // takes effect at once.
         let inputs = self.inputs(boot.mac).connecting_from(address);
         let group_now = inputs.group();
         let granted = entitlement::operator_secrets(&inputs, &group_now).granted.into_values();
@@ -163,6 +165,8 @@ impl Booter {
         }) {
             secrets.insert(MUNGE_SECRET.parse()?, inputs.site.secrets.munge_key().into());
         }
+        let files = entitlement::private_files(&inputs, &group_now)?.granted;
+        private_files::add(&mut environment, files, release.map(|own| &own.contents.image));
         Ok(NodeSettings { name, group, authorized_keys, environment, secrets })
     }
 

@@ -19,6 +19,8 @@ const MAX_BYTES: usize = 1_000_000;
 const MAX_DEPTH: usize = 20;
 const MAX_TEMPLATE_STEPS: u64 = 100_000;
 const TEMPLATE_ENDING: &str = ".j2";
+const READABLE_BY_OTHERS: u32 = 0o004;
+const OPEN_TO_OTHERS: u32 = 0o005;
 
 enum FileBody {
     Plain(String),
@@ -29,6 +31,7 @@ enum FileBody {
 struct SourceFile {
     body: FileBody,
     executable: bool,
+    private_mode: Option<u32>,
 }
 
 #[derive(Default)]
@@ -36,6 +39,8 @@ pub struct NodeFiles {
     /// Each scope's files are keyed by their paths on the node.
     by_scope: HashMap<Scope, BTreeMap<String, SourceFile>>,
     templates: minijinja::Environment<'static>,
+    /// These are the paths and the modes of the private files' sources.
+    private: Vec<(PathBuf, u32)>,
 }
 
 pub fn paths_below(config: &Path) -> impl Iterator<Item = walkdir::Result<PathBuf>> {
@@ -50,6 +55,27 @@ pub fn paths_below(config: &Path) -> impl Iterator<Item = walkdir::Result<PathBu
         })
         .map(|entry| entry.map(walkdir::DirEntry::into_path))
         .filter(|path| !path.as_ref().is_ok_and(|path| is_editor_leftover(path)))
+}
+
+/// Returns the folders on the way to the files. Their modes decide which files are private.
+pub fn folders_below(config: &Path) -> impl Iterator<Item = PathBuf> {
+    let walk = WalkDir::new(config.join("files")).follow_links(true).max_depth(MAX_DEPTH);
+    let folders = walk.sort_by_file_name().into_iter().flatten();
+    folders.filter(|entry| entry.file_type().is_dir()).map(walkdir::DirEntry::into_path)
+}
+
+/// Returns the mode of a file that the operator has closed to others. Where every folder from `top`
+/// down is closed too, that was the umask's doing and says nothing about the file.
+fn private_mode(path: &Path, top: &Path) -> Result<Option<u32>> {
+    let mode = path.metadata()?.permissions().mode() & 0o777;
+    if mode & READABLE_BY_OTHERS == 0 {
+        for folder in path.ancestors().skip(1).take_while(|folder| folder.starts_with(top)) {
+            if folder.metadata()?.permissions().mode() & OPEN_TO_OTHERS != 0 {
+                return Ok(Some(mode));
+            }
+        }
+    }
+    Ok(None)
 }
 
 fn explain(error: minijinja::Error) -> anyhow::Error {
@@ -88,7 +114,9 @@ impl NodeFiles {
                 _ => None,
             };
             match place.filter(|(_, target)| !target.is_empty()) {
-                Some((Some(scope), target)) => all.add(scope, &target, &path)?,
+                Some((Some(scope), target)) => {
+                    all.add(scope, &target, &path, &config.join("files"))?
+                }
                 Some(_) => warnings.push(format!(
                     "{} is ignored: rigboot.toml names no such group or node",
                     path.display()
@@ -102,7 +130,7 @@ impl NodeFiles {
         Ok(all)
     }
 
-    fn add(&mut self, scope: Scope, target: &str, path: &Path) -> Result<()> {
+    fn add(&mut self, scope: Scope, target: &str, path: &Path, top: &Path) -> Result<()> {
         ensure!(
             path.is_file(),
             "{}: no plain file, or over {MAX_DEPTH} folders deep",
@@ -110,6 +138,8 @@ impl NodeFiles {
         );
         let text = TextFile::read(path)?.text;
         let executable = path.metadata()?.permissions().mode() & 0o100 != 0;
+        let private_mode = private_mode(path, top)?;
+        self.private.extend(private_mode.map(|mode| (path.into(), mode)));
         let (target, body) = match target.strip_suffix(TEMPLATE_ENDING) {
             Some(target) => {
                 let name = path.display().to_string();
@@ -122,7 +152,7 @@ impl NodeFiles {
             .by_scope
             .entry(scope)
             .or_default()
-            .insert(format!("/{target}"), SourceFile { body, executable });
+            .insert(format!("/{target}"), SourceFile { body, executable, private_mode });
         ensure!(
             earlier.is_none(),
             "{}: another file there also makes /{target}; remove one",
@@ -135,15 +165,23 @@ impl NodeFiles {
         self.by_scope.contains_key(scope)
     }
 
-    /// Returns the node's files. If several have the same path, the narrowest scope's file wins.
+    pub(super) fn private_sources(&self) -> &[(PathBuf, u32)] {
+        &self.private
+    }
+
+    /// Returns the node's public files, and the private ones of the scopes that are `allowed`. If
+    /// several have the same path, the narrowest scope's file wins.
     pub(super) fn render(
         &self,
         node: &NodeIdentity,
         environment: &[EnvironmentFile],
+        allowed: impl Fn(&Scope) -> bool,
     ) -> Result<Vec<PlacedFile>> {
-        let chosen = BTreeMap::from_iter(
-            node.scopes().iter().filter_map(|scope| self.by_scope.get(scope)).flatten(),
-        );
+        let mut chosen = BTreeMap::new();
+        for scope in node.scopes() {
+            let files = self.by_scope.get(&scope).into_iter().flatten();
+            chosen.extend(files.filter(|(_, file)| file.private_mode.is_none() || allowed(&scope)));
+        }
         if chosen.is_empty() {
             return Ok(Vec::new());
         }
@@ -157,7 +195,8 @@ impl NodeFiles {
             "address": node.address.map(|address| address.to_string()).unwrap_or_default(),
         })));
         let mut size = 0;
-        let render = |(path, SourceFile { body, executable }): (&String, &SourceFile)| {
+        let render = |(path, file): (&String, &SourceFile)| {
+            let &SourceFile { ref body, executable, private_mode } = file;
             let text = match body {
                 FileBody::Plain(text) => text.clone(),
                 FileBody::Template(name) => (self.templates.get_template(name))
@@ -169,7 +208,7 @@ impl NodeFiles {
                 size <= MAX_BYTES,
                 "with {path}, a node's files are over {MAX_BYTES} bytes; put large ones into a plugin"
             );
-            Ok(PlacedFile { path: path.clone(), executable: *executable, text })
+            Ok(PlacedFile { path: path.clone(), executable, text, private_mode })
         };
         chosen.into_iter().map(render).collect()
     }

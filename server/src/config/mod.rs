@@ -24,6 +24,7 @@ mod settings_file;
 mod source;
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 pub use boot::{BootSettings, Loader};
@@ -43,7 +44,7 @@ use power::PowerSettings;
 pub use power::Recovery;
 pub use proof::ProofSettings;
 pub use rates::RATES_FILE;
-use rigboot_formats::environment::Environment;
+use rigboot_formats::environment::{Environment, PlacedFile};
 use rigboot_formats::text::TextFile;
 use rigboot_formats::{Mac, Name};
 use settings_file::SettingsFile;
@@ -109,9 +110,30 @@ impl Config {
         })
     }
 
+    /// Returns only what any machine may have, and so no private file.
     pub(crate) fn environment_for(&self, node: &NodeIdentity) -> Result<Environment> {
         let files = self.environments.for_node(node);
-        Ok(Environment { placed: self.files.render(node, &files)?, files })
+        Ok(Environment { placed: self.files.render(node, &files, |_| false)?, files })
+    }
+
+    /// Returns the private files that are meant for the node, with or without those of its group.
+    pub(crate) fn private_files_for(
+        &self,
+        node: &NodeIdentity,
+        with_group: bool,
+    ) -> Result<Vec<PlacedFile>> {
+        if self.private_sources().is_empty() {
+            return Ok(Vec::new());
+        }
+        let allowed = |scope: &Scope| with_group || !matches!(scope, Scope::Group(_));
+        let mut files = self.files.render(node, &self.environments.for_node(node), allowed)?;
+        files.retain(|file| file.private_mode.is_some());
+        Ok(files)
+    }
+
+    /// Returns the path and the mode of each private file under `config/files/`.
+    pub fn private_sources(&self) -> &[(PathBuf, u32)] {
+        self.files.private_sources()
     }
 
     /// Fills in the templates for a node of each group and for each node with files of its own, so
@@ -119,7 +141,10 @@ impl Config {
     fn try_templates(&self) -> Result<()> {
         let address = Some(std::net::Ipv4Addr::UNSPECIFIED);
         let try_for = |whose: String, node: NodeIdentity| {
-            self.environment_for(&node).with_context(|| format!("the files of {whose}"))
+            (self.environment_for(&node))
+                .and_then(|_| self.private_files_for(&node, false))
+                .and_then(|_| self.private_files_for(&node, true))
+                .with_context(|| format!("the files of {whose}"))
         };
         for group in self.nodes.group_names() {
             let mac = Mac([0; 6]);

@@ -10,7 +10,7 @@ use rigboot_formats::DataDir;
 use rigboot_formats::text::TextFile;
 
 use super::environment::{self, Environments};
-use super::files::{NodeFiles, paths_below};
+use super::files::{NodeFiles, folders_below, paths_below};
 use super::network::host_addresses;
 use super::proof::TABLE_FILE;
 use super::rates::RATES_FILE;
@@ -89,6 +89,9 @@ impl ConfigSource {
                 .ok()
                 .map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec()));
             (path, state).hash(&mut hasher);
+        }
+        for folder in folders_below(&directory) {
+            fs::metadata(folder).ok().map(|folder| folder.mode()).hash(&mut hasher);
         }
         hasher.finish()
     }

@@ -202,6 +202,9 @@ fn member(
         matches!(node.state, NodeState::Booting | NodeState::Proving | NodeState::Rebooting);
     let fault = match (&record.wrong_result, &node.problem) {
         (Some(what), _) => Some(format!("it returned a wrong result: {what}")),
+        _ if inputs.is_known() && inputs.lacks_identity() => {
+            Some("it gets no munge key, since it shows no identity; see `rigboot node show`".into())
+        }
         _ if !gets_munge_key(inputs, &group, &release.contents) => {
             Some("it gets no munge key; list or approve it, then run `rigboot node apply`".into())
         }
@@ -266,12 +269,15 @@ mod tests {
         let up = &proved(NodeState::Up);
         let away = &proved(NodeState::Offline);
         let listed = &with_slurm(LISTED);
+        let bare = &mut with_slurm(LISTED);
+        bare.flags.identity = rigboot_api::IdentityKind::Nothing;
         assert_eq!(member(up, &samples::inputs(LISTED), clean, None, false), None);
         for (member, sound, hold) in [
             (member(up, listed, clean, None, false), true, None),
             (member(up, listed, clean, Some("its proof is due"), false), true, Some("its proof")),
             (member(up, listed, caught, None, false), false, Some("it returned a wrong result")),
             (member(up, &with_slurm(""), clean, None, false), false, Some("it gets no munge key")),
+            (member(up, bare, clean, None, false), false, Some("it gets no munge key, since")),
             (member(away, listed, clean, None, false), false, Some("it is offline")),
             (member(away, listed, clean, None, true), true, None),
         ] {

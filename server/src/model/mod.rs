@@ -3,8 +3,10 @@
 //! The database stores many of these types as JSON, under the names of their fields and variants.
 //! A renamed field would lose its stored data without an error, so those names never change.
 
+pub mod binding;
 pub mod boot;
 pub mod event;
+pub mod fingerprint;
 pub mod hardware;
 pub mod history;
 pub mod lease;
@@ -16,4 +18,5 @@ pub mod release;
 pub mod reputation;
 pub mod rollout;
 pub mod secret;
+pub mod serials;
 pub mod start;

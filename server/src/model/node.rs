@@ -1,15 +1,24 @@
 //! What the head keeps about a node from one boot to the next.
 
 use ed25519_dalek::SigningKey;
+use rigboot_api::IdentityKind;
 use rigboot_formats::Hex;
 use ssh_key::private::{Ed25519Keypair, Ed25519PrivateKey};
 
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct NodeFlags {
     /// The operator has run `rigboot node approve` for the node.
     pub approved: bool,
     /// The node has fetched our iPXE, and that iPXE has not asked what to boot.
     pub ipxe_pending: bool,
+    /// This is the kind of the node's stored binding.
+    pub identity: IdentityKind,
+}
+
+impl Default for NodeFlags {
+    fn default() -> Self {
+        Self { approved: false, ipxe_pending: false, identity: IdentityKind::Unbound }
+    }
 }
 
 /// A random value that is drawn once for each node. The node's machine ID and SSH host key derive

@@ -2,7 +2,7 @@
 
 use rigboot_api::Staleness;
 use rigboot_formats::image::RootMode;
-use rigboot_formats::{Blob, Name};
+use rigboot_formats::{Blob, Hash, Name};
 use serde::{Deserialize, Serialize};
 
 /// A boot gets its plan when its loader asks what to boot. After that only `node apply` changes
@@ -31,6 +31,9 @@ pub struct PlannedSettings {
     pub environment: Blob,
     /// A secret gets a new number with each new value, so the plan holds no value.
     pub secrets: Vec<i64>,
+    /// This is the hash of the node's private files, if it gets any.
+    #[serde(default)]
+    pub private_files: Option<Hash>,
 }
 
 impl BootPlan {

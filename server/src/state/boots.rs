@@ -15,7 +15,7 @@ use super::logs::NodeLogs;
 use super::nodes::Registry;
 use crate::clock::unix_ms;
 use crate::model::boot::{Boot, BootKey, BootNumber, Milestone};
-use crate::store::{Store, boots};
+use crate::store::{Store, bindings, boots};
 use crate::throttle::FleetThrottle;
 
 pub struct Boots {
@@ -101,6 +101,18 @@ impl Boots {
             move |database: &_| boots::add_event(database, boot.number, None, &event, unix_ms());
         self.log(boot, self.store.run(add).await?);
         Ok(())
+    }
+
+    /// Records why the boot may not register. That stays its problem until it does register.
+    pub async fn refuse(&self, boot: BootKey, cause: String) -> Result<()> {
+        let event = BootEvent::new(Stage::Plugins, StageOutcome::Failed, &cause);
+        self.store.submit(move |database| bindings::set_refusal(database, boot.number, &cause));
+        self.record(boot, event).await
+    }
+
+    /// Queues the write of a switch port that the node's latest boot was seen on.
+    pub fn add_port(&self, mac: Mac, port: String) {
+        self.store.submit(move |database| bindings::add_port(database, mac, &port));
     }
 
     /// Records a note at the stage that the boot has reached.

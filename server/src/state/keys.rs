@@ -60,6 +60,11 @@ impl Keys {
         blake3::derive_key("rigboot munge key", self.signing.as_bytes())
     }
 
+    /// The secrets in the challenges to TPMs derive from this key.
+    pub fn derived_challenge_key(&self) -> [u8; 32] {
+        blake3::derive_key("rigboot tpm challenge key", self.signing.as_bytes())
+    }
+
     pub fn public_key(&self) -> PublicKey {
         Hex(self.signing.verifying_key().to_bytes())
     }

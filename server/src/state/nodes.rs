@@ -5,20 +5,33 @@ use std::collections::HashMap;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
-use rigboot_formats::Mac;
+use rigboot_formats::wire::{Evidence, Inventory, Stage};
+use rigboot_formats::{Hash, Mac};
+use rusqlite::Connection;
 
 use super::changes::ChangedNodes;
 use super::live_config::LiveConfig;
 use crate::clock::unix_ms;
 use crate::config::{Network, NodeAttributes};
-use crate::model::boot::BootKey;
-use crate::model::node::NodeFlags;
-use crate::store::{self, Store};
+use crate::model::binding::{Admission, Binding};
+use crate::model::boot::{Boot, BootKey};
+use crate::model::fingerprint::Fingerprint;
+use crate::model::node::{NodeFlags, NodeSeed};
+use crate::store::{self, Store, bindings};
 
 /// Past this limit no attributes are kept for unknown machines, so forged MACs cannot fill the memory.
 const MAX_ATTRIBUTES: usize = 200_000;
+
+/// A machine that asks to register. Any TPM's answer in its evidence has been checked.
+pub struct Applicant {
+    pub boot: Boot,
+    pub evidence: Option<Evidence>,
+    pub inventory: Inventory,
+    /// The machine gets the token with this hash if it is admitted.
+    pub token_hash: Hash,
+}
 
 pub struct Registry {
     config: Arc<LiveConfig>,
@@ -103,11 +116,40 @@ impl Registry {
         }
     }
 
-    pub async fn approve(&self, mac: Mac) -> Result<()> {
-        self.store.run(move |database| store::nodes::approve(database, mac, unix_ms())).await?;
-        self.update_flags(mac, |flags| flags.approved = true);
+    /// Makes the node known, and binds it anew as [`Binding::approve`] says.
+    pub async fn approve(&self, mac: Mac, is_running: bool, mac_suffices: bool) -> Result<()> {
+        let approve = self.store.run(move |database| {
+            store::nodes::approve(database, mac, unix_ms())?;
+            let mut binding = bindings::of_node(database, mac)?;
+            binding.approve(is_running, mac_suffices);
+            bindings::save(database, mac, &binding)?;
+            Ok(binding.kind())
+        });
+        let identity = approve.await?;
+        self.update_flags(mac, |flags| *flags = NodeFlags { approved: true, identity, ..*flags });
         self.changed.mark(mac);
         Ok(())
+    }
+
+    /// Judges the machine and gives it the token in one job, so that no other can come between.
+    /// A machine that is refused changes nothing that the real one depends on.
+    pub async fn register(&self, applicant: Applicant) -> Result<(Admission, NodeSeed)> {
+        let mac = applicant.boot.mac;
+        let is_listed = self.config.get().nodes.get(mac).is_some();
+        let inventory = applicant.inventory.clone();
+        let register = self.store.run(move |database| {
+            let (admission, binding) = judge_and_admit(database, &applicant, is_listed)?;
+            let seed = store::nodes::seed(database, mac)?;
+            Ok((admission, binding.kind(), seed.context("the node is no longer on record")?))
+        });
+        let (admission, identity, seed) = register.await?;
+        if self.update_flags(mac, |flags| flags.identity = identity) {
+            self.changed.mark(mac);
+        }
+        if !matches!(admission, Admission::Refused(_)) {
+            self.update_attributes(mac, |attributes| attributes.take_hardware(&inventory));
+        }
+        Ok((admission, seed))
     }
 
     /// Says whether the node is listed in the configuration, or approved.
@@ -130,4 +172,36 @@ impl Registry {
         self.boots_by_address.lock().retain(|_, boot| boot.mac != mac);
         self.changed.mark(mac);
     }
+}
+
+fn judge_and_admit(
+    database: &Connection,
+    Applicant { boot, evidence, inventory, token_hash }: &Applicant,
+    is_listed: bool,
+) -> Result<(Admission, Binding)> {
+    let mac = boot.mac;
+    let mut ports = bindings::ports(database, boot.number)?;
+    // A boot's ID is public, so the ports of a finished boot say nothing about who asks now.
+    if boot.stage >= Some(Stage::Plugins) {
+        ports.clear();
+    }
+    let shown = evidence.as_ref().map(|evidence| Fingerprint::new(evidence, mac, ports));
+    let serials = Vec::from_iter(shown.iter().flat_map(Fingerprint::serials));
+
+    let mut binding = bindings::of_node(database, mac)?;
+    let all_serials = Vec::from_iter(binding.serials().chain(serials.iter().copied()));
+    let common = bindings::common_among(database, mac, &all_serials)?;
+    let is_known = is_listed || store::nodes::is_approved(database, mac)?;
+    let admission = binding.admit(shown, &common, is_known);
+    bindings::save(database, mac, &binding)?;
+    match admission {
+        Admission::Refused(_) => return Ok((admission, binding)),
+        Admission::OtherMachine => store::nodes::draw_new_seed(database, mac)?,
+        Admission::SameMachine => {}
+    }
+    bindings::set_serials(database, mac, &serials)?;
+    bindings::clear_refusal(database, boot.number)?;
+    store::boots::set_token(database, boot, *token_hash)?;
+    store::boots::set_inventory(database, boot.number, inventory)?;
+    Ok((admission, binding))
 }

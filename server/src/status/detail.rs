@@ -8,13 +8,13 @@ use rigboot_formats::wire::Reading;
 use rusqlite::Connection;
 
 use super::facts::{FactReader, StatusFacts};
-use super::gpus;
 use super::summary::summarise;
+use super::{gpus, identity};
 use crate::booter::BootInputs;
 use crate::booter::decision::{choose_loader, decide};
 use crate::model::boot::Boot;
 use crate::model::history::BootHistory;
-use crate::store::{Store, boots, nodes, proofs, readings};
+use crate::store::{Store, bindings, boots, nodes, proofs, readings};
 
 pub struct NodeDetails {
     pub store: Store,
@@ -84,6 +84,7 @@ fn describe(database: &Connection, facts: &StatusFacts, now_ms: u64) -> Result<N
         ssh_host_key: nodes::seed(database, mac)?
             .map(|seed| seed.ssh_host_key().public_key().to_openssh())
             .transpose()?,
+        binding: identity::describe(&facts.inputs, &bindings::of_node(database, mac)?),
         events: events.unwrap_or_default(),
         proofs: attempts.unwrap_or_default(),
         other_boots: other_boots.collect(),

@@ -6,6 +6,7 @@ pub mod cached_node;
 pub mod detail;
 pub mod facts;
 mod gpus;
+mod identity;
 mod stall;
 mod summary;
 #[cfg(test)]

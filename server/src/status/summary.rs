@@ -5,7 +5,7 @@ use rigboot_formats::wire::Stage;
 
 use super::facts::StatusFacts;
 use super::gpus::{self, Medians};
-use super::stall;
+use super::{identity, stall};
 use crate::booter::BootInputs;
 use crate::booter::decision::decide;
 use crate::model::boot::{Boot, Shutdown};
@@ -38,6 +38,7 @@ pub fn summarise(facts: &StatusFacts, medians: &Medians, now_ms: u64) -> NodeSum
             .map(String::from),
         warnings: Vec::new(),
         known: inputs.is_known(),
+        identity: inputs.flags.identity,
         updated_ms: boot.map(|boot| boot.updated_ms),
         cpu: inventory.map(|inventory| inventory.cpu.clone()),
         memory_bytes: inventory.map(|inventory| inventory.memory_bytes),
@@ -52,6 +53,7 @@ pub fn summarise(facts: &StatusFacts, medians: &Medians, now_ms: u64) -> NodeSum
         let wrong_result = facts.wrong_result.iter();
         node.warnings
             .extend(wrong_result.map(|what| format!("it returned a wrong result: {what}")));
+        node.warnings.extend(identity::warning(inputs));
         node.state = state(&node, boot, now_ms);
     }
     node

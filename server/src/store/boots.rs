@@ -35,7 +35,7 @@ fn boots(database: &Connection, condition: &str, parameters: impl Params) -> Res
             plan: get_optional(row, "plan")?,
             inventory: get_optional(row, "inventory")?,
             stage: get_optional(row, "stage")?,
-            problem: row.get("problem")?,
+            problem: row.get::<_, Option<String>>("refusal")?.or(row.get("problem")?),
             proof: get(row, "proof")?,
             milestone: get_optional(row, "milestone")?,
             units: get(row, "units")?,

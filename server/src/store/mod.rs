@@ -2,6 +2,7 @@
 //! leases costs few syncs.
 
 pub mod access;
+pub mod bindings;
 pub mod boots;
 pub mod changes;
 mod columns;
@@ -24,8 +25,11 @@ use rusqlite::Connection;
 use tokio::sync::oneshot;
 
 /// Migrations are only ever added, never changed.
-const MIGRATIONS: &[&str] =
-    &[include_str!("migrations/001-first.sql"), include_str!("migrations/002-power-orders.sql")];
+const MIGRATIONS: &[&str] = &[
+    include_str!("migrations/001-first.sql"),
+    include_str!("migrations/002-power-orders.sql"),
+    include_str!("migrations/003-bindings.sql"),
+];
 const MAX_WAITING_JOBS: usize = 50_000;
 const MAX_JOBS_PER_COMMIT: usize = 1000;
 

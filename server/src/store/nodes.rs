@@ -7,6 +7,7 @@ use rusqlite::Connection;
 
 use super::columns::{Text, change, get, select};
 use crate::config::NodeAttributes;
+use crate::model::binding::Binding;
 use crate::model::boot::BootNumber;
 use crate::model::hardware::Hardware;
 use crate::model::node::{NodeFlags, NodeSeed};
@@ -33,6 +34,11 @@ pub fn seed(database: &Connection, mac: Mac) -> Result<Option<NodeSeed>> {
     .map(NodeSeed))
 }
 
+pub fn draw_new_seed(database: &Connection, mac: Mac) -> Result<()> {
+    let update = "UPDATE nodes SET secret = ? WHERE mac = ?";
+    change(database, update, (Text(Hex::<32>::random()?), Text(mac))).map(drop)
+}
+
 pub fn hardware(database: &Connection, mac: Mac) -> Result<Hardware> {
     let mut found =
         select(database, "SELECT hardware FROM nodes WHERE mac = ?", [Text(mac)], |row| {
@@ -57,12 +63,20 @@ pub fn change_hardware<T>(
 }
 
 pub fn flags(database: &Connection) -> Result<Vec<(Mac, NodeFlags)>> {
-    select(database, "SELECT * FROM nodes WHERE approved OR ipxe_pending", [], |row| {
-        Ok((
-            get(row, "mac")?,
-            NodeFlags { approved: row.get("approved")?, ipxe_pending: row.get("ipxe_pending")? },
-        ))
+    let query = "SELECT * FROM nodes WHERE approved OR ipxe_pending OR binding != '{}'";
+    select(database, query, [], |row| {
+        let flags = NodeFlags {
+            approved: row.get("approved")?,
+            ipxe_pending: row.get("ipxe_pending")?,
+            identity: get::<Binding>(row, "binding")?.kind(),
+        };
+        Ok((get(row, "mac")?, flags))
     })
+}
+
+pub fn is_approved(database: &Connection, mac: Mac) -> Result<bool> {
+    let query = "SELECT 1 FROM nodes WHERE mac = ? AND approved";
+    Ok(!select(database, query, [Text(mac)], |_| Ok(()))?.is_empty())
 }
 
 pub fn set_ipxe_pending(database: &Connection, mac: Mac, pending: bool) -> Result<()> {
@@ -116,7 +130,8 @@ pub fn set_announced(database: &Connection, mac: Mac, state: NodeState) -> Resul
     Ok(change(database, update, (Text(state), Text(mac)))? > 0)
 }
 
-/// The successor gets the identity, and is expected to have as many GPUs. Its own boots stay.
+/// The successor gets the identity, and is expected to have as many GPUs. Its own boots stay,
+/// and so does its own binding, since it is another machine.
 pub fn hand_over(database: &Connection, old: Mac, successor: Mac, now_ms: u64) -> Result<()> {
     enrol(database, successor, now_ms)?;
     let copy = "UPDATE nodes SET secret = old.secret, hardware = old.hardware \

@@ -3,6 +3,7 @@
 
 mod api;
 mod head;
+mod identity;
 mod node_routes;
 mod power;
 mod rollouts;

@@ -73,7 +73,7 @@ const RIG1_SETTINGS: &str =
     [[node]]\nmac = '52:54:00:00:00:01'\nname = 'rig1'\naddress = '10.77.0.5'";
 
 /// Each check has a name, and a script for the guest.
-const RIG1_SCRIPTS: [(&str, &str); 6] = [
+const RIG1_SCRIPTS: [(&str, &str); 7] = [
     ("it is diskless, and writes to zram", DISKLESS_ON_ZRAM),
     (
         "its root is an overlay",
@@ -100,6 +100,14 @@ const RIG1_SCRIPTS: [(&str, &str); 6] = [
         r#"
         sshd -T | grep -x 'authenticationmethods publickey'
         grep '^root:[*!]' /etc/shadow"#,
+    ),
+    (
+        "its private file is closed, and no user can reach its TPM or its serial numbers",
+        r#"
+        [ "$(stat -c %a /etc/pool.key)" = 600 ]
+        [ "$(stat -c %a /dev/tpmrm0 /sys/firmware/dmi/tables/DMI | xargs)" = '600 400' ]
+        udevadm info /sys/class/dmi/id >/run/dmi
+        [ "$(grep -c MEMORY_DEVICE /run/dmi)" = 0 ]"#,
     ),
     (
         "it has its files, its secret and a watchdog",
@@ -138,6 +146,7 @@ fn start_site_for_rig1() -> Site {
     data.write("config/env/nodes/rig1.env", "SCOPE=node");
     data.write("config/env/nodes/52-54-00-00-00-09.env", "SCOPE=another node");
     data.write("config/files/groups/rack/etc/issue.j2", "{{ node }} of {{ env.POOL }}");
+    data.shell("umask 077; echo private >config/files/groups/rack/etc/pool.key");
     site.start_head();
     site.data.set_secret(&["pool-key", "--group", "rack"], "first");
     site
@@ -219,7 +228,7 @@ fn assert_keeps_its_address_past_its_lease(site: &Site) {
 #[test]
 fn a_bios_node_boots_an_overlay_root_and_is_the_same_node_after_an_interrupted_second_boot() {
     let mut site = start_site_for_rig1();
-    let spec = MachineSpec::new(1, Boot::Bios);
+    let spec = MachineSpec { tpm: true, ..MachineSpec::new(1, Boot::Bios) };
     let guest = site.power_on(&spec);
     let node = site.wait_for_stage(&guest, "proved");
     let first_identity = identity(&site, &guest);
@@ -231,6 +240,7 @@ fn a_bios_node_boots_an_overlay_root_and_is_the_same_node_after_an_interrupted_s
         assert_eq!(node["address"], "10.77.0.5");
         assert_eq!(node["gpus"], json!([]));
     });
+    checks.run("it is bound to its TPM", || assert_eq!(node["identity"], "tpm"));
     for (name, script) in RIG1_SCRIPTS {
         checks.run(name, || site.run_in(&guest, script));
     }
@@ -340,6 +350,7 @@ fn a_uefi_node_boots_a_zram_root_from_its_second_nic_and_gets_the_driver_for_its
         assert_proved(&node);
         assert_contains(&node["events"].to_string(), "fetched snponly.efi by TFTP");
     });
+    checks.run("it shows its serial number", || assert_eq!(node["identity"], "serials"));
     checks.run("it proves its space", || assert_proved_space(&node));
     checks.run("its card calls for amdgpu, which does not bind to it", || {
         assert_eq!(node["gpus"][0]["id"], "1002:5046");

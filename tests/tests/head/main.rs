@@ -13,6 +13,7 @@ mod dashboard;
 mod diagnosis;
 mod entrypoint;
 mod gpus;
+mod identity;
 mod interfaces;
 mod inventory;
 mod networks;

@@ -23,7 +23,7 @@ async fn register_by(
 ) -> Result<RegistrationReply, String> {
     let inventory =
         Inventory { cpu: "\x1b[2Jcpu".into(), memory_bytes: u64::MAX, ..Inventory::default() };
-    let registration = Registration { boot: boot.boot, mac: node.mac, inventory };
+    let registration = Registration { boot: boot.boot, mac: node.mac, inventory, evidence: None };
     head.post(wire::REGISTER_PATH, &registration).await.map_err(|error| format!("{error:#}"))
 }
 

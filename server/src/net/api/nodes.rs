@@ -5,19 +5,22 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use axum::Json;
-use axum::extract::{Path, Request, State};
+use axum::extract::{Path, Query, Request, State};
 use axum::http::StatusCode;
 use axum::http::header::{CONNECTION, UPGRADE};
 use axum::response::IntoResponse;
 use hyper_util::rt::TokioIo;
 use rigboot_api::{Application, NodeDetail, NodeHistory, NodeId, NodeSummary, Succession, paths};
 use rigboot_formats::text::printable;
+use serde::Deserialize;
 use tokio::net::TcpStream;
+use utoipa::IntoParams;
 
 use super::lookup::{ActionResult, NodeLookup, NodePath};
 use crate::booter::Booter;
 use crate::clock::unix_ms;
 use crate::net::http::HttpError;
+use crate::state::links::Links;
 use crate::state::live_config::LiveConfig;
 use crate::state::nodes::Registry;
 use crate::state::removal::NodeRemoval;
@@ -53,15 +56,26 @@ pub async fn history(
     Ok(Json(details.history(mac, unix_ms()).await?))
 }
 
+#[derive(Deserialize, IntoParams)]
+pub struct Approval {
+    /// Whether a machine with no TPM and no usable serial numbers gets secrets for its MAC alone.
+    #[serde(default)]
+    by_mac: bool,
+}
+
 /// Lets a machine boot where only known ones may, and have secrets. It need not have been seen.
-#[utoipa::path(post, path = paths::NODE_APPROVE, params(NodePath), responses((status = OK, body = NodeId)))]
+///
+/// The node is bound anew: to the machine that is running, or else to the one that asked last.
+#[utoipa::path(post, path = paths::NODE_APPROVE, params(NodePath, Approval), responses((status = OK, body = NodeId)))]
 pub async fn approve(
     State(lookup): State<Arc<NodeLookup>>,
     State(registry): State<Arc<Registry>>,
+    State(links): State<Arc<Links>>,
     Path(path): Path<NodePath>,
+    Query(approval): Query<Approval>,
 ) -> ActionResult {
     let mac = lookup.any(&path.node)?;
-    registry.approve(mac).await?;
+    registry.approve(mac, links.connected(mac).is_some(), approval.by_mac).await?;
     Ok(lookup.id_of(mac))
 }
 

@@ -160,11 +160,19 @@ impl DhcpServer {
             config,
             network,
         };
-        match (network.proxy, port) {
+        let outcome = match (network.proxy, port) {
             (true, _) => self.answer_as_proxy(&exchange),
             (false, SERVER_PORT) => self.answer_with_lease(&exchange),
             (false, _) => Ok(()),
+        };
+        // This comes after the answer, which may have begun the boot. A renewal comes from a
+        // running node, whose port must not count for a boot that a forger has begun.
+        if request.client_address.is_none()
+            && let Some([Some(port), switch]) = request.relay_port_and_switch()
+        {
+            self.boots.add_port(request.mac, format!("{}/{port}", switch.unwrap_or_default()));
         }
+        outcome
     }
 
     fn answer_with_lease(self: &Arc<Self>, exchange: &Exchange<'_>) -> Result<()> {

@@ -6,3 +6,4 @@ pub mod registered;
 pub mod registration;
 pub mod runs;
 mod token;
+mod tpm_challenge;

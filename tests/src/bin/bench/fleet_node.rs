@@ -104,8 +104,10 @@ impl Node {
             nic_mbps: Some(1000),
             pci: pci.clone(),
         };
+        let board_serials = vec![rigboot_formats::Hash::of(&mac.0).short()];
+        let evidence = Some(wire::Evidence { board_serials, ..Default::default() });
         let registration =
-            serde_json::to_string(&Registration { boot: boot.boot, mac, inventory })?;
+            serde_json::to_string(&Registration { boot: boot.boot, mac, inventory, evidence })?;
         let reply: RegistrationReply = serde_json::from_str(
             &exchange(tls(ROOT_PORTS.start).await?, wire::REGISTER_PATH, "", &registration).await?,
         )?;

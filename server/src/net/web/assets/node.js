@@ -13,6 +13,7 @@ function facts(node) {
     MAC: node.mac,
     Address: node.address,
     Group: node.group,
+    Identity: node.binding,
     Release: node.release && `${node.release}, ${node.root} root`,
     Stale: node.stale && `it needs “rigboot node ${node.stale}”`,
     "Last apply": node.unapplied,
