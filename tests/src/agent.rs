@@ -9,19 +9,20 @@ use futures_util::StreamExt;
 use parking_lot::Mutex;
 use rigboot_delivery::client::Endpoint;
 use rigboot_delivery::link;
-use rigboot_formats::Name;
+use rigboot_formats::image::SHOWS_IDENTITY;
 use rigboot_formats::kernel_args::HeadArgs;
 use rigboot_formats::pci::PciDevice;
 use rigboot_formats::wire::{
     self, BootEvent, BootReport, Credentials, FromAgent, Inventory, Stage, StageOutcome, ToAgent,
 };
+use rigboot_formats::{Hash, Name};
 use rigboot_lab::Process;
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixListener;
 use tokio::sync::mpsc;
 
-use crate::node::SimulatedNode;
+use crate::node::{SimulatedNode, tls};
 use crate::{Site, TIMEOUT, eventually, program};
 
 /// These settings make a round take some milliseconds on the GPU models that the tests simulate.
@@ -162,7 +163,13 @@ impl Rig {
                 )
                 .unwrap();
                 node.block_on(async {
-                    let head = node.register(&boot, inventory.clone()).await;
+                    // The rig shows a serial number if the init of its release would.
+                    let evidence = release.contains(SHOWS_IDENTITY).then(|| wire::Evidence {
+                        board_serials: vec![Hash::of(&node.mac.0).short()],
+                        ..Default::default()
+                    });
+                    let reply = node.register_showing(&boot, inventory.clone(), evidence).await;
+                    let head = tls(&boot, Some(reply.unwrap().token));
                     if let Endpoint::Pinned { address, pin, token: Some(token) } = head {
                         *credentials.lock() =
                             Some(Credentials { head: address, tls_pin: pin, token });
