@@ -17,6 +17,7 @@ pub mod simulation;
 pub mod slurm;
 pub mod spec;
 mod submission;
+mod suspect_marks;
 
 pub use submission::Submission;
 

@@ -164,28 +164,6 @@ async fn merge(merge: &Merge, job: &JobDirectory, sandbox: &Sandbox) -> Result<(
     merge.outputs.iter().try_for_each(|name| copy(name.as_str()))
 }
 
-/// Marks the results in `report.json` whose node has failed a proof as `wrong` since the job ended.
-pub fn mark_suspect_results(job: &JobDirectory, out: &Path) -> Result<()> {
-    let status = job.status()?;
-    let suspects = job.suspect_results(&status);
-    let path = out.join("report.json");
-    if suspects.is_empty() || !path.exists() {
-        return Ok(());
-    }
-    let mut report: serde_json::Map<_, _> = files::read_json(&path)?;
-    report.insert("warnings".into(), status.progress.warnings.into());
-    for (node, subtasks) in suspects {
-        for subtask in subtasks {
-            let result = report.get_mut("results").and_then(|all| all.get_mut(subtask.to_string()));
-            if let Some(serde_json::Value::Object(result)) = result {
-                let cause = format!("{node} has since failed a proof as wrong");
-                result.insert("suspect".into(), cause.into());
-            }
-        }
-    }
-    files::replace(path, 0o644, serde_json::to_vec_pretty(&report)?)
-}
-
 /// Writes `report.json`. Once that file exists, everything else in the folder is on disk.
 fn report(spec: &Spec, status: &JobStatus, journal: &Journal, out: &Path) -> Result<()> {
     let Journal { accepted, failed, .. } = journal;

@@ -21,6 +21,7 @@ use tokio::task::JoinSet;
 
 use crate::slurm::SlurmExecutor;
 use crate::spec::Spec;
+use crate::suspect_marks::SuspectMarks;
 use crate::{delivery, output, submission};
 
 const PERIOD: Duration = Duration::from_millis(200);
@@ -30,7 +31,15 @@ pub(crate) async fn serve(data: &DataDir) -> Infallible {
     let spool = Spool::in_data_dir(data);
     let mut controllers = JoinSet::new();
     let mut running = BTreeSet::new();
+    let mut marked_at = None;
+    // A restart may have removed the cause.
+    spool.jobs().iter().for_each(JobDirectory::clear_stall);
     loop {
+        let changed_at = spool.suspect_periods_time();
+        if std::mem::replace(&mut marked_at, changed_at) != changed_at {
+            let jobs = spool.jobs();
+            std::thread::spawn(move || jobs.iter().for_each(mark_report));
+        }
         while let Some(Ok(number)) = controllers.try_join_next() {
             running.remove(&number);
         }
@@ -59,7 +68,7 @@ async fn start_controller(data: DataDir, job: JobDirectory) -> u32 {
     job.clear_stall();
     // This name still leads to the running program after an upgrade has replaced its file.
     let mut command = Command::new("/proc/self/exe");
-    command.arg0("rigboot").arg("--data").arg(data.root());
+    command.process_group(0).arg0("rigboot").arg("--data").arg(data.root());
     command.args(["job", "control", &job.number.to_string()]);
     let outcome =
         output_of_async(command.env("TMPDIR", &scratch).kill_on_drop(true), b"", None).await;
@@ -91,7 +100,7 @@ pub async fn control(data: &DataDir, number: u32) -> Result<()> {
         let executor = SlurmExecutor::new(data, spec.resources.clone(), input_bytes);
         let progress = output::complete(&spec, &job, request.secret, executor, |_| {}).await?;
         // In a container the folder is out of reach, and only a follower can deliver to it.
-        if deliver_as_submitter(&job, &request).is_err() {
+        if as_submitter(&job, &request, || delivery::deliver(&job, &request.out)).is_err() {
             while job.has_follower() && job.has_undelivered_results() {
                 tokio::time::sleep(PERIOD).await;
             }
@@ -99,19 +108,33 @@ pub async fn control(data: &DataDir, number: u32) -> Result<()> {
         job.put_progress(&progress)?;
     }
     output::clean_up(&job)?;
-    job.remove_request()
+    job.close_request()?;
+    mark_report(&job);
+    Ok(())
 }
 
-/// The head's own user can write a request, and must not get root to write where it cannot.
-fn deliver_as_submitter(job: &JobDirectory, request: &JobRequest) -> Result<()> {
+/// If the folder is gone or out of reach, only the job's status has the marks.
+fn mark_report(job: &JobDirectory) {
+    if let (false, Ok(request), Ok(marks)) =
+        (job.is_requested(), job.closed_request(), SuspectMarks::of(job))
+    {
+        let _ = as_submitter(job, &request, || marks.put_into(&request.out));
+    }
+}
+
+/// Does `work` with the file permissions of the output folder's user. The head's own user can write
+/// a request, and must not get root to write where it cannot.
+fn as_submitter(
+    job: &JobDirectory,
+    request: &JobRequest,
+    work: impl FnOnce() -> Result<()> + Send,
+) -> Result<()> {
     let bookmark = submission::bookmark_of(job, &request.out)?;
-    let deliver = || {
+    let work = || {
         // These two calls affect only the thread that makes them.
         setfsgid(Gid::from_raw(bookmark.gid()));
         setfsuid(Uid::from_raw(bookmark.uid()));
-        delivery::deliver(job, &request.out)
+        work()
     };
-    std::thread::scope(|scope| scope.spawn(deliver).join())
-        .ok()
-        .context("the delivery broke off")?
+    std::thread::scope(|scope| scope.spawn(work).join()).ok().context("its thread broke off")?
 }

@@ -22,6 +22,7 @@ use crate::controller::node_pool_for;
 use crate::executor::{Executor, NodeClass, NodeSelector};
 use crate::revision::{FailedJob, definition_of};
 use crate::spec::Spec;
+use crate::suspect_marks::SuspectMarks;
 use crate::{delivery, output};
 
 const FOLLOW_PERIOD: Duration = Duration::from_millis(200);
@@ -177,7 +178,7 @@ impl Submission {
                 job.put_manifest(&JobManifest { name: spec.name.clone(), task, ..manifest })?;
             } else {
                 if lock.is_some() && job.is_concluded() {
-                    output::mark_suspect_results(&job, &out)?;
+                    SuspectMarks::of(&job)?.put_into(&out)?;
                     ensure!(
                         progress.state != JobState::Failed,
                         "job {number} has failed, and its files are no longer kept for a retry; {}",
@@ -245,7 +246,7 @@ impl Submission {
             job.put_progress(&progress)?;
             output::clean_up(job)?;
         }
-        output::mark_suspect_results(job, out)?;
+        SuspectMarks::of(job)?.put_into(out)?;
         job.status()
     }
 
@@ -269,7 +270,7 @@ impl Submission {
             let is_over = !job.is_requested() || job.stall().is_some();
             delivery::deliver(job, out)?;
             if is_over {
-                output::mark_suspect_results(job, out)?;
+                SuspectMarks::of(job)?.put_into(out)?;
                 return job.status();
             }
             tokio::time::sleep(FOLLOW_PERIOD).await;

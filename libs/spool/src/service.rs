@@ -3,6 +3,7 @@
 //! | below `jobs/N/` | says |
 //! |---|---|
 //! | `request.json` | that the service is to run the job, and all that it needs for that |
+//! | `closed-request.json` | the same, once the job has ended |
 //! | `stalled` | why the job's last controller could not go on |
 //! | `follower` | while it is locked, that a `submit` is waiting to deliver the results |
 //! | `out/` | the results, until they are in the submitter's folder |
@@ -43,8 +44,12 @@ impl JobDirectory {
         self.path("request.json").exists()
     }
 
-    pub fn remove_request(&self) -> Result<()> {
-        Ok(fs::remove_file(self.path("request.json"))?)
+    pub fn close_request(&self) -> Result<()> {
+        Ok(fs::rename(self.path("request.json"), self.path("closed-request.json"))?)
+    }
+
+    pub fn closed_request(&self) -> Result<JobRequest> {
+        files::read_json(self.path("closed-request.json"))
     }
 
     pub fn put_stall(&self, cause: &str) -> Result<()> {

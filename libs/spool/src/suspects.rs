@@ -5,7 +5,7 @@
 //! that a proof which fails later can still be held against it.
 
 use std::collections::BTreeMap;
-use std::time::UNIX_EPOCH;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
 use rigboot_delivery::files;
@@ -43,6 +43,10 @@ pub type SuspectPeriods = BTreeMap<Name, Vec<SuspectPeriod>>;
 pub type UnconfirmedResults = BTreeMap<Name, BTreeMap<u32, u64>>;
 
 impl Spool {
+    pub fn suspect_periods_time(&self) -> Option<SystemTime> {
+        std::fs::metadata(self.suspect_periods_path()).and_then(|file| file.modified()).ok()
+    }
+
     pub fn put_suspect_periods(&self, periods: &SuspectPeriods) -> Result<()> {
         files::replace(self.suspect_periods_path(), 0o644, serde_json::to_vec(periods)?)
     }

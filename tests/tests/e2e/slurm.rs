@@ -242,6 +242,12 @@ fn proved_nodes_take_jobs_a_dishonest_one_is_drained_and_no_restart_loses_or_rep
     checks.run("the output of sbatch reaches the submitter", || {
         job_safety::assert_batch_output_arrives(&site)
     });
+    checks.run("the report of an ended job is marked when a node turns out wrong", || {
+        site.data
+            .write("jobs/wrong-proofs.json", r#"{"rig1": [{"from_ms": 0, "until_ms": null}]}"#);
+        let is_marked = || site.data.job_report("trusted")["results"]["3"]["suspect"].is_string();
+        wait_until("the report is marked", is_marked);
+    });
     checks.run("a proof and a rollout wait for a running job", || {
         assert_jobs_are_not_disturbed(&site, &rigs[0])
     });
