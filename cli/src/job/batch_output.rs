@@ -22,7 +22,7 @@ pub async fn save(context: &Context, spool: &Spool, job: u32, follow: bool) -> R
         !paths.is_empty(),
         "the head holds no output of Slurm's job {job}; the job has not begun, or its output is where its submitter asked for it"
     );
-    let names = paths.iter().filter_map(|path| path.file_name());
+    let names = paths.iter().filter_map(|path| path.strip_prefix(&folder).ok());
     context
         .report(&Vec::from_iter(names.map(|name| name.to_string_lossy())), |names| names.join("\n"))
 }

@@ -18,9 +18,10 @@ use rigboot_spool::service::JobRequest;
 use rigboot_spool::{JobDirectory, JobManifest, Spool, unix_ms};
 use serde::{Deserialize, Serialize};
 
+use crate::controller::journal::Journal;
 use crate::controller::node_pool_for;
 use crate::executor::{Executor, NodeClass, NodeSelector};
-use crate::revision::{FailedJob, definition_of};
+use crate::revision::{StoppedJob, definition_of};
 use crate::spec::Spec;
 use crate::suspect_marks::SuspectMarks;
 use crate::{delivery, output};
@@ -114,6 +115,10 @@ fn task_of(spec: &Spec) -> Result<TaskSpec> {
     })
 }
 
+fn remedy_for(out: &Path) -> String {
+    format!("remove {}, or choose another folder with --out", out.display())
+}
+
 async fn copy_inputs(spec: &Spec, task: &TaskSpec, job: &JobDirectory) -> Result<()> {
     for (path, input) in spec.input_paths.values().zip(task.inputs.values()) {
         if job.open_file(input.blob.hash).is_err() {
@@ -147,68 +152,17 @@ impl Submission {
         members: Vec<ClusterMember>,
     ) -> Result<Self> {
         let out = std::path::absolute(out)?;
+        if Self::is_begun(&out) {
+            return Self::reopen(spec, out, spool).await;
+        }
         let task = task_of(&spec)?;
         let fingerprint = Hash::of(spec.text.as_bytes());
         let definition = Some(definition_of(&spec)?);
-        let remedy = || format!("remove {}, or choose another folder with --out", out.display());
-        if Self::is_begun(&out) {
-            let earlier: ResumeFile = files::read_json(resume_file_path(&out))?;
-            let ResumeFile { number, id, secret, .. } = earlier;
-            let found = spool.job(number).map(|job| job.manifest().map(|manifest| (job, manifest)));
-            let (job, manifest) = (found.transpose()?.filter(|(_, manifest)| manifest.id == id))
-                .with_context(|| format!("the folder is another job's; {}", remedy()))?;
-            let lock = (!job.is_requested()).then(|| job.lock()).transpose()?;
-            if lock.is_some() && job.is_concluded() && job.has_undelivered_results() {
-                delivery::deliver(&job, &out)?;
-                if !job.can_be_retried() {
-                    return Ok(Self { lock: None, spec, out, job, is_resumed: true, secret });
-                }
-            }
-            let progress = job.status()?.progress;
-            let is_retry = lock.is_some() && job.can_be_retried();
-            if is_retry {
-                let failed = FailedJob {
-                    definition: earlier.definition,
-                    task: &manifest.task,
-                    progress: &progress,
-                };
-                let held = failed.require_results_to_hold(&spec, &task);
-                held.map_err(|error| anyhow!("{error}; to start afresh, {}", remedy()))?;
-                copy_inputs(&spec, &task, &job).await?;
-                job.put_manifest(&JobManifest { name: spec.name.clone(), task, ..manifest })?;
-            } else {
-                if lock.is_some() && job.is_concluded() {
-                    SuspectMarks::of(&job)?.put_into(&out)?;
-                    ensure!(
-                        progress.state != JobState::Failed,
-                        "job {number} has failed, and its files are no longer kept for a retry; {}",
-                        remedy()
-                    );
-                    bail!("job {number} is {} already; {}", progress.state.name(), remedy());
-                }
-                ensure!(
-                    earlier.fingerprint == fingerprint && manifest.task.inputs == task.inputs,
-                    "the job has changed since it was begun; undo that, or {}",
-                    remedy()
-                );
-                if lock.is_some() {
-                    // The first release stored no limits for the commands on this machine.
-                    job.put_manifest(&JobManifest { task, ..manifest })?;
-                }
-            }
-            ResumeFile { fingerprint, definition, ..earlier }.write(&out)?;
-            if is_retry {
-                // A report says that the folder is complete.
-                let _ = fs::remove_file(out.join("report.json"));
-                job.retry()?;
-            }
-            return Ok(Self { lock, spec, out, job, is_resumed: true, secret });
-        }
         let mut others = fs::read_dir(&out).into_iter().flatten().flatten();
         ensure!(
             others.all(|entry| entry.file_name() == ".job"),
             "the folder is not empty; {}",
-            remedy()
+            remedy_for(&out)
         );
         require_enough_nodes(&spec, members)?;
         fs::create_dir_all(&out).with_context(|| format!("cannot create {}", out.display()))?;
@@ -232,6 +186,65 @@ impl Submission {
         Ok(Self { spec, out, job, is_resumed: false, secret, lock: Some(lock) })
     }
 
+    /// Takes up the job that `out` belongs to: to follow it, resume it, retry it or fetch its results.
+    async fn reopen(spec: Spec, out: PathBuf, spool: &Spool) -> Result<Self> {
+        let earlier: ResumeFile = files::read_json(resume_file_path(&out))?;
+        let ResumeFile { number, id, secret, .. } = earlier;
+        let remedy = remedy_for(&out);
+        let found = spool.job(number).map(|job| job.manifest().map(|manifest| (job, manifest)));
+        let (job, manifest) = (found.transpose()?.filter(|(_, manifest)| manifest.id == id))
+            .with_context(|| format!("the folder is another job's; {remedy}"))?;
+        let task = task_of(&spec)?;
+        let fingerprint = Hash::of(spec.text.as_bytes());
+        let has_changed = earlier.fingerprint != fingerprint || manifest.task.inputs != task.inputs;
+        if job.is_requested() && job.stall().is_none() {
+            ensure!(
+                !has_changed,
+                "job {number} is under way, and its files have changed; undo that, or {remedy}"
+            );
+            return Ok(Self { lock: None, spec, out, job, is_resumed: true, secret });
+        }
+        let lock = job.lock()?;
+        if job.is_concluded() {
+            let was_waiting = job.has_undelivered_results();
+            delivery::deliver(&job, &out)?;
+            SuspectMarks::of(&job)?.put_into(&out)?;
+            match job.status()?.progress.state {
+                _ if job.can_be_retried() => {}
+                _ if was_waiting => {
+                    return Ok(Self { lock: None, spec, out, job, is_resumed: true, secret });
+                }
+                JobState::Failed => bail!(
+                    "job {number} has failed, and its files are no longer kept for a retry; {remedy}"
+                ),
+                state => bail!("job {number} is {} already; {remedy}", state.name()),
+            }
+        }
+        if has_changed {
+            let accepted = Journal::open(&job.path("journal"))?.accepted.len();
+            let stopped =
+                StoppedJob { definition: earlier.definition, task: &manifest.task, accepted };
+            let held = stopped.require_results_to_hold(&spec, &task);
+            held.map_err(|error| anyhow!("{error}; to start afresh, {remedy}"))?;
+            copy_inputs(&spec, &task, &job).await?;
+        }
+        // Runs of another command or with other inputs must not pass for runs of this one.
+        let work_of =
+            |task: &TaskSpec| TaskSpec { cpus: 0, gpus: 0, memory_mb: None, ..task.clone() };
+        if work_of(&task) != work_of(&manifest.task) {
+            job.close_runs()?;
+        }
+        job.put_manifest(&JobManifest { name: spec.name.clone(), task, ..manifest })?;
+        ResumeFile { fingerprint, definition: Some(definition_of(&spec)?), ..earlier }
+            .write(&out)?;
+        if job.can_be_retried() {
+            // A report says that the folder is complete.
+            let _ = fs::remove_file(out.join("report.json"));
+            job.retry()?;
+        }
+        Ok(Self { lock: Some(lock), spec, out, job, is_resumed: true, secret })
+    }
+
     /// Runs the job to its end in this process. A job that fails is a status and not an error. After
     /// an error, or if this future is dropped, the job can be resumed.
     pub async fn run(
@@ -252,11 +265,11 @@ impl Submission {
 
     /// Leaves the job to the job service.
     pub fn hand_over(&mut self) -> Result<()> {
-        self.job.clear_stall();
         if let Some(_lock) = self.lock.take() {
             let (spec, out) = (self.spec.text.clone(), self.out.clone());
             self.job.put_request(&JobRequest { format: V1, spec, secret: self.secret, out })?;
         }
+        self.job.clear_stall();
         Ok(())
     }
 

@@ -36,7 +36,7 @@ pub fn token_from(munge_key: &[u8]) -> Token {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct OutputFile {
-    /// Tells the starts of a job apart, since Slurm may requeue it or give its number out again.
+    /// This is new whenever the file starts afresh: after a truncation, or in another run of the job.
     pub start: Hex<16>,
     pub job: u32,
     /// The number that `sbatch` printed. For a task of a job array it is not the task's own.

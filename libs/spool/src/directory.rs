@@ -131,6 +131,7 @@ impl Spool {
             job.status().is_ok_and(|status| status.progress.state.has_ended())
                 && !job.has_undelivered_results()
                 && !job.is_requested()
+                && !job.can_be_retried()
         };
         let jobs = self.jobs();
         let old = jobs.iter().rev().filter(ended).skip(ENDED_JOBS_KEPT);

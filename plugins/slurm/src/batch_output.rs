@@ -3,7 +3,7 @@
 //! Slurm's controller points a job's output into [`NODE_DIRECTORY`]. The prolog makes the job's
 //! folder there, a service sends what is new while the job runs, and the epilog sends the rest.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, chown, symlink};
 use std::path::{Path, PathBuf};
@@ -12,11 +12,10 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use hyper::{Method, StatusCode};
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
-use nix::unistd::{Whence, lseek};
 use rigboot_delivery::client::{Endpoint, Refused};
 use rigboot_delivery::files;
 use rigboot_delivery::retry::Delays;
-use rigboot_formats::{Hex, node_paths};
+use rigboot_formats::{Hash, Hex, node_paths};
 use rigboot_jobs::slurm::submitted_as;
 use rigboot_spool::batch_output::{
     MAX_CHUNK_BYTES, NODE_DIRECTORY, OUTPUT_PATH, OutputChunk, OutputFile, free_start, token_from,
@@ -30,19 +29,32 @@ use crate::{HEAD_FILE, HeadContact, SETTINGS};
 const PERIOD: Duration = Duration::from_secs(5);
 /// A job has two such files, unless it puts more there itself.
 const MAX_FILES: usize = 16;
+const TAIL_BYTES: u64 = 256;
 const SHARED_FILE_SYSTEMS: [&str; 11] =
     ["nfs", "nfs4", "cifs", "smb3", "ceph", "lustre", "gpfs", "beegfs", "9p", "virtiofs", "fuse"];
 
 /// This lies beside the job's folder, where the job cannot change it.
 #[derive(Serialize, Deserialize)]
 struct JobRecord {
-    start: Hex<16>,
     uid: u32,
     submitted_as: u32,
 }
 
-/// How far each file of each start of a job has been sent.
-type SentBytes = HashMap<(Hex<16>, PathBuf), u64>;
+/// How far a file has been sent. A job's list of these lies beside its record.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct Sent {
+    start: Hex<16>,
+    length: u64,
+    /// The hash of the last bytes. They change if the job truncates the file and writes anew, as
+    /// `echo >/dev/stderr` does.
+    tail: Hash,
+}
+
+fn tail_of(data: &File, length: u64) -> Option<Hash> {
+    let mut bytes = vec![0; length.min(TAIL_BYTES) as usize];
+    data.read_exact_at(&mut bytes, length.saturating_sub(TAIL_BYTES)).ok()?;
+    Some(Hash::of(&bytes))
+}
 
 fn folder_of(job: u32) -> PathBuf {
     Path::new(NODE_DIRECTORY).join(job.to_string())
@@ -96,7 +108,7 @@ pub async fn prolog() -> Result<()> {
     DirBuilder::new().mode(0o700).create(&folder)?;
     chown(&folder, Some(uid), None)?;
     let submitted_as = submitted_as(SETTINGS.as_ref(), job).await.unwrap_or(job);
-    let record = JobRecord { start: Hex::random()?, uid, submitted_as };
+    let record = JobRecord { uid, submitted_as };
     files::replace(folder.with_extension("json"), 0o600, serde_json::to_vec(&record)?)
 }
 
@@ -105,9 +117,7 @@ pub async fn prolog() -> Result<()> {
 pub async fn epilog() -> Result<()> {
     let job = number_in("SLURM_JOB_ID")?;
     let mut delays = Delays::default();
-    let mut sent = SentBytes::new();
-    while folder_of(job).with_extension("json").exists() && send_job(job, &mut sent).await.is_err()
-    {
+    while folder_of(job).with_extension("json").exists() && send_job(job).await.is_err() {
         delays.wait().await;
     }
     remove(job);
@@ -117,11 +127,11 @@ pub async fn epilog() -> Result<()> {
 /// A symbolic link is removed, and not followed.
 fn remove(job: u32) {
     let _ = fs::remove_file(folder_of(job).with_extension("json"));
+    let _ = fs::remove_file(folder_of(job).with_extension("sent"));
     let _ = fs::remove_dir_all(folder_of(job));
 }
 
 pub async fn forward() -> Result<()> {
-    let mut sent = SentBytes::new();
     loop {
         tokio::time::sleep(PERIOD).await;
         let entries = fs::read_dir(NODE_DIRECTORY).into_iter().flatten().flatten();
@@ -129,35 +139,60 @@ pub async fn forward() -> Result<()> {
             |entry: fs::DirEntry| entry.file_name().to_str()?.strip_suffix(".json")?.parse().ok();
         for job in Vec::from_iter(entries.filter_map(job_of)) {
             // The next round tries again, and so does the epilog.
-            let _ = send_job(job, &mut sent).await;
+            let _ = send_job(job).await;
         }
-        sent.retain(|(_, path), _| path.exists());
     }
 }
 
-async fn send_job(job: u32, sent: &mut SentBytes) -> Result<()> {
+async fn send_job(job: u32) -> Result<()> {
     let folder = folder_of(job);
     let record = File::open(folder.with_extension("json"))?;
     // The service and the epilog must not free bytes that the other is about to read.
     record.lock()?;
-    let JobRecord { start, uid, submitted_as } = serde_json::from_reader(&record)?;
+    let JobRecord { uid, submitted_as } = serde_json::from_reader(&record)?;
     let HeadContact { address, pin } = files::read_json(HEAD_FILE)?;
     let token = token_from(&fs::read(Path::new(node_paths::SECRETS).join(MUNGE_SECRET))?);
     let head = Endpoint::Pinned { address, pin, token: Some(token) };
+    let list = folder.with_extension("sent");
+    let mut all_sent: BTreeMap<PathBuf, Sent> = files::read_json(&list).unwrap_or_default();
     let entries = walkdir::WalkDir::new(&folder).into_iter().flatten();
     for entry in entries.filter(|entry| entry.file_type().is_file()).take(MAX_FILES) {
         let name = entry.path().strip_prefix(&folder)?;
         let Some(data) = open_if_owned(&folder, name, uid) else { continue };
         let path = Path::new("/").join(&*name.to_string_lossy());
-        let file = OutputFile { start, job, submitted_as, uid, path };
-        let key = (start, entry.into_path());
-        // All that lies before the first data has been sent and freed.
         let size = data.metadata()?.len();
-        let first = lseek(&data, 0, Whence::SeekData).map_or(size, |offset| offset as u64);
-        if sent.get(&key).is_none_or(|&sent| sent < size) {
-            let from = sent.get(&key).map_or(first, |&sent| sent.max(first));
-            send_file(&head, file, &data, from..size).await?;
-            sent.insert(key, size);
+        let earlier =
+            all_sent.get(&path).filter(|sent| tail_of(&data, sent.length) == Some(sent.tail));
+        let mut sent = match earlier {
+            Some(sent) if sent.length >= size => continue,
+            Some(sent) => *sent,
+            None => Sent { start: Hex::random()?, length: 0, tail: Hash::of(b"") },
+        };
+        // The first note keeps the start the same if an answer is lost and the chunk is sent again.
+        let mut note = |sent: Sent| {
+            all_sent.insert(path.clone(), sent);
+            files::replace(&list, 0o600, serde_json::to_vec(&all_sent)?)
+        };
+        let file = OutputFile { start: sent.start, job, submitted_as, uid, path: path.clone() };
+        if size > 0 {
+            note(sent)?;
+        }
+        // An empty file is sent too.
+        loop {
+            let mut bytes = vec![0; (size - sent.length).min(MAX_CHUNK_BYTES as u64) as usize];
+            data.read_exact_at(&mut bytes, sent.length)?;
+            let length = sent.length + bytes.len() as u64;
+            let tail = tail_of(&data, length).context("the file has shrunk")?;
+            send_chunk(&head, OutputChunk { file: file.clone(), offset: sent.length }, bytes)
+                .await?;
+            sent = Sent { length, tail, ..sent };
+            note(sent)?;
+            if tail_of(&data, length) == Some(tail) {
+                let _ = free_start(&data, length.saturating_sub(TAIL_BYTES));
+            }
+            if length >= size {
+                break;
+            }
         }
     }
     Ok(())
@@ -172,34 +207,13 @@ fn open_if_owned(folder: &Path, name: &Path, uid: u32) -> Option<File> {
     file.metadata().is_ok_and(|found| found.is_file() && found.uid() == uid).then_some(file)
 }
 
-/// Sends at least one chunk, so that an empty file arrives too.
-async fn send_file(
-    head: &Endpoint,
-    file: OutputFile,
-    data: &File,
-    range: std::ops::Range<u64>,
-) -> Result<()> {
-    let mut chunk = OutputChunk { file, offset: range.start };
-    loop {
-        let mut bytes = vec![0; (range.end - chunk.offset).min(MAX_CHUNK_BYTES as u64) as usize];
-        data.read_exact_at(&mut bytes, chunk.offset)?;
-        let body = [serde_json::to_vec(&chunk)?, vec![b'\n'], bytes.clone()].concat();
-        match head.send(head.request(Method::POST, OUTPUT_PATH), body).await {
-            // The head would refuse this file for ever.
-            Err(error)
-                if error
-                    .downcast_ref()
-                    .is_some_and(|no: &Refused| no.status == StatusCode::BAD_REQUEST) =>
-            {
-                return Ok(());
-            }
-            outcome => outcome?,
-        };
-        chunk.offset += bytes.len() as u64;
-        let _ = free_start(data, chunk.offset);
-        if chunk.offset >= range.end {
-            return Ok(());
-        }
+async fn send_chunk(head: &Endpoint, chunk: OutputChunk, bytes: Vec<u8>) -> Result<()> {
+    let body = [serde_json::to_vec(&chunk)?, vec![b'\n'], bytes].concat();
+    let is_final = |no: &Refused| no.status == StatusCode::BAD_REQUEST;
+    match head.send(head.request(Method::POST, OUTPUT_PATH), body).await {
+        // The head would refuse this chunk for ever, and the job would never end.
+        Err(error) if error.downcast_ref().is_some_and(is_final) => Ok(()),
+        outcome => outcome.map(drop),
     }
 }
 

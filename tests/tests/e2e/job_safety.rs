@@ -69,8 +69,11 @@ pub fn assert_plain_jobs_are_confined(site: &Site) {
 const BATCH_JOBS: &str = r#"
     install -d -o ml -g ml home; cd home; echo mine >notes.txt
     arrives() { until [ "$(cat "$1" 2>/dev/null | tail -n 1)" = "$2" ]; do sleep 0.2; done; }
-    job=$(as_ml sbatch --parsable -w rig1 --wrap 'echo begun; sleep 600')
+    job=$(as_ml sbatch --parsable -w rig1 -C 'forwards_output|forwards_output' \
+        --wrap 'trap "echo this truncates the file on the node >/dev/stderr" USR1; echo begun; while :; do sleep 0.2; done')
     arrives slurm-$job.out begun
+    scancel --batch --signal=USR1 $job
+    arrives slurm-$job.out 'this truncates the file on the node'
     scancel $job
     until grep -q CANCELLED slurm-$job.out; do sleep 0.2; done
 

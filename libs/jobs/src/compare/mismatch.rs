@@ -8,6 +8,8 @@ use crate::spec::{Compare, Method};
 /// Rounding errors add up to this share of a value. One GPU may multiply with 10 bits of mantissa
 /// where another uses 23, whatever type the result is stored in.
 const ROUNDING: f64 = 1e-3;
+/// A difference of two numbers near 1, such as a residual, keeps their rounding errors.
+const NEAR_ZERO: f64 = 1e-6;
 /// A type with few digits may instead be off by this many units in the last place.
 const LAST_PLACES: f64 = 4.0;
 /// A result within this many times the job's own limit shows only that the limit is tight.
@@ -72,6 +74,7 @@ impl Compare {
         for (value, wanted) in array.values().zip(reference.values()) {
             let gap = super::gap(value, wanted);
             let allowed = (rounding * wanted.abs().max(size))
+                .max(NEAR_ZERO)
                 .max(BEYOND_THE_LIMIT * self.tolerance_at(wanted));
             if !gap.is_finite() || (gap > allowed && (gap > 1.0 || spare_tips == 0)) {
                 return Mismatch::Gross;
@@ -137,8 +140,9 @@ fn mismatch_of_bytes(bytes: &[u8], reference: &[u8]) -> Mismatch {
             || number_in(piece).zip(number_in(other)).is_some_and(
                 |((value, unit), (wanted, other_unit))| {
                     // Of "0.3" and "0.30004", the longer one shows how many digits the program prints.
-                    let allowed =
-                        (ROUNDING * wanted.abs().max(size)).max(1.5 * unit.min(other_unit));
+                    let allowed = (ROUNDING * wanted.abs().max(size))
+                        .max(1.5 * unit.min(other_unit))
+                        .max(NEAR_ZERO);
                     value == wanted
                         || (unit + other_unit > 0.0 && (value - wanted).abs() <= allowed)
                 },
@@ -188,6 +192,7 @@ mod tests {
             let grade = grade(settings, &numbers(&values), &reference);
             assert!(grade.starts_with(expected), "{values:?}: {grade}");
         }
+        assert!(grade("", &numbers(&[1e-16]), &numbers(&[0.0])).starts_with("set by"));
         let psnr = "by = 'psnr'\nmin_db = 40";
         assert!(grade("", &grey(101), &grey(100)).contains("min_db = 40"));
         assert!(grade(psnr, &grey(105), &grey(100)).contains("min_db = 28"));
@@ -212,6 +217,7 @@ mod tests {
             (r#"{"sum": 0.30000000000000004}"#, r#"{"sum": 0.3}"#, true),
             ("1.0000000000000002,5", "1,5", true),
             ("µ=  0.12 -0.00 1e-17", "µ= 0.13  0.00 0.0", true),
+            ("1.1102230246251565e-16", "0.0", true),
             ("0.12", "0.15", false),
             ("1.4", "1", false),
             ("100001", "100000", false),

@@ -30,8 +30,9 @@ pub struct AuditChoices {
 
 pub struct PassedAudit {
     pub description: String,
-    /// The node that recomputed the whole result, if one did.
-    pub confirmed_by: Option<Name>,
+    pub checker: Name,
+    /// The checker has computed all of the result.
+    pub is_whole: bool,
 }
 
 /// What is recomputed to check one result, and where.
@@ -166,7 +167,8 @@ impl<E: Executor> Controller<'_, E> {
         self.require_rows(&audit.outputs, &result.files, rows)?;
         Ok(Ok(PassedAudit {
             description: format!("spot: {checker} recomputed {what}"),
-            confirmed_by: (of == 1).then_some(checker),
+            is_whole: of == 1,
+            checker,
         }))
     }
 
@@ -191,7 +193,8 @@ impl<E: Executor> Controller<'_, E> {
         match self.carry_out(&audit).await {
             Ok((checker, verdict)) => Ok(verdict.map(|()| PassedAudit {
                 description: format!("sequential: {checker} replayed step {step}"),
-                confirmed_by: None,
+                is_whole: false,
+                checker,
             })),
             // A forged dump may be what makes the replay fail, but so may the checker's own trouble.
             Err(error) if error.is::<CheckerFailed>() => {

@@ -26,6 +26,8 @@ struct SubtaskState {
     /// The well-formed results that no audit has rejected.
     candidates: Vec<FinishedRun>,
     rejections: Vec<Rejection>,
+    /// The places of those rejections that an audit has made.
+    audited: Vec<usize>,
     /// How the last two candidates differed.
     dispute: Option<String>,
     choices: AuditChoices,
@@ -44,6 +46,19 @@ impl SubtaskState {
             log: run.result.exit.log,
             files: run.result.files,
         });
+    }
+
+    /// A checker that agrees only with itself may be the faulty one.
+    fn excuse_audited(&mut self) {
+        for &place in &self.audited {
+            if let Some(Rejection { fault, .. }) = self.rejections.get_mut(place)
+                && let ResultFault::Wrong(cause) | ResultFault::Refused(cause) = fault
+            {
+                *fault = ResultFault::NearMiss(format!(
+                    "{cause}; no other node agrees with the checker"
+                ));
+            }
+        }
     }
 
     fn describe_rejections(&self) -> Vec<String> {
@@ -99,7 +114,14 @@ impl<E: Executor> Controller<'_, E> {
             }
             match self.audit(subtask, &chosen.result, &mut state.choices).await? {
                 Ok(passes) => {
-                    vouchers.extend(passes.iter().filter_map(|pass| pass.confirmed_by.clone()));
+                    let whole = passes.iter().filter(|pass| pass.is_whole);
+                    vouchers.extend(whole.map(|pass| pass.checker.clone()));
+                    let is_own = |node: &Name| *node == chosen.result.node;
+                    if vouchers.iter().all(is_own)
+                        && passes.iter().any(|pass| is_own(&pass.checker))
+                    {
+                        state.excuse_audited();
+                    }
                     checks.extend(passes.into_iter().map(|pass| pass.description));
                     return self.accept(state, chosen, checks, vouchers).await;
                 }
@@ -109,6 +131,7 @@ impl<E: Executor> Controller<'_, E> {
                     for run in majority {
                         state.reject(run, ResultFault::Inconclusive(fault.cause().into()));
                     }
+                    state.audited.push(state.rejections.len());
                     state.reject(chosen, fault);
                 }
             }

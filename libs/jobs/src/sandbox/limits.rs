@@ -35,20 +35,19 @@ impl Machine {
 }
 
 impl Limits {
-    /// Returns `None` where Slurm enforces the limits. By default, commands share half of the
-    /// machine's memory in proportion to their cores.
+    /// Returns `None` where Slurm enforces the limits. The default is generous, because a command
+    /// that fits a server's share of memory must not fail its check on a smaller head.
     pub fn of(purpose: Purpose, task: &TaskSpec, machine: Machine) -> Option<Self> {
         let cores = (task.cpus as usize).clamp(1, machine.cores);
         let half = machine.bytes / 2;
-        let share = half / machine.cores as u64 * cores as u64;
         let asked = task.memory_mb.map(|megabytes| u64::from(megabytes) << 20);
         // `resources` describes a subtask. A check or a merge holds several results at once.
         match purpose {
             Purpose::NodeRun => None,
             Purpose::LocalRun | Purpose::Recomputation => {
-                Some(Self { cores, bytes: asked.unwrap_or(share) })
+                Some(Self { cores, bytes: asked.unwrap_or(half) })
             }
-            Purpose::Check => Some(Self { cores, bytes: share.max(asked.unwrap_or(0)) }),
+            Purpose::Check => Some(Self { cores, bytes: half.max(asked.unwrap_or(0)) }),
             Purpose::Merge => Some(Self {
                 cores: cores.max(machine.cores / 2),
                 bytes: half.max(asked.unwrap_or(0)),
@@ -101,25 +100,31 @@ pub(super) fn is_over(init: u32, limit: u64) -> bool {
     let is_process =
         |entry: &fs::DirEntry| entry.file_name().to_string_lossy().parse::<u32>().is_ok();
     let processes = Vec::from_iter(entries.filter(is_process).map(|entry| entry.path()));
-    let resident = |process: &Path| bytes_in(&process.join("status"), ["RssAnon:", "VmSwap:"]);
-    // This count is slower, but counts a page only once if forked processes share it.
+    // The second count is slower, but counts a page only once if forked processes share it.
+    let resident =
+        |process: &Path| usage_in(&process.join("status"), ["RssAnon:", "VmSwap:", "RssShmem:"]);
     let proportional = |process: &Path| {
-        bytes_in(&process.join("smaps_rollup"), ["Pss_Anon:", "SwapPss:"]).or(resident(process))
+        let fields = ["Pss_Anon:", "SwapPss:", "Pss_Shmem:"];
+        usage_in(&process.join("smaps_rollup"), fields).or(resident(process))
     };
-    let exceeds = |measure: &dyn Fn(&Path) -> Option<u64>| {
-        shared + processes.iter().filter_map(|process| measure(process)).sum::<u64>() > limit
+    let exceeds = |measure: &dyn Fn(&Path) -> Option<[u64; 3]>| {
+        let usages = Vec::from_iter(processes.iter().filter_map(|process| measure(process)));
+        let [private, swapped, mapped] =
+            [0, 1, 2].map(|field| usages.iter().map(|usage| usage[field]).sum::<u64>());
+        // The shared memory that is mapped may be the very files in `/dev/shm`.
+        private + swapped + mapped.max(shared) > limit
     };
     exceeds(&resident) && exceeds(&proportional)
 }
 
-/// Adds up these fields of a file in `/proc`, which gives them in KiB.
-fn bytes_in(path: &Path, fields: [&str; 2]) -> Option<u64> {
+/// Returns these fields of a file in `/proc`, in bytes.
+fn usage_in(path: &Path, fields: [&str; 3]) -> Option<[u64; 3]> {
     let text = fs::read_to_string(path).ok()?;
-    let kib = |line: &str| {
-        let value = fields.iter().find_map(|field| line.strip_prefix(field))?;
-        value.split_whitespace().next()?.parse::<u64>().ok()
+    let kib = |field: &str| {
+        text.lines()
+            .find_map(|line| line.strip_prefix(field)?.split_whitespace().next()?.parse().ok())
     };
-    Some(text.lines().filter_map(kib).sum::<u64>() << 10)
+    Some(fields.map(|field| kib(field).unwrap_or(0_u64) << 10))
 }
 
 #[cfg(test)]
@@ -127,13 +132,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_subtask_gets_what_it_asks_for_and_checks_and_merges_at_least_their_share() {
+    fn a_subtask_gets_what_it_asks_for_and_checks_and_merges_at_least_half() {
         let machine = Machine { cores: 8, bytes: 16 << 30 };
         for (purpose, cpus, memory_mb, cores, megabytes) in [
-            (Purpose::LocalRun, 2, None, 2, 2048),
+            (Purpose::LocalRun, 2, None, 2, 8192),
             (Purpose::Recomputation, 64, Some(100), 8, 100),
-            (Purpose::Check, 1, Some(100), 1, 1024),
-            (Purpose::Check, 1, Some(3000), 1, 3000),
+            (Purpose::Check, 1, Some(100), 1, 8192),
+            (Purpose::Check, 1, Some(9000), 1, 9000),
             (Purpose::Merge, 1, None, 4, 8192),
         ] {
             let task = TaskSpec { cpus, memory_mb, ..TaskSpec::default() };

@@ -11,6 +11,10 @@ use super::*;
 const OFF_THE_NODES: [Purpose; 4] =
     [Purpose::LocalRun, Purpose::Recomputation, Purpose::Check, Purpose::Merge];
 
+/// Fills 80 MB of an anonymous shared mapping, with the x86-64 numbers of `mmap` and `getrandom`.
+const SHARED_MEMORY: &str = "perl -e '$at = syscall(9, 0, 80 << 20, 3, 0x21, -1, 0);
+    syscall(318, $at + ($_ << 12), 1, 0) for 0 .. 20479; sleep 600'";
+
 fn new_directory() -> WorkDirectory {
     WorkDirectory::new_in(&std::env::temp_dir()).unwrap()
 }
@@ -135,6 +139,7 @@ async fn a_command_that_runs_out_of_time_or_memory_is_killed() {
         (hold(80), &small, "it used over 50 MB"),
         (format!("{0} & {0} & {0}", hold(25)), &small, "it used over 50 MB"),
         ("head -c 80M /dev/zero >/dev/shm/big; sleep 600".into(), &small, "it used over 50 MB"),
+        (SHARED_MEMORY.into(), &small, "it used over 50 MB"),
         ("kill -SEGV $$".into(), &small, "sh failed (signal: SIGSEGV)"),
     ] {
         let (exit, end) = run_in(&new_directory(), Purpose::LocalRun, &script, task).await;

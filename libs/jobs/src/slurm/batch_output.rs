@@ -40,12 +40,14 @@ fn is_plain(path: &Path) -> bool {
     })
 }
 
-/// Returns the name under which `rigboot job output` saves a file. No program would take a file
-/// with such an ending for its settings.
+/// Returns the path below the current directory at which `rigboot job output` saves a file. Under
+/// Compose, a job's directory is `/tmp`. No program would take a file with such an ending for its
+/// settings.
 fn harmless_name(file: &OutputFile) -> String {
-    let name = file.path.file_name().unwrap_or_default().to_string_lossy();
-    let name = printable(name.trim_start_matches('.'), 200);
-    match [".out", ".err", ".log"].iter().any(|ending| name.ends_with(ending)) {
+    let relative = file.path.strip_prefix("/tmp").ok().filter(|path| is_plain(path));
+    let name = relative.map(Path::as_os_str).or(file.path.file_name()).unwrap_or_default();
+    let name = printable(name.to_string_lossy().trim_start_matches('.'), 1000);
+    match [".out", ".err", ".log", ".txt"].iter().any(|ending| name.ends_with(ending)) {
         true => name,
         false => name + ".out",
     }
@@ -170,14 +172,14 @@ mod tests {
         };
         let read = |name| std::fs::read_to_string(directory.path().join(name)).unwrap();
         std::fs::write(directory.path().join("notes.log"), "mine").unwrap();
-        put(7, "/tmp/slurm-7.out", 0, "one");
+        put(7, "/tmp/logs/7.out", 0, "one");
         put(8, "/tmp/notes.log", 0, "theirs");
         put(8, "/etc/compose.yml", 0, "text");
         assert_eq!(save_in(&spool, 7, directory.path()).unwrap().len(), 3);
-        put(7, "/tmp/slurm-7.out", 3, " two");
+        put(7, "/tmp/logs/7.out", 3, " two");
         save_in(&spool, 7, directory.path()).unwrap();
         assert_eq!(
-            ["slurm-7.out", "notes.log", "notes.log.8", "compose.yml.out"].map(read),
+            ["logs/7.out", "notes.log", "notes.log.8", "compose.yml.out"].map(read),
             ["one two", "mine", "theirs", "text"]
         );
     }

@@ -1,5 +1,6 @@
 //! Slurm's configuration files.
 
+use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, ToSocketAddrs};
 use std::path::PathBuf;
 
@@ -9,6 +10,8 @@ use rigboot_formats::DataDir;
 use rigboot_formats::text::TextFile;
 use rigboot_spool::Spool;
 use rigboot_spool::batch_output::NODE_DIRECTORY;
+
+use super::{FORWARDS_OUTPUT, SlurmNode};
 
 /// Returns the settings that head and nodes must agree on. Their files differ otherwise, so Slurm's
 /// check of the file's hash is turned off.
@@ -33,8 +36,8 @@ SlurmdTimeout=120
 pub(super) struct HeadSettings {
     /// The operator has chosen how much memory a job gets by default.
     pub has_own_default_memory: bool,
-    /// While this file exists, `job_submit.lua` redirects the output of batch jobs.
-    forwarding_mark: PathBuf,
+    /// This file tells `job_submit.lua` which batch jobs can have their output forwarded.
+    forwarding_file: PathBuf,
 }
 
 impl HeadSettings {
@@ -49,10 +52,11 @@ impl HeadSettings {
         let site = site_path.exists().then(|| TextFile::read(&site_path)).transpose()?;
         let site = site.map(|file| file.text).unwrap_or_default();
         let path = spool.slurm_settings();
-        let forwarding_mark = path.with_file_name("forward-output");
+        let forwarding_file = path.with_file_name("forward-output");
         let script = format!(
-            "local NODE_DIRECTORY = [==[{NODE_DIRECTORY}]==]\nlocal FORWARDING_MARK = [==[{}]==]\n{}",
-            forwarding_mark.display(),
+            "local NODE_DIRECTORY = [==[{NODE_DIRECTORY}]==]\nlocal FORWARDS_OUTPUT = '{FORWARDS_OUTPUT}'\n\
+             local FORWARDING_FILE = [==[{}]==]\n{}",
+            forwarding_file.display(),
             include_str!("job_submit.lua")
         );
         files::replace(path.with_file_name("job_submit.lua"), 0o644, script)?;
@@ -82,14 +86,44 @@ PartitionName=all Nodes=ALL Default=YES MaxTime=INFINITE State=UP
         let sets_memory = |line: &str| {
             line.split('#').next().unwrap_or_default().to_lowercase().contains("defmemper")
         };
-        Ok(Self { has_own_default_memory: site.lines().any(sets_memory), forwarding_mark })
+        Ok(Self { has_own_default_memory: site.lines().any(sets_memory), forwarding_file })
     }
 
-    pub fn set_forwarding(&self, is_wanted: bool) -> Result<()> {
-        match (is_wanted, self.forwarding_mark.exists()) {
-            (true, false) => files::replace(&self.forwarding_mark, 0o644, ""),
-            (false, true) => Ok(std::fs::remove_file(&self.forwarding_mark)?),
-            _ => Ok(()),
+    pub fn set_forwarding(&self, nodes: &[SlurmNode]) -> Result<()> {
+        let text = forwarding_lines(nodes);
+        if std::fs::read_to_string(&self.forwarding_file).is_ok_and(|present| present == text) {
+            return Ok(());
         }
+        files::replace(&self.forwarding_file, 0o644, text)
+    }
+}
+
+/// The default partition also gets a line with the name `*`.
+fn forwarding_lines(nodes: &[SlurmNode]) -> String {
+    let mut lines = BTreeSet::new();
+    for SlurmNode { name, partition, forwards_output, .. } in nodes {
+        if *forwards_output {
+            lines.insert(format!("partition {}\n", partition.trim_end_matches('*')));
+            lines.extend(partition.ends_with('*').then(|| "partition *\n".into()));
+        } else {
+            lines.insert(format!("without {name}\n"));
+        }
+    }
+    lines.into_iter().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_node_that_forwards_no_output_takes_that_from_no_other_node() {
+        let nodes = [
+            "new|idle|(null)|rigboot-1,forwards_output|2|3072|all*|none",
+            "old|idle|(null)|rigboot-2|2|3072|all*|none",
+            "old|idle|(null)|rigboot-2|2|3072|legacy|none",
+        ]
+        .map(|line| SlurmNode::parse(line).unwrap());
+        assert_eq!(forwarding_lines(&nodes), "partition *\npartition all\nwithout old\n");
     }
 }

@@ -118,7 +118,7 @@ async fn reconcile(spool: &Spool, head: &HeadSettings) -> Result<()> {
     let settings = spool.slurm_settings();
     let mut nodes = SlurmNode::list(&settings, None).await?;
     // Both of these must fit a node before it is resumed.
-    head.set_forwarding(all_forward_output(&nodes))?;
+    head.set_forwarding(&nodes)?;
     if !head.has_own_default_memory {
         default_memory::adjust(&settings, &nodes).await?;
     }
@@ -147,13 +147,6 @@ async fn reconcile(spool: &Spool, head: &HeadSettings) -> Result<()> {
         roll_ms: membership.written_ms,
         nodes: all,
     })
-}
-
-/// Returns whether output may be redirected. A job would fail on a node that does not expect that.
-fn all_forward_output(nodes: &[SlurmNode]) -> bool {
-    let is_away = |node: &SlurmNode| node.is("down") || node.is("not_responding");
-    nodes.iter().any(|node| node.forwards_output)
-        && nodes.iter().all(|node| node.forwards_output || is_away(node))
 }
 
 /// Returns whether Rigboot may resume the node. That includes a drain for "Duplicate jobid": after
@@ -201,17 +194,6 @@ fn changes(
 mod tests {
     use super::*;
     use crate::executor::LocalExecutor;
-
-    #[test]
-    fn output_is_redirected_only_if_every_node_that_answers_forwards_it() {
-        let node = |state, features| {
-            SlurmNode::parse(&format!("a|{state}|(null)|{features}|2|3072|all*|none")).unwrap()
-        };
-        let new = || node("idle", "rigboot-1,forwards_output");
-        assert!(all_forward_output(&[new(), node("down+not_responding", "rigboot-2")]));
-        assert!(!all_forward_output(&[new(), node("idle+drain", "rigboot-2")]));
-        assert!(!all_forward_output(&[node("down", "rigboot-2")]));
-    }
 
     #[test]
     fn nodes_follow_the_membership_and_the_operators_own_drains_and_nodes_are_left_alone() {

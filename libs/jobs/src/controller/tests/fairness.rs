@@ -180,3 +180,11 @@ async fn first_means_the_first_check_that_a_node_passes() {
     let report = TestJob::new("count", "verify.spot.when = 'first'").run("a b").await;
     assert_eq!(report["runs"], 14);
 }
+
+#[tokio::test]
+async fn a_faulty_trusted_node_that_passes_only_itself_blames_nobody() {
+    let values = |run: &Assignment| vec![if is_on(run, "a") { 2.0 } else { 1.0 }];
+    let report = report_of("verify.spot.on = 'trusted'", 6, values).await;
+    assert_done_without_blame(&report);
+    assert!(report["warnings"].to_string().contains("no other node agrees"), "{report:#}");
+}

@@ -116,3 +116,23 @@ async fn cancelling_a_failed_job_frees_its_files_and_ends_it_for_good() {
         test_job.refusal().await.contains("job 1 has failed, and its files are no longer kept")
     );
 }
+
+#[tokio::test]
+async fn a_file_that_the_work_may_use_is_not_taken_for_the_merges_own() {
+    let test_job = TestJob::new("# This could call merge.sh.\ncount", MERGE);
+    fs::write(test_job.0.path().join("merge.sh"), "false").unwrap();
+    test_job.edit("job.toml", "inputs = [", "inputs = ['merge.sh', ");
+    assert_eq!(test_job.run("a").await["state"], "failed");
+    test_job.edit("merge.sh", "false", "touch all");
+    assert!(test_job.refusal().await.starts_with("merge.sh has changed since 12 results"));
+}
+
+#[tokio::test]
+async fn a_job_that_is_paused_by_a_mistyped_verifier_can_be_corrected() {
+    let test_job = TestJob::new("count", "verify.command.run = ['ture']");
+    let first = executor("a");
+    let pause = test_job.open(&first).await.unwrap().run(first, |_| {}).await.unwrap_err();
+    assert!(pause.to_string().contains("cannot run ture"), "{pause}");
+    test_job.edit("job.toml", "ture", "true");
+    test_job.assert_right(&test_job.run("a").await);
+}
