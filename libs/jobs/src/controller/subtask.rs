@@ -138,10 +138,31 @@ impl<E: Executor> Controller<'_, E> {
         }
     }
 
+    /// After a failed audit the only trusted node is the last choice, since it would check itself.
+    fn next_nodes_for(&self, state: &SubtaskState) -> NodeSelector {
+        let untried = NodeSelector { class: NodeClass::Workers, avoid: state.tried.clone() };
+        if state.audited.is_empty() {
+            return untried;
+        }
+        let pool = &self.fleet.pool;
+        let mut others = untried.clone();
+        let trusted = pool
+            .members
+            .borrow()
+            .values()
+            .filter(|member| member.trusted)
+            .map(|member| member.name.clone())
+            .collect::<Vec<_>>();
+        if let [only] = &trusted[..] {
+            others.avoid.insert(only.clone());
+        }
+        if pool.has_any(&others, false) { others } else { untried }
+    }
+
     async fn next_well_formed_run(&self, state: &mut SubtaskState) -> Result<FinishedRun> {
         let attempts = self.spec.attempts.map_or(USUAL_ATTEMPTS, |attempts| attempts.0 as usize);
         while state.tried.len() < attempts + self.copies() - 1 {
-            let selector = NodeSelector { class: NodeClass::Workers, avoid: state.tried.clone() };
+            let selector = self.next_nodes_for(state);
             let including_down = state.rejections.is_empty() && state.dispute.is_none();
             let plain = RunVariation::default();
             let mut run = self.run(state.subtask, &plain, Some(&selector), including_down).await?;
