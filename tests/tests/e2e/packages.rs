@@ -182,4 +182,14 @@ fn the_installed_deb_boots_a_guest_and_its_data_outlives_it() {
         rigboot restore /root/backup; systemctl start rigboot",
     );
     server.wait_until(is_up);
+
+    // All that the Slurm service needs of the plugin is its name.
+    data.write("slurm.toml", "name = 'slurm'\nversion = '1'\ndelete = ['/etc/issue']");
+    server.run(
+        "apt-get install --yes --no-install-recommends bubblewrap munge slurm-client slurmctld
+        systemctl disable --now munge slurmctld
+        rigboot plugin build /var/lib/rigboot/slurm.toml; rigboot release create --promote
+        systemctl enable --now rigboot-slurm",
+    );
+    server.wait_until("rigboot job nodes");
 }
