@@ -51,9 +51,9 @@ impl BootInputs {
         self.site.config.nodes.get(self.mac).is_some() || self.flags.approved
     }
 
-    /// Says whether the node has shown that it has nothing but a MAC, and that does not suffice.
+    /// Says whether the node has shown nothing but a MAC, and that does not suffice.
     pub fn lacks_identity(&self) -> bool {
-        self.flags.identity == IdentityKind::Nothing
+        self.flags.identity == IdentityKind::Nothing || self.flags.is_unidentified
     }
 
     pub fn for_templates(&self, group: &GroupMembership<'_>) -> NodeIdentity {

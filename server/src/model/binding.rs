@@ -14,6 +14,8 @@ use super::serials::SerialHash;
 
 /// The serial numbers of one batch lie close together, so a neighbour could try them all.
 const MAX_WRONG_GUESSES: u32 = 10;
+/// After those, one more try is judged in this time. So a forger that goes away locks nobody out.
+const GUESS_PERIOD_MS: u64 = 15 * 60 * 1000;
 
 /// This is `None` for an image that is too old to show anything.
 pub type Shown = Option<Fingerprint>;
@@ -26,8 +28,13 @@ pub struct Binding {
     admitted: Shown,
     /// This is the last machine that was refused since then.
     refused: Option<RefusedMachine>,
-    /// This many different machines were refused since then.
+    /// This many different sets of serial numbers were refused since then.
     wrong_guesses: u32,
+    last_guess_ms: u64,
+    /// The machine that holds the token could not be told from a forger, and got a stand-in key.
+    has_stand_in_key: bool,
+    /// Any machine could fetch the host key before the node was bound, so it must be replaced.
+    needs_new_key: bool,
     /// The operator lets the node have secrets even if it has nothing to show.
     mac_suffices: bool,
 }
@@ -42,12 +49,15 @@ pub enum Admission {
     SameMachine,
     /// The machine may boot, but must not get the host key that another one had.
     OtherMachine,
+    /// The head has given the machine an image that can show nothing, as in a rollback. It may
+    /// boot, but gets neither secrets nor the node's host key.
+    Unidentified,
     Refused(Mismatch),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mismatch {
-    OldImage,
+    OldBoot,
     NoTpm,
     OtherTpm,
     OtherSerials,
@@ -59,10 +69,7 @@ impl Mismatch {
     /// The refused machine reads this too, so it names nothing that was bound.
     pub fn explain(self, node: &Name) -> String {
         let (cause, condition) = match self {
-            Self::OldImage => (
-                "its image is too old to show the identity that is bound to this MAC",
-                "boot it from a newer image; or, to trust its MAC until then",
-            ),
+            Self::OldBoot => return "the node has registered a later boot than this one".into(),
             Self::NoTpm => (
                 "this MAC is bound to a TPM, and the machine shows none",
                 "switch its TPM on in the firmware; or, to do without",
@@ -77,7 +84,7 @@ impl Mismatch {
             ),
             Self::TooManyGuesses => (
                 "too many different machines have claimed this MAC",
-                "find the forger; once the real machine is the one that asks",
+                "stop the forger and wait 15 minutes; or, once the real machine is the one that asks",
             ),
         };
         format!("{cause}; {condition}, run `rigboot node approve {node}`")
@@ -100,6 +107,19 @@ impl Binding {
             && self.bound.as_ref().is_some_and(|bound| !bound.ports.is_empty())
     }
 
+    /// Says whether the node is bound to something that an old image cannot show.
+    fn needs_evidence(&self) -> bool {
+        matches!(self.kind(), IdentityKind::Tpm | IdentityKind::Serials) || self.includes_port()
+    }
+
+    pub fn is_unidentified(&self) -> bool {
+        self.has_stand_in_key && self.needs_evidence()
+    }
+
+    pub fn has_stand_in_key(&self) -> bool {
+        self.has_stand_in_key
+    }
+
     pub fn serials(&self) -> impl Iterator<Item = SerialHash> {
         self.bound.iter().flat_map(Fingerprint::serials)
     }
@@ -110,19 +130,28 @@ impl Binding {
         mut shown: Shown,
         common: &BTreeSet<SerialHash>,
         is_known: bool,
+        now_ms: u64,
     ) -> Admission {
+        if shown.is_none() && self.needs_evidence() {
+            (self.admitted, self.refused, self.has_stand_in_key) = (None, None, true);
+            return Admission::Unidentified;
+        }
         let kind_before = self.kind();
         for fingerprint in self.bound.iter_mut().chain(&mut shown) {
             fingerprint.ignore_serials(common);
         }
-        let mut is_same = self.kind() == kind_before;
+        let mut is_same = self.kind() == kind_before && !self.needs_new_key;
         if !is_known || self.bound.is_none() {
             is_same &= self.bound.iter().zip(&shown).all(|(bound, shown)| resembles(bound, shown));
             self.bind(shown.clone());
-        } else if let Some(mismatch) = self.mismatch(shown.as_ref()) {
+        } else if let Some(mismatch) = self.mismatch(shown.as_ref(), now_ms) {
             let machine = Some(RefusedMachine { shown });
-            self.wrong_guesses =
-                self.wrong_guesses.saturating_add(u32::from(self.refused != machine));
+            if mismatch == Mismatch::OtherSerials
+                && (self.refused != machine || self.wrong_guesses >= MAX_WRONG_GUESSES)
+            {
+                self.wrong_guesses = self.wrong_guesses.saturating_add(1);
+                self.last_guess_ms = now_ms;
+            }
             self.refused = machine;
             return Admission::Refused(mismatch);
         } else {
@@ -131,12 +160,18 @@ impl Binding {
         self.admitted = shown;
         self.refused = None;
         self.wrong_guesses = 0;
+        (self.has_stand_in_key, self.needs_new_key) = (false, false);
         if is_same { Admission::SameMachine } else { Admission::OtherMachine }
     }
 
     /// Binds the node to the machine that is running, or else to the one that asked last. A gap
     /// in which any machine could bind would last until the node's next boot, so there is none.
     pub fn approve(&mut self, is_running: bool, mac_suffices: bool) {
+        let kind_before = self.kind();
+        // Trusting the MACs of a whole group must not hand a bound node to a refused machine.
+        if mac_suffices && !matches!(kind_before, IdentityKind::Nothing | IdentityKind::Unbound) {
+            return;
+        }
         let waiting = self.refused.take().filter(|_| !is_running);
         self.mac_suffices = mac_suffices;
         self.wrong_guesses = 0;
@@ -144,6 +179,8 @@ impl Binding {
             self.admitted = machine.shown;
         }
         self.bind(self.admitted.clone());
+        self.needs_new_key |= matches!(kind_before, IdentityKind::Nothing | IdentityKind::Mac)
+            && matches!(self.kind(), IdentityKind::Tpm | IdentityKind::Serials);
     }
 
     fn bind(&mut self, shown: Shown) {
@@ -151,22 +188,17 @@ impl Binding {
         self.bound = shown;
     }
 
-    fn mismatch(&self, shown: Option<&Fingerprint>) -> Option<Mismatch> {
-        let bound = self.bound.as_ref()?;
+    fn mismatch(&self, shown: Option<&Fingerprint>, now_ms: u64) -> Option<Mismatch> {
+        let (bound, shown) = self.bound.as_ref().zip(shown)?;
         let kind = self.kind();
-        let Some(shown) = shown else {
-            let needs_evidence =
-                matches!(kind, IdentityKind::Tpm | IdentityKind::Serials) || self.includes_port();
-            return needs_evidence.then_some(Mismatch::OldImage);
-        };
+        let must_wait = self.wrong_guesses >= MAX_WRONG_GUESSES
+            && now_ms.abs_diff(self.last_guess_ms) < GUESS_PERIOD_MS;
         match kind {
             IdentityKind::Tpm if shown.endorsement_key.is_none() => Some(Mismatch::NoTpm),
             IdentityKind::Tpm if shown.endorsement_key != bound.endorsement_key => {
                 Some(Mismatch::OtherTpm)
             }
-            IdentityKind::Serials if self.wrong_guesses >= MAX_WRONG_GUESSES => {
-                Some(Mismatch::TooManyGuesses)
-            }
+            IdentityKind::Serials if must_wait => Some(Mismatch::TooManyGuesses),
             // The port comes first, so that a forger on another port learns nothing from guessing.
             _ if self.includes_port() && !bound.has_port_in(shown) => Some(Mismatch::OtherPort),
             IdentityKind::Serials if !bound.has_serials_in(shown) => Some(Mismatch::OtherSerials),
@@ -196,8 +228,8 @@ fn resembles(bound: &Fingerprint, shown: &Fingerprint) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use Admission::{OtherMachine, Refused, SameMachine};
-    use Mismatch::{NoTpm, OldImage, OtherPort, OtherSerials, OtherTpm, TooManyGuesses};
+    use Admission::{OtherMachine, Refused, SameMachine, Unidentified};
+    use Mismatch::{NoTpm, OtherPort, OtherSerials, OtherTpm, TooManyGuesses};
     use rigboot_formats::{Hash, Hex};
 
     use super::*;
@@ -219,7 +251,7 @@ mod tests {
     }
 
     fn register(binding: &mut Binding, shown: impl Into<Shown>) -> Admission {
-        binding.admit(shown.into(), &BTreeSet::new(), true)
+        binding.admit(shown.into(), &BTreeSet::new(), true, 0)
     }
 
     fn bound_to(first: Fingerprint) -> Binding {
@@ -232,7 +264,7 @@ mod tests {
     fn a_node_that_is_bound_to_a_tpm_never_falls_back_by_itself() {
         let rig = || machine(&[1], &[2, 3]);
         let mut binding = bound_to(with_tpm(1, on_ports(&["a"], rig())));
-        assert_eq!(register(&mut binding, None), Refused(OldImage));
+        assert_eq!(register(&mut binding, None), Unidentified);
         assert_eq!(register(&mut binding, with_tpm(2, rig())), Refused(OtherTpm));
         assert_eq!(register(&mut binding, with_tpm(1, machine(&[], &[]))), SameMachine);
         assert_eq!(register(&mut binding, rig()), Refused(NoTpm));
@@ -303,6 +335,15 @@ mod tests {
             assert_eq!(register(&mut binding, machine(&[guess], &[])), Refused(OtherSerials));
         }
         assert_eq!(register(&mut binding, machine(&[1], &[])), Refused(TooManyGuesses));
+        let later = |binding: &mut Binding, board| {
+            binding.admit(Some(machine(&[board], &[])), &BTreeSet::new(), true, GUESS_PERIOD_MS)
+        };
+        assert_eq!(later(&mut binding.clone(), 1), SameMachine);
+        let mut attacked = binding.clone();
+        assert_eq!(
+            [20, 1].map(|board| later(&mut attacked, board)),
+            [OtherSerials, TooManyGuesses].map(Refused)
+        );
         binding.approve(false, false);
         assert_eq!(register(&mut binding, machine(&[1], &[])), SameMachine);
     }
@@ -318,8 +359,25 @@ mod tests {
         binding.approve(true, true);
         assert_eq!(binding.kind(), IdentityKind::Mac);
         assert_eq!(register(&mut binding, bare("a")), Refused(OtherPort));
-        assert_eq!(register(&mut binding, None), Refused(OldImage));
+        assert_eq!(register(&mut binding, None), Unidentified);
         assert_eq!(register(&mut binding, bare("b")), SameMachine);
+    }
+
+    #[test]
+    fn trusting_macs_changes_nothing_for_a_node_that_is_bound() {
+        let mut binding = bound_to(with_tpm(1, machine(&[], &[])));
+        assert_eq!(register(&mut binding, machine(&[], &[])), Refused(NoTpm));
+        binding.approve(false, true);
+        assert_eq!(register(&mut binding, machine(&[], &[])), Refused(NoTpm));
+    }
+
+    #[test]
+    fn a_host_key_that_anyone_could_fetch_is_replaced_once_the_node_is_bound() {
+        let mut binding = bound_to(machine(&[], &[]));
+        let rig = || with_tpm(1, machine(&[], &[]));
+        register(&mut binding, rig());
+        binding.approve(true, false);
+        assert_eq!([(); 2].map(|()| register(&mut binding, rig())), [OtherMachine, SameMachine]);
     }
 
     #[test]
@@ -327,7 +385,7 @@ mod tests {
         let mut binding = Binding::default();
         binding.approve(false, true);
         register(&mut binding, machine(&[1], &[]));
-        assert_eq!(binding.admit(Some(machine(&[1], &[])), &hashes(&[1]), true), OtherMachine);
+        assert_eq!(binding.admit(Some(machine(&[1], &[])), &hashes(&[1]), true, 0), OtherMachine);
         assert_eq!(binding.kind(), IdentityKind::Nothing);
     }
 
@@ -344,12 +402,14 @@ mod tests {
     }
 
     #[test]
-    fn an_old_image_works_until_the_node_is_bound_and_again_once_it_is_approved() {
+    fn an_old_image_earns_secrets_until_the_node_is_bound_and_again_once_it_is_approved() {
         let mut binding = Binding::default();
         assert_eq!(register(&mut binding, None), SameMachine);
         assert_eq!(register(&mut binding, machine(&[1], &[])), SameMachine);
-        assert_eq!(register(&mut binding, None), Refused(OldImage));
+        assert_eq!(register(&mut binding, None), Unidentified);
+        assert!(binding.is_unidentified());
         binding.approve(false, false);
+        assert!(!binding.is_unidentified());
         assert_eq!(register(&mut binding, None), SameMachine);
         assert_eq!(binding.kind(), IdentityKind::Unbound);
     }
@@ -364,7 +424,7 @@ mod tests {
             (machine(&[], &[]), SameMachine),
             (machine(&[1], &[]), OtherMachine),
         ] {
-            assert_eq!(binding.admit(Some(shown), &BTreeSet::new(), false), expected);
+            assert_eq!(binding.admit(Some(shown), &BTreeSet::new(), false, 0), expected);
         }
     }
 }

@@ -5,6 +5,8 @@ use rigboot_api::IdentityKind;
 use rigboot_formats::Hex;
 use ssh_key::private::{Ed25519Keypair, Ed25519PrivateKey};
 
+use super::binding::Binding;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct NodeFlags {
     /// The operator has run `rigboot node approve` for the node.
@@ -13,11 +15,24 @@ pub struct NodeFlags {
     pub ipxe_pending: bool,
     /// This is the kind of the node's stored binding.
     pub identity: IdentityKind,
+    /// The node is bound, and runs an image that cannot show what it is bound to.
+    pub is_unidentified: bool,
+}
+
+impl NodeFlags {
+    pub fn with(self, binding: &Binding) -> Self {
+        Self { identity: binding.kind(), is_unidentified: binding.is_unidentified(), ..self }
+    }
 }
 
 impl Default for NodeFlags {
     fn default() -> Self {
-        Self { approved: false, ipxe_pending: false, identity: IdentityKind::Unbound }
+        Self {
+            approved: false,
+            ipxe_pending: false,
+            identity: IdentityKind::Unbound,
+            is_unidentified: false,
+        }
     }
 }
 
@@ -26,6 +41,15 @@ impl Default for NodeFlags {
 pub struct NodeSeed(pub Hex<32>);
 
 impl NodeSeed {
+    /// Returns the seed of the machine that is running. One that may not be the node gets a stand-in,
+    /// which gives nothing of the node's own away.
+    pub fn in_use(self, binding: &Binding) -> Self {
+        match binding.has_stand_in_key() {
+            true => Self(Hex(blake3::derive_key("rigboot stand-in seed", &self.0.0))),
+            false => self,
+        }
+    }
+
     pub fn machine_id(&self) -> Hex<16> {
         let bytes = blake3::derive_key("rigboot machine id", &self.0.0);
         Hex(std::array::from_fn(|index| bytes[index]))

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
+use rigboot_api::IdentityKind;
 use rigboot_formats::wire::{Evidence, Inventory, Stage};
 use rigboot_formats::{Hash, Mac};
 use rusqlite::Connection;
@@ -15,7 +16,7 @@ use super::changes::ChangedNodes;
 use super::live_config::LiveConfig;
 use crate::clock::unix_ms;
 use crate::config::{Network, NodeAttributes};
-use crate::model::binding::{Admission, Binding};
+use crate::model::binding::{Admission, Binding, Mismatch};
 use crate::model::boot::{Boot, BootKey};
 use crate::model::fingerprint::Fingerprint;
 use crate::model::node::{NodeFlags, NodeSeed};
@@ -123,10 +124,12 @@ impl Registry {
             let mut binding = bindings::of_node(database, mac)?;
             binding.approve(is_running, mac_suffices);
             bindings::save(database, mac, &binding)?;
-            Ok(binding.kind())
+            Ok(binding)
         });
-        let identity = approve.await?;
-        self.update_flags(mac, |flags| *flags = NodeFlags { approved: true, identity, ..*flags });
+        let binding = approve.await?;
+        self.update_flags(mac, |flags| {
+            *flags = NodeFlags { approved: true, ..flags.with(&binding) }
+        });
         self.changed.mark(mac);
         Ok(())
     }
@@ -140,10 +143,11 @@ impl Registry {
         let register = self.store.run(move |database| {
             let (admission, binding) = judge_and_admit(database, &applicant, is_listed)?;
             let seed = store::nodes::seed(database, mac)?;
-            Ok((admission, binding.kind(), seed.context("the node is no longer on record")?))
+            let seed = seed.context("the node is no longer on record")?.in_use(&binding);
+            Ok((admission, binding, seed))
         });
-        let (admission, identity, seed) = register.await?;
-        if self.update_flags(mac, |flags| flags.identity = identity) {
+        let (admission, binding, seed) = register.await?;
+        if self.update_flags(mac, |flags| *flags = flags.with(&binding)) {
             self.changed.mark(mac);
         }
         if !matches!(admission, Admission::Refused(_)) {
@@ -189,17 +193,25 @@ fn judge_and_admit(
     let serials = Vec::from_iter(shown.iter().flat_map(Fingerprint::serials));
 
     let mut binding = bindings::of_node(database, mac)?;
+    // A boot's ID is public, and an earlier boot may have had an image that need show nothing.
+    if shown.is_none() && bindings::has_registered_after(database, boot)? {
+        return Ok((Admission::Refused(Mismatch::OldBoot), binding));
+    }
+    let is_anyone_admitted = matches!(binding.kind(), IdentityKind::Nothing | IdentityKind::Mac);
     let all_serials = Vec::from_iter(binding.serials().chain(serials.iter().copied()));
     let common = bindings::common_among(database, mac, &all_serials)?;
     let is_known = is_listed || store::nodes::is_approved(database, mac)?;
-    let admission = binding.admit(shown, &common, is_known);
+    let admission = binding.admit(shown, &common, is_known, unix_ms());
     bindings::save(database, mac, &binding)?;
     match admission {
         Admission::Refused(_) => return Ok((admission, binding)),
         Admission::OtherMachine => store::nodes::draw_new_seed(database, mac)?,
-        Admission::SameMachine => {}
+        Admission::SameMachine | Admission::Unidentified => {}
     }
-    bindings::set_serials(database, mac, &serials)?;
+    // Numbers that a stranger may have made up must not make a node's own look common.
+    if is_known && !is_anyone_admitted && admission != Admission::Unidentified {
+        bindings::set_serials(database, mac, &serials)?;
+    }
     bindings::clear_refusal(database, boot.number)?;
     store::boots::set_token(database, boot, *token_hash)?;
     store::boots::set_inventory(database, boot.number, inventory)?;

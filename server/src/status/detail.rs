@@ -73,6 +73,7 @@ fn describe(database: &Connection, facts: &StatusFacts, now_ms: u64) -> Result<N
     let attempts = number.map(|number| proofs::of_boot(database, number)).transpose()?;
     let last_registered = all_boots.iter().find(|boot| boot.inventory.is_some());
     let devices = last_registered.map(Boot::devices).unwrap_or_default();
+    let binding = bindings::of_node(database, mac)?;
     Ok(NodeDetail {
         summary: summarise(facts, &medians.unwrap_or_default(), now_ms),
         score: nodes::hardware(database, mac)?.score(&site.config.proof.table),
@@ -82,9 +83,9 @@ fn describe(database: &Connection, facts: &StatusFacts, now_ms: u64) -> Result<N
         unapplied: boot.and_then(|boot| boot.unapplied.clone()),
         root: boot.and_then(|boot| Some(boot.plan.as_ref()?.root)),
         ssh_host_key: nodes::seed(database, mac)?
-            .map(|seed| seed.ssh_host_key().public_key().to_openssh())
+            .map(|seed| seed.in_use(&binding).ssh_host_key().public_key().to_openssh())
             .transpose()?,
-        binding: identity::describe(&facts.inputs, &bindings::of_node(database, mac)?),
+        binding: identity::describe(&facts.inputs, &binding),
         events: events.unwrap_or_default(),
         proofs: attempts.unwrap_or_default(),
         other_boots: other_boots.collect(),

@@ -31,6 +31,11 @@ pub fn warning(inputs: &BootInputs) -> Option<String> {
         && wanted_release(inputs).is_ok_and(|own| is_due_anything_private(inputs, &own.contents));
     misses_something.then(|| {
         let name = inputs.name();
+        if inputs.flags.is_unidentified {
+            return format!(
+                "it gets no secrets, since its image is too old to show its identity; boot it from a newer image, or trust its MAC until then with `rigboot node approve {name}`"
+            );
+        }
         format!(
             "it gets no secrets, since it has shown no TPM and no usable serial numbers; to trust its MAC, run `rigboot node approve --by-mac {name}`"
         )

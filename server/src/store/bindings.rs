@@ -8,7 +8,7 @@ use rusqlite::Connection;
 
 use super::columns::{Text, change, get, select};
 use crate::model::binding::Binding;
-use crate::model::boot::BootNumber;
+use crate::model::boot::{Boot, BootNumber};
 use crate::model::serials::SerialHash;
 
 /// A serial number that this many other nodes have is some maker's placeholder. A lower limit would
@@ -52,6 +52,12 @@ pub fn add_port(database: &Connection, mac: Mac, port: &str) -> Result<()> {
         WHERE number = (SELECT max(number) FROM boots WHERE mac = ?1) AND inventory IS NULL \
         AND json_array_length(ports) < ?3 AND ?2 NOT IN (SELECT value FROM json_each(ports))";
     change(database, update, (Text(mac), port, MAX_PORTS_PER_BOOT)).map(drop)
+}
+
+pub fn has_registered_after(database: &Connection, boot: &Boot) -> Result<bool> {
+    let query =
+        "SELECT 1 FROM boots WHERE mac = ? AND number > ? AND inventory IS NOT NULL LIMIT 1";
+    Ok(!select(database, query, (Text(boot.mac), boot.number), |_| Ok(()))?.is_empty())
 }
 
 pub fn ports(database: &Connection, boot: BootNumber) -> Result<BTreeSet<String>> {

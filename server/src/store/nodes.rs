@@ -65,10 +65,12 @@ pub fn change_hardware<T>(
 pub fn flags(database: &Connection) -> Result<Vec<(Mac, NodeFlags)>> {
     let query = "SELECT * FROM nodes WHERE approved OR ipxe_pending OR binding != '{}'";
     select(database, query, [], |row| {
+        let binding: Binding = get(row, "binding")?;
         let flags = NodeFlags {
             approved: row.get("approved")?,
             ipxe_pending: row.get("ipxe_pending")?,
-            identity: get::<Binding>(row, "binding")?.kind(),
+            identity: binding.kind(),
+            is_unidentified: binding.is_unidentified(),
         };
         Ok((get(row, "mac")?, flags))
     })

@@ -58,7 +58,6 @@ async fn a_forger_gets_nothing_and_changes_nothing_even_after_a_restart() {
     let real = boot(&head, 1, board(SERIAL)).await;
     let head = head.restart().await;
     for (evidence, cause) in [
-        (Value::Null, "its image is too old"),
         (json!({}), "other serial numbers"),
         (board("M80-B3014700927"), "other serial numbers; if you changed the hardware, run"),
     ] {
@@ -73,6 +72,29 @@ async fn a_forger_gets_nothing_and_changes_nothing_even_after_a_restart() {
     assert!(has_secret(&head, &real).await);
     let again = boot(&head, 1, board(SERIAL)).await;
     assert_eq!(again.json()["ssh_host_key"], real.json()["ssh_host_key"]);
+}
+
+#[tokio::test]
+async fn after_a_rollback_to_an_old_image_a_bound_node_boots_without_secrets_or_its_host_key() {
+    let head = start(LISTED).await;
+    let real = boot(&head, 1, board(SERIAL)).await;
+    let rolled_back = boot(&head, 1, Value::Null).await;
+    let old_boot = registration(&head.latest_boot(1).await);
+    let head = head.restart().await;
+    assert!(!has_secret(&head, &rolled_back).await);
+    let key = rolled_back.json()["ssh_host_key"].as_str().unwrap().to_owned();
+    assert_ne!(key, real.json()["ssh_host_key"]);
+    let public = ssh_key::PrivateKey::from_openssh(key).unwrap().public_key().to_openssh().unwrap();
+    let node = head.show(1).await;
+    assert_eq!(node["ssh_host_key"], public);
+    assert!(node["warnings"][0].as_str().unwrap().contains("its image is too old"), "{node:#}");
+
+    let again = boot(&head, 1, board(SERIAL)).await;
+    assert_eq!(again.json()["ssh_host_key"], real.json()["ssh_host_key"]);
+    let mut replay = old_boot;
+    replay["evidence"] = Value::Null;
+    head.client_at(1).post(REGISTER_PATH, replay).await.assert_refused(403, "a later boot");
+    assert!(has_secret(&head, &again).await);
 }
 
 #[tokio::test]
@@ -132,6 +154,13 @@ async fn a_rig_with_only_placeholders_gets_secrets_once_the_operator_trusts_its_
 #[tokio::test]
 async fn a_number_that_four_machines_share_binds_none_of_them() {
     let head = start(LISTED).await;
+    for node in [1, 5, 6, 7, 1] {
+        boot(&head, node, board(SERIAL)).await.json();
+    }
+    assert_eq!(head.show(1).await["identity"], "serials", "unknown machines do not count");
+    for node in 2..=4 {
+        head.api.post(&paths::fill(paths::NODE_APPROVE, &[&mac(node)]), Value::Null).await.json();
+    }
     for (node, identity) in [(1, "serials"), (2, "serials"), (3, "serials"), (4, "none")] {
         boot(&head, node, board(SERIAL)).await.json();
         assert_eq!(head.show(node).await["identity"], identity);

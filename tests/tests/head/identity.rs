@@ -96,7 +96,7 @@ fn behind_a_proxy_only_the_bound_tpm_gets_the_secrets_until_the_node_is_bound_an
     for answer in [TpmAnswer { endorsement_key, ..other.answer(&neighbour, &boot) }, first_answer] {
         assert_contains(&register(&neighbour, &boot, with_answer(answer)), "has not proved");
     }
-    assert_contains(&register(&neighbour, &boot, None), "its image is too old");
+    assert_eq!(register(&neighbour, &boot, None), "");
     assert_eq!(Chip::power_on(&site, "real").boot(&node), "key");
 
     // The firmware has lost its settings, and has switched the TPM off.
@@ -158,7 +158,8 @@ fn a_node_from_the_first_database_keeps_its_secret_and_host_key_and_binds_with_a
         assert_eq!(shown["identity"], identity);
         assert_eq!(shown["ssh_host_key"], host_key);
     }
-    assert_contains(&register(&node, &node.begin_boot(), None), "boot it from a newer image");
+    assert_eq!(register(&node, &node.begin_boot(), None), "");
+    assert_contains(&site.data.rigboot(&["node", "list"]), "boot it from a newer image");
 }
 
 #[test]

@@ -307,6 +307,24 @@ fn senders_whose_copies_differ_fail_by_the_tensors_name_before_any_write() {
 }
 
 #[test]
+fn a_reader_of_a_linked_index_holds_the_next_version_off() {
+    let data = Data::empty("weights-linked-index");
+    let network = Network::new(None).unwrap();
+    let model = |seed| Tensors::from([("w".into(), noise(seed, &[50, 50]))]);
+    save(&data.path("v1"), &model(1));
+    save_sharded(&data, "cache", model(0));
+    let index = data.shell("mkdir snapshot; ln -sr cache/* snapshot; echo snapshot/*.json");
+    let reader = File::open(data.path(index.trim())).unwrap();
+    reader.lock_shared().unwrap();
+    let mut ranks =
+        [("sender", "send v1"), ("receiver", "receive snapshot")].map(|(name, line)| {
+            start(&network, &data.0, name, &format!("{line} --at 127.0.0.1 --timeout 5"))
+        });
+    assert_all_fail(&mut ranks[1..], "a reader has kept");
+    assert!(load_any(&data, "snapshot") == model(0));
+}
+
+#[test]
 fn no_mode_writes_through_a_link_and_new_files_follow_the_umask() {
     let data = Data::empty("weights-links");
     let network = Network::new(None).unwrap();

@@ -137,6 +137,11 @@ async fn register(
             let detail = "it may be another machine than before, so it gets a new host key";
             route.boots.note(boot.key(), detail.into()).await?;
         }
+        Admission::Unidentified => {
+            let detail =
+                "its image cannot show its identity, so it gets no secrets and a stand-in host key";
+            route.boots.note(boot.key(), detail.into()).await?;
+        }
         Admission::SameMachine => {}
     }
     route.drains.end(mac, DrainCause::Rollout);

@@ -58,7 +58,9 @@ impl ReplacedFiles {
     /// receiver with the last version.
     fn prepare_switch(&self, progress: Progress) -> Result<Switch> {
         let Some(old) = self.name.existing() else { return Ok(Switch::default()) };
-        if self.name.is_index() {
+        if self.name.is_index() && !is_unshared(&old) {
+            // A reader has its lock on the file that the link leads to, and not on our copy of it.
+            let _turn = self.lock(&old, progress)?;
             unshare(&old)?;
         }
         // Other ranks may have links to the same file, and would wait for each other's locks.
