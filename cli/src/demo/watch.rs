@@ -138,6 +138,7 @@ mod tests {
             let node = json!({
                 "name": "a", "mac": "02:00:00:00:00:01", "group": "default", "state": "failed",
                 "online": true, "warnings": [], "known": true, "gpus": [], "workers": [],
+                "identity": "unbound",
                 "proof_requested": false, "stage": stage, "problem": problem, "proof_put_off": put_off,
             });
             let node = serde_json::from_value(node).unwrap();
