@@ -97,7 +97,7 @@ pub async fn run(context: &Context, command: JobCommand) -> Result<()> {
 }
 
 fn is_slurm_running(spool: &Spool) -> bool {
-    spool.slurm_report().is_some_and(|report| report.is_fresh(rigboot_spool::unix_ms()))
+    spool.fresh_slurm_report().is_some()
 }
 
 /// Prints the status of a job that has stopped running, and fails unless the job is done.
@@ -119,7 +119,7 @@ async fn follow(job: &JobDirectory) -> Result<JobStatus> {
     let mut printer = ProgressPrinter::new();
     loop {
         // The service resumes a job by itself, also after it was down.
-        let goes_on = job.is_requested() && job.stall().is_none();
+        let goes_on = job.is_under_way();
         let status = job.status()?;
         if status.progress.state == JobState::Running {
             printer.print(&status.progress);
@@ -135,7 +135,7 @@ fn nodes(context: &Context, spool: &Spool) -> Result<()> {
         .membership()
         .ok()
         .context("no release has the plugin slurm; see docs/guides/set-up-slurm.md")?;
-    let report = spool.slurm_report().filter(|_| is_slurm_running(spool));
+    let report = spool.fresh_slurm_report();
     ensure!(report.is_some() || context.json, SlurmExecutor::NOT_RUNNING);
     let rows = membership.members.iter().map(|member| {
         let state = match report.as_ref().and_then(|report| report.nodes.get(member.name.as_str()))

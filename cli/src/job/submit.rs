@@ -82,8 +82,7 @@ pub async fn run(context: &Context, spool: Spool, options: SubmitOptions) -> Res
 async fn detach(context: &Context, spool: &Spool, mut submission: Submission) -> Result<()> {
     submission.hand_over()?;
     let job = &submission.job;
-    let is_waiting = || job.is_requested() && !job.has_controller() && job.stall().is_none();
-    while is_waiting() && is_slurm_running(spool) {
+    while job.is_under_way() && !job.has_controller() && is_slurm_running(spool) {
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
     context.report(&job.status()?, describe)

@@ -115,8 +115,9 @@ pub async fn control(data: &DataDir, number: u32) -> Result<()> {
 
 /// If the folder is gone or out of reach, only the job's status has the marks.
 fn mark_report(job: &JobDirectory) {
-    if let (false, Ok(request), Ok(marks)) =
-        (job.is_requested(), job.closed_request(), SuspectMarks::of(job))
+    if !job.is_requested()
+        && let Ok(request) = job.closed_request()
+        && let Ok(marks) = SuspectMarks::of(job)
     {
         let _ = as_submitter(job, &request, || marks.put_into(&request.out));
     }

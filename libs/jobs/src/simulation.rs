@@ -70,10 +70,7 @@ impl<F: FnMut(&Assignment) -> SimulatedRun> Executor for SimulatedExecutor<F> {
     ) -> Result<()> {
         let task = job.manifest()?.task;
         let names = self.members.iter().map(|member| &member.name);
-        let names = Vec::from_iter(names.filter(|name| match nodes {
-            NodeFilter::Only(chosen) => chosen.contains(name),
-            NodeFilter::AllBut(avoided) => !avoided.contains(name),
-        }));
+        let names = Vec::from_iter(names.filter(|name| nodes.admits(name)));
         for (order, index) in job.batch(batch)?.into_iter().zip(0..) {
             let turn = self.turn.replace(self.turn.get() + 1);
             let node = names[turn.checked_rem(names.len()).context("no node takes the batch")?];

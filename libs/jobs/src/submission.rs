@@ -197,7 +197,7 @@ impl Submission {
         let task = task_of(&spec)?;
         let fingerprint = Hash::of(spec.text.as_bytes());
         let has_changed = earlier.fingerprint != fingerprint || manifest.task.inputs != task.inputs;
-        if job.is_requested() && job.stall().is_none() {
+        if job.is_under_way() {
             ensure!(
                 !has_changed,
                 "job {number} is under way, and its files have changed; undo that, or {remedy}"
@@ -280,7 +280,7 @@ impl Submission {
         self.hand_over()?;
         let Self { job, out, .. } = &self;
         loop {
-            let is_over = !job.is_requested() || job.stall().is_some();
+            let is_over = !job.is_under_way();
             delivery::deliver(job, out)?;
             if is_over {
                 SuspectMarks::of(job)?.put_into(out)?;

@@ -107,6 +107,11 @@ impl Spool {
         files::read_json(self.0.join("slurm.json")).ok()
     }
 
+    /// Returns `None` if `rigboot slurm` is not running.
+    pub fn fresh_slurm_report(&self) -> Option<SlurmReport> {
+        self.slurm_report().filter(|report| report.is_fresh(crate::unix_ms()))
+    }
+
     pub fn put_slurm_report(&self, report: &SlurmReport) -> Result<()> {
         write_json(self.0.join("slurm.json"), report)
     }

@@ -44,6 +44,11 @@ impl JobDirectory {
         self.path("request.json").exists()
     }
 
+    /// Returns whether the service has the job, and nothing keeps it from going on.
+    pub fn is_under_way(&self) -> bool {
+        self.is_requested() && self.stall().is_none()
+    }
+
     pub fn close_request(&self) -> Result<()> {
         Ok(fs::rename(self.path("request.json"), self.path("closed-request.json"))?)
     }

@@ -69,10 +69,9 @@ pub fn flags(database: &Connection) -> Result<Vec<(Mac, NodeFlags)>> {
         let flags = NodeFlags {
             approved: row.get("approved")?,
             ipxe_pending: row.get("ipxe_pending")?,
-            identity: binding.kind(),
-            is_unidentified: binding.is_unidentified(),
+            ..NodeFlags::default()
         };
-        Ok((get(row, "mac")?, flags))
+        Ok((get(row, "mac")?, flags.with(&binding)))
     })
 }
 

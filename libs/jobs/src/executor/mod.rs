@@ -55,7 +55,7 @@ pub enum NodeFilter {
 }
 
 impl NodeFilter {
-    fn admits(&self, node: &Name) -> bool {
+    pub(crate) fn admits(&self, node: &Name) -> bool {
         match self {
             Self::Only(names) => names.contains(node),
             Self::AllBut(names) => !names.contains(node),

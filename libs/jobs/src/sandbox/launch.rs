@@ -97,10 +97,9 @@ impl Launch<'_> {
     }
 
     fn add_mounts(&self, command: &mut Command, gpus: &[PathBuf]) {
-        let mut bind = |how: &str, outside: &Path, inside: &Path| {
-            command.arg(how).arg(outside).arg(inside);
+        let mut show = |how: &str, path: &Path| {
+            command.arg(how).arg(path).arg(path);
         };
-        let mut show = |how: &str, path: &Path| bind(how, path, path);
         let mut hidden = self.sandbox.hidden.clone();
         if self.purpose == Purpose::NodeRun {
             show("--dev-bind", "/".as_ref());

@@ -7,11 +7,12 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use nix::unistd::{Uid, User};
+use rigboot_formats::command::output_of;
 use rigboot_formats::text::printable;
 use rigboot_spool::Spool;
 use rigboot_spool::batch_output::{OutputFile, OutputSpool, StoredOutput};
@@ -71,8 +72,7 @@ fn save(
         append.env_clear().env("PATH", SYSTEM_PATH).current_dir("/").args(account);
         append.args(["timeout", "--signal=KILL", "120", "sh", "-ec", APPEND, "sh"]).arg(path);
         append.args([range.start, range.end - range.start].map(|number| number.to_string()));
-        let outcome = append.stdin(data.try_clone()?).stdout(Stdio::null()).output()?;
-        ensure!(outcome.status.success(), "{}", String::from_utf8_lossy(&outcome.stderr).trim());
+        output_of(append.stdin(data.try_clone()?)).map_err(|error| error.named("dd"))?;
         Ok(())
     })?;
     Ok(path.into())

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use rigboot_formats::{DataDir, Name, host_list};
 use rigboot_spool::cluster::{ClusterMember, Occupancy, SlurmReport};
 use rigboot_spool::runs::RunId;
-use rigboot_spool::{JobDirectory, Spool, unix_ms};
+use rigboot_spool::{JobDirectory, Spool};
 use tokio::process::Command;
 
 use super::{run_client, tool};
@@ -59,10 +59,7 @@ impl SlurmExecutor {
 
     /// Fails if Slurm is not there, or could never run such a job.
     pub async fn try_out(&self, spec: &Spec) -> Result<()> {
-        self.spool
-            .slurm_report()
-            .filter(|report| report.is_fresh(unix_ms()))
-            .context(Self::NOT_RUNNING)?;
+        self.spool.fresh_slurm_report().context(Self::NOT_RUNNING)?;
         ensure!(
             self.resources.memory_mb.is_none_or(|megabytes| megabytes.0 > self.inputs_mb),
             "the inputs take {} MB of a node's memory; raise resources.memory_mb",
