@@ -1,25 +1,30 @@
 //! The node's one link to the head. The agent reports, takes commands, and passes workers' messages
 //! on unread.
 
+mod accounts;
 mod commands;
 mod driver_faults;
 mod link;
+mod problems;
 mod programs;
 mod sensors;
 mod startup;
+mod storage;
 mod system_log;
+mod team;
 mod units;
 mod workers;
 
 use std::convert::Infallible;
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use rigboot_delivery::retry::Delays;
 use rigboot_delivery::{files, journal};
 use rigboot_formats::node_paths;
 use rigboot_formats::wire::{Credentials, HEARTBEAT};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Notify, mpsc, watch};
 use tokio::time::Instant;
 
 pub fn main() -> ExitCode {
@@ -42,6 +47,10 @@ async fn run() -> Result<Infallible> {
     tokio::spawn(sensors::watch(outbox, status.subscribe()));
     let units = watch::Sender::default();
     tokio::spawn(units::watch(units.clone(), status.subscribe()));
+    let problems = watch::Sender::new(problems::read());
+    tokio::spawn(problems::watch(problems.clone()));
+    let team_changed = Arc::new(Notify::new());
+    tokio::spawn(team::follow(credentials.into(), team_changed.clone()));
 
     let mut delays = Delays::default();
     let mut last_error = String::new();
@@ -51,6 +60,8 @@ async fn run() -> Result<Infallible> {
             &credentials.into(),
             status.subscribe(),
             units.subscribe(),
+            problems.subscribe(),
+            &team_changed,
             &listener,
             &mut outbox_receiver,
         )

@@ -8,7 +8,7 @@ use rigboot_delivery::client::Endpoint;
 use rigboot_delivery::link;
 use rigboot_formats::wire::{FromAgent, HEARTBEAT, ToAgent, Unit};
 use tokio::net::UnixListener;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Notify, mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_tungstenite::tungstenite::Message;
@@ -21,6 +21,8 @@ pub async fn serve(
     head: &Endpoint,
     mut status: watch::Receiver<StartupStatus>,
     mut units: watch::Receiver<Vec<Unit>>,
+    mut problems: watch::Receiver<Vec<String>>,
+    team_changed: &Notify,
     listener: &UnixListener,
     outbox: &mut mpsc::Receiver<FromAgent>,
 ) -> Result<Infallible> {
@@ -32,6 +34,8 @@ pub async fn serve(
     let mut applying = JoinSet::new();
     status.mark_changed();
     units.mark_changed();
+    problems.mark_changed();
+    team_changed.notify_one();
     loop {
         let mut outgoing = Vec::new();
         tokio::select! {
@@ -45,12 +49,15 @@ pub async fn serve(
             Ok(()) = units.changed() => {
                 outgoing.push(FromAgent::Units { units: units.borrow_and_update().clone() });
             }
+            Ok(()) = problems.changed() => {
+                outgoing.push(FromAgent::Problems { problems: problems.borrow_and_update().clone() });
+            }
             Some(message) = outbox.recv() => outgoing.push(message),
             Some(answer) = applying.join_next() => outgoing.push(answer?),
             message = socket.next() => {
                 last_heard = Instant::now();
                 if let Message::Text(text) = message.context("the head hung up")?? {
-                    execute(serde_json::from_str(&text)?, &workers, &mut applying).await;
+                    execute(serde_json::from_str(&text)?, &workers, team_changed, &mut applying).await;
                 }
             }
             () = sleep_until(last_heard + 3 * HEARTBEAT) => bail!("the head has gone silent"),
@@ -62,7 +69,12 @@ pub async fn serve(
     }
 }
 
-async fn execute(command: ToAgent, workers: &Workers, applying: &mut JoinSet<FromAgent>) {
+async fn execute(
+    command: ToAgent,
+    workers: &Workers,
+    team_changed: &Notify,
+    applying: &mut JoinSet<FromAgent>,
+) {
     match command {
         ToAgent::Worker { worker, line } => workers.send(&worker, line),
         ToAgent::StartWork => commands::start_work().await,
@@ -71,6 +83,7 @@ async fn execute(command: ToAgent, workers: &Workers, applying: &mut JoinSet<Fro
         ToAgent::Apply { restart } => {
             applying.spawn(commands::apply(restart));
         }
+        ToAgent::TeamChanged => team_changed.notify_one(),
         ToAgent::Reboot => commands::shut_down("reboot").await,
         ToAgent::PowerOff => commands::shut_down("poweroff").await,
         ToAgent::Unknown => {}

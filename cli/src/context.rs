@@ -19,7 +19,10 @@ pub struct Context {
 impl Context {
     /// Returns the head's API, without checking that a head is running.
     pub fn api(&self) -> Endpoint {
-        Endpoint::Unix(self.data.api_socket())
+        // A listed user cannot see into `state/`, and under Compose it is not there at all.
+        let own = self.data.api_socket();
+        let is_user = !own.exists() && self.data.user_socket().exists();
+        Endpoint::Unix(if is_user { self.data.user_socket() } else { own })
     }
 
     /// Returns the API of the running head, and warns if that head has refused the configuration

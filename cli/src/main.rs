@@ -10,6 +10,7 @@ mod events;
 mod image;
 mod import;
 mod job;
+mod login;
 mod manuals;
 mod node;
 mod output;
@@ -19,6 +20,7 @@ mod reference;
 mod release;
 mod secret;
 mod token;
+mod usage;
 mod volume;
 
 use std::path::PathBuf;
@@ -77,6 +79,20 @@ enum Command {
     Job(job::JobCommand),
     /// Run Slurm's controller and the job service beside the head, and drain nodes that may take no jobs
     Slurm,
+    /// Let the listed users log in to the head by SSH
+    Login {
+        /// The TCP port of the SSH server
+        #[arg(long, default_value_t = 2222, value_parser = clap::value_parser!(u16).range(1..))]
+        port: u16,
+    },
+    /// Serve the users' homes to the approved nodes
+    Nfs,
+    /// Forward the nodes' traffic to other networks, where a [[network]] entry asks for that
+    Gateway,
+    /// Keep the nodes' names in the head's /etc/hosts
+    Hosts,
+    /// Show the GPU-hours and CPU-hours of each user, by month
+    Usage(usage::UsageOptions),
     /// Manage secrets, which only listed or approved nodes get
     #[command(subcommand)]
     Secret(secret::SecretCommand),
@@ -160,6 +176,11 @@ async fn run(Arguments { data, json, command }: Arguments) -> Result<()> {
         Command::Node(command) => node::run(&context, command).await,
         Command::Job(command) => job::run(&context, command).await,
         Command::Slurm => rigboot_jobs::slurm::supervise(&context.data).await,
+        Command::Login { port } => login::serve(&context, port).await,
+        Command::Nfs => rigboot_services::nfs::serve(&context.data).await,
+        Command::Gateway => rigboot_services::gateway::serve(&context.data).await,
+        Command::Hosts => rigboot_services::hosts::serve(&context.data).await,
+        Command::Usage(options) => usage::run(&context, options).await,
         Command::Secret(command) => secret::run(&context, command).await,
         Command::Token(command) => token::run(&context, command).await,
         Command::Certificate => certificate::print(&context).await,

@@ -11,6 +11,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use rigboot_delivery::store::Artifacts;
 use rigboot_formats::DataDir;
 use rigboot_spool::Spool;
+use rigboot_team::ServiceDirectory;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
@@ -26,14 +27,16 @@ use crate::control::power::switching::PowerSwitching;
 use crate::control::proofs::Proofs;
 use crate::control::rollout::Rollouts;
 use crate::control::rollout::task::RolloutTask;
+use crate::control::service_audit::ServiceAudit;
 use crate::control::slurm::{SlurmMembers, SlurmSync};
 use crate::control::task::drive;
+use crate::control::team::TeamSync;
 use crate::control::upkeep::{ConfigReload, DatabasePruning, StatusRefresh, VolumeUpkeep};
 use crate::control::webhook::Webhook;
 use crate::doctor;
 use crate::model::start::HeadStart;
 use crate::net::api::certificate::ApiCertificate;
-use crate::net::api::{ApiRoutes, NodeLookup, listener};
+use crate::net::api::{ApiRoutes, NodeLookup, listener, user_socket};
 use crate::net::boot::files::FileRoutes;
 use crate::net::boot::loaders::Loaders;
 use crate::net::boot::peers::PeerRoutes;
@@ -47,6 +50,7 @@ use crate::net::node::registration::RegistrationRoute;
 use crate::net::node::runs::RunRoutes;
 use crate::net::node::volumes::VolumeRoutes;
 use crate::net::{http, log_lines, tftp, web};
+use crate::state::accounts::UserAccounts;
 use crate::state::boots::Boots;
 use crate::state::changes::ChangedNodes;
 use crate::state::drains::Drains;
@@ -105,6 +109,12 @@ pub async fn serve(data: &DataDir, overrides: Overrides) -> Result<()> {
     let api = parts.api_routes();
     let with_dashboard = api.clone().merge(web::routes());
     services.spawn(listener::listen(config.api.listen, with_dashboard, parts.certificate.clone())?);
+    match user_socket::listen(&data.user_socket(), api.clone()) {
+        Ok(listener) => {
+            services.spawn(listener);
+        }
+        Err(error) => warn!("users cannot reach the head: {error:#}"),
+    }
     // The socket comes last, so that whoever gets an answer on it knows that the rest is up.
     services.spawn(http::listen_unix(&data.api_socket(), api)?);
 
@@ -156,6 +166,8 @@ pub(crate) struct Parts {
     pub keys: Arc<Keys>,
     pub certificate: Arc<ApiCertificate>,
     pub spool: Arc<Spool>,
+    pub services: ServiceDirectory,
+    pub accounts: Arc<UserAccounts>,
     pub changed: Arc<ChangedNodes>,
     pub events: Arc<EventLog>,
     pub registry: Arc<Registry>,
@@ -186,6 +198,7 @@ impl Parts {
 
         let keys = Arc::new(Keys::load_or_create(data)?);
         let spool = Arc::new(Spool::in_data_dir(data));
+        let accounts = Arc::new(UserAccounts::load(config.clone(), store.clone()).await?);
         let changed = Arc::new(ChangedNodes::new(store.clone()));
         let events = Arc::new(EventLog { config: config.clone(), store: store.clone() });
         let registry =
@@ -259,6 +272,7 @@ impl Parts {
         Ok(Self {
             data: data.clone(),
             certificate: Arc::new(ApiCertificate::new(data.clone(), config.clone())),
+            services: ServiceDirectory::of(data),
             peers: Arc::default(),
             slurm_members: Arc::default(),
             head_start,
@@ -266,6 +280,7 @@ impl Parts {
             store,
             keys,
             spool,
+            accounts,
             changed,
             events,
             registry,
@@ -298,6 +313,8 @@ impl Parts {
         services.spawn(drive(PowerOrderTask(self.power_orders.clone())));
         services.spawn(drive(self.rollout_task()));
         services.spawn(drive(self.slurm_sync()));
+        services.spawn(drive(self.team_sync()));
+        services.spawn(drive(wire!(self => ServiceAudit { services, store })));
         services.spawn(drive(self.webhook()));
     }
 
@@ -309,6 +326,13 @@ impl Parts {
         wire!(self => SlurmSync {
             store, spool, booter, status, drains, reputations, slurm_members, head_start;
             munge_key_path: self.data.munge_key(),
+            done: Default::default(),
+        })
+    }
+
+    pub fn team_sync(&self) -> TeamSync {
+        wire!(self => TeamSync {
+            services, accounts, booter, registry, links, status;
             done: Default::default(),
         })
     }
@@ -338,7 +362,7 @@ impl Parts {
         let link_server = Arc::new(
             wire!(self => LinkServer { config, store, boots, links, logs, changed, proofs }),
         );
-        let registered = wire!(self => RegisteredRoutes { store, booter; link_server });
+        let registered = wire!(self => RegisteredRoutes { store, booter, accounts; link_server });
         let runs = wire!(self => RunRoutes { config, registry, spool });
         let volumes = wire!(self => VolumeRoutes {
             store, keys, booter, volumes, changed, head_start;
@@ -370,7 +394,7 @@ impl Parts {
         let routes = wire!(self => ApiRoutes {
             config, store, spool, registry, boots, links, logs, events, releases, secrets,
             reputations, booter, status, proofs, power, power_orders, rollouts, slurm_members,
-            certificate, volumes;
+            certificate, volumes, accounts;
             lookup, removal, details
         });
         routes.into_router()

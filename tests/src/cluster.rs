@@ -14,8 +14,8 @@ use crate::{
     Data, Site, TIMEOUT, debian, eventually, failure_of, programs_directory, project_file,
 };
 
-const PACKAGES: &str =
-    "bubblewrap,crun,munge,netpbm,povray,python3-numpy,slurm-client,slurmctld,slurmd,squashfuse";
+const PACKAGES: &str = "bubblewrap,crun,libnss-systemd,munge,netpbm,openssh-server,povray,procps,python3-numpy,\
+     slurm-client,slurmctld,slurmd,squashfuse";
 
 /// The arguments are the tree, the data directory, the programs, the examples, the host name, and a
 /// script. The script runs as the first process, so all that it starts ends with it.
@@ -29,6 +29,9 @@ const ENTER: &str = r#"
     mkdir root/data root/examples
     mount -t proc proc root/proc && mount --rbind /dev root/dev && mount --rbind /sys root/sys
     mount --bind "$2" root/data && mount --bind -o ro "$4" root/examples
+    # All machines share the listed users and their homes, as the agent and NFS would have it.
+    mkdir -p "$2/userdb" "$2/homes" root/etc/userdb
+    mount --bind "$2/userdb" root/etc/userdb && mount --bind "$2/homes" root/home
     for program in rigboot rigboot-job; do
         touch "root/usr/bin/$program" && mount --bind "$3/$program" "root/usr/bin/$program"
     done
@@ -37,7 +40,9 @@ const ENTER: &str = r#"
     # Below a mere chroot, the kernel lets no job create a user namespace.
     cd root && pivot_root . mnt && umount --lazy /mnt
     exec env -i PATH=/usr/local/bin:/usr/bin:/usr/sbin RIGBOOT_DATA=/data SLURM_CONF=/data/jobs/slurm.conf \
-        bash -ec 'as_ml() { setpriv --reuid=ml --regid=ml --init-groups "$@"; }; '"cd /data; $6; exit"
+        bash -ec 'as_ml() { setpriv --reuid=ml --regid=ml --init-groups "$@"; }
+            as_listed() { setpriv --reuid="$1" --regid="$1" --init-groups env -C "/home/$1" HOME="/home/$1" "${@:2}"; }
+            '"cd /data; $6; exit"
 "#;
 
 /// This does what the plugin's units do, but without cgroups, since a simulated node has none.
@@ -62,7 +67,8 @@ fn tree() -> &'static Path {
 }
 
 /// Runs a script as root in `/data`, on a machine with Slurm and the examples' programs. The shell
-/// function `as_ml` runs a command as `ml`, an ordinary user of the head.
+/// function `as_ml` runs a command as `ml`, an ordinary user of the head, and `as_listed NAME` runs
+/// one in the home of a listed user.
 pub fn machine(network: &Network, data: &Data, name: &str, script: &str) -> Command {
     let mut command = network.command("unshare");
     command.args(["--mount", "--uts", "--pid", "--fork", "--kill-child", "sh", "-ec", ENTER, "sh"]);

@@ -1,6 +1,7 @@
 //! `rigboot job`.
 
 mod batch_output;
+mod list;
 mod submit;
 mod text;
 
@@ -21,6 +22,8 @@ use crate::output::{or_dash, table};
 pub enum JobCommand {
     /// Run a job and check its results; if it has begun already, go on with it
     Submit(submit::SubmitOptions),
+    /// List the jobs of all users, plain Slurm jobs too, with their owners and nodes
+    List(list::ListOptions),
     /// Show all jobs, or one
     Status {
         /// The job's number [default: all jobs]
@@ -86,6 +89,7 @@ pub async fn run(context: &Context, command: JobCommand) -> Result<()> {
             job.clear_stall();
             context.report(&follow(&job).await?, describe)
         }
+        JobCommand::List(options) => list::run(context, options).await,
         JobCommand::Nodes => nodes(context, &spool),
         JobCommand::Output { slurm_job, follow } => {
             batch_output::save(context, &spool, slurm_job, follow).await

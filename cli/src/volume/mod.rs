@@ -1,6 +1,7 @@
 //! `rigboot volume`.
 
 mod create;
+pub mod service;
 pub mod text;
 
 use anyhow::Result;

@@ -16,8 +16,13 @@ use crate::exclusions::{Glob, PathRule};
 use crate::files::{FileSpec, Files};
 
 const DEFAULT: &str = include_str!("../../../profiles/default.toml");
-/// This profile holds what Rigboot itself needs in every image.
-const SYSTEM: &str = include_str!("system.toml");
+/// These profiles hold what Rigboot itself needs in every image.
+const SYSTEM: [(&str, &str); 4] = [
+    ("base.toml", include_str!("system/base.toml")),
+    ("network.toml", include_str!("system/network.toml")),
+    ("storage.toml", include_str!("system/storage.toml")),
+    ("users.toml", include_str!("system/users.toml")),
+];
 const DEFAULT_SIZE_LIMIT_MB: u32 = 150;
 
 #[derive(Deserialize)]
@@ -162,8 +167,10 @@ impl Profile {
 
         let source = document.source(&own)?;
         let mut profile = Self { name, origin, source, size_limit, ..Self::default() };
-        let system = built_in("system.toml", SYSTEM)?;
-        profile.merge(system.toml()?, &system, context)?;
+        for (name, text) in SYSTEM {
+            let system = built_in(name, text)?;
+            profile.merge(system.toml()?, &system, context)?;
+        }
         if let Some(parent) = &document.extends {
             ensure!(
                 *parent.get_ref() == Name::default(),

@@ -108,7 +108,7 @@ pub struct IssuedToken {
 pub struct AuditEntry {
     pub id: u64,
     pub at_ms: u64,
-    /// `socket`, or a token's name and where it called from.
+    /// `socket`, `user NAME`, or a token's name and where it called from.
     pub actor: String,
     pub request: String,
     pub status: u16,

@@ -148,6 +148,26 @@ impl DataDir {
         self.slurm().join("munge.key")
     }
 
+    /// What the head tells its services that run as root. The head writes it anew as it starts.
+    pub fn services(&self) -> PathBuf {
+        self.0.join("services")
+    }
+
+    /// Listed users reach the API here.
+    pub fn user_socket(&self) -> PathBuf {
+        self.services().join("api.sock")
+    }
+
+    /// The private files of `rigboot login`.
+    pub fn login(&self) -> PathBuf {
+        self.0.join("login")
+    }
+
+    /// The private files of `rigboot nfs`.
+    pub fn nfs(&self) -> PathBuf {
+        self.0.join("nfs")
+    }
+
     /// The consoles' logs and the SSH key of `rigboot demo`.
     pub fn demo(&self) -> PathBuf {
         self.0.join("demo")

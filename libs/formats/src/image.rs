@@ -43,8 +43,10 @@ pub const SHOWS_IDENTITY: &str = "identity";
 pub const KEEPS_FILE_MODES: &str = "file-modes";
 /// The image mounts volumes, and has `rigboot-run`.
 pub const MOUNTS_VOLUMES: &str = "volumes";
+/// The agent fetches the users and the storage, and again when the head says that they have changed.
+pub const FOLLOWS_TEAM: &str = "team";
 /// An image that is built today has these features.
-pub const FEATURES: [&str; 3] = [SHOWS_IDENTITY, KEEPS_FILE_MODES, MOUNTS_VOLUMES];
+pub const FEATURES: [&str; 4] = [SHOWS_IDENTITY, KEEPS_FILE_MODES, MOUNTS_VOLUMES, FOLLOWS_TEAM];
 
 /// An initramfs archive with one driver and its firmware, to follow stage 1's core.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -258,6 +258,10 @@ pub enum FromAgent {
     Readings {
         readings: Vec<Reading>,
     },
+    /// All that keeps the node from running jobs well, such as a lost mount.
+    Problems {
+        problems: Vec<String>,
+    },
     /// Answers [`ToAgent::Apply`].
     Applied {
         error: Option<String>,
@@ -281,6 +285,8 @@ pub enum ToAgent {
     Apply {
         restart: Vec<String>,
     },
+    /// The users or the storage have changed, so fetch them anew.
+    TeamChanged,
     Reboot,
     PowerOff,
     #[serde(other)]

@@ -48,6 +48,11 @@ pub fn gets_private_volumes(inputs: &BootInputs) -> bool {
     bar_to_all(inputs).is_none()
 }
 
+/// The users' accounts and their homes go where secrets go.
+pub fn gets_accounts(inputs: &BootInputs) -> bool {
+    bar_to_all(inputs).is_none()
+}
+
 fn audiences(inputs: &BootInputs, group: &GroupMembership<'_>) -> [Audience; 3] {
     [Audience::All, Audience::Group(group.name.clone()), Audience::Node(inputs.mac)]
 }
@@ -89,12 +94,13 @@ pub fn private_files(inputs: &BootInputs, group: &GroupMembership<'_>) -> Result
     Ok(PrivateFiles { withheld: (granted != due).then_some(bar), granted })
 }
 
-/// Says whether a secret, a private file or the munge key is meant for the node.
+/// Says whether a secret, a private file, a home or the munge key is meant for the node.
 pub fn is_due_anything_private(inputs: &BootInputs, release: &Release) -> bool {
     let group = inputs.group();
     let files = || inputs.site.config.private_files_for(&inputs.for_templates(&group), true);
     audiences(inputs, &group).iter().any(|audience| !inputs.site.secrets.of(audience).is_empty())
         || files().is_ok_and(|files| !files.is_empty())
+        || inputs.site.config.serves_homes()
         || has_slurm_plugin(release, &group.name)
 }
 

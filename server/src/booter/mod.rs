@@ -8,6 +8,7 @@ mod private_files;
 mod room;
 #[cfg(test)]
 pub mod samples;
+pub mod team;
 #[cfg(test)]
 mod tests;
 

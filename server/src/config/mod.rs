@@ -22,6 +22,8 @@ mod rates;
 mod reference;
 mod settings_file;
 mod source;
+mod storage;
+mod users;
 mod volumes;
 
 use std::collections::BTreeMap;
@@ -50,6 +52,7 @@ use rigboot_formats::text::TextFile;
 use rigboot_formats::{Mac, Name};
 use settings_file::SettingsFile;
 pub use source::ConfigSource;
+pub use users::UserEntry;
 
 /// The flags of `rigboot serve`, which override `rigboot.toml`.
 #[derive(Clone, Default)]
@@ -72,6 +75,7 @@ pub struct Config {
     pub peers: peers::PeerSettings,
     pub volumes: volumes::VolumeSettings,
     pub nodes: Nodes,
+    pub users: Vec<UserEntry>,
     pub proof: ProofSettings,
     environments: Environments,
     files: NodeFiles,
@@ -99,6 +103,7 @@ impl Config {
             files: NodeFiles::default(),
             ports: written.ports,
             nodes: Nodes::resolve(written.group, written.node, &networks, &interfaces, file)?,
+            users: users::resolve(written.user, file)?,
             interfaces,
             networks,
             boot: written.boot,

@@ -17,6 +17,7 @@ use super::peers::PeerSettings;
 use super::ports::{ApiSettings, Ports};
 use super::power::PowerSettings;
 use super::proof::ProofTable;
+use super::users::UserEntry;
 use super::volumes::VolumeSettings;
 
 /// Keys at the top level must come before the first table of the file.
@@ -52,4 +53,7 @@ pub struct SettingsFile {
     #[serde(default)]
     #[schemars(with = "Vec<NodeEntry>")]
     pub node: Vec<Spanned<NodeEntry>>,
+    #[serde(default)]
+    #[schemars(with = "Vec<UserEntry>")]
+    pub user: Vec<Spanned<UserEntry>>,
 }

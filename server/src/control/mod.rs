@@ -4,7 +4,9 @@
 pub mod power;
 pub mod proofs;
 pub mod rollout;
+pub mod service_audit;
 pub mod slurm;
 pub mod task;
+pub mod team;
 pub mod upkeep;
 pub mod webhook;

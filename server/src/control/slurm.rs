@@ -165,7 +165,9 @@ impl SlurmSync {
         let reconnecting = self.head_start.nodes_are_reconnecting(now_ms);
         let members = Vec::from_iter(nodes.iter().filter_map(|node| {
             let inputs = self.booter.inputs(node.mac);
+            let problems = self.booter.links.problems(node.mac);
             let drain = drains.reasons.get(&node.mac).copied();
+            let drain = drain.or(problems.first().map(String::as_str));
             member(node, &inputs, &self.reputations.of(node.mac), drain, reconnecting)
         }));
         // A drain is confirmed only by a membership that is newer than the drain itself.
@@ -243,6 +245,8 @@ mod tests {
             state,
             stale: None,
             release: Some(2),
+            address: None,
+            is_registered: true,
             online: state != NodeState::Offline,
             proved: true,
             problem: None,

@@ -3,6 +3,7 @@
 //! The database stores many of these types as JSON, under the names of their fields and variants.
 //! A renamed field would lose its stored data without an error, so those names never change.
 
+pub mod account;
 pub mod binding;
 pub mod boot;
 pub mod event;

@@ -23,6 +23,7 @@ pub enum LinkCommand {
     /// The agent applies its settings and restarts these units, and then the link answers.
     Apply(Vec<String>, oneshot::Sender<Result<(), String>>),
     ShutDown(Shutdown),
+    TeamChanged,
 }
 
 /// The time of the last readings that a node sent, and those readings.
@@ -33,6 +34,7 @@ struct Link {
     /// The link ends when this is dropped.
     commands: mpsc::Sender<LinkCommand>,
     readings: Option<Readings>,
+    problems: Vec<String>,
 }
 
 #[derive(Default)]
@@ -42,7 +44,7 @@ impl Links {
     /// Ends the node's earlier link, so that it never has two.
     pub fn open(&self, mac: Mac, boot: BootNumber) -> mpsc::Receiver<LinkCommand> {
         let (commands, receiver) = mpsc::channel(16);
-        self.0.lock().insert(mac, Link { boot, commands, readings: None });
+        self.0.lock().insert(mac, Link { boot, commands, readings: None, problems: Vec::new() });
         receiver
     }
 
@@ -62,6 +64,26 @@ impl Links {
     /// Returns the previous readings.
     pub fn set_readings(&self, mac: Mac, readings: Readings) -> Option<Readings> {
         self.0.lock().get_mut(&mac)?.readings.replace(readings)
+    }
+
+    /// Returns what the connected agent says is wrong with its node.
+    pub fn problems(&self, mac: Mac) -> Vec<String> {
+        let links = self.0.lock();
+        let link = links.get(&mac).filter(|link| !link.commands.is_closed());
+        link.map(|link| link.problems.clone()).unwrap_or_default()
+    }
+
+    pub fn set_problems(&self, mac: Mac, problems: Vec<String>) {
+        if let Some(link) = self.0.lock().get_mut(&mac) {
+            link.problems = problems;
+        }
+    }
+
+    /// An agent that connects later fetches the users and the storage by itself.
+    pub fn note_team_change(&self, mac: Mac) {
+        if let Some(link) = self.0.lock().get(&mac) {
+            let _ = link.commands.try_send(LinkCommand::TeamChanged);
+        }
     }
 
     async fn ask<T>(

@@ -1,5 +1,6 @@
 //! What the head knows: each part holds one kind of fact, and keeps it in step with the database.
 
+pub mod accounts;
 mod blob_maps;
 pub mod boots;
 pub mod changes;

@@ -1,6 +1,7 @@
 //! One node in the status cache: what filters and tasks look at, and its JSON, ready to send.
 
 use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
 
 use anyhow::Result;
 use bytes::Bytes;
@@ -23,7 +24,10 @@ pub struct CachedNode {
     pub state: NodeState,
     pub stale: Option<Staleness>,
     pub release: Option<u32>,
+    pub address: Option<Ipv4Addr>,
     pub online: bool,
+    /// The head has admitted the node's present boot.
+    pub is_registered: bool,
     pub proved: bool,
     pub problem: Option<String>,
     pub updated_ms: Option<u64>,
@@ -73,7 +77,9 @@ impl CachedNode {
             state: node.state,
             stale: node.stale,
             release: node.release,
+            address: node.address,
             online: node.online,
+            is_registered: node.memory_bytes.is_some(),
             proved: node.stage == Some(Stage::Proved),
             problem: node.problem.clone(),
             updated_ms: node.updated_ms,

@@ -22,6 +22,8 @@ pub struct StatusFacts {
     pub wrong_result: Option<String>,
     /// This describes a read of a volume that has waited for long.
     pub volume_wait: Option<String>,
+    /// The agent reports these, such as a lost mount.
+    pub problems: Vec<String>,
 }
 
 #[derive(Clone)]
@@ -41,6 +43,7 @@ impl FactReader {
             online: connected.is_some(),
             wrong_result: self.reputations.of(mac).wrong_result,
             volume_wait: self.volumes.nodes.lock().get(mac).and_then(|node| node.waiting.clone()),
+            problems: self.links.problems(mac),
         })
     }
 }

@@ -53,6 +53,7 @@ pub fn summarise(facts: &StatusFacts, medians: &Medians, now_ms: u64) -> NodeSum
         let wrong_result = facts.wrong_result.iter();
         node.warnings
             .extend(wrong_result.map(|what| format!("it returned a wrong result: {what}")));
+        node.warnings.extend(facts.problems.clone());
         node.warnings.extend(facts.volume_wait.clone());
         node.warnings.extend(identity::warning(inputs));
         node.state = state(&node, boot, now_ms);

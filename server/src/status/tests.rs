@@ -23,6 +23,7 @@ fn online(boot: Boot) -> StatusFacts {
         online: true,
         wrong_result: None,
         volume_wait: None,
+        problems: Vec::new(),
     }
 }
 

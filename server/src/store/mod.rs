@@ -2,6 +2,7 @@
 //! leases costs few syncs.
 
 pub mod access;
+pub mod account_ids;
 pub mod bindings;
 pub mod boots;
 pub mod changes;
@@ -29,6 +30,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("migrations/001-first.sql"),
     include_str!("migrations/002-power-orders.sql"),
     include_str!("migrations/003-bindings.sql"),
+    include_str!("migrations/004-account-ids.sql"),
 ];
 const MAX_WAITING_JOBS: usize = 50_000;
 const MAX_JOBS_PER_COMMIT: usize = 1000;

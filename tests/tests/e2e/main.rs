@@ -7,6 +7,8 @@
 #[path = "../common/browser.rs"]
 pub mod browser;
 
+mod accounting;
+mod admin_tools;
 mod back_ends;
 mod boots;
 mod builders;
@@ -18,11 +20,16 @@ mod composition;
 mod container_images;
 mod drivers;
 mod failed_boots;
+mod guest_network;
+mod guest_storage;
+mod homes;
 mod job_safety;
 mod jobs;
 mod jobs_in_images;
+mod logins;
 mod manual;
 mod matrix;
+mod ml_jobs;
 mod packages;
 mod peers;
 mod podman;
@@ -30,5 +37,6 @@ mod pytorch;
 mod rollouts;
 mod slurm;
 mod third_parties;
+mod user_jobs;
 mod volume_sources;
 mod weights;

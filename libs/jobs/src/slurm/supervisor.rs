@@ -110,6 +110,8 @@ async fn serve(data: &DataDir, daemons: &mut Vec<(&'static str, Child)>) -> Resu
     tokio::select! {
         failure = keep_in_step => failure,
         never = service::serve(data) => Ok(never),
+        never = rigboot_services::accounts::follow(data) => Ok(never),
+        never = rigboot_services::hosts::follow(data) => Ok(never),
     }
 }
 

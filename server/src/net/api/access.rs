@@ -4,10 +4,11 @@
 //! the operator's to send.
 
 use std::net::Ipv4Addr;
+use std::sync::Arc;
 
 use axum::Json;
 use axum::body::{Body, to_bytes};
-use axum::extract::{Query, Request, State};
+use axum::extract::{MatchedPath, Query, Request, State};
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS};
 use axum::http::{HeaderValue, Method, StatusCode};
 use axum::middleware::Next;
@@ -15,11 +16,15 @@ use axum::response::{IntoResponse, Response};
 use rigboot_api::{AuditEntry, Page, TokenSummary, paths};
 use rigboot_formats::text::printable;
 use rigboot_formats::{Hash, Token};
+use rigboot_team::accounts::AccountName;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
+use super::user_rights;
+use super::user_socket::PeerUid;
 use crate::clock::unix_ms;
 use crate::net::http::{Endpoints, HttpError, MAX_BODY_BYTES, REQUEST_TIME, bearer_token};
+use crate::state::accounts::UserAccounts;
 use crate::store::{Store, access};
 
 const MAX_AUDIT_PAGE: usize = 1000;
@@ -28,28 +33,46 @@ const MAX_AUDIT_PAGE: usize = 1000;
 pub enum ApiCaller {
     Socket,
     Token { token: TokenSummary, hash: Hash, from: Ipv4Addr },
+    User { name: AccountName, uid: u32, admin: bool, accounts: Arc<UserAccounts> },
 }
 
 impl ApiCaller {
     pub fn is_admin(&self) -> bool {
-        !matches!(self, Self::Token { token: TokenSummary { admin: false, .. }, .. })
+        match self {
+            Self::Socket => true,
+            Self::Token { token, .. } => token.admin,
+            Self::User { admin, .. } => *admin,
+        }
     }
 
     fn name(&self) -> String {
         match self {
             Self::Socket => "socket".into(),
             Self::Token { token, from, .. } => format!("{} from {from}", token.name),
+            Self::User { name, .. } => format!("user {name}"),
         }
     }
 
-    /// Says whether the caller's token has not been revoked since the request began.
+    /// Says whether the caller still has the rights with which the request began.
     pub async fn is_still_valid(&self, store: &Store) -> bool {
-        let &Self::Token { hash, .. } = self else { return true };
-        store
-            .run(move |database| access::token_by_hash(database, hash))
-            .await
-            .is_ok_and(|token| token.is_some())
+        match self {
+            Self::Socket => true,
+            &Self::Token { hash, .. } => store
+                .run(move |database| access::token_by_hash(database, hash))
+                .await
+                .is_ok_and(|token| token.is_some()),
+            Self::User { uid, admin, accounts, .. } => {
+                accounts.get().by_uid(*uid).is_some_and(|user| user.admin == *admin)
+            }
+        }
     }
+}
+
+fn identify_user(accounts: Arc<UserAccounts>, uid: u32) -> Result<ApiCaller, HttpError> {
+    let user = accounts.get().by_uid(uid).cloned().ok_or_else(|| {
+        HttpError::forbidden("your account has no [[user]] entry; run this with sudo")
+    })?;
+    Ok(ApiCaller::User { name: user.name, uid, admin: user.admin, accounts })
 }
 
 async fn identify(
@@ -69,10 +92,18 @@ async fn identify(
     Ok(ApiCaller::Token { token: token.ok_or_else(refusal)?, hash, from: ends.remote })
 }
 
-pub async fn guard(State(store): State<Store>, request: Request, next: Next) -> Response {
+pub async fn guard(
+    State((store, accounts)): State<(Store, Arc<UserAccounts>)>,
+    request: Request,
+    next: Next,
+) -> Response {
     let ends = request.extensions().get().copied();
     let token = bearer_token(request.headers());
-    let mut response = match identify(&store, ends, token).await {
+    let caller = match request.extensions().get().copied() {
+        Some(PeerUid(uid)) => identify_user(accounts, uid),
+        None => identify(&store, ends, token).await,
+    };
+    let mut response = match caller {
         // The request runs as its own task, so that a caller who hangs up neither leaves a change
         // half made nor escapes the audit log.
         Ok(caller) => tokio::spawn(serve(store, caller, request, next))
@@ -90,7 +121,16 @@ async fn serve(store: Store, caller: ApiCaller, mut request: Request, next: Next
     let path = request.uri().path().to_owned();
     let acts = ![Method::GET, Method::HEAD].contains(request.method())
         || (path.ends_with("/ssh") && path.matches('/').count() > 4);
+    let route = request.extensions().get().map(MatchedPath::as_str).unwrap_or_default();
     let verdict = match &caller {
+        ApiCaller::User { admin: false, .. } if user_rights::allow(request.method(), route) => {
+            Ok(())
+        }
+        ApiCaller::User { admin: false, .. } => Err("only an admin may do this"),
+        // A token would outlast the user's entry.
+        ApiCaller::User { .. } if path.starts_with(paths::TOKENS) => {
+            Err("only root manages tokens")
+        }
         // Otherwise a stolen token could outlive its own revocation.
         ApiCaller::Token { .. } if path.starts_with(paths::TOKENS) => {
             Err("tokens are managed on the head alone")

@@ -16,6 +16,8 @@ mod releases;
 mod rollouts;
 mod secrets;
 mod tokens;
+mod user_rights;
+pub mod user_socket;
 mod volumes;
 
 use std::sync::Arc;
@@ -42,6 +44,7 @@ use crate::control::power::orders::PowerOrders;
 use crate::control::proofs::Proofs;
 use crate::control::rollout::Rollouts;
 use crate::control::slurm::SlurmMembers;
+use crate::state::accounts::UserAccounts;
 use crate::state::boots::Boots;
 use crate::state::event_log::EventLog;
 use crate::state::links::Links;
@@ -63,6 +66,7 @@ pub struct ApiRoutes {
     pub config: Arc<LiveConfig>,
     pub certificate: Arc<ApiCertificate>,
     pub store: Store,
+    pub accounts: Arc<UserAccounts>,
     pub spool: Arc<Spool>,
     pub lookup: Arc<NodeLookup>,
     pub registry: Arc<Registry>,
@@ -87,7 +91,10 @@ pub struct ApiRoutes {
 
 impl ApiRoutes {
     pub fn into_router(self) -> Router {
-        let guard = middleware::from_fn_with_state(self.store.clone(), access::guard);
+        let guard = middleware::from_fn_with_state(
+            (self.store.clone(), self.accounts.clone()),
+            access::guard,
+        );
         let routes = described_routes().0.fallback(async || HttpError::not_found("such route"));
         routes.layer(guard).with_state(self)
     }
@@ -151,12 +158,14 @@ fn described_routes() -> (Router<ApiRoutes>, OpenApi) {
 async fn status(
     State(config): State<Arc<LiveConfig>>,
     State(certificate): State<Arc<ApiCertificate>>,
+    State(accounts): State<Arc<UserAccounts>>,
     Extension(caller): Extension<access::ApiCaller>,
 ) -> Json<Status> {
+    let warnings = config.get().warnings.clone().into_iter().chain(accounts.faults());
     Json(Status {
         version: env!("CARGO_PKG_VERSION").into(),
         config_fault: config.fault(),
-        warnings: config.get().warnings.iter().cloned().chain(certificate.fault()).collect(),
+        warnings: warnings.chain(certificate.fault()).collect(),
         admin: caller.is_admin(),
     })
 }

@@ -37,6 +37,7 @@ use crate::store::{self, Store, boots};
 /// This is several times what the log and the proof of a node with many GPUs need.
 const MAX_MESSAGES_PER_HEARTBEAT: u32 = 2000;
 const MAX_UNITS: usize = 64;
+const MAX_PROBLEMS: usize = 16;
 /// During a proof the link is timed this often, so that its delays never count against a card.
 const TIMED_PING_PERIOD: Duration = Duration::from_millis(250);
 
@@ -171,6 +172,7 @@ impl<'a> AgentSession<'a> {
                         self.send(ToAgent::Apply { restart }).await?;
                     }
                     LinkCommand::ShutDown(how) => self.send(how.into()).await?,
+                    LinkCommand::TeamChanged => self.send(ToAgent::TeamChanged).await?,
                 },
                 () = self.validator.admission() => {}
                 _ = heartbeat.tick() => {
@@ -221,6 +223,7 @@ impl<'a> AgentSession<'a> {
             FromAgent::Devices { pci } => self.update_devices(pci).await?,
             FromAgent::Units { units } => self.update_units(units).await?,
             FromAgent::Readings { readings } => self.keep_readings(readings),
+            FromAgent::Problems { problems } => self.keep_problems(&problems),
             FromAgent::Applied { error } => self.finish_applying(error).await?,
             FromAgent::Worker { worker, line } => self.validator.receive(&worker, &line, arrived),
             FromAgent::WorkerGone { worker } => self.validator.worker_is_gone(&worker),
@@ -237,6 +240,13 @@ impl<'a> AgentSession<'a> {
         }
         let number = self.boot.number;
         self.server.store.run(move |database| boots::set_units(database, number, &units)).await
+    }
+
+    fn keep_problems(&self, problems: &[String]) {
+        let bounded = problems.iter().take(MAX_PROBLEMS);
+        let problems = bounded.map(|problem| printable(problem, MAX_DETAIL_CHARS)).collect();
+        self.server.links.set_problems(self.boot.mac, problems);
+        self.server.changed.mark(self.boot.mac);
     }
 
     fn keep_readings(&self, mut readings: Vec<Reading>) {

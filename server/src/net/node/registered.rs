@@ -8,19 +8,22 @@ use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
 use rigboot_formats::wire::{self, BootReport, NodeSettings, ReportReply, Stage};
 use rigboot_spool::cluster::GPUS_PATH;
+use rigboot_team::node::{TEAM_PATH, TeamSettings};
 
 use super::link::{self, LinkServer};
 use super::token::CallingBoot;
-use crate::booter::Booter;
+use crate::booter::{Booter, team};
 use crate::clock::unix_ms;
 use crate::model::hardware::gpus_among;
 use crate::net::http::{Endpoints, HttpError};
+use crate::state::accounts::UserAccounts;
 use crate::store::{Store, nodes};
 
 #[derive(Clone, FromRef)]
 pub struct RegisteredRoutes {
     pub store: Store,
     pub booter: Arc<Booter>,
+    pub accounts: Arc<UserAccounts>,
     pub link_server: Arc<LinkServer>,
 }
 
@@ -30,6 +33,7 @@ impl RegisteredRoutes {
             .route(wire::REPORT_PATH, post(report))
             .route(wire::SETTINGS_PATH, get(settings))
             .route(wire::LINK_PATH, get(link::open))
+            .route(TEAM_PATH, get(team_settings))
             .route(GPUS_PATH, get(usable_gpus))
             .with_state(self)
     }
@@ -49,6 +53,15 @@ async fn settings(
     CallingBoot(boot): CallingBoot,
 ) -> Result<Json<NodeSettings>, HttpError> {
     Ok(Json(booter.settings(boot, ends.remote).await?))
+}
+
+async fn team_settings(
+    State(booter): State<Arc<Booter>>,
+    State(accounts): State<Arc<UserAccounts>>,
+    Extension(ends): Extension<Endpoints>,
+    CallingBoot(boot): CallingBoot,
+) -> Json<TeamSettings> {
+    Json(team::settings(&booter.inputs(boot.mac).connecting_from(ends.remote), &accounts.get()))
 }
 
 async fn usable_gpus(

@@ -1,0 +1,82 @@
+//! Keeps the users' accounts and homes on the head, or in one of its containers.
+
+use std::convert::Infallible;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use rigboot_formats::DataDir;
+use rigboot_formats::command::output_of;
+use rigboot_team::accounts::{Account, Accounts, HOMES};
+use rigboot_team::{ServiceDirectory, userdb};
+
+use crate::daemon::{POLL, QuietLog};
+
+const SKELETON: &str = "/etc/skel";
+
+/// Follows the head's list of accounts. While the head is away, the accounts stay as they are.
+pub async fn follow(data: &DataDir) -> Infallible {
+    let services = ServiceDirectory::of(data);
+    let mut applied = None;
+    let mut log = QuietLog::default();
+    loop {
+        let step = async {
+            let accounts = services.accounts().context("waiting for the head's list of users")?;
+            if applied.as_ref() != Some(&accounts) {
+                let wanted = accounts.clone();
+                applied = None;
+                // A lookup may wait for an LDAP server.
+                tokio::task::spawn_blocking(move || apply(&wanted)).await??;
+                applied = Some(accounts);
+            }
+            Ok(())
+        };
+        let has_failed = log.report(step.await).is_none();
+        tokio::time::sleep(if has_failed { 5 * POLL } else { POLL }).await;
+    }
+}
+
+/// A fault of one user's keeps no other user from an account.
+fn apply(accounts: &Accounts) -> Result<()> {
+    let userdb::Installed { users, clashes: mut faults } = userdb::install(accounts)?;
+    let orphaned = userdb::orphaned_uids(accounts);
+    if !orphaned.is_empty() {
+        let uids = Vec::from_iter(orphaned.iter().map(u32::to_string)).join(",");
+        // pkill's status only says whether it has found a process.
+        let ended = Command::new("pkill").args(["--signal", "KILL", "--uid", &uids]).status();
+        ended.context("cannot end the sessions of former users; install procps")?;
+    }
+    let homes = users.iter().map(make_home);
+    faults.extend(homes.filter_map(Result::err).map(|error| format!("{error:#}")));
+    ensure!(faults.is_empty(), "{}", faults.join("\n"));
+    Ok(())
+}
+
+/// An existing home is never changed, since its files may be another person's.
+fn make_home(user: &Account) -> Result<()> {
+    let home = user.home();
+    if !home.try_exists()? {
+        // Several services may be at this, and the home appears whole or not at all.
+        let draft = tempfile::Builder::new().prefix(".new-home").tempdir_in(HOMES)?;
+        if Path::new(SKELETON).is_dir() {
+            output_of(Command::new("cp").args(["-RPT", SKELETON]).arg(draft.path()))?;
+        }
+        fs::set_permissions(&draft, Permissions::from_mode(0o700))?;
+        let owner = format!("+{}:+{}", user.uid, user.gid);
+        output_of(Command::new("chown").args(["-hR", &owner]).arg(draft.path()))?;
+        if let Err(error) = fs::rename(&draft, &home) {
+            ensure!(home.exists(), "cannot create {}: {error}", home.display());
+        }
+    }
+    let owner = fs::metadata(&home)?.uid();
+    ensure!(
+        owner == user.uid,
+        "{} belongs to the UID {owner}, and {} has {}; move it away, or change its owner",
+        home.display(),
+        user.name,
+        user.uid
+    );
+    Ok(())
+}

@@ -1,0 +1,52 @@
+//! What the services have in common: polling, logging without repeats, and child daemons.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use tokio::process::Command;
+use tokio::signal::unix::{SignalKind, signal};
+
+/// A service looks for changes in `services/` this often.
+pub const POLL: Duration = Duration::from_secs(1);
+
+/// Prints a message only if it differs from the one before.
+#[derive(Default)]
+pub struct QuietLog(String);
+
+impl QuietLog {
+    pub fn say(&mut self, message: String) {
+        if message != self.0 && !message.is_empty() {
+            eprintln!("{message}");
+        }
+        self.0 = message;
+    }
+
+    /// After a success, the same error is printed again.
+    pub fn report<T>(&mut self, outcome: Result<T>) -> Option<T> {
+        self.say(outcome.as_ref().err().map(|error| format!("{error:#}")).unwrap_or_default());
+        outcome.ok()
+    }
+}
+
+pub fn require_root() -> Result<()> {
+    ensure!(nix::unistd::geteuid().is_root(), "run this as root");
+    Ok(())
+}
+
+/// Returns a command for a daemon that gets SIGTERM when this process ends, however it ends.
+/// The kernel sends that signal when the spawning thread ends, so spawn it from the main task.
+pub fn bound_to_us(program: &str) -> Command {
+    let mut command = Command::new("setpriv");
+    command.args(["--pdeathsig", "TERM", "--", program]);
+    command
+}
+
+/// Waits for SIGTERM or SIGINT.
+pub async fn stop_signal() -> Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    tokio::select! {
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+    }
+}
