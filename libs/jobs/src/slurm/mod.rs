@@ -26,6 +26,10 @@ pub const FORWARDS_OUTPUT: &str = "forwards_output";
 /// The Slurm feature of a node that runs jobs with an image or volumes. The runner of an older
 /// release would ignore those keys.
 pub const MOUNTS_VOLUMES: &str = "mounts_volumes";
+/// The Slurm feature of a node that runs jobs with live logs, folders as outputs or several nodes.
+pub const RUNS_ML_JOBS: &str = "runs_ml_jobs";
+/// The Slurm feature of a node whose image has the accounts of the listed users.
+pub const KNOWS_USERS: &str = "knows_users";
 
 /// Prepares one of Slurm's programs. The caller's environment is cleared, since it may hold
 /// defaults.
