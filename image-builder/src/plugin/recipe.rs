@@ -18,7 +18,8 @@ use crate::BuildContext;
 use crate::exclusions::PathRule;
 use crate::files::{FileSpec, Files, merged_usr};
 
-const BUILT_IN: [(&str, &str); 9] = [
+const BUILT_IN: [(&str, &str); 10] = [
+    ("admin-tools", include_str!("../../../plugins/admin-tools/recipe.toml")),
     ("amdgpu", include_str!("../../../plugins/amdgpu/recipe.toml")),
     ("amdgpu-opencl", include_str!("../../../plugins/amdgpu-opencl/recipe.toml")),
     ("nvidia", include_str!("../../../plugins/nvidia/recipe.toml")),
