@@ -188,6 +188,7 @@ impl Submission {
             name: spec.name.clone(),
             submitted_ms: unix_ms(),
             task,
+            owner: None,
         })?;
         ResumeFile { format: V1, number: job.number, id, fingerprint, definition, secret }
             .write(&out)?;

@@ -23,6 +23,7 @@ use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
+use crate::JobOwner;
 use crate::batch_output::OutputSpool;
 use crate::cluster::{Membership, SlurmReport};
 use crate::progress::{JobState, JobStatus, Progress};
@@ -52,6 +53,9 @@ pub struct JobManifest {
     pub name: Name,
     pub submitted_ms: u64,
     pub task: TaskSpec,
+    /// A job of root or of the head's user has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owner: Option<JobOwner>,
 }
 
 #[derive(Clone)]
@@ -247,10 +251,10 @@ impl JobDirectory {
                 if self.is_cancelled() { JobState::Cancelled } else { JobState::Paused };
         }
         self.explain_wait(&mut progress);
-        let JobManifest { name, submitted_ms, task, .. } = self.manifest()?;
+        let JobManifest { name, submitted_ms, task, owner, .. } = self.manifest()?;
         let TaskSpec { image, volumes, .. } = task;
-        let mut status =
-            JobStatus { number: self.number, name, submitted_ms, image, volumes, progress };
+        let (number, owner) = (self.number, owner.map(|owner| owner.name));
+        let mut status = JobStatus { number, name, owner, submitted_ms, image, volumes, progress };
         if status.progress.state.has_ended() {
             self.warn_of_suspect_results(&mut status);
         }
@@ -439,6 +443,7 @@ mod tests {
             name: Name::default(),
             submitted_ms: 0,
             task: TaskSpec { image: Some(image.clone()), volumes, ..TaskSpec::default() },
+            owner: None,
         })
         .unwrap();
         assert_eq!(spool.volumes_in_use().unwrap(), [image, model].into());

@@ -7,6 +7,7 @@
 pub mod batch_output;
 pub mod cluster;
 mod directory;
+mod owner;
 pub mod progress;
 pub mod runs;
 pub mod service;
@@ -15,6 +16,7 @@ pub mod suspects;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 pub use directory::{JobDirectory, JobManifest, Spool};
+pub use owner::JobOwner;
 
 pub fn unix_ms() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64)

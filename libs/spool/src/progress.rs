@@ -65,6 +65,9 @@ pub struct JobStatus {
     pub number: u32,
     #[schema(value_type = String)]
     pub name: Name,
+    /// The listed user who submitted it. A job of root or of the head's user has no owner.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owner: Option<String>,
     pub submitted_ms: u64,
     /// The version of the image in which its commands run, as `NAME@HASH`.
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -87,9 +87,16 @@ pub struct TaskSpec {
     /// The newest CUDA that the image or a volume was built for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cuda: Option<CudaVersion>,
+    /// The number of nodes of each run, if the job file names one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub nodes: Option<u32>,
 }
 
 impl TaskSpec {
+    pub fn node_count(&self) -> u32 {
+        self.nodes.unwrap_or(1)
+    }
+
     /// Returns the image and the volumes.
     pub fn versions(&self) -> impl Iterator<Item = &VersionId> {
         self.image.iter().chain(&self.volumes)
