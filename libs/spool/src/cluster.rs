@@ -61,6 +61,9 @@ pub struct Occupancy {
     pub drained: bool,
     /// The node is down or drained, and not by Rigboot, so it may stay that way.
     pub set_aside: bool,
+    /// The node has been renamed to this, and Slurm still has it under its old name.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub renamed_to: Option<Name>,
 }
 
 /// The state of Slurm's nodes, which the Slurm supervisor writes.
@@ -74,6 +77,16 @@ pub struct SlurmReport {
 }
 
 impl SlurmReport {
+    /// Lists each renamed node under its new name, so that the head finds its running jobs.
+    pub fn under_new_names(mut self) -> Self {
+        let renamed =
+            Vec::from_iter(self.nodes.extract_if(.., |_, node| node.renamed_to.is_some()));
+        for (_, node) in renamed {
+            self.nodes.extend(node.renamed_to.clone().map(|name| (name.to_string(), node)));
+        }
+        self
+    }
+
     pub fn is_fresh(&self, now_ms: u64) -> bool {
         now_ms < self.written_ms + REPORT_LASTS_MS
     }

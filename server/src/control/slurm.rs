@@ -110,7 +110,7 @@ impl SlurmSync {
             let describe =
                 |cause| printable(&format!("job {}, {cause}", job.number), MAX_DETAIL_CHARS);
             let mut changed = Vec::new();
-            for (name, tally) in &status.progress.nodes {
+            for (name, tally) in status.progress.nodes.iter().filter(|_| manifest.judges_nodes()) {
                 if earlier.is_none_or(|(_, before)| before.get(name) != Some(tally))
                     && let Some(mac) = config.nodes.find(name.as_str())
                 {

@@ -1,5 +1,6 @@
 //! The boot plan: the release and the settings that one boot was given.
 
+use anyhow::{Result, ensure};
 use rigboot_api::Staleness;
 use rigboot_formats::image::RootMode;
 use rigboot_formats::{Blob, Hash, Name};
@@ -37,6 +38,18 @@ pub struct PlannedSettings {
 }
 
 impl BootPlan {
+    /// Returns the plan that `node apply` makes of this one. A node's plugins are those of the
+    /// group in which it booted, so it never gets the settings of another group.
+    pub fn with_settings_of(self, wanted: Self) -> Result<Self> {
+        ensure!(
+            self.group == wanted.group,
+            "it has moved from the group {} to {}, and nothing is applied; run `rigboot node reboot`",
+            self.group,
+            wanted.group
+        );
+        Ok(Self { settings: wanted.settings, ..self })
+    }
+
     /// Says what it takes to get from this plan to the `wanted` one.
     pub fn staleness(&self, wanted: &Self) -> Option<Staleness> {
         let with_wanted_settings =

@@ -28,6 +28,22 @@ const APPEND: &str = r#"
     exec dd of="$1" oflag=append,nofollow conv=notrunc,fsync status=none bs=1M \
         iflag=skip_bytes,count_bytes skip="$2" count="$3""#;
 
+/// Slurm makes the folders that are missing, so what counts is the nearest that exists.
+const CAN_WRITE: &str =
+    r#"path=$1; until [ -e "$path" ]; do path=$(dirname "$path"); done; [ -w "$path" ]"#;
+
+/// Returns whether a user can write the file at an absolute path. If Slurm cannot open a job's
+/// output, the job ends without a word. A file server that does not answer counts as a refusal.
+pub fn can_write(uid: u32, gid: u32, path: &Path) -> bool {
+    let is_known = matches!(User::from_uid(uid.into()), Ok(Some(_)));
+    let mut test = Command::new("timeout");
+    test.env_clear().env("PATH", SYSTEM_PATH).current_dir("/");
+    test.args(["--signal=KILL", "20", "setpriv"]);
+    test.args([format!("--reuid={uid}"), format!("--regid={gid}")]);
+    test.arg(if is_known { "--init-groups" } else { "--clear-groups" });
+    output_of(test.args(["sh", "-c", CAN_WRITE, "sh"]).arg(path)).is_ok()
+}
+
 /// Debian gives the other IDs to the system and its packages.
 fn is_a_person(uid: u32) -> bool {
     uid >= 1000 && !(60_000..=65_535).contains(&uid)
@@ -44,7 +60,7 @@ fn is_plain(path: &Path) -> bool {
 /// Returns the path below the current directory at which `rigboot job output` saves a file. Under
 /// Compose, a job's directory is `/tmp`. No program would take a file with such an ending for its
 /// settings.
-fn harmless_name(file: &OutputFile) -> String {
+pub fn harmless_name(file: &OutputFile) -> String {
     let relative = file.path.strip_prefix("/tmp").ok().filter(|path| is_plain(path));
     let name = relative.map(Path::as_os_str).or(file.path.file_name()).unwrap_or_default();
     let name = printable(name.to_string_lossy().trim_start_matches('.'), 1000);

@@ -148,6 +148,7 @@ async fn reconcile(spool: &Spool, head: &HeadSettings) -> Result<()> {
             busy,
             drained,
             set_aside,
+            renamed_to: None,
         };
         all.entry(name).or_insert(first).partitions.push(partition);
     }

@@ -1,0 +1,1 @@
+//! The Slurm jobs that have ended, and what they have used.
