@@ -17,8 +17,9 @@ use crate::{BuildContext, SOURCE_DATE_EPOCH};
 
 const DOWNLOAD_HOOK: &str = include_str!("download.sh");
 const PROVISION: &str = include_str!("provision.sh");
-/// The boot loaders, and the shell for `rigboot.break` in stage 1.
-const BOOT_PACKAGES: [&str; 4] = ["busybox", "grub-efi-amd64-signed", "ipxe", "shim-signed"];
+/// These hold the boot loaders, the shell for `rigboot.break` in stage 1, and `mount.nfs`.
+const ONLY_UNPACKED: [&str; 5] =
+    ["busybox", "grub-efi-amd64-signed", "ipxe", "nfs-common", "shim-signed"];
 const BASES_KEPT: usize = 3;
 
 pub struct Base {
@@ -39,7 +40,7 @@ impl Base {
         let packages: BTreeSet<&str> =
             profile.packages.iter().map(|word| word.0.as_str()).collect();
         let firmware = profile.firmware.packages.iter().map(|word| word.0.as_str());
-        let extras: BTreeSet<&str> = firmware.chain(BOOT_PACKAGES).collect();
+        let extras: BTreeSet<&str> = firmware.chain(ONLY_UNPACKED).collect();
         let container_image = match &profile.source {
             Some(source) => Some(source.find(&profile.name, context, scratch).await?),
             None => None,
@@ -89,6 +90,19 @@ impl Base {
     /// A file from the packages that were only unpacked.
     pub fn extra(&self, path: &str) -> PathBuf {
         self.directory.join("extras").join(path)
+    }
+
+    /// Installing `nfs-common` would bring rpcbind, LDAP and daemons, and make the program setuid.
+    pub fn add_nfs_helper(&self, tree: &Path) -> Result<()> {
+        const HELPER: &str = "usr/sbin/mount.nfs";
+        if tree.join(HELPER).exists() {
+            return Ok(());
+        }
+        for (path, mode) in [(HELPER, "755"), ("usr/share/doc/nfs-common/copyright", "644")] {
+            let install = Tool::new("install").args(["-D", "--mode", mode]);
+            install.args([self.extra(path), tree.join(path)]).run()?;
+        }
+        Ok(std::os::unix::fs::symlink("mount.nfs", tree.join("usr/sbin/mount.nfs4"))?)
     }
 
     pub fn extra_versions(&self) -> Result<BTreeMap<String, String>> {

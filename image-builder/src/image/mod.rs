@@ -105,6 +105,7 @@ fn assemble(
 ) -> Result<BuiltImage> {
     let tree = scratch.join("root");
     Tool::new("cp").args(["--archive", "--reflink=auto"]).arg(base.root()).arg(&tree).run()?;
+    base.add_nfs_helper(&tree)?;
     let modules = ModuleTree { root: &tree, release: &base.kernel_release };
     root::customise(&modules, profile, context, scratch)?;
     let mut packages =

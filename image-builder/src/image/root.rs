@@ -30,7 +30,7 @@ find /var/log -type f -delete
 : >/etc/machine-id
 echo rigboot >/etc/hostname
 [ -e /etc/hosts ] || printf '127.0.0.1 localhost\n::1 localhost\n' >/etc/hosts
-ln -s ../run/systemd/resolve/resolv.conf /etc/resolv.conf
+ln -s ../run/systemd/resolve/stub-resolv.conf /etc/resolv.conf
 "#;
 
 pub fn customise(
