@@ -21,7 +21,7 @@ x-faces-the-nodes: &faces-the-nodes
 x-slurm: &slurm
   image: ${RIGBOOT_IMAGE:-localhost/rigboot}-slurm
   init: true
-  profiles: [slurm]
+  profiles: [slurm, team]
   # Nodes call slurmctld, and srun too.
   network_mode: host
   # bubblewrap needs these to build the sandbox of a job's command. The command gets none of them.
@@ -72,6 +72,8 @@ services:
     depends_on:
       builder: { condition: service_completed_successfully }
     command: [serve]
+    # A user's program on the head must run out of memory before the head does.
+    oom_score_adj: -500
     restart: unless-stopped
     healthcheck:
       test: [CMD, rigboot, release, list]
@@ -83,6 +85,7 @@ services:
       - artifacts:/var/lib/rigboot/artifacts:ro
       - state:/var/lib/rigboot/state
       - jobs:/var/lib/rigboot/jobs
+      - services:/var/lib/rigboot/services
       - slurm:/var/lib/rigboot/slurm
 
   # This service runs munged, slurmctld and the controllers of jobs.
@@ -95,7 +98,36 @@ services:
       - ${CONFIG_DIR:-./config}:/var/lib/rigboot/config:ro
       - artifacts:/var/lib/rigboot/artifacts:ro
       - jobs:/var/lib/rigboot/jobs
+      - services:/var/lib/rigboot/services
       - slurm:/var/lib/rigboot/slurm
+      - homes:/home
+
+  # Listed users log in to this service. It has neither the configuration nor any key of the head's.
+  login:
+    <<: *slurm
+    profiles: [team]
+    depends_on: [slurm]
+    command: [login, --port, "${LOGIN_PORT:-2222}"]
+    volumes:
+      - artifacts:/var/lib/rigboot/artifacts
+      - jobs:/var/lib/rigboot/jobs
+      - login:/var/lib/rigboot/login
+      - services:/var/lib/rigboot/services
+      - homes:/home
+
+  # This service gives the nodes the users' homes.
+  nfs:
+    <<: *slurm
+    profiles: [team]
+    depends_on: [slurm]
+    command: [nfs]
+    # The server opens files by their handles, and mounts the homes for itself.
+    cap_add: [DAC_READ_SEARCH, SYS_ADMIN, SYS_RESOURCE]
+    devices: []
+    volumes:
+      - nfs:/var/lib/rigboot/nfs
+      - services:/var/lib/rigboot/services:ro
+      - homes:/home
 
   # `./rigboot` starts this service for `job submit` and Slurm's commands. It has no keys.
   jobs:
@@ -105,6 +137,7 @@ services:
     volumes:
       - artifacts:/var/lib/rigboot/artifacts:ro
       - jobs:/var/lib/rigboot/jobs
+      - services:/var/lib/rigboot/services:ro
 
   # `./rigboot` starts this service for the commands that need more than the head may touch.
   tools:
@@ -120,6 +153,10 @@ services:
 volumes:
   artifacts:
   cache:
+  homes:
   jobs:
+  login:
+  nfs:
+  services:
   slurm:
   state:

@@ -19,9 +19,10 @@ ENTRYPOINT ["entrypoint"]
 FROM head AS slurm
 ARG JOB_PACKAGES
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends bubblewrap crun libnss-myhostname munge \
+    && apt-get install --yes --no-install-recommends bubblewrap crun less libnss-myhostname \
+        libnss-systemd munge nano nfs-ganesha nfs-ganesha-vfs openssh-server procps rsync \
         slurm-client slurmctld squashfuse ${JOB_PACKAGES} \
-    && rm -rf /var/lib/apt/lists/* /etc/munge/munge.key
+    && rm -rf /var/lib/apt/lists/* /etc/munge/munge.key /etc/ssh/ssh_host_*
 # The plugin `slurm` gives the nodes the same user.
 RUN useradd --uid 60900 --user-group --home-dir /tmp --no-create-home --shell /bin/bash \
         --key UID_MAX=60900 --key GID_MAX=60900 rigboot-user

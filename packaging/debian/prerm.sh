@@ -1,5 +1,6 @@
 #!/bin/sh
 set -eu
 if [ "$1" = remove ] && [ -d /run/systemd/system ]; then
-    systemctl disable --now rigboot.service rigboot-slurm.service rigboot-daily.timer || true
+    systemctl disable --now rigboot.service rigboot-slurm.service rigboot-login.service rigboot-nfs.service \
+        rigboot-daily.timer || true
 fi

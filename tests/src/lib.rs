@@ -25,6 +25,7 @@ pub mod routers;
 pub mod simulated_gpu;
 mod site;
 pub mod swarm;
+pub mod users;
 pub mod volume_builds;
 pub mod volumes;
 mod wait;

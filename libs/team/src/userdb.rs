@@ -3,8 +3,8 @@
 //! `/etc/passwd` and `/etc/group` are never changed, and what they hold comes first.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
-use std::os::unix::fs::symlink;
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, symlink};
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -169,10 +169,13 @@ pub fn install(accounts: &Accounts) -> Result<Installed> {
         return Ok(Installed::default());
     }
     fs::create_dir_all(directory).with_context(|| format!("cannot create {DIRECTORY}"))?;
+    fs::set_permissions(directory, Permissions::from_mode(0o755))?;
     // Several of the head's services do this. Only root can open the file, and so hold the lock.
-    let mut lock = File::options();
-    std::os::unix::fs::OpenOptionsExt::mode(lock.create(true).append(true), 0o600);
-    let lock = lock.open(directory.join("rigboot.lock"))?;
+    let lock = File::options()
+        .create(true)
+        .append(true)
+        .mode(0o600)
+        .open(directory.join("rigboot.lock"))?;
     lock.lock()?;
     let (files, installed) = plan(accounts, &Foreign::find(accounts, &read_listing(directory))?);
     write(directory, &files)?;

@@ -8,3 +8,4 @@ mod node_routes;
 mod power;
 mod rollouts;
 mod tasks;
+mod team;

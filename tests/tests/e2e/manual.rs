@@ -10,9 +10,10 @@ use rigboot_tests::help::{PROGRAMS, help, subcommands};
 use rigboot_tests::{Data, Site, assert_contains, program, project_file};
 
 /// The pages whose TOML blocks are all settings for `rigboot.toml`.
-const SETTINGS_PAGES: [&str; 14] = [
+const SETTINGS_PAGES: [&str; 15] = [
     "concepts/groups",
     "concepts/recovery",
+    "guides/add-users",
     "guides/control-power",
     "guides/install-a-package",
     "guides/open-the-dashboard",

@@ -27,6 +27,8 @@ pub fn listen(path: &Path, routes: Router) -> Result<impl Future<Output = ()> + 
     let listener = (path.parent().map_or(Ok(()), fs::create_dir_all))
         .and_then(|()| with_short_socket_path(path, |path| UnixListener::bind(path)))
         .with_context(|| format!("cannot listen on {}", path.display()))?;
+    // Neither mode may depend on the umask.
+    fs::set_permissions(path.with_file_name("."), Permissions::from_mode(0o755))?;
     fs::set_permissions(path, Permissions::from_mode(0o666))?;
     let mut permits = HashMap::new();
     Ok(async move {

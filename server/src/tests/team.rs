@@ -1,0 +1,61 @@
+//! Which nodes get the users' accounts and homes.
+
+use rigboot_team::node::TEAM_PATH;
+use serde_json::json;
+
+use super::head::{TestHead, mac, seconds_from_now};
+use crate::control::task::Task;
+use crate::control::team::TeamSync;
+
+const USER: &str = "[[user]]\nname = 'ml1'\n";
+
+fn with_first_node_listed(users: &str) -> String {
+    format!("[[node]]\nmac = '{}'\n{users}", mac(1))
+}
+
+/// Returns the last byte of each address that may mount the homes.
+async fn clients_after_tick(head: &TestHead, task: &mut TeamSync, seconds_later: u64) -> Vec<u8> {
+    task.tick(seconds_from_now(seconds_later)).await.unwrap();
+    head.parts.services.nfs_clients().unwrap().iter().map(|client| client.octets()[3]).collect()
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn only_a_known_node_gets_the_accounts_and_the_homes() {
+    let head = TestHead::start(&with_first_node_listed(USER)).await;
+    let task = &mut head.parts.team_sync();
+    let (listed, stranger) = (head.boot(1, true).await, head.boot(2, true).await);
+    assert_eq!(clients_after_tick(&head, task, 0).await, [1]);
+    let settings = listed.client.get(TEAM_PATH).await.json();
+    assert_eq!(settings["accounts"]["users"][0]["name"], "ml1");
+    assert_eq!(settings["storage"]["homes"], true);
+    let settings = stranger.client.get(TEAM_PATH).await.json();
+    assert_eq!(settings["accounts"]["users"], json!([]));
+    assert_eq!(settings["storage"]["homes"], false);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_homes_outlast_a_restart_of_the_head_and_a_short_outage_but_not_a_new_boot() {
+    let head = TestHead::start(&with_first_node_listed(USER)).await;
+    drop(head.boot(1, true).await);
+    let head = head.restart().await;
+    let task = &mut head.parts.team_sync();
+    assert_eq!(clients_after_tick(&head, task, 0).await, [1]);
+    assert_eq!(clients_after_tick(&head, task, 590).await, [1]);
+    assert_eq!(clients_after_tick(&head, task, 610).await, [0; 0]);
+
+    let task = &mut head.parts.team_sync();
+    assert_eq!(clients_after_tick(&head, task, 0).await, [1]);
+    // Until it has registered, nothing shows that this is the same machine.
+    head.ask_for_script(1).await;
+    assert_eq!(clients_after_tick(&head, task, 0).await, [0; 0]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_removed_users_uid_is_not_reused_after_a_restart() {
+    let head = TestHead::start(USER).await;
+    let first = head.parts.accounts.get().users[0].uid;
+    head.write_settings("[[user]]\nname = 'ml2'");
+    let accounts = head.restart().await.parts.accounts.get();
+    assert!(accounts.users[0].uid > first);
+    assert_eq!(accounts.retired, [first]);
+}
