@@ -8,6 +8,7 @@ pub mod boots;
 pub mod changes;
 mod columns;
 pub mod event_log;
+pub mod job_history;
 pub mod leases;
 pub mod nodes;
 pub mod power_orders;
@@ -31,6 +32,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("migrations/002-power-orders.sql"),
     include_str!("migrations/003-bindings.sql"),
     include_str!("migrations/004-account-ids.sql"),
+    include_str!("migrations/005-job-history.sql"),
 ];
 const MAX_WAITING_JOBS: usize = 50_000;
 const MAX_JOBS_PER_COMMIT: usize = 1000;

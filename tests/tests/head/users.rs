@@ -42,7 +42,7 @@ fn a_user_reads_the_fleet_an_admin_changes_it_and_the_audit_log_names_both() {
         ("an admin approves a node", 41002, "POST nodes/rig1/approve", " 200"),
         ("an admin makes no token", 41002, "POST tokens", "only root manages tokens\"} 403"),
         ("an unlisted account gets nothing", 41003, "GET nodes", "no [[user]] entry"),
-        ("root gets nothing on this socket", 0, "GET nodes", "no [[user]] entry"),
+        ("root lists no nodes on this socket", 0, "GET nodes", "no [[user]] entry"),
     ] {
         checks.run(name, || assert_contains(&call_as(&site, uid, request), expected));
     }

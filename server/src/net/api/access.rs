@@ -100,6 +100,12 @@ pub async fn guard(
     let ends = request.extensions().get().copied();
     let token = bearer_token(request.headers());
     let caller = match request.extensions().get().copied() {
+        // The volume service has no `state/`, and must know what it may delete.
+        Some(PeerUid(0))
+            if request.method() == Method::GET && request.uri().path() == paths::VOLUMES_IN_USE =>
+        {
+            Ok(ApiCaller::Socket)
+        }
         Some(PeerUid(uid)) => identify_user(accounts, uid),
         None => identify(&store, ends, token).await,
     };
