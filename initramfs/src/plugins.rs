@@ -49,7 +49,7 @@ pub async fn install(
         reporter.note(format!("RAM in use peaked at {} while unpacking", megabytes(peak.bytes())));
     }
 
-    if module_index_is_stale(&applied) {
+    if module_index_is_stale(&applied, base) {
         output_of(&mut Command::new("/usr/sbin/depmod"))?;
     }
     let is_library = |member: &ArchiveMember| member.path.to_string_lossy().contains(".so");
@@ -66,12 +66,16 @@ pub async fn install(
     Ok(())
 }
 
-/// depmod is slow, and needless if the only plugin with modules brought its own index.
-fn module_index_is_stale(applied: &[Applied]) -> bool {
+/// depmod is slow, and needless if the only plugin with modules brought an index that was made on
+/// this image.
+fn module_index_is_stale(applied: &[Applied], base: Hash) -> bool {
     let has_modules = |plugin: &&Applied| plugin.manifest.info.needs.kernel.is_some();
     match Vec::from_iter(applied.iter().filter(has_modules))[..] {
         [] => false,
-        [only] => !only.members.iter().any(|member| member.path.ends_with("modules.dep.bin")),
+        [only] => {
+            only.manifest.info.needs.base.is_some_and(|own| own != base)
+                || !only.members.iter().any(|member| member.path.ends_with("modules.dep.bin"))
+        }
         _ => true,
     }
 }
