@@ -1,6 +1,6 @@
 //! The two-stage init. One program is `/init` in the initramfs, `init2` in the root, the
-//! `modprobe` that the kernel calls during stage 1, what applies settings to a running node, and
-//! the relay that serves other nodes.
+//! `modprobe` that the kernel calls during stage 1, what applies settings to a running node, the
+//! relay that serves other nodes, and the standby for the head's DNS.
 
 mod console;
 mod environment;
@@ -10,7 +10,9 @@ mod loop_device;
 mod machine;
 mod managed_files;
 mod modules;
+mod names;
 mod network;
+mod network_settings;
 mod plugins;
 mod registration;
 mod relay;
@@ -26,6 +28,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use names::{hosts, standby};
 use reporter::Reporter;
 use rigboot_formats::node_paths;
 
@@ -35,13 +38,9 @@ pub fn main() -> ExitCode {
     match arguments.as_slice() {
         [program, ..] if std::process::id() == 1 => run_as_init(program == node_paths::STAGE2),
         [program, .., request] if program.ends_with("/modprobe") => modules::answer_kernel(request),
-        [_, only] if only == node_paths::APPLY_ARGUMENT => match settings::apply_anew() {
-            Ok(()) => ExitCode::SUCCESS,
-            Err(error) => {
-                eprintln!("{error:#}");
-                ExitCode::FAILURE
-            }
-        },
+        [_, only] if only == node_paths::APPLY_ARGUMENT => exit_code(settings::apply_anew()),
+        [_, mode] if mode == standby::MODE => exit_code(standby::serve()),
+        [_, mode] if mode == hosts::FOLLOW_ADDRESS => exit_code(hosts::follow_address()),
         [_, mode, program, rest @ ..] if mode == root::IN_IMAGE => {
             root::exec_in_image(program, rest)
         }
@@ -52,6 +51,13 @@ pub fn main() -> ExitCode {
             ExitCode::from(2)
         }
     }
+}
+
+fn exit_code(outcome: Result<()>) -> ExitCode {
+    outcome.map(|()| ExitCode::SUCCESS).unwrap_or_else(|error| {
+        eprintln!("{error:#}");
+        ExitCode::FAILURE
+    })
 }
 
 /// The kernel panics when PID 1 ends, and the cause scrolls away. So every failure, a panic

@@ -1,18 +1,20 @@
 //! Brings up the NIC that booted, and keeps its lease until systemd takes over.
 
 use std::fs;
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, UdpSocket};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use mozim::{DhcpV4Client, DhcpV4Config, DhcpV4Lease, DhcpV4State};
 use rigboot_delivery::retry::Delays;
 use rigboot_delivery::{files, journal};
 use rigboot_formats::Mac;
 use rigboot_formats::image::NETCONSOLE_MODULE;
 use rigboot_formats::kernel_args::HeadArgs;
+use rigboot_formats::wire::{MTU, Route};
 use rtnetlink::packet_route::address::{AddressAttribute, CacheInfo};
-use rtnetlink::packet_route::route::RouteProtocol;
+use rtnetlink::packet_route::route::{RouteProtocol, RouteScope};
 use rtnetlink::{Handle, LinkUnspec, RouteMessageBuilder};
 use tokio::time::{sleep, timeout};
 
@@ -143,16 +145,52 @@ impl Nic {
             netlink.address().add(self.index, lease.yiaddr.into(), lease.prefix_length()).replace();
         address.message_mut().attributes.push(AddressAttribute::CacheInfo(lifetime));
         address.execute().await?;
-        if let Some(&router) = lease.gateways.iter().flatten().next() {
-            let route = RouteMessageBuilder::<std::net::Ipv4Addr>::new()
-                .gateway(router)
-                .output_interface(self.index);
-            let route = route.onlink().protocol(RouteProtocol::Dhcp).priority(ROUTE_METRIC).build();
-            netlink.route().add(route).replace().execute().await?;
+        // A NIC that refuses the MTU, or one faulty route, must not keep the node from booting.
+        if let Some(mtu) = lease.mtu.filter(|mtu| MTU.contains(mtu)) {
+            let link = LinkUnspec::new_with_index(self.index).mtu(mtu.into()).build();
+            if let Err(error) = netlink.link().set(link).execute().await {
+                eprintln!("rigboot: {} does not take the MTU {mtu}: {error}", self.name);
+            }
+        }
+        for route in routes_of(lease) {
+            let message = RouteMessageBuilder::<Ipv4Addr>::new()
+                .destination_prefix(route.destination, route.prefix_length)
+                .output_interface(self.index)
+                .protocol(RouteProtocol::Dhcp)
+                .priority(ROUTE_METRIC);
+            let message = match route.via {
+                Ipv4Addr::UNSPECIFIED => message.scope(RouteScope::Link),
+                via => message.gateway(via).onlink(),
+            };
+            if let Err(error) = netlink.route().add(message.build()).replace().execute().await {
+                eprintln!("rigboot: cannot add the route {route}: {error}");
+            }
         }
         let due = journal::uptime_ms() + u64::from(lease.t1_sec) * 1000;
         files::replace(RENEWAL_FILE, 0o644, due.to_string())
     }
+}
+
+/// A lease that has classless routes must not have its router used (RFC 3442).
+fn routes_of(lease: &DhcpV4Lease) -> Vec<Route> {
+    let route = |destination, prefix_length, via| Route { destination, prefix_length, via };
+    match lease.classless_routes.as_deref() {
+        None | Some([]) => {
+            let router = lease.gateways.iter().flatten().take(1);
+            router.map(|router| route(Ipv4Addr::UNSPECIFIED, 0, *router)).collect()
+        }
+        Some(all) => {
+            all.iter().map(|one| route(one.destination, one.prefix_length, one.router)).collect()
+        }
+    }
+}
+
+/// Finds the node's address that faces the head.
+pub fn address_towards(head: SocketAddrV4) -> Result<Ipv4Addr> {
+    let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
+    socket.connect(head).context("there is no route to the head")?;
+    let SocketAddr::V4(local) = socket.local_addr()? else { bail!("there is no IPv4 address") };
+    Ok(*local.ip())
 }
 
 /// Sends the kernel's log, from its first line, to the head. We must have talked to the head
@@ -181,7 +219,7 @@ pub fn write_networkd_settings(mac: Mac) -> Result<()> {
         "[Match]\nMACAddress={mac}\nKind=!*\n\n\
          [Network]\nDHCP=ipv4\nIPv6AcceptRA=no\n\
          # The address outlives its lease while the head is away.\nKeepConfiguration=dynamic\n\n\
-         [DHCPv4]\nClientIdentifier=mac\nUseHostname=no\n"
+         [DHCPv4]\nClientIdentifier=mac\nUseHostname=no\nUseDomains=yes\nUseMTU=yes\n"
     );
     files::replace("/etc/systemd/network/90-rigboot-any.network", 0o644, "")?;
     files::replace("/etc/systemd/network/80-rigboot-boot.network", 0o644, settings)

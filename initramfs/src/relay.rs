@@ -2,11 +2,11 @@
 //! and systemd's start, until the relay of `rigboot-relay.service` takes over.
 
 use std::io::{BufRead, BufReader};
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, UdpSocket};
+use std::net::SocketAddrV4;
 use std::process::{Command, ExitCode, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use nix::mount::MsFlags;
 use nix::unistd::{Gid, Uid};
 use rigboot_delivery::client::Endpoint;
@@ -14,6 +14,7 @@ use rigboot_delivery::peers::{BlobCache, Relay, UploadLimit};
 use rigboot_delivery::retry::{BACKOFF, Retryable};
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::network::address_towards;
 use crate::{machine, root};
 
 /// The init's first argument selects one of the two relays.
@@ -67,6 +68,7 @@ pub fn main(booted: bool) -> ExitCode {
 async fn serve(booted: bool) -> Result<()> {
     let head = machine::kernel_args()?.head.context("no head booted this node")?;
     let limits = head.peers.context("the head has switched peer delivery off")?;
+    // The release is not offered on the node's other networks.
     // A short lease can run out before systemd-networkd has asked for it again.
     let find_address = || async { address_towards(head.http) };
     let own_ip = find_address.retry(BACKOFF).when(|_| booted).await?;
@@ -95,12 +97,4 @@ async fn serve(booted: bool) -> Result<()> {
             Ok(())
         }
     }
-}
-
-/// Finds the address that faces the head. The release is not offered on the node's other networks.
-fn address_towards(head: SocketAddrV4) -> Result<Ipv4Addr> {
-    let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
-    socket.connect(head).context("there is no route to the head")?;
-    let SocketAddr::V4(local) = socket.local_addr()? else { bail!("there is no IPv4 address") };
-    Ok(*local.ip())
 }

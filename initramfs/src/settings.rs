@@ -1,27 +1,38 @@
 //! Applies the operator's settings, at boot and whenever the head tells the agent to.
 
 use std::fs::DirBuilder;
+use std::net::SocketAddrV4;
 use std::os::unix::fs::DirBuilderExt;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use rigboot_delivery::client::Endpoint;
 use rigboot_delivery::files;
 use rigboot_formats::node_paths;
 use rigboot_formats::wire::{Credentials, NodeSettings, SETTINGS_PATH};
 
 use crate::managed_files::ManagedFiles;
-use crate::{environment, identity};
+use crate::names::hosts;
+use crate::network::address_towards;
+use crate::{environment, identity, machine, network_settings};
 
 const AUTHORIZED_KEYS: &str = "/root/.ssh/authorized_keys";
 
-pub fn apply(settings: NodeSettings) -> Result<()> {
-    let NodeSettings { name, group, authorized_keys, mut environment, secrets } = settings;
+pub fn apply(settings: NodeSettings, head: SocketAddrV4) -> Result<()> {
+    let NodeSettings { name, group, authorized_keys, mut environment, secrets, network } = settings;
     let mut managed = ManagedFiles::begin("/")?;
     for file in &environment.placed {
         let usual_mode = if file.executable { 0o755 } else { 0o644 };
         managed.write(&file.path, file.private_mode.unwrap_or(usual_mode), &file.text)?;
     }
     identity::set_name(&name, &mut managed)?;
+    if let Some(network) = &network {
+        let already = String::from_utf8_lossy(&managed.read(hosts::PATH)).into_owned();
+        let lines = hosts::lines(&name, address_towards(head)?, *head.ip(), network, &already);
+        managed.append(hosts::PATH, 0o644, &lines)?;
+        network_settings::write(network, *head.ip(), &mut managed)?;
+    } else {
+        identity::put_on_loopback(&name, &mut managed)?;
+    }
     managed.append(AUTHORIZED_KEYS, 0o600, &(authorized_keys.join("\n") + "\n"))?;
     DirBuilder::new().recursive(true).mode(0o700).create(node_paths::SECRETS)?;
     for (name, value) in secrets {
@@ -37,5 +48,7 @@ pub fn apply(settings: NodeSettings) -> Result<()> {
 pub fn apply_anew() -> Result<()> {
     let head = Endpoint::from(files::read_json::<Credentials>(node_paths::CREDENTIALS)?);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    apply(runtime.block_on(head.get(SETTINGS_PATH))?)
+    let settings = runtime.block_on(head.get(SETTINGS_PATH))?;
+    let address = machine::kernel_args()?.head.context("no head booted this node")?.http;
+    network_settings::reloading_after(|| apply(settings, address))
 }

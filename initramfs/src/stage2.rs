@@ -71,7 +71,8 @@ async fn join(
     // name.
     identity::adopt(&reply)?;
     let own = Endpoint::from(credentials);
-    settings::apply(head.retry("the settings", || own.get(wire::SETTINGS_PATH)).await?)?;
+    let fetched = head.retry("the settings", || own.get(wire::SETTINGS_PATH)).await?;
+    settings::apply(fetched, head.arguments.http)?;
 
     let names = Vec::from_iter(plugins.iter().map(|plugin| plugin.info.name.as_str()));
     let summary = if names.is_empty() { "no plugins".into() } else { names.join(", ") };

@@ -1,18 +1,24 @@
-//! Finds what on this machine and its network would keep nodes from booting.
+//! Finds what on this machine and its network would keep nodes from booting or working.
 
 use std::fs;
 use std::io::ErrorKind;
 use std::net::{TcpListener, UdpSocket};
 use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use nix::sys::resource::{Resource, getrlimit};
+use rigboot_delivery::files;
 use rigboot_formats::{DataDir, megabytes};
+use rigboot_services::gateway;
+use rigboot_team::ServiceDirectory;
 use serde::Serialize;
 
-use crate::config::{Config, Interface};
+use crate::clock::unix_ms;
+use crate::config::{Config, Interface, Network};
 use crate::net::api::certificate::Credentials;
-use crate::net::{dhcp, tftp};
+use crate::net::{dhcp, dns, ntp, tftp};
+use crate::state::names::head_names;
+use crate::state::optional_ports::FAULTS_FILE;
 
 /// The image, the plugins and their builds need about this much.
 const FREE_BYTES_WANTED: u64 = 3_000_000_000;
@@ -51,8 +57,14 @@ pub async fn examine(data: &DataDir, config: &Config, serving: bool) -> Vec<Diag
         }
         findings.push(Diagnosis::of(sole_dhcp_server(interface, config).await, Grade::Fault));
     }
-    findings
-        .extend(limits(config).into_iter().map(|outcome| Diagnosis::of(outcome, Grade::Warning)));
+    let services = ServiceDirectory::of(data);
+    let mut advice = optional_ports(&services, config, serving).await;
+    advice.extend(networks(config));
+    if config.networks.iter().any(|network| network.gateway) {
+        advice.push(gateway::check(&services, unix_ms()));
+    }
+    advice.extend(limits(config));
+    findings.extend(advice.into_iter().map(|outcome| Diagnosis::of(outcome, Grade::Warning)));
     findings.push(Diagnosis::of(free_space(data.root()), Grade::Warning));
     findings
 }
@@ -91,6 +103,60 @@ fn free_ports(interface: &Interface, config: &Config) -> Result<String> {
     Ok(format!("the ports on {} are free", interface.name))
 }
 
+/// Checks the ports of DNS and time. A running head has left word of those that it could not open.
+async fn optional_ports(
+    services: &ServiceDirectory,
+    config: &Config,
+    serving: bool,
+) -> Vec<Result<String>> {
+    let mut faults = Vec::new();
+    if serving {
+        match files::read_json::<Vec<String>>(services.path(FAULTS_FILE)) {
+            Ok(reported) => faults.extend(reported.into_iter().map(anyhow::Error::msg)),
+            Err(error) => faults.push(error.context("the head may serve neither DNS nor time")),
+        }
+    } else {
+        for head in config.interfaces.iter().map(|interface| interface.address.addr()) {
+            faults.extend(dns::bind(head).await.err());
+            faults.extend(ntp::bind(head).await.err());
+        }
+    }
+    if faults.is_empty() {
+        return vec![Ok("no other program has the ports of DNS and time".into())];
+    }
+    faults.into_iter().map(Err).collect()
+}
+
+/// Checks that the nodes have a way out, and that each can have its name.
+pub(crate) fn networks(config: &Config) -> Vec<Result<String>> {
+    let forwards = |interface: &Interface| {
+        let path = format!("/proc/sys/net/ipv4/conf/{}/forwarding", interface.name);
+        fs::read_to_string(path).is_ok_and(|value| value.trim() != "0")
+    };
+    let own = config.networks.iter().filter(|network| !network.proxy && !network.gateway);
+    let ways_out = own.map(|Network { subnet, router, .. }| {
+        let head = config.interfaces.iter().find(|own| Some(own.address.addr()) == *router);
+        match router {
+            None => bail!(
+                "the nodes on {subnet} have no gateway, so they reach no other network; \
+                 name a `router` in their [[network]], or set `gateway = true` there"
+            ),
+            Some(_) if head.is_some_and(|head| !forwards(head)) => bail!(
+                "the nodes on {subnet} have the head as their router, and it forwards nothing; \
+                 set `gateway = true` in their [[network]]"
+            ),
+            Some(router) => Ok(format!("the nodes on {subnet} have the router {router}")),
+        }
+    });
+    let clashes = head_names().into_iter().filter_map(|name| {
+        let mac = config.nodes.find(name.as_str())?;
+        (config.nodes.name_of(mac) == name).then(|| {
+            Err(anyhow!("the name {name} leads to the head, and not to {mac}; rename that node"))
+        })
+    });
+    ways_out.chain(clashes).collect()
+}
+
 pub(crate) async fn sole_dhcp_server(interface: &Interface, config: &Config) -> Result<String> {
     let name = &interface.name;
     if config
@@ -119,7 +185,7 @@ pub(crate) fn limits(config: &Config) -> Vec<Result<String>> {
 }
 
 fn judge_limits(config: &Config, sysctl: impl Fn(&str) -> Option<u64>) -> Vec<Result<String>> {
-    let size = |network: &crate::config::Network| {
+    let size = |network: &Network| {
         u64::from(network.range.last.to_bits() - network.range.first.to_bits()) + 1
     };
     let nodes: u64 = config.networks.iter().map(size).sum();

@@ -20,6 +20,8 @@ use tracing::{info, warn};
 use crate::booter::Booter;
 use crate::clock::unix_ms;
 use crate::config::{Config, ConfigSource, Interface, Overrides};
+use crate::control::gateway::GatewaySync;
+use crate::control::names::NameSync;
 use crate::control::power::Power;
 use crate::control::power::orders::{PowerOrderTask, PowerOrders};
 use crate::control::power::recovery::PowerRecovery;
@@ -43,13 +45,14 @@ use crate::net::boot::peers::PeerRoutes;
 use crate::net::boot::progress::ProgressRoutes;
 use crate::net::boot::sender::FileSender;
 use crate::net::dhcp::{self, DhcpServer};
+use crate::net::dns::{self, DnsServer};
 use crate::net::log_listener::{LogListener, SYSLOG_PORT};
 use crate::net::node::link::LinkServer;
 use crate::net::node::registered::RegisteredRoutes;
 use crate::net::node::registration::RegistrationRoute;
 use crate::net::node::runs::RunRoutes;
 use crate::net::node::volumes::VolumeRoutes;
-use crate::net::{http, log_lines, tftp, web};
+use crate::net::{http, log_lines, ntp, tftp, web};
 use crate::state::accounts::UserAccounts;
 use crate::state::boots::Boots;
 use crate::state::changes::ChangedNodes;
@@ -60,7 +63,9 @@ use crate::state::leases::Leases;
 use crate::state::links::Links;
 use crate::state::live_config::LiveConfig;
 use crate::state::logs::NodeLogs;
+use crate::state::names::{Names, head_names};
 use crate::state::nodes::Registry;
+use crate::state::optional_ports::{FAULTS_FILE, OptionalPorts, OptionalService};
 use crate::state::peers::Peers;
 use crate::state::releases::Releases;
 use crate::state::removal::NodeRemoval;
@@ -99,6 +104,12 @@ pub async fn serve(data: &DataDir, overrides: Overrides) -> Result<()> {
     }
     let mut services = JoinSet::new();
     let servers = parts.node_servers();
+    // These come first, so that the very first lease names them.
+    let faults = servers.listen_where_possible(&config, &mut services).await;
+    faults.iter().for_each(|fault| warn!("{fault}"));
+    if let Err(error) = parts.services.put(FAULTS_FILE, &faults) {
+        warn!("{error:#}");
+    }
     for interface in &config.interfaces {
         servers.listen(interface, &config, &mut services).await?;
         info!("serving {} at {}", interface.name, interface.address);
@@ -144,11 +155,12 @@ fn lock_state(data: &DataDir) -> Result<File> {
     Ok(lock)
 }
 
-/// Warns of low kernel limits, and fails if another DHCP server answers.
+/// Warns of low kernel limits and of what the networks lack, and fails if another DHCP server answers.
 async fn check_machine(config: &Config) -> Result<()> {
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
-    for warning in doctor::limits(config).into_iter().filter_map(Result::err) {
+    let findings = doctor::limits(config).into_iter().chain(doctor::networks(config));
+    for warning in findings.filter_map(Result::err) {
         warn!("{warning}");
     }
     let probes = config.interfaces.iter().map(|own| doctor::sole_dhcp_server(own, config));
@@ -173,6 +185,8 @@ pub(crate) struct Parts {
     pub registry: Arc<Registry>,
     pub leases: Arc<Leases>,
     pub links: Arc<Links>,
+    pub names: Arc<Names>,
+    pub optional_ports: Arc<OptionalPorts>,
     pub logs: Arc<NodeLogs>,
     pub boots: Arc<Boots>,
     pub releases: Arc<Releases>,
@@ -205,6 +219,8 @@ impl Parts {
             Arc::new(Registry::load(config.clone(), store.clone(), changed.clone()).await?);
         let leases = Arc::new(Leases::load(store.clone(), config.get()).await?);
         let links = Arc::new(Links::default());
+        let names = Arc::new(Names::new(head_names()));
+        let optional_ports = Arc::new(OptionalPorts::default());
         let logs = Arc::new(NodeLogs::open(data.logs())?);
         let boots = Arc::new(Boots {
             config: config.clone(),
@@ -231,6 +247,8 @@ impl Parts {
             secrets: secrets.clone(),
             boots: boots.clone(),
             links: links.clone(),
+            names: names.clone(),
+            optional_ports: optional_ports.clone(),
         });
 
         let facts = FactReader {
@@ -286,6 +304,8 @@ impl Parts {
             registry,
             leases,
             links,
+            names,
+            optional_ports,
             logs,
             boots,
             releases,
@@ -316,6 +336,13 @@ impl Parts {
         services.spawn(drive(self.team_sync()));
         services.spawn(drive(wire!(self => ServiceAudit { services, store })));
         services.spawn(drive(self.webhook()));
+        services.spawn(drive(wire!(self => NameSync {
+            config, store, links, leases, status, names, services;
+            done: Default::default(),
+        })));
+        services.spawn(drive(
+            wire!(self => GatewaySync { config, services; done: Default::default() }),
+        ));
     }
 
     pub fn rollout_task(&self) -> RolloutTask {
@@ -343,7 +370,7 @@ impl Parts {
 
     pub fn node_servers(&self) -> NodeServers {
         let dhcp = wire!(self => DhcpServer {
-            config, registry, leases, boots, booter;
+            config, registry, leases, boots, booter, optional_ports;
             warnings: Default::default(),
         });
         let loaders = Arc::new(wire!(self => Loaders {
@@ -370,7 +397,10 @@ impl Parts {
         });
 
         NodeServers {
+            config: self.config.clone(),
             dhcp: Arc::new(dhcp),
+            dns: Arc::new(DnsServer::new(self.config.clone(), self.names.clone())),
+            optional_ports: self.optional_ports.clone(),
             log_listener: wire!(self => LogListener { registry, logs }),
             boot_routes: (loaders.clone().router())
                 .merge(files.into_router())
@@ -403,7 +433,10 @@ impl Parts {
 
 /// The servers that listen on every interface that faces the nodes.
 pub(crate) struct NodeServers {
+    config: Arc<LiveConfig>,
     dhcp: Arc<DhcpServer>,
+    dns: Arc<DnsServer>,
+    optional_ports: Arc<OptionalPorts>,
     loaders: Arc<Loaders>,
     log_listener: LogListener,
     keys: Arc<Keys>,
@@ -412,6 +445,27 @@ pub(crate) struct NodeServers {
 }
 
 impl NodeServers {
+    /// Starts DNS and time, which nodes can boot without. Returns why either could not start.
+    async fn listen_where_possible(
+        &self,
+        config: &Config,
+        services: &mut JoinSet<()>,
+    ) -> Vec<String> {
+        let mut faults = Vec::new();
+        for head in config.interfaces.iter().map(|interface| interface.address.addr()) {
+            let names = dns::bind(head).await.map(|sockets| {
+                services.spawn(self.dns.clone().serve(sockets));
+                self.optional_ports.note_open(OptionalService::Dns, head);
+            });
+            let time = ntp::bind(head).await.map(|socket| {
+                services.spawn(ntp::serve(socket, self.config.clone()));
+                self.optional_ports.note_open(OptionalService::Time, head);
+            });
+            faults.extend(names.err().into_iter().chain(time.err()).map(|why| format!("{why:#}")));
+        }
+        faults
+    }
+
     async fn listen(
         &self,
         interface: &Interface,

@@ -74,6 +74,12 @@ impl SimulatedNode {
         output_of(curl.arg(format!("http://{HEAD_ADDRESS}:8470{path}"))).unwrap()
     }
 
+    /// Asks the head for a name or an address through glibc, with these lines in `resolv.conf`.
+    /// Returns the address and the full name, or nothing.
+    pub fn look_up(&self, settings: &str, wanted: &str) -> String {
+        look_up(&self.host, settings, wanted)
+    }
+
     /// Fetches the iPXE script, which begins a boot.
     pub fn script(&self) -> String {
         self.curl(&[], &format!("/boot/v1/scripts/ipxe/{}", self.mac.dashed()))
@@ -117,6 +123,16 @@ impl SimulatedNode {
             .map(|(name, value)| format!(" {name}={}", String::from_utf8_lossy(value)));
         format!("{} {}{}", settings.name, settings.group, secrets.collect::<String>())
     }
+}
+
+/// Does [`SimulatedNode::look_up`] on any machine.
+pub fn look_up(host: &Network, settings: &str, wanted: &str) -> String {
+    let script = r#"mount -t tmpfs none /etc && echo "$0" >/etc/resolv.conf || exit
+        getent --service=dns hosts "$1" || [ $? = 2 ]"#;
+    let settings = format!("nameserver {HEAD_ADDRESS}\n{settings}");
+    let mut getent = host.command("unshare");
+    let found = output_of(getent.args(["--mount", "sh", "-c", script, &settings, wanted])).unwrap();
+    Vec::from_iter(found.split_whitespace()).join(" ")
 }
 
 /// Returns the head's TLS endpoint, pinned as the kernel's arguments say.

@@ -2,10 +2,15 @@
 //!
 //! Old releases keep booting from newer heads, so fields are only ever added, with defaults.
 
+mod network;
+
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::SocketAddr;
 
+pub use network::{
+    Domain, MAX_DOMAIN_BYTES, MAX_ROUTES, MAX_SEARCH_DOMAINS, MTU, NetworkSettings, Route,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::environment::Environment;
@@ -202,6 +207,8 @@ pub struct NodeSettings {
     pub authorized_keys: Vec<String>,
     pub environment: Environment,
     pub secrets: BTreeMap<Name, Vec<u8>>,
+    #[serde(default)]
+    pub network: Option<NetworkSettings>,
 }
 
 /// A systemd unit of Rigboot's or of the operator's work.

@@ -4,6 +4,7 @@
 pub mod decision;
 pub mod entitlement;
 mod inputs;
+mod network;
 mod private_files;
 mod room;
 #[cfg(test)]
@@ -31,7 +32,9 @@ use crate::model::plan::{BootPlan, PlannedSettings};
 use crate::state::boots::Boots;
 use crate::state::links::Links;
 use crate::state::live_config::LiveConfig;
+use crate::state::names::Names;
 use crate::state::nodes::Registry;
+use crate::state::optional_ports::OptionalPorts;
 use crate::state::releases::Releases;
 use crate::state::secrets::Secrets;
 use crate::store::{Store, boots};
@@ -44,6 +47,8 @@ pub struct Booter {
     pub secrets: Arc<Secrets>,
     pub boots: Arc<Boots>,
     pub links: Arc<Links>,
+    pub names: Arc<Names>,
+    pub optional_ports: Arc<OptionalPorts>,
 }
 
 impl Booter {
@@ -191,7 +196,11 @@ impl Booter {
         }
         let files = entitlement::private_files(&inputs, &group_now)?.granted;
         private_files::add(&mut environment, files, release.map(|own| &own.contents.image));
-        Ok(NodeSettings { name, group, authorized_keys, environment, secrets })
+        let config = &inputs.site.config;
+        let network = config
+            .network_of(address)
+            .map(|own| network::settings(config, own, &self.optional_ports, &self.names.of_head));
+        Ok(NodeSettings { name, group, authorized_keys, environment, secrets, network })
     }
 
     /// Brings today's settings to a running node, and waits until the node has them.
@@ -201,7 +210,7 @@ impl Booter {
             decide(&self.inputs(mac), &BootHistory::default())?;
         let update = self.store.run(move |database| {
             let running = boots::by_number(database, number)?.plan.context("it has no plan")?;
-            let plan = BootPlan { settings: wanted.settings, ..running };
+            let plan = running.with_settings_of(wanted)?;
             boots::set_plan(database, number, &plan, &environment)?;
             boots::set_unapplied(database, number, Some(APPLYING))
         });

@@ -8,6 +8,7 @@ use std::str::FromStr;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use ipnet::Ipv4Net;
 use rigboot_formats::text::TextFile;
+use rigboot_formats::wire::{Domain, MAX_DOMAIN_BYTES, MAX_ROUTES, MAX_SEARCH_DOMAINS, MTU, Route};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use toml::Spanned;
@@ -24,7 +25,7 @@ const MAX_SERVERS: usize = 6;
 
 /// Each entry is one network that the head serves, either on a local `interface` or as a `subnet`
 /// behind a DHCP relay. A network's prefix must lie between /12 and /30, and networks must not
-/// overlap. The head does not route, and serves neither DNS nor time.
+/// overlap. The head serves DNS and time on each of them.
 ///
 /// The flags of `rigboot serve` override the entry for their interface, or make such an entry. An
 /// entry with neither `interface` nor `subnet` is for the interface that `--interface` names.
@@ -41,7 +42,7 @@ pub struct NetworkEntry {
     #[schemars(with = "Option<String>", extend("x-limits" = "not together with `interface`"))]
     subnet: Option<Ipv4Net>,
     /// The head leases addresses from this pool, which is written as `"10.0.0.100-10.0.0.250"`. It
-    /// leaves out fixed addresses, its own address, the router, and the DNS and NTP servers. A MAC
+    /// leaves out fixed addresses, its own address, the routers, and the DNS and NTP servers. A MAC
     /// keeps its address even after its lease has ended, until the pool has no other address left.
     #[schemars(with = "Option<String>")]
     #[schemars(extend("x-default" = "the subnet from its tenth address on, or all of a /28 or smaller"))]
@@ -51,11 +52,36 @@ pub struct NetworkEntry {
     /// from each other only if both subnets have a router.
     #[schemars(extend("x-limits" = "a host address of the subnet"))]
     router: Option<Ipv4Addr>,
-    /// Nodes get these IPv4 addresses as their DNS servers.
+    /// With `true`, the nodes reach other networks through the head, which hides them behind its
+    /// own address. `rigboot gateway` must run for that. On an `interface`, the head is then the
+    /// `router`.
+    #[serde(default)]
+    #[schemars(extend("x-limits" = "not together with `proxy`"))]
+    gateway: bool,
+    /// Nodes get these static routes, each written as `"10.9.0.0/16 via 10.0.0.253"`.
+    #[serde(default)]
+    #[schemars(with = "Vec<String>", length(max = MAX_ROUTES))]
+    #[schemars(extend("x-limits" = "each via a host address of the subnet"))]
+    routes: Vec<Route>,
+    /// Nodes set their interface to this MTU. The switches and the head's own interface must
+    /// carry packets of that size.
+    #[schemars(range(min = *MTU.start(), max = *MTU.end()), extend("x-default" = "the NIC's own"))]
+    mtu: Option<u16>,
+    /// The full names of the nodes and the head end in this domain.
+    #[schemars(with = "Option<String>", length(max = MAX_DOMAIN_BYTES))]
+    #[schemars(extend("default" = Domain::default()))]
+    domain: Option<Domain>,
+    /// Nodes look for a short name in these domains, after `domain`.
+    #[serde(default)]
+    #[schemars(with = "Vec<String>", length(max = MAX_SEARCH_DOMAINS))]
+    search: Vec<Domain>,
+    /// Nodes get these IPv4 addresses as their DNS servers. They still ask the head for the names
+    /// of nodes. Without this key they ask the head for all names, and it asks its own resolvers.
     #[serde(default)]
     #[schemars(length(max = MAX_SERVERS))]
     dns: Vec<Ipv4Addr>,
-    /// Nodes get these IPv4 addresses as their time servers.
+    /// Nodes get these IPv4 addresses as their time servers. Without this key they keep the
+    /// head's time.
     #[serde(default)]
     #[schemars(length(max = MAX_SERVERS))]
     ntp: Vec<Ipv4Addr>,
@@ -65,7 +91,8 @@ pub struct NetworkEntry {
     lease_seconds: Option<u32>,
     /// With `true`, another DHCP server hands out the addresses, and the head only tells machines
     /// what to boot. That server then also decides the router, the DNS and NTP servers, and the
-    /// length of a lease.
+    /// length of a lease. Nodes still ask the head for the names of nodes, and first ask it for the
+    /// time.
     #[serde(default)]
     proxy: bool,
     /// With `true`, the head boots only machines that have a `[[node]]` entry or were approved with
@@ -96,6 +123,23 @@ pub struct Network {
     pub proxy: bool,
     pub known_only: bool,
     pub allow_other_dhcp: bool,
+    pub gateway: bool,
+    pub routes: Vec<Route>,
+    pub mtu: Option<u16>,
+    pub domain: Domain,
+    /// This leaves out `domain`.
+    pub search: Vec<Domain>,
+}
+
+impl Network {
+    /// Returns the head's interface on this network. A relay may lie behind any of them.
+    pub fn reached_through<'a>(
+        &self,
+        interfaces: &'a [Interface],
+    ) -> impl Iterator<Item = &'a Interface> + use<'a> {
+        let own = interfaces.iter().find(|interface| interface.address.trunc() == self.subnet);
+        interfaces.iter().filter(move |interface| own.is_none_or(|own| own == *interface))
+    }
 }
 
 impl std::fmt::Display for Network {
@@ -266,6 +310,7 @@ impl NetworkEntry {
         if let Some(outside) = [range.first, range.last]
             .into_iter()
             .chain(self.router)
+            .chain(self.routes.iter().map(|route| route.via))
             .find(|&address| !is_host_in(subnet, address))
         {
             bail!("{outside} is no host address in {subnet}; correct it, or widen the subnet");
@@ -279,12 +324,42 @@ impl NetworkEntry {
             self.dns.len().max(self.ntp.len()) <= MAX_SERVERS,
             "list at most {MAX_SERVERS} DNS or NTP servers"
         );
+        ensure!(
+            self.mtu.is_none_or(|mtu| MTU.contains(&mtu)),
+            "mtu must lie between {} and {}",
+            MTU.start(),
+            MTU.end()
+        );
+        ensure!(
+            self.search.len() <= MAX_SEARCH_DOMAINS,
+            "list at most {MAX_SEARCH_DOMAINS} domains in `search`"
+        );
+        check_routes(&self.routes, subnet)?;
+        ensure!(
+            !(self.gateway && self.proxy),
+            "the other DHCP server chooses the router of a proxy's nodes; drop `gateway`, or the proxy"
+        );
+        let head = interface.as_ref().map(|own| own.address.addr()).filter(|_| self.gateway);
+        if let Some((head, router)) = head.zip(self.router) {
+            ensure!(
+                head == router,
+                "`gateway` makes the head the router, and `router` names {router}; drop one of them"
+            );
+        }
+        let domain = self.domain.unwrap_or_default();
+        domain.require_usable_for_nodes()?;
+        let search = self.search.into_iter().filter(|other| *other != domain).collect();
         Ok((
             interface,
             Network {
                 subnet,
                 range,
-                router: self.router,
+                router: self.router.or(head),
+                gateway: self.gateway,
+                routes: self.routes,
+                mtu: self.mtu,
+                domain,
+                search,
                 dns: self.dns,
                 ntp: self.ntp,
                 lease_seconds,
@@ -294,5 +369,47 @@ impl NetworkEntry {
                 allow_other_dhcp: self.allow_other_dhcp,
             },
         ))
+    }
+}
+
+fn check_routes(routes: &[Route], subnet: Ipv4Net) -> Result<()> {
+    ensure!(routes.len() <= MAX_ROUTES, "list at most {MAX_ROUTES} routes; merge some of them");
+    let mut destinations = Vec::new();
+    for route in routes {
+        let to = Ipv4Net::new(route.destination, route.prefix_length)?;
+        ensure!(to.prefix_len() > 0, "{route} is the default route; write it as `router`");
+        ensure!(!subnet.contains(&to), "{to} lies in the network itself; drop its route");
+        ensure!(!destinations.contains(&to), "there are two routes to {to}; drop one of them");
+        destinations.push(to);
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::config::tests::parse;
+
+    #[test]
+    fn a_fault_in_routes_domains_or_the_gateway_gets_its_line_and_a_remedy() {
+        for (setting, expected) in [
+            ("routes = ['10.9.0.0/16 10.0.0.2']", ":3: \"10.9.0.0/16 10.0.0.2\" is not a route"),
+            ("routes = ['10.9.0.0/16 via 10.1.0.2']", ":1: 10.1.0.2 is no host address in"),
+            ("routes = ['default via 10.0.0.2']", ":1: 0.0.0.0/0 via 10.0.0.2 is the default"),
+            ("routes = ['10.0.0.7 via 10.0.0.2']", ":1: 10.0.0.7/32 lies in the network itself"),
+            ("routes = ['1.1.1.1 via 10.0.0.2', '1.1.1.1 via 10.0.0.3']", ":1: there are two"),
+            ("domain = 'my hall'", ":3: \"my hall\" is not a domain"),
+            ("domain = 'local'", ":1: the domain local is reserved"),
+            ("search = ['a', 'b', 'c', 'd', 'e', 'f', 'g']", ":1: list at most 6 domains"),
+            ("mtu = 576", ":1: mtu must lie between 1280 and 16000"),
+            ("gateway = true\nproxy = true", ":1: the other DHCP server chooses the router"),
+            ("gateway = true\nrouter = '10.0.0.2'", ":1: `gateway` makes the head the router"),
+        ] {
+            let error =
+                parse(&format!("[[network]]\ninterface = 'lan0'\n{setting}")).err().unwrap();
+            assert!(
+                format!("{error:#}").starts_with(&format!("rigboot.toml{expected}")),
+                "{error:#}"
+            );
+        }
     }
 }

@@ -38,7 +38,8 @@ pub struct Nodes {
     outlets: HashSet<String>,
     /// These are the head's and the routers' addresses, which no node may have.
     infrastructure: HashSet<Ipv4Addr>,
-    /// These are the DNS and NTP servers. A node with a fixed address may be one of them.
+    /// These are the DNS and NTP servers and the next hops of routes. A node with a fixed address
+    /// may be one of them.
     servers: HashSet<Ipv4Addr>,
 }
 
@@ -53,6 +54,7 @@ impl Nodes {
         let mut all = Self::default();
         all.infrastructure.extend(interfaces.iter().map(|interface| interface.address.addr()));
         all.infrastructure.extend(networks.iter().filter_map(|network| network.router));
+        all.servers.extend(networks.iter().flat_map(|own| &own.routes).map(|route| route.via));
         all.servers
             .extend(networks.iter().flat_map(|network| network.dns.iter().chain(&network.ntp)));
         for group in groups {

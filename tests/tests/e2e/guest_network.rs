@@ -1,1 +1,114 @@
+//! Names, time, routes and the MTU on a real node.
 
+use rigboot_lab::{Boot, Machine, MachineSpec, Network, Process};
+use rigboot_tests::routers::{start_resolver, start_router};
+use rigboot_tests::{Checks, Data, Site, wait_for_text};
+
+/// [`check`] needs these lines in the head's own `[[network]]`.
+pub const NETWORK: &str = "domain = 'hall.example'\nsearch = ['example.org']\nmtu = 1400
+    routes = ['10.9.0.0/16 via 10.77.0.7']";
+/// [`check`] needs this entry too. Only the head knows that node's name.
+pub const SPARE: &str =
+    "[[node]]\nmac = '02:00:00:00:00:09'\nname = 'spare'\naddress = '10.77.0.9'";
+
+const OWN_NAME: &str = r#"
+    address=$(ip -4 -json route get 10.77.0.1 | grep -oP '"prefsrc":"\K[^"]+')
+    [ "$(getent ahosts "$(hostname)" | cut -d ' ' -f 1 | sort -u)" = "$address" ]
+    [ "$(hostname --fqdn)" = "$(hostname).hall.example" ]"#;
+
+const OTHER_NAMES: &str = r#"
+    [ "$(getent ahosts spare | head -n 1 | xargs)" = '10.77.0.9 STREAM spare.hall.example' ]
+    [ "$(getent hosts spare.hall.example | xargs)" = '10.77.0.9 spare.hall.example' ]
+    [ "$(getent hosts 10.77.0.9 | xargs)" = '10.77.0.9 spare.hall.example' ]
+    getent ahosts head | grep '^10.77.0.1 '"#;
+
+const LINK: &str = r#"
+    grep -x 'search hall.example example.org' /etc/resolv.conf
+    ip route get 10.9.1.1 | grep 'via 10.77.0.7 '
+    ip link | grep 'mtu 1400 '
+    ip -4 route show default | grep 'via 10.77.0.2 '"#;
+
+/// Moves the clock by two hours, and waits until it is back.
+const TIME: &str = r#"
+    until timedatectl timesync-status | grep 'Packet count: [1-9]'; do sleep 1; done
+    timedatectl show-timesync | grep -x ServerAddress=10.77.0.1
+    wrong=$(($(date +%s) - 7200))
+    date --set=@$wrong
+    timeout 200 sh -c "until [ \$(date +%s) -gt $((wrong + 7000)) ]; do sleep 1; done""#;
+
+/// The guest is ready, its router is 10.77.0.2, and the network has no `ntp`.
+pub fn check(site: &Site, guest: &Machine, checks: &mut Checks) {
+    for (name, script) in [
+        ("its own name is at its real address", OWN_NAME),
+        ("it resolves the head and another node, forward and back", OTHER_NAMES),
+        ("it has the network's search list, routes and MTU", LINK),
+        ("its clock returns to the head's time", TIME),
+    ] {
+        checks.run(name, || site.run_in(guest, script));
+    }
+}
+
+/// `node ssh` needs the head, so this waits in the guest and leaves a verdict.
+fn check_without_head(site: &mut Site, guest: &Machine) {
+    let script = format!(
+        "while (: </dev/tcp/10.77.0.1/8470); do sleep 0.5; done
+        resolvectl flush-caches
+        {OWN_NAME}{OTHER_NAMES}
+        getent ahosts www.example.org | grep '^192.0.2.80 '"
+    );
+    let verdict = "if bash -euxo pipefail /run/away; then v=resolve; else v=fail; fi
+        echo \"without the head, names $v\" >/dev/console";
+    let start = format!(
+        "cat >/run/away <<'END'\n{script}\nEND\ncat >/run/verdict <<'END'\n{verdict}\nEND
+        systemd-run bash /run/verdict"
+    );
+    site.run_in(guest, &start);
+    site.kill_head();
+    let console = wait_for_text("without the head, names ", || guest.console.log());
+    site.start_head();
+    assert!(console.contains("without the head, names resolve"), "{}", guest.console.tail());
+}
+
+fn configure(site: &Site, network: &str, name: &str) {
+    let node = format!("[[node]]\nmac = '52:54:00:00:00:01'\nname = '{name}'");
+    site.configure(&format!("{network}\n{NETWORK}\n{SPARE}\n{node}"));
+}
+
+fn boot_and_check(mut site: Site, network: &str) {
+    configure(&site, network, "rig1");
+    site.start_head();
+    let guest = site.power_on(&MachineSpec::new(1, Boot::Bios));
+    site.wait_for_stage(&guest, "ready");
+    let mut checks = Checks::default();
+    check(&site, &guest, &mut checks);
+    checks.run("after a rename it has its new name at its real address", || {
+        configure(&site, network, "rig2");
+        site.wait_for_node(&guest, |node| node["name"] == "rig2");
+        site.data.rigboot(&["node", "apply", "rig2"]);
+        site.run_in(&guest, &format!("[ $(hostname) = rig2 ]{OWN_NAME}"));
+    });
+    checks.run("names resolve while the head is away", || check_without_head(&mut site, &guest));
+}
+
+/// Starts the site's DNS server at 10.77.0.3.
+fn start_site_resolver(site: &Site) -> (Network, Process) {
+    let host = site.neighbour("02:00:00:00:01:05".parse().unwrap());
+    host.run("ip address add 10.77.0.3/16 dev eth0").unwrap();
+    let resolver = start_resolver(site, &host);
+    (host, resolver)
+}
+
+#[test]
+fn a_node_has_names_time_and_routes() {
+    let site = Site::new(Data::new("guest-network"), "");
+    let _resolver = start_site_resolver(&site);
+    boot_and_check(site, "router = '10.77.0.2'\ndns = ['10.77.0.3']");
+}
+
+#[test]
+#[ignore = "slow; make test-full runs it"]
+fn a_proxys_node_has_names_time_and_routes() {
+    let site = Site::new(Data::new("guest-network-proxy"), "");
+    let _servers = (start_router(&site), start_site_resolver(&site));
+    boot_and_check(site, "proxy = true");
+}

@@ -1,6 +1,7 @@
 //! The DHCP service: sockets, and the order of storing and sending.
 
 mod firmware;
+mod network_options;
 pub mod other_servers;
 mod pacing;
 mod policy;
@@ -16,7 +17,7 @@ use dhcproto::v4::{MessageType, OptionCode, SERVER_PORT};
 use firmware::Firmware;
 use pacing::Pacer;
 use policy::{LeaseAction, Pool};
-use reply::{BootFile, Reply};
+use reply::{BootFile, LeasedNetwork, Reply};
 use request::Request;
 use rigboot_formats::Mac;
 use rigboot_formats::image::BIOS_LOADER;
@@ -37,6 +38,7 @@ use crate::state::boots::Boots;
 use crate::state::leases::Leases;
 use crate::state::live_config::LiveConfig;
 use crate::state::nodes::Registry;
+use crate::state::optional_ports::{OptionalPorts, OptionalService};
 use crate::throttle::Throttle;
 
 /// In proxyDHCP, firmware asks again on this port once it has its address.
@@ -50,6 +52,7 @@ pub struct DhcpServer {
     pub leases: Arc<Leases>,
     pub boots: Arc<Boots>,
     pub booter: Arc<Booter>,
+    pub optional_ports: Arc<OptionalPorts>,
     pub warnings: Throttle<20>,
 }
 
@@ -215,6 +218,11 @@ impl DhcpServer {
         if let (Some(_), Some(address)) = (&boot_file, address) {
             self.note_progress(exchange, kind, address);
         }
+        let network = LeasedNetwork {
+            network,
+            head_serves_dns: self.optional_ports.is_open(OptionalService::Dns, server),
+            head_serves_time: self.optional_ports.is_open(OptionalService::Time, server),
+        };
         let reply = Reply {
             kind,
             server,

@@ -9,12 +9,16 @@ use dhcproto::v4::{
 use dhcproto::{Encodable, Encoder};
 
 use super::firmware::Firmware;
+use super::network_options;
 use super::request::Request;
 use crate::config::Network;
 
 /// Relays and old ROMs drop anything shorter than a BOOTP packet.
 const MIN_PACKET_BYTES: usize = 300;
 const OPTIONS_START: usize = 240;
+/// Every client takes a packet of the first size. The second is the most that Ethernet carries.
+const PACKET_BYTES: std::ops::RangeInclusive<usize> = 576..=1500;
+const IP_AND_UDP_BYTES: usize = 28;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct BootFile {
@@ -50,13 +54,32 @@ impl BootFile {
     }
 }
 
+#[derive(Clone, Copy)]
+pub struct LeasedNetwork<'a> {
+    pub network: &'a Network,
+    pub head_serves_dns: bool,
+    pub head_serves_time: bool,
+}
+
+/// The head stands in where the operator has named no servers.
+fn servers(named: &[Ipv4Addr], head: Ipv4Addr, head_serves: bool) -> Vec<Ipv4Addr> {
+    if named.is_empty() && head_serves { vec![head] } else { named.into() }
+}
+
+/// Returns the size of the longest reply that the client takes.
+fn room(request: &Request) -> usize {
+    let stated = request.option(OptionCode::MaxMessageSize).and_then(<[u8]>::first_chunk);
+    let stated = stated.map_or(0, |bytes| u16::from_be_bytes(*bytes).into());
+    usize::clamp(stated, *PACKET_BYTES.start(), *PACKET_BYTES.end()) - IP_AND_UDP_BYTES
+}
+
 pub struct Reply<'a> {
     pub kind: MessageType,
     pub server: Ipv4Addr,
     /// This is the address that is leased, if one is.
     pub address: Option<Ipv4Addr>,
     /// The mask, the router and the servers come from this network.
-    pub network: Option<&'a Network>,
+    pub network: Option<LeasedNetwork<'a>>,
     pub boot_file: Option<BootFile>,
 }
 
@@ -65,18 +88,15 @@ impl Reply<'_> {
         // The message type goes first, where old ROMs look for it.
         let mut options =
             vec![DhcpOption::MessageType(self.kind), DhcpOption::ServerIdentifier(self.server)];
-        if let Some(network) = self.network {
+        if let Some(LeasedNetwork { network, head_serves_dns, head_serves_time }) = self.network {
             options
                 .extend(self.address.map(|_| DhcpOption::AddressLeaseTime(network.lease_seconds)));
             options.push(DhcpOption::SubnetMask(network.subnet.netmask()));
             options.extend(network.router.map(|router| DhcpOption::Router(vec![router])));
-            options.extend(
-                (!network.dns.is_empty())
-                    .then(|| DhcpOption::DomainNameServer(network.dns.clone())),
-            );
-            options.extend(
-                (!network.ntp.is_empty()).then(|| DhcpOption::NtpServers(network.ntp.clone())),
-            );
+            let dns = servers(&network.dns, self.server, head_serves_dns);
+            options.extend((!dns.is_empty()).then_some(DhcpOption::DomainNameServer(dns)));
+            let ntp = servers(&network.ntp, self.server, head_serves_time);
+            options.extend((!ntp.is_empty()).then_some(DhcpOption::NtpServers(ntp)));
         }
         options.extend(self.boot_file.iter().flat_map(|file| file.options(request, self.server)));
         let client_id =
@@ -121,11 +141,19 @@ impl Reply<'_> {
         }
         // A relay wants its own option back byte for byte, and last. dhcproto would sort it.
         let relay_code = OptionCode::RelayAgentInformation;
-        for part in request.option(relay_code).unwrap_or_default().chunks(255) {
-            packet.extend([relay_code.into(), part.len() as u8]);
-            packet.extend(part);
+        let mut end =
+            network_options::in_parts(relay_code, request.option(relay_code).unwrap_or_default());
+        end.push(OptionCode::End.into());
+        // Firmware needs none of these options, and iPXE would try the MTU on drivers that lack it.
+        if let (Some(leased), None) = (self.network, &self.boot_file) {
+            let dns = servers(&leased.network.dns, self.server, leased.head_serves_dns);
+            for option in network_options::encode(leased.network, dns.contains(&self.server)) {
+                if packet.len() + option.len() + end.len() <= room(request) {
+                    packet.extend(option);
+                }
+            }
         }
-        packet.push(OptionCode::End.into());
+        packet.extend(end);
         packet.resize(packet.len().max(MIN_PACKET_BYTES), 0);
         Ok(packet)
     }
@@ -151,6 +179,42 @@ mod tests {
 
     const SERVER: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 1);
 
+    fn leased(config: &crate::config::Config) -> Option<LeasedNetwork<'_>> {
+        let network = config.networks.first()?;
+        Some(LeasedNetwork { network, head_serves_dns: true, head_serves_time: true })
+    }
+
+    #[test]
+    fn the_most_routes_fit_any_client_and_a_long_search_list_goes_in_parts_where_it_fits() {
+        let routes = Vec::from_iter((0..16).map(|host| format!("192.0.2.{host} via 10.0.0.3")));
+        let search = Vec::from_iter((0..6).map(|number| format!("{number:060}.org")));
+        let servers = Vec::from_iter((1..7).map(|host| format!("10.0.0.{host}")));
+        let config = crate::config::tests::parse(&format!(
+            "[[network]]\ninterface = 'lan0'\nrouter = '10.0.0.2'\nmtu = 9000
+            routes = {routes:?}\nsearch = {search:?}\ndns = {servers:?}\nntp = {servers:?}"
+        ))
+        .unwrap();
+        for (most, search_bytes) in [(576_u16, None), (1472, Some(18 + 6 * 66))] {
+            let asked = [(57, &most.to_be_bytes()[..]), (61, &[1; 7]), (82, &[1; 40])];
+            let request = Request::parse(&packet(MessageType::Request, 1, &asked)).unwrap();
+            let reply = Reply {
+                kind: MessageType::Ack,
+                server: SERVER,
+                address: Some([10, 0, 0, 10].into()),
+                network: leased(&config),
+                boot_file: None,
+            };
+            let bytes = reply.encode(&request).unwrap();
+            assert!(bytes.len() + IP_AND_UDP_BYTES <= most.into());
+            let mut options = super::super::request::DhcpOptions::default();
+            options.read(&bytes[OPTIONS_START..]);
+            let last_routes = [32, 192, 0, 2, 15, 10, 0, 0, 3, 0, 10, 0, 0, 2];
+            assert!(options.get(121).unwrap().ends_with(&last_routes));
+            assert_eq!(options.get(26), Some(&9000_u16.to_be_bytes()[..]));
+            assert_eq!(options.get(119).map(<[u8]>::len), search_bytes);
+        }
+    }
+
     #[test]
     fn an_offer_has_the_boot_file_in_its_header_and_the_networks_servers() {
         let settings =
@@ -161,7 +225,7 @@ mod tests {
             kind: MessageType::Offer,
             server: SERVER,
             address: Some([10, 0, 0, 10].into()),
-            network: config.networks.first(),
+            network: leased(&config),
             boot_file: Some(BootFile {
                 name: "snponly.efi".into(),
                 firmware: Firmware::UefiPxe,

@@ -144,6 +144,8 @@ async fn register(
         }
         Admission::SameMachine => {}
     }
+    // The node's name leads to this address, and until now any machine could have changed it.
+    route.boots.set_address(boot.key(), ends.remote).await?;
     route.drains.end(mac, DrainCause::Rollout);
     let ssh_host_key = seed
         .ssh_host_key()
