@@ -1,10 +1,13 @@
 //! The DHCP settings in dnsmasq's fragments.
 
+mod options;
+
 use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result, bail, ensure};
 use ipnet::Ipv4Net;
 use rigboot_formats::text::TextFile;
+use rigboot_formats::wire::{Domain, Route};
 use rigboot_formats::{Mac, Name};
 use serde::Serialize;
 
@@ -12,11 +15,10 @@ use crate::ImportReport;
 
 /// Settings whose purpose Rigboot serves by itself.
 const BUILT_IN: &str = "bind-dynamic bind-interfaces dhcp-authoritative dhcp-ignore-clid dhcp-lease-max \
-    dhcp-leasefile dhcp-match dhcp-no-override dhcp-sequential-ip dhcp-userclass enable-tftp log-dhcp \
-    log-facility no-ping port tftp-max tftp-no-blocksize tftp-root";
+    dhcp-leasefile dhcp-match dhcp-no-override dhcp-sequential-ip dhcp-userclass enable-tftp \
+    expand-hosts log-dhcp log-facility no-ping port tftp-max tftp-no-blocksize tftp-root";
 const YEAR: u32 = 31_536_000;
 const DNSMASQ_LEASE_SECONDS: u32 = 3600;
-const MAX_SERVERS: usize = 6;
 
 /// A `[[network]]` entry of `rigboot.toml`.
 #[derive(Default, Serialize)]
@@ -27,6 +29,10 @@ pub struct Network {
     proxy: Option<bool>,
     known_only: Option<bool>,
     router: Option<Ipv4Addr>,
+    routes: Option<Vec<Route>>,
+    mtu: Option<u16>,
+    domain: Option<Domain>,
+    search: Option<Vec<Domain>>,
     dns: Option<Vec<Ipv4Addr>>,
     ntp: Option<Vec<Ipv4Addr>>,
     lease_seconds: Option<u32>,
@@ -140,42 +146,6 @@ fn range(line: &ConfigLine<'_>) -> Result<Network> {
     })
 }
 
-fn option(line: &ConfigLine<'_>, networks: &mut [Network], server: Option<Ipv4Addr>) -> Result<()> {
-    let (tag, fields) = match &line.fields[..] {
-        [first, rest @ ..]
-            if !first.to_lowercase().starts_with("option") && first.parse::<u8>().is_err() =>
-        {
-            (Some(first.trim_start_matches("tag:").trim_start_matches("net:")), rest)
-        }
-        fields => (None, fields),
-    };
-    let (name, values) = fields.split_first().context("it names no option")?;
-    let set: fn(&mut Network, Vec<Ipv4Addr>) =
-        match name.to_lowercase().trim_start_matches("option:") {
-            "3" | "router" => |network, addresses| network.router = addresses.first().copied(),
-            "6" | "dns-server" => |network, addresses| network.dns = Some(addresses),
-            "42" | "ntp-server" => |network, addresses| network.ntp = Some(addresses),
-            _ => bail!("Rigboot hands out only a router, DNS servers and NTP servers"),
-        };
-    let address = |text: &&str| match text.parse() {
-        Ok(Ipv4Addr::UNSPECIFIED) => {
-            server.context("0.0.0.0 is the server, whose address COINBOOT_SERVER_IP does not give")
-        }
-        parsed => parsed.with_context(|| format!("{text:?} is no IPv4 address")),
-    };
-    let addresses = values.iter().map(address).collect::<Result<Vec<_>>>()?;
-    ensure!(addresses.len() <= MAX_SERVERS, "Rigboot hands out at most {MAX_SERVERS} servers");
-    let mut chosen = networks
-        .iter_mut()
-        .filter(|network| {
-            network.proxy.is_none() && (tag.is_none() || network.tag.as_deref() == tag)
-        })
-        .peekable();
-    ensure!(chosen.peek().is_some(), "it applies to no range that was carried over");
-    chosen.for_each(|network| set(network, addresses.clone()));
-    Ok(())
-}
-
 fn host(line: &ConfigLine<'_>) -> Result<StaticHost> {
     let mut macs = Vec::new();
     let mut name = None;
@@ -208,8 +178,8 @@ pub fn read(
     let mut lines = Vec::from_iter(
         in_use.flat_map(|file| file.content_lines().map(|line| ConfigLine::parse(file, line))),
     );
-    // Ranges are read before their options, and an option with a tag overrides one without.
-    lines.sort_by_key(|line| (line.key != "dhcp-range", line.text.contains("tag:")));
+    // Ranges are read before their options, and the narrower setting overrides the wider.
+    lines.sort_by_key(options::precedence);
     let mut dhcp = DhcpSettings::default();
     let mut interface = interface;
     for line in &lines {
@@ -225,7 +195,10 @@ pub fn read(
                 let router = server.filter(|_| dhcp.networks.is_empty());
                 dhcp.networks.push(Network { router, ..network });
             }),
-            "dhcp-option" | "dhcp-option-force" => option(line, &mut dhcp.networks, server),
+            "dhcp-option" | "dhcp-option-force" => {
+                options::option(line, &mut dhcp.networks, server)
+            }
+            "domain" => options::domain(line, &mut dhcp.networks),
             "dhcp-host" => host(line).map(|node| dhcp.nodes.push(node)),
             "interface" if line.fields.len() == 1 => {
                 interface = interface.or(Some(line.fields[0]));
@@ -322,7 +295,7 @@ mod tests {
             dhcp-range=set:far,10.1.0.10,10.1.0.99,255.255.255.0
             dhcp-range=192.168.1.200,192.168.1.220
             dhcp-option=42,0.0.0.0
-            dhcp-option=option:mtu,9000
+            dhcp-option=option:lpr-server,192.168.1.9
             dhcp-host=AA:BB:CC:00:00:01,rig_1,192.168.1.5,12h
             dhcp-host=aa:bb:cc:00:00:02,ignore
             interface=eno1
@@ -335,6 +308,48 @@ mod tests {
              | mac = aa:bb:cc:00:00:01 name = rig-1 address = 192.168.1.5 "
         );
         assert_eq!(left, ["d.conf:6", "d.conf:8", "d.conf:10", "d.conf:4"]);
+    }
+
+    #[test]
+    fn domains_the_mtu_and_routes_are_carried_and_a_default_route_becomes_the_router() {
+        let (settings, left) = import(
+            "dhcp-option=option:classless-static-route,10.9.0.0/16,192.168.1.7,0.0.0.0/0,192.168.1.8
+            dhcp-option=249,10.9.0.0/16,192.168.1.7,0.0.0.0/0,192.168.1.8
+            dhcp-option=3,192.168.1.1
+            domain=Far.example,10.1.0.0/24,local
+            domain=hall.example
+            dhcp-range=192.168.1.10,192.168.1.100,1h
+            dhcp-range=set:far,10.1.0.10,10.1.0.99,255.255.255.0
+            dhcp-option=tag:far,121,0.0.0.0/0,10.1.0.1
+            dhcp-option=option:domain-search,a.example, \"b.example\"
+            dhcp-option-force=26,9000",
+        );
+        assert_eq!(
+            settings,
+            "range = 192.168.1.10-192.168.1.100 router = 192.168.1.8 routes = [10.9.0.0/16 via 192.168.1.7] \
+             mtu = 9000 domain = hall.example search = [a.example, b.example] lease_seconds = 3600 \
+             | subnet = 10.1.0.0/24 range = 10.1.0.10-10.1.0.99 router = 10.1.0.1 \
+             mtu = 9000 domain = far.example search = [a.example, b.example] lease_seconds = 3600 "
+        );
+        assert_eq!(left, [""; 0]);
+    }
+
+    #[test]
+    fn what_the_head_would_refuse_is_listed_and_not_carried() {
+        for line in [
+            "domain=#",
+            "domain=local",
+            "dhcp-option=26,576",
+            "dhcp-option=121,10.9.0.0/16",
+            "dhcp-option=121,10.9.0.0/16,0.0.0.0",
+            "dhcp-option=121,10.9.0.0/16,172.16.0.1",
+            "dhcp-option=121,192.168.1.64/26,192.168.1.1",
+            "dhcp-option=119,a,b,c,d,e,f,g",
+        ] {
+            let range = "dhcp-range=192.168.1.10,192.168.1.100";
+            let expected = (import(range).0, vec!["d.conf:2".into()]);
+            assert_eq!(import(&format!("{range}\n{line}")), expected, "{line}");
+        }
     }
 
     #[test]

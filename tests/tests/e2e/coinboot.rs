@@ -42,13 +42,13 @@ fn a_coinboot_site_imports_twice_and_boots_with_its_variables_and_plugins() {
             "plugin eth-miner, for every node",
             "plugin site-tweaks, for every node",
             "tftp-max=4096: not needed",
+            "mtu = 9000",
             "the recipe for plugin needy",
         ] {
             assert_contains(carried, line);
         }
     });
     let causes = [
-        "coinboot.conf:5: dhcp-option=option:mtu,9000",
         "broken.yaml:1: not a Coinboot recipe",
         "is for kernel 5.11.0-46-generic, and the image has 6.",
         "lack: libancient.so.1; add them and import it again, or build it from its recipe (its recipe is config/coinboot/plugins/src/tools/needy.yaml)",
