@@ -11,6 +11,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use rigboot_delivery::store::Artifacts;
 use rigboot_formats::DataDir;
 use rigboot_spool::Spool;
+use rigboot_spool::cluster::SlurmReport;
 use rigboot_team::ServiceDirectory;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Semaphore;
@@ -235,7 +236,8 @@ impl Parts {
             Releases::load(config.clone(), store.clone(), changed.clone(), artifacts, keys.clone());
         let releases = Arc::new(releases.await?);
         let secrets = Arc::new(Secrets::load(store.clone(), keys.derived_munge_key()).await?);
-        let drains = Arc::new(Drains::new(head_start, spool.slurm_report()));
+        let slurm_report = spool.slurm_report().map(SlurmReport::under_new_names);
+        let drains = Arc::new(Drains::new(head_start, slurm_report));
         let reputations = Arc::new(Reputations::new(store.clone(), changed.clone()));
         let volumes = Arc::new(Volumes::load(data, Instant::now()));
 
