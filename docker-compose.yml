@@ -88,6 +88,22 @@ services:
       - services:/var/lib/rigboot/services
       - slurm:/var/lib/rigboot/slurm
 
+  # This service routes the nodes' traffic, where rigboot.toml says `gateway = true`.
+  gateway:
+    <<: *rigboot
+    profiles: [gateway]
+    depends_on: [head]
+    command: [gateway]
+    network_mode: host
+    cap_drop: [ALL]
+    # iptables-legacy needs a raw socket.
+    cap_add: [NET_ADMIN, NET_RAW]
+    security_opt: ["no-new-privileges:true"]
+    restart: unless-stopped
+    logging: *logging
+    volumes:
+      - services:/var/lib/rigboot/services
+
   # This service runs munged, slurmctld and the controllers of jobs.
   slurm:
     <<: *slurm

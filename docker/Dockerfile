@@ -8,8 +8,8 @@ RUN cargo install --locked --path /source/cli --root /installed --target-dir /tm
 
 FROM ${DEBIAN_IMAGE} AS head
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends ca-certificates curl mmdebstrap mount \
-        openssh-client openssl skopeo squashfs-tools \
+    && apt-get install --yes --no-install-recommends ca-certificates curl iptables mmdebstrap mount \
+        nftables openssh-client openssl skopeo squashfs-tools \
     && rm -rf /var/lib/apt/lists/*
 COPY --from=build /installed/bin/ /usr/local/bin/
 COPY docker/entrypoint.sh /usr/local/bin/entrypoint

@@ -9,5 +9,6 @@ mkdir -p /var/lib/rigboot/config
 
 if [ -d /run/systemd/system ]; then
     systemctl daemon-reload
-    deb-systemd-invoke try-restart rigboot.service rigboot-slurm.service rigboot-login.service rigboot-nfs.service || true
+    deb-systemd-invoke try-restart rigboot.service rigboot-slurm.service rigboot-login.service \
+        rigboot-nfs.service rigboot-gateway.service rigboot-hosts.service || true
 fi
