@@ -1,11 +1,14 @@
 //! Brings a node into Slurm, drained until the head says otherwise.
 
-use std::fs;
-use std::net::SocketAddr;
-use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+mod gpus;
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use rigboot_containers::cuda;
 use rigboot_delivery::client::Endpoint;
 use rigboot_delivery::files;
@@ -13,20 +16,108 @@ use rigboot_delivery::retry::{BACKOFF, Retryable};
 use rigboot_formats::wire::Credentials;
 use rigboot_formats::{Hash, node_paths};
 use rigboot_jobs::slurm::{
-    FEATURE_MARK, FORWARDS_OUTPUT, MOUNTS_VOLUMES, REASON_MARK, SlurmNode, scontrol,
-    shared_settings,
+    FEATURE_MARK, FORWARDS_OUTPUT, KNOWS_USERS, MOUNTS_VOLUMES, REASON_MARK, RUNS_ML_JOBS,
+    SlurmNode, scontrol, shared_settings,
 };
 use rigboot_spool::cluster::GPUS_PATH;
+use tokio::signal::unix::{SignalKind, signal};
 
+use self::gpus::OfferedGpu;
 use crate::{HEAD_FILE, HeadContact, SETTINGS, containment, memory};
 
 /// This file holds the operator's own settings.
 const SITE_SETTINGS: &str = "/etc/slurm/site.conf";
 /// This file outlasts a restart of slurmd, but not a reboot. It holds the node's offer of memory.
 const JOINED_MARK: &str = "/run/rigboot/joined-slurm";
+/// This file lasts as long, and holds the name under which the node has joined.
+const JOINED_NAME: &str = "/run/rigboot/slurm-name";
+/// An image that has this library also has an agent that installs the listed users.
+const USERS_LIBRARY: &str = "/usr/lib/x86_64-linux-gnu/libnss_systemd.so.2";
+const RENAME_CHECK_PERIOD: Duration = Duration::from_secs(3);
+
+/// The node as it joins Slurm.
+struct Joining {
+    name: String,
+    address: IpAddr,
+    /// This is the text for `slurmd --conf`.
+    description: String,
+}
+
+/// Runs slurmd until it ends or SIGTERM arrives. Slurm cannot rename a node, so a renamed node
+/// finishes its jobs and then joins anew.
+pub async fn join() -> Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    loop {
+        let node = tokio::select! {
+            _ = terminate.recv() => return Ok(()),
+            node = prepare_patiently() => node?,
+        };
+        // slurmd must not outlive this process, or it would keep its port from the next one.
+        let mut slurmd = tokio::process::Command::new("setpriv");
+        slurmd.args(["--pdeathsig", "TERM", "/usr/sbin/slurmd", "-D", "-Z", "--conf"]);
+        slurmd.arg(&node.description);
+        if node.name != host_name()? {
+            slurmd.args(["-N", &node.name]);
+        }
+        let mut slurmd = slurmd.spawn().context("cannot run slurmd")?;
+        let is_renamed = tokio::select! {
+            status = slurmd.wait() => bail!("slurmd has ended ({})", status?),
+            _ = terminate.recv() => false,
+            () = renamed_and_idle(&node) => true,
+        };
+        if let Some(id) = slurmd.id() {
+            let _ = kill(Pid::from_raw(id as i32), Signal::SIGTERM);
+        }
+        slurmd.wait().await?;
+        if !is_renamed {
+            return Ok(());
+        }
+    }
+}
+
+fn host_name() -> Result<String> {
+    Ok(nix::unistd::gethostname()?.to_string_lossy().into_owned())
+}
+
+async fn record_of(name: &str) -> Result<Option<SlurmNode>> {
+    Ok(SlurmNode::list(SETTINGS.as_ref(), Some(name)).await?.pop())
+}
+
+/// Returns whether Slurm has jobs on this machine under that name, or may yet start one.
+async fn is_in_use(name: &str, address: IpAddr) -> Result<bool> {
+    let own = record_of(name).await?.filter(|record| record.address == address.to_string());
+    Ok(own.is_some_and(|record| record.is_busy() || !(record.is("drain") || record.is("down"))))
+}
+
+/// The head has the old name drained as soon as its configuration has the new one.
+async fn renamed_and_idle(node: &Joining) {
+    loop {
+        tokio::time::sleep(RENAME_CHECK_PERIOD).await;
+        if host_name().is_ok_and(|name| name != node.name)
+            && matches!(is_in_use(&node.name, node.address).await, Ok(false))
+        {
+            return;
+        }
+    }
+}
+
+/// Returns the host name, unless the node has jobs to finish under an earlier name.
+async fn name_to_join_as(address: IpAddr) -> Result<String> {
+    let name = host_name()?;
+    let Some(earlier) = std::fs::read_to_string(JOINED_NAME).ok().filter(|own| *own != name) else {
+        return Ok(name);
+    };
+    if is_in_use(&earlier, address).await? {
+        return Ok(earlier);
+    }
+    if record_of(&name).await?.is_some_and(|record| record.is_busy()) {
+        bail!("the node that was called {name} before still has jobs");
+    }
+    Ok(name)
+}
 
 /// Waits for Slurm instead of failing, because a head without Slurm is no fault of the node's.
-pub async fn join() -> Result<()> {
+async fn prepare_patiently() -> Result<Joining> {
     let mut last_message = String::new();
     let log_if_new = |error: &anyhow::Error, _| {
         let message = format!("{error:#}");
@@ -35,56 +126,27 @@ pub async fn join() -> Result<()> {
             last_message = message;
         }
     };
-    let node = prepare.retry(BACKOFF).notify(log_if_new).await?;
-    let mut slurmd = std::process::Command::new("/usr/sbin/slurmd");
-    Err(slurmd.args(["-D", "-Z", "--conf", &node]).exec()).context("cannot run slurmd")
-}
-
-/// Returns the device file through which programs reach the card at this PCI address.
-fn device_file(root: &Path, address: &str) -> Option<PathBuf> {
-    let information =
-        fs::read_to_string(root.join(format!("proc/driver/nvidia/gpus/{address}/information")));
-    if let Some(minor) =
-        information.unwrap_or_default().lines().find_map(|line| line.strip_prefix("Device Minor:"))
-    {
-        return Some(root.join(format!("dev/nvidia{}", minor.trim())));
-    }
-    let entries =
-        fs::read_dir(root.join(format!("sys/bus/pci/devices/{address}/drm"))).ok()?.flatten();
-    let name = entries
-        .map(|entry| entry.file_name())
-        .find(|name| name.to_string_lossy().starts_with("renderD"))?;
-    Some(root.join("dev/dri").join(name))
-}
-
-fn gres_settings(root: &Path, addresses: &[String]) -> Vec<String> {
-    let mut files =
-        Vec::from_iter(addresses.iter().filter_map(|address| device_file(root, address)));
-    files.retain(|file| file.exists());
-    files.sort_by_key(|file| (file.as_os_str().len(), file.clone()));
-    // Slurm closes the other cards' files to a job, and each GPU library numbers those that are
-    // left.
-    files
-        .iter()
-        .map(|file| format!("Name=gpu File={} Flags=nvidia_gpu_env\n", file.display()))
-        .collect()
+    prepare.retry(BACKOFF).notify(log_if_new).await
 }
 
 /// Returns what the node can do. Slurm may give a job any of the cards, so all must run CUDA.
-fn abilities(mounts_volumes: bool, gpus: &[String], nvidia_driver: Option<u32>) -> String {
-    let all_are_nvidia = !gpus.is_empty() && gpus.iter().all(|gpu| gpu.contains("=/dev/nvidia"));
-    let mut features = vec![FORWARDS_OUTPUT.to_owned()];
-    features.extend(mounts_volumes.then(|| MOUNTS_VOLUMES.into()));
+fn abilities(root: &Path, gpus: &[OfferedGpu], nvidia_driver: Option<u32>) -> String {
+    let is_nvidia = |gpu: &OfferedGpu| gpu.file.to_string_lossy().starts_with("/dev/nvidia");
+    let all_are_nvidia = !gpus.is_empty() && gpus.iter().all(is_nvidia);
+    let has = |path: &str| root.join(path.trim_start_matches('/')).exists();
+    let mut features = vec![FORWARDS_OUTPUT.to_owned(), RUNS_ML_JOBS.to_owned()];
+    features.extend(has(node_paths::RUN_PROGRAM).then(|| MOUNTS_VOLUMES.into()));
+    features.extend(has(USERS_LIBRARY).then(|| KNOWS_USERS.into()));
     features
         .extend(nvidia_driver.filter(|_| all_are_nvidia).into_iter().flat_map(cuda::features_of));
     features.join(",")
 }
 
-/// Writes Slurm's settings, and returns the node's description for `slurmd --conf`.
-async fn prepare() -> Result<String> {
+/// Writes Slurm's settings, and clears the way for the node's registration.
+async fn prepare() -> Result<Joining> {
     let credentials: Credentials = files::read_json(node_paths::CREDENTIALS)?;
     let SocketAddr::V4(head) = credentials.head else { bail!("the head has no IPv4 address") };
-    let gpus = gres_settings(
+    let gpus = gpus::find(
         Path::new("/"),
         &Endpoint::from(credentials).get::<Vec<String>>(GPUS_PATH).await?,
     );
@@ -99,15 +161,17 @@ async fn prepare() -> Result<String> {
         0o644,
         format!("{}{node_only}{site}", shared_settings("head", *head.ip())),
     )?;
-    files::replace("/etc/slurm/gres.conf", 0o644, gpus.concat())?;
+    files::replace("/etc/slurm/gres.conf", 0o644, gpus::gres_conf(&gpus))?;
     files::replace(
         HEAD_FILE,
         0o644,
         serde_json::to_vec(&HeadContact { address: head.into(), pin: credentials.tls_pin })?,
     )?;
 
-    let name = nix::unistd::gethostname()?.to_string_lossy().into_owned();
-    let earlier = SlurmNode::list(SETTINGS.as_ref(), Some(&name)).await?.pop();
+    let socket = std::net::UdpSocket::bind("0.0.0.0:0")?;
+    let address = socket.connect(head).and_then(|()| socket.local_addr())?.ip();
+    let name = name_to_join_as(address).await?;
+    let earlier = record_of(&name).await?;
     // Running jobs would spoil a second measurement.
     let memory_mb = match files::read_json(JOINED_MARK) {
         Ok(offered) => offered,
@@ -116,13 +180,9 @@ async fn prepare() -> Result<String> {
             earlier.as_ref().map(|node| node.memory_mb.into()),
         ),
     };
-    let gres = if gpus.is_empty() { String::new() } else { format!(" Gres=gpu:{}", gpus.len()) };
-    let hardware = format!("RealMemory={memory_mb}{gres}");
+    let hardware = format!("RealMemory={memory_mb}{}", gpus::gres_word(&gpus));
     let cores = std::thread::available_parallelism()?;
-    let socket = std::net::UdpSocket::bind("0.0.0.0:0")?;
-    let address = socket.connect(head).and_then(|()| socket.local_addr())?.ip();
-    let mounts_volumes = Path::new(node_paths::RUN_PROGRAM).exists();
-    let abilities = abilities(mounts_volumes, &gpus, cuda::loaded_driver());
+    let abilities = abilities(Path::new("/"), &gpus, cuda::loaded_driver());
     let feature = format!(
         "{FEATURE_MARK}{}",
         Hash::of(format!("{hardware} {cores} {address} {abilities}").as_bytes()).short()
@@ -136,7 +196,10 @@ async fn prepare() -> Result<String> {
         retire(&earlier, &feature, &reason).await?;
     }
     files::replace(JOINED_MARK, 0o644, memory_mb.to_string())?;
-    Ok(format!(r#"{hardware} Feature={feature},{abilities} State=DRAIN Reason="{reason}""#))
+    files::replace(JOINED_NAME, 0o644, &name)?;
+    let description =
+        format!(r#"{hardware} Feature={feature},{abilities} State=DRAIN Reason="{reason}""#);
+    Ok(Joining { name, address, description })
 }
 
 /// Drains Slurm's record of this node from an earlier boot, or deletes it if the hardware has
@@ -161,38 +224,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_node_offers_cuda_only_if_all_its_cards_run_it() {
-        let [nvidia, amd] = ["nvidia0", "dri/renderD128"].map(|name| format!("File=/dev/{name}"));
-        let cards = [nvidia, amd];
-        assert_eq!(
-            abilities(true, &cards[..1], Some(550)),
-            "forwards_output,mounts_volumes,cuda11,cuda12"
-        );
-        for cards in [&cards[..], &[]] {
-            assert_eq!(abilities(false, cards, Some(550)), "forwards_output");
-        }
-    }
-
-    #[test]
-    fn cards_are_offered_by_their_own_device_files_and_only_with_a_driver() {
+    fn a_node_offers_what_its_image_has_and_cuda_only_if_all_its_cards_run_it() {
         let root = tempfile::tempdir().unwrap();
-        for (path, text) in [
-            ("proc/driver/nvidia/gpus/0000:01:00.0/information", "Model: x\nDevice Minor: \t 10\n"),
-            ("proc/driver/nvidia/gpus/0000:02:00.0/information", "Device Minor: \t 2\n"),
-            ("sys/bus/pci/devices/0000:03:00.0/drm/card1", ""),
-            ("sys/bus/pci/devices/0000:03:00.0/drm/renderD129", ""),
-            ("dev/nvidia10", ""),
-            ("dev/nvidia2", ""),
-            ("dev/dri/renderD129", ""),
-        ] {
-            files::replace(root.path().join(path), 0o644, text).unwrap();
+        let cards = ["/dev/nvidia0", "/dev/dri/renderD128"]
+            .map(|file| OfferedGpu { file: file.into(), kind: String::new() });
+        for cards in [&cards[..], &[]] {
+            assert_eq!(abilities(root.path(), cards, Some(550)), "forwards_output,runs_ml_jobs");
         }
-        let addresses = [1, 2, 3, 4].map(|bus| format!("0000:0{bus}:00.0"));
-        let text = gres_settings(root.path(), &addresses)
-            .concat()
-            .replace(root.path().to_str().unwrap(), "");
-        let files =
-            Vec::from_iter(text.split_whitespace().filter_map(|word| word.strip_prefix("File=")));
-        assert_eq!(files, ["/dev/nvidia2", "/dev/nvidia10", "/dev/dri/renderD129"]);
+        for path in [node_paths::RUN_PROGRAM, USERS_LIBRARY] {
+            files::replace(root.path().join(&path[1..]), 0o644, "").unwrap();
+        }
+        assert_eq!(
+            abilities(root.path(), &cards[..1], Some(550)),
+            "forwards_output,runs_ml_jobs,mounts_volumes,knows_users,cuda11,cuda12"
+        );
     }
 }
