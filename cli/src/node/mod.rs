@@ -6,7 +6,7 @@ mod power;
 mod proof;
 mod proof_text;
 mod selection;
-mod spreadsheet;
+pub mod spreadsheet;
 mod ssh;
 pub mod text;
 

@@ -5,7 +5,7 @@ use rigboot_api::{NodeSummary, Staleness};
 
 /// Puts a `'` before whatever a spreadsheet would run as a formula. A spreadsheet may split cells at
 /// another separator than ours, so a formula can also start in the middle of a cell.
-fn escape_formulas(cell: String) -> String {
+pub fn escape_formulas(cell: String) -> String {
     let mut starts_cell = true;
     let mut text = String::new();
     for character in cell.chars() {
@@ -50,7 +50,7 @@ pub fn as_csv(nodes: &[NodeSummary]) -> Result<String> {
             node.name.to_string(),
             node.mac.to_string(),
             cell(node.address),
-            node.group.to_string(),
+            node.booted_group.as_ref().unwrap_or(&node.group).to_string(),
             cell(node.release),
             cell(node.stale.map(Staleness::name)),
             node.state.name().into(),

@@ -17,13 +17,20 @@ fn state(node: &NodeSummary) -> String {
     }
 }
 
+fn group(node: &NodeSummary) -> String {
+    match &node.booted_group {
+        Some(booted) => format!("{booted}->{}", node.group),
+        None => node.group.to_string(),
+    }
+}
+
 pub fn describe_all(nodes: &[NodeSummary]) -> String {
     let row = |node: &NodeSummary| {
         [
             node.name.to_string(),
             node.mac.to_string(),
             or_dash(node.address),
-            node.group.to_string(),
+            group(node),
             or_dash(node.release),
             or_dash(node.stale.map(Staleness::name)),
             state(node),
@@ -68,7 +75,7 @@ pub fn describe(node: &NodeDetail) -> String {
         ("last apply", node.unapplied.clone()),
         ("proof put off", summary.proof_put_off.clone()),
         ("address", summary.address.map(|address| address.to_string())),
-        ("group", Some(summary.group.to_string())),
+        ("group", Some(group(summary))),
         ("identity", Some(node.binding.clone())),
         (
             "release",

@@ -3,6 +3,7 @@
 //! `--json` prints the same bodies. Fields are only ever added, and the comments on the types are
 //! the text of the OpenAPI document.
 
+mod jobs;
 mod nodes;
 mod operations;
 pub mod paths;
@@ -10,6 +11,7 @@ mod proofs;
 mod releases;
 mod volumes;
 
+pub use jobs::*;
 pub use nodes::*;
 pub use operations::*;
 pub use proofs::*;

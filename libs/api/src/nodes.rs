@@ -62,6 +62,10 @@ pub struct NodeSummary {
     pub mac: Mac,
     #[schema(value_type = String)]
     pub group: Name,
+    /// The group that it still runs in, if it has moved to `group` and has not rebooted since.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>)]
+    pub booted_group: Option<Name>,
     pub state: NodeState,
     #[schema(value_type = Option<String>)]
     pub address: Option<Ipv4Addr>,

@@ -46,6 +46,9 @@ pub const JOBS: &str = "/api/v1/jobs";
 pub const JOB: &str = "/api/v1/jobs/{number}";
 pub const JOB_CANCEL: &str = "/api/v1/jobs/{number}/cancel";
 pub const JOB_NODES: &str = "/api/v1/job-nodes";
+pub const QUEUE: &str = "/api/v1/queue";
+pub const SLURM_JOB_CANCEL: &str = "/api/v1/slurm-jobs/{number}/cancel";
+pub const USAGE: &str = "/api/v1/usage";
 
 pub const VOLUMES: &str = "/api/v1/volumes";
 pub const VOLUME: &str = "/api/v1/volumes/{name}";

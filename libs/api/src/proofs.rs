@@ -18,6 +18,9 @@ pub struct Gpu {
     pub cause: Option<String>,
     /// The operator has taken it out of the proofs.
     pub disabled: bool,
+    /// It is part of the processor, and Slurm does not get it.
+    #[serde(default)]
+    pub integrated: bool,
     pub product: Option<RoundResult>,
     pub memory: Option<RoundResult>,
     /// What is amiss and does not fail it, such as a rate far below its model's.

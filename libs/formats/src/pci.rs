@@ -44,6 +44,17 @@ impl PciDevice {
             && !(self.vendor == 0x1002 && (0x3000..0x6000).contains(&self.device))
     }
 
+    /// Returns whether this is the graphics of a processor or a chipset. It shares the system's
+    /// memory and is far slower than a card, so no job gets it.
+    pub fn is_integrated(&self) -> bool {
+        match self.vendor {
+            // AMD numbers its APUs in these ranges, and no card.
+            0x1002 => matches!(self.device, 0x1100..=0x19ff | 0x9600..=0x99ff),
+            0x8086 => self.address.starts_with("0000:00:02."),
+            _ => false,
+        }
+    }
+
     /// Returns the IDs as `VENDOR:DEVICE`.
     pub fn model(&self) -> String {
         format!("{:04x}:{:04x}", self.vendor, self.device)
@@ -177,6 +188,20 @@ pub(crate) mod tests {
     fn a_bmc_is_no_gpu() {
         assert_eq!(device(0x1a03, 0x2000, 0x0300).gpu_vendor(), None);
         assert_eq!(device(0x10de, 0x2330, 0x0302).gpu_vendor(), Some("NVIDIA"));
+    }
+
+    #[test]
+    fn a_processors_graphics_are_told_from_cards() {
+        // These are Cezanne, Raphael, Strix and Carrizo; then the RX 580, RX 7900 and MI300X.
+        for id in [0x1638, 0x164e, 0x150e, 0x9874] {
+            assert!(device(0x1002, id, 0x0300).is_integrated(), "{id:x}");
+        }
+        for id in [0x67df, 0x744c, 0x74a1] {
+            assert!(!device(0x1002, id, 0x0300).is_integrated(), "{id:x}");
+        }
+        let arc = device(0x8086, 0x56a0, 0x0300);
+        assert!(!arc.is_integrated());
+        assert!(PciDevice { address: "0000:00:02.1".into(), ..arc }.is_integrated());
     }
 
     proptest! {

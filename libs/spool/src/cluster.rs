@@ -1,4 +1,7 @@
-//! What the head and the Slurm supervisor tell each other about nodes.
+//! What the head and the Slurm supervisor tell each other about nodes and jobs.
+
+pub mod owners;
+pub mod queue;
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -46,6 +49,9 @@ pub struct Membership {
     /// The address at which nodes reach Slurm.
     pub address: Ipv4Addr,
     pub members: Vec<ClusterMember>,
+    /// The address of each member that is running. It shows which of Slurm's nodes are renamed.
+    #[serde(default)]
+    pub addresses: BTreeMap<Name, Ipv4Addr>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -3,6 +3,7 @@
 //! It also tells jobs in which periods a node that failed a proof may have computed wrongly.
 
 use std::collections::{BTreeMap, HashMap};
+use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -16,7 +17,7 @@ use rigboot_formats::version::V1;
 use rigboot_formats::wire::MAX_DETAIL_CHARS;
 use rigboot_formats::{Mac, Name};
 use rigboot_spool::Spool;
-use rigboot_spool::cluster::{ClusterMember, Membership, PLUGIN};
+use rigboot_spool::cluster::{ClusterMember, Membership, PLUGIN, SlurmReport};
 use rigboot_spool::progress::Tally;
 use rigboot_spool::suspects::SuspectPeriods;
 
@@ -32,6 +33,7 @@ use crate::state::drains::Drains;
 use crate::state::reputation::Reputations;
 use crate::status::cache::StatusCache;
 use crate::status::cached_node::CachedNode;
+use crate::status::job_history;
 use crate::store::{Store, tallies};
 
 /// The members as they were last written for Slurm's supervisor.
@@ -64,6 +66,7 @@ pub struct SyncedSoFar {
     nodes: HashMap<Mac, Arc<CachedNode>>,
     munge_key: Vec<u8>,
     membership_ms: u64,
+    addresses: BTreeMap<Name, Ipv4Addr>,
     suspect_periods: Option<SuspectPeriods>,
 }
 
@@ -76,14 +79,17 @@ impl Task for SlurmSync {
         let uses_slurm = self.done.membership_ms > 0
             || plugins.any(|entry| entry.plugin.info.name.as_str() == PLUGIN);
         if uses_slurm {
-            self.drains.set_report(self.spool.slurm_report());
+            let report = self.spool.slurm_report();
+            let old_names = report.as_ref().map(old_names).unwrap_or_default();
+            self.drains.set_report(report.map(SlurmReport::under_new_names));
             self.write_munge_key(site.secrets.munge_key())?;
             self.record_verdicts(&site.config).await?;
             self.status.refresh(now).await?;
             let nodes = self.status.all();
             self.reload_reputations_of_changed(&nodes).await?;
             self.write_suspect_periods(&nodes)?;
-            self.write_membership(&site.config, &nodes, now.unix_ms)?;
+            self.write_membership(&site.config, &nodes, &old_names, now.unix_ms)?;
+            job_history::collect(&self.store, &self.spool, now.unix_ms).await?;
         }
         Ok(USUAL_PERIOD)
     }
@@ -159,29 +165,49 @@ impl SlurmSync {
         &mut self,
         config: &Config,
         nodes: &[Arc<CachedNode>],
+        old_names: &HashMap<Name, String>,
         now_ms: u64,
     ) -> Result<()> {
         let drains = self.drains.list(now_ms);
         let reconnecting = self.head_start.nodes_are_reconnecting(now_ms);
+        let mut addresses = BTreeMap::new();
         let members = Vec::from_iter(nodes.iter().filter_map(|node| {
             let inputs = self.booter.inputs(node.mac);
             let problems = self.booter.links.problems(node.mac);
+            let renamed = old_names.get(&node.name).map(|old| {
+                format!("Slurm has it as {old} until `rigboot node apply` and the end of its jobs")
+            });
             let drain = drains.reasons.get(&node.mac).copied();
-            let drain = drain.or(problems.first().map(String::as_str));
-            member(node, &inputs, &self.reputations.of(node.mac), drain, reconnecting)
+            let drain = drain.or(problems.first().map(String::as_str)).or(renamed.as_deref());
+            let own = member(node, &inputs, &self.reputations.of(node.mac), drain, reconnecting)?;
+            // Another node may have the last address of one that is off.
+            let may_run = node.online || (node.state == NodeState::Offline && reconnecting);
+            let address = node.address.filter(|_| may_run);
+            addresses.extend(address.map(|address| (node.name.clone(), address)));
+            Some(own)
         }));
         // A drain is confirmed only by a membership that is newer than the drain itself.
         let covers_drains = drains.newest_ms.unwrap_or(0) < self.done.membership_ms;
-        if covers_drains && members == *self.slurm_members.0.lock() {
+        if covers_drains
+            && addresses == self.done.addresses
+            && members == *self.slurm_members.0.lock()
+        {
             return Ok(());
         }
         let address = config.interfaces.first().context("there is no interface")?.address.addr();
-        let membership = Membership { format: V1, written_ms: now_ms, address, members };
+        let membership = Membership { format: V1, written_ms: now_ms, address, members, addresses };
         self.spool.put_membership(&membership)?;
         *self.slurm_members.0.lock() = membership.members;
+        self.done.addresses = membership.addresses;
         self.done.membership_ms = now_ms;
         Ok(())
     }
+}
+
+/// Returns the name that each renamed node still has in Slurm.
+fn old_names(report: &SlurmReport) -> HashMap<Name, String> {
+    let nodes = report.nodes.iter();
+    nodes.filter_map(|(old, node)| Some((node.renamed_to.clone()?, old.clone()))).collect()
 }
 
 /// Decides whether a node takes jobs. Returns `None` for a node that does not run Slurm.
@@ -194,7 +220,8 @@ fn member(
 ) -> Option<ClusterMember> {
     let running = node.release.and_then(|number| inputs.site.catalog.releases.get(&number));
     let release = running.cloned().or_else(|| wanted_release(inputs).ok())?;
-    if node.state == NodeState::Unseen || !has_slurm_plugin(&release.contents, &node.group) {
+    let booted_group = node.booted_group.as_ref().unwrap_or(&node.group);
+    if node.state == NodeState::Unseen || !has_slurm_plugin(&release.contents, booted_group) {
         return None;
     }
     let group = inputs.group();
@@ -206,6 +233,9 @@ fn member(
         (Some(what), _) => Some(format!("it returned a wrong result: {what}")),
         _ if inputs.is_known() && inputs.lacks_identity() => {
             Some("it gets no munge key, since it shows no identity; see `rigboot node show`".into())
+        }
+        _ if !has_slurm_plugin(&release.contents, &node.group) => {
+            Some(format!("it has moved to the group {}, which has no Slurm", node.group))
         }
         _ if !gets_munge_key(inputs, &group, &release.contents) => {
             Some("it gets no munge key; list or approve it, then run `rigboot node apply`".into())
@@ -228,7 +258,7 @@ fn member(
         trusted: trusted.unwrap_or(false),
         reputation: record.reputation(),
         checks_passed: record.checks_passed,
-        gpus: node.gpus.len(),
+        gpus: node.gpus.iter().filter(|gpu| !gpu.integrated).count(),
     })
 }
 
@@ -242,6 +272,7 @@ mod tests {
             mac: MAC,
             name: Name::default(),
             group: Name::default(),
+            booted_group: None,
             state,
             stale: None,
             release: Some(2),
@@ -293,6 +324,22 @@ mod tests {
             );
             assert!(member.hold.unwrap_or_default().starts_with(hold.unwrap_or_default()));
         }
+    }
+
+    #[test]
+    fn a_moved_node_is_a_member_by_the_group_that_it_booted_in() {
+        let mut inputs = with_slurm(LISTED);
+        inputs.site.catalog = samples::catalog(&[("default", 2)], Some(&["lab"]));
+        let moved = |from: &str, to: &str| {
+            let (booted_group, group) = (from.parse().ok(), to.parse().unwrap());
+            let node = CachedNode { booted_group, group, ..proved(NodeState::Up) };
+            member(&node, &inputs, &Default::default(), None, false).map(|own| own.hold.unwrap())
+        };
+        assert_eq!(moved("mine", "lab"), None);
+        assert_eq!(
+            moved("lab", "mine").unwrap(),
+            "it has moved to the group mine, which has no Slurm"
+        );
     }
 
     #[test]

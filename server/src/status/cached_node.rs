@@ -13,6 +13,7 @@ pub struct CachedGpu {
     pub address: String,
     /// The model is written as `VENDOR:DEVICE`.
     pub model: String,
+    pub integrated: bool,
     pub passed: Option<bool>,
     pub rate: Option<f64>,
 }
@@ -21,6 +22,8 @@ pub struct CachedNode {
     pub mac: Mac,
     pub name: Name,
     pub group: Name,
+    /// The node has moved to `group`, and runs in this one until it reboots.
+    pub booted_group: Option<Name>,
     pub state: NodeState,
     pub stale: Option<Staleness>,
     pub release: Option<u32>,
@@ -61,6 +64,7 @@ impl CachedNode {
         let gpus = node.gpus.iter().filter(|gpu| !gpu.disabled).map(|gpu| CachedGpu {
             address: gpu.address.clone(),
             model: gpu.id.clone(),
+            integrated: gpu.integrated,
             passed: gpu.product.as_ref().map(|round| round.verdict == Verdict::Pass),
             rate: gpu.product.as_ref().and_then(|round| round.operations_per_second),
         });
@@ -74,6 +78,7 @@ impl CachedNode {
             mac: node.mac,
             name: node.name.clone(),
             group: node.group.clone(),
+            booted_group: node.booted_group.clone(),
             state: node.state,
             stale: node.stale,
             release: node.release,

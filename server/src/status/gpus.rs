@@ -75,6 +75,7 @@ pub fn describe(site: &SiteInputs, boot: &Boot, medians: &Medians) -> Vec<Gpu> {
             without_driver,
             cause: without_driver.then(|| why_no_driver(&site.catalog, boot, device)).flatten(),
             disabled: boot.proof.disabled.contains(&device.address),
+            integrated: device.is_integrated(),
             warning: result.warning().or(lagging),
             reported: result.reported(&site.config.proof.table),
             name: result.facts.as_ref().map(|facts| facts.name.clone()),

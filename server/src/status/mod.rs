@@ -7,8 +7,11 @@ pub mod detail;
 pub mod facts;
 mod gpus;
 mod identity;
+pub mod job_history;
+pub mod job_list;
 mod stall;
 mod summary;
 #[cfg(test)]
 mod tests;
+pub mod usage;
 pub mod volumes;

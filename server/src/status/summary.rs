@@ -21,10 +21,13 @@ pub fn summarise(facts: &StatusFacts, medians: &Medians, now_ms: u64) -> NodeSum
     let inventory = boot.and_then(|boot| boot.inventory.as_ref());
     let is_silent =
         |boot: &&Boot| boot.problem.is_none() && !online && now_ms >= stalls_at_ms(inputs, boot);
+    let group = inputs.group().name;
+    let running_plan = boot.filter(|_| *online).and_then(|boot| boot.plan.as_ref());
     let mut node = NodeSummary {
         name: inputs.name(),
         mac: inputs.mac,
-        group: inputs.group().name,
+        booted_group: running_plan.map(|plan| plan.group.clone()).filter(|own| *own != group),
+        group,
         state: NodeState::Unseen,
         address: boot.and_then(|boot| boot.address),
         online: *online,

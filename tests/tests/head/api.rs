@@ -219,3 +219,30 @@ fn the_metrics_show_a_failure_and_have_all_that_the_example_alerts_use() {
         assert_contains(&metrics, &format!("\n{name}"));
     }
 }
+
+#[test]
+fn a_node_that_has_moved_stays_wholly_in_its_group_until_it_reboots() {
+    let settings = |group| {
+        format!(
+            "allow_other_dhcp = true\n[[group]]\nname = 'mining'\n[[group]]\nname = 'training'
+            [[node]]\nmac = '02:00:00:00:00:01'\nname = 'rig1'\ngroup = '{group}'\n{QUICK_PROOFS}"
+        )
+    };
+    let site = Site::start_with_filler("moved-node", &settings("mining"));
+    site.data.set_secret(&["wallet", "--group", "training"], "x");
+    let rig = Rig::switch_on(&site, 1, Default::default());
+    rig.wait_for_state(&site, "up");
+    site.configure(&settings("training"));
+    let node = rig.wait_for(&site, |node| node["group"] == "training");
+    let refusal = site.data.refusal(&["node", "apply", "rig1"]);
+    assert_contains(&refusal, "it has moved from the group mining to training");
+    assert_eq!(rig.settings.lock().len(), 1);
+    assert_eq!([&node["booted_group"], &node["stale"]], ["mining", "reboot"]);
+    assert_contains(&site.data.rigboot(&["node", "list"]), "mining->training");
+
+    site.data.rigboot(&["node", "reboot", "rig1"]);
+    let node = rig.wait_for(&site, |node| node["state"] == "up" && node["stale"].is_null());
+    let fetched = rig.settings.lock().last().cloned().unwrap();
+    assert!(node["booted_group"].is_null() && fetched["secrets"]["wallet"] == "x", "{fetched}");
+    assert_eq!(fetched["group"], "training");
+}

@@ -40,10 +40,10 @@ mod tests {
     #[test]
     fn the_default_is_the_smallest_share_of_a_cpu_in_the_partition() {
         let nodes = [
-            "rig|idle|(null)|rigboot-1|2|3000|all*|none",
-            "dead|down|(null)|rigboot-1|4|1000|all*|none",
-            "server|idle|(null)|rigboot-1|128|2048000|all*|none",
-            "server|idle|(null)|rigboot-1|128|2048000|big|none",
+            "rig|10.0.0.1|idle|(null)|rigboot-1|2|3000|all*|none",
+            "dead|10.0.0.1|down|(null)|rigboot-1|4|1000|all*|none",
+            "server|10.0.0.1|idle|(null)|rigboot-1|128|2048000|all*|none",
+            "server|10.0.0.1|idle|(null)|rigboot-1|128|2048000|big|none",
         ]
         .map(|line| SlurmNode::parse(line).unwrap());
         assert_eq!(mb_per_cpu_by_partition(&nodes), [("all", 1500), ("big", 16000)].into());

@@ -3,7 +3,11 @@
 pub mod batch_output;
 mod default_memory;
 mod executor;
+mod fair_share;
+mod queue;
+mod renaming;
 mod settings;
+mod squeue;
 mod supervisor;
 
 use std::ffi::OsStr;
@@ -12,6 +16,7 @@ use std::path::Path;
 use anyhow::{Result, anyhow};
 pub use executor::SlurmExecutor;
 use rigboot_formats::command::{CommandFailure, output_of_async};
+use rigboot_spool::cluster::queue::gpus_in;
 pub use settings::shared_settings;
 pub use supervisor::supervise;
 use tokio::process::Command;
@@ -70,6 +75,7 @@ pub async fn submitted_as(settings: &Path, job: u32) -> Result<u32> {
 #[derive(Debug)]
 pub struct SlurmNode {
     pub name: String,
+    pub address: String,
     /// The node's states, such as `idle` and `drain`.
     states: Vec<String>,
     gpus: usize,
@@ -78,29 +84,26 @@ pub struct SlurmNode {
     /// Slurm lists a node once for each of its partitions.
     partition: String,
     pub feature: Option<String>,
-    forwards_output: bool,
     features: Vec<String>,
     pub reason: String,
 }
 
 impl SlurmNode {
     fn parse(line: &str) -> Option<Self> {
-        let [name, states, gres, features, cpus, memory_mb, partition, reason] =
-            Vec::from_iter(line.splitn(8, '|').map(str::trim))[..]
+        let [name, address, states, gres, features, cpus, memory_mb, partition, reason] =
+            Vec::from_iter(line.splitn(9, '|').map(str::trim))[..]
         else {
             return None;
         };
-        let count =
-            gres.strip_prefix("gpu:").and_then(|rest| rest.split(['(', ',']).next()?.parse().ok());
         Some(Self {
             name: name.into(),
+            address: address.into(),
             states: states.split('+').map(str::to_lowercase).collect(),
-            gpus: count.unwrap_or(0),
+            gpus: gpus_in(gres) as usize,
             feature: features
                 .split(',')
                 .find(|feature| feature.starts_with(FEATURE_MARK))
                 .map(String::from),
-            forwards_output: features.split(',').any(|feature| feature == FORWARDS_OUTPUT),
             features: features.split(',').map(String::from).collect(),
             cpus: cpus.parse().ok()?,
             memory_mb: memory_mb.parse().ok()?,
@@ -117,6 +120,16 @@ impl SlurmNode {
         ["allocated", "mixed", "completing"].iter().any(|state| self.is(state))
     }
 
+    fn has(&self, feature: &str) -> bool {
+        self.features.iter().any(|own| own == feature)
+    }
+
+    /// Returns whether Rigboot may resume the node. That includes a drain for "Duplicate jobid":
+    /// after a power cut slurmctld gives its last few job numbers out again, and blames the node.
+    fn is_ours_to_lift(&self) -> bool {
+        self.reason.starts_with(REASON_MARK) || self.reason.starts_with("Duplicate jobid")
+    }
+
     /// Lists all nodes, or just the node named `only`.
     pub async fn list(settings: &Path, only: Option<&str>) -> Result<Vec<Self>> {
         let mut sinfo = tool("sinfo", settings);
@@ -124,7 +137,7 @@ impl SlurmNode {
             "--Node",
             "--all",
             "--noheader",
-            "--Format=NodeList:|,StateComplete:|,Gres:|,Features:|,CPUs:|,Memory:|,Partition:|,Reason:",
+            "--Format=NodeList:|,NodeAddr:|,StateComplete:|,Gres:|,Features:|,CPUs:|,Memory:|,Partition:|,Reason:",
         ]);
         sinfo.args(only.map(|name| format!("--nodes={name}")));
         Ok(run_client(&mut sinfo, "").await?.lines().filter_map(Self::parse).collect())

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, ToSocketAddrs};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use rigboot_delivery::files;
@@ -10,8 +10,10 @@ use rigboot_formats::DataDir;
 use rigboot_formats::text::TextFile;
 use rigboot_spool::Spool;
 use rigboot_spool::batch_output::NODE_DIRECTORY;
+use rigboot_team::accounts::Account;
 
-use super::{FORWARDS_OUTPUT, SlurmNode};
+use super::fair_share::TOP_FACTOR;
+use super::{FORWARDS_OUTPUT, KNOWS_USERS, SlurmNode};
 
 /// Returns the settings that head and nodes must agree on. Their files differ otherwise, so Slurm's
 /// check of the file's hash is turned off.
@@ -36,8 +38,26 @@ SlurmdTimeout=120
 pub(super) struct HeadSettings {
     /// The operator has chosen how much memory a job gets by default.
     pub has_own_default_memory: bool,
-    /// This file tells `job_submit.lua` which batch jobs can have their output forwarded.
-    forwarding_file: PathBuf,
+    /// The operator has chosen how jobs are ordered.
+    pub has_own_priorities: bool,
+    /// The operator has chosen a job completion plugin, and Slurm takes only one.
+    pub has_own_job_log: bool,
+    /// This file tells the Lua scripts about the nodes and the listed users.
+    facts_file: PathBuf,
+}
+
+/// Returns whether the operator's lines set a key that starts with one of these lower-case words.
+fn sets(site: &str, keys: &[&str]) -> bool {
+    let lines = site.lines().map(|line| line.split('#').next().unwrap_or_default().to_lowercase());
+    let has_key = |word: &str| keys.iter().any(|key| word.starts_with(key));
+    lines.into_iter().any(|line| line.split_whitespace().any(has_key))
+}
+
+pub(super) fn replace_if_changed(path: &Path, text: &str) -> Result<()> {
+    if std::fs::read_to_string(path).is_ok_and(|present| present == text) {
+        return Ok(());
+    }
+    files::replace(path, 0o644, text)
 }
 
 impl HeadSettings {
@@ -52,14 +72,28 @@ impl HeadSettings {
         let site = site_path.exists().then(|| TextFile::read(&site_path)).transpose()?;
         let site = site.map(|file| file.text).unwrap_or_default();
         let path = spool.slurm_settings();
-        let forwarding_file = path.with_file_name("forward-output");
-        let script = format!(
-            "local NODE_DIRECTORY = [==[{NODE_DIRECTORY}]==]\nlocal FORWARDS_OUTPUT = '{FORWARDS_OUTPUT}'\n\
-             local FORWARDING_FILE = [==[{}]==]\n{}",
-            forwarding_file.display(),
-            include_str!("job_submit.lua")
-        );
-        files::replace(path.with_file_name("job_submit.lua"), 0o644, script)?;
+        let facts_file = path.with_file_name("slurm-facts");
+        let has_own_priorities =
+            sets(&site, &["prioritytype", "priorityweight", "prioritysitefactor"]);
+        let has_own_job_log = sets(&site, &["jobcomptype"]);
+        let constants = [
+            ("NODE_DIRECTORY", NODE_DIRECTORY.into()),
+            ("FORWARDS_OUTPUT", FORWARDS_OUTPUT.into()),
+            ("KNOWS_USERS", KNOWS_USERS.into()),
+            ("FACTS_FILE", facts_file.display().to_string()),
+            ("FACTORS_FILE", spool.queue().factors().display().to_string()),
+            ("ENDED_LOGS", spool.queue().ended_logs().display().to_string()),
+        ];
+        let constants = constants.map(|(name, text)| format!("local {name} = [==[{text}]==]\n"));
+        let top_factor = if has_own_priorities { "nil".into() } else { TOP_FACTOR.to_string() };
+        for (name, script) in [
+            ("job_submit.lua", include_str!("job_submit.lua")),
+            ("jobcomp.lua", include_str!("jobcomp.lua")),
+        ] {
+            let text = format!("{}local TOP_FACTOR = {top_factor}\n{script}", constants.concat());
+            files::replace(path.with_file_name(name), 0o644, text)?;
+        }
+        let job_log = if has_own_job_log { "" } else { "JobCompType=jobcomp/lua\n" };
         // Without any `DefMemPerCPU`, a job would take all the memory of its node.
         let text = format!(
             "# `rigboot slurm` writes this as it starts. Put your own lines into config/slurm.conf.
@@ -70,7 +104,7 @@ ReturnToService=2
 MailProg=/bin/true
 DisableRootJobs=YES
 JobSubmitPlugins=lua
-DefMemPerCPU=128
+{job_log}DefMemPerCPU=128
 MaxJobCount=200000
 MinJobAge=60
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=50000
@@ -83,31 +117,27 @@ PartitionName=all Nodes=ALL Default=YES MaxTime=INFINITE State=UP
             data.slurm_state().join("slurmctld.pid").display(),
         );
         files::replace(path, 0o644, text)?;
-        let sets_memory = |line: &str| {
-            line.split('#').next().unwrap_or_default().to_lowercase().contains("defmemper")
-        };
-        Ok(Self { has_own_default_memory: site.lines().any(sets_memory), forwarding_file })
+        let has_own_default_memory = sets(&site, &["defmemper"]);
+        Ok(Self { has_own_default_memory, has_own_priorities, has_own_job_log, facts_file })
     }
 
-    pub fn set_forwarding(&self, nodes: &[SlurmNode]) -> Result<()> {
-        let text = forwarding_lines(nodes);
-        if std::fs::read_to_string(&self.forwarding_file).is_ok_and(|present| present == text) {
-            return Ok(());
-        }
-        files::replace(&self.forwarding_file, 0o644, text)
+    pub fn put_facts(&self, nodes: &[SlurmNode], users: &[Account]) -> Result<()> {
+        let users = users.iter().map(|user| format!("listed {} {}\n", user.uid, user.name));
+        replace_if_changed(&self.facts_file, &(node_facts(nodes) + &String::from_iter(users)))
     }
 }
 
-/// The default partition also gets a line with the name `*`.
-fn forwarding_lines(nodes: &[SlurmNode]) -> String {
+/// Names the partitions with any node, with one that forwards output, and with one that knows the
+/// users. The default partition is also named `*`.
+fn node_facts(nodes: &[SlurmNode]) -> String {
     let mut lines = BTreeSet::new();
-    for SlurmNode { name, partition, forwards_output, .. } in nodes {
-        if *forwards_output {
-            lines.insert(format!("partition {}\n", partition.trim_end_matches('*')));
-            lines.extend(partition.ends_with('*').then(|| "partition *\n".into()));
-        } else {
-            lines.insert(format!("without {name}\n"));
+    for node in nodes {
+        let features = [FORWARDS_OUTPUT, KNOWS_USERS].into_iter().filter(|own| node.has(own));
+        for fact in features.chain(["partition"]) {
+            lines.insert(format!("{fact} {}\n", node.partition.trim_end_matches('*')));
+            lines.extend(node.partition.ends_with('*').then(|| format!("{fact} *\n")));
         }
+        lines.extend((!node.has(FORWARDS_OUTPUT)).then(|| format!("without {}\n", node.name)));
     }
     lines.into_iter().collect()
 }
@@ -119,11 +149,25 @@ mod tests {
     #[test]
     fn a_node_that_forwards_no_output_takes_that_from_no_other_node() {
         let nodes = [
-            "new|idle|(null)|rigboot-1,forwards_output|2|3072|all*|none",
-            "old|idle|(null)|rigboot-2|2|3072|all*|none",
-            "old|idle|(null)|rigboot-2|2|3072|legacy|none",
+            "new|10.0.0.1|idle|(null)|rigboot-1,forwards_output|2|3072|all*|none",
+            "old|10.0.0.1|idle|(null)|rigboot-2|2|3072|all*|none",
+            "old|10.0.0.1|idle|(null)|rigboot-2|2|3072|legacy|none",
         ]
         .map(|line| SlurmNode::parse(line).unwrap());
-        assert_eq!(forwarding_lines(&nodes), "partition *\npartition all\nwithout old\n");
+        assert_eq!(
+            node_facts(&nodes).replace('\n', ","),
+            "forwards_output *,forwards_output all,partition *,partition all,partition legacy,without old,"
+        );
+    }
+
+    #[test]
+    fn only_a_line_in_force_counts_as_the_operators_choice() {
+        for (site, is_set) in [
+            (" priorityTYPE = priority/basic\r\n", true),
+            ("MinJobAge=9 PriorityType=priority/basic", true),
+            ("# PriorityType=priority/basic\nPartitionName=a PriorityTier=2", false),
+        ] {
+            assert_eq!(sets(site, &["prioritytype"]), is_set, "{site}");
+        }
     }
 }

@@ -8,17 +8,20 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, User};
-use rigboot_formats::DataDir;
 use rigboot_formats::text::printable;
 use rigboot_formats::version::V1;
+use rigboot_formats::{DataDir, Name};
 use rigboot_spool::batch_output::token_from;
 use rigboot_spool::cluster::{self, ClusterMember, Occupancy, SlurmReport};
 use rigboot_spool::{Spool, unix_ms};
+use rigboot_team::ServiceDirectory;
 use tokio::process::Child;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
 
+use super::queue::{self, Capacity, QueueWatcher};
 use super::settings::HeadSettings;
-use super::{REASON_MARK, SlurmNode, batch_output, default_memory, scontrol, tool};
+use super::{REASON_MARK, SlurmNode, batch_output, default_memory, renaming, scontrol, tool};
 use crate::service;
 
 const PERIOD: Duration = Duration::from_secs(2);
@@ -72,7 +75,11 @@ async fn serve(data: &DataDir, daemons: &mut Vec<(&'static str, Child)>) -> Resu
         .context("run this as root")?;
     let lock = std::fs::File::open(&state)?;
     lock.try_lock().ok().context("`rigboot slurm` is running already")?;
+    spool.queue().open_to(user.gid.into())?;
     let settings = HeadSettings::write(data, &spool, address)?;
+    if settings.has_own_job_log {
+        eprintln!("warning: config/slurm.conf sets JobCompType, so Rigboot records no ended jobs");
+    }
     let output = spool.batch_output();
     output.open_to(token_from(&std::fs::read(data.munge_key())?))?;
     std::thread::spawn(move || batch_output::keep_saving(&output));
@@ -88,8 +95,11 @@ async fn serve(data: &DataDir, daemons: &mut Vec<(&'static str, Child)>) -> Resu
     daemons.push(("munged", munged.spawn().context("cannot run munged; install munge")?));
     // slurmctld needs munged, which takes a moment to open its socket.
     tokio::time::sleep(PERIOD / 4).await;
-    let slurmctld = tool("slurmctld", &settings_path).arg("-D").spawn();
-    daemons.push(("slurmctld", slurmctld.context("cannot run slurmctld; install it")?));
+    // The head must be able to read the logs of ended jobs.
+    let slurmctld = tool("sh", &settings_path).args(["-c", "umask 022; exec slurmctld -D"]).spawn();
+    daemons.push(("slurmctld", slurmctld.context("cannot run slurmctld")?));
+    let services = ServiceDirectory::of(data);
+    let (capacity, known_capacity) = watch::channel(Capacity::default());
     let keep_in_step = async {
         loop {
             for (name, daemon) in &mut *daemons {
@@ -98,7 +108,7 @@ async fn serve(data: &DataDir, daemons: &mut Vec<(&'static str, Child)>) -> Resu
                 }
             }
             log_if_new(
-                reconcile(&spool, &settings)
+                reconcile(&spool, &services, &settings, &capacity)
                     .await
                     .err()
                     .map(|error| format!("{error:#}"))
@@ -109,22 +119,39 @@ async fn serve(data: &DataDir, daemons: &mut Vec<(&'static str, Child)>) -> Resu
     };
     tokio::select! {
         failure = keep_in_step => failure,
+        never = QueueWatcher::new(data, &settings, known_capacity).follow() => Ok(never),
         never = service::serve(data) => Ok(never),
         never = rigboot_services::accounts::follow(data) => Ok(never),
         never = rigboot_services::hosts::follow(data) => Ok(never),
     }
 }
 
-async fn reconcile(spool: &Spool, head: &HeadSettings) -> Result<()> {
+async fn reconcile(
+    spool: &Spool,
+    services: &ServiceDirectory,
+    head: &HeadSettings,
+    capacity: &watch::Sender<Capacity>,
+) -> Result<()> {
     let membership = spool.membership()?;
     let settings = spool.slurm_settings();
     let mut nodes = SlurmNode::list(&settings, None).await?;
+    // No failure of these may keep a faulty node from being drained.
+    let mut side_work = queue::cancel(&settings, &spool.queue().take_cancel_orders()).await;
+    let removals = renaming::removals(&membership, &nodes);
+    for words in &removals {
+        side_work = side_work.and(scontrol(&settings, words).await);
+    }
+    if !removals.is_empty() {
+        nodes = SlurmNode::list(&settings, None).await?;
+    }
+    capacity.send_replace(Capacity::of(&nodes));
     // Both of these must fit a node before it is resumed.
-    head.set_forwarding(&nodes)?;
+    head.put_facts(&nodes, &services.accounts().unwrap_or_default().users)?;
     if !head.has_own_default_memory {
         default_memory::adjust(&settings, &nodes).await?;
     }
-    let changes = changes(&membership.members, &nodes);
+    let new_names = renaming::new_names(&membership, &nodes);
+    let changes = changes(&membership.members, &new_names, &nodes);
     for (words, names) in &changes {
         for some in Vec::from_iter(names.iter().map(String::as_str)).chunks(NODES_PER_COMMAND) {
             let which = ["update".into(), format!("NodeName={}", some.join(","))];
@@ -137,7 +164,7 @@ async fn reconcile(spool: &Spool, head: &HeadSettings) -> Result<()> {
     let mut all = BTreeMap::<String, Occupancy>::new();
     for node in nodes {
         let busy = node.is_busy();
-        let set_aside = (node.is("drain") || node.is("down")) && !is_ours_to_lift(&node);
+        let set_aside = (node.is("drain") || node.is("down")) && !node.is_ours_to_lift();
         let drained = node.is("drain");
         let SlurmNode { name, cpus, memory_mb, partition, features, .. } = node;
         let first = Occupancy {
@@ -148,7 +175,7 @@ async fn reconcile(spool: &Spool, head: &HeadSettings) -> Result<()> {
             busy,
             drained,
             set_aside,
-            renamed_to: None,
+            renamed_to: new_names.get(&name).cloned(),
         };
         all.entry(name).or_insert(first).partitions.push(partition);
     }
@@ -157,18 +184,14 @@ async fn reconcile(spool: &Spool, head: &HeadSettings) -> Result<()> {
         written_ms: unix_ms(),
         roll_ms: membership.written_ms,
         nodes: all,
-    })
-}
-
-/// Returns whether Rigboot may resume the node. That includes a drain for "Duplicate jobid": after
-/// a power cut slurmctld gives its last few job numbers out again, and blames the node.
-fn is_ours_to_lift(node: &SlurmNode) -> bool {
-    node.reason.starts_with(REASON_MARK) || node.reason.starts_with("Duplicate jobid")
+    })?;
+    side_work
 }
 
 /// Returns each set of arguments for `scontrol update`, with the nodes that need it.
 fn changes(
     members: &[ClusterMember],
+    new_names: &HashMap<String, Name>,
     nodes: &[SlurmNode],
 ) -> BTreeMap<Vec<String>, BTreeSet<String>> {
     let members = HashMap::<&str, &ClusterMember>::from_iter(
@@ -176,17 +199,19 @@ fn changes(
     );
     let mut changes = BTreeMap::<_, BTreeSet<String>>::new();
     for node in nodes.iter().filter(|node| node.feature.is_some()) {
+        let renamed = new_names.get(&node.name).map(|name| format!("it is renamed to {name}"));
         let hold = match members.get(node.name.as_str()) {
+            _ if renamed.is_some() => renamed.as_deref(),
             None => Some("the head knows no node of this name with the plugin"),
             Some(member) if member.hold.is_none() && node.gpus > member.gpus => {
-                Some("it offers a GPU that is disabled; restart rigboot-slurm on it")
+                Some("it offers a disabled or integrated GPU; restart rigboot-slurm on it")
             }
             Some(member) => member.hold.as_deref(),
         };
         // scontrol strips double quotes from a reason, which would then never compare equal.
         let reason =
             hold.map(|hold| REASON_MARK.to_owned() + printable(hold, 200).replace('"', "'").trim());
-        let is_ours = is_ours_to_lift(node);
+        let is_ours = node.is_ours_to_lift();
         let words = match (reason, node.is("drain")) {
             (Some(reason), drained) if !drained || (is_ours && reason != node.reason) => {
                 vec!["State=DRAIN".into(), format!("Reason={reason}")]
@@ -223,20 +248,21 @@ mod tests {
         ]
         .map(member);
         let nodes = [
-            "a|idle+drain|gpu:1|rigboot-1|2|3072|all*|rigboot: it has just joined",
-            "b|mixed|(null)|rigboot-1|2|3072|all*|none",
-            "c|idle+drain|(null)|rigboot-1|2|3072|all*|a loud fan",
-            "d|idle+drain|(null)|rigboot-1|2|3072|all*|rigboot: x|y",
-            "e|idle|gpu:2(S:0)|big,rigboot-1|2|3072|all*|none",
-            "g|idle+drain|(null)|rigboot-1|2|3072|all*|Duplicate jobid",
-            "f|idle|(null)|(null)|2|3072|all*|none",
+            "a|10.0.0.1|idle+drain|gpu:1|rigboot-1|2|3072|all*|rigboot: it has just joined",
+            "b|10.0.0.1|mixed|(null)|rigboot-1|2|3072|all*|none",
+            "c|10.0.0.1|idle+drain|(null)|rigboot-1|2|3072|all*|a loud fan",
+            "d|10.0.0.1|idle+drain|(null)|rigboot-1|2|3072|all*|rigboot: x|y",
+            "e|10.0.0.1|idle|gpu:2(S:0)|big,rigboot-1|2|3072|all*|none",
+            "g|10.0.0.1|idle+drain|(null)|rigboot-1|2|3072|all*|Duplicate jobid",
+            "f|10.0.0.1|idle|(null)|(null)|2|3072|all*|none",
         ];
-        let changes = changes(&members, &nodes.map(|line| SlurmNode::parse(line).unwrap()));
+        let changes =
+            changes(&members, &HashMap::new(), &nodes.map(|line| SlurmNode::parse(line).unwrap()));
         let line = |(words, names): (Vec<String>, _)| format!("{names:?} {}", words.join(" "));
         assert_eq!(
             Vec::from_iter(changes.into_iter().map(line)),
             [
-                r#"{"e"} State=DRAIN Reason=rigboot: it offers a GPU that is disabled; restart rigboot-slurm on it"#,
+                r#"{"e"} State=DRAIN Reason=rigboot: it offers a disabled or integrated GPU; restart rigboot-slurm on it"#,
                 r#"{"b"} State=DRAIN Reason=rigboot: x|y"#,
                 r#"{"a", "g"} State=UNDRAIN"#,
             ]

@@ -12,6 +12,7 @@ mod lookup;
 mod metrics;
 mod nodes;
 mod power;
+mod queue;
 mod releases;
 mod rollouts;
 mod secrets;
@@ -139,6 +140,9 @@ fn described_routes() -> (Router<ApiRoutes>, OpenApi) {
         .routes(routes!(jobs::cancel))
         .routes(routes!(jobs::members))
         .routes(routes!(jobs::pardon))
+        .routes(routes!(queue::list))
+        .routes(routes!(queue::cancel))
+        .routes(routes!(queue::show_usage))
         .routes(routes!(volumes::list))
         .routes(routes!(volumes::show))
         .routes(routes!(volumes::in_use))

@@ -10,9 +10,12 @@ const READABLE: &[&str] = &[
     paths::MAP,
     paths::NODES,
     paths::NODE,
+    paths::POWER_ORDERS,
     paths::JOBS,
     paths::JOB,
     paths::JOB_NODES,
+    paths::QUEUE,
+    paths::USAGE,
     paths::VOLUMES,
     paths::VOLUME,
 ];

@@ -72,6 +72,8 @@ async fn usable_gpus(
     let inventory =
         ready.ok_or_else(|| HttpError(StatusCode::CONFLICT, "this node is not ready".into()))?;
     let disabled = store.run(move |database| nodes::hardware(database, boot.mac)).await?.disabled;
-    let addresses = gpus_among(&inventory.pci).map(|gpu| gpu.address.clone());
+    let addresses = gpus_among(&inventory.pci)
+        .filter(|gpu| !gpu.is_integrated())
+        .map(|gpu| gpu.address.clone());
     Ok(Json(addresses.filter(|address| !disabled.contains(address)).collect()))
 }

@@ -3,7 +3,7 @@
 import { nodeButtons } from "./actions.js";
 import { get } from "./api.js";
 import { html, nodeLink, table, update } from "./dom.js";
-import { STATES, causes, count, stateBadge, time } from "./format.js";
+import { STATES, causes, count, groupOf, stateBadge, time } from "./format.js";
 
 const ALL_NODES = 200000;
 const ROWS = 50;
@@ -118,7 +118,7 @@ export function fleetPage(query, refreshSoon) {
     update(scope, `For the ${count(shown.length, "node")} shown:`);
     map.show(shown);
     const row = (node) => [
-      nodeLink(node.name), stateBadge(node.state), node.group, node.address, node.release, node.stage,
+      nodeLink(node.name), stateBadge(node.state), groupOf(node), node.address, node.release, node.stage,
       node.updated_ms && time(node.updated_ms), causes(node).join("; "),
     ];
     const more = () => {

@@ -33,6 +33,8 @@ export function scaled(value, unit) {
   return `${Number((value / 1000 ** step).toPrecision(3))} ${["", "k", "M", "G", "T", "P"][step]}${unit}`;
 }
 
+export const groupOf = (node) => (node.booted_group ? `${node.booted_group} → ${node.group}` : node.group);
+
 export function causes(node) {
   const putOff = node.proof_put_off !== node.problem && node.proof_put_off && `proof put off: ${node.proof_put_off}`;
   const gone = node.state === "offline" && "its agent is gone; has it lost its power or its link?";

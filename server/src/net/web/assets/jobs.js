@@ -5,8 +5,33 @@ import { get, post } from "./api.js";
 import { confirmed, html, nodeLink, table, update } from "./dom.js";
 import { badge, count, time } from "./format.js";
 
-const LOOKS = { running: ["↑", "busy"], paused: ["‖", "warn"], done: ["✓", "good"], failed: ["✕", "bad"], cancelled: ["○", "idle"] };
+const LOOKS = { running: ["↑", "busy"], waiting: ["…", "idle"], requeued: ["↻", "idle"], paused: ["‖", "warn"], done: ["✓", "good"], failed: ["✕", "bad"], cancelled: ["○", "idle"] };
 const NODES_SHOWN = 200;
+const QUEUE_SHOWN = 200;
+const ENDED_SHOWN = 10;
+
+function describeQueue({ jobs, warnings }) {
+  const row = (job) => {
+    const [sign, tone] = LOOKS[job.state];
+    const cancel = async () => {
+      if (await confirmed(`Cancel Slurm job ${job.number} of ${job.owner}?`, "Cancel the job")) await post(`slurm-jobs/${job.number}/cancel`);
+    };
+    const number = job.task == null ? job.number : `${job.number}_${job.task}`;
+    return [
+      `${job.kind === "slurm" ? "Slurm" : "Rigboot"} ${number}`, job.name, job.owner, badge(tone, `${sign} ${job.state}`),
+      job.nodes, job.gpus > 0 && String(job.gpus), time(job.submitted_ms), job.detail,
+      job.kind === "slurm" && job.ended_ms == null && adminButton("Cancel", `cancel-slurm-${job.number}`, cancel),
+    ];
+  };
+  const inState = (state) => jobs.filter((job) => job.state === state).length.toLocaleString("en");
+  const titles = ["Job", "Name", "Owner", "State", "Nodes", "GPUs", "Submitted", "Detail", "Action"];
+  return [
+    html("h3", {}, `${inState("running")} running, ${inState("waiting")} waiting`),
+    warnings.map((text) => html("p", { class: "bad-text" }, text)),
+    jobs.length > 0 ? table(titles, jobs.slice(0, QUEUE_SHOWN).map(row)) : html("p", { class: "faint" }, "There has been no job. “rigboot job submit” or “sbatch” starts one."),
+    jobs.length > QUEUE_SHOWN && html("p", { class: "faint" }, `These are the first ${QUEUE_SHOWN}. “rigboot job list” shows more.`),
+  ];
+}
 
 function describe(job) {
   const [sign, tone] = LOOKS[job.state];
@@ -19,7 +44,7 @@ function describe(job) {
   return html("section", {},
     html("div", { class: "row" },
       html("h3", {}, `Job ${job.number}: ${job.name}`), badge(tone, `${sign} ${job.state}`),
-      html("span", { class: "faint" }, `submitted ${time(job.submitted_ms)}`),
+      html("span", { class: "faint" }, `submitted ${time(job.submitted_ms)} by ${job.owner ?? "root"}`),
       isOpen && html("span", { class: "end" }, adminButton("Cancel", `cancel-${job.number}`, cancel))),
     html("p", {}, progress),
     isOpen && html("progress", { max: job.subtasks, value: job.accepted, "aria-label": progress }),
@@ -45,12 +70,14 @@ function describeNodes(members) {
 }
 
 export function jobsPage() {
+  const queue = html("section");
   const list = html("div");
   const nodes = html("section");
   async function refresh() {
-    const [jobs, members] = await Promise.all([get("jobs"), get("job-nodes")]);
-    update(list, jobs.length ? jobs.map(describe) : html("p", { class: "faint" }, "There has been no job. “rigboot job submit” starts one."));
+    const [listing, jobs, members] = await Promise.all([get("queue", { ended: ENDED_SHOWN }), get("jobs"), get("job-nodes")]);
+    update(queue, describeQueue(listing));
+    update(list, jobs.map(describe));
     update(nodes, describeNodes(members));
   }
-  return { title: "Jobs", elements: [html("h1", {}, "Jobs"), list, nodes], refresh, isConcerned: (event) => event.kind === "state" };
+  return { title: "Jobs", elements: [html("h1", {}, "Jobs"), queue, list, nodes], refresh, isConcerned: (event) => event.kind === "state" };
 }

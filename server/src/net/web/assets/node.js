@@ -3,7 +3,7 @@
 import { nodeButtons, waitingOrder } from "./actions.js";
 import { get } from "./api.js";
 import { html, table, update } from "./dom.js";
-import { badge, causes, scaled, stateBadge, time } from "./format.js";
+import { badge, causes, groupOf, scaled, stateBadge, time } from "./format.js";
 import { plot } from "./plots.js";
 import { nodeVolumes } from "./volumes.js";
 
@@ -13,7 +13,7 @@ function facts(node) {
   const all = {
     MAC: node.mac,
     Address: node.address,
-    Group: node.group,
+    Group: groupOf(node),
     Identity: node.binding,
     Release: node.release && `${node.release}, ${node.root} root`,
     Stale: node.stale && `it needs “rigboot node ${node.stale}”`,
