@@ -7,7 +7,7 @@ use rigboot_formats::image::{
     BIOS_LOADER, GRUB, Image, SHIM, UEFI_LOADER, UEFI_LOADER_WITH_DRIVERS,
 };
 use rigboot_formats::plugin::{
-    ArchiveMember, BuiltPlugin, MemberKind, Plugin, PluginInfo, archive,
+    ArchiveMember, BuiltPlugin, MemberKind, Plugin, PluginInfo, PluginManifest, archive,
 };
 use rigboot_formats::version::V1;
 use rigboot_formats::{Blob, Hash};
@@ -75,14 +75,18 @@ impl<'a> Filler<'a> {
 
     /// Adds a plugin with one random file of this size, and returns the plugin's archive.
     pub fn add_plugin(&mut self, info: PluginInfo, size: usize) -> Blob {
+        self.add_plugin_with(info.into(), size)
+    }
+
+    pub fn add_plugin_with(&mut self, mut manifest: PluginManifest, size: usize) -> Blob {
         let contents = self.random_blob(size);
-        let path = format!("opt/{}", info.name);
+        let path = format!("opt/{}", manifest.info.name);
         let member = ArchiveMember::new(path, MemberKind::File { size: contents.size }, 0o644);
-        let info = PluginInfo { unpacked_size: member.footprint(), ..info };
-        let mut writer = archive::Writer::new(Vec::new(), &info.clone().into()).unwrap();
+        manifest.info.unpacked_size = member.footprint();
+        let mut writer = archive::Writer::new(Vec::new(), &manifest).unwrap();
         writer.append(&member, self.store.open(contents).unwrap()).unwrap();
         let archive = self.add_blob(writer.finish().unwrap());
-        let plugin = Plugin { info, archive };
+        let plugin = Plugin { info: manifest.info, archive };
         let built = BuiltPlugin { plugin, parts: Vec::new(), origin: Default::default() };
         self.store.put_plugin(&built).unwrap();
         archive

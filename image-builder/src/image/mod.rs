@@ -19,8 +19,10 @@ use modules::ModuleTree;
 use profile::Profile;
 use rigboot_delivery::files;
 use rigboot_formats::image::{self, Image, ImageOrigin, Stage1Settings};
+use rigboot_formats::plugin::uses::ImageContents;
 use rigboot_formats::version::V1;
 use rigboot_formats::{Hash, dpkg, megabytes};
+use rigboot_plugins::fit::contents;
 use root::SpaceUsage;
 use serde::{Deserialize, Serialize};
 
@@ -41,6 +43,7 @@ const LOADERS: [(&str, &str); 5] = [
 pub struct BuiltImage {
     pub image: Image,
     usage: SpaceUsage,
+    contents: ImageContents,
 }
 
 /// `profile` is a file, or `default`. The image replaces its namesake only once it is whole.
@@ -90,9 +93,9 @@ async fn try_build(context: &BuildContext, reference: &Path) -> Result<BuiltImag
         profile.name,
         megabytes(profile.size_limit)
     );
-    context
-        .artifacts
-        .put_image_origin(&profile.name, &ImageOrigin { format: V1, profile: profile.origin })?;
+    let contents = Some(built.contents.clone());
+    let origin = ImageOrigin { format: V1, profile: profile.origin, contents };
+    context.artifacts.put_image_origin(&profile.name, &origin)?;
     context.artifacts.put_image(&built.image)?;
     Ok(built)
 }
@@ -107,7 +110,7 @@ fn assemble(
     Tool::new("cp").args(["--archive", "--reflink=auto"]).arg(base.root()).arg(&tree).run()?;
     base.add_nfs_helper(&tree)?;
     let modules = ModuleTree { root: &tree, release: &base.kernel_release };
-    root::customise(&modules, profile, context, scratch)?;
+    let written = root::customise(&modules, profile, context, scratch)?;
     let mut packages =
         dpkg::Status::parse(&fs::read_to_string(tree.join(dpkg::STATUS_PATH))?).versions();
     packages.extend(base.extra_versions()?);
@@ -133,6 +136,8 @@ fn assemble(
         &base.container,
     ))?;
     let usage = SpaceUsage::measure(&tree)?;
+    let contents =
+        contents::describe(&tree, Hash::of(&base_inputs), written, base.container.clone())?;
 
     context.say("packing stage 1");
     let (root_modules, boot_modules) = (modules.for_stage1(&profile.modules)?.into_iter())
@@ -156,7 +161,7 @@ fn assemble(
         format: V1,
         name: profile.name.clone(),
         kernel_release: base.kernel_release.clone(),
-        base: Hash::of(&base_inputs),
+        base: contents.base,
         root_mode: profile.root,
         kernel: store.add_file(&base.extra(&format!("boot/vmlinuz-{}", base.kernel_release)))?,
         stage1: stage1.whole,
@@ -168,7 +173,7 @@ fn assemble(
         packages,
         features: image::FEATURES.map(String::from).into(),
     };
-    Ok(BuiltImage { image, usage })
+    Ok(BuiltImage { image, usage, contents })
 }
 
 /// Writes `vmlinuz`, `initramfs` with the root appended, and `manifest.json`.
@@ -186,7 +191,7 @@ pub fn export(context: &BuildContext, image: &Image, directory: &Path) -> Result
 
 impl fmt::Display for BuiltImage {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { image, usage } = self;
+        let Self { image, usage, .. } = self;
         let row = |out: &mut fmt::Formatter<'_>, size, what: &str| {
             write!(out, "\n{:>10}  {what}", megabytes(size))
         };

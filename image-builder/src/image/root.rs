@@ -2,12 +2,14 @@
 //! packs it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
+use std::fs::{self, File, Metadata};
 use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use rigboot_formats::plugin::{ArchiveMember, MemberKind};
+use rigboot_plugins::fit::contents::package_of_each_path;
 use serde::{Deserialize, Serialize};
 use walkdir::WalkDir;
 
@@ -33,12 +35,13 @@ echo rigboot >/etc/hostname
 ln -s ../run/systemd/resolve/stub-resolv.conf /etc/resolv.conf
 "#;
 
+/// Returns the paths that the profile's files and scripts wrote.
 pub fn customise(
     modules: &ModuleTree<'_>,
     profile: &Profile,
     context: &BuildContext,
     scratch: &ScratchDir,
-) -> Result<()> {
+) -> Result<BTreeSet<String>> {
     let root = modules.root;
     context.say("choosing modules and firmware");
     modules.prune(&profile.modules)?;
@@ -64,11 +67,26 @@ pub fn customise(
             .run()
             .with_context(|| format!("the script that starts with {first_line:?}"))?;
     }
+    let written = changed_since(root, &fs::metadata(&tar)?)?;
     Tool::in_root(root, "sh").args(["-ec", SCRUB]).run()?;
     modules.decompress_those_for_stage1()?;
     remove_where(root, |path| exclusions::excludes(&profile.exclude, path))?;
     bytecode::rewrite_tree(root)?;
-    modules.reindex()
+    modules.reindex()?;
+    Ok(written)
+}
+
+/// A script can set a file's date back, but not its ctime.
+fn changed_since(root: &Path, mark: &Metadata) -> Result<BTreeSet<String>> {
+    let ctime = |file: &Metadata| (file.ctime(), file.ctime_nsec());
+    let mut paths = BTreeSet::new();
+    for entry in WalkDir::new(root) {
+        let entry = entry?;
+        if !entry.file_type().is_dir() && ctime(&entry.metadata()?) >= ctime(mark) {
+            paths.insert(entry.path().strip_prefix(root)?.to_string_lossy().into_owned());
+        }
+    }
+    Ok(paths)
 }
 
 /// Lets scripts in the root find a mirror.
@@ -127,15 +145,7 @@ pub struct SpaceUsage {
 
 impl SpaceUsage {
     pub fn measure(root: &Path) -> Result<Self> {
-        let mut owners = BTreeMap::new();
-        for entry in fs::read_dir(root.join("var/lib/dpkg/info"))? {
-            let entry = entry?;
-            if let Some(package) = entry.file_name().to_string_lossy().strip_suffix(".list") {
-                let package = package.trim_end_matches(":amd64");
-                let list = String::from_utf8_lossy(&fs::read(entry.path())?).into_owned();
-                owners.extend(list.lines().map(|path| (path.to_owned(), package.to_owned())));
-            }
-        }
+        let owners = package_of_each_path(root)?;
         let mut total = 0;
         let mut sizes = BTreeMap::<String, u64>::new();
         for entry in WalkDir::new(root) {
@@ -145,8 +155,7 @@ impl SpaceUsage {
             total += ArchiveMember::new(&path, MemberKind::File { size }, 0).footprint();
             let directory =
                 || path.iter().take(4).collect::<std::path::PathBuf>().display().to_string();
-            let owner =
-                owners.get(path.to_string_lossy().as_ref()).cloned().unwrap_or_else(directory);
+            let owner = owners.get(&path.to_string_lossy()[1..]).cloned().unwrap_or_else(directory);
             *sizes.entry(owner).or_default() += size;
         }
         let mut largest = Vec::from_iter(sizes);

@@ -14,6 +14,7 @@ use rigboot_formats::plugin::{
 use rigboot_formats::text::printable;
 use rigboot_formats::{Name, dpkg};
 use rigboot_plugins::conflicts::Claims;
+use rigboot_plugins::fit;
 
 use super::pack::{self, Members};
 use super::plain_archive::{self, PlainArchive};
@@ -189,7 +190,8 @@ impl<'a> Importer<'a> {
                 manifest.info.name
             );
         }
-        manifest.info.needs.check(&self.image.kernel_release, self.image.base)?;
+        let target = fit::Target::new(&self.context.artifacts, &self.image);
+        target.check(&manifest.info, || Ok(File::open(&origin.source)?))?;
         let dependencies = super::dependencies(
             &manifest.info.name,
             &manifest.info.depends,

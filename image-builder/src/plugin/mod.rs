@@ -19,10 +19,12 @@ use recipe::Recipe;
 pub use recipe::built_in_recipes;
 use rigboot_formats::Name;
 use rigboot_formats::image::Image;
+use rigboot_formats::plugin::uses::ImageContents;
 use rigboot_formats::plugin::{
     self, BuiltPlugin, Plugin, PluginInfo, PluginManifest, PluginOrigin,
 };
-use rigboot_formats::release::{Release, ReleasedPlugin};
+use rigboot_formats::release::ReleasedPlugin;
+use rigboot_plugins::fit;
 use session::RecipeSession;
 
 use crate::build_context::BuildContext;
@@ -54,23 +56,30 @@ async fn try_build(context: &BuildContext, mut origin: PluginOrigin) -> Result<B
         // The key is tried first, because a driver takes minutes to compile.
         pack::try_key(signing, context)?;
     }
-    let key = BuildContext::cache_key(&(
+    let inputs = (
         &recipe,
-        [recipe.files.fingerprint()?, recipe.build_files.fingerprint()?, image.base],
+        [recipe.files.fingerprint()?, recipe.build_files.fingerprint()?],
         Vec::from_iter(dependencies.iter().map(|plugin| plugin.archive)),
-    ))?;
-    let intact = |made: &Vec<Plugin>| {
-        made.iter().all(|plugin| context.artifacts.verify(plugin.archive).is_ok())
+    );
+    // A script's result on another image will do if it fits. A recipe without a script is quick to
+    // build, and only the build checks it against the image.
+    let bases = [Some(image.base)].into_iter().chain(recipe.run.is_some().then_some(None));
+    let keys = bases.map(|base| BuildContext::cache_key(&(&inputs, base)));
+    let keys = keys.collect::<Result<Vec<_>>>()?;
+    let target = fit::Target::new(&context.artifacts, &image);
+    let is_usable = |plugin: &Plugin| {
+        context.artifacts.verify(plugin.archive).is_ok() && target.admit(plugin).is_ok()
     };
-    let mut made = match context.cached_result(key).filter(intact) {
+    let mut cached = keys.iter().filter_map(|key| context.cached_result::<Vec<Plugin>>(*key));
+    let mut made = match cached.find(|made| made.iter().all(is_usable)) {
         Some(made) => {
             context.say(format!("plugin {} is up to date", recipe.name));
             made
         }
-        None => (assemble(&recipe, &image, &dependencies, context).await)
+        None => (assemble(&recipe, &image, target.contents(), &dependencies, context).await)
             .with_context(|| format!("plugin {}", recipe.name))?,
     };
-    context.cache_result(key, &made)?;
+    keys.iter().try_for_each(|key| context.cache_result(*key, &made))?;
     if let Some(signing) = &origin.signing {
         made = made
             .into_iter()
@@ -130,13 +139,14 @@ fn dependencies(
             needed.push(ReleasedPlugin { plugin: plugin.clone(), groups: Vec::new() });
         }
     }
-    let ordered = Release::assemble(image.clone(), needed)?.plugins;
+    let ordered = fit::Target::new(&context.artifacts, image).release(needed)?.plugins;
     Ok(ordered.into_iter().map(|entry| entry.plugin).collect())
 }
 
 async fn assemble(
     recipe: &Recipe,
     image: &Image,
+    contents: Option<&ImageContents>,
     dependencies: &[Plugin],
     context: &BuildContext,
 ) -> Result<Vec<Plugin>> {
@@ -176,5 +186,17 @@ async fn assemble(
     let scan = scan::ContentScan::of(members)?;
     scan.check(&manifest, image, dependencies, context)?;
     scan.require_modules(&recipe.modules, &manifest.info, image)?;
+    if let Some((script, contents)) = recipe.run.as_deref().zip(contents) {
+        let libraries = scan.programs.values().flat_map(|needs| &needs.libraries);
+        let build = fit::Build {
+            manifest: &manifest,
+            members: &scan.members,
+            libraries: libraries.map(String::as_str).collect(),
+            script,
+            is_built_in: recipe.is_built_in(),
+            kernel_release: &image.kernel_release,
+        };
+        manifest.uses = build.uses(contents);
+    }
     pack::in_parts(manifest, &recipe.parts, members, &scan, context, scratch)
 }

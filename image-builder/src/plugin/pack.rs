@@ -74,14 +74,15 @@ pub fn in_parts(
     }
     let manifest_of = |part: &Part| -> Result<PluginManifest> {
         let name = &whole.info.name;
-        Ok(PluginManifest::from(PluginInfo {
+        let info = PluginInfo {
             description: part.description.clone(),
             needs: Needs { base: whole.info.needs.base, ..Needs::default() },
             depends: vec![name.clone()],
             pci: part.pci.0.clone(),
             part_of: Some(name.clone()),
             ..PluginInfo::new(format!("{name}-{}", part.name).parse()?, &whole.info.version)
-        }))
+        };
+        Ok(PluginManifest { uses: whole.uses.clone(), ..info.into() })
     };
     let mut manifests = parts.iter().map(manifest_of).collect::<Result<Vec<_>>>()?;
     manifests.insert(0, whole);

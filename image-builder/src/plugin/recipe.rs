@@ -211,6 +211,10 @@ impl Recipe {
         Ok(())
     }
 
+    pub fn is_built_in(&self) -> bool {
+        BUILT_IN.iter().any(|(name, _)| self.source.as_os_str() == *name)
+    }
+
     /// The directory whose contents stand for the root's.
     pub fn top(&self) -> &'static Path {
         Path::new(match self.pack {

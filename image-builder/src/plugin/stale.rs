@@ -6,6 +6,7 @@ use anyhow::Result;
 use rigboot_delivery::store::Artifacts;
 use rigboot_formats::Name;
 use rigboot_formats::plugin::BuiltPlugin;
+use rigboot_plugins::fit;
 
 use super::import;
 use crate::BuildContext;
@@ -15,8 +16,9 @@ pub fn find(artifacts: &Artifacts) -> Result<BTreeMap<Name, String>> {
     let all = artifacts.plugins()?;
     let why = |built: &BuiltPlugin| {
         let check = artifacts.image(&built.origin.image).and_then(|image| {
+            let target = fit::Target::new(artifacts, &image);
             built.all().try_for_each(|plugin| {
-                plugin.info.check_fit(&image, all.iter().flat_map(BuiltPlugin::all))
+                target.admit(plugin)?.info.check_fit(&image, all.iter().flat_map(BuiltPlugin::all))
             })
         });
         Some((built.name().clone(), check.err()?.to_string()))

@@ -7,6 +7,7 @@ use std::str::FromStr;
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
+use crate::plugin::uses::ImageContents;
 use crate::version::V1;
 use crate::{Blob, Hash, Hex, Name};
 
@@ -68,13 +69,15 @@ pub const SHIM: &str = "shimx64.efi";
 /// The name under which shim asks for its next stage.
 pub const GRUB: &str = "grubx64.efi";
 
-/// The record of how to build an image again. It lies beside the manifest, so that no release holds
-/// a path.
+/// The record of an image's last build. It lies beside the manifest, so that no release holds a
+/// path, and no node fetches the list of files.
 #[derive(Serialize, Deserialize)]
 pub struct ImageOrigin {
     pub format: V1,
     /// An absolute path, or `default`.
     pub profile: std::path::PathBuf,
+    #[serde(default)]
+    pub contents: Option<ImageContents>,
 }
 
 impl Image {

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use ed25519_dalek::SigningKey;
 use serde::{Deserialize, Serialize};
 
 use crate::image::Image;
 use crate::pci::{self, PciDevice};
-use crate::plugin::Plugin;
+use crate::plugin::{Plugin, PluginInfo};
 use crate::signature::{self, PublicKey};
 use crate::version::V1;
 use crate::{Blob, Hash, Hex, Name};
@@ -40,13 +40,8 @@ impl Release {
             bail!("plugin {} is named twice", pair[0]);
         }
         for info in pending.iter().map(|entry| &entry.plugin.info) {
-            if let Err(why) = info.check_fit(&image, pending.iter().map(|entry| &entry.plugin)) {
-                bail!(
-                    "plugin {} does not fit a release of image {}: {why}; run `rigboot plugin rebuild`",
-                    info.name,
-                    image.name
-                );
-            }
+            (info.check_fit(&image, pending.iter().map(|entry| &entry.plugin)))
+                .map_err(|why| Self::misfit(&image, info, why))?;
             if let Some(missing) = info.depends.iter().find(|name| !names.contains(name)) {
                 bail!("plugin {} depends on {missing}; build that and include it", info.name);
             }
@@ -63,6 +58,14 @@ impl Release {
             plugins.push(pending.remove(next));
         }
         Ok(Self { format: V1, image, plugins })
+    }
+
+    pub fn misfit(image: &Image, plugin: &PluginInfo, why: anyhow::Error) -> anyhow::Error {
+        anyhow!(
+            "plugin {} does not fit a release of image {}: {why:#}; run `rigboot plugin rebuild`",
+            plugin.name,
+            image.name
+        )
     }
 
     /// The plugins that a node calls for, in order, each with the reason.
@@ -137,7 +140,7 @@ impl SignedRelease {
 mod tests {
     use super::*;
     use crate::pci::tests::device;
-    use crate::plugin::{Needs, PluginInfo};
+    use crate::plugin::Needs;
 
     fn image() -> Image {
         Image {

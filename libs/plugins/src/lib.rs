@@ -3,6 +3,7 @@
 
 mod accounts;
 pub mod conflicts;
+pub mod fit;
 pub mod nvidia;
 pub mod records;
 mod resolve;

@@ -15,7 +15,7 @@ pub type Files = BTreeMap<String, String>;
 
 pub const GROUP: &str = "etc/group";
 pub const GSHADOW: &str = "etc/gshadow";
-const PASSWD: &str = "etc/passwd";
+pub const PASSWD: &str = "etc/passwd";
 pub const SHADOW: &str = "etc/shadow";
 const DIVERSIONS: &str = "var/lib/dpkg/diversions";
 const ENVIRONMENT: &str = "etc/environment";

@@ -10,10 +10,11 @@ use bytes::Bytes;
 use parking_lot::{Mutex, RwLock};
 use rigboot_api::{NewRelease, PluginChoice, Pruned, Pruning};
 use rigboot_delivery::store::Artifacts;
+use rigboot_formats::image::Image;
 use rigboot_formats::release::{Release, ReleasedPlugin, SignedRelease};
 use rigboot_formats::text::printable;
 use rigboot_formats::{Hash, Mac, Name};
-use rigboot_plugins::conflicts;
+use rigboot_plugins::{conflicts, fit};
 use rusqlite::Connection;
 use tracing::info;
 
@@ -124,14 +125,22 @@ impl Releases {
     }
 
     fn assemble_and_check(&self, request: &NewRelease) -> Result<Release> {
-        let release = self.assemble(request)?;
+        let (image, plugins) = self.choose_parts(request)?;
+        let release = fit::Target::new(&self.artifacts, &image).release(plugins)?;
         release.blobs().try_for_each(|blob| self.artifacts.verify(blob))?;
         conflicts::check(&release.plugins, |plugin| self.artifacts.open(plugin.archive))?;
         Ok(release)
     }
 
-    /// Returns what [`Self::create`] would sign. It reads only manifests, so it is quick.
+    /// Returns what [`Self::create`] would sign if the plugins' archives pass its checks. It reads
+    /// only manifests, so it is quick.
     pub fn assemble(&self, request: &NewRelease) -> Result<Release> {
+        let (image, mut plugins) = self.choose_parts(request)?;
+        plugins.iter_mut().for_each(|entry| entry.plugin = entry.plugin.moved_to(image.base));
+        Release::assemble(image, plugins)
+    }
+
+    fn choose_parts(&self, request: &NewRelease) -> Result<(Image, Vec<ReleasedPlugin>)> {
         let image = self.artifacts.image(&request.image)?;
         let choose = |PluginChoice { name, groups }| {
             groups.iter().try_for_each(|group| self.config.require_group(group))?;
@@ -148,7 +157,7 @@ impl Releases {
                 .all()
                 .map(|plugin| ReleasedPlugin { plugin: plugin.clone(), groups: groups.clone() })
         }));
-        Release::assemble(image, plugins)
+        Ok((image, plugins))
     }
 
     pub async fn promote(self: &Arc<Self>, group: Name, number: u32) -> Result<()> {

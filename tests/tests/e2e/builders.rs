@@ -55,7 +55,7 @@ fn a_failed_killed_or_oversized_image_build_leaves_the_last_good_image() {
     );
     let image = data.manifest("images/default");
     assert_eq!(image["root_mode"], "zram");
-    assert_ne!(image["base"], good["base"], "plugins built on the old files must be built again");
+    assert_ne!(image["base"], good["base"], "plugins must be tried on the new files");
     let root = data.blob_path(&image["root"]);
     assert_eq!(
         output_of(

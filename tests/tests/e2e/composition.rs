@@ -115,3 +115,27 @@ fn modules_are_checked_and_can_be_signed() {
         data.blob_path(&signed["archive"]).display()
     ));
 }
+
+#[test]
+fn an_image_that_gains_a_package_makes_only_the_plugins_stale_that_clash_with_it() {
+    let data = Data::new("image-gains");
+    data.link_shared("cache/bases");
+    data.link_shared("cache/results");
+    let install = |name: &str, version: u32| {
+        format!(
+            "cd $(mktemp -d); mkdir -p p/DEBIAN p/opt; echo {version} >p/opt/{name}
+            printf 'Package: {name}\\nVersion: {version}\\nArchitecture: all\\n' >p/DEBIAN/control
+            dpkg-deb --build p p.deb; dpkg --install p.deb; useradd --system {name}"
+        )
+    };
+    data.build_plugin("older", &format!("run = '''{}'''", install("extra", 1)));
+    let apart = data.build_plugin("apart", &format!("run = '''{}'''", install("apart", 1)));
+    let profile = format!("extends = 'default'\nscripts = ['''{}''']", install("extra", 2));
+    let said = data.messages(&["image", "build", &data.write("default.toml", profile)]);
+    assert_contains(&said, "these plugins no longer fit: older;");
+    assert_contains(&data.rigboot(&["plugin", "list"]), "it installs extra 1, and the image has 2");
+
+    assert_contains(&data.messages(&["plugin", "build", "amdgpu"]), "plugin amdgpu is up to date");
+    data.build_plugin("above", "depends = ['apart']\nrun = 'cat /opt/apart /opt/extra; id apart'");
+    assert_eq!(data.manifest("plugins/apart")["archive"], apart["archive"]);
+}

@@ -4,6 +4,7 @@ pub mod archive;
 mod built;
 mod member;
 mod tar_reader;
+pub mod uses;
 
 use std::collections::BTreeMap;
 
@@ -20,6 +21,9 @@ use crate::{Blob, Hash, Name, dpkg};
 
 /// This much of a node's RAM must stay free for systemd and the agent to start.
 pub const RESERVED_MEMORY_BYTES: u64 = 100_000_000;
+
+/// The reason why a plugin does not fit, where there is no record of what it uses.
+pub const OTHER_IMAGE: &str = "it was built on an image with other packages, modules or files";
 
 /// What is needed to choose a plugin and to check that it fits, without fetching it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -93,7 +97,8 @@ impl PluginInfo {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Needs {
     pub kernel: Option<String>,
-    /// See [`crate::image::Image::base`].
+    /// The [`crate::image::Image::base`] that the plugin was built on. In a release, it is the one
+    /// that the head has found the plugin to fit.
     pub base: Option<Hash>,
     /// The archive hashes of the dependencies that the plugin was built on.
     pub plugins: BTreeMap<Name, Hash>,
@@ -105,7 +110,7 @@ impl Needs {
             bail!("it was built for kernel {wanted}, not {kernel_release}");
         }
         if self.base.is_some_and(|wanted| wanted != base) {
-            bail!("it was built on an image with other packages, modules or files");
+            bail!(OTHER_IMAGE);
         }
         Ok(())
     }
@@ -120,6 +125,13 @@ pub struct Plugin {
 }
 
 impl Plugin {
+    /// Returns the plugin as a release of an image with this base lists it. This checks nothing.
+    pub fn moved_to(&self, base: Hash) -> Self {
+        let mut moved = self.clone();
+        moved.info.needs.base = self.info.needs.base.and(Some(base));
+        moved
+    }
+
     /// The RAM that a node must have free. The files may not compress on zram, so they count in full.
     pub fn memory_to_unpack(&self) -> u64 {
         let unpacked = self.info.unpacked_size;
@@ -140,6 +152,9 @@ pub struct PluginManifest {
     pub records: BTreeMap<String, RecordChanges>,
     /// Units for `systemctl enable`.
     pub enable: Vec<String>,
+    /// Without this, a plugin that names a base fits no other.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub uses: Option<uses::Uses>,
 }
 
 impl From<PluginInfo> for PluginManifest {
@@ -150,6 +165,7 @@ impl From<PluginInfo> for PluginManifest {
             dpkg: Default::default(),
             records: BTreeMap::new(),
             enable: Vec::new(),
+            uses: None,
         }
     }
 }
