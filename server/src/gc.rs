@@ -10,7 +10,7 @@ use anyhow::Result;
 use rigboot_api::{Pruned, VolumesInUse};
 use rigboot_delivery::store::Artifacts;
 use rigboot_formats::volume::VersionId;
-use rigboot_formats::{DataDir, Hash, Name};
+use rigboot_formats::{DataDir, Hash};
 use rigboot_volumes::store::VolumeStore;
 use serde::Serialize;
 
@@ -59,11 +59,11 @@ pub struct CollectedVolumes {
     pub removed: Vec<VersionId>,
 }
 
-/// Waits for any backup to end, and deletes the versions that are neither current nor in use. With
-/// `only`, other volumes are left alone.
+/// Waits for any backup to end, and deletes the versions that are neither current nor in use. It
+/// leaves alone those that `is_wanted` turns down.
 pub async fn collect_volumes(
     data: &DataDir,
-    only: Option<&Name>,
+    is_wanted: impl Fn(&VersionId) -> bool,
     dry_run: bool,
     ask_head: impl AsyncFnOnce() -> Result<VolumesInUse>,
 ) -> Result<CollectedVolumes> {
@@ -72,11 +72,8 @@ pub async fn collect_volumes(
     // A version that is replaced after the head has answered may have come into use meanwhile.
     let were_current = BTreeSet::from_iter(store.list()?.iter().map(|version| version.id()));
     let in_use = ask_head().await?;
-    let is_spared = |id: &VersionId| {
-        only.is_some_and(|name| *name != id.name)
-            || were_current.contains(id)
-            || in_use.contains(id)
-    };
+    let is_spared =
+        |id: &VersionId| !is_wanted(id) || were_current.contains(id) || in_use.contains(id);
     let (removed, sizes): (_, Vec<u64>) = store.collect(is_spared, dry_run)?.into_iter().unzip();
     Ok(CollectedVolumes { freed_bytes: sizes.iter().sum(), removed })
 }

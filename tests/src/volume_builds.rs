@@ -4,9 +4,11 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use rigboot_formats::command::output_of;
+use rigboot_lab::Process;
 use serde_json::Value;
 
-use crate::Data;
+use crate::volumes::use_private_mounts;
+use crate::{Data, Site, program, wait_until};
 
 /// Shell functions. `layout DIR ARCHITECTURE LAYER...` writes an OCI layout from tars, which may be
 /// compressed with gzip or zstd.
@@ -70,4 +72,70 @@ pub fn run_in_mounted(data: &Data, version: &Value, script: &str) -> String {
 pub fn has_draft(data: &Data) -> bool {
     let mut entries = std::fs::read_dir(data.layout().volumes()).unwrap();
     entries.any(|entry| entry.unwrap().file_name().to_string_lossy().starts_with('.'))
+}
+
+/// The data directory is at `/mnt`, since a user may be unable to reach the checkout.
+const ENTER: &str = r#"mount --rbind "$0" /mnt; mount --bind "$1" /mnt/bin/rigboot; shift
+    export RIGBOOT_DATA=/mnt PATH=/mnt/bin:/usr/sbin:/usr/bin; unset XDG_CACHE_HOME
+"#;
+/// The service's changes to the machine's accounts vanish with it. Nobody logs in, so a stand-in
+/// does for sshd.
+const LOGIN: &str = r#"mount -t tmpfs none /run; mount -t tmpfs none /home
+    for folder in /etc /usr/sbin; do
+        mkdir -p /run/upper$folder /run/work$folder
+        mount -t overlay -o lowerdir=$folder,upperdir=/run/upper$folder,workdir=/run/work$folder none $folder
+    done
+    rm -f /usr/sbin/sshd; printf '#!/bin/sh\nexec sleep infinity\n' >/usr/sbin/sshd; chmod +x /usr/sbin/sshd
+    exec rigboot login"#;
+/// Each has a UID, and says whether it is an admin.
+const USERS: [(&str, u32, bool); 3] =
+    [("ml1", 41001, false), ("ml2", 41002, false), ("boss", 41003, true)];
+
+/// A head with listed users, the volume service, and a disk of 64 MiB for volumes.
+pub struct UserVolumes {
+    _service: Process,
+    pub site: Site,
+}
+
+impl UserVolumes {
+    pub fn start(name: &str) -> Self {
+        use_private_mounts();
+        let data = Data::with_filler(name);
+        data.shell(
+            "mkdir artifacts/volumes bin homes; touch bin/rigboot; chmod 755 . artifacts bin homes
+            mount -t tmpfs -o size=64M,mode=755 none artifacts/volumes",
+        );
+        let entry = |(name, uid, admin)| {
+            data.shell(&format!("install --directory --mode=700 --owner={uid} homes/{name}"));
+            format!("[[user]]\nname = '{name}'\nuid = {uid}\nadmin = {admin}\n")
+        };
+        let entries = USERS.map(entry).concat();
+        let mut site = Site::new(data, &entries);
+        site.start_head();
+        let mut login =
+            Self::enter(&site, &["--pid", "--fork", "--kill-child", "--mount-proc"], LOGIN);
+        let service = Process::start(&mut login, &site.data.path("login.log")).unwrap();
+        let has = |name| site.data.layout().services().join(name).exists();
+        wait_until("the service listens", || has("volumes.sock") && has("accounts.json"));
+        Self { _service: service, site }
+    }
+
+    fn enter(site: &Site, options: &[&str], script: &str) -> Command {
+        let mut command = site.network.command("unshare");
+        command.args(options).args(["--mount", "bash", "-ec", &format!("{ENTER}{script}")]);
+        command.arg(&site.data.0).arg(program("rigboot"));
+        command
+    }
+
+    /// Returns a command that runs a script in the user's home. All users share one group.
+    pub fn as_user(&self, name: &str, script: &str) -> Command {
+        let (_, uid, _) = USERS.into_iter().find(|(own, ..)| *own == name).unwrap();
+        let become_user = format!(
+            r#"export HOME=/mnt/homes/{name}; cd; umask 077
+            exec setpriv --reuid={uid} --regid=100 --clear-groups bash -eo pipefail -c "$1""#
+        );
+        let mut command = Self::enter(&self.site, &[], &become_user);
+        command.arg(script);
+        command
+    }
 }

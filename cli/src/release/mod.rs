@@ -190,7 +190,7 @@ async fn collect_garbage(context: &Context, head: &Endpoint, pruning: Pruning) -
     let prune_releases = async || head.post(paths::RELEASES_PRUNE, &pruning).await;
     let mut releases = gc::collect(&context.data, pruning.dry_run, prune_releases).await?;
     let in_use = async || head.get(paths::VOLUMES_IN_USE).await;
-    let volumes = gc::collect_volumes(&context.data, None, pruning.dry_run, in_use).await?;
+    let volumes = gc::collect_volumes(&context.data, |_| true, pruning.dry_run, in_use).await?;
     releases.freed_bytes += volumes.freed_bytes;
     let verb = if pruning.dry_run { "would drop" } else { "dropped" };
     let collected = Collection { releases, removed_volumes: volumes.removed };

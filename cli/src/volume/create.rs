@@ -4,10 +4,11 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context as _, Result};
-use rigboot_formats::volume::{VOLUMES, VolumeKind};
-use rigboot_formats::{Name, megabytes};
-use rigboot_image_builder::volume::{self, Created, CudaChoice, Request, Source};
+use rigboot_formats::volume::{Description, VOLUMES, VolumeKind};
+use rigboot_formats::{DataDir, Name, megabytes};
+use rigboot_image_builder::volume::{self, Created, CudaChoice, Readers, Request, Source};
 
+use super::service;
 use crate::context::Context;
 
 #[derive(clap::Args)]
@@ -19,7 +20,10 @@ pub struct CreateOptions {
     /// The Debian mirror that --pip takes Python from [default: Debian's own]
     #[arg(long, value_name = "URL", conflicts_with_all = ["from", "image", "dockerfile"])]
     mirror: Option<String>,
-    /// Let nodes that are not approved read it too
+    /// Let every user read it; otherwise a listed user's volume is private
+    #[arg(long)]
+    shared: bool,
+    /// Let every user read it, also on nodes that are not approved
     #[arg(long)]
     public: bool,
     /// The CUDA version that its programs need, or `none` [default: found in the files]
@@ -52,7 +56,7 @@ fn parse_cuda(text: &str) -> Result<CudaChoice> {
 }
 
 pub async fn run(context: &Context, options: CreateOptions) -> Result<()> {
-    let CreateOptions { name, source, mirror, public, cuda, refresh } = options;
+    let CreateOptions { name, source, mirror, shared, public, cuda, refresh } = options;
     let SourceOptions { from, image, dockerfile, pip } = source;
     let source = (from.map(Source::Folder))
         .or(image.map(Source::Image))
@@ -60,14 +64,40 @@ pub async fn run(context: &Context, options: CreateOptions) -> Result<()> {
         .or(pip.map(|requirements| Source::Pip { requirements, debian_mirror: mirror }))
         .context("give --from, --image, --dockerfile or --pip")?;
     let cuda = cuda.unwrap_or(CudaChoice::FromContents);
-    let request = Request { name, source, public, cuda, refresh };
+    let readers = match (public, shared) {
+        (true, _) => Readers::Public,
+        (_, true) => Readers::Users,
+        _ => Readers::Owner,
+    };
+    let service = service::client_for_caller(&context.data);
+    let data = if service.is_some() { own_cache()? } else { context.data.clone() };
+    let request = Request { name, source, readers, cuda, refresh, service };
     let mut sweeper = Command::new(std::env::current_exe()?);
-    sweeper.arg("--data").arg(context.data.root()).arg("sweep-after-build");
-    let created = volume::create(&context.data, &request, sweeper, rigboot_spool::unix_ms).await?;
-    if created.before.as_ref().is_some_and(|before| before.description.public) && !public {
-        eprintln!("{} was public and is now private; add --public to keep it public", request.name);
+    sweeper.arg("--data").arg(data.root()).arg("sweep-after-build");
+    let created = volume::create(&data, &request, sweeper, rigboot_spool::unix_ms).await?;
+    if let Some(before) = &created.before {
+        mention_changes(&request.name, &before.description, &created.version.description);
     }
     context.report(&created.version, |_| describe(&created))
+}
+
+/// A pulled image may be too large for `/tmp`.
+fn own_cache() -> Result<DataDir> {
+    let named = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
+    let in_home = || Some(std::env::home_dir()?.join(".cache"));
+    let cache = named.filter(|folder| folder.is_absolute()).or_else(in_home);
+    Ok(DataDir::new(cache.context("you have no home; set XDG_CACHE_HOME")?.join("rigboot")))
+}
+
+fn mention_changes(name: &Name, before: &Description, now: &Description) {
+    if before.public && !now.public {
+        eprintln!("{name} was public and is no longer; add --public to keep it public");
+    } else if !before.owner_only && now.owner_only {
+        eprintln!("{name} was shared and is now private; add --shared to keep it shared");
+    }
+    if let Some(owner) = before.owner.as_ref().filter(|_| now.owner.is_none()) {
+        eprintln!("{name} belonged to {}, and is now the operator's", owner.name);
+    }
 }
 
 fn describe(Created { version, before }: &Created) -> String {
@@ -77,7 +107,12 @@ fn describe(Created { version, before }: &Created) -> String {
         Some(before) if before.id() == version.id() => "unchanged".into(),
         Some(before) => format!("replaces {}", before.id().short()),
     };
-    let readers = if description.public { "public" } else { "for approved nodes" };
+    let readers = match &description.owner {
+        Some(owner) if description.owner_only => format!("private to {}", owner.name),
+        _ if description.public => "public".into(),
+        Some(_) => "for every user of approved nodes".into(),
+        None => "for approved nodes".into(),
+    };
     let cuda = description.cuda.map_or("no CUDA".into(), |cuda| format!("needs CUDA {cuda}"));
     let usage = match description.kind {
         VolumeKind::Files => {

@@ -1,18 +1,15 @@
 //! `rigboot volume`.
 
 mod create;
+mod remove;
 pub mod service;
 pub mod text;
 
 use anyhow::Result;
 use clap::Subcommand;
 use rigboot_api::{VolumeDetail, VolumeVersion, paths};
-use rigboot_delivery::client::Endpoint;
-use rigboot_formats::volume::VersionId;
-use rigboot_formats::{Name, megabytes};
-use rigboot_server::gc;
+use rigboot_formats::Name;
 use rigboot_volumes::store::VolumeStore;
-use serde::Serialize;
 
 use crate::context::Context;
 
@@ -34,13 +31,6 @@ pub enum VolumeCommand {
     },
 }
 
-#[derive(Serialize)]
-struct Removal {
-    name: Name,
-    freed_bytes: u64,
-    kept: Vec<VersionId>,
-}
-
 pub async fn run(context: &Context, command: VolumeCommand) -> Result<()> {
     let store = VolumeStore::in_data_dir(&context.data);
     match command {
@@ -57,36 +47,6 @@ pub async fn run(context: &Context, command: VolumeCommand) -> Result<()> {
             };
             context.report(&volume, |volume| text::describe(volume, head.is_some()))
         }
-        VolumeCommand::Remove { name } => {
-            remove(context, &store, name, context.head().await.ok()).await
-        }
+        VolumeCommand::Remove { name } => remove::run(context, name).await,
     }
-}
-
-/// Only a running head knows what is in use, so without one no version is deleted.
-async fn remove(
-    context: &Context,
-    store: &VolumeStore,
-    name: Name,
-    head: Option<Endpoint>,
-) -> Result<()> {
-    store.remove(&name)?;
-    let mut freed_bytes = 0;
-    if let Some(head) = &head {
-        let in_use = async || head.get(paths::VOLUMES_IN_USE).await;
-        freed_bytes =
-            gc::collect_volumes(&context.data, Some(&name), false, in_use).await?.freed_bytes;
-    }
-    let kept = store.versions(&name)?.iter().map(|version| version.id()).collect();
-    context.report(&Removal { name, freed_bytes, kept }, |Removal { name, freed_bytes, kept }| {
-        let removed = format!("removed volume {name}, and freed {}", megabytes(*freed_bytes));
-        let why = match head {
-            Some(_) => "a node has it mounted or a job belongs to it",
-            None => "no head is running to say whether it is in use",
-        };
-        let kept = kept
-            .iter()
-            .map(|id| format!("\nkept {} until `rigboot release gc`, since {why}", id.short()));
-        removed + &kept.collect::<String>()
-    })
 }

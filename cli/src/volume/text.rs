@@ -6,7 +6,12 @@ use rigboot_formats::megabytes;
 use crate::output::{ago, as_host_list, columns, list, or_dash, table};
 
 fn audience(version: &VolumeVersion) -> String {
-    if version.public { "all nodes" } else { "approved nodes" }.into()
+    match version {
+        VolumeVersion { owner_only: true, .. } => "its owner",
+        VolumeVersion { public: true, .. } => "all nodes",
+        _ => "approved nodes",
+    }
+    .into()
 }
 
 pub fn describe_all(volumes: &[VolumeVersion]) -> String {
@@ -17,13 +22,14 @@ pub fn describe_all(volumes: &[VolumeVersion]) -> String {
             volume.kind.to_string(),
             megabytes(volume.unpacked_bytes),
             or_dash(volume.cuda),
+            or_dash(volume.owner.as_ref()),
             audience(volume),
             ago(volume.created_ms),
             volume.source.clone(),
         ]
     };
     table(
-        ["VOLUME", "VERSION", "KIND", "SIZE", "CUDA", "FOR", "MADE", "SOURCE"],
+        ["VOLUME", "VERSION", "KIND", "SIZE", "CUDA", "OWNER", "FOR", "MADE", "SOURCE"],
         volumes.iter().map(row),
     )
 }
@@ -51,6 +57,7 @@ pub fn describe(volume: &VolumeDetail, is_from_head: bool) -> String {
         ("kind", current.kind.to_string()),
         ("source", current.source.clone()),
         ("size", size),
+        ("owner", current.owner.clone().unwrap_or("the operator".into())),
         ("for", audience(current)),
         ("made", ago(current.created_ms)),
     ];

@@ -97,7 +97,7 @@ impl Scan<'_> {
             return self.add_link(real, path, found.uid());
         }
         if let Some(Exit { link, owner }) = exit {
-            outside_links::admit(real, &found, owner, &self.workplace.data)
+            outside_links::admit(real, &found, owner, self.workplace)
                 .with_context(|| format!("the link {link:?} leads out of the folder"))?;
         }
         if found.is_file() {

@@ -29,13 +29,13 @@ pub struct Tally {
     pub newest: u64,
     files_in: HashMap<PathBuf, u64>,
     files_of_size: HashMap<u64, u64>,
+    pairs_of_one_size: u64,
 }
 
 impl Tally {
     /// A data set of equally large samples would take hours to search for duplicates.
     pub fn can_search_for_duplicates(&self) -> bool {
-        let with_contents = self.files_of_size.iter().filter(|(size, _)| **size > 0);
-        with_contents.map(|(_, count)| count * count / 2).sum::<u64>() <= MAX_PAIRS_TO_COMPARE
+        self.pairs_of_one_size <= MAX_PAIRS_TO_COMPARE
     }
 
     pub fn add(&mut self, member: &ArchiveMember) -> Result<()> {
@@ -44,7 +44,9 @@ impl Tally {
         self.newest = self.newest.max(member.mtime);
         if let MemberKind::File { size } = member.kind {
             self.bytes = self.bytes.saturating_add(size);
-            *self.files_of_size.entry(size).or_default() += 1;
+            let peers = self.files_of_size.entry(size).or_default();
+            self.pairs_of_one_size += if size > 0 { *peers } else { 0 };
+            *peers += 1;
         }
         let folder = path.parent().unwrap_or(Path::new(""));
         let neighbours = self.files_in.entry(folder.into()).or_default();

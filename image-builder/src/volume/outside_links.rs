@@ -1,7 +1,7 @@
 //! Decides what becomes of a symbolic link in a folder that is made into a volume.
 //!
-//! Every user of a node can read a volume. A folder that someone else prepared, such as a cloned
-//! repository, must therefore not pull in the builder's secrets through its links.
+//! Every user of a node can read a volume that is not private. A folder that someone else prepared,
+//! such as a cloned repository, must therefore not pull in the builder's secrets through its links.
 
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
@@ -10,10 +10,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use rigboot_formats::DataDir;
 
+use super::Workplace;
+
 const KERNEL_FILE_SYSTEMS: [&str; 2] = ["/proc", "/sys"];
 
 /// Refuses a file or folder at `real` that is reached through a link which `link_owner` owns.
-pub fn admit(real: &Path, found: &Metadata, link_owner: u32, data: &DataDir) -> Result<()> {
+pub fn admit(real: &Path, found: &Metadata, link_owner: u32, workplace: &Workplace) -> Result<()> {
+    let data = &workplace.data;
     ensure!(
         !KERNEL_FILE_SYSTEMS.iter().any(|top| real.starts_with(top)),
         "{real:?} belongs to the kernel; remove the link"
@@ -25,7 +28,7 @@ pub fn admit(real: &Path, found: &Metadata, link_owner: u32, data: &DataDir) -> 
     // Under a strict umask, the files of Hugging Face's cache are private too.
     let is_own_blob = found.uid() == link_owner && real.iter().any(|name| name == "blobs");
     ensure!(
-        found.mode() & 0o004 != 0 || is_own_blob,
+        found.mode() & 0o004 != 0 || is_own_blob || workplace.is_private(),
         "{real:?} is private, and every user of a node could read it in the volume; remove the \
          link, or let others read the file with `chmod o+r`"
     );

@@ -11,7 +11,9 @@ use rigboot_formats::{DataDir, megabytes};
 use rigboot_volumes::store::{Draft, VolumeStore};
 use walkdir::WalkDir;
 
+use super::service::{Client, Target};
 use super::sweeper::Sweeper;
+use super::{Readers, Request};
 
 pub const REPORT_EVERY: Duration = Duration::from_secs(10);
 
@@ -22,6 +24,8 @@ pub struct Workplace {
     pub data: DataDir,
     /// Whether to fetch and build again, whatever is cached.
     pub refresh: bool,
+    /// A user's files go to the volume service, and the draft holds only what is fetched.
+    pub service: Option<(Client, Target)>,
     started: Instant,
 }
 
@@ -30,17 +34,28 @@ impl Workplace {
         data: &DataDir,
         store: &VolumeStore,
         sweeper: Command,
-        refresh: bool,
+        request: &Request,
     ) -> Result<Self> {
-        let draft = store.draft().context("run this with sudo, or set --data")?;
+        let target = Target { name: request.name.clone(), readers: request.readers };
+        let service = request.service.clone().map(|client| (client, target));
+        let draft = store.draft().context(match service {
+            Some(_) => "set XDG_CACHE_HOME to a folder of yours",
+            None => "run this with sudo, or set --data",
+        })?;
         let data = DataDir::new(data.root().canonicalize()?);
         Ok(Self {
             draft,
             sweeper: Sweeper::start(sweeper)?,
             data,
-            refresh,
+            refresh: request.refresh,
+            service,
             started: Instant::now(),
         })
+    }
+
+    /// Whether the volume's owner alone will be able to read it.
+    pub fn is_private(&self) -> bool {
+        self.service.as_ref().is_some_and(|(_, target)| target.readers == Readers::Owner)
     }
 
     /// Returns a path that only this build uses, and that is gone when the build ends.

@@ -16,6 +16,12 @@ pub struct VolumeVersion {
     pub kind: VolumeKind,
     /// Whether nodes that are not approved get it too.
     pub public: bool,
+    /// The user who may change it. The operator's volumes have none.
+    #[serde(default)]
+    pub owner: Option<String>,
+    /// Whether only its owner can read its files.
+    #[serde(default)]
+    pub owner_only: bool,
     pub source: String,
     pub files: u64,
     /// Of its SquashFS.
@@ -34,6 +40,8 @@ impl From<Version> for VolumeVersion {
             hash: squashfs.hash,
             kind: description.kind,
             public: description.public,
+            owner: description.owner.map(|owner| owner.name),
+            owner_only: description.owner_only,
             source: description.source,
             files: description.files,
             size_bytes: squashfs.size,

@@ -69,6 +69,20 @@ impl Version {
     pub fn id(&self) -> VersionId {
         VersionId { name: self.name.clone(), hash: self.squashfs.hash }
     }
+
+    /// Fails if a process with this UID could not enter the mounted volume.
+    pub fn require_reader(&self, uid: u32) -> Result<()> {
+        match &self.description.owner {
+            Some(owner) if self.description.owner_only && ![0, owner.uid].contains(&uid) => {
+                anyhow::bail!(
+                    "volume {} is private to {}, who can share it with `rigboot volume create --shared`",
+                    self.name,
+                    owner.name
+                )
+            }
+            _ => Ok(()),
+        }
+    }
 }
 
 /// What the builder says about a version.
@@ -84,6 +98,19 @@ pub struct Description {
     /// The CUDA runtime that the volume's programs were built for.
     pub cuda: Option<CudaVersion>,
     pub build: Option<Box<BuildRecord>>,
+    /// A volume without an owner is the operator's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owner: Option<Owner>,
+    /// The root of the SquashFS is closed to all but the owner.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub owner_only: bool,
+}
+
+/// The listed user who has created a volume. The UID counts, and the name is for people to read.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Owner {
+    pub name: String,
+    pub uid: u32,
 }
 
 /// Lets a later build with the same inputs use this version again.

@@ -7,7 +7,7 @@ use rigboot_formats::command::output_of;
 use rigboot_lab::{Network, Process};
 use rigboot_tests::containers::{debian_image, docker};
 use rigboot_tests::volume_builds::{
-    LAYOUT, create, create_command, created_by, has_draft, run_in_mounted,
+    LAYOUT, UserVolumes, create, create_command, created_by, has_draft, run_in_mounted,
 };
 use rigboot_tests::{
     Data, assert_contains, debian, failure_of, outputs_of, program, target_path, wait_for_text,
@@ -38,6 +38,25 @@ http: {{addr: '{REGISTRY}'}}\nauth: {{htpasswd: {{realm: test, path: /mnt/htpass
     let registry = Process::start(&mut command, &data.path("registry.log")).unwrap();
     wait_for_text("listening on", || registry.log());
     registry
+}
+
+#[test]
+fn a_listed_user_pulls_an_image_with_her_own_login() {
+    let lab = UserVolumes::start("volume-users-registry");
+    let data = &lab.site.data;
+    let _registry = start_registry(data, &lab.site.network);
+    data.shell(&format!(
+        "{LAYOUT} echo 1 >a && tar -czf a.tar.gz a && layout one amd64 a.tar.gz && chmod -R a+rX one"
+    ));
+    let pull = format!("rigboot --json volume create app --image {REGISTRY}/app");
+    let script = format!(
+        "skopeo login --authfile ~/.docker/config.json --tls-verify=false -u alice -p 'open sesame' {REGISTRY} >&2
+        skopeo copy --authfile ~/.docker/config.json --dest-tls-verify=false oci:/mnt/one docker://{REGISTRY}/app >&2
+        {pull}; find .cache -type f"
+    );
+    let version = created_by(&mut lab.as_user("ml1", &script));
+    assert_eq!(run_in_mounted(data, &version, "stat -c '%a %u' .; cat a"), "700 41001\n1\n");
+    assert_contains(&failure_of(&mut lab.as_user("ml2", &pull)), "log in with");
 }
 
 #[test]

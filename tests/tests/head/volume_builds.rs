@@ -54,8 +54,7 @@ fn the_same_folder_again_is_not_packed_but_takes_the_new_flags() {
     data.write("files/libcudart.so.12.4.127", "one");
     assert_contains(&again(&["--public"]), "needs CUDA 12.4; public");
     let said = again(&["--cuda", "none"]);
-    for expected in [": unchanged", "no CUDA; for approved nodes", "was public and is now private"]
-    {
+    for expected in [": unchanged", "no CUDA; for approved nodes", "was public and is no longer"] {
         assert_contains(&said, expected);
     }
     assert!(!said.contains("compressing"), "{said}");

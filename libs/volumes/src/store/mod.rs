@@ -4,10 +4,12 @@
 //! `HASH.json`, and a copy of the current version's record as `current.json`. A record is written
 //! after its files, so a build that dies leaves the version before in place.
 
+mod access;
+
 use std::collections::BTreeSet;
 use std::fs::{self, File, Permissions, TryLockError};
 use std::io::ErrorKind;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -29,6 +31,16 @@ const RECORD: &str = "json";
 #[derive(Clone, Debug)]
 pub struct VolumeStore {
     root: PathBuf,
+    data: DataDir,
+    /// The UID of the user whose volumes alone this store may change.
+    user: Option<u32>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("volume {name} belongs to {owner}, and only its owner or an admin may change it")]
+pub struct NotOwner {
+    name: Name,
+    owner: String,
 }
 
 /// A folder in which a build works. It is removed when it is dropped, or else by the next build or
@@ -51,7 +63,28 @@ impl Draft {
 
 impl VolumeStore {
     pub fn in_data_dir(data: impl Into<DataDir>) -> Self {
-        Self { root: data.into().volumes() }
+        let data = data.into();
+        Self { root: data.volumes(), data, user: None }
+    }
+
+    /// Returns a store that fails with [`NotOwner`] to replace or remove anybody else's volume.
+    pub fn for_user(self, uid: u32) -> Self {
+        Self { user: Some(uid), ..self }
+    }
+
+    pub fn may_change(&self, version: &Version) -> bool {
+        self.user.is_none() || self.user == owners_uid(version)
+    }
+
+    /// A build calls this before its long work. Each change checks again, under the lock.
+    pub fn require_right_to(&self, name: &Name) -> Result<()> {
+        // The operator may replace even a damaged record.
+        let current = if self.user.is_some() { self.current(name)? } else { None };
+        let Some(foreign) = current.filter(|version| !self.may_change(version)) else {
+            return Ok(());
+        };
+        let owner = foreign.description.owner.map_or("the operator".into(), |owner| owner.name);
+        Err(NotOwner { name: name.clone(), owner }.into())
     }
 
     fn path(&self, id: &VersionId, extension: &str) -> PathBuf {
@@ -92,7 +125,14 @@ impl VolumeStore {
     /// Keeps a version from being collected for as long as the returned file is open.
     pub fn hold(&self, id: &VersionId) -> Result<File> {
         let path = self.squashfs_path(id);
-        let file = File::open(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        let file = File::open(&path).or_else(|error| {
+            if error.kind() == ErrorKind::PermissionDenied {
+                // The process's own entry in /proc has its UID.
+                let uid = fs::metadata("/proc/self")?.uid();
+                self.version(id)?.iter().try_for_each(|version| version.require_reader(uid))?;
+            }
+            Err(error).with_context(|| format!("cannot read {}", path.display()))
+        })?;
         file.lock_shared()?;
         ensure!(self.version(id)?.is_some(), "version {} is no longer stored", id.short());
         Ok(file)
@@ -116,6 +156,37 @@ impl VolumeStore {
         let mut versions = versions.collect::<Result<Vec<_>>>()?;
         versions.sort_by_key(|version| std::cmp::Reverse(version.created_ms));
         Ok(versions)
+    }
+
+    /// Returns all stored versions that belong to a user.
+    pub fn versions_of(&self, uid: u32) -> Result<Vec<Version>> {
+        Ok(self
+            .readable_versions()?
+            .into_iter()
+            .filter(|own| owners_uid(own) == Some(uid))
+            .collect())
+    }
+
+    /// One damaged record must not stop the work on all other volumes.
+    fn readable_versions(&self) -> Result<Vec<Version>> {
+        let ids = self.names()?.into_iter().flat_map(|name| self.stored_ids(&name)).flatten();
+        Ok(ids.filter_map(|id| self.version(&id).ok()?).collect())
+    }
+
+    /// Gives the files of private volumes their owner and their ACL again. A restore keeps neither.
+    pub fn mend_access(&self) -> Result<()> {
+        for version in self.readable_versions()?.iter().filter(|own| own.description.owner_only) {
+            for path in [SQUASHFS, INDEX].map(|part| self.path(&version.id(), part)) {
+                let Ok(file) = File::open(&path) else { continue };
+                access::set(&file, &version.description, self.head_uid())
+                    .with_context(|| format!("cannot set who may read {}", path.display()))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn head_uid(&self) -> Option<u32> {
+        Some(fs::metadata(self.data.services()).ok()?.uid())
     }
 
     /// Returns the versions of which any file is stored.
@@ -190,16 +261,20 @@ impl VolumeStore {
             megabytes(size),
             megabytes(MAX_VOLUME_BYTES)
         );
-        let index = File::create_new(draft.path().join(INDEX))?;
+        // Others may be able to pass through the draft's folder.
+        let mut options = File::options();
+        let options = options.read(true).write(true).create_new(true).mode(0o600);
+        let index = options.open(draft.path().join(INDEX))?;
         let (squashfs, index_root) =
             index::write(&contents, &index).context("cannot write the volume's index")?;
         for file in [contents, index] {
-            file.set_permissions(Permissions::from_mode(0o444))?;
+            access::set(&file, &description, self.head_uid())?;
             file.sync_all()?;
         }
         let name = name.clone();
         let version = Version { format: V1, name, squashfs, index_root, created_ms, description };
         let _lock = self.lock()?;
+        self.require_right_to(&version.name)?;
         let folder = self.root.join(version.name.as_str());
         if fs::create_dir(&folder).is_ok() {
             // The head runs as another user, whatever the builder's umask is.
@@ -215,6 +290,7 @@ impl VolumeStore {
     /// Makes a stored version the current one, with this record.
     pub fn make_current(&self, version: &Version) -> Result<()> {
         let _lock = self.lock()?;
+        self.require_right_to(&version.name)?;
         let id = version.id();
         ensure!(self.version(&id)?.is_some(), "version {} is no longer stored", id.short());
         self.write_records(version)
@@ -230,6 +306,7 @@ impl VolumeStore {
     /// Takes the name away. The versions stay until they are collected, since jobs may use them.
     pub fn remove(&self, name: &Name) -> Result<()> {
         let _lock = self.lock()?;
+        self.require_right_to(name)?;
         let path = self.current_path(name);
         ensure!(path.exists(), "there is no volume named {name}; see `rigboot volume list`");
         fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))
@@ -281,6 +358,10 @@ impl VolumeStore {
         }
         Ok(removed)
     }
+}
+
+fn owners_uid(version: &Version) -> Option<u32> {
+    version.description.owner.as_ref().map(|owner| owner.uid)
 }
 
 fn read_if_there(path: &Path) -> Result<Option<Version>> {
@@ -337,6 +418,20 @@ mod tests {
         drop(hold);
         store.collect(|_| false, false).unwrap();
         assert_eq!(entries(&store.root).unwrap(), [""; 0]);
+    }
+
+    #[test]
+    fn a_name_that_another_user_takes_during_a_build_stays_theirs() {
+        let data = tempfile::tempdir().unwrap();
+        let store = VolumeStore::in_data_dir(data.path());
+        let (name, users) = (Name::default(), store.clone().for_user(1000));
+        users.require_right_to(&name).unwrap();
+        let draft = users.draft().unwrap();
+        fs::write(draft.squashfs(), "late").unwrap();
+        let first = publish(&store, &name, "first", 1);
+        let refusal = users.publish(draft, &name, Description::default(), 2).unwrap_err();
+        assert!(refusal.is::<NotOwner>());
+        assert_eq!(store.versions(&name).unwrap(), [first]);
     }
 
     #[test]
