@@ -76,6 +76,7 @@ pub struct Config {
     pub volumes: volumes::VolumeSettings,
     pub nodes: Nodes,
     pub users: Vec<UserEntry>,
+    mounts: Vec<storage::MountEntry>,
     pub proof: ProofSettings,
     environments: Environments,
     files: NodeFiles,
@@ -96,13 +97,15 @@ impl Config {
         let written: SettingsFile = file.toml()?;
         let (interfaces, networks) =
             network::resolve(written.network, overrides, &host_addresses, file)?;
+        let nodes = Nodes::resolve(written.group, written.node, &networks, &interfaces, file)?;
         Ok(Self {
             health: written.health,
             power: written.power,
             api: written.api,
             files: NodeFiles::default(),
             ports: written.ports,
-            nodes: Nodes::resolve(written.group, written.node, &networks, &interfaces, file)?,
+            mounts: storage::resolve(written.mount, &nodes, file)?,
+            nodes,
             users: users::resolve(written.user, file)?,
             interfaces,
             networks,

@@ -16,6 +16,7 @@ use super::boot::{
     ROOT_MODES, ZramPercent,
 };
 use super::matching::{MacPattern, NodeAttributes, TextPattern};
+use super::storage::{DEFAULT_CACHE_PERCENT, DiskName, MAX_TEXT_BYTES};
 
 /// This limit holds for the name of a switch and for that of an outlet.
 pub(super) const MAX_LABEL_BYTES: usize = 100;
@@ -130,6 +131,16 @@ with_boot_settings! {
         /// node that is listed or approved, and whose own reports had no part in choosing its group.
         #[schemars(extend("default" = false))]
         pub trusted: Option<bool>,
+        /// The group's nodes use this local disk as `/scratch`, and as a cache for volumes. The
+        /// name may hold `*` and `?`, and must fit exactly one disk of each node. A node formats
+        /// the disk only if it is blank. See [Use a local disk](../guides/use-a-local-disk.md).
+        #[schemars(with = "Option<String>", length(max = MAX_TEXT_BYTES))]
+        #[schemars(extend("x-limits" = "a link in `/dev/disk/by-id` or `/dev/disk/by-path`"))]
+        pub scratch_disk: Option<DiskName>,
+        /// The cache for volumes may take this share of the `scratch_disk`.
+        #[schemars(with = "Option<u32>", range(min = 0, max = 90))]
+        #[schemars(extend("default" = DEFAULT_CACHE_PERCENT))]
+        pub disk_cache_percent: Option<Within<0, 90>>,
     }
 }
 

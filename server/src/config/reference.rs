@@ -14,7 +14,7 @@ const UPDATE_VARIABLE: &str = "RIGBOOT_UPDATE_REFERENCE";
 const UPDATE_COMMAND: &str = "make test-crates TEST_ARGS=reference_page";
 const INTRODUCTION: &str = include_str!("reference_introduction.md");
 /// The page starts with the tables that every site needs. The others follow in name order.
-const FIRST_TABLES: [&str; 6] = ["", "network", "group", "node", "boot", "ports"];
+const FIRST_TABLES: [&str; 8] = ["", "network", "group", "node", "user", "mount", "boot", "ports"];
 
 /// One table of `rigboot.toml`, or the file's top level.
 struct TableReference {
@@ -107,6 +107,8 @@ impl TableReference {
             "network" => "interface = 'lan0'",
             "group" => "name = 'lab'",
             "node" => "mac = '02:00:00:00:00:01'",
+            "user" => "name = 'ml1'",
+            "mount" => "share = 'filer:/data'\npath = '/data'",
             _ => "",
         };
         parse(&format!("{header}\n{required_keys}\n{} = {value}", key.name)).is_ok()
@@ -215,7 +217,11 @@ fn the_stated_defaults_and_choices_are_accepted() {
 #[test]
 fn every_number_has_a_stated_range_which_is_the_one_that_the_parser_enforces() {
     for table in all_tables() {
-        for key in table.keys.iter().filter(|key| key.choices().is_empty()) {
+        // Limits that are no single range are put into words, and have tests of their own.
+        let is_in_words = |key: &KeyReference| {
+            key.schema["x-limits"].is_string() && key.schema["maximum"].is_null()
+        };
+        for key in table.keys.iter().filter(|key| key.choices().is_empty() && !is_in_words(key)) {
             let step = match json_type(&key.schema) {
                 "integer" => 1.0,
                 "number" => 0.0001,

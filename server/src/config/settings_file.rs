@@ -17,6 +17,7 @@ use super::peers::PeerSettings;
 use super::ports::{ApiSettings, Ports};
 use super::power::PowerSettings;
 use super::proof::ProofTable;
+use super::storage::MountEntry;
 use super::users::UserEntry;
 use super::volumes::VolumeSettings;
 
@@ -56,4 +57,7 @@ pub struct SettingsFile {
     #[serde(default)]
     #[schemars(with = "Vec<UserEntry>")]
     pub user: Vec<Spanned<UserEntry>>,
+    #[serde(default)]
+    #[schemars(with = "Vec<MountEntry>")]
+    pub mount: Vec<Spanned<MountEntry>>,
 }
