@@ -1,4 +1,5 @@
-//! Gets verified pieces into the cache, from the peer that owns each piece or else from the head.
+//! Gets verified pieces into the cache, from the node's disk, from the peer that owns each piece,
+//! or else from the head.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -16,6 +17,7 @@ use rigboot_volumes::wire::{PIECES_PATH, PIECES_PROTOCOL, Peer, Traffic};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::cache::{Cache, PieceKey};
+use crate::disk_cache::DiskCache;
 use crate::owners::Fault;
 use crate::peers::{LIST_LIFE, Peers};
 use crate::volume::Volume;
@@ -39,6 +41,7 @@ type Fetch = Shared<BoxFuture<'static, Result<Bytes, NoPiece>>>;
 
 pub struct Fetcher {
     pub cache: Mutex<Cache>,
+    pub disk: DiskCache,
     pub peers: Peers,
     /// This is the traffic that the head has not been told of.
     pub traffic: Mutex<BTreeMap<Name, Traffic>>,
@@ -53,6 +56,7 @@ impl Fetcher {
     pub fn new(head: Endpoint, peers: Peers) -> Self {
         Self {
             cache: Mutex::default(),
+            disk: DiskCache::start(),
             peers,
             traffic: Mutex::default(),
             usual_latency: Mutex::default(),
@@ -104,6 +108,12 @@ impl Fetcher {
         route: Route,
     ) -> Result<Bytes, NoPiece> {
         let expected = self.expected_hash(volume, piece).await?;
+        let length = volume.layout.place(piece).map_or(0, |place| place.length);
+        if let Some(bytes) = self.disk.get(volume.key(piece), length, expected).await {
+            let is_index = piece >= volume.layout.data_pieces();
+            self.cache.lock().insert(volume.key(piece), bytes.clone(), is_index);
+            return Ok(bytes);
+        }
         if route == Route::Head {
             let request = PieceRequest { version: volume.id.clone(), piece };
             let bytes = self.head_client().get(request).await?;
@@ -202,6 +212,7 @@ impl Fetcher {
         let is_index = piece >= volume.layout.data_pieces();
         let is_owned = route == Route::Head && self.peers.others() > 0;
         self.cache.lock().insert(volume.key(piece), bytes.clone(), is_index || is_owned);
+        self.disk.keep(volume.key(piece), bytes);
 
         let is_repeat = !is_index && {
             let fetched = &mut volume.usage.lock().fetched;

@@ -4,6 +4,7 @@
 mod cache;
 mod catalog;
 mod check_in;
+mod disk_cache;
 mod fetch;
 mod filesystem;
 mod leases;
@@ -46,6 +47,7 @@ use crate::reader::Reader;
 use crate::waits::Waits;
 
 const UPKEEP_PERIOD: Duration = Duration::from_secs(5);
+const DISK_POLL: Duration = Duration::from_secs(1);
 
 /// The one argument, which only tests give, is a folder that stands for the node's root.
 ///
@@ -82,6 +84,8 @@ async fn run(paths: Paths) -> Result<Infallible> {
     let catalog = Arc::new(catalog);
     let fetcher = Arc::new(Fetcher::new(head.clone(), Peers::new(PeerTls::with_new_key()?)));
     fetcher.cache.lock().resize(cache::size_bytes(None, ram_bytes));
+    fetcher.disk.configure(files::read_json(paths.disk_cache_settings()).ok());
+    tokio::spawn(follow_disk(fetcher.clone(), paths.clone()));
 
     let filesystem = VolumeFilesystem {
         catalog: catalog.clone(),
@@ -116,5 +120,13 @@ async fn release_idle_versions(mounts: Mounts, catalog: Arc<Catalog>) {
     loop {
         tokio::time::sleep(UPKEEP_PERIOD).await;
         mounts.release_idle(&catalog).await;
+    }
+}
+
+/// The storage service may give the daemon a disk at any time, and take it away again.
+async fn follow_disk(fetcher: Arc<Fetcher>, paths: Paths) {
+    loop {
+        tokio::time::sleep(DISK_POLL).await;
+        fetcher.disk.configure(files::read_json(paths.disk_cache_settings()).ok());
     }
 }

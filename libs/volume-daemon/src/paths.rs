@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use rigboot_formats::node_paths::{CREDENTIALS, VOLUMES_RUN_DIR, VOLUMES_SOCKET};
 use rigboot_formats::volume::{VOLUMES, VersionId};
+use rigboot_team::storage::DISK_CACHE_FILE;
 
 pub const SQUASHFS_SUFFIX: &str = ".squashfs";
 
@@ -18,6 +19,10 @@ impl Paths {
 
     pub fn credentials(&self) -> PathBuf {
         self.below(CREDENTIALS)
+    }
+
+    pub fn disk_cache_settings(&self) -> PathBuf {
+        self.below(DISK_CACHE_FILE)
     }
 
     pub fn socket(&self) -> PathBuf {

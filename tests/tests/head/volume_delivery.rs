@@ -1,6 +1,7 @@
 //! Volumes on their way from a real head to real daemons, and through real mounts to readers.
 
 use std::net::SocketAddrV4;
+use std::os::unix::fs::MetadataExt;
 use std::process::Command;
 use std::time::Duration;
 
@@ -11,6 +12,7 @@ use rigboot_delivery::client::Endpoint;
 use rigboot_formats::command::output_of;
 use rigboot_formats::volume::VersionId;
 use rigboot_lab::Process;
+use rigboot_team::storage::{DISK_CACHE_FILE, DiskCacheSettings};
 use rigboot_tests::node::SimulatedNode;
 use rigboot_tests::volumes::{VolumeDaemon, register, use_private_mounts};
 use rigboot_tests::{Data, Site, assert_contains, failure_of, runtime, wait_for_text, wait_until};
@@ -388,4 +390,38 @@ fn a_new_version_needs_no_reboot_and_collection_spares_what_is_mounted() {
     assert_eq!(output_of(Command::new("cat").arg(lease.path.join("text"))).unwrap(), "one");
     assert_contains(&site.data.rigboot(&["volume", "remove", "model"]), "freed 48.");
     assert_contains(&site.data.refusal(&["volume", "show", "model"]), "see `rigboot volume list`");
+}
+
+#[test]
+fn a_disk_keeps_pieces_over_a_reboot_and_a_damaged_one_is_fetched_again() {
+    let mut site = site_with_model("volumes-disk");
+    let folder = site.data.path("disk");
+    std::fs::create_dir(&folder).unwrap();
+    let file = folder.join(current(&site.data, "model").hash.to_string());
+    let settings = DiskCacheSettings { folder, max_bytes: 100_000_000 };
+    let boot_with_disk = |site: &Site, number| {
+        let mut node = Node::boot(site, number);
+        let json = serde_json::to_vec(&settings).unwrap();
+        rigboot_delivery::files::replace(node.daemon.path(DISK_CACHE_FILE), 0o600, json).unwrap();
+        node.daemon.restart(&node.machine.host);
+        node
+    };
+    let first = boot_with_disk(&site, 1);
+    (0..3).for_each(|number| first.read(&site, number));
+    // The pieces are written in order, so those of the first two files are there by now.
+    wait_until("the pieces are on the disk", || {
+        std::fs::metadata(&file).is_ok_and(|file| file.blocks() * 512 >= 3 * FILE_BYTES)
+    });
+    drop(first);
+
+    // This node has the first one's disk, and nothing in its RAM.
+    let second = boot_with_disk(&site, 2);
+    output_of(Command::new("ls").arg(second.daemon.path("/volumes/model/"))).unwrap();
+    site.kill_head();
+    second.read(&site, 0);
+
+    site.start_head();
+    let length = std::fs::metadata(&file).unwrap().len();
+    std::fs::write(&file, vec![1; length as usize]).unwrap();
+    second.read(&site, 2);
 }
