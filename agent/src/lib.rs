@@ -19,7 +19,7 @@ use std::convert::Infallible;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use rigboot_delivery::retry::Delays;
 use rigboot_delivery::{files, journal};
 use rigboot_formats::node_paths;
@@ -29,8 +29,19 @@ use tokio::time::Instant;
 
 pub fn main() -> ExitCode {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    let Err(error) =
-        runtime.map_err(anyhow::Error::from).and_then(|runtime| runtime.block_on(run()));
+    // The storage service shares this program, which keeps the image small.
+    let work = async {
+        match std::env::args_os().nth(1).unwrap_or_default().to_str() {
+            Some("") => match run().await? {},
+            Some("storage") => match storage::serve().await? {},
+            Some("leave-storage") => storage::leave().await,
+            Some("wait-for-storage") => storage::wait_until_ready().await,
+            _ => bail!("the arguments are storage, leave-storage and wait-for-storage"),
+        }
+    };
+    let Err(error) = runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(work)) else {
+        return ExitCode::SUCCESS;
+    };
     eprintln!("rigboot-agent: {error:#}");
     ExitCode::FAILURE
 }

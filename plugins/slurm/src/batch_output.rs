@@ -5,13 +5,14 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
-use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, chown, symlink};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use hyper::{Method, StatusCode};
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
+use nix::mount::{MntFlags, umount2};
 use rigboot_delivery::client::{Endpoint, Refused};
 use rigboot_delivery::files;
 use rigboot_delivery::retry::Delays;
@@ -23,7 +24,7 @@ use rigboot_spool::batch_output::{
 use rigboot_spool::cluster::MUNGE_SECRET;
 use serde::{Deserialize, Serialize};
 
-use crate::{HEAD_FILE, HeadContact, SETTINGS};
+use crate::{HEAD_FILE, HeadContact, SETTINGS, containment};
 
 /// Each sending costs the head a TLS handshake and a write to its disk.
 const PERIOD: Duration = Duration::from_secs(5);
@@ -87,17 +88,20 @@ fn original_of(redirected: &Path) -> Option<PathBuf> {
 }
 
 pub async fn prolog() -> Result<()> {
+    let (job, uid) = (number_in("SLURM_JOB_ID")?, number_in("SLURM_JOB_UID")?);
+    containment::prepare_storage(job, uid, number_in("SLURM_JOB_GID")?).await;
     let streams = ["SLURM_JOB_STDOUT", "SLURM_JOB_STDERR"].into_iter().filter_map(std::env::var_os);
     let wanted = Vec::from_iter(streams.filter_map(|path| original_of(path.as_ref())));
     if wanted.is_empty() {
         return Ok(());
     }
-    let (job, uid) = (number_in("SLURM_JOB_ID")?, number_in("SLURM_JOB_UID")?);
     let folder = folder_of(job);
     remove(job);
     let is_shared = |path: &PathBuf| {
-        // Looking into the folder also mounts it, if it is mounted on demand.
-        let existing = path.ancestors().find_map(|part| part.join(".").canonicalize().ok());
+        // Looking into a folder also mounts it, if it is mounted on demand. A file server lets root
+        // find a private home, but not look into it.
+        let resolve = |part: &Path| part.join(".").canonicalize().or_else(|_| part.canonicalize());
+        let existing = path.ancestors().find_map(|part| resolve(part).ok());
         let mounts = fs::read_to_string("/proc/self/mounts").unwrap_or_default();
         existing.is_some_and(|existing| is_on_shared_storage(&existing, &mounts))
     };
@@ -106,7 +110,9 @@ pub async fn prolog() -> Result<()> {
         return Ok(symlink("/", folder)?);
     }
     DirBuilder::new().mode(0o700).create(&folder)?;
-    chown(&folder, Some(uid), None)?;
+    // The output counts towards the job's memory until it is sent. So it can fill neither the root
+    // nor the room that other jobs' output needs.
+    containment::mount_tmpfs(&folder, &format!("size=50%,mode=700,uid={uid}"))?;
     let submitted_as = submitted_as(SETTINGS.as_ref(), job).await.unwrap_or(job);
     let record = JobRecord { uid, submitted_as };
     files::replace(folder.with_extension("json"), 0o600, serde_json::to_vec(&record)?)
@@ -121,6 +127,7 @@ pub async fn epilog() -> Result<()> {
         delays.wait().await;
     }
     remove(job);
+    containment::remove_scratch(job);
     Ok(())
 }
 
@@ -128,6 +135,7 @@ pub async fn epilog() -> Result<()> {
 fn remove(job: u32) {
     let _ = fs::remove_file(folder_of(job).with_extension("json"));
     let _ = fs::remove_file(folder_of(job).with_extension("sent"));
+    let _ = umount2(&folder_of(job), MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW);
     let _ = fs::remove_dir_all(folder_of(job));
 }
 

@@ -1,27 +1,37 @@
-//! Slurm's settings that keep a job to its own files and within its memory.
+//! The settings and folders that keep a job to its own files and within its memory.
 
-use std::fs;
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::fs::{self, DirBuilder};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, chown};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::mount::{MsFlags, mount};
+use nix::unistd::User;
 use rigboot_delivery::files;
 use rigboot_spool::batch_output::NODE_DIRECTORY;
+use rigboot_team::storage::{JOBS_SCRATCH, NodeStorage, USERS_SCRATCH};
 
 /// Each job's `/tmp` and `/var/tmp` lie in here. It is a tmpfs, whose files count towards the
 /// memory of the job that wrote them. Files in the compressed root would count towards nobody's.
 const JOBS_TEMPORARY: &str = "/var/lib/slurm/tmp";
+/// This is a tmpfs too, because a batch job owns its script in here, and can make it grow.
+const SLURMD_SPOOL: &str = "/var/lib/slurm/slurmd";
+
+pub fn mount_tmpfs(folder: &Path, options: &str) -> Result<()> {
+    let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
+    mount(Some("tmpfs"), folder, Some("tmpfs"), flags, Some(options))
+        .with_context(|| format!("cannot mount {}", folder.display()))
+}
 
 /// Writes the files that the returned lines of `slurm.conf` rely on.
 pub fn set_up() -> Result<String> {
-    fs::create_dir_all(JOBS_TEMPORARY)?;
     fs::create_dir_all(NODE_DIRECTORY)?;
-    let device = |path: &Path| fs::metadata(path).map(|found| found.dev());
-    if device(JOBS_TEMPORARY.as_ref())? == device(&Path::new(JOBS_TEMPORARY).join(".."))? {
-        let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
-        mount(Some("tmpfs"), JOBS_TEMPORARY, Some("tmpfs"), flags, Some("size=100%,mode=755"))
-            .with_context(|| format!("cannot mount {JOBS_TEMPORARY}"))?;
+    for folder in [JOBS_TEMPORARY, SLURMD_SPOOL].map(Path::new) {
+        fs::create_dir_all(folder)?;
+        if fs::metadata(folder)?.dev() == fs::metadata(folder.join(".."))?.dev() {
+            mount_tmpfs(folder, "size=100%,mode=755")?;
+        }
     }
     // With `Shared`, a running job sees storage that is mounted later or on demand.
     files::replace(
@@ -43,4 +53,38 @@ Prolog=/etc/slurm/rigboot-prolog
 Epilog=/etc/slurm/rigboot-epilog
 "
     .into())
+}
+
+fn scratch_of(job: u32) -> PathBuf {
+    Path::new(JOBS_SCRATCH).join(job.to_string())
+}
+
+/// Waits for the node's storage, and makes the job's and the user's folders on the scratch disk.
+///
+/// The head drains a node that lacks its storage, but Slurm may have sent a job just before that.
+pub async fn prepare_storage(job: u32, uid: u32, gid: u32) {
+    let storage = loop {
+        match NodeStorage::if_ready() {
+            Some(storage) => break storage,
+            None => tokio::time::sleep(Duration::from_secs(1)).await,
+        }
+    };
+    if storage.scratch.is_none() {
+        return;
+    }
+    let user = User::from_uid(uid.into()).ok().flatten().map_or(uid.to_string(), |user| user.name);
+    remove_scratch(job);
+    for folder in [scratch_of(job), Path::new(USERS_SCRATCH).join(user)] {
+        // The storage service reports a failed disk. A failed prolog would leave a drain behind.
+        if DirBuilder::new().mode(0o700).create(&folder).is_ok() {
+            let _ = chown(folder, Some(uid), Some(gid));
+        }
+    }
+}
+
+/// Another file system on `/scratch` may hold a folder of the same name, which is not the job's.
+pub fn remove_scratch(job: u32) {
+    if NodeStorage::if_ready().is_some_and(|storage| storage.scratch.is_some()) {
+        let _ = fs::remove_dir_all(scratch_of(job));
+    }
 }
