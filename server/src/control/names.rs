@@ -56,6 +56,8 @@ struct SeenNode {
 struct AdmittedBoot {
     number: BootNumber,
     name: Name,
+    /// `node apply` has replaced this name. It is not stored, so a restart of the head ends it.
+    former_name: Option<Name>,
     address: Ipv4Addr,
 }
 
@@ -70,8 +72,17 @@ fn admitted_boot(
     };
     Ok(boot.and_then(|boot| {
         let name = boot.plan?.settings.name;
-        Some(AdmittedBoot { number: boot.number, name, address: boot.address? })
+        Some(AdmittedBoot { number: boot.number, name, former_name: None, address: boot.address? })
     }))
+}
+
+impl AdmittedBoot {
+    fn follow(&mut self, before: Self) {
+        if self.number == before.number {
+            self.former_name =
+                (self.name != before.name).then_some(before.name).or(before.former_name);
+        }
+    }
 }
 
 impl SeenNode {
@@ -125,7 +136,13 @@ impl NameSync {
                 };
                 batch.into_iter().map(read_one).collect::<Result<Vec<_>>>()
             });
-            nodes.extend(read.await?);
+            for (mac, mut node) in read.await? {
+                let before = nodes.remove(&mac).and_then(|seen| seen.admitted);
+                if let Some((boot, before)) = node.admitted.as_mut().zip(before) {
+                    boot.follow(before);
+                }
+                nodes.insert(mac, node);
+            }
         }
         Ok(())
     }
@@ -144,6 +161,7 @@ impl NameSync {
             Some(NamedNode {
                 name: config.nodes.name_of(mac),
                 running_name: boot.map(|boot| boot.name.clone()),
+                former_name: boot.and_then(|boot| boot.former_name.clone()),
                 address: boot.map(|boot| boot.address).or(fixed)?,
                 online: status.online,
                 boot: boot.map(|boot| boot.number),

@@ -16,6 +16,13 @@ const OWN_NAME: &str = r#"
     [ "$(getent ahosts "$(hostname)" | cut -d ' ' -f 1 | sort -u)" = "$address" ]
     [ "$(hostname --fqdn)" = "$(hostname).hall.example" ]"#;
 
+/// The line in `/etc/hosts` is made to look as it would after a change of address.
+const NEW_ADDRESS: &str = r#"
+    sed -i '/# this node$/s/^[^ ]*/192.0.2.99/' /etc/hosts
+    grep 192.0.2.99 /etc/hosts
+    networkctl renew "$(ip -4 route get 10.77.0.1 | grep -oP 'dev \K\S+')"
+    timeout 100 sh -c 'while grep -q 192.0.2.99 /etc/hosts; do sleep 1; done'"#;
+
 const OTHER_NAMES: &str = r#"
     [ "$(getent ahosts spare | head -n 1 | xargs)" = '10.77.0.9 STREAM spare.hall.example' ]
     [ "$(getent hosts spare.hall.example | xargs)" = '10.77.0.9 spare.hall.example' ]
@@ -39,6 +46,7 @@ const TIME: &str = r#"
 /// The guest is ready, its router is 10.77.0.2, and the network has no `ntp`.
 pub fn check(site: &Site, guest: &Machine, checks: &mut Checks) {
     for (name, script) in [
+        ("it corrects its own address with each lease", NEW_ADDRESS),
         ("its own name is at its real address", OWN_NAME),
         ("it resolves the head and another node, forward and back", OTHER_NAMES),
         ("it has the network's search list, routes and MTU", LINK),
@@ -86,6 +94,8 @@ fn boot_and_check(mut site: Site, network: &str) {
         site.wait_for_node(&guest, |node| node["name"] == "rig2");
         site.data.rigboot(&["node", "apply", "rig2"]);
         site.run_in(&guest, &format!("[ $(hostname) = rig2 ]{OWN_NAME}"));
+        let old_name = "resolvectl flush-caches; getent hosts rig1";
+        wait_for_text("rig1.hall.example", || site.run_in(&guest, old_name));
     });
     checks.run("names resolve while the head is away", || check_without_head(&mut site, &guest));
 }

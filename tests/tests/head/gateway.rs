@@ -161,6 +161,36 @@ fn the_gateway_works_in_a_container_beside_dockers_rules_and_leaves_those_as_the
 }
 
 #[test]
+fn the_nodes_of_two_networks_reach_each_other_and_only_one_gets_out() {
+    let second = "[[network]]\ninterface = 'second'\nallow_other_dhcp = true";
+    let mut site = Site::new(Data::with_filler("gateway-two"), &format!("{GATEWAY}\n{second}"));
+    let rack = Network::new(Some("10.79.0.5/24")).unwrap();
+    rack.plug(&site.network, "second", Mac([2, 0, 0, 0, 1, 2])).unwrap();
+    rack.run("ip route add default via 10.79.0.1").unwrap();
+    for line in [
+        "ip address add 10.79.0.1/24 dev second",
+        "sysctl net.ipv4.ip_forward=0",
+        "iptables-nft -P FORWARD DROP",
+    ] {
+        site.network.run(line).unwrap();
+    }
+    site.start_head();
+    let outside = add_outside(&site);
+    let node = SimulatedNode::join(&site, 1, &[]);
+    node.host.run(&format!("ip route add default via {HEAD_ADDRESS}")).unwrap();
+    let networks = Networks { site, node, outside, third: rack };
+    let Networks { site, node, outside, third: rack } = &networks;
+    let _gateway = networks.start_gateway(&mut site.command(&["gateway"]));
+    for (from, to, address, source) in [
+        (&node.host, rack, "10.79.0.5", node.address),
+        (rack, &node.host, "10.77.0.10", [10, 79, 0, 5].into()),
+    ] {
+        wait_until("the nodes reach each other", || exchange(from, to, address) == Some(source));
+    }
+    networks.assert_blocked(rack, outside, OUTSIDE);
+}
+
+#[test]
 fn the_head_and_doctor_say_when_the_nodes_have_no_way_out() {
     let site = Site::start_with_filler("no-gateway", PLAIN);
     for said in [site.head_log(), doctor(&site)] {

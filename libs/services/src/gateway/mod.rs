@@ -123,7 +123,7 @@ impl Gateway {
         if !settings.is_on() {
             forwarding.switch_off(&self.opened)?;
             self.opened.clear();
-            iptables::admit(&[]).await?;
+            iptables::admit(settings).await?;
             rules::remove().await?;
             return Ok("no [[network]] has `gateway = true`, so nothing is routed".into());
         }
@@ -141,7 +141,7 @@ impl Gateway {
             run("nft", &["--file", "-"], &wanted).await?;
             self.loaded = Some((wanted, rules::listing().await?));
         }
-        iptables::admit(&subnets).await?;
+        iptables::admit(settings).await?;
         forwarding.switch_on()?;
 
         let subnets = Vec::from_iter(subnets.iter().map(Ipv4Net::to_string)).join(", ");

@@ -44,6 +44,8 @@ pub fn script(
                 ct state invalid drop
                 ip daddr 169.254.0.0/16 drop
                 oifname @containers drop
+                # The uplink may have a smaller MTU than the nodes.
+                tcp flags syn tcp option maxseg size set rt mtu
                 accept
             }}
             chain forward {{

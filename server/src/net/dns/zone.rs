@@ -116,6 +116,7 @@ mod tests {
         let node = NamedNode {
             name: "rig1".parse().unwrap(),
             running_name: None,
+            former_name: None,
             address: [10, 8, 0, 5].into(),
             online: true,
             boot: Some(1),

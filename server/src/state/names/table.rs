@@ -15,6 +15,8 @@ pub struct NamedNode {
     pub name: Name,
     /// After a rename, the node calls itself this until `node apply` or its next boot.
     pub running_name: Option<Name>,
+    /// The node called itself this earlier in its boot.
+    pub former_name: Option<Name>,
     pub address: Ipv4Addr,
     pub online: bool,
     /// The node registered from the address in this boot. Otherwise the address is a fixed one.
@@ -41,12 +43,17 @@ impl NameTable {
             _ => false,
         });
         // Running jobs use the old name, so it lasts unless another node has been given it.
-        for NamedNode { running_name, address, .. } in nodes {
-            if let Some(name) = running_name.filter(is_free)
+        for NamedNode { running_name, address, .. } in &nodes {
+            if let Some(name) = running_name.clone().filter(is_free)
                 && let Entry::Vacant(place) = table.by_name.entry(name.clone())
             {
-                place.insert(address);
-                table.by_address.insert(address, name);
+                place.insert(*address);
+                table.by_address.insert(*address, name);
+            }
+        }
+        for NamedNode { former_name, address, .. } in nodes {
+            if let Some(name) = former_name.filter(is_free) {
+                table.by_name.entry(name).or_insert(address);
             }
         }
         table
@@ -60,10 +67,10 @@ impl NameTable {
         self.by_address.get(&address)
     }
 
-    /// Lists every name by address. Of a node's two names, the one that it uses comes first.
+    /// Lists every name by address. Of a node's names, the one that it uses comes first.
     pub fn sorted(&self) -> Vec<(Ipv4Addr, &Name)> {
         let mut all = Vec::from_iter(self.by_name.iter().map(|(name, address)| (*address, name)));
-        all.sort_by_key(|&(address, name)| (address, self.name_at(address) != Some(name)));
+        all.sort_by_key(|&(address, name)| (address, self.name_at(address) != Some(name), name));
         all
     }
 }
@@ -72,11 +79,12 @@ impl NameTable {
 mod tests {
     use super::*;
 
-    /// A node is its name, its running name, its address's last byte, its link and its boot.
+    /// A node is its name, its running and former name, its address's last byte, its link and its boot.
     fn table(nodes: &[(&str, &str, u8, bool, Option<BootNumber>)]) -> String {
         let nodes = nodes.iter().map(|&(name, running, host, online, boot)| NamedNode {
             name: name.parse().unwrap(),
-            running_name: running.parse().ok(),
+            running_name: running.split(' ').next().and_then(|name| name.parse().ok()),
+            former_name: running.split(' ').nth(1).and_then(|name| name.parse().ok()),
             address: [10, 0, 0, host].into(),
             online,
             boot,
@@ -101,6 +109,9 @@ mod tests {
         let renamed = ("new", "old", 5, true, Some(2));
         assert_eq!(table(&[renamed]), "old=5 new=5");
         assert_eq!(table(&[renamed, ("old", "", 6, false, None)]), "new=5 old=6");
+        let applied = ("new", "new old", 5, true, Some(2));
+        assert_eq!(table(&[applied]), "new=5 old=5");
+        assert_eq!(table(&[applied, ("old", "", 6, false, None)]), "new=5 old=6");
     }
 
     #[test]
