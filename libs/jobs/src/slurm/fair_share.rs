@@ -19,8 +19,6 @@ const STEP: i64 = 10_000;
 /// Only this many of a user's waiting jobs in a partition get the user's factor, and the others get
 /// none. So a change in the users' order costs little, however long the queue is.
 const FRONT: usize = 500;
-/// Each change is one call to slurmctld.
-const CHANGES_PER_ROUND: usize = 1000;
 
 /// What each user has used lately, in seconds of the whole cluster.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -56,11 +54,9 @@ fn front_of(job: &SlurmJob<'_>) -> impl Ord + use<> {
     (cannot_start, job.nice, job.submitted_s, job.submitted_as, job.id)
 }
 
-/// Returns the jobs that need each factor. Those nearest to the front of their queues come first.
-pub(super) fn changes(
-    factors: &BTreeMap<u32, i64>,
-    jobs: &[SlurmJob<'_>],
-) -> BTreeMap<i64, Vec<u32>> {
+/// Returns each job that needs another factor, with that factor. Those nearest to the front of their
+/// queues come first.
+pub(super) fn changes(factors: &BTreeMap<u32, i64>, jobs: &[SlurmJob<'_>]) -> Vec<(u32, i64)> {
     // A held job has the priority 0. A priority that no factor gives was set by the operator.
     let is_ours = |job: &&SlurmJob<'_>| {
         job.priority == 1 || (job.priority > 0 && (job.priority + job.nice) % STEP == 0)
@@ -79,11 +75,7 @@ pub(super) fn changes(
         }
     }
     wrong.sort_unstable();
-    let mut changes = BTreeMap::<_, Vec<_>>::new();
-    for (_, factor, id) in wrong.into_iter().take(CHANGES_PER_ROUND) {
-        changes.entry(factor).or_default().push(id);
-    }
-    changes
+    wrong.into_iter().map(|(_, factor, id)| (id, factor)).collect()
 }
 
 /// Returns the lines from which `job_submit.lua` takes the factor of a new job.
@@ -129,8 +121,8 @@ mod tests {
             SlurmJob { nice: 5, ..waiting(5, 7, heavy - 5) },
             waiting(6, 8, 1),
         ];
-        let wanted = [(heavy, vec![1]), (TOP_FACTOR, vec![6])];
-        assert_eq!(changes(&[(7, heavy)].into(), &jobs), wanted.into());
+        let wanted = [(1, heavy), (6, TOP_FACTOR)];
+        assert_eq!(changes(&[(7, heavy)].into(), &jobs), wanted);
     }
 
     #[test]
@@ -139,12 +131,10 @@ mod tests {
         let mut jobs = Vec::from_iter((0..200_000).map(|id| waiting(id, 7, 1)));
         jobs.push(waiting(200_000, 8, 1));
         let first = changes(&factors, &jobs);
-        assert_eq!(first.values().map(Vec::len).sum::<usize>(), FRONT + 1);
-        for (factor, ids) in first {
-            ids.into_iter().for_each(|id| jobs[id as usize].priority = factor);
-        }
+        assert_eq!((first.len(), first[1].0), (FRONT + 1, 200_000));
+        first.into_iter().for_each(|(id, factor)| jobs[id as usize].priority = factor);
         assert_eq!(jobs.iter().max_by_key(|job| job.priority).unwrap().uid, 8);
-        assert_eq!(changes(&factors, &jobs), [].into());
+        assert_eq!(changes(&factors, &jobs), []);
         assert_eq!(lines_for_new_jobs(&factors, &jobs), "7 0\n");
     }
 }

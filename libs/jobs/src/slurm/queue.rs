@@ -23,9 +23,11 @@ use super::squeue::{Listing, SlurmJob};
 use super::{SlurmNode, run_client, scontrol, tool};
 
 const SHORTEST_PAUSE: Duration = Duration::from_secs(2);
-/// slurmctld starts no job while it lists them, so a long queue is listed less often.
-const PAUSE_PER_LISTING_TIME: u32 = 10;
+/// slurmctld starts no job while it lists or changes them, so a long queue gets longer pauses.
+const PAUSE_PER_BUSY_TIME: u32 = 10;
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+/// Among 200,000 separate jobs, slurmctld takes a second for each change.
+const TIME_FOR_CHANGES: Duration = Duration::from_secs(2);
 const SAVING_PERIOD: Duration = Duration::from_secs(60);
 const JOBS_REPORTED_PER_OWNER: usize = 200;
 const JOBS_PER_COMMAND: usize = 1000;
@@ -98,17 +100,17 @@ impl<'a> QueueWatcher<'a> {
         let _ = self.capacity.changed().await;
         let mut log = QuietLog::default();
         loop {
-            let listing_time = log.report(self.look().await).unwrap_or_default();
-            let pause = listing_time * PAUSE_PER_LISTING_TIME;
+            let begun = Instant::now();
+            // A Slurm that does not answer is slow to fail, and is no busier for being asked.
+            let busy_time = log.report(self.look().await).map(|()| begun.elapsed());
+            let pause = busy_time.unwrap_or_default() * PAUSE_PER_BUSY_TIME;
             tokio::time::sleep(pause.clamp(SHORTEST_PAUSE, LONGEST_PAUSE)).await;
         }
     }
 
-    /// Returns how long Slurm took to list its jobs.
-    async fn look(&mut self) -> Result<Duration> {
-        let (asked, asked_ms) = (Instant::now(), unix_ms());
+    async fn look(&mut self) -> Result<()> {
+        let asked_ms = unix_ms();
         let listing = Listing::fetch(&self.spool.slurm_settings()).await?;
-        let listing_time = asked.elapsed();
         let mut jobs = listing.jobs();
         for job in jobs.iter_mut().filter(|job| job.is_exclusive && !job.is_waiting) {
             job.gpus = self.capacity.borrow().gpus_on(job.nodes);
@@ -120,7 +122,7 @@ impl<'a> QueueWatcher<'a> {
         if !self.settings.has_own_priorities {
             self.share_fairly(&jobs, asked_ms).await?;
         }
-        reported.and(cancelled).map(|()| listing_time)
+        reported.and(cancelled)
     }
 
     async fn cancel_former_users(&self, jobs: &[SlurmJob<'_>]) -> Result<()> {
@@ -141,19 +143,34 @@ impl<'a> QueueWatcher<'a> {
         let share = |job: &SlurmJob<'_>| (job.uid, self.capacity.borrow().share_of(job));
         self.ledger.charge(jobs.iter().filter(|job| !job.is_waiting).map(share), now_ms);
         let factors = self.ledger.factors();
-        for (factor, ids) in fair_share::changes(&factors, jobs) {
-            let ids = Vec::from_iter(ids.iter().map(u32::to_string)).join(",");
-            let words = ["update".into(), format!("JobId={ids}"), format!("SiteFactor={factor}")];
-            // This fails if one of the jobs has ended meanwhile, and still changes the others.
-            let _ = scontrol(&self.spool.slurm_settings(), words).await;
-        }
         let lines = fair_share::lines_for_new_jobs(&factors, jobs);
         replace_if_changed(&self.spool.queue().factors(), &lines)?;
+        set_factors(&self.spool.slurm_settings(), &fair_share::changes(&factors, jobs)).await;
         if Instant::now() >= self.next_saving {
             self.next_saving = Instant::now() + SAVING_PERIOD;
             files::replace(&self.ledger_path, 0o600, serde_json::to_vec(&self.ledger)?)?;
         }
         Ok(())
+    }
+}
+
+/// Makes as many of the changes as there is time for. The next round finds the others again.
+async fn set_factors(settings: &Path, mut changes: &[(u32, i64)]) {
+    let begun = Instant::now();
+    let mut count = 1;
+    while !changes.is_empty() && begun.elapsed() < TIME_FOR_CHANGES {
+        let (some, rest) = changes.split_at(count.min(changes.len()));
+        let mut by_factor = BTreeMap::<i64, Vec<String>>::new();
+        for (id, factor) in some {
+            by_factor.entry(*factor).or_default().push(id.to_string());
+        }
+        for (factor, ids) in by_factor {
+            let words = [format!("JobId={}", ids.join(",")), format!("SiteFactor={factor}")];
+            // This fails if one of the jobs has ended meanwhile, and still changes the others.
+            let _ = scontrol(settings, ["update", &words[0], &words[1]]).await;
+        }
+        changes = rest;
+        count = JOBS_PER_COMMAND.min(2 * count);
     }
 }
 
