@@ -11,6 +11,7 @@ use rigboot_tests::{Checks, Site, assert_contains, failure_of, wait_for_text, wa
 use serde_json::{Value, json};
 
 use crate::browser::Browser;
+use crate::homes::start_nfs;
 
 /// This gives a simulated node the files of two cards and of an APU, in a `/dev` of its own.
 const CARDS: &str = r#"
@@ -296,6 +297,21 @@ pub fn check_logins_to_a_node(site: &Site, guest: &Machine) {
     assert_eq!(output_of(&mut ssh("miner", "ml2", "id -un")).unwrap(), "miner\n");
 }
 
+/// The guest must be idle in Slurm, and must have the homes of `ml1` and `ml2`.
+pub fn check_output_into_homes(site: &Site) {
+    let once = site
+        .logged_in("ml1", "sbatch --quiet --wait -o once.out --wrap 'echo once'; cat once.out*");
+    assert_eq!(once, "once\n");
+    assert_eq!(site.data.shell("! grep -rl once.out jobs/output/files"), "");
+    assert_contains(&site.failure_logged_in("ml2", "cat ~ml1/once.out"), "Permission denied");
+    // The node does not know the head's user `ml`, who cannot write to that folder either.
+    let kept = site.as_user(
+        "cd /tmp; job=$(as_ml sbatch --parsable --wait -o /home/ml/kept.out --wrap 'echo kept')
+        rigboot job output --follow $job >/dev/null; cat kept.out",
+    );
+    assert_eq!(kept, "kept\n");
+}
+
 #[test]
 #[ignore = "slow; make test-full runs it"]
 fn a_guest_admits_a_user_only_during_a_job_and_joins_slurm_anew_after_a_rename() {
@@ -308,12 +324,14 @@ fn a_guest_admits_a_user_only_during_a_job_and_joins_slurm_anew_after_a_rename()
     configure("rig1");
     site.data.rigboot(&["plugin", "build", "slurm"]);
     site.data.rigboot(&["release", "create", "--promote"]);
-    let _services = [site.start_slurm("slurm.log"), site.start_login()];
+    let _services =
+        [site.start_slurm("slurm.log"), site.start_login(), start_nfs(&site, "nfs.log")];
     let guest = site.power_on(&MachineSpec { memory_mb: 2048, ..MachineSpec::new(1, Boot::Bios) });
     site.wait_for_stage(&guest, "proved");
     site.wait_for_sinfo("rig1 idle");
     let mut checks = Checks::default();
     checks.run("a user's session is part of a job", || check_logins_to_a_node(&site, &guest));
+    checks.run("output reaches a home once, or else the head", || check_output_into_homes(&site));
     checks.run("a renamed node joins under its new name", || {
         configure("trainer");
         site.wait_for_sinfo("rig1 drain rigboot: it is renamed");
