@@ -243,6 +243,6 @@ fn a_node_that_has_moved_stays_wholly_in_its_group_until_it_reboots() {
     site.data.rigboot(&["node", "reboot", "rig1"]);
     let node = rig.wait_for(&site, |node| node["state"] == "up" && node["stale"].is_null());
     let fetched = rig.settings.lock().last().cloned().unwrap();
-    assert!(node["booted_group"].is_null() && fetched["secrets"]["wallet"] == "x", "{fetched}");
+    assert!(node["booted_group"].is_null() && fetched["secrets"]["wallet"].is_array(), "{fetched}");
     assert_eq!(fetched["group"], "training");
 }
