@@ -16,16 +16,19 @@ use rigboot_formats::command::output_of;
 use rigboot_formats::text::printable;
 use rigboot_spool::Spool;
 use rigboot_spool::batch_output::{OutputFile, OutputSpool, StoredOutput};
+use rigboot_team::accounts::HOMES;
 
 use super::{run_client, tool};
 use crate::sandbox::SYSTEM_PATH;
 
 const PERIOD: Duration = Duration::from_millis(250);
 const PRUNE_PERIOD: Duration = Duration::from_secs(3600);
+/// Compose sets this for its services.
+const CONTAINER_VARIABLE: &str = "RIGBOOT_CONTAINER";
 /// The arguments are the path, the offset and the length.
 const APPEND: &str = r#"
     mkdir -p -- "${1%/*}/"
-    exec dd of="$1" oflag=append,nofollow conv=notrunc,fsync status=none bs=1M \
+    exec dd of="$1" oflag=append,nofollow,nonblock conv=notrunc,fsync status=none bs=1M \
         iflag=skip_bytes,count_bytes skip="$2" count="$3""#;
 
 /// Slurm makes the folders that are missing, so what counts is the nearest that exists.
@@ -84,9 +87,11 @@ fn save(
         .with_context(|| format!("{} exists already", beside.display()))?;
     stored.save_with(|data: &File, range: Range<u64>| {
         spool.note_written(path)?;
-        let mut append = Command::new("setpriv");
-        append.env_clear().env("PATH", SYSTEM_PATH).current_dir("/").args(account);
-        append.args(["timeout", "--signal=KILL", "120", "sh", "-ec", APPEND, "sh"]).arg(path);
+        // `timeout` stays root, so that the user cannot stop it.
+        let mut append = Command::new("timeout");
+        append.env_clear().env("PATH", SYSTEM_PATH).current_dir("/");
+        append.args(["--signal=KILL", "120", "setpriv"]).args(account);
+        append.args(["sh", "-ec", APPEND, "sh"]).arg(path);
         append.args([range.start, range.end - range.start].map(|number| number.to_string()));
         output_of(append.stdin(data.try_clone()?)).map_err(|error| error.named("dd"))?;
         Ok(())
@@ -100,6 +105,10 @@ fn save_for_submitter(spool: &OutputSpool, stored: &StoredOutput) -> Result<()> 
         return Ok(());
     };
     ensure!(is_plain(path), "a part of its path is hidden");
+    ensure!(
+        std::env::var_os(CONTAINER_VARIABLE).is_none() || path.starts_with(HOMES),
+        "under Compose, users see only their homes of this service's files"
+    );
     let account =
         [format!("--reuid={uid}"), format!("--regid={}", user.gid), "--init-groups".into()];
     save(spool, stored, path, &account).map(drop)

@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::convert::Infallible;
+use std::os::unix::fs::OpenOptionsExt;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -73,7 +74,9 @@ async fn serve(data: &DataDir, daemons: &mut Vec<(&'static str, Child)>) -> Resu
     std::fs::create_dir_all(&state)?;
     std::os::unix::fs::chown(&state, Some(user.uid.into()), Some(user.gid.into()))
         .context("run this as root")?;
-    let lock = std::fs::File::open(&state)?;
+    // Whoever can open the file can hold the lock, so only root may.
+    let mut lock = std::fs::File::options();
+    let lock = lock.create(true).append(true).mode(0o600).open(data.slurm().join("lock"))?;
     lock.try_lock().ok().context("`rigboot slurm` is running already")?;
     spool.queue().open_to(user.gid.into())?;
     let settings = HeadSettings::write(data, &spool, address)?;
