@@ -2,6 +2,7 @@
 
 mod batch_output;
 mod list;
+mod logs;
 mod submit;
 mod text;
 
@@ -10,9 +11,10 @@ use std::time::Duration;
 use anyhow::{Context as _, Result, bail, ensure};
 use clap::Subcommand;
 use rigboot_formats::text::printable;
+use rigboot_jobs::service::{JobAccess, JobView};
 use rigboot_jobs::slurm::SlurmExecutor;
+use rigboot_spool::Spool;
 use rigboot_spool::progress::{JobState, JobStatus};
-use rigboot_spool::{JobDirectory, Spool};
 
 use self::text::{ProgressPrinter, describe, row};
 use crate::context::Context;
@@ -32,6 +34,8 @@ pub enum JobCommand {
         #[arg(short, long, requires = "number")]
         follow: bool,
     },
+    /// Show what a subtask prints, while it runs and afterwards
+    Logs(logs::LogsOptions),
     /// Stop a job; its accepted results are delivered
     Cancel {
         /// The job's number
@@ -50,52 +54,53 @@ pub enum JobCommand {
     /// Is the controller of one job, for `rigboot slurm`
     #[command(hide = true)]
     Control { number: u32 },
+    /// Puts a job's results into its folder as its owner, for `rigboot slurm`
+    #[command(hide = true)]
+    Deliver { number: u32 },
 }
 
 pub async fn run(context: &Context, command: JobCommand) -> Result<()> {
     let spool = Spool::in_data_dir(&context.data);
-    let find = |number| {
-        spool
-            .job(number)
-            .with_context(|| format!("there is no job {number}; see `rigboot job status`"))
-    };
+    let jobs = JobAccess::to(&spool);
     match command {
-        JobCommand::Submit(options) => submit::run(context, spool, options).await,
+        JobCommand::Submit(options) => submit::run(context, spool, jobs, options).await,
         JobCommand::Status { number: None, .. } => {
-            let all = Vec::from_iter(spool.jobs().iter().flat_map(JobDirectory::status));
+            let all = jobs.all()?;
             context.report(&all, |all| {
                 table(
-                    ["JOB", "NAME", "STATE", "ACCEPTED", "SUBMITTED", "CAUGHT"],
+                    ["JOB", "NAME", "STATE", "ACCEPTED", "SUBMITTED", "OWNER", "CAUGHT"],
                     all.iter().map(row),
                 )
             })
         }
         JobCommand::Status { number: Some(number), follow: false } => {
-            context.report(&find(number)?.status()?, describe)
+            context.report(&jobs.view(number)?.status, describe)
         }
         JobCommand::Status { number: Some(number), follow: true } => {
-            conclude(context, &follow(&find(number)?).await?)
+            conclude(context, &follow(&jobs, number).await?)
         }
         JobCommand::Cancel { number } => {
-            let job = find(number)?;
-            job.cancel()?;
-            if job.is_requested() && !is_slurm_running(&spool) {
+            let job = jobs.cancel(number)?;
+            if job.is_requested && !is_slurm_running(&spool) {
                 eprintln!("its accepted results are delivered when `rigboot slurm` runs again");
-                return context.report(&job.status()?, describe);
+                return context.report(&job.status, describe);
             }
-            if !job.is_requested() && !job.is_concluded() {
+            if !job.is_requested && !job.is_concluded {
                 eprintln!("it was paused; submit it once more to get its accepted results");
             }
-            job.clear_stall();
-            context.report(&follow(&job).await?, describe)
+            context.report(&follow(&jobs, number).await?, describe)
         }
         JobCommand::List(options) => list::run(context, options).await,
+        JobCommand::Logs(options) => logs::run(context, jobs, options).await,
         JobCommand::Nodes => nodes(context, &spool),
         JobCommand::Output { slurm_job, follow } => {
-            batch_output::save(context, &spool, slurm_job, follow).await
+            batch_output::save(context, &spool, &jobs, slurm_job, follow).await
         }
         JobCommand::Control { number } => {
             rigboot_jobs::service::control(&context.data, number).await
+        }
+        JobCommand::Deliver { number } => {
+            rigboot_jobs::service::deliver_as_owner(&context.data, number)
         }
     }
 }
@@ -119,12 +124,12 @@ fn conclude(context: &Context, status: &JobStatus) -> Result<()> {
     }
 }
 
-async fn follow(job: &JobDirectory) -> Result<JobStatus> {
+async fn follow(jobs: &JobAccess, number: u32) -> Result<JobStatus> {
     let mut printer = ProgressPrinter::new();
     loop {
         // The service resumes a job by itself, also after it was down.
-        let goes_on = job.is_under_way();
-        let status = job.status()?;
+        let JobView { status, is_under_way: goes_on, .. } =
+            jobs.patiently(|jobs| jobs.view(number)).await?;
         if status.progress.state == JobState::Running {
             printer.print(&status.progress);
         } else if !goes_on {

@@ -4,12 +4,14 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, anyhow, bail};
-use rigboot_jobs::Submission;
 use rigboot_jobs::executor::{Executor, LocalExecutor};
 use rigboot_jobs::sandbox::Sandbox;
+use rigboot_jobs::service::{JobAccess, ServiceClient, Submitted};
 use rigboot_jobs::slurm::SlurmExecutor;
 use rigboot_jobs::spec::Spec;
+use rigboot_jobs::{Inputs, Submission};
 use rigboot_spool::Spool;
+use rigboot_spool::progress::JobStatus;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::text::{ProgressPrinter, describe};
@@ -41,11 +43,17 @@ pub struct SubmitOptions {
     prepare: bool,
 }
 
-pub async fn run(context: &Context, spool: Spool, options: SubmitOptions) -> Result<()> {
+pub async fn run(
+    context: &Context,
+    spool: Spool,
+    jobs: JobAccess,
+    options: SubmitOptions,
+) -> Result<()> {
     let spec = Spec::load(&options.file)?;
     let out = options.out.clone().unwrap_or_else(|| format!("{}-results", spec.name).into());
     if options.local {
-        let cores = std::thread::available_parallelism()?.get() / spec.resources.cpus.0 as usize;
+        let cpus = spec.resources.cpus.0 * spec.resources.node_count();
+        let cores = std::thread::available_parallelism()?.get() / cpus as usize;
         // A dispute between the copies of a subtask takes one more slot to settle.
         let least = spec.verify.redundant().map_or(1, |policy| policy.copies() + 1);
         let whole_path = |folder: &PathBuf| {
@@ -59,45 +67,84 @@ pub async fn run(context: &Context, spool: Spool, options: SubmitOptions) -> Res
             Submission::open(spec, &out, &Submission::spool_in(&out), &executor).await?;
         return run_locally(context, submission, executor, &out).await;
     }
-    let input_bytes = spec.input_paths.values().flat_map(std::fs::metadata).map(|file| file.len());
-    let executor = SlurmExecutor::new(&context.data, spec.resources.clone(), input_bytes.sum());
+    if let JobAccess::Service(client) = &jobs {
+        let Submitted { number, is_resumed } = client.submit(&spec, &out)?;
+        announce(number, is_resumed, &out);
+        return match options.detach || options.prepare {
+            true => detach(context, &spool, &jobs, number).await,
+            false => {
+                until_stopped(context, number, follow_and_fetch(&jobs, client, number, &out)).await
+            }
+        };
+    }
+    let inputs = Inputs::read(&spec)?;
+    let executor = SlurmExecutor::new(&context.data, spec.resources.clone(), inputs.memory_bytes());
     if !Submission::is_begun(&out) {
         executor.check_resources()?;
     }
-    let submission = Submission::open(spec, &out, &spool, &executor).await?;
-    announce(&submission, &out);
+    let mut submission = Submission::with_inputs(spec, inputs, &out, &spool, &executor).await?;
+    let number = submission.job().number;
+    announce(number, submission.is_resumed(), &out);
     if !is_slurm_running(&spool) {
         eprintln!("it goes on when `rigboot slurm` runs");
     }
     match options {
         SubmitOptions { prepare: true, .. } => Ok(()),
-        SubmitOptions { detach: true, .. } => detach(context, &spool, submission).await,
-        _ => follow(context, submission).await,
+        SubmitOptions { detach: true, .. } => {
+            submission.hand_over()?;
+            detach(context, &spool, &jobs, number).await
+        }
+        _ => {
+            let mut printer = ProgressPrinter::new();
+            until_stopped(
+                context,
+                number,
+                submission.follow(move |progress| printer.print(progress)),
+            )
+            .await
+        }
     }
 }
 
 /// Returns once the job service has taken the job over.
-async fn detach(context: &Context, spool: &Spool, mut submission: Submission) -> Result<()> {
-    submission.hand_over()?;
-    let job = &submission.job;
-    while job.is_under_way() && !job.has_controller() && is_slurm_running(spool) {
+async fn detach(context: &Context, spool: &Spool, jobs: &JobAccess, number: u32) -> Result<()> {
+    loop {
+        let job = jobs.view(number)?;
+        if !job.is_under_way || job.has_controller || !is_slurm_running(spool) {
+            return context.report(&job.status, describe);
+        }
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
-    context.report(&job.status()?, describe)
 }
 
-async fn follow(context: &Context, submission: Submission) -> Result<()> {
-    let number = submission.job.number;
-    let mut printer = ProgressPrinter::new();
+/// The service has delivered the results by the job's end, unless the folder is out of its reach.
+async fn follow_and_fetch(
+    jobs: &JobAccess,
+    client: &ServiceClient,
+    number: u32,
+    out: &Path,
+) -> Result<JobStatus> {
+    super::follow(jobs, number).await?;
+    client
+        .fetch(number, out)
+        .with_context(|| format!("the same command fetches the results of job {number}"))?;
+    Ok(jobs.view(number)?.status)
+}
+
+async fn until_stopped(
+    context: &Context,
+    number: u32,
+    following: impl Future<Output = Result<JobStatus>>,
+) -> Result<()> {
     tokio::select! {
-        status = submission.follow(move |progress| printer.print(progress)) => conclude(context, &status?),
+        status = following => conclude(context, &status?),
         _ = stop_signal() => bail!("job {number} goes on; `rigboot job cancel {number}` stops it"),
     }
 }
 
-fn announce(submission: &Submission, out: &Path) {
-    let verb = if submission.is_resumed { "resumed" } else { "submitted" };
-    eprintln!("job {} is {verb}; its results go to {}", submission.job.number, out.display());
+fn announce(number: u32, is_resumed: bool, out: &Path) {
+    let verb = if is_resumed { "resumed" } else { "submitted" };
+    eprintln!("job {number} is {verb}; its results go to {}", out.display());
 }
 
 /// Returns whether the process was started with hang-ups ignored, as by `nohup`.
@@ -126,8 +173,8 @@ async fn run_locally(
     executor: impl Executor,
     out: &Path,
 ) -> Result<()> {
-    let number = submission.job.number;
-    announce(&submission, out);
+    let number = submission.job().number;
+    announce(number, submission.is_resumed(), out);
     let mut printer = ProgressPrinter::new();
     let outcome = tokio::select! {
         biased;

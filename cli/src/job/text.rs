@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use rigboot_formats::text::printable;
 use rigboot_spool::progress::{JobState, JobStatus, Progress};
 
-use crate::output::{ago, list};
+use crate::output::{ago, list, or_dash};
 
 const LOG_LINES_SHOWN: usize = 30;
 
@@ -72,7 +72,9 @@ fn end_of_log(progress: &Progress) -> Vec<String> {
     tail.iter().map(|line| format!("| {}", printable(line, 300))).collect()
 }
 
-pub fn row(JobStatus { number, name, submitted_ms, progress, .. }: &JobStatus) -> [String; 6] {
+pub fn row(
+    JobStatus { number, name, owner, submitted_ms, progress, .. }: &JobStatus,
+) -> [String; 7] {
     let caught =
         progress.nodes.iter().filter(|(_, tally)| tally.caught.is_some()).map(|(node, _)| node);
     let accepted = format!("{} of {}", progress.accepted, progress.subtasks);
@@ -82,11 +84,14 @@ pub fn row(JobStatus { number, name, submitted_ms, progress, .. }: &JobStatus) -
         progress.state.name(),
         accepted,
         ago(*submitted_ms),
+        or_dash(owner.as_ref()),
         list(caught),
     ]
 }
 
-pub fn describe(JobStatus { number, name, image, volumes, progress, .. }: &JobStatus) -> String {
+pub fn describe(
+    JobStatus { number, name, owner, image, volumes, progress, .. }: &JobStatus,
+) -> String {
     let Progress { accepted, subtasks, runs, work_seconds, extra_seconds, .. } = progress;
     let checked: u32 = progress.nodes.values().map(|tally| tally.checked).sum();
     let mut lines = vec![
@@ -98,6 +103,7 @@ pub fn describe(JobStatus { number, name, image, volumes, progress, .. }: &JobSt
             "{runs} runs; {work_seconds:.1} s of CPU for the results, and {extra_seconds:.1} s more"
         ),
     ];
+    lines.extend(owner.iter().map(|owner| format!("owner {owner}")));
     lines.extend(image.iter().map(|image| format!("image {image}")));
     lines.extend(volumes.iter().map(|volume| format!("volume {volume}")));
     lines.extend(remarks(progress));

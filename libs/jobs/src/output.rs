@@ -1,7 +1,7 @@
 //! Runs a job to its end, and stages its output in the spool: the accepted results, their merge,
 //! and the report.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown};
@@ -13,14 +13,14 @@ use rigboot_formats::version::V1;
 use rigboot_formats::{Hash, Name};
 use rigboot_spool::JobDirectory;
 use rigboot_spool::progress::{JobState, JobStatus, Progress};
-use rigboot_spool::runs::{Files, RunOutcome};
+use rigboot_spool::runs::{Files, RunId, RunOutcome};
 use serde::Serialize;
 use walkdir::WalkDir;
 
 use crate::controller::journal::{AcceptedResult, FailedSubtask, Journal};
 use crate::controller::{Controller, JobFailure};
 use crate::executor::Executor;
-use crate::sandbox::{Purpose, Sandbox, WorkDirectory};
+use crate::sandbox::{Purpose, Sandbox};
 use crate::spec::{Merge, Spec};
 
 #[derive(Serialize)]
@@ -30,11 +30,17 @@ struct JobReport<'a> {
     status: &'a JobStatus,
     results: BTreeMap<u32, ReportedResult<'a>>,
     failures: BTreeMap<u32, &'a FailedSubtask>,
+    /// Each subtask's value from each list of parameters.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    sweep: BTreeMap<u32, BTreeMap<&'a str, &'a str>>,
 }
 
 #[derive(Serialize)]
 struct ReportedResult<'a> {
     node: &'a Name,
+    /// All nodes by rank, if there were several.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    ranks: Vec<&'a Name>,
     checks: &'a [String],
     rejected: &'a [String],
     files: &'a Files,
@@ -112,13 +118,13 @@ fn write(path: &Path, mut contents: impl Read) -> Result<()> {
 }
 
 fn stage(spec: &Spec, job: &JobDirectory, accepted: &BTreeMap<u32, AcceptedResult>) -> Result<()> {
-    let outputs = spec.delivered();
+    let mut kept_back = BTreeSet::from_iter(spec.expected().into_iter().map(|output| output.name));
+    spec.delivered().iter().for_each(|output| _ = kept_back.remove(&output.name));
     let subtasks = job.staged_results().join("subtasks");
     fs::create_dir_all(&subtasks)?;
-    for (subtask, result) in accepted {
-        for (name, blob) in
-            outputs.iter().filter_map(|output| result.files.get_key_value(&output.name))
-        {
+    for (&subtask, result) in accepted {
+        fs::create_dir(subtasks.join(subtask.to_string()))?;
+        for (name, blob) in result.files.iter().filter(|(name, _)| !kept_back.contains(name)) {
             let path = subtasks.join(format!("{subtask}/{name}"));
             fs::create_dir_all(path.parent().unwrap_or(&subtasks))?;
             // A link takes no space, but the folder of a local job may be on a disk that has none.
@@ -131,6 +137,29 @@ fn stage(spec: &Spec, job: &JobDirectory, accepted: &BTreeMap<u32, AcceptedResul
         {
             write(&subtasks.join(format!("{subtask}.log")), result.exit.log.as_bytes())?;
         }
+        stage_logs(job, subtask, result.run, "")?;
+        let values = spec.swept_values(subtask);
+        if !values.is_empty() {
+            let text = serde_json::to_string(&values)? + "\n";
+            write(&subtasks.join(format!("{subtask}.parameters.json")), text.as_bytes())?;
+        }
+    }
+    let is_unfinished =
+        |subtask: &u32| spec.subtasks.range().contains(subtask) && !accepted.contains_key(subtask);
+    for subtask in job.subtasks_with_logs().into_iter().filter(is_unfinished) {
+        if let Some(last) = job.logs_of(subtask).pop() {
+            stage_logs(job, subtask, last.run, ".unfinished")?;
+        }
+    }
+    Ok(())
+}
+
+/// These logs replace the end of the output that a result holds.
+fn stage_logs(job: &JobDirectory, subtask: u32, run: RunId, mark: &str) -> Result<()> {
+    for name in job.logs_of(subtask).into_iter().filter(|name| name.run == run) {
+        let rank = if name.rank == 0 { String::new() } else { format!(".rank-{}", name.rank) };
+        let path = job.staged_results().join(format!("subtasks/{subtask}{mark}{rank}.log"));
+        job.log(subtask, &name).copy_to(File::create(path)?)?;
     }
     Ok(())
 }
@@ -147,8 +176,7 @@ fn open_to_all(folder: &Path) {
 async fn merge(merge: &Merge, job: &JobDirectory, sandbox: &Sandbox) -> Result<()> {
     let task = job.manifest()?.task;
     let staged = job.staged_results();
-    let mut directory = WorkDirectory::new_in(&std::env::temp_dir())?;
-    directory.fill(job, ".", task.inputs.iter().map(|(name, input)| (name, *input)))?;
+    let mut directory = sandbox.directory_with_inputs(job, &task)?;
     open_to_all(&staged.join("subtasks"));
     directory.attach(staged.join("subtasks"), "subtasks")?;
     let checks = merge.check.iter().map(|check| ("the check of the whole", check));
@@ -169,12 +197,19 @@ fn report(spec: &Spec, status: &JobStatus, journal: &Journal, out: &Path) -> Res
     let Journal { accepted, failed, .. } = journal;
     // The job may have had other subtasks before a retry.
     let failures = failed.range(spec.subtasks.range()).map(|(&subtask, how)| (subtask, how));
-    let results =
-        accepted.iter().map(|(&subtask, AcceptedResult { node, checks, rejected, files, .. })| {
-            (subtask, ReportedResult { node, checks, rejected, files })
-        });
-    let report =
-        JobReport { format: V1, status, results: results.collect(), failures: failures.collect() };
+    let results = accepted.iter().map(|(&subtask, result)| {
+        let AcceptedResult { node, peers, checks, rejected, files, .. } = result;
+        let ranks = result.nodes().filter(|_| !peers.is_empty()).collect();
+        (subtask, ReportedResult { node, ranks, checks, rejected, files })
+    });
+    let sweep = spec.subtasks.range().map(|subtask| (subtask, spec.swept_values(subtask)));
+    let report = JobReport {
+        format: V1,
+        status,
+        results: results.collect(),
+        failures: failures.collect(),
+        sweep: sweep.filter(|(_, values)| !values.is_empty()).collect(),
+    };
     nix::unistd::syncfs(File::open(out)?)?;
     files::replace(out.join("report.json"), 0o644, serde_json::to_vec_pretty(&report)?)
 }

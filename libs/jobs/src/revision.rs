@@ -3,11 +3,12 @@
 //! Results from two versions of a program are mixed only if the job file asks for that.
 
 use std::collections::BTreeSet;
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::io::Read;
+use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
-use rigboot_formats::Hash;
+use rigboot_formats::{Blob, Hash};
+use rigboot_spool::JobDirectory;
 use rigboot_spool::runs::{FileName, TaskSpec};
 
 use crate::spec::{Argv, Spec};
@@ -20,11 +21,18 @@ const MAX_SCRIPT_BYTES: u64 = 16 << 20;
 
 pub fn definition_of(spec: &Spec) -> Result<Hash> {
     let table: toml::Table = toml::from_str(&spec.text)?;
-    Ok(Hash::of(&serde_json::to_vec(&DEFINING_KEYS.map(|key| table.get(key)))?))
+    let mut text = serde_json::to_vec(&DEFINING_KEYS.map(|key| table.get(key)))?;
+    // The lists of a sweep say what each subtask is.
+    for list in spec.parameters.lists() {
+        text.extend(serde_json::to_vec(&list)?);
+    }
+    Ok(Hash::of(&text))
 }
 
 /// A job as it was when it failed or was paused.
 pub struct StoppedJob<'a> {
+    /// Its files include the new inputs.
+    pub job: &'a JobDirectory,
     pub definition: Option<Hash>,
     pub task: &'a TaskSpec,
     pub accepted: usize,
@@ -41,13 +49,16 @@ fn names(command: &Argv, file: &FileName) -> bool {
 
 /// Returns whether another input may call or import the file. Python names a module without its
 /// ending.
-fn is_mentioned(file: &FileName, spec: &Spec) -> bool {
+fn is_mentioned(file: &FileName, task: &TaskSpec, job: &JobDirectory) -> bool {
     let stem = Path::new(file.as_str()).file_stem().unwrap_or_default().to_string_lossy();
-    let mentions = |path: &PathBuf| {
-        let is_small = path.metadata().is_ok_and(|file| file.len() <= MAX_SCRIPT_BYTES);
-        is_small && fs::read(path).is_ok_and(|text| String::from_utf8_lossy(&text).contains(&*stem))
+    let mentions = |blob: Blob| {
+        let mut text = Vec::new();
+        job.open_file(blob.hash).is_ok_and(|mut file| file.read_to_end(&mut text).is_ok())
+            && String::from_utf8_lossy(&text).contains(&*stem)
     };
-    spec.input_paths.iter().any(|(name, path)| name != file && mentions(path))
+    let others = task.inputs.iter().filter(|(name, _)| *name != file).map(|(_, input)| input.blob);
+    let scripts = others.filter(|blob| blob.size <= MAX_SCRIPT_BYTES);
+    scripts.chain(task.packs.iter().map(|pack| pack.blob)).any(mentions)
 }
 
 impl StoppedJob<'_> {
@@ -59,7 +70,7 @@ impl StoppedJob<'_> {
         }
         ensure!(
             self.definition == Some(definition_of(spec)?),
-            "`subtasks`, `seed`, [[output]] or [verify] has changed since {accepted} results were accepted; undo that"
+            "`subtasks`, `seed`, a list of parameters, [[output]] or [verify] has changed since {accepted} results were accepted; undo that"
         );
         let merge = spec.merge.iter().flat_map(|merge| merge.check.iter().chain([&merge.command]));
         let verifier = spec.verify.command.iter().map(|verifier| &verifier.run);
@@ -67,12 +78,14 @@ impl StoppedJob<'_> {
         let leaves_results_alone = |file: &FileName| {
             others.iter().any(|command| names(command, file))
                 && !names(&spec.command, file)
-                && !is_mentioned(file, spec)
+                && !is_mentioned(file, task, self.job)
         };
         let has_changed = |file: &&FileName| self.task.inputs.get(file) != task.inputs.get(file);
         let files = BTreeSet::from_iter(self.task.inputs.keys().chain(task.inputs.keys()));
         let file = files.into_iter().filter(has_changed).find(|file| !leaves_results_alone(file));
         let changed = (file.map(FileName::as_str))
+            .or((self.task.packs != task.packs).then_some("a folder of inputs"))
+            .or((self.task.nodes != task.nodes).then_some("resources.nodes"))
             .or((self.task.command != task.command).then_some("`command`"))
             .or((self.task.image != task.image).then_some("the image"))
             .or((self.task.volumes != task.volumes).then_some("a volume"))

@@ -6,9 +6,9 @@ use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use rigboot_spool::JobDirectory;
 use rigboot_spool::cluster::ClusterMember;
 use rigboot_spool::runs::{Assignment, FileName, Files, RunExit, RunId, RunOutcome, RunResult};
+use rigboot_spool::{JobDirectory, NewFiles};
 
 use crate::executor::{Executor, NodeFilter};
 
@@ -85,11 +85,14 @@ impl<F: FnMut(&Assignment) -> SimulatedRun> Executor for SimulatedExecutor<F> {
         let ending = Vec::from_iter(self.queue.borrow_mut().drain(..count));
         for (id, assignment) in ending {
             let run = (self.compute.borrow_mut())(&assignment);
+            let mut stored = NewFiles::of(job);
             let mut files = Files::new();
             for (name, bytes) in run.files {
-                files.insert(name, job.add_file(&bytes[..], bytes.len() as u64).await?);
+                files.insert(name, stored.copy(&bytes[..], bytes.len() as u64)?);
             }
-            let result = RunResult { node: assignment.node, exit: run.exit, files };
+            stored.keep()?;
+            let result =
+                RunResult { node: assignment.node, exit: run.exit, files, peers: Vec::new() };
             job.put_result(id, &RunOutcome::Ended(result))?;
         }
         Ok(self.queue.borrow().iter().map(|(id, _)| *id).collect())

@@ -7,8 +7,10 @@ use anyhow::Result;
 use rigboot_delivery::files;
 use rigboot_formats::Name;
 use rigboot_spool::JobDirectory;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+#[derive(Serialize, Deserialize)]
 pub struct SuspectMarks {
     subtasks: BTreeMap<Name, Vec<u32>>,
     warnings: Vec<String>,
@@ -20,10 +22,14 @@ impl SuspectMarks {
         Ok(Self { subtasks: job.suspect_results(&status), warnings: status.progress.warnings })
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.subtasks.is_empty()
+    }
+
     /// Leaves a report alone that has all its marks.
     pub fn put_into(self, out: &Path) -> Result<()> {
         let path = out.join("report.json");
-        if self.subtasks.is_empty() || !path.exists() {
+        if self.is_empty() || !path.exists() {
             return Ok(());
         }
         let before: Map<_, _> = files::read_json(&path)?;

@@ -2,8 +2,9 @@
 //!
 //! | below `jobs/` | written by |
 //! |---|---|
-//! | `roll.json`, `wrong-proofs.json`, `N/results/`, and results' files in `N/files/` | the head |
+//! | `roll.json`, `wrong-proofs.json`, `N/results/`, `N/logs/`, and results' files in `N/files/` | the head |
 //! | `slurm.json`, `munge.socket`, and the settings of Slurm | the Slurm supervisor |
+//! | `service.socket` | the job service, which listed users reach there |
 //! | everything else in `N/` | the controller of job N |
 
 use std::collections::BTreeSet;
@@ -18,10 +19,9 @@ use backon::{BlockingRetryable, ConstantBuilder};
 use rigboot_delivery::files;
 use rigboot_formats::version::V1;
 use rigboot_formats::volume::VersionId;
-use rigboot_formats::{Blob, DataDir, Hash, Hex, Name, Token};
+use rigboot_formats::{DataDir, Hash, Hex, Name, Token};
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
-use tokio::io::{AsyncRead, AsyncReadExt};
 
 use crate::JobOwner;
 use crate::batch_output::OutputSpool;
@@ -32,7 +32,6 @@ use crate::runs::{RunId, RunOutcome, RunRequest, TaskSpec};
 const ENDED_JOBS_KEPT: usize = 200;
 /// A failed job's inputs and results take up the head's disk for this long, in case it is retried.
 const TIME_TO_RETRY: Duration = Duration::from_secs(30 * 24 * 3600);
-const STALL_TIME: Duration = Duration::from_secs(120);
 /// A new job has no controller for a moment, and must not be taken for abandoned then.
 const TIME_TO_LOCK: Duration = Duration::from_secs(120);
 /// A process that checks whether a job has a controller holds the job's lock for a moment.
@@ -91,6 +90,21 @@ impl Spool {
 
     pub fn munge_socket(&self) -> PathBuf {
         self.0.join("munge.socket")
+    }
+
+    pub fn service_socket(&self) -> PathBuf {
+        self.0.join("service.socket")
+    }
+
+    /// Returns whether the caller must leave all changes to the job service.
+    pub fn is_closed_to_caller(&self) -> bool {
+        self.0.exists() && nix::unistd::access(&self.0, nix::unistd::AccessFlags::W_OK).is_err()
+    }
+
+    /// Returns the bytes that are free on the spool's disk.
+    pub fn free_bytes(&self) -> Result<u64> {
+        let disk = nix::sys::statvfs::statvfs(&self.0)?;
+        Ok(disk.blocks_available().saturating_mul(disk.fragment_size()))
     }
 
     pub fn batch_output(&self) -> OutputSpool {
@@ -339,7 +353,7 @@ impl JobDirectory {
 
     /// Drafts are world-readable, because the head may run as root and the controller as another
     /// user. The mode of the job's directory keeps everyone else out.
-    fn draft_in(&self, part: &str) -> std::io::Result<NamedTempFile> {
+    pub(crate) fn draft_in(&self, part: &str) -> std::io::Result<NamedTempFile> {
         tempfile::Builder::new()
             .permissions(Permissions::from_mode(0o644))
             .tempfile_in(self.path(part))
@@ -370,7 +384,7 @@ impl JobDirectory {
 
     /// Stores a run's outcome, unless it has one. The outcome and its files are on disk on return.
     pub fn put_result(&self, run: RunId, outcome: &RunOutcome) -> Result<()> {
-        File::open(self.path("files"))?.sync_all()?;
+        self.sync_files()?;
         let mut draft = self.draft_in("results")?;
         draft.write_all(&serde_json::to_vec(outcome)?)?;
         draft.as_file().sync_all()?;
@@ -392,34 +406,14 @@ impl JobDirectory {
         file.with_context(|| format!("job {} has lost its file {}", self.number, hash.short()))
     }
 
-    /// Stores exactly `size` bytes from `source` under their hash.
-    pub async fn add_file(&self, source: impl AsyncRead + Unpin, size: u64) -> Result<Blob> {
-        let mut draft = self.draft_in("files")?;
-        let mut source = source.take(size);
-        let mut hasher = blake3::Hasher::new();
-        let mut chunk = vec![0; size.min(1 << 17) as usize];
-        while hasher.count() < size {
-            let count = tokio::time::timeout(STALL_TIME, source.read(&mut chunk))
-                .await
-                .context("it stalled")??;
-            ensure!(count > 0, "the file is cut short");
-            hasher.update(&chunk[..count]);
-            draft.write_all(&chunk[..count])?;
-        }
-        let hash = hasher.finalize().into();
-        let path = self.file_path(hash);
-        let keep = move || anyhow::Ok(draft.as_file().sync_all().map(|()| draft.persist(path))??);
-        tokio::task::spawn_blocking(keep).await??;
-        Ok(Blob { hash, size })
+    /// Puts the names of the stored files on disk.
+    pub(crate) fn sync_files(&self) -> Result<()> {
+        Ok(File::open(self.path("files"))?.sync_all()?)
     }
 
-    pub async fn copy_in(&self, path: &Path) -> Result<Blob> {
-        let copy = async {
-            let file = tokio::fs::File::open(path).await?;
-            let size = file.metadata().await?.len();
-            self.add_file(file, size).await
-        };
-        copy.await.with_context(|| format!("cannot copy {}", path.display()))
+    /// Removes a job whose submission has failed.
+    pub fn discard(self) {
+        let _ = fs::remove_dir_all(self.directory);
     }
 }
 

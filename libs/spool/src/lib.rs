@@ -7,8 +7,12 @@
 pub mod batch_output;
 pub mod cluster;
 mod directory;
+pub mod file_names;
+pub mod logs;
+mod new_files;
 mod owner;
 pub mod progress;
+mod ranks;
 pub mod runs;
 pub mod service;
 pub mod suspects;
@@ -16,6 +20,7 @@ pub mod suspects;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 pub use directory::{JobDirectory, JobManifest, Spool};
+pub use new_files::NewFiles;
 pub use owner::JobOwner;
 
 pub fn unix_ms() -> u64 {

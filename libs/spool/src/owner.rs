@@ -15,7 +15,7 @@ pub struct JobOwner {
     pub name: String,
     pub uid: u32,
     pub gid: u32,
-    /// The user was an admin when the job was last submitted.
+    /// The user was an admin each time that the job was submitted.
     pub admin: bool,
 }
 
@@ -24,6 +24,12 @@ impl JobManifest {
     /// that condemns a good node, and a result from several nodes says nothing about one of them.
     pub fn judges_nodes(&self) -> bool {
         self.owner.as_ref().is_none_or(|owner| owner.admin) && self.task.node_count() == 1
+    }
+
+    /// Returns what all users may read of why the job has caught a node. For a job with an owner
+    /// that is only the subtask, since the rest may quote a result.
+    pub fn public_verdict<'a>(&self, cause: &'a str) -> &'a str {
+        cause.split_once(':').filter(|_| self.owner.is_some()).map_or(cause, |(subtask, _)| subtask)
     }
 
     /// Returns the UID under which Slurm runs the job's subtasks.

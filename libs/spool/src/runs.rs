@@ -6,54 +6,28 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use rigboot_formats::volume::{CudaVersion, VersionId};
 use rigboot_formats::{Blob, Name, serde_as_string};
 use serde::{Deserialize, Serialize};
 
+pub use crate::file_names::FileName;
+use crate::file_names::FilePattern;
+
+/// A result holds this much of the end of its command's output.
 pub const MAX_LOG_BYTES: usize = 16 << 10;
 /// The HTTP upgrade by which a node uploads a result: a [`ResultHeader`] on one line, then its
 /// files. The head answers with one line, which is empty or gives its reason for refusing.
 pub const RESULT_PROTOCOL: &str = "rigboot-result";
-pub const MAX_RESULT_HEADER_BYTES: u64 = 1 << 20;
+pub const MAX_RESULT_HEADER_BYTES: u64 = 16 << 20;
+/// One node may return this many files for one run.
+pub const MAX_RESULT_FILES: usize = 10_000;
 
-/// Returns a run's route. It and `files/HASH` and `result` below it take the job's key as their
-/// token.
+/// Returns a run's route. It and `files/HASH`, `log` and `result` below it take the job's key as
+/// their token.
 pub fn run_path(job: impl fmt::Display, run: impl fmt::Display) -> String {
     format!("/node/v1/jobs/{job}/runs/{run}")
 }
-
-/// A path below the directory that a command runs in.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct FileName(String);
-
-impl FileName {
-    pub fn as_str(&self) -> &str {
-        &self.0
-    }
-}
-
-impl FromStr for FileName {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let is_plain = |part: &str| !["", ".", ".."].contains(&part) && !part.starts_with('-');
-        let allowed = |letter: char| letter.is_alphanumeric() || "._-+,= /".contains(letter);
-        ensure!(
-            text.len() <= 200 && text.chars().all(allowed) && text.split('/').all(is_plain),
-            "{text:?} cannot name a job's file; use up to 200 letters, digits, spaces and . _ - + , = in a relative path without `..`"
-        );
-        Ok(Self(text.into()))
-    }
-}
-
-impl fmt::Display for FileName {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.pad(&self.0)
-    }
-}
-
-serde_as_string!(FileName);
 
 pub type Files = BTreeMap<FileName, Blob>;
 
@@ -61,6 +35,21 @@ pub type Files = BTreeMap<FileName, Blob>;
 pub struct InputFile {
     pub blob: Blob,
     pub executable: bool,
+}
+
+/// A tar file of small inputs. It spares a request, a sync and a line of the manifest for each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct InputPack {
+    pub blob: Blob,
+    pub files: u32,
+}
+
+/// The outputs that a folder or a pattern names.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OutputSet {
+    pub pattern: FilePattern,
+    /// The limit for all of its files from one node.
+    pub max_bytes: u64,
 }
 
 /// What all runs of a job have in common.
@@ -90,11 +79,45 @@ pub struct TaskSpec {
     /// The number of nodes of each run, if the job file names one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub nodes: Option<u32>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub packs: Vec<InputPack>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub output_sets: Vec<OutputSet>,
+    /// The listed user whose home the runs on nodes have.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
 }
 
 impl TaskSpec {
     pub fn node_count(&self) -> u32 {
         self.nodes.unwrap_or(1)
+    }
+
+    /// Returns the stored files that hold the inputs.
+    pub fn input_blobs(&self) -> impl Iterator<Item = Blob> {
+        let single = self.inputs.values().map(|input| input.blob);
+        single.chain(self.packs.iter().map(|pack| pack.blob))
+    }
+
+    /// Fails unless one node may return files of these names and sizes.
+    pub fn require_outputs(&self, sizes: &BTreeMap<FileName, u64>) -> Result<()> {
+        ensure!(sizes.len() <= MAX_RESULT_FILES, "its outputs are over {MAX_RESULT_FILES} files");
+        let mut totals = vec![0_u64; self.output_sets.len()];
+        for (name, &size) in sizes {
+            if let Some(&most) = self.outputs.get(name) {
+                ensure!(size <= most, "{name} is over its max_bytes of {most}");
+                continue;
+            }
+            let mut sets = self.output_sets.iter().zip(&mut totals);
+            let Some((set, total)) = sets.find(|(set, _)| set.pattern.matches(name.as_str()))
+            else {
+                bail!("{name} is no output");
+            };
+            let OutputSet { pattern, max_bytes } = set;
+            *total = total.saturating_add(size);
+            ensure!(*total <= *max_bytes, "{pattern} is over its max_bytes of {max_bytes}");
+        }
+        Ok(())
     }
 
     /// Returns the image and the volumes.
@@ -168,6 +191,16 @@ pub struct RunExit {
 pub struct ResultHeader {
     pub exit: RunExit,
     pub sizes: BTreeMap<FileName, u64>,
+    /// The node's place among the nodes of the run, from 0.
+    #[serde(default)]
+    pub rank: u32,
+}
+
+impl ResultHeader {
+    pub fn of_error(rank: u32, error: &anyhow::Error) -> Self {
+        let exit = RunExit { failure: Some(format!("{error:#}")), ..RunExit::default() };
+        Self { exit, sizes: BTreeMap::new(), rank }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -186,4 +219,7 @@ pub struct RunResult {
     pub node: Name,
     pub exit: RunExit,
     pub files: Files,
+    /// The further nodes of a run that has succeeded on several, from rank 1 on.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub peers: Vec<Name>,
 }

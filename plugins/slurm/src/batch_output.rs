@@ -17,6 +17,7 @@ use rigboot_delivery::client::{Endpoint, Refused};
 use rigboot_delivery::files;
 use rigboot_delivery::retry::Delays;
 use rigboot_formats::{Hash, Hex, node_paths};
+use rigboot_jobs::slurm::batch_output::can_write;
 use rigboot_jobs::slurm::submitted_as;
 use rigboot_spool::batch_output::{
     MAX_CHUNK_BYTES, NODE_DIRECTORY, OUTPUT_PATH, OutputChunk, OutputFile, free_start, token_from,
@@ -105,7 +106,8 @@ pub async fn prolog() -> Result<()> {
         let mounts = fs::read_to_string("/proc/self/mounts").unwrap_or_default();
         existing.is_some_and(|existing| is_on_shared_storage(&existing, &mounts))
     };
-    if wanted.iter().all(is_shared) {
+    let gid = number_in("SLURM_JOB_GID")?;
+    if wanted.iter().all(|path| can_write(uid, gid, path) && is_shared(path)) {
         // Slurm then writes to the very files that the submitter named.
         return Ok(symlink("/", folder)?);
     }

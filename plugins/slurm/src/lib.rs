@@ -3,6 +3,8 @@
 mod batch_output;
 mod containment;
 mod join;
+mod leader;
+mod live_log;
 mod memory;
 mod runner;
 
@@ -32,7 +34,18 @@ enum Command {
     /// Write Slurm's settings for this node's hardware, and become slurmd
     Join,
     /// Fetch one run of a job from the head, carry it out, and hand in its result
-    Run { job: u32, run: RunId },
+    Run {
+        job: u32,
+        run: RunId,
+        /// The first of the run's nodes, if it has several
+        #[arg(long, requires = "port")]
+        first: Option<String>,
+        /// The port that the first node has reserved
+        #[arg(long, requires = "first")]
+        port: Option<u16>,
+    },
+    /// Start a run on each of the nodes that Slurm has given it
+    Lead { job: u32, run: RunId },
     /// Make a place for a batch job's output, as the job starts
     Prolog,
     /// Send the output of running batch jobs to the head
@@ -45,7 +58,8 @@ pub fn main() -> ExitCode {
     let work = async {
         match Command::parse() {
             Command::Join => join::join().await,
-            Command::Run { job, run } => runner::run(job, run).await,
+            Command::Run { job, run, first, port } => runner::run(job, run, first.zip(port)).await,
+            Command::Lead { job, run } => leader::lead(job, run).await,
             Command::Prolog => batch_output::prolog().await,
             Command::Forward => batch_output::forward().await,
             Command::Epilog => batch_output::epilog().await,

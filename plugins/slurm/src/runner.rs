@@ -1,6 +1,8 @@
 //! Carries out one run of a job: fetches its inputs from the head, runs its command, and uploads
-//! the result. While the head is down, the runner waits for it.
+//! the log and the result. While the head is down, the runner waits for it.
 
+use std::fs::File;
+use std::io::Seek;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -8,12 +10,16 @@ use rigboot_delivery::client::{Endpoint, Refused};
 use rigboot_delivery::download::{Download, DownloadError};
 use rigboot_delivery::files;
 use rigboot_delivery::retry::Delays;
+use rigboot_formats::Blob;
+use rigboot_jobs::logs::LogBuffer;
+use rigboot_jobs::rendezvous::{Place, ReservedPort};
 use rigboot_jobs::sandbox::{KEY_VARIABLE, Purpose, Sandbox, WorkDirectory};
-use rigboot_spool::runs::{Assignment, RESULT_PROTOCOL, ResultHeader, RunExit, RunId, run_path};
+use rigboot_spool::runs::{Assignment, RESULT_PROTOCOL, ResultHeader, RunId, run_path};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::{HEAD_FILE, HeadContact};
+use crate::live_log::{LogSender, is_gone};
+use crate::{HEAD_FILE, HeadContact, leader};
 
 /// Slurm gives each job its own directory of this name, and removes it however the job ends.
 const WORK_DIRECTORY: &str = "/var/tmp";
@@ -35,7 +41,8 @@ async fn retry_until_refused<T>(mut attempt: impl AsyncFnMut() -> Result<T>) -> 
     }
 }
 
-pub async fn run(job: u32, run: RunId) -> Result<()> {
+/// `meeting` has the first node and its port, if the run has several nodes.
+pub async fn run(job: u32, run: RunId, meeting: Option<(String, u16)>) -> Result<()> {
     let HeadContact { address, pin } = files::read_json(HEAD_FILE)?;
     let key = std::env::var(KEY_VARIABLE).context("only a job's array runs this")?.parse()?;
     let head = Endpoint::Pinned { address, pin, token: Some(key) };
@@ -47,18 +54,35 @@ pub async fn run(job: u32, run: RunId) -> Result<()> {
     let work = async {
         let assignment: Assignment = retry_until_refused(async || head.get(&path).await).await?;
         let directory = WorkDirectory::new_in(Path::new(WORK_DIRECTORY))?;
+        let (place, _port) = place_in(&assignment, meeting)?;
+        let rank = place.as_ref().map_or(0, |place| place.rank);
+        let buffer = LogBuffer::default();
+        let mut log = LogSender::new(&head, &path, rank, &assignment.task, &buffer);
         let perform = async {
             fetch_inputs(&head, &path, &assignment, &directory).await?;
-            Sandbox::default().execute(Purpose::NodeRun, &directory, &assignment).await
+            let (sandbox, on_output) = (Sandbox::default(), |bytes: &[u8]| buffer.push(bytes));
+            sandbox
+                .execute(Purpose::NodeRun, &directory, &assignment, place.as_ref(), &on_output)
+                .await
         };
-        let header = perform.await.unwrap_or_else(|error| ResultHeader {
-            exit: RunExit { failure: Some(format!("{error:#}")), ..RunExit::default() },
-            sizes: Default::default(),
-        });
+        let header = tokio::select! {
+            ended = perform => Some(ended.unwrap_or_else(|error| ResultHeader::of_error(rank, &error))),
+            () = log.keep_sending() => None,
+        };
         // The files of a command that has run out of memory would leave none for the upload.
-        let directory = Some(directory).filter(|_| !header.sizes.is_empty());
+        let has_files = header.as_ref().is_some_and(|header| !header.sizes.is_empty());
+        let directory = Some(directory).filter(|_| has_files);
+        // The head may refuse the result of one node among several, and would then lack its log.
+        if assignment.task.node_count() > 1 || !log.fits_into_result() {
+            let _ = retry_until_refused(async || log.finish().await).await;
+        }
+        let Some(header) = header else { return Ok(()) };
         let upload = async || upload_result(&head, &path, &header, directory.as_ref()).await;
-        retry_until_refused(upload).await?
+        match retry_until_refused(upload).await {
+            // The run has failed on another node first, which is no fault of this runner's.
+            Err(error) if assignment.task.node_count() > 1 && is_gone(&error) => Ok(()),
+            outcome => outcome?,
+        }
     };
     // Dropping the work ends its command, and frees its directory.
     tokio::select! {
@@ -68,22 +92,49 @@ pub async fn run(job: u32, run: RunId) -> Result<()> {
     }
 }
 
+/// A run whose `resources.nodes` is 1 has no leader, and reserves its port itself.
+fn place_in(
+    assignment: &Assignment,
+    meeting: Option<(String, u16)>,
+) -> Result<(Option<Place>, Option<ReservedPort>)> {
+    Ok(match meeting {
+        Some((first, port)) => (Some(leader::own_place(&first, port)?), None),
+        None if assignment.task.nodes.is_some() => {
+            let port = ReservedPort::new()?;
+            (Some(leader::own_place(&leader::own_name()?, port.number)?), Some(port))
+        }
+        None => (None, None),
+    })
+}
+
+async fn fetch(head: &Endpoint, path: &str, blob: Blob, file: &File) -> Result<()> {
+    let mut download = Download::new(blob, file);
+    let path = format!("{path}/files/{}", blob.hash);
+    let attempt = async || match download.attempt(head, &path).await {
+        Err(DownloadError::Interrupted(error)) => Err(error),
+        Err(DownloadError::Refused(no)) if no.status.is_server_error() => Err(no.into()),
+        outcome => Ok(outcome),
+    };
+    Ok(retry_until_refused(attempt).await??)
+}
+
 async fn fetch_inputs(
     head: &Endpoint,
     path: &str,
     assignment: &Assignment,
     directory: &WorkDirectory,
 ) -> Result<()> {
+    for &pack in &assignment.task.packs {
+        let mut file = directory.scratch_file()?;
+        fetch(head, path, pack.blob, &file).await.context("cannot fetch a folder of inputs")?;
+        file.rewind()?;
+        directory.unpack(pack, file)?;
+    }
     for (name, input) in assignment.inputs() {
         let file = directory.create(name.as_str(), input.executable)?;
-        let mut download = Download::new(input.blob, &file);
-        let path = format!("{path}/files/{}", input.blob.hash);
-        let attempt = async || match download.attempt(head, &path).await {
-            Err(DownloadError::Interrupted(error)) => Err(error),
-            Err(DownloadError::Refused(no)) if no.status.is_server_error() => Err(no.into()),
-            outcome => Ok(outcome),
-        };
-        retry_until_refused(attempt).await?.with_context(|| format!("cannot fetch {name}"))?;
+        fetch(head, path, input.blob, &file)
+            .await
+            .with_context(|| format!("cannot fetch {name}"))?;
     }
     Ok(())
 }

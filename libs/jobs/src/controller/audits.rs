@@ -237,9 +237,9 @@ impl<E: Executor> Controller<'_, E> {
                 let cause = format!("no trusted node is left to check subtask {subtask}");
                 bail!(JobFailure { cause, log: String::new() });
             };
-            let RunResult { node: checker, exit, files } = run.result;
+            let RunResult { node: checker, exit, files, .. } = run.result;
             let mut fault = exit.failure;
-            for output in outputs.iter().filter(|output| output.is_compared()) {
+            for output in &Output::compared_in(outputs, &[&files]) {
                 fault = fault.or(self.read(output, &files)?.err());
             }
             let Some(cause) = fault else { return Ok(Sample { checker, files }) };

@@ -38,7 +38,8 @@ impl<E: Executor> Controller<'_, E> {
             anyhow::Ok(matches!(mismatch, Some(Mismatch::NearMiss(_))))
         };
         match fault {
-            _ if node.as_str() == SUBMITTER => Ok(()),
+            // Any of several nodes may have caused the fault.
+            _ if node.as_str() == SUBMITTER || self.task.node_count() > 1 => Ok(()),
             // The rejected files equal the accepted ones, so it was the check that failed.
             ResultFault::Wrong(_) | ResultFault::Refused(_) | ResultFault::Unexplained(_)
                 if files == *accepted && self.fault_in_log(&log).is_none() =>

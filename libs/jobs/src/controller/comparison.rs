@@ -48,7 +48,7 @@ impl<E: Executor> Controller<'_, E> {
         second: &Files,
     ) -> Result<Option<Mismatch>> {
         let mut gravest = None;
-        for output in outputs.iter().filter(|output| output.is_compared()) {
+        for output in &Output::compared_in(outputs, &[result, second]) {
             gravest = gravest.max(match self.read_both(output, result, rows, second)? {
                 Ok((selected, second)) => self.spec.comparison().mismatch(&selected, &second),
                 Err(_) => Some(Mismatch::Gross),
@@ -87,7 +87,7 @@ impl<E: Executor> Controller<'_, E> {
         let has_rows = |whole: ParsedOutput| {
             whole.cut(rows).arrays.values().any(|array| !array.bytes.is_empty())
         };
-        for output in outputs.iter().filter(|output| output.is_compared()) {
+        for output in &Output::compared_in(outputs, &[result]) {
             if self.read(output, result)?.is_ok_and(has_rows) {
                 return Ok(());
             }
@@ -116,7 +116,7 @@ impl<E: Executor> Controller<'_, E> {
             });
         }
         let mut gravest = None;
-        for output in outputs.iter().filter(|output| output.is_compared()) {
+        for output in &Output::compared_in(outputs, &[result, second]) {
             let (selected, second) = match self.read_both(output, result, rows, second)? {
                 Ok(both) => both,
                 Err(fault) => return Ok(Err(ResultFault::Wrong(fault))),

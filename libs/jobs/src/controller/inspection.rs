@@ -1,6 +1,6 @@
 //! Examines a result's files: their form, and the verdict of the user's verifier.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::io::Read;
 
 use anyhow::{Result, ensure};
@@ -10,7 +10,7 @@ use rigboot_spool::runs::{Files, InputFile, RunExit, RunResult};
 use super::Controller;
 use crate::arrays::{OutputFormat, ParsedOutput, Rows};
 use crate::executor::Executor;
-use crate::sandbox::{Purpose, Termination, WorkDirectory};
+use crate::sandbox::{Purpose, Termination};
 use crate::spec::{Argv, Output};
 
 /// Why a result was rejected. What follows for the node, follows once another result is accepted.
@@ -79,6 +79,15 @@ pub fn verdict_of(who: &str, (exit, end): &(RunExit, Termination)) -> Option<Res
     })
 }
 
+/// A faulty node may return names that no folder can hold together.
+fn fault_of_tree(files: &Files) -> Option<String> {
+    let names = HashSet::<&str>::from_iter(files.keys().map(|name| name.as_str()));
+    let mut folders =
+        names.iter().flat_map(|name| name.match_indices('/').map(|(end, _)| &name[..end]));
+    let both = folders.find(|folder| names.contains(folder))?;
+    Some(format!("{both} is both a file and a folder"))
+}
+
 impl<E: Executor> Controller<'_, E> {
     /// The outer error is a failure to read the spool. The inner error is a fault in the file.
     pub(super) fn read(
@@ -89,9 +98,15 @@ impl<E: Executor> Controller<'_, E> {
         let Some(blob) = files.get(&output.name) else {
             return Ok(Err(format!("it wrote no {}", output.name)));
         };
-        let mut bytes = Vec::new();
-        self.job.open_file(blob.hash)?.read_to_end(&mut bytes)?;
-        Ok(output.format().read(bytes).map_err(|error| format!("{}: {error}", output.name)))
+        let read_as = |format: OutputFormat| {
+            let mut bytes = Vec::new();
+            self.job.open_file(blob.hash)?.read_to_end(&mut bytes)?;
+            Ok(format.read(bytes).map_err(|error| format!("{}: {error}", output.name)))
+        };
+        match read_as(output.format()) {
+            Ok(Err(_)) if output.is_free_form => read_as(OutputFormat::Bytes),
+            parsed => parsed,
+        }
     }
 
     pub(super) fn describe_form_check(&self) -> String {
@@ -102,26 +117,40 @@ impl<E: Executor> Controller<'_, E> {
         format!("simple: names, sizes and formats{more}{trust}")
     }
 
-    fn fault_of_form(&self, result: &RunResult) -> Result<Option<String>> {
-        for output in self.spec.expected() {
-            let name = &output.name;
-            let parsed = match self.read(&output, &result.files)? {
-                Ok(parsed) => parsed,
-                Err(fault) => return Ok(Some(fault)),
-            };
-            if let Some(blob) = result.files.get(name).filter(|blob| blob.size < output.min_bytes) {
-                return Ok(Some(format!("{name} has only {} bytes", blob.size)));
-            }
-            for (wanted, array) in output.shape.iter().zip(parsed.arrays.values()) {
-                let colours = usize::from(parsed.format == OutputFormat::Png);
-                if array.shape[..array.shape.len().saturating_sub(colours)] != wanted[..]
-                    && array.shape != *wanted
-                {
-                    return Ok(Some(format!("{name} has the shape {:?}", array.shape)));
-                }
+    fn fault_of_file(&self, output: &Output, files: &Files) -> Result<Option<String>> {
+        let parsed = match self.read(output, files)? {
+            Ok(parsed) => parsed,
+            Err(fault) => return Ok(Some(fault)),
+        };
+        for (wanted, array) in output.shape.iter().zip(parsed.arrays.values()) {
+            let colours = usize::from(parsed.format == OutputFormat::Png);
+            if array.shape[..array.shape.len().saturating_sub(colours)] != wanted[..]
+                && array.shape != *wanted
+            {
+                return Ok(Some(format!("{} has the shape {:?}", output.name, array.shape)));
             }
         }
-        Ok(self.fault_in_log(&result.exit.log))
+        Ok(None)
+    }
+
+    fn fault_of_form(&self, result: &RunResult) -> Result<Option<String>> {
+        for output in self.spec.expected() {
+            let files = output.files_in(&[&result.files]);
+            for file in files.iter().filter(|file| !file.is_free_form) {
+                if let Some(fault) = self.fault_of_file(file, &result.files)? {
+                    return Ok(Some(fault));
+                }
+            }
+            let blobs = files.iter().filter_map(|file| result.files.get(&file.name));
+            let bytes: u64 = blobs.map(|blob| blob.size).sum();
+            if bytes < output.min_bytes {
+                return Ok(Some(match files.len() {
+                    0 => format!("it wrote no {}", output.name),
+                    _ => format!("{} has only {bytes} bytes", output.name),
+                }));
+            }
+        }
+        Ok(fault_of_tree(&result.files).or_else(|| self.fault_in_log(&result.exit.log)))
     }
 
     pub(super) fn fault_in_log(&self, log: &str) -> Option<String> {
@@ -162,12 +191,8 @@ impl<E: Executor> Controller<'_, E> {
     ) -> Result<(RunExit, Termination)> {
         let _permit = self.cores.acquire().await?;
         let mut words = command.0.clone();
-        let directory = WorkDirectory::new_in(&std::env::temp_dir())?;
-        directory.fill(
-            self.job,
-            ".",
-            self.task.inputs.iter().map(|(name, input)| (name, *input)),
-        )?;
+        let sandbox = self.fleet.executor.sandbox();
+        let directory = sandbox.directory_with_inputs(self.job, &self.task)?;
         for &(folder, files) in folders {
             let plain =
                 files.iter().map(|(name, &blob)| (name, InputFile { blob, executable: false }));
@@ -176,7 +201,6 @@ impl<E: Executor> Controller<'_, E> {
         }
         let mut environment = self.task.environment.clone();
         environment.extend(self.environment_of(subtask).into_iter().chain(variables_for(rows)));
-        let sandbox = self.fleet.executor.sandbox();
         let (exit, end) =
             sandbox.run(Purpose::Check, &directory, &words, &environment, &self.task).await?;
         self.helper_seconds.update(|seconds| seconds + exit.cpu_seconds);

@@ -19,6 +19,9 @@ const FAILURE_LOG_BYTES: usize = 2000;
 #[derive(Clone, Serialize, Deserialize)]
 pub struct AcceptedResult {
     pub node: Name,
+    /// The further nodes of a subtask that has several.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub peers: Vec<Name>,
     pub run: RunId,
     pub files: Files,
     /// When the result reached the spool. The first release did not store this.
@@ -33,6 +36,11 @@ pub struct AcceptedResult {
 }
 
 impl AcceptedResult {
+    /// Returns the nodes that have computed the result together, by rank.
+    pub fn nodes(&self) -> impl Iterator<Item = &Name> {
+        [&self.node].into_iter().chain(&self.peers)
+    }
+
     fn is_checked(&self) -> bool {
         self.checks.len() > 1
     }
@@ -132,6 +140,7 @@ impl Journal {
         };
         let is_unconfirmed = |_: &u32, result: &mut AcceptedResult| {
             result.vouchers.iter().chain([&result.node]).all(|node| self.caught.contains_key(node))
+                || result.peers.iter().any(|node| self.caught.contains_key(node))
                 || (!result.is_checked() && self.doubted.contains(&result.node))
         };
         self.revoked
@@ -148,6 +157,9 @@ impl Journal {
             let tally = tallies.entry(result.node.clone()).or_default();
             tally.accepted += 1;
             tally.checked += u32::from(result.is_checked());
+            for peer in result.peers.iter().filter(|peer| **peer != result.node) {
+                tallies.entry(peer.clone()).or_default().accepted += 1;
+            }
         }
         for (node, cause) in self.caught.iter().filter(|(_, cause)| cause.is_some()) {
             tallies.entry(node.clone()).or_default().caught.clone_from(cause);
@@ -167,6 +179,7 @@ mod tests {
         let name = |text: &str| text.parse().unwrap();
         let result = |node, vouchers: &[&str]| AcceptedResult {
             node: name(node),
+            peers: Vec::new(),
             run: RunId { batch: 1, index: 0 },
             files: Files::new(),
             returned_ms: None,

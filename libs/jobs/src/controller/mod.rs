@@ -116,6 +116,7 @@ pub fn node_pool_for(spec: &Spec, members: Vec<rigboot_spool::cluster::ClusterMe
         members: RefCell::default(),
         excluded: RefCell::default(),
         gpus: spec.resources.gpus.0 as usize,
+        nodes_per_run: spec.resources.node_count() as usize,
         least_reputation: trusted
             .map(|policy| policy.reputation.map_or(f64::INFINITY, |least| least.0)),
     };
@@ -279,7 +280,7 @@ impl<'a, E: Executor> Controller<'a, E> {
                 .last_error
                 .borrow()
                 .clone()
-                .or(is_idle.then(|| "it waits for a node".into()))
+                .or(is_idle.then(|| self.describe_wait()))
                 .or(failure.as_ref().map(|first| format!("{first}; the other subtasks go on"))),
             log: failure.map(|first| first.log).filter(|log| !log.is_empty()),
             warnings: self.warnings.borrow().iter().cloned().collect(),
@@ -290,6 +291,13 @@ impl<'a, E: Executor> Controller<'a, E> {
             nodes: journal.tallies(),
             runs,
             work_seconds,
+        }
+    }
+
+    fn describe_wait(&self) -> String {
+        match self.spec.resources.node_count() {
+            1 => "it waits for a node".into(),
+            nodes => format!("it waits until {nodes} nodes take jobs"),
         }
     }
 
@@ -319,7 +327,9 @@ impl<'a, E: Executor> Controller<'a, E> {
             Some(seed) => number_from(format_args!("{seed} {subtask}")),
             None => self.draw(format_args!("seed {subtask}")),
         };
-        [("RIGBOOT_SUBTASK".into(), subtask.to_string()), seed_variable(seed)].into()
+        let mut variables = self.spec.swept_variables(subtask);
+        variables.extend([("RIGBOOT_SUBTASK".into(), subtask.to_string()), seed_variable(seed)]);
+        variables
     }
 
     fn request(
@@ -374,10 +384,10 @@ impl<'a, E: Executor> Controller<'a, E> {
             let RunOutcome::Ended(result) = outcome else { continue };
             // A node may have been caught meanwhile, or have taken a run that was not for it.
             let is_admitted = |selector| {
-                pool.members
-                    .borrow()
-                    .get(&result.node)
-                    .is_some_and(|member| pool.admits(selector, member))
+                let members = pool.members.borrow();
+                result.peers.iter().chain([&result.node]).all(|node| {
+                    members.get(node).is_some_and(|member| pool.admits(selector, member))
+                })
             };
             if selector.map_or(result.node.as_str() == SUBMITTER, is_admitted) {
                 return Ok(Some(FinishedRun { id, result }));

@@ -141,6 +141,10 @@ impl<E: Executor> Controller<'_, E> {
     /// After a failed audit the only trusted node is the last choice, since it would check itself.
     fn next_nodes_for(&self, state: &SubtaskState) -> NodeSelector {
         let untried = NodeSelector { class: NodeClass::Workers, avoid: state.tried.clone() };
+        // A small fleet has no other set of nodes for a subtask that needs several.
+        if self.task.node_count() > 1 && !self.fleet.pool.has_any(&untried, false) {
+            return NodeSelector { avoid: BTreeSet::new(), ..untried };
+        }
         if state.audited.is_empty() {
             return untried;
         }
@@ -161,9 +165,15 @@ impl<E: Executor> Controller<'_, E> {
 
     async fn next_well_formed_run(&self, state: &mut SubtaskState) -> Result<FinishedRun> {
         let attempts = self.spec.attempts.map_or(USUAL_ATTEMPTS, |attempts| attempts.0 as usize);
-        while state.tried.len() < attempts + self.copies() - 1 {
+        let is_shared = self.task.node_count() > 1;
+        let used = |state: &SubtaskState| match is_shared {
+            true => state.rejections.len(),
+            false => state.tried.len(),
+        };
+        while used(state) < attempts + self.copies() - 1 {
             let selector = self.next_nodes_for(state);
-            let including_down = state.rejections.is_empty() && state.dispute.is_none();
+            let including_down = selector.avoid.is_empty() && is_shared
+                || state.rejections.is_empty() && state.dispute.is_none();
             let plain = RunVariation::default();
             let mut run = self.run(state.subtask, &plain, Some(&selector), including_down).await?;
             // With no further node, this machine settles a dispute or stands in for a copy.
@@ -298,6 +308,7 @@ impl<E: Executor> Controller<'_, E> {
         let FinishedRun { id, result } = run;
         let accepted = AcceptedResult {
             node: result.node,
+            peers: result.peers,
             run: id,
             files: result.files,
             returned_ms: Some(self.job.result_time_ms(id)),

@@ -1,6 +1,7 @@
 //! Redoes the unchecked results of a node that has failed a proof as `wrong`.
 
 use anyhow::Result;
+use rigboot_formats::Name;
 use rigboot_spool::suspects::UnconfirmedResults;
 
 use super::Controller;
@@ -18,14 +19,15 @@ impl<E: Executor> Controller<'_, E> {
     pub(super) fn revoke_suspect_results(&self) -> Result<()> {
         let periods = self.job.suspect_periods();
         let mut journal = self.journal.borrow_mut();
-        let is_suspect = |result: &AcceptedResult| {
-            let mut periods = periods.get(&result.node).into_iter().flatten();
-            !self.is_confirmed(result)
-                && periods.any(|period| period.contains(self.time_of(result)))
+        let suspect_of = |(&subtask, result): (&u32, &AcceptedResult)| {
+            let is_suspect = |node: &&Name| {
+                let mut periods = periods.get(*node).into_iter().flatten();
+                periods.any(|period| period.contains(self.time_of(result)))
+            };
+            let node = result.nodes().find(is_suspect).filter(|_| !self.is_confirmed(result))?;
+            Some((subtask, node.clone()))
         };
-        let suspects = journal.accepted.iter().filter(|(_, result)| is_suspect(result));
-        let suspects =
-            Vec::from_iter(suspects.map(|(&subtask, result)| (subtask, result.node.clone())));
+        let suspects = Vec::from_iter(journal.accepted.iter().filter_map(suspect_of));
         for (subtask, node) in suspects {
             self.warn(format!("{node} failed a proof as wrong, so its unchecked results since its last pass were redone"));
             journal.append(JournalEntry::Revoked(subtask))?;
@@ -40,8 +42,8 @@ impl<E: Executor> Controller<'_, E> {
     pub(super) fn record_unconfirmed_results(&self) -> Result<()> {
         let mut unconfirmed = UnconfirmedResults::new();
         for (&subtask, result) in &self.journal.borrow().accepted {
-            if !self.is_confirmed(result) {
-                let own = unconfirmed.entry(result.node.clone()).or_default();
+            for node in result.nodes().filter(|_| !self.is_confirmed(result)) {
+                let own = unconfirmed.entry(node.clone()).or_default();
                 own.insert(subtask, self.time_of(result));
             }
         }

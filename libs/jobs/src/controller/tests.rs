@@ -2,6 +2,7 @@
 //! `c` cheats, and only `a` is trusted.
 
 mod fairness;
+mod machine_learning;
 mod retries;
 mod wrong_proofs;
 
@@ -314,7 +315,7 @@ async fn a_job_that_is_cancelled_while_paused_still_delivers_what_it_had() {
     let first = executor("a");
     let begun = tokio::sync::Notify::new();
     let submission = test_job.open(&first).await.unwrap();
-    let job = submission.job.clone();
+    let job = submission.job().clone();
     tokio::select! {
         _ = submission.run(first, |progress| if progress.accepted == 1 { begun.notify_one() }) => panic!(),
         () = begun.notified() => job.cancel().unwrap(),

@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use rigboot_formats::Name;
-use rigboot_spool::cluster::ClusterMember;
 use rigboot_spool::runs::{RunId, RunOutcome, RunRequest};
 use tokio::sync::oneshot;
 
@@ -193,11 +192,7 @@ impl<E: Executor> Dispatcher<E> {
 
     /// Returns whether no running node will take the batch, and waiting for one is of no use.
     fn is_stranded(&self, selector: &NodeSelector, nodes: &NodeFilter) -> bool {
-        let members = self.pool.members.borrow();
-        let takes_it = |member: &ClusterMember| {
-            member.sound && nodes.admits(&member.name) && self.pool.admits(selector, member)
-        };
-        !members.values().any(takes_it)
+        !self.pool.has_place(selector, |member| member.sound && nodes.admits(&member.name))
             && (self.pool.has_any(selector, false) || !self.pool.has_any(selector, true))
     }
 }

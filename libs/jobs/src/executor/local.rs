@@ -1,22 +1,28 @@
-//! Runs a job's commands as processes on this machine. Each slot stands in for a node.
+//! Runs a job's commands as processes on this machine. Each slot stands in for a node, or for all
+//! the nodes of a subtask that has several.
 
 use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use rigboot_formats::Name;
-use rigboot_spool::JobDirectory;
 use rigboot_spool::cluster::ClusterMember;
+use rigboot_spool::logs::LogName;
 use rigboot_spool::runs::{
-    Assignment, Files, RunExit, RunId, RunOutcome, RunRequest, RunResult, TaskSpec,
+    Assignment, Files, InputFile, ResultHeader, RunExit, RunId, RunRequest, RunResult, TaskSpec,
 };
+use rigboot_spool::{JobDirectory, NewFiles};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use super::{Executor, NodeFilter};
-use crate::sandbox::{Purpose, Sandbox, WorkDirectory};
+use crate::rendezvous::{Place, ReservedPort};
+use crate::sandbox::{Purpose, Sandbox};
 
 struct QueuedRun {
     job: JobDirectory,
@@ -95,35 +101,67 @@ async fn work(node: Name, queue: Arc<Mutex<RunQueue>>, mut added: watch::Receive
     };
     while added.changed().await.is_ok() {
         while let Some(queued) = take() {
-            let QueuedRun { job, run, .. } = &queued;
-            let (exit, files) = perform(&queued, node.clone()).await.unwrap_or_else(|error| {
-                (
-                    RunExit { failure: Some(format!("{error:#}")), ..RunExit::default() },
-                    Files::new(),
-                )
-            });
             // If the result cannot be stored, the run counts as lost.
-            let _ = job.put_result(
-                *run,
-                &RunOutcome::Ended(RunResult { node: node.clone(), exit, files }),
-            );
-            queue.lock().running.remove(run);
+            let _ = perform(&queued, &node).await;
+            queue.lock().running.remove(&queued.run);
         }
     }
 }
 
-async fn perform(queued: &QueuedRun, node: Name) -> Result<(RunExit, Files)> {
-    let QueuedRun { job, request, sandbox, purpose, .. } = queued;
-    let assignment = Assignment { task: job.manifest()?.task, order: request.clone(), node };
-    let directory = WorkDirectory::new_in(&std::env::temp_dir())?;
-    directory.fill(job, ".", assignment.inputs())?;
-    let header = sandbox.execute(*purpose, &directory, &assignment).await?;
+/// Runs the command once for each of the run's nodes, until all have ended or one has failed.
+async fn perform(queued: &QueuedRun, node: &Name) -> Result<()> {
+    let QueuedRun { job, run, request, .. } = queued;
+    let task = job.manifest()?.task;
+    let assignment = &Assignment { task, order: request.clone(), node: node.clone() };
+    let nodes = assignment.task.node_count();
+    let port = assignment.task.nodes.map(|_| ReservedPort::new()).transpose()?;
+    let perform_rank = |rank| {
+        let hosts = vec!["localhost".into(); nodes as usize];
+        let place = port.as_ref().map(|port| Place { hosts, rank, port: port.number });
+        async move {
+            let performed = perform_part(queued, assignment, rank, place).await;
+            let (exit, files) = performed
+                .unwrap_or_else(|error| (ResultHeader::of_error(rank, &error).exit, Files::new()));
+            let part = RunResult { node: node.clone(), exit, files, peers: Vec::new() };
+            job.put_part(*run, rank, nodes, part)
+        }
+    };
+    let mut parts = FuturesUnordered::from_iter((0..nodes).map(perform_rank));
+    while parts.next().await.transpose()?.is_some() && !job.has_result(*run) {}
+    Ok(())
+}
+
+async fn perform_part(
+    queued: &QueuedRun,
+    assignment: &Assignment,
+    rank: u32,
+    place: Option<Place>,
+) -> Result<(RunExit, Files)> {
+    let QueuedRun { job, run, request, sandbox, purpose, .. } = queued;
+    let directory = sandbox.directory_with_inputs(job, &assignment.task)?;
+    let given = request.given.iter();
+    directory.fill(
+        job,
+        ".",
+        given.map(|(name, &blob)| (name, InputFile { blob, executable: false })),
+    )?;
+    let log = job.log(request.subtask, &LogName { run: *run, rank, node: assignment.node.clone() });
+    let printed = AtomicU64::new(0);
+    let on_output = |bytes: &[u8]| {
+        // The head writes the nodes' logs, and could not add to a folder that root has made.
+        if *purpose == Purpose::LocalRun {
+            let _ = log.put(printed.fetch_add(bytes.len() as u64, Ordering::Relaxed), bytes);
+        }
+    };
+    let header =
+        sandbox.execute(*purpose, &directory, assignment, place.as_ref(), &on_output).await?;
+    let mut stored = NewFiles::of(job);
     let mut files = Files::new();
     for (name, size) in header.sizes {
         let file = tokio::fs::File::from(directory.open(name.as_str())?);
-        let blob = job.add_file(file, size).await?;
-        files.insert(name, blob);
+        files.insert(name, stored.receive(file, size).await?);
     }
+    tokio::task::spawn_blocking(|| stored.keep()).await??;
     Ok((header.exit, files))
 }
 

@@ -30,11 +30,48 @@ pub(crate) struct NodePool {
     /// The nodes that returned a wrong result in this job, or that fail every run.
     pub excluded: RefCell<BTreeSet<Name>>,
     pub gpus: usize,
+    pub nodes_per_run: usize,
     /// Under the `trusted` policy, a node with this reputation counts as trusted.
     pub least_reputation: Option<f64>,
 }
 
+fn is_local_slot(member: &ClusterMember) -> bool {
+    member.gpus == usize::MAX
+}
+
 impl NodePool {
+    /// Returns how many runs the members that fit the selector and `counts` could take, with one
+    /// run on each. A slot of a local job stands for all the nodes of a run.
+    pub fn places(
+        &self,
+        selector: &NodeSelector,
+        counts: impl Fn(&ClusterMember) -> bool,
+    ) -> usize {
+        self.count_places(selector, counts, usize::MAX)
+    }
+
+    /// Returns whether there is at least one such place.
+    pub fn has_place(
+        &self,
+        selector: &NodeSelector,
+        counts: impl Fn(&ClusterMember) -> bool,
+    ) -> bool {
+        self.count_places(selector, counts, self.nodes_per_run) > 0
+    }
+
+    fn count_places(
+        &self,
+        selector: &NodeSelector,
+        counts: impl Fn(&ClusterMember) -> bool,
+        most_members: usize,
+    ) -> usize {
+        let members = self.members.borrow();
+        let fitting =
+            members.values().filter(|member| counts(member) && self.admits(selector, member));
+        let width = |member| if is_local_slot(member) { self.nodes_per_run } else { 1 };
+        fitting.take(most_members).map(width).sum::<usize>() / self.nodes_per_run
+    }
+
     pub fn set_members(&self, members: Vec<ClusterMember>) {
         self.members
             .replace(members.into_iter().map(|member| (member.name.clone(), member)).collect());
@@ -43,7 +80,6 @@ impl NodePool {
     /// Returns whether the job's command can run beside its controller. A head has no GPU to give,
     /// whereas the slots of a local job are on the controller's own machine.
     pub fn submitter_can_compute(&self) -> bool {
-        let is_local_slot = |member: &ClusterMember| member.gpus == usize::MAX;
         self.gpus == 0 || self.members.borrow().values().any(is_local_slot)
     }
 
@@ -65,21 +101,15 @@ impl NodePool {
             && !self.excluded.borrow().contains(&member.name)
     }
 
-    /// Returns whether any node fits the selector. With `including_down`, a node that is down
-    /// counts.
+    /// Returns whether enough nodes for a run fit the selector. With `including_down`, a node that
+    /// is down counts.
     pub fn has_any(&self, selector: &NodeSelector, including_down: bool) -> bool {
-        let members = self.members.borrow();
-        members
-            .values()
-            .any(|member| (member.sound || including_down) && self.admits(selector, member))
+        self.has_place(selector, |member| member.sound || including_down)
     }
 
-    /// Returns whether a node that fits the selector is on its way up.
+    /// Returns whether enough nodes for a run fit the selector, with those on their way up.
     pub fn expects_any(&self, selector: &NodeSelector) -> bool {
-        self.members
-            .borrow()
-            .values()
-            .any(|member| member.expected && self.admits(selector, member))
+        self.has_place(selector, |member| member.sound || member.expected)
     }
 
     pub fn nodes(&self, selector: &NodeSelector) -> NodeFilter {

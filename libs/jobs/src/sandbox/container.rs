@@ -14,9 +14,9 @@ use rigboot_containers::host;
 use rigboot_containers::image::Image;
 use rigboot_formats::volume::{VOLUMES, VersionId};
 
-use super::directory::{HOME, WORK};
+use super::Purpose;
+use super::directory::WORK;
 use super::launch::{Launch, NOT_INHERITED, groups_for};
-use super::{NOBODY, Purpose};
 
 /// crun finds the image and the bundle here. The command sees neither path.
 pub(super) const IMAGE_PATH: &str = "/run/rigboot/image";
@@ -42,8 +42,11 @@ impl Contained {
         };
         inherited.retain(|name, _| !NOT_INHERITED.contains(&name.as_str()));
         shared.extend((!launch.volumes.is_empty()).then(|| VOLUMES.into()));
+        shared.extend(launch.shared_home().map(PathBuf::from).filter(|home| home.is_dir()));
         let (uid, gid) = match Uid::effective() {
-            uid if uid.is_root() => (NOBODY.into(), NOBODY.into()),
+            uid if uid.is_root() => {
+                (launch.directory.user.uid.into(), launch.directory.user.gid.into())
+            }
             uid => (uid, Gid::effective()),
         };
         let container = Container {
@@ -51,11 +54,11 @@ impl Contained {
             image_path: IMAGE_PATH.as_ref(),
             words,
             inherited,
-            own: environment.clone().into_iter().chain([("HOME".into(), HOME.into())]).collect(),
+            own: environment.clone().into_iter().chain(launch.identity()).collect(),
             working_directory: WORK.into(),
             uid,
             gid,
-            groups: groups_for(gpus.devices.values()),
+            groups: groups_for(gpus.devices.values(), gid.as_raw()),
             shared,
             empty_home: None,
             gpus: &gpus,

@@ -9,18 +9,20 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use rigboot_containers::bundle::Bundle;
 use rigboot_formats::volume::{VOLUMES, VersionId};
+use rigboot_team::accounts::HOMES;
 
 use super::container::{BUNDLE_PATH, Contained, IMAGE_PATH};
 use super::directory::{HOME, PRIVATE, WORK, WorkDirectory};
 use super::limits::Cores;
 use super::volumes::Mounts;
-use super::{KEY_VARIABLE, NOBODY, Purpose, SYSTEM_PATH, Sandbox};
+use super::{KEY_VARIABLE, Purpose, RunAs, SYSTEM_PATH, Sandbox, UNBUFFERED};
+use crate::rendezvous::Place;
 
 /// The system's programs, their settings, and the description of the hardware.
 const SYSTEM: [&str; 9] =
     ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/opt", "/etc", "/sys"];
-/// All subtasks on a node are one user to Slurm. Through munge or Slurm's spool, one could read
-/// another's key.
+/// The subtasks of all jobs without an owner are one user to Slurm. Through munge or Slurm's spool,
+/// one could read another's key.
 const HIDDEN_ON_NODES: [&str; 4] = ["/run/munge", "/run/rigboot", "/run/lock", "/var/lib/slurm"];
 
 /// The standard input is a pipe to the caller. bubblewrap reports the sandbox's process on it.
@@ -53,9 +55,26 @@ pub(super) struct Launch<'a> {
     pub has_gpus: bool,
     pub volumes: &'a [VersionId],
     pub mounts: &'a Mounts<'a>,
+    /// The listed user who owns the job.
+    pub user: Option<&'a str>,
 }
 
 impl Launch<'_> {
+    /// Returns the home of the job's owner, if the command has it in place of a private one.
+    pub fn shared_home(&self) -> Option<String> {
+        let user = self.user.filter(|_| self.purpose == Purpose::NodeRun)?;
+        Some(format!("{HOMES}/{user}"))
+    }
+
+    /// Returns the variables that tell the command who it is.
+    pub fn identity(&self) -> BTreeMap<String, String> {
+        let names = self
+            .user
+            .into_iter()
+            .flat_map(|user| ["USER", "LOGNAME"].map(|name| (name.into(), user.into())));
+        names.chain([("HOME".into(), self.shared_home().unwrap_or(HOME.into()))]).collect()
+    }
+
     pub fn command(
         &self,
         words: &[String],
@@ -64,7 +83,10 @@ impl Launch<'_> {
     ) -> Result<Command> {
         // The first programs of the chain may run as root, and must not get an `LD_PRELOAD`.
         for name in environment.keys() {
-            let is_ours = name.starts_with("RIGBOOT_") || name.starts_with("PARAMETER_");
+            let is_ours = name.starts_with("RIGBOOT_")
+                || name.starts_with("PARAMETER_")
+                || name == UNBUFFERED
+                || Place::sets(name);
             ensure!(is_ours, "a job cannot set the variable {name}");
         }
         let mut command = Command::new("/bin/sh");
@@ -103,9 +125,11 @@ impl Launch<'_> {
             return Ok(command);
         }
         if is_root {
-            let groups = Vec::from_iter(groups_for(&gpus).iter().map(u32::to_string)).join(",");
+            let RunAs { uid, gid } = self.directory.user;
+            let groups =
+                Vec::from_iter(groups_for(&gpus, gid).iter().map(u32::to_string)).join(",");
             command.args(["setpriv", "--inh-caps=-all", &format!("--groups={groups}")]);
-            command.args([format!("--reuid={NOBODY}"), format!("--regid={NOBODY}")]);
+            command.args([format!("--reuid={uid}"), format!("--regid={gid}")]);
         }
         let node_path = std::env::var_os("PATH").filter(|_| self.purpose == Purpose::NodeRun);
         command.args(["/bin/sh", "-c", INSIDE, "sandbox", WORK]);
@@ -116,7 +140,7 @@ impl Launch<'_> {
             Purpose::NodeRun => NOT_INHERITED.iter().fold(&mut command, Command::env_remove),
             _ => command.env_clear(),
         };
-        command.envs(environment).env("PATH", SYSTEM_PATH).env("HOME", HOME);
+        command.envs(environment).env("PATH", SYSTEM_PATH).envs(self.identity());
         Ok(command)
     }
 
@@ -195,7 +219,7 @@ impl Launch<'_> {
 }
 
 /// Returns the groups that a command needs in order to open these devices, such as `render`.
-pub(super) fn groups_for<'a>(devices: impl IntoIterator<Item = &'a PathBuf>) -> Vec<u32> {
+pub(super) fn groups_for<'a>(devices: impl IntoIterator<Item = &'a PathBuf>, own: u32) -> Vec<u32> {
     let groups = devices.into_iter().flat_map(std::fs::metadata).map(|device| device.gid());
-    Vec::from_iter(BTreeSet::from_iter(groups.filter(|&group| group != 0).chain([NOBODY])))
+    Vec::from_iter(BTreeSet::from_iter(groups.filter(|&group| group != 0).chain([own])))
 }

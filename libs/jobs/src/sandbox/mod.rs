@@ -7,6 +7,7 @@ mod container;
 mod directory;
 mod launch;
 mod limits;
+mod outputs;
 mod process;
 mod squashfuse;
 #[cfg(test)]
@@ -19,22 +20,42 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 pub use directory::WorkDirectory;
-pub use process::Termination;
+pub use process::{OnOutput, Termination};
 use rigboot_containers::cdi::Gpus;
 use rigboot_containers::cuda;
 use rigboot_formats::DataDir;
+use rigboot_spool::JobDirectory;
 use rigboot_spool::runs::{Assignment, ResultHeader, RunExit, TaskSpec};
 use rigboot_volumes::store::VolumeStore;
 
 use self::container::Contained;
 use self::limits::{Limits, Machine};
 use self::volumes::{Mounts, StoredVolumes};
+use crate::rendezvous::Place;
 
 pub const KEY_VARIABLE: &str = "RIGBOOT_JOB_KEY";
 /// A command's `PATH`, unless the node's environment sets another.
 pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// This line of a script gives a runner its node's environment.
+pub const LOAD_ENVIRONMENT: &str =
+    "[ ! -r /etc/profile.d/rigboot.sh ] || . /etc/profile.d/rigboot.sh";
 /// The user and the group that take root's place.
 pub const NOBODY: u32 = 65534;
+/// Python would otherwise hold back what it prints into a pipe, and a running job would show no log.
+const UNBUFFERED: &str = "PYTHONUNBUFFERED";
+
+/// The user as whom root runs a command.
+#[derive(Clone, Copy)]
+pub struct RunAs {
+    pub uid: u32,
+    pub gid: u32,
+}
+
+impl Default for RunAs {
+    fn default() -> Self {
+        Self { uid: NOBODY, gid: NOBODY }
+    }
+}
 
 /// What a command is run for. That decides what it sees, and how much it may use.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -59,6 +80,7 @@ pub struct Sandbox {
     pub hidden: Vec<PathBuf>,
     /// Without these, volumes come from a node's daemon.
     pub volumes: Option<Arc<StoredVolumes>>,
+    pub user: RunAs,
 }
 
 /// Returns the GPUs for the task's image. Fails if the task would fall back to the CPU here.
@@ -77,11 +99,24 @@ impl Sandbox {
     /// Hides the head's data, and takes volumes from it.
     pub fn on_head(data: &DataDir) -> Self {
         let volumes = Some(Arc::new(StoredVolumes::new(VolumeStore::in_data_dir(data))));
-        Self { shared: Vec::new(), hidden: vec![data.root().into()], volumes }
+        Self { hidden: vec![data.root().into()], volumes, ..Self::default() }
     }
 
     pub(crate) fn store(&self) -> Option<&VolumeStore> {
         self.volumes.as_ref().map(|volumes| &volumes.store)
+    }
+
+    pub(crate) fn directory_with_inputs(
+        &self,
+        job: &JobDirectory,
+        task: &TaskSpec,
+    ) -> Result<WorkDirectory> {
+        let directory = WorkDirectory::for_user(&std::env::temp_dir(), self.user)?;
+        directory.fill(job, ".", task.inputs.iter().map(|(name, input)| (name, *input)))?;
+        for &pack in &task.packs {
+            directory.unpack(pack, job.open_file(pack.blob.hash)?)?;
+        }
+        Ok(directory)
     }
 
     /// Runs a command in `directory`, within the task's limits.
@@ -92,6 +127,18 @@ impl Sandbox {
         words: &[String],
         environment: &BTreeMap<String, String>,
         task: &TaskSpec,
+    ) -> Result<(RunExit, Termination)> {
+        self.run_watched(purpose, directory, words, environment, task, &|_| {}).await
+    }
+
+    async fn run_watched(
+        &self,
+        purpose: Purpose,
+        directory: &WorkDirectory,
+        words: &[String],
+        environment: &BTreeMap<String, String>,
+        task: &TaskSpec,
+        on_output: OnOutput<'_>,
     ) -> Result<(RunExit, Termination)> {
         let limits = Limits::of(purpose, task, Machine::this()?);
         let cores = limits.map(|limits| limits::Cores::reserve(limits.cores)).transpose()?;
@@ -108,6 +155,7 @@ impl Sandbox {
             has_gpus: task.gpus > 0,
             volumes: &task.volumes,
             mounts: &mounts,
+            user: task.user.as_deref(),
         };
         let contain = |id| Contained::prepare(&launch, id, gpus, words, environment);
         let contained = task.image.as_ref().map(contain).transpose()?;
@@ -115,7 +163,7 @@ impl Sandbox {
         let program = words.first().map_or("", String::as_str);
         let bytes = limits.map(|limits| limits.bytes);
         let (mut exit, mut termination) = tokio::select! {
-            end = process::supervise(command, program, task.seconds, bytes) => end?,
+            end = process::supervise(command, program, task.seconds, bytes, on_output) => end?,
             cause = mounts.lost() => bail!(cause),
         };
         mounts.require_to_have_lasted()?;
@@ -135,24 +183,25 @@ impl Sandbox {
         purpose: Purpose,
         directory: &WorkDirectory,
         assignment: &Assignment,
+        place: Option<&Place>,
+        on_output: OnOutput<'_>,
     ) -> Result<ResultHeader> {
         let Assignment { task, order: request, node } = assignment;
         let mut environment = task.environment.clone();
         environment.extend(request.environment.clone());
         environment.insert("RIGBOOT_NODE".into(), node.to_string());
-        let (mut exit, _) = self.run(purpose, directory, &task.command, &environment, task).await?;
+        environment.insert(UNBUFFERED.into(), "1".into());
+        environment.extend(place.into_iter().flat_map(|place| place.variables(task.gpus)));
+        let run =
+            self.run_watched(purpose, directory, &task.command, &environment, task, on_output);
+        let (mut exit, _) = run.await?;
         let mut sizes = BTreeMap::new();
-        for (name, &most) in
-            task.outputs.iter().filter(|(name, _)| !request.given.contains_key(name))
-        {
-            match directory.open(name.as_str()).and_then(|file| Ok(file.metadata()?.len())) {
-                Ok(size) if size > most => {
-                    exit.failure.get_or_insert(format!("{name} is over its max_bytes of {most}"));
-                }
-                size => sizes.extend(size.map(|size| (name.clone(), size))),
+        if exit.failure.is_none() {
+            match outputs::sizes_in(directory, assignment) {
+                Ok(found) => sizes = found,
+                Err(error) => exit.failure = Some(format!("{error:#}")),
             }
         }
-        sizes.retain(|_, _| exit.failure.is_none());
-        Ok(ResultHeader { exit, sizes })
+        Ok(ResultHeader { exit, sizes, rank: place.map_or(0, |place| place.rank) })
     }
 }

@@ -22,6 +22,9 @@ use super::limits;
 const DRAIN_TIME: Duration = Duration::from_secs(1);
 const MEMORY_PERIOD: Duration = Duration::from_millis(20);
 
+/// Gets what a command prints, as it prints it.
+pub type OnOutput<'a> = &'a (dyn Fn(&[u8]) + Sync);
+
 #[derive(Debug, PartialEq)]
 pub enum Termination {
     Exited,
@@ -77,6 +80,7 @@ pub(super) async fn supervise(
     program: &str,
     seconds: u64,
     memory_bytes: Option<u64>,
+    on_output: OnOutput<'_>,
 ) -> Result<(RunExit, Termination)> {
     let (output, writer) = io::pipe()?;
     let (reports, reporter) = io::pipe()?;
@@ -89,6 +93,7 @@ pub(super) async fn supervise(
     let mut listen = Box::pin(futures_util::future::maybe_done(async {
         let mut chunk = vec![0; MAX_LOG_BYTES];
         while let Ok(count @ 1..) = output.read(&mut chunk).await {
+            on_output(&chunk[..count]);
             tail.extend(&chunk[..count]);
             tail.drain(..tail.len().saturating_sub(MAX_LOG_BYTES));
         }

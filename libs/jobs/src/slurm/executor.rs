@@ -9,12 +9,12 @@ use rigboot_containers::cuda;
 use rigboot_formats::{DataDir, Name, host_list};
 use rigboot_spool::cluster::{ClusterMember, Occupancy, SlurmReport};
 use rigboot_spool::runs::{RunId, TaskSpec};
-use rigboot_spool::{JobDirectory, Spool};
+use rigboot_spool::{JobDirectory, JobOwner, Spool};
 use tokio::process::Command;
 
-use super::{MOUNTS_VOLUMES, run_client, tool};
+use super::{KNOWS_USERS, MOUNTS_VOLUMES, RUNS_ML_JOBS, SlurmNode, run_client, tool};
 use crate::executor::{Executor, NodeFilter};
-use crate::sandbox::{KEY_VARIABLE, NOBODY, SYSTEM_PATH, Sandbox};
+use crate::sandbox::{KEY_VARIABLE, LOAD_ENVIRONMENT, RunAs, SYSTEM_PATH, Sandbox};
 use crate::spec::Resources;
 
 /// Extra time for fetching inputs, and for uploading while the head is down. The runner enforces
@@ -31,18 +31,46 @@ pub struct SlurmExecutor {
     features: RefCell<Vec<String>>,
 }
 
-fn features_for(task: &TaskSpec) -> Vec<String> {
-    let mounts = task.versions().next().map(|_| MOUNTS_VOLUMES.into());
-    mounts.into_iter().chain(task.cuda.filter(|_| task.gpus > 0).map(cuda::feature_for)).collect()
+/// Returns what the task has that an older plugin would ignore or refuse.
+fn novelty_of(task: &TaskSpec) -> Option<&'static str> {
+    let mut names = task.inputs.keys().chain(task.outputs.keys());
+    let novelties = [
+        (task.user.is_some(), "a listed user's job"),
+        (task.nodes.is_some(), "a job with resources.nodes"),
+        (!task.output_sets.is_empty(), "a job with a folder or a pattern as an output"),
+        (!task.packs.is_empty(), "a job with over 1,000 inputs"),
+        (names.any(|name| !name.is_plain()), "a job with these file names"),
+    ];
+    novelties.into_iter().find_map(|(holds, what)| holds.then_some(what))
 }
 
-/// Fails if no node has what the task's volumes need.
+fn features_for(task: &TaskSpec) -> Vec<String> {
+    let features = [
+        task.versions().next().map(|_| MOUNTS_VOLUMES),
+        novelty_of(task).map(|_| RUNS_ML_JOBS),
+        task.user.as_ref().map(|_| KNOWS_USERS),
+    ];
+    features
+        .into_iter()
+        .flatten()
+        .map(String::from)
+        .chain(task.cuda.filter(|_| task.gpus > 0).map(cuda::feature_for))
+        .collect()
+}
+
+/// Fails if no node has what the task needs.
 fn require_features(task: &TaskSpec, report: &SlurmReport) -> Result<()> {
     let any_has = |wanted: &[String]| report.nodes.values().any(|node| has_all(node, wanted));
     ensure!(
         task.versions().next().is_none() || any_has(&[MOUNTS_VOLUMES.into()]),
         "no node in Slurm can mount volumes; build the image and the plugin slurm again, and roll them out"
     );
+    if let Some(what) = novelty_of(task).filter(|_| !report.nodes.is_empty()) {
+        ensure!(
+            any_has(&features_for(&TaskSpec { cuda: None, ..task.clone() })),
+            "no node in Slurm can run {what}; build the image and the plugin slurm again, and roll them out"
+        );
+    }
     match task.cuda.filter(|_| task.gpus > 0 && !any_has(&features_for(task))) {
         Some(needed) => bail!("the job cannot run: {}", cuda::shortfall(needed, "no node has it")),
         None => Ok(()),
@@ -74,6 +102,14 @@ impl SlurmExecutor {
             resources,
             inputs_mb: u32::try_from(input_bytes >> 20).unwrap_or(u32::MAX),
         }
+    }
+
+    /// Has Slurm run the subtasks as the job's owner, and the head its checks and its merge too.
+    pub(crate) fn for_owner(mut self, owner: Option<&JobOwner>) -> Self {
+        if let Some(&JobOwner { uid, gid, .. }) = owner {
+            self.sandbox.user = RunAs { uid, gid };
+        }
+        self
     }
 
     fn memory_mb(&self, report: &SlurmReport) -> Option<u32> {
@@ -120,12 +156,14 @@ impl SlurmExecutor {
         let memory_mb = self.spool.slurm_report().and_then(|report| self.memory_mb(&report));
         let mut sbatch = self.tool("sbatch");
         if nix::unistd::geteuid().is_root() {
-            sbatch.uid(NOBODY).gid(NOBODY);
+            sbatch.uid(self.sandbox.user.uid).gid(self.sandbox.user.gid);
         }
         // A requeued run would wait for two minutes, whereas the controller requests a new one at
         // once.
-        sbatch.args(["--nodes=1", "--no-requeue", "--chdir=/", "--output=/dev/null"]);
+        sbatch.args(["--no-requeue", "--chdir=/", "--output=/dev/null"]);
         sbatch.args([
+            format!("--nodes={}", self.resources.node_count()),
+            format!("--ntasks={}", self.resources.node_count()),
             format!("--cpus-per-task={}", cpus.0),
             format!("--time={}", minutes.0 + SPARE_MINUTES),
         ]);
@@ -138,15 +176,16 @@ impl SlurmExecutor {
     }
 
     /// Returns the job's queued runs, each with the ID of its Slurm job array. The comment tells
-    /// them from the runs of an earlier job with the same number.
+    /// them from the runs of an earlier job with the same number, and the UID from another user's
+    /// job that has the same name and comment.
     async fn queue(&self, job: &JobDirectory) -> Result<Vec<(RunId, String)>> {
-        let id = job.manifest()?.id.to_string();
+        let id = format!("{} {}", self.sandbox.user.uid, job.manifest()?.id);
         let mut squeue = self.tool("squeue");
         squeue.args([
             "--all",
             "--array",
             "--noheader",
-            "--format=%k-%K %F",
+            "--format=%U %k-%K %F",
             "--name",
             &name_of(job),
         ]);
@@ -184,11 +223,19 @@ impl Executor for SlurmExecutor {
     }
 
     async fn try_out(&self) -> Result<()> {
-        let refusal = run_client(self.sbatch().arg("--test-only"), "#!/bin/sh\n").await.err();
-        // Nodes that are only drained for now will do.
-        let is_final =
-            |error: &anyhow::Error| !error.to_string().contains("not available (down, drained");
-        refusal.filter(is_final).map_or(Ok(()), Err).context("Slurm refuses the job's resources")
+        let Err(refusal) = run_client(self.sbatch().arg("--test-only"), "#!/bin/sh\n").await else {
+            return Ok(());
+        };
+        // Nodes that are only drained for now will do. So will nodes that have not answered Slurm
+        // yet, for which it gives the same words as for resources that no node has.
+        let said = refusal.to_string();
+        let is_away = |node: &SlurmNode| {
+            ["not_responding", "down", "drain"].iter().any(|state| node.is(state))
+        };
+        let may_pass = said.contains("not available (down, drained")
+            || (said.contains("node configuration is not available")
+                && SlurmNode::list(&self.spool.slurm_settings(), None).await?.iter().any(is_away));
+        if may_pass { Ok(()) } else { Err(refusal.context("Slurm refuses the job's resources")) }
     }
 
     fn members(&self) -> Option<Vec<ClusterMember>> {
@@ -224,10 +271,14 @@ impl Executor for SlurmExecutor {
             sbatch.args([option, &host_list::fold(names.iter().map(Name::as_str))]);
         }
         // The script holds nothing of the user's. The runner gets the command from the head.
+        // The key is in no command line, and Slurm shows a script only to its user.
+        let (setup, verb) = match manifest.task.node_count() {
+            1 => (LOAD_ENVIRONMENT, "run"),
+            _ => ("", "lead"),
+        };
         let script = format!(
-            "#!/bin/sh\nexport PATH={SYSTEM_PATH}\n\
-             [ ! -r /etc/profile.d/rigboot.sh ] || . /etc/profile.d/rigboot.sh\n\
-             {KEY_VARIABLE}={} exec /usr/bin/rigboot-job run {} \"{batch}-$SLURM_ARRAY_TASK_ID\"\n",
+            "#!/bin/sh\nexport PATH={SYSTEM_PATH}\n{setup}\n\
+             {KEY_VARIABLE}={} exec /usr/bin/rigboot-job {verb} {} \"{batch}-$SLURM_ARRAY_TASK_ID\"\n",
             manifest.key, job.number
         );
         run_client(sbatch.args(["--job-name", &name_of(job)]), &script).await.map(drop)
@@ -271,6 +322,33 @@ mod tests {
             let said = require_features(&TaskSpec { gpus, ..task.clone() }, &report).err();
             let said = said.map(|error| error.to_string()).unwrap_or_default();
             assert!(said.contains(refusal) && said.is_empty() == refusal.is_empty(), "{said}");
+        }
+    }
+
+    #[test]
+    fn only_what_an_older_plugin_cannot_run_needs_a_newer_one() {
+        let output = |name: &str| [(name.parse().unwrap(), 1)].into();
+        let plain = TaskSpec { outputs: output("a/b-1.txt"), ..TaskSpec::default() };
+        let node = |feature: &str| {
+            (feature.into(), Occupancy { features: vec![feature.into()], ..Occupancy::default() })
+        };
+        let report = |feature| SlurmReport {
+            format: Default::default(),
+            written_ms: 0,
+            roll_ms: 0,
+            nodes: [node(feature)].into(),
+        };
+        let set = rigboot_spool::runs::OutputSet { pattern: "*".parse().unwrap(), max_bytes: 1 };
+        for (task, wanted) in [
+            (plain.clone(), ""),
+            (TaskSpec { nodes: Some(1), ..plain.clone() }, "runs_ml_jobs"),
+            (TaskSpec { output_sets: vec![set], ..plain.clone() }, "runs_ml_jobs"),
+            (TaskSpec { outputs: output("a (1)"), ..plain.clone() }, "runs_ml_jobs"),
+            (TaskSpec { user: Some("ml1".into()), ..plain.clone() }, "runs_ml_jobs&knows_users"),
+        ] {
+            assert_eq!(features_for(&task).join("&"), wanted);
+            assert_eq!(require_features(&task, &report("old")).is_ok(), wanted.is_empty());
+            assert_eq!(require_features(&task, &report(RUNS_ML_JOBS)).is_ok(), task.user.is_none());
         }
     }
 

@@ -1,5 +1,7 @@
 //! A job file, checked as a whole. `docs/reference/job-files.md` lists the keys.
 
+mod outputs;
+mod parameters;
 mod policies;
 #[cfg(test)]
 mod tests;
@@ -9,27 +11,25 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+pub use outputs::Output;
+use parameters::{Parameters, Values, as_variables};
 pub use policies::{Checker, Compare, Method, Sequential, Spot, Verify, When};
 use rigboot_containers::reference::VolumeReference;
 use rigboot_formats::Name;
-use rigboot_formats::environment::is_variable_name;
 use rigboot_formats::text::TextFile;
 use rigboot_formats::version::V1;
 use rigboot_spool::runs::FileName;
 use serde::Deserialize;
 use toml::Spanned;
+use values::Subtasks;
 pub(crate) use values::choose;
 pub use values::{Argv, Count};
-use values::{Parameter, Subtasks};
-
-use crate::arrays::OutputFormat;
 
 const MAX_OUTPUTS: usize = 64;
 const MAX_VOLUMES: usize = 32;
-const MAX_INPUTS: usize = 1000;
-const MAX_PARAMETER_BYTES: usize = 32_000;
+pub(crate) const MAX_INPUTS: usize = 250_000;
 /// The controller holds a few files in RAM at once.
-const MAX_FILE_BYTES: u64 = 4_000_000_000;
+pub(crate) const MAX_FILE_BYTES: u64 = 4_000_000_000;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -38,14 +38,15 @@ pub struct Spec {
     _format: V1,
     pub name: Name,
     pub command: Argv,
-    pub subtasks: Subtasks,
+    #[serde(rename = "subtasks")]
+    named_subtasks: Option<Spanned<Subtasks>>,
     pub image: Option<VolumeReference>,
     #[serde(default)]
     volumes: Vec<Spanned<VolumeReference>>,
     #[serde(default)]
     inputs: Vec<Spanned<FileName>>,
     #[serde(default)]
-    parameters: BTreeMap<Spanned<String>, Parameter>,
+    pub parameters: Parameters,
     pub seed: Option<u32>,
     /// The number of nodes on which a subtask is tried before it fails.
     pub attempts: Option<Count<1, 20>>,
@@ -61,6 +62,8 @@ pub struct Spec {
     compare: Option<Spanned<Compare>>,
     pub merge: Option<Merge>,
 
+    #[serde(skip)]
+    pub subtasks: Subtasks,
     /// The path of each input file. A folder among the inputs is replaced by its files.
     #[serde(skip)]
     pub input_paths: BTreeMap<FileName, PathBuf>,
@@ -76,6 +79,8 @@ pub struct Resources {
     pub memory_mb: Option<Count<1, 100_000_000>>,
     pub minutes: Count<1, 525_600>,
     pub partition: Option<Name>,
+    /// The other resources are for each of these nodes.
+    pub nodes: Option<Count<1, 1024>>,
 }
 
 impl Default for Resources {
@@ -86,49 +91,14 @@ impl Default for Resources {
             memory_mb: None,
             minutes: Count(60),
             partition: None,
+            nodes: None,
         }
     }
 }
 
-#[derive(Clone, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Output {
-    pub name: FileName,
-    format: Option<OutputFormat>,
-    #[serde(default = "Output::least_bytes")]
-    pub min_bytes: u64,
-    #[serde(default = "Output::most_bytes")]
-    pub max_bytes: u64,
-    /// An image's shape is its height and its width.
-    pub shape: Option<Vec<usize>>,
-    compare: Option<bool>,
-}
-
-impl Output {
-    fn least_bytes() -> u64 {
-        1
-    }
-
-    fn most_bytes() -> u64 {
-        100_000_000
-    }
-
-    pub fn format(&self) -> OutputFormat {
-        self.format.unwrap_or_else(|| OutputFormat::by_extension(self.name.as_str()))
-    }
-
-    pub fn is_compared(&self) -> bool {
-        self.compare != Some(false)
-    }
-
-    fn check(&self) -> Result<()> {
-        ensure!(self.max_bytes <= MAX_FILE_BYTES, "max_bytes is limited to {MAX_FILE_BYTES}");
-        ensure!(self.min_bytes <= self.max_bytes, "min_bytes is over max_bytes");
-        ensure!(
-            self.shape.is_none() || matches!(self.format(), OutputFormat::Png | OutputFormat::Npy),
-            "only png and npy files have a shape; remove it, or set `format`"
-        );
-        Ok(())
+impl Resources {
+    pub fn node_count(&self) -> u32 {
+        self.nodes.map_or(1, |nodes| nodes.0)
     }
 }
 
@@ -145,14 +115,24 @@ impl Spec {
         Self::parse(&TextFile::read(path)?)
     }
 
+    /// Reads the text of a job file, and leaves its inputs alone.
+    pub(crate) fn from_text(text: &str) -> Result<Self> {
+        Self::without_inputs(&TextFile { path: "the job file".into(), text: text.into() })
+    }
+
     fn parse(file: &TextFile) -> Result<Self> {
-        let mut spec: Self = file.toml()?;
-        let at = |offset, error: anyhow::Error| file.error_at(offset, format!("{error:#}"));
-        for input in std::mem::take(&mut spec.inputs) {
-            let directory = file.path.parent().unwrap_or(Path::new(""));
-            spec.add_input(directory, input.get_ref())
-                .map_err(|error| at(input.span().start, error))?;
+        let mut spec = Self::without_inputs(file)?;
+        let directory = file.path.parent().unwrap_or(Path::new(""));
+        for input in spec.inputs.clone() {
+            let added = spec.add_input(directory, input.get_ref());
+            added.map_err(|error| file.error_at(input.span().start, format!("{error:#}")))?;
         }
+        Ok(spec)
+    }
+
+    fn without_inputs(file: &TextFile) -> Result<Self> {
+        let spec: Self = file.toml()?;
+        let at = |offset, error: anyhow::Error| file.error_at(offset, format!("{error:#}"));
         let mut volumes = BTreeSet::new();
         for volume in &spec.volumes {
             let fault = |message| file.error_at(volume.span().start, message);
@@ -163,19 +143,7 @@ impl Spec {
                 fault(format!("a job has at most {MAX_VOLUMES} volumes"))
             );
         }
-        let mut variables = BTreeSet::new();
-        let mut bytes = 0;
-        for (name, value) in &spec.parameters {
-            let fault = |message| file.error_at(name.span().start, message);
-            let name = name.get_ref();
-            bytes += name.len() + value.0.len();
-            ensure!(is_variable_name(name), fault("a parameter's name is letters, digits and _"));
-            ensure!(variables.insert(name.to_uppercase()), fault("it is set twice, in other case"));
-            ensure!(
-                bytes <= MAX_PARAMETER_BYTES,
-                fault("parameters are limited to 32 kB; use an input")
-            );
-        }
+        spec.parameters.check(file)?;
         let mut names = BTreeSet::new();
         for output in &spec.outputs {
             let fault = |error| at(output.span().start, error);
@@ -191,7 +159,7 @@ impl Spec {
             matches!(name.as_str().split('/').next(), Some("subtasks" | "report.json" | ".job"))
         };
         if let Some(merge) = &spec.merge
-            && let Some(name) = merge.outputs.iter().chain(spec.input_paths.keys()).find(taken)
+            && let Some(name) = merge.outputs.iter().chain(spec.named_inputs()).find(taken)
         {
             let offset = file.text.find("merge").unwrap_or(0);
             return Err(
@@ -199,16 +167,41 @@ impl Spec {
             );
         }
         spec.check_policies(file)?;
-        Ok(Self { text: file.text.clone(), ..spec })
+        Ok(Self { subtasks: spec.subtasks_in(file)?, text: file.text.clone(), ..spec })
+    }
+
+    fn subtasks_in(&self, file: &TextFile) -> Result<Subtasks> {
+        let combinations = self.parameters.combinations();
+        let Some(named) = &self.named_subtasks else {
+            let message = "set `subtasks`, or give a parameter a list of values";
+            let count = combinations.ok_or_else(|| file.error_on_line(1, message))?;
+            return Ok(Subtasks(0..=count - 1));
+        };
+        let count = combinations.unwrap_or(1);
+        let message = format!(
+            "the lists make {count} combinations; remove `subtasks`, or make it a multiple of that"
+        );
+        ensure!(named.get_ref().count() % count == 0, file.error_at(named.span().start, message));
+        Ok(named.get_ref().clone())
+    }
+
+    /// Returns the files and folders that `inputs` lists.
+    pub fn named_inputs(&self) -> impl Iterator<Item = &FileName> {
+        self.inputs.iter().map(Spanned::get_ref)
     }
 
     fn add_input(&mut self, directory: &Path, name: &FileName) -> Result<()> {
         for entry in walkdir::WalkDir::new(directory.join(name.as_str())).follow_links(true) {
-            let entry = entry.ok().with_context(|| {
-                format!("cannot read the input {name}; it must lie beside the job file")
+            let entry = entry.map_err(|error| match error.depth() {
+                0 => {
+                    anyhow::anyhow!("cannot read the input {name}; it must lie beside the job file")
+                }
+                _ => anyhow::anyhow!("cannot read the input {name}: {error}"),
             })?;
             if entry.file_type().is_file() {
-                let name = entry.path().strip_prefix(directory)?.to_string_lossy().parse()?;
+                let name = entry.path().strip_prefix(directory)?;
+                let name =
+                    name.to_str().with_context(|| format!("{name:?} is not UTF-8"))?.parse()?;
                 ensure!(
                     entry.metadata()?.len() <= MAX_FILE_BYTES,
                     "{name} is over {MAX_FILE_BYTES} bytes"
@@ -217,7 +210,7 @@ impl Spec {
             }
             ensure!(
                 self.input_paths.len() <= MAX_INPUTS,
-                "there are over {MAX_INPUTS} inputs; pack them"
+                "there are over {MAX_INPUTS} input files; make a volume of them"
             );
         }
         Ok(())
@@ -234,14 +227,8 @@ impl Spec {
     /// Describes the file that holds a sequential job's state after this step.
     pub fn dump(&self, step: u32) -> Option<Output> {
         let Sequential { dump, max_bytes, .. } = self.verify.sequential()?;
-        Some(Output {
-            name: dump.replace("{step}", &step.to_string()).parse().ok()?,
-            format: None,
-            min_bytes: 1,
-            max_bytes: max_bytes.map_or(Output::most_bytes(), |most| most.0.into()),
-            shape: None,
-            compare: None,
-        })
+        let name = dump.replace("{step}", &step.to_string()).parse().ok()?;
+        Some(Output::file(name, max_bytes.map(|most| most.0.into())))
     }
 
     pub fn steps(&self) -> u32 {
@@ -270,13 +257,20 @@ impl Spec {
         self.compare.is_some() && self.comparison().by == Method::Exact
     }
 
+    /// Returns the variables that all subtasks have.
     pub fn environment(&self) -> BTreeMap<String, String> {
-        let variable = |(name, value): (&Spanned<String>, &Parameter)| {
-            (format!("PARAMETER_{}", name.get_ref().to_uppercase()), value.0.clone())
-        };
         let count = ("RIGBOOT_SUBTASKS".into(), self.subtasks.count().to_string());
         let steps =
             self.verify.sequential().map(|_| ("RIGBOOT_STEPS".into(), self.steps().to_string()));
-        self.parameters.iter().map(variable).chain([count]).chain(steps).collect()
+        as_variables(self.parameters.fixed()).into_iter().chain([count]).chain(steps).collect()
+    }
+
+    /// Returns a subtask's value from each list of a sweep.
+    pub fn swept_values(&self, subtask: u32) -> Values<'_> {
+        self.parameters.combination(subtask.saturating_sub(*self.subtasks.0.start()))
+    }
+
+    pub fn swept_variables(&self, subtask: u32) -> BTreeMap<String, String> {
+        as_variables(self.swept_values(subtask))
     }
 }

@@ -251,6 +251,13 @@ impl Spec {
     /// Results that are random by nature never agree in a file that has no distance.
     fn fault_of_calibration(&self) -> Option<&'static str> {
         let Compare { by, calibrate, .. } = *self.comparison();
+        if calibrate
+            && self.outputs().any(|output| output.pattern.is_some() && output.is_compared())
+        {
+            return Some(
+                "calibrating needs named files; give folders and patterns compare = false",
+            );
+        }
         let has_distance = |output: &Output| match output.format() {
             OutputFormat::Png => true,
             OutputFormat::Npy | OutputFormat::Safetensors => by == Method::Tolerance,
@@ -268,6 +275,13 @@ impl Spec {
     pub(super) fn check_policies(&self, file: &TextFile) -> Result<()> {
         let Verify { spot, redundant, sequential, .. } = &self.verify;
         let recomputes = spot.is_some() || redundant.is_some() || sequential.is_some();
+        let spans = spot.iter().map(Spanned::span).chain(redundant.iter().map(Spanned::span));
+        if let Some(span) = spans.chain(sequential.iter().map(Spanned::span)).next()
+            && self.resources.node_count() > 1
+        {
+            let fault = "this policy cannot tell which of a subtask's nodes went wrong; with resources.nodes, check with [verify.command]";
+            return Err(file.error_at(span.start, fault));
+        }
         if let Some(compare) = &self.compare {
             let idle =
                 (!recomputes).then_some("nothing is recomputed; add spot, redundant or sequential");

@@ -20,6 +20,12 @@ fn each_fault_gets_its_line_and_a_remedy() {
         ("volumes = ['a',\n'a']\n", "", ":5: a is listed twice"),
         ("", "[parameters]\n'a b' = 1", ":7: a parameter's name"),
         ("", "[parameters]\na = 1\nA = 2", ":7: it is set twice"),
+        ("", "[parameters]\na = []", ":7: a list needs at least one value"),
+        ("", "[parameters]\na = [[1]]", ":7: a parameter is a text"),
+        ("", "[parameters]\na = [1, 2, 3]", ":3: the lists make 3 combinations; remove"),
+        ("", &format!("[parameters]\na = {0:?}\nb = {0:?}", [1; 400]), ":8: the lists make over"),
+        ("", "[[output]]\nname = '../*'", ":7: \"../*\" cannot name a job's file"),
+        ("resources.nodes = 2\n", spot, ":7: this policy cannot tell which"),
         ("", "max_bytes = 5_000_000_000", ":4: max_bytes is limited"),
         ("", OUTPUT, ":6: out.npy is listed twice"),
         ("", "[verify.spott]", ":6: unknown key `spott`; did you mean `spot`?"),
@@ -54,6 +60,20 @@ fn each_fault_gets_its_line_and_a_remedy() {
     }
 }
 
+#[test]
+fn a_sweep_has_each_combination_in_turn() {
+    let lists = "[parameters]\nrate = [0.5, '$(x)']\nbatch = [1, 2]\nfixed = true";
+    let values = |head: &str| {
+        let spec = parse(&format!("{head}{OUTPUT}{lists}")).unwrap();
+        assert_eq!(spec.environment()["PARAMETER_FIXED"], "true");
+        let of = |subtask| Vec::from_iter(spec.swept_values(subtask).into_values()).join("/");
+        Vec::from_iter(spec.subtasks.range().map(of)).join(" ")
+    };
+    let all = "1/0.5 1/$(x) 2/0.5 2/$(x)";
+    assert_eq!(values(&HEAD.replace("subtasks = 2\n", "")), all);
+    assert_eq!(values(&HEAD.replace('2', "'3-10'")), format!("{all} {all}"));
+}
+
 proptest! {
     #![proptest_config(crate::seeded())]
 
@@ -62,6 +82,15 @@ proptest! {
         let text = HEAD.replace('2', &format!("' {first} - {last}'"));
         let range = parse(&format!("{text}{OUTPUT}")).ok().map(|spec| spec.subtasks.range());
         prop_assert_eq!(range, (first <= last && last - first < 100_000).then_some(first..=last));
+    }
+
+    #[test]
+    fn a_name_matches_itself_as_a_pattern_and_so_does_all_below_it(name in "[ab.*?/(\\[+\\\\^$-]{0,8}") {
+        if let Ok(pattern) = name.parse::<rigboot_spool::file_names::FilePattern>() {
+            let name = pattern.text();
+            let below = format!("{name}/x");
+            prop_assert!(pattern.matches(name.as_str()) && pattern.matches(&below));
+        }
     }
 
     #[test]

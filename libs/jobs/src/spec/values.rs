@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use serde::Deserialize;
 use toml::Value;
 
-const MAX_SUBTASKS: u32 = 100_000;
+pub(super) const MAX_SUBTASKS: u32 = 100_000;
 
 pub use rigboot_formats::text::Within as Count;
 
@@ -27,25 +27,15 @@ impl TryFrom<Value> for Argv {
     }
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(try_from = "Value")]
-pub struct Parameter(pub String);
+pub struct Subtasks(pub(super) RangeInclusive<u32>);
 
-impl TryFrom<Value> for Parameter {
-    type Error = &'static str;
-
-    fn try_from(value: Value) -> Result<Self, Self::Error> {
-        match value {
-            Value::String(text) if !text.contains('\0') => Ok(Self(text)),
-            Value::Integer(_) | Value::Float(_) | Value::Boolean(_) => Ok(Self(value.to_string())),
-            _ => Err("a parameter is a text, a number, true or false"),
-        }
+impl Default for Subtasks {
+    fn default() -> Self {
+        Self(0..=0)
     }
 }
-
-#[derive(Deserialize)]
-#[serde(try_from = "Value")]
-pub struct Subtasks(RangeInclusive<u32>);
 
 impl Subtasks {
     pub fn range(&self) -> RangeInclusive<u32> {

@@ -23,7 +23,7 @@ async fn a_job_under_way_redoes_the_unchecked_results() {
     let test_job = TestJob::new("[ $RIGBOOT_SUBTASK != 11 ] || sleep 600; count", "");
     let executor = executor("a b");
     let submission = test_job.open(&executor).await.unwrap();
-    let job = submission.job.clone();
+    let job = submission.job().clone();
     let status = submission.run(executor, |progress| match (progress.accepted, progress.runs) {
         (11, 11) => test_job.suspect("a b", 0),
         (11, _) => job.cancel().unwrap(),

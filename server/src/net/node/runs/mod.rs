@@ -1,8 +1,9 @@
-//! The routes by which nodes get their runs and upload results.
+//! The routes by which nodes get their runs, and upload logs and results.
 //!
 //! A job's key lets a caller work on that job. The head identifies the node by its address.
 
 mod batch_output;
+mod logs;
 
 use std::sync::Arc;
 
@@ -21,11 +22,12 @@ use rigboot_formats::Hash;
 use rigboot_formats::text::printable;
 use rigboot_formats::wire::MAX_DETAIL_CHARS;
 use rigboot_spool::batch_output::OUTPUT_PATH;
+use rigboot_spool::logs::{LogName, RunLog};
 use rigboot_spool::runs::{
     Assignment, Files, MAX_LOG_BYTES, MAX_RESULT_HEADER_BYTES, RESULT_PROTOCOL, ResultHeader,
-    RunExit, RunId, RunOutcome, RunResult, run_path,
+    RunExit, RunId, RunResult, run_path,
 };
-use rigboot_spool::{JobDirectory, Spool};
+use rigboot_spool::{JobDirectory, NewFiles, Spool};
 use serde::Deserialize;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio_util::io::ReaderStream;
@@ -47,9 +49,10 @@ impl RunRoutes {
     pub fn into_router(self) -> Router {
         let run = run_path("{job}", "{run}");
         Router::new()
-            .route(&run, get(async |open: OpenRun| Json(open.assignment)))
+            .route(&run, get(async |OpenRun(run)| Json(run.assignment)))
             .route(&format!("{run}/files/{{hash}}"), get(file))
             .route(&format!("{run}/result"), get(result))
+            .route(&format!("{run}/log"), post(logs::receive))
             .route(OUTPUT_PATH, post(batch_output::receive))
             .with_state(Arc::new(self))
     }
@@ -62,14 +65,33 @@ struct RunPath {
     hash: Option<Hash>,
 }
 
-/// A run that has no result yet.
-struct OpenRun {
+/// A run of a job whose key the caller has.
+struct KnownRun {
     job: JobDirectory,
     path: RunPath,
     assignment: Assignment,
 }
 
+/// A run that has no result yet.
+struct OpenRun(KnownRun);
+
+fn unwanted() -> HttpError {
+    HttpError(StatusCode::GONE, "this run is no longer wanted".into())
+}
+
 impl FromRequestParts<Arc<RunRoutes>> for OpenRun {
+    type Rejection = HttpError;
+
+    async fn from_request_parts(
+        request: &mut Parts,
+        routes: &Arc<RunRoutes>,
+    ) -> Result<Self, HttpError> {
+        let run = KnownRun::from_request_parts(request, routes).await?;
+        if run.is_open() { Ok(Self(run)) } else { Err(unwanted()) }
+    }
+}
+
+impl FromRequestParts<Arc<RunRoutes>> for KnownRun {
     type Rejection = HttpError;
 
     async fn from_request_parts(
@@ -88,11 +110,8 @@ impl FromRequestParts<Arc<RunRoutes>> for OpenRun {
         let ends = request.extensions.get::<Endpoints>();
         let boot = ends.and_then(|ends| routes.registry.boot_at(ends.remote));
         let boot = boot.ok_or_else(|| HttpError::forbidden("no node booted at this address"))?;
-        let is_open = !job.has_result(path.run) && !job.is_cancelled();
-        let requests =
-            if is_open { job.batch(path.run.batch).map_err(gone_if_missing)? } else { Vec::new() };
-        let order = (requests.into_iter().nth(path.run.index as usize))
-            .ok_or_else(|| HttpError(StatusCode::GONE, "this run is no longer wanted".into()))?;
+        let requests = job.batch(path.run.batch).map_err(gone_if_missing)?;
+        let order = requests.into_iter().nth(path.run.index as usize).ok_or_else(unwanted)?;
         let node = routes.config.name_of(boot.mac);
         Ok(Self { job, path, assignment: Assignment { task: manifest.task, order, node } })
     }
@@ -107,15 +126,16 @@ fn gone_if_missing(error: anyhow::Error) -> HttpError {
 }
 
 /// Serves only inputs, so that no node can copy another's result.
-async fn file(OpenRun { job, path, assignment }: OpenRun) -> Result<Body, HttpError> {
-    let is_input = |hash: &Hash| assignment.inputs().any(|(_, input)| input.blob.hash == *hash);
+async fn file(OpenRun(KnownRun { job, path, assignment }): OpenRun) -> Result<Body, HttpError> {
+    let mut inputs = assignment.task.input_blobs().chain(assignment.order.given.values().copied());
+    let is_input = |hash: &Hash| inputs.any(|blob| blob.hash == *hash);
     let hash = path.hash.filter(is_input).ok_or_else(|| HttpError::not_found("such input"))?;
     let file = job.open_file(hash).map_err(gone_if_missing)?;
     Ok(Body::from_stream(ReaderStream::with_capacity(tokio::fs::File::from(file), 1 << 16)))
 }
 
 /// Upgrades to a raw stream, since an upload may take longer than a request is allowed to.
-async fn result(open: OpenRun, request: Request) -> impl IntoResponse {
+async fn result(OpenRun(open): OpenRun, request: Request) -> impl IntoResponse {
     tokio::spawn(async move {
         let mut stream = BufReader::new(TokioIo::new(hyper::upgrade::on(request).await?));
         let mut line = String::new();
@@ -124,7 +144,9 @@ async fn result(open: OpenRun, request: Request) -> impl IntoResponse {
             (&mut stream).take(MAX_RESULT_HEADER_BYTES).read_line(&mut line),
         )
         .await??;
-        match open.check(&line) {
+        // Matching many names against a user's patterns may take long.
+        let (header, open) = tokio::task::spawn_blocking(move || (open.check(&line), open)).await?;
+        match header {
             Ok(header) => open.take(header, &mut stream).await?,
             Err(error) => stream.write_all(printable(&error.to_string(), 200).as_bytes()).await?,
         }
@@ -135,24 +157,32 @@ async fn result(open: OpenRun, request: Request) -> impl IntoResponse {
     (StatusCode::SWITCHING_PROTOCOLS, [(CONNECTION, "upgrade"), (UPGRADE, RESULT_PROTOCOL)])
 }
 
-impl OpenRun {
+impl KnownRun {
+    fn is_open(&self) -> bool {
+        !self.job.has_result(self.path.run) && !self.job.is_cancelled()
+    }
+
+    fn require_rank(&self, rank: u32) -> Result<()> {
+        ensure!(rank < self.assignment.task.node_count(), "the run has no rank {rank}");
+        Ok(())
+    }
+
     fn check(&self, line: &str) -> Result<ResultHeader> {
         let header: ResultHeader = serde_json::from_str(line)?;
-        for (name, size) in &header.sizes {
-            let most = self.assignment.task.outputs.get(name);
-            ensure!(most.is_some_and(|most| size <= most), "{name} is no output, or is too large");
-        }
+        self.require_rank(header.rank)?;
+        self.assignment.task.require_outputs(&header.sizes)?;
         Ok(header)
     }
 
     async fn take(
         self,
-        ResultHeader { exit, sizes }: ResultHeader,
+        ResultHeader { exit, sizes, rank }: ResultHeader,
         stream: &mut impl Stream,
     ) -> Result<()> {
+        let mut stored = NewFiles::of(&self.job);
         let mut files = Files::new();
         for (name, size) in sizes {
-            files.insert(name, self.job.add_file(&mut *stream, size).await?);
+            files.insert(name, stored.receive(&mut *stream, size).await?);
         }
         let exit = RunExit {
             failure: exit.failure.map(|failure| printable(&failure, MAX_DETAIL_CHARS)),
@@ -161,7 +191,22 @@ impl OpenRun {
                 .into(),
             cpu_seconds: exit.cpu_seconds.clamp(0.0, MAX_CPU_SECONDS),
         };
-        let outcome = RunOutcome::Ended(RunResult { node: self.assignment.node, exit, files });
-        tokio::task::spawn_blocking(move || self.job.put_result(self.path.run, &outcome)).await?
+        let store = move || {
+            stored.keep()?;
+            // A short run sends no log of its own, and nor does a node with an older plugin.
+            let log = self.log(rank);
+            if !exit.log.is_empty() && !log.exists() {
+                log.put(0, exit.log.as_bytes())?;
+            }
+            let Assignment { task, node, .. } = self.assignment;
+            let part = RunResult { node, exit, files, peers: Vec::new() };
+            self.job.put_part(self.path.run, rank, task.node_count(), part)
+        };
+        tokio::task::spawn_blocking(store).await?
+    }
+
+    fn log(&self, rank: u32) -> RunLog {
+        let Assignment { order, node, .. } = &self.assignment;
+        self.job.log(order.subtask, &LogName { run: self.path.run, rank, node: node.clone() })
     }
 }
