@@ -40,6 +40,9 @@ pub enum JobCommand {
     Cancel {
         /// The job's number
         number: u32,
+        /// The number is that of a plain Slurm job, which may be anybody's; for admins
+        #[arg(long)]
+        slurm: bool,
     },
     /// Show which nodes take jobs, and their reputations
     Nodes,
@@ -79,7 +82,8 @@ pub async fn run(context: &Context, command: JobCommand) -> Result<()> {
         JobCommand::Status { number: Some(number), follow: true } => {
             conclude(context, &follow(&jobs, number).await?)
         }
-        JobCommand::Cancel { number } => {
+        JobCommand::Cancel { number, slurm: true } => list::cancel(context, number).await,
+        JobCommand::Cancel { number, slurm: false } => {
             let job = jobs.cancel(number)?;
             if job.is_requested && !is_slurm_running(&spool) {
                 eprintln!("its accepted results are delivered when `rigboot slurm` runs again");

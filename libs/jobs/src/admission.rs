@@ -178,7 +178,7 @@ impl<E: Executor, S: Submitter> Admission<'_, E, S> {
 
     async fn create(mut self) -> Result<AdmittedJob> {
         let Self { spec, executor, .. } = self;
-        let volumes = JobVolumes::resolve(spec, executor.sandbox().store(), &TaskSpec::default())?;
+        let volumes = JobVolumes::resolve(spec, &executor.sandbox(), &TaskSpec::default())?;
         let task = volumes.put_into(self.task());
         executor.admit(&task)?;
         require_enough_nodes(spec, executor.members().unwrap_or_default())?;
@@ -268,7 +268,7 @@ impl<E: Executor, S: Submitter> Admission<'_, E, S> {
         // A job that has failed may have been mended by a new version of its image.
         let takes_new_versions = job.can_be_retried() && (accepted == 0 || spec.keep_results);
         let kept = if takes_new_versions { &TaskSpec::default() } else { &manifest.task };
-        let volumes = JobVolumes::resolve(spec, executor.sandbox().store(), kept)?;
+        let volumes = JobVolumes::resolve(spec, &executor.sandbox(), kept)?;
         let task = volumes.put_into(task);
         if has_changed || !task.versions().eq(manifest.task.versions()) {
             executor.admit(&task)?;

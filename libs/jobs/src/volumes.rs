@@ -9,6 +9,7 @@ use rigboot_formats::volume::{CudaVersion, Version, VersionId};
 use rigboot_spool::runs::TaskSpec;
 use rigboot_volumes::store::VolumeStore;
 
+use crate::sandbox::Sandbox;
 use crate::spec::Spec;
 
 /// The versions for one job. Garbage collection spares them while this value lives.
@@ -23,11 +24,12 @@ pub struct JobVolumes {
 impl JobVolumes {
     /// A plain name stands for its version in `kept` while that is stored, or else for the current
     /// one.
-    pub fn resolve(spec: &Spec, store: Option<&VolumeStore>, kept: &TaskSpec) -> Result<Self> {
+    pub fn resolve(spec: &Spec, sandbox: &Sandbox, kept: &TaskSpec) -> Result<Self> {
         let mut found = Self::default();
         let mut find = |reference: &VolumeReference| {
-            let store = store.context("this machine has no volumes")?;
+            let store = sandbox.store().context("this machine has no volumes")?;
             let version = version_of(reference, store, kept)?;
+            version.require_reader(sandbox.uid())?;
             found._holds.push(store.hold(&version.id())?);
             found.cuda = found.cuda.max(version.description.cuda);
             anyhow::Ok(version)

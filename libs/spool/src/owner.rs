@@ -26,12 +26,6 @@ impl JobManifest {
         self.owner.as_ref().is_none_or(|owner| owner.admin) && self.task.node_count() == 1
     }
 
-    /// Returns what all users may read of why the job has caught a node. For a job with an owner
-    /// that is only the subtask, since the rest may quote a result.
-    pub fn public_verdict<'a>(&self, cause: &'a str) -> &'a str {
-        cause.split_once(':').filter(|_| self.owner.is_some()).map_or(cause, |(subtask, _)| subtask)
-    }
-
     /// Returns the UID under which Slurm runs the job's subtasks.
     pub fn slurm_uid(&self) -> u32 {
         self.owner.as_ref().map_or(NOBODY, |owner| owner.uid)

@@ -1,6 +1,7 @@
 //! Subtasks of several nodes, live logs and folders, under real Slurm. The test in `user_jobs`
 //! calls these checks, with the user ml1 and the idle nodes rig1 and rig2.
 
+use rigboot_formats::volume::{Description, Owner};
 use rigboot_lab::Process;
 use rigboot_tests::{Site, assert_contains, wait_for_text, wait_until};
 
@@ -29,13 +30,14 @@ else:
 const JOB_IN_AN_IMAGE: &str = r#"
     name = 'boxed'
     image = 'box'
+    volumes = ['private']
     subtasks = 1
     resources.nodes = 2
     output = [{ name = 'out' }]
     command = ['sh', '-ec', '''
-        echo $(id -un) $EDITION $PET_NNODES $PET_NPROC_PER_NODE >out
+        echo $(id -un) $EDITION $PET_NNODES $PET_NPROC_PER_NODE $(cat /volumes/private/*) >out
         [ -z "$RIGBOOT_JOB_KEY" ]; cp out ~/from-rank-$PET_NODE_RANK''']
-    merge = { command = ['sh', '-c', 'id -u >who'], outputs = ['who'] }
+    merge = { command = ['sh', '-c', 'id -u >who && ls /volumes/private'], outputs = ['who'] }
 "#;
 
 /// In the first run rig2's command fails, and in the second it waits to be switched off.
@@ -93,9 +95,17 @@ pub fn assert_nodes_meet(site: &Site) {
 
 pub fn assert_nodes_share_an_image(site: &Site) {
     site.data.publish_image("box", "first", "/", "13.0");
+    let uid = in_home(site, "stat -c %u .").trim().parse().unwrap();
+    let owner = Some(Owner { name: "ml1".into(), uid });
+    let description = Description { owner, owner_only: true, ..Description::default() };
+    let script = format!("echo 0.5 >weights; chown -R {uid} .; chmod 700 .");
+    site.data.publish_volume("private", description, &script);
+    site.data.write("homes/ml2/boxed.toml", JOB_IN_AN_IMAGE);
+    let refusal = site.failure_as_user(&by("ml2", "rigboot job submit boxed.toml"));
+    assert_contains(&refusal, "volume private is private to ml1");
     finish(site, &detach(site, "ml1", "boxed", JOB_IN_AN_IMAGE));
-    assert_eq!(in_home(site, "cat from-rank-0 from-rank-1"), "ml1 first 2 1\n".repeat(2));
-    assert_eq!(in_home(site, "cat boxed/who"), in_home(site, "stat -c %u ."));
+    assert_eq!(in_home(site, "cat from-rank-0 from-rank-1"), "ml1 first 2 1 0.5\n".repeat(2));
+    assert_eq!(in_home(site, "cat boxed/who"), format!("{uid}\n"));
 }
 
 pub fn assert_folders_travel(site: &Site) {

@@ -1,6 +1,7 @@
 //! Listed users' jobs, through the job service's socket and real Slurm on two simulated nodes.
 
 use rigboot_formats::wire::Inventory;
+use rigboot_lab::Process;
 use rigboot_tests::agent::{QUICK_PROOFS, Rig};
 use rigboot_tests::{Checks, Site, assert_contains, cluster, program, wait_for_text, wait_until};
 
@@ -190,63 +191,89 @@ fn assert_only_an_admins_verdicts_count(site: &Site) {
     assert!(!site.as_user(&by("ml2", "rigboot job nodes; sinfo -R -o %E")).contains("private"));
 }
 
+fn settings() -> String {
+    format!("allow_other_dhcp = true\n{}{QUICK_PROOFS}\n{LASTING_USERS}", cluster::node_entries(2))
+}
+
+/// A head with Slurm, the users ml1 to ml4, and two idle nodes.
+struct Team {
+    nodes: [Option<Process>; 2],
+    rigs: [Rig; 2],
+    slurm: Option<Process>,
+    site: Site,
+}
+
+impl Team {
+    fn start(name: &str) -> Self {
+        let site = Site::start_with_filler(name, &(settings() + "[[user]]\nname = 'ml4'\n"));
+        site.release_empty_slurm_plugin();
+        let slurm = Some(site.start_slurm("slurm-1.log"));
+        let rigs = [1, 2].map(|number| Rig::switch_on(&site, number, Inventory::default()));
+        let host = |rig: &Rig| {
+            let node = rig.wait_for(&site, |node| node["address"].is_string());
+            format!("{} {}\n", node["address"].as_str().unwrap(), node["name"].as_str().unwrap())
+        };
+        site.data.write("hosts", rigs.each_ref().map(host).concat());
+        std::fs::copy(program("rigboot-volumes"), site.data.path("rigboot-volumes")).unwrap();
+        let nodes = rigs.each_ref().map(|rig| Some(site.join_slurm(rig, NODE_SETUP)));
+        for line in ["rig1 idle", "rig2 idle"] {
+            site.wait_for_sinfo(line);
+        }
+        wait_until("the job service knows both nodes", || {
+            site.data.rigboot(&["job", "nodes"]).matches("idle").count() == 2
+        });
+        Self { nodes, rigs, slurm, site }
+    }
+}
+
+#[test]
+#[ignore = "slow; make test-full runs it"]
+fn a_folder_of_100000_inputs_reaches_a_node() {
+    let Team { site, .. } = &Team::start("many-inputs");
+    let job = "name = 'many'\nsubtasks = 1\ninputs = ['data']\noutput = [{ name = 'sum' }]
+        command = ['sh', '-c', 'find data -type f | sort | xargs cat | cksum >sum']";
+    site.data.write("homes/ml1/many.toml", job);
+    let script = "mkdir data; head -c 100000K /dev/urandom | tee >(cksum >sum) | split -b 1K -a 5 -d - data/
+        sync -f .; { time rigboot job submit many.toml --detach; time rigboot job status 1 --follow; } 2>times
+        cmp sum many-results/subtasks/0/sum";
+    site.as_user(&by("ml1", script));
+}
+
 #[test]
 fn listed_users_own_their_jobs_which_may_span_nodes() {
-    let settings = format!(
-        "allow_other_dhcp = true\n{}{QUICK_PROOFS}\n{LASTING_USERS}",
-        cluster::node_entries(2)
-    );
-    let mut site =
-        Site::start_with_filler("user-jobs", &format!("{settings}[[user]]\nname = 'ml4'\n"));
-    site.release_empty_slurm_plugin();
-    let mut slurm = Some(site.start_slurm("slurm-1.log"));
-    let rigs = [1, 2].map(|number| Rig::switch_on(&site, number, Inventory::default()));
-    let host = |rig: &Rig| {
-        let node = rig.wait_for(&site, |node| node["address"].is_string());
-        format!("{} {}\n", node["address"].as_str().unwrap(), node["name"].as_str().unwrap())
-    };
-    site.data.write("hosts", rigs.each_ref().map(host).concat());
-    std::fs::copy(program("rigboot-volumes"), site.data.path("rigboot-volumes")).unwrap();
-    let [_first, mut second] = rigs.each_ref().map(|rig| Some(site.join_slurm(rig, NODE_SETUP)));
-    for line in ["rig1 idle", "rig2 idle"] {
-        site.wait_for_sinfo(line);
-    }
-    wait_until("the job service knows both nodes", || {
-        site.data.rigboot(&["job", "nodes"]).matches("idle").count() == 2
-    });
-
+    let Team { site, slurm, rigs, nodes: [_, second] } = &mut Team::start("user-jobs");
     let mut checks = Checks::default();
     checks.run("a job runs as its owner, with the owner's home", || {
-        assert_a_job_runs_as_its_owner(&site)
+        assert_a_job_runs_as_its_owner(site)
     });
     checks.run("files are read and written with the owner's rights alone", || {
-        assert_files_are_used_with_the_owners_rights_alone(&site)
+        assert_files_are_used_with_the_owners_rights_alone(site)
     });
     checks.run("other users see no output and change nothing", || {
-        assert_others_see_no_output_and_change_nothing(&site)
+        assert_others_see_no_output_and_change_nothing(site)
     });
     checks.run("held output of sbatch goes to its user alone", || {
-        assert_sbatch_output_goes_to_its_user_alone(&site)
+        assert_sbatch_output_goes_to_its_user_alone(site)
     });
-    checks.run("the nodes of a subtask find each other", || ml_jobs::assert_nodes_meet(&site));
+    checks.run("the nodes of a subtask find each other", || ml_jobs::assert_nodes_meet(site));
     checks
-        .run("they run in an image, with the home", || ml_jobs::assert_nodes_share_an_image(&site));
-    checks.run("folders go to a node and come back", || ml_jobs::assert_folders_travel(&site));
+        .run("they run in an image, with the home", || ml_jobs::assert_nodes_share_an_image(site));
+    checks.run("folders go to a node and come back", || ml_jobs::assert_folders_travel(site));
     checks.run("a subtask runs again when one of its nodes fails or dies", || {
-        ml_jobs::assert_a_failed_node_restarts_all(&site, || {
+        ml_jobs::assert_a_failed_node_restarts_all(site, || {
             drop(second.take());
-            second = Some(site.join_slurm(&rigs[1], NODE_SETUP));
+            *second = Some(site.join_slurm(&rigs[1], NODE_SETUP));
         })
     });
     checks.run("a log is followed through a restart of the head", || {
-        ml_jobs::assert_a_log_outlasts_the_head(&mut site, &mut slurm)
+        ml_jobs::assert_a_log_outlasts_the_head(site, slurm)
     });
     checks.run("a removed user's jobs are cancelled", || {
-        let number = detach(&site, "ml4", "orphan", WAITING_JOB);
-        site.configure(&settings);
+        let number = detach(site, "ml4", "orphan", WAITING_JOB);
+        site.configure(&settings());
         wait_for_text("waiting: cancelled", || site.data.rigboot(&["job", "status", &number]));
     });
     checks.run("only an admin's verdicts drain a node", || {
-        assert_only_an_admins_verdicts_count(&site)
+        assert_only_an_admins_verdicts_count(site)
     });
 }

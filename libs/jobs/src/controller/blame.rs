@@ -51,6 +51,11 @@ impl<E: Executor> Controller<'_, E> {
                 self.advise(&node, &describe(format!("{cause}; {advice}")));
                 Ok(())
             }
+            // All users can read why a node is drained, and the cause may quote the owner's data.
+            ResultFault::Wrong(cause) | ResultFault::Refused(cause) if self.task.user.is_some() => {
+                self.warn(format!("{node} is caught in {}", describe(cause)));
+                self.catch(node, Some(describe("its result failed a check".into())))
+            }
             ResultFault::Wrong(cause) | ResultFault::Refused(cause) => {
                 self.catch(node, Some(describe(cause)))
             }

@@ -102,6 +102,14 @@ impl Sandbox {
         Self { hidden: vec![data.root().into()], volumes, ..Self::default() }
     }
 
+    /// Returns the UID that the commands have.
+    pub(crate) fn uid(&self) -> u32 {
+        match nix::unistd::geteuid() {
+            own if own.is_root() => self.user.uid,
+            own => own.as_raw(),
+        }
+    }
+
     pub(crate) fn store(&self) -> Option<&VolumeStore> {
         self.volumes.as_ref().map(|volumes| &volumes.store)
     }
