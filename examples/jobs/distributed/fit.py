@@ -41,7 +41,7 @@ def main() -> None:
         loss = nn.functional.mse_loss(shared(inputs), inputs.sum(dim=1, keepdim=True))
         model.zero_grad()
         loss.backward()
-        # This is plain gradient descent. torch.optim would take long to import.
+        # Every process has the same mean gradient now, and takes the same step.
         with torch.no_grad():
             for weights in model.parameters():
                 weights -= RATE * weights.grad
