@@ -62,7 +62,7 @@ impl Client<'_> {
     /// Returns a command of libnfs, whose requests claim to be from `uid`.
     fn command(&self, words: &str, uid: u32, path: &str) -> Command {
         let mut command = self.host.command("chroot");
-        command.arg(format!("--userspec={}", self.local_uid)).arg(tree("trixie"));
+        command.arg(format!("--userspec={0}:{0}", self.local_uid)).arg(tree("trixie"));
         command.args(words.split(' '));
         command.arg(format!("nfs://{HEAD_ADDRESS}{path}?version=4&uid={uid}&gid={uid}"));
         command
@@ -140,6 +140,9 @@ fn check_service_on(suite: &str) {
     let clients = BTreeSet::from_iter(others.chain([rigs[1].node.address]));
     ServiceDirectory::of(&site.data.layout()).put_nfs_clients(&clients).unwrap();
     stranger.wait_to_read(ML1, "/home/ml1/notes", "changed");
+    listed.assert_refused(ML1, "/home/ml1/notes");
+    ServiceDirectory::of(&site.data.layout()).put_nfs_clients(&BTreeSet::new()).unwrap();
+    wait_until("the last client is refused", || stranger.read(ML1, "/home/ml1/notes").is_err());
     listed.assert_refused(ML1, "/home/ml1/notes");
     assert_eq!(site.data.shell("cat nfs/bundle/pid"), first_server);
 

@@ -16,7 +16,6 @@ use rigboot_team::accounts::Accounts;
 
 use self::exports::Exports;
 use self::server::Server;
-use self::settings::Dialect;
 use crate::accounts;
 use crate::daemon::{POLL, QuietLog, require_root, stop_signal};
 
@@ -24,17 +23,17 @@ use crate::daemon::{POLL, QuietLog, require_root, stop_signal};
 pub async fn serve(data: &DataDir) -> Result<()> {
     require_root()?;
     let data = data.absolute()?;
-    let dialect = server::installed_dialect()?;
+    server::require_programs()?;
     DirBuilder::new().recursive(true).mode(0o700).create(data.nfs())?;
     tokio::select! {
         stopped = stop_signal() => stopped,
-        failed = follow(&data, dialect) => match failed? {},
+        failed = follow(&data) => match failed? {},
         never = accounts::follow(&data) => match never {},
     }
 }
 
 /// While the head is away, the exports and their clients stay as they are.
-async fn follow(data: &DataDir, dialect: Dialect) -> Result<Infallible> {
+async fn follow(data: &DataDir) -> Result<Infallible> {
     let services = ServiceDirectory::of(data);
     let mut server: Option<Server> = None;
     let (mut waiting, mut faults, mut news): (QuietLog, QuietLog, QuietLog) = Default::default();
@@ -48,7 +47,7 @@ async fn follow(data: &DataDir, dialect: Dialect) -> Result<Infallible> {
             .and_then(|accounts| Ok((exports_of(&accounts, data)?, services.nfs_clients()?)));
         if let Some((exports, clients)) = waiting.report(wanted.context("waiting for the head")) {
             faults.say(exports.faults.join("\n"));
-            let settings = settings::text(&exports.homes, &clients, dialect);
+            let settings = settings::text(&exports.homes, &clients);
             if let Some(outdated) = server.take_if(|server| !server.jail.serves_as(&exports.jail)) {
                 outdated.stop().await?;
             }

@@ -17,7 +17,6 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, ChildStderr, Command};
 
 use super::jail::{Jail, STATE};
-use super::settings::Dialect;
 use crate::daemon::POLL;
 
 const GANESHA: &str = "/usr/bin/ganesha.nfsd";
@@ -44,11 +43,12 @@ const START: &str = r#"
 "#;
 
 /// Ganesha complains of missing parts that Rigboot has no use for.
-const NOISE: [&str; 9] = [
+const NOISE: [&str; 10] = [
     ":DBUS :",
     ":LOG :",
     ":NFS CB :",
     ":TIRPC :",
+    "Allow_Set_Io_Flusher_Fail",
     "Cannot register NFS V4",
     "DIRECTORY_SERVICES",
     "PR_SET_IO_FLUSHER",
@@ -56,16 +56,12 @@ const NOISE: [&str; 9] = [
     "nfs_rpc_cb_init_ccache",
 ];
 
-pub fn installed_dialect() -> Result<Dialect> {
-    let remedy = "install crun, nfs-ganesha and nfs-ganesha-vfs";
-    output_of(std::process::Command::new("crun").arg("--version")).context(remedy)?;
-    let said = output_of(std::process::Command::new(GANESHA).arg("-v")).context(remedy)?;
-    let major = said.split_once("= V").and_then(|(_, version)| version.split('.').next());
-    match major.and_then(|major| major.parse::<u32>().ok()) {
-        Some(6..) => Ok(Dialect::Version6),
-        Some(4..) => Ok(Dialect::Version4),
-        _ => bail!("this needs nfs-ganesha 4 or newer, and found {:?}", said.trim()),
+pub fn require_programs() -> Result<()> {
+    for (program, option) in [("crun", "--version"), (GANESHA, "-v")] {
+        output_of(std::process::Command::new(program).arg(option))
+            .context("install crun, nfs-ganesha and nfs-ganesha-vfs")?;
     }
+    Ok(())
 }
 
 /// Dropping this ends the server.

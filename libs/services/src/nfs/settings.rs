@@ -8,13 +8,6 @@ use ipnet::Ipv4Net;
 use super::exports::Home;
 use super::jail::{EXPORTS, STATE};
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Dialect {
-    /// Each export needs its own copy of the list of clients. Debian 12 has this version.
-    Version4,
-    Version6,
-}
-
 /// The server walks its list for each request, so neighbouring addresses are merged.
 fn client_block(clients: &BTreeSet<Ipv4Addr>) -> String {
     let networks = Ipv4Net::aggregate(&Vec::from_iter(clients.iter().copied().map(Ipv4Net::from)));
@@ -27,16 +20,14 @@ fn client_block(clients: &BTreeSet<Ipv4Addr>) -> String {
     }
 }
 
-pub fn text(homes: &[Home], clients: &BTreeSet<Ipv4Addr>, dialect: Dialect) -> String {
+pub fn text(homes: &[Home], clients: &BTreeSet<Ipv4Addr>) -> String {
+    // Each export has its own copy. Ganesha 4 takes no list among the defaults, and with ganesha 6.5
+    // a client that is removed from such a list comes back at a later reload.
     let clients = client_block(clients);
-    let (for_all, for_each, may_lack_capability) = match dialect {
-        Dialect::Version4 => ("", clients.as_str(), ""),
-        Dialect::Version6 => (clients.as_str(), "", "Allow_Set_Io_Flusher_Fail = true;"),
-    };
     let export = |Home { number, user, folder }: &Home| {
         format!(
             r#"EXPORT {{ Export_Id = {number}; Path = "{EXPORTS}{}"; Pseudo = "/home/{user}";
-    FSAL {{ Name = VFS; }} {for_each} }}
+    FSAL {{ Name = VFS; }} {clients} }}
 "#,
             folder.display()
         )
@@ -47,7 +38,7 @@ NFS_CORE_PARAM {{
     Protocols = 4; Enable_UDP = false; Enable_RQUOTA = false; RPC_Max_Connections = 10000;
     # Without NLM, the grace period ends as soon as all earlier clients are back.
     Enable_NLM = false;
-    {may_lack_capability}
+    Allow_Set_Io_Flusher_Fail = true;
 }}
 NFSv4 {{
     RecoveryRoot = "{STATE}"; Only_Numeric_Owners = true; UseGetpwnam = true;
@@ -61,11 +52,10 @@ EXPORT_DEFAULTS {{
     Attr_Expiration_Time = 0;
     Access_Type = None; Protocols = 4; Transports = TCP; SecType = sys;
     PrivilegedPort = true; Squash = root_squash; Anonymous_uid = 65534; Anonymous_gid = 65534;
-    {for_all}
 }}
 # Without this entry, any machine could mount the folder above the homes, and would find it empty.
 EXPORT {{ Export_Id = 0; Path = "/"; Pseudo = "/"; Protocols = 4; Filesystem_id = 152.152;
-    FSAL {{ Name = PSEUDO; }} {for_each} }}
+    FSAL {{ Name = PSEUDO; }} {clients} }}
 {}"#,
         String::from_iter(homes.iter().map(export))
     )
