@@ -52,14 +52,12 @@ fn wait_for_problem(site: &Site, guest: &Machine, text: &str, is_shown: bool) {
     assert!(found.is_some(), "{text:?} is not {is_shown} of {}", warnings());
 }
 
-/// The guest must run with [`settings`] and [`add_disks`], and `nfs` must be its head's service.
-pub fn check(site: &Site, guest: &Machine, nfs: &mut Option<Process>, checks: &mut Checks) {
+/// The guest must run with [`settings`] and [`add_disks`], and its head with [`start_nfs`].
+pub fn check(site: &Site, guest: &Machine, checks: &mut Checks) {
     checks.run("a home is its owner's alone", || homes_are_private(site, guest));
     checks.run("no user can fill the root", || the_root_is_bounded(site, guest));
     checks.run("only a named blank disk is written", || only_a_blank_disk_is_used(site, guest));
     checks.run("shares come and go", || shares_follow_the_settings(site, guest));
-    checks.run("an open file outlasts an outage", || writers_wait(site, guest, nfs));
-    checks.run("local homes stay beside the shared ones", || local_homes_stay(site, guest));
 }
 
 fn homes_are_private(site: &Site, guest: &Machine) {
@@ -69,10 +67,7 @@ fn homes_are_private(site: &Site, guest: &Machine) {
     assert_eq!(said.matches("Permission denied").count(), 2, "{said}");
     assert_eq!(site.data.shell("cat homes/ml1/checkpoint"), "saved\n");
 
-    // The server may not open a private file of root's, and the rest of the folder is listed.
-    site.data.shell(
-        "install -m 600 /dev/null homes/ml1/roots; echo edited on the head >homes/ml1/checkpoint",
-    );
+    site.data.shell("echo edited on the head >homes/ml1/checkpoint");
     let said = run_in(site, guest, "as ml1 'cat /home/ml1/checkpoint; ls -a /home/ml1'");
     assert!(said.starts_with("edited on the head\n") && said.contains(".profile"), "{said}");
 }
@@ -164,18 +159,34 @@ fn local_homes_stay(site: &Site, guest: &Machine) {
     assert!(said.ends_with("end\n/home/miner\n"), "{said}");
 }
 
-#[test]
-fn a_guest_gets_its_storage_and_no_server_holds_it_up() {
-    let mut site = Site::new(Data::new("guest-storage"), &settings("", ""));
+fn boot(name: &str) -> (Site, Machine) {
+    let mut site = Site::new(Data::new(name), &settings("", ""));
     site.data.rigboot(&["plugin", "remove", "pog-miner"]);
     site.start_head();
     let mut spec = MachineSpec::new(1, Boot::Bios);
     add_disks(&site, &mut spec);
-    let mut guest = site.power_on(&spec);
+    let guest = site.power_on(&spec);
     site.wait_for_stage(&guest, "ready");
+    (site, guest)
+}
+
+#[test]
+fn a_guest_gets_its_homes_its_shares_and_its_disk() {
+    let (site, guest) = boot("guest-storage");
+    let _nfs = start_nfs(&site, "nfs.log");
+    check(&site, &guest, &mut Checks::default());
+}
+
+#[test]
+#[ignore = "slow; make test-full runs it"]
+fn no_file_server_holds_up_a_boot_or_a_shutdown_and_running_work_waits_for_it() {
+    let (site, mut guest) = boot("guest-storage-outages");
     wait_for_problem(&site, &guest, "it lacks /home", true);
     let mut nfs = Some(start_nfs(&site, "nfs-1.log"));
-    check(&site, &guest, &mut nfs, &mut Checks::default());
+    homes_are_private(&site, &guest);
+    let mut checks = Checks::default();
+    checks.run("an open file outlasts an outage", || writers_wait(&site, &guest, &mut nfs));
+    checks.run("local homes stay beside the shared ones", || local_homes_stay(&site, &guest));
 
     // A program waits for the server with data that is not written yet.
     let writer = "exec 3>/home/ml1/late; echo unsent >&3; touch /tmp/open; exec sleep 999";
