@@ -24,7 +24,7 @@ pub const OUTPUT_PATH: &str = "/node/v1/slurm-output";
 /// On a node, the output of job N lies in `N/` below this, under the path that the user asked for.
 pub const NODE_DIRECTORY: &str = "/var/spool/rigboot-output";
 pub const MAX_CHUNK_BYTES: usize = 192 << 10;
-const MAX_FILE_BYTES: u64 = 1 << 30;
+pub const MAX_FILE_BYTES: u64 = 1 << 30;
 const CUT_NOTE: &str = "\nrigboot: the output is over 1 GiB, and the rest is dropped\n";
 const MAX_PATH_BYTES: usize = 4096;
 const KEPT_FOR: Duration = Duration::from_secs(30 * 24 * 3600);

@@ -1,8 +1,9 @@
 //! The writable storage of one node, and the files through which its programs agree on that.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use rigboot_delivery::files;
+use rigboot_formats::node_paths::CREDENTIALS;
 use serde::{Deserialize, Serialize};
 
 /// The agent keeps the [`NodeStorage`] that the head wants in this file.
@@ -11,6 +12,8 @@ pub const WANTED_FILE: &str = "/run/rigboot/storage/wanted.json";
 pub const READY_FILE: &str = "/run/rigboot/storage/ready.json";
 /// The storage service keeps a [`DiskCacheSettings`] in this file while the volumes have a disk.
 pub const DISK_CACHE_FILE: &str = "/run/rigboot/storage/disk-cache.json";
+/// An image has this file exactly if it has the storage service.
+const SERVICE_UNIT: &str = "/usr/lib/systemd/system/rigboot-storage.service";
 
 /// The scratch disk is mounted here.
 pub const SCRATCH: &str = "/scratch";
@@ -54,8 +57,11 @@ pub struct DiskCacheSettings {
 impl NodeStorage {
     /// Returns this node's storage, or `None` while some of it has yet to be set up.
     pub fn if_ready() -> Option<Self> {
-        let [wanted, ready]: [Self; 2] =
-            [WANTED_FILE, READY_FILE].map(|file| files::read_json(file).unwrap_or_default());
-        (wanted == ready).then_some(ready)
+        // Without the service, or without a head, the node will never get any storage.
+        if ![SERVICE_UNIT, CREDENTIALS].iter().all(|file| Path::new(file).exists()) {
+            return Some(Self::default());
+        }
+        let wanted: Self = files::read_json(WANTED_FILE).ok()?;
+        files::read_json::<Self>(READY_FILE).ok().filter(|ready| *ready == wanted)
     }
 }

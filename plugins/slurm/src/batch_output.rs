@@ -20,7 +20,8 @@ use rigboot_formats::{Hash, Hex, node_paths};
 use rigboot_jobs::slurm::batch_output::can_write;
 use rigboot_jobs::slurm::submitted_as;
 use rigboot_spool::batch_output::{
-    MAX_CHUNK_BYTES, NODE_DIRECTORY, OUTPUT_PATH, OutputChunk, OutputFile, free_start, token_from,
+    MAX_CHUNK_BYTES, MAX_FILE_BYTES, NODE_DIRECTORY, OUTPUT_PATH, OutputChunk, OutputFile,
+    free_start, token_from,
 };
 use rigboot_spool::cluster::MUNGE_SECRET;
 use serde::{Deserialize, Serialize};
@@ -189,12 +190,17 @@ async fn send_job(job: u32) -> Result<()> {
         }
         // An empty file is sent too.
         loop {
-            let mut bytes = vec![0; (size - sent.length).min(MAX_CHUNK_BYTES as u64) as usize];
+            // The head drops all that is past its limit, so that part is only freed.
+            let is_cut = sent.length > MAX_FILE_BYTES;
+            let wanted = if is_cut { 0 } else { (size - sent.length).min(MAX_CHUNK_BYTES as u64) };
+            let mut bytes = vec![0; wanted as usize];
             data.read_exact_at(&mut bytes, sent.length)?;
-            let length = sent.length + bytes.len() as u64;
+            let length = if is_cut { size } else { sent.length + wanted };
             let tail = tail_of(&data, length).context("the file has shrunk")?;
-            send_chunk(&head, OutputChunk { file: file.clone(), offset: sent.length }, bytes)
-                .await?;
+            if !is_cut {
+                let chunk = OutputChunk { file: file.clone(), offset: sent.length };
+                send_chunk(&head, chunk, bytes).await?;
+            }
             sent = Sent { length, tail, ..sent };
             note(sent)?;
             if tail_of(&data, length) == Some(tail) {

@@ -42,7 +42,7 @@ pub struct MountEntry {
     #[schemars(with = "String", length(max = MAX_TEXT_BYTES))]
     #[schemars(extend("x-limits" = "not in a system folder, below `/home` or in another share"))]
     path: MountPath,
-    /// Only the nodes of these groups mount the share.
+    /// Only the nodes of these groups mount the share. A share on `/home` cannot have this key.
     #[schemars(with = "Option<Vec<String>>", extend("x-default" = "all nodes"))]
     groups: Option<Vec<Name>>,
     /// With `true`, no program on a node can write to the share.
@@ -188,6 +188,10 @@ impl MountEntry {
             self.groups.as_ref().is_none_or(|groups| !groups.is_empty()),
             "`groups` is empty; leave it out to mount the share on all nodes"
         );
+        ensure!(
+            self.groups.is_none() || !self.is_homes(),
+            "all nodes must have the same homes; leave out `groups`"
+        );
         if let Some(group) = self.groups.iter().flatten().find(|group| !nodes.has_group(group)) {
             bail!("there is no [[group]] named {group}; add one");
         }
@@ -310,6 +314,7 @@ mod tests {
             (mount("/a", "options = 'bg'"), ":4: leave out the option bg"),
             (mount("/a", "options = 'ro hard'"), ":4: \"ro hard\" is no mount option"),
             (mount("/a", "options = 'rw'\nread_only = true"), ":1: the option rw contradicts"),
+            (mount("/home", "groups = ['default']"), ":1: all nodes must have the same homes"),
             (mount("/a", "groups = []"), ":1: `groups` is empty"),
             (mount("/a", "groups = ['lab']"), ":1: there is no [[group]] named lab"),
             (mount("/a/b", "") + &mount("/a", ""), ":5: the group default has /a/b already"),
