@@ -29,8 +29,8 @@ fn image(change: &str) -> ImageContents {
     contents::describe(root.path(), Hash::of(change.as_bytes()), written, None).unwrap()
 }
 
-/// Builds a plugin that has some of everything, and tries it on the changed image.
-fn verdict(is_built_in: bool, adjust: fn(&mut PluginManifest), change: &str) -> String {
+/// Returns the archive of a plugin that has some of everything.
+fn plugin(is_built_in: bool, adjust: fn(&mut PluginManifest)) -> Vec<u8> {
     let paths =
         ["etc/shared", "lib/tool.so", "usr/lib/modules/6/gpu.ko", "usr/lib/modules/6/modules.dep"];
     let members = paths.map(|path| ArchiveMember {
@@ -58,12 +58,17 @@ fn verdict(is_built_in: bool, adjust: fn(&mut PluginManifest), change: &str) -> 
     manifest.uses = build.uses(&image(""));
     let mut writer = archive::Writer::new(Vec::new(), &manifest).unwrap();
     members.iter().for_each(|member| writer.append(member, &b"2\n"[..]).unwrap());
-    compare::check(&writer.finish().unwrap()[..], &image(change), "6")
+    writer.finish().unwrap()
+}
+
+fn verdict(plugin: &[u8], change: &str) -> String {
+    compare::check(plugin, &image(change), "6")
         .map_or_else(|error| error.to_string(), |()| "fits".into())
 }
 
 #[test]
 fn a_plugin_fits_until_something_that_it_uses_changes() {
+    let plugin = plugin(false, |_| {});
     for (change, expected) in [
         ("package htop 1", "fits"),
         ("package sshd 2", "fits"),
@@ -106,13 +111,13 @@ fn a_plugin_fits_until_something_that_it_uses_changes() {
             "it gives nfs the UID 500, and the image gives nfs the UID 501",
         ),
     ] {
-        assert_eq!(verdict(false, |_| {}, change), expected, "{change}");
+        assert_eq!(verdict(&plugin, change), expected, "{change}");
     }
 }
 
 #[test]
 fn a_built_in_recipe_reads_none_of_the_profiles_files() {
-    assert_eq!(verdict(true, |_| {}, "echo 3 >etc/motd"), "fits");
+    assert_eq!(verdict(&plugin(true, |_| {}), "echo 3 >etc/motd"), "fits");
 }
 
 #[test]
@@ -121,6 +126,6 @@ fn a_plugin_that_changes_the_images_packages_fits_no_other_image() {
     let upgrades =
         |own: &mut PluginManifest| own.dpkg.installed.push("Package: sshd\nVersion: 2".into());
     for adjust in [removes, upgrades] {
-        assert!(verdict(true, adjust, "package htop 1").contains("other packages"));
+        assert!(verdict(&plugin(true, adjust), "package htop 1").contains("other packages"));
     }
 }
