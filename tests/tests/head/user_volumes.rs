@@ -114,7 +114,7 @@ fn a_user_creates_and_removes_her_own_volumes_and_nobody_elses() {
     checks.run("she cannot fill the disk, and her old versions make room", || {
         let fill = |megabytes| {
             format!(
-                "head -c {megabytes}M /dev/urandom >set/big; rigboot volume create big --from set"
+                "head -c {megabytes}M /dev/urandom >set/big; rigboot volume create big-${{HOME##*/}} --from set"
             )
         };
         assert_contains(&refusal("ml2", &fill(20)), "the volumes of one user may take 16.8 MB");
@@ -135,8 +135,8 @@ fn a_user_creates_and_removes_her_own_volumes_and_nobody_elses() {
     });
     checks.run("her removal frees the disk", || {
         assert_contains(
-            &run("ml2", "rigboot volume remove big"),
-            "removed volume big, and freed 12.6 MB",
+            &run("ml2", "rigboot volume remove big-ml2"),
+            "removed volume big-ml2, and freed 12.6 MB",
         );
     });
     checks.run("the audit log names her", || {
@@ -144,7 +144,7 @@ fn a_user_creates_and_removes_her_own_volumes_and_nobody_elses() {
             "user ml1: volume create mine: 200",
             "user ml1: volume create mine --shared: 200",
             "user ml2: volume remove mine: 403",
-            "user ml2: volume remove big: 200",
+            "user ml2: volume remove big-ml2: 200",
         ];
         wait_until("the records are in the log", || {
             let log = data.json(&["audit", "-n", "100"]);
