@@ -136,8 +136,14 @@ fn assemble(
         &base.container,
     ))?;
     let usage = SpaceUsage::measure(&tree)?;
-    let contents =
-        contents::describe(&tree, Hash::of(&base_inputs), written, base.container.clone())?;
+    let pruning = Hash::of(&serde_json::to_vec(&(&profile.exclude, &profile.scripts))?);
+    let contents = contents::describe(
+        &tree,
+        Hash::of(&base_inputs),
+        written,
+        base.container.clone(),
+        pruning,
+    )?;
 
     context.say("packing stage 1");
     let (root_modules, boot_modules) = (modules.for_stage1(&profile.modules)?.into_iter())

@@ -19,6 +19,8 @@ pub struct ImageContents {
     pub accounts: Vec<Account>,
     /// The ID of the container image that the image was made from.
     pub container: Option<String>,
+    /// A hash of the profile's `exclude` and `scripts`, which can take files from any package.
+    pub pruning: Option<Hash>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -64,6 +66,8 @@ pub struct Uses {
     /// The plugin's own accounts that must not get another ID.
     pub fixed_accounts: Vec<Account>,
     pub container: Option<String>,
+    /// See [`ImageContents::pruning`].
+    pub pruning: Option<Hash>,
     /// The kernel's release, if the script asks for it.
     pub kernel: Option<String>,
 }

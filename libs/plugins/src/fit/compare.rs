@@ -59,6 +59,12 @@ fn check_used_packages(uses: &Uses, image: &ImageContents) -> Result<()> {
             );
         } else if used.is_dependency {
             bail!("it depends on {name} {}, and the image has {}", used.version, now.version);
+        } else {
+            // Two versions differ in their files anyway, which would hide a loss.
+            ensure!(
+                uses.pruning == image.pruning,
+                "it may use {name}, which has another version, while the profile's `exclude` or `scripts` have changed too"
+            );
         }
     }
     Ok(())

@@ -85,6 +85,7 @@ pub fn describe(
     base: Hash,
     written: BTreeSet<String>,
     container: Option<String>,
+    pruning: Hash,
 ) -> Result<ImageContents> {
     let mut files = BTreeMap::new();
     add_files(root, Path::new(""), &package_of_each_path(root)?, &mut files)?;
@@ -116,7 +117,15 @@ pub fn describe(
     let texts = records::read(root)?;
     let of_file = |(kind, path)| accounts(kind, texts.get(path).map_or("", String::as_str).lines());
     let accounts = ACCOUNT_FILES.into_iter().flat_map(of_file).collect();
-    Ok(ImageContents { base, files, from_profile, packages, accounts, container })
+    Ok(ImageContents {
+        base,
+        files,
+        from_profile,
+        packages,
+        accounts,
+        container,
+        pruning: Some(pruning),
+    })
 }
 
 fn add_files(

@@ -57,6 +57,7 @@ impl Build<'_> {
             ids: self.foreign_ids(&brought, image),
             fixed_accounts: brought.into_iter().filter(is_fixed).collect(),
             container: image.container.clone().filter(|_| !self.is_built_in),
+            pruning: image.pruning,
             kernel: asks_for_kernel.then(|| self.kernel_release.into()),
         })
     }

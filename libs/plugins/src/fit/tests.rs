@@ -26,7 +26,9 @@ fn image(change: &str) -> ImageContents {
         format!("umask 022{IMAGE}{change}\ncat var/lib/dpkg/stanzas/* >var/lib/dpkg/status");
     output_of(Command::new("sh").args(["-ec", &script]).current_dir(&root)).unwrap();
     let written = ["etc/motd", "etc/passwd", "var/lib/dpkg/status"].map(String::from).into();
-    contents::describe(root.path(), Hash::of(change.as_bytes()), written, None).unwrap()
+    // Only a profile's `exclude` or a script of it would remove a file.
+    let pruning = Hash::of(&[u8::from(change.contains("rm "))]);
+    contents::describe(root.path(), Hash::of(change.as_bytes()), written, None, pruning).unwrap()
 }
 
 /// Returns the archive of a plugin that has some of everything.
@@ -84,6 +86,10 @@ fn a_plugin_fits_until_something_that_it_uses_changes() {
         ("package mawk 2", "it depends on mawk 1, and the image has 2"),
         ("rm var/lib/dpkg/stanzas/sshd", "it may use sshd, which the image no longer has"),
         ("rm usr/lib/sshd.so", "it may use sshd, whose files the image has changed or left out"),
+        (
+            "package sshd 2; rm usr/lib/sshd.so",
+            "it may use sshd, which has another version, while the profile's `exclude` or `scripts` have changed too",
+        ),
         ("package tool 3", "it installs tool 2, and the image has 3"),
         ("package old 2", "it installs tool, which conflicts with the image's old"),
         (
