@@ -45,17 +45,28 @@ pub fn reloading_after(apply: impl FnOnce() -> Result<()>) -> Result<()> {
 
 /// A `~` marks a domain that only says where a query goes, and is not searched.
 fn for_resolved(network: &NetworkSettings) -> String {
-    let others = network.head_zones.iter().filter(|zone| **zone != network.domain);
+    let others = network
+        .head_zones
+        .iter()
+        .filter(|zone| **zone != network.domain && !network.all_names_from_head);
     let others = String::from_iter(others.map(|zone| format!(" ~{zone}")));
-    format!("[Resolve]\nDNS={}\nDomains={}{others}\n", standby::ADDRESS, network.domain)
+    let search = String::from_iter(network.search.iter().map(|domain| format!(" {domain}")));
+    let rest = if network.all_names_from_head { search + " ~." } else { String::new() };
+    format!("[Resolve]\nDNS={}\nDomains={}{others}{rest}\n", standby::ADDRESS, network.domain)
 }
 
 fn for_networkd(network: &NetworkSettings) -> String {
     let is_left_to_the_link = network.head_zones.is_empty() && network.domain != Domain::default();
     let domain = is_left_to_the_link.then_some(&network.domain);
-    let search = domain.into_iter().chain(&network.search).map(|domain| format!("{domain} "));
+    // A search domain also draws its queries to the servers that it is listed with.
+    let search = network.search.iter().filter(|_| !network.all_names_from_head);
+    let search = domain.into_iter().chain(search).map(|domain| format!("{domain} "));
     // With `~.`, all names outside the head's zones go straight to the lease's DNS servers.
-    let mut text = format!("[Network]\nDomains={}~.\n", String::from_iter(search));
+    let rest = if network.all_names_from_head { "" } else { "~." };
+    let mut text = format!("[Network]\nDomains={}{rest}\n", String::from_iter(search));
+    if network.all_names_from_head {
+        text += "DNSDefaultRoute=no\n";
+    }
     if !network.proxy {
         // The lease repeats the nodes' domain, and would draw its queries to those servers too.
         text += "\n[DHCPv4]\nUseDomains=no\n";

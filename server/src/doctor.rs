@@ -117,12 +117,19 @@ async fn optional_ports(
         }
     } else {
         for head in config.interfaces.iter().map(|interface| interface.address.addr()) {
-            faults.extend(dns::bind(head).await.err());
-            faults.extend(ntp::bind(head).await.err());
+            faults.extend(dns::bind(head, config).await.err());
+            faults.extend(ntp::bind(head, config).await.err());
         }
     }
+    let is_free = |own: &Interface| UdpSocket::bind((own.address.addr(), ntp::PORT)).is_ok();
+    if config.names_own_server(|network| &network.ntp) && config.interfaces.iter().all(is_free) {
+        faults.push(anyhow!(
+            "`ntp` names this machine, and no time server listens for the nodes; start yours, or \
+             take it out of `ntp` and restart the head"
+        ));
+    }
     if faults.is_empty() {
-        return vec![Ok("no other program has the ports of DNS and time".into())];
+        return vec![Ok("the ports of DNS and time are in order".into())];
     }
     faults.into_iter().map(Err).collect()
 }

@@ -455,11 +455,14 @@ impl NodeServers {
     ) -> Vec<String> {
         let mut faults = Vec::new();
         for head in config.interfaces.iter().map(|interface| interface.address.addr()) {
-            let names = dns::bind(head).await.map(|sockets| {
+            let names = dns::bind(head, config).await.map(|sockets| {
                 services.spawn(self.dns.clone().serve(sockets));
                 self.optional_ports.note_open(OptionalService::Dns, head);
             });
-            let time = ntp::bind(head).await.map(|socket| {
+            let time = ntp::bind(head, config).await.map(|socket| {
+                let Some(socket) = socket else {
+                    return info!("`ntp` names this machine, so your own server gives the time");
+                };
                 services.spawn(ntp::serve(socket, self.config.clone()));
                 self.optional_ports.note_open(OptionalService::Time, head);
             });

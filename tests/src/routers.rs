@@ -20,13 +20,13 @@ pub fn start_router(site: &Site) -> (Network, Process) {
     (host, dnsmasq)
 }
 
-/// Starts the site's own DNS server, which knows `www.example.org` and has the name `big.example.org`
+/// Starts the site's own DNS server, which knows `www.example.org` and `filer`. It has the name `big.example.org`
 /// at more addresses than a datagram holds.
 pub fn start_resolver(site: &Site, host: &Network) -> Process {
     let mut dnsmasq = host.command("/usr/sbin/dnsmasq");
     dnsmasq.args(["--no-daemon", "--conf-file=/dev/null", "--no-resolv", "--no-hosts"]);
     dnsmasq.args(["--log-queries", "--local=/#/", "--host-record=www.example.org,192.0.2.80"]);
-    dnsmasq.arg("--cname=alias.example.org,www.example.org");
+    dnsmasq.args(["--cname=alias.example.org,www.example.org", "--host-record=filer,192.0.2.81"]);
     dnsmasq.args((1..=100).map(|host| format!("--host-record=big.example.org,198.51.100.{host}")));
     let mut dnsmasq = Process::start(&mut dnsmasq, &site.data.path("resolver.log")).unwrap();
     wait_for_text("started", || {

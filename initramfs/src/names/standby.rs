@@ -74,6 +74,10 @@ fn question_of(message: &[u8]) -> Option<Vec<u8>> {
     (header[4..6] == [0, 1]).then(|| [&name.to_ascii_lowercase(), type_and_class].concat())
 }
 
+fn is_conclusive(reply: &[u8]) -> bool {
+    reply.get(3).is_some_and(|flags| [NO_ERROR, NO_SUCH_NAME].contains(&(flags & 15)))
+}
+
 struct Standby {
     head: SocketAddr,
     socket: UdpSocket,
@@ -97,34 +101,39 @@ impl Standby {
             let Ok(permit) = pending.clone().try_acquire_owned() else { continue };
             let this = self.clone();
             tokio::spawn(async move {
-                let _ = this.socket.send_to(&this.answer(&query, question).await, client).await;
+                let (answer, is_repeated) = this.answer(&query, &question).await;
+                let _ = this.socket.send_to(&answer, client).await;
+                // The head may only be slow, and would then never get to correct the old answer.
+                if is_repeated {
+                    this.ask_head(&query, &question, ATTEMPTS).await;
+                }
                 drop(permit);
             });
         }
     }
 
-    async fn answer(&self, query: &[u8], question: Vec<u8>) -> Vec<u8> {
+    /// Also says whether the answer is an earlier one.
+    async fn answer(&self, query: &[u8], question: &[u8]) -> (Vec<u8>, bool) {
         let question_bytes = HEADER_BYTES..HEADER_BYTES + question.len();
-        let last = self.answers().get(&question);
+        let last = self.answers().get(question);
         let attempts = if last.is_some() { 1 } else { ATTEMPTS };
-        match (self.ask_head(query, &question, attempts).await, last) {
-            (Some(fresh), _) if [NO_ERROR, NO_SUCH_NAME].contains(&(fresh[3] & 15)) => {
-                self.answers().put(question, fresh.clone());
-                fresh
-            }
+        match (self.ask_head(query, question, attempts).await, last) {
+            (Some(fresh), _) if is_conclusive(&fresh) => (fresh, false),
             (_, Some(mut last)) => {
                 last[..2].copy_from_slice(&query[..2]);
                 last[question_bytes.clone()].copy_from_slice(&query[question_bytes]);
-                last
+                (last, true)
             }
-            (Some(failure), None) => failure,
+            (Some(failure), None) => (failure, false),
             // The query's own EDNS record stays, or systemd-resolved would think less of us.
             (None, None) => {
-                [&query[..2], &[query[2] | IS_RESPONSE, SERVER_FAILURE], &query[4..]].concat()
+                let flags = [query[2] | IS_RESPONSE, SERVER_FAILURE];
+                ([&query[..2], &flags, &query[4..]].concat(), false)
             }
         }
     }
 
+    /// Returns the head's reply, and remembers it unless it is a failure.
     async fn ask_head(&self, query: &[u8], question: &[u8], attempts: usize) -> Option<Vec<u8>> {
         let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).await.ok()?;
         socket.connect(self.head).await.ok()?;
@@ -134,6 +143,9 @@ impl Standby {
             let Ok(received) = timeout(PATIENCE, socket.recv(&mut packet)).await else { continue };
             let reply = &packet[..received.ok()?];
             if question_of(reply).is_some_and(|own| own == question) && reply[..2] == query[..2] {
+                if is_conclusive(reply) {
+                    self.answers().put(question.into(), reply.into());
+                }
                 return Some(reply.into());
             }
         }
@@ -188,7 +200,7 @@ mod tests {
         let socket = bind().await.unwrap();
         let standby =
             Standby { head: head.local_addr().unwrap(), socket, answers: Mutex::default() };
-        let ask = async |query: &[u8]| standby.answer(query, question_of(query).unwrap()).await;
+        let ask = async |query: &[u8]| standby.answer(query, &question_of(query).unwrap()).await.0;
         let first = query(1, b"rig1");
         for (code, records, expected) in
             [(0, b"old", b"old"), (0, b"new", b"new"), (2, b"---", b"new")]

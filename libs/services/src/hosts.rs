@@ -52,7 +52,9 @@ pub async fn follow(data: &DataDir) -> Infallible {
     let mut log = QuietLog::default();
     loop {
         let versions = [&list, Path::new(SYSTEM_FILE)].map(version_of);
-        if versions[0].is_some() && done != Some(versions) {
+        if versions[0].is_none() {
+            log.say(format!("waiting for the head's list of names, {}", list.display()));
+        } else if done != Some(versions) {
             let list = list.clone();
             let step = tokio::task::spawn_blocking(move || {
                 update(SYSTEM_FILE.as_ref(), &files::read_json::<Vec<Host>>(list)?)

@@ -24,6 +24,9 @@ pub fn settings(
         search: network.search.clone(),
         head_names: head_names.into(),
         head_zones: if serves(OptionalService::Dns) { zones(config) } else { Vec::new() },
+        all_names_from_head: serves(OptionalService::Dns)
+            && !network.proxy
+            && network.dns.is_empty(),
         // Where the head leases the addresses, each lease names the time servers.
         time_from_head: network.proxy && serves(OptionalService::Time),
         proxy: network.proxy,

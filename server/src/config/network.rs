@@ -13,7 +13,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::Overrides;
+use super::{Config, Overrides};
 
 const DEFAULT_LEASE_SECONDS: u32 = 12 * 3600;
 /// The longest lease is a year.
@@ -77,11 +77,13 @@ pub struct NetworkEntry {
     search: Vec<Domain>,
     /// Nodes get these IPv4 addresses as their DNS servers. They still ask the head for the names
     /// of nodes. Without this key they ask the head for all names, and it asks its own resolvers.
+    /// An address of the head's stands for a DNS server of your own there, and the head serves none.
     #[serde(default)]
     #[schemars(length(max = MAX_SERVERS))]
     dns: Vec<Ipv4Addr>,
     /// Nodes get these IPv4 addresses as their time servers. Without this key they keep the
-    /// head's time.
+    /// head's time. An address of the head's stands for a time server of your own there, and the
+    /// head serves none.
     #[serde(default)]
     #[schemars(length(max = MAX_SERVERS))]
     ntp: Vec<Ipv4Addr>,
@@ -139,6 +141,16 @@ impl Network {
     ) -> impl Iterator<Item = &'a Interface> + use<'a> {
         let own = interfaces.iter().find(|interface| interface.address.trunc() == self.subnet);
         interfaces.iter().filter(move |interface| own.is_none_or(|own| own == *interface))
+    }
+}
+
+impl Config {
+    /// Says whether a network's list of `servers` names this machine. Its operator then runs such
+    /// a server here, which may listen on all addresses and would fail if the head came first.
+    pub fn names_own_server(&self, servers: fn(&Network) -> &[Ipv4Addr]) -> bool {
+        let own = || self.host_addresses.values().map(Ipv4Net::addr);
+        let mut named = self.networks.iter().flat_map(servers);
+        named.any(|server| !server.is_loopback() && own().any(|address| address == *server))
     }
 }
 

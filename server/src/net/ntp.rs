@@ -10,9 +10,10 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 use tokio::net::UdpSocket;
 
+use crate::config::Config;
 use crate::state::live_config::LiveConfig;
 
-const PORT: u16 = 123;
+pub const PORT: u16 = 123;
 const PACKET_BYTES: usize = 48;
 const CLIENT_MODE: u8 = 3;
 const SERVER_MODE: u8 = 4;
@@ -23,8 +24,12 @@ const REFERENCE_ID: [u8; 4] = [127, 127, 1, 1];
 const PRECISION: i8 = -20;
 const SECONDS_FROM_1900_TO_1970: u64 = 2_208_988_800;
 
-pub async fn bind(head: Ipv4Addr) -> Result<UdpSocket> {
-    UdpSocket::bind((head, PORT)).await.with_context(|| {
+/// Returns `None` if the port is left to the operator's own time server.
+pub async fn bind(head: Ipv4Addr, config: &Config) -> Result<Option<UdpSocket>> {
+    if config.names_own_server(|network| &network.ntp) {
+        return Ok(None);
+    }
+    UdpSocket::bind((head, PORT)).await.map(Some).with_context(|| {
         format!(
             "the nodes' clocks will drift: the head cannot serve time on {head}, UDP port {PORT}. \
              Free the port, or let the program that has it serve the nodes and name it in `ntp`"

@@ -2,7 +2,7 @@
 
 use rigboot_lab::{Boot, Machine, MachineSpec, Network, Process};
 use rigboot_tests::routers::{start_resolver, start_router};
-use rigboot_tests::{Checks, Data, Site, wait_for_text};
+use rigboot_tests::{Checks, Data, Site, program, wait_for_text};
 
 /// [`check`] needs these lines in the head's own `[[network]]`.
 pub const NETWORK: &str = "domain = 'hall.example'\nsearch = ['example.org']\nmtu = 1400
@@ -28,6 +28,10 @@ const OTHER_NAMES: &str = r#"
     [ "$(getent hosts spare.hall.example | xargs)" = '10.77.0.9 spare.hall.example' ]
     [ "$(getent hosts 10.77.0.9 | xargs)" = '10.77.0.9 spare.hall.example' ]
     getent ahosts head | grep '^10.77.0.1 '"#;
+
+const OUTSIDE_NAMES: &str = r#"
+    getent ahosts www.example.org | grep '^192.0.2.80 '
+    getent ahosts filer | grep '^192.0.2.81 '"#;
 
 const LINK: &str = r#"
     grep -x 'search hall.example example.org' /etc/resolv.conf
@@ -61,8 +65,7 @@ fn check_without_head(site: &mut Site, guest: &Machine) {
     let script = format!(
         "while (: </dev/tcp/10.77.0.1/8470); do sleep 0.5; done
         resolvectl flush-caches
-        {OWN_NAME}{OTHER_NAMES}
-        getent ahosts www.example.org | grep '^192.0.2.80 '"
+        {OWN_NAME}{OTHER_NAMES}{OUTSIDE_NAMES}"
     );
     let verdict = "if bash -euxo pipefail /run/away; then v=resolve; else v=fail; fi
         echo \"without the head, names $v\" >/dev/console";
@@ -70,9 +73,12 @@ fn check_without_head(site: &mut Site, guest: &Machine) {
         "cat >/run/away <<'END'\n{script}\nEND\ncat >/run/verdict <<'END'\n{verdict}\nEND
         systemd-run bash /run/verdict"
     );
+    let earlier = guest.console.log().len();
     site.run_in(guest, &start);
     site.kill_head();
-    let console = wait_for_text("without the head, names ", || guest.console.log());
+    let console = wait_for_text("without the head, names ", || {
+        guest.console.log().get(earlier..).unwrap_or_default().into()
+    });
     site.start_head();
     assert!(console.contains("without the head, names resolve"), "{}", guest.console.tail());
 }
@@ -82,6 +88,21 @@ fn configure(site: &Site, network: &str, name: &str) {
     site.configure(&format!("{network}\n{NETWORK}\n{SPARE}\n{node}"));
 }
 
+/// The head asks the site's server, as it would the one in its own `resolv.conf`.
+fn check_without_dns(site: &mut Site, guest: &Machine, network: &str) {
+    configure(site, &network.replace("dns =", "# dns ="), "rig2");
+    site.kill_head();
+    let script = r#"mount -t tmpfs none /etc; echo nameserver 10.77.0.3 >/etc/resolv.conf
+        exec "$0" serve"#;
+    let mut serve = site.network.command("unshare");
+    site.start_head_as(serve.args(["--mount", "sh", "-ec", script]).arg(program("rigboot")));
+    site.wait_for_node(guest, |node| node["online"] == true);
+    site.data.rigboot(&["node", "apply", "rig2"]);
+    let asks_the_head = "until resolvectl dns | grep '^Link.*: 10.77.0.1$'; do sleep 1; done";
+    site.run_in(guest, &format!("{asks_the_head}{OTHER_NAMES}{OUTSIDE_NAMES}{LINK}"));
+    check_without_head(site, guest);
+}
+
 fn boot_and_check(mut site: Site, network: &str) {
     configure(&site, network, "rig1");
     site.start_head();
@@ -89,6 +110,7 @@ fn boot_and_check(mut site: Site, network: &str) {
     site.wait_for_stage(&guest, "ready");
     let mut checks = Checks::default();
     check(&site, &guest, &mut checks);
+    checks.run("it resolves the site's names", || site.run_in(&guest, OUTSIDE_NAMES));
     checks.run("after a rename it has its new name at its real address", || {
         configure(&site, network, "rig2");
         site.wait_for_node(&guest, |node| node["name"] == "rig2");
@@ -98,6 +120,11 @@ fn boot_and_check(mut site: Site, network: &str) {
         wait_for_text("rig1.hall.example", || site.run_in(&guest, old_name));
     });
     checks.run("names resolve while the head is away", || check_without_head(&mut site, &guest));
+    if network.contains("dns =") {
+        checks.run("without `dns`, outside names outlast the head too", || {
+            check_without_dns(&mut site, &guest, network)
+        });
+    }
 }
 
 /// Starts the site's DNS server at 10.77.0.3.

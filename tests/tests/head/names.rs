@@ -67,6 +67,8 @@ fn nodes_and_the_head_resolve_forward_and_back_through_a_rename_and_a_restart() 
         }
     }
 
+    assert_eq!(look_up(&site.network, SEARCH, "rig1"), "10.77.0.10 rig1.rigboot.internal");
+
     site.configure(&named(1, "renamed"));
     wait_for_text("10.77.0.10", || other.look_up(SEARCH, "renamed"));
     site.kill_head();
@@ -182,6 +184,21 @@ fn a_head_whose_ports_are_taken_says_so_and_sends_no_node_there() {
     }
     let node = SimulatedNode::join(&site, 1, &[]);
     assert_eq!(["dns", "ntpsrv"].map(|name| node.lease_option(name)), [None; 2]);
+    assert_eq!(boot(&node).head_zones, []);
+}
+
+#[test]
+fn the_head_leaves_both_ports_to_servers_that_the_network_names_on_its_machine() {
+    let own = "allow_other_dhcp = true\ndns = ['10.77.0.1']\nntp = ['10.77.0.1']";
+    let site = Site::start_with_filler("names-own", own);
+    assert_contains(&site.head_log(), "port 53 is left to your own DNS server");
+    let doctor = outputs_of(&mut site.command(&["doctor"])).stdout;
+    assert_contains(&doctor, "no time server listens for the nodes");
+    for port in [53, 123] {
+        site.network.inside(|| UdpSocket::bind(("0.0.0.0", port))).unwrap().unwrap();
+    }
+    let node = SimulatedNode::join(&site, 1, &[]);
+    assert_eq!(["dns", "ntpsrv"].map(|name| node.lease_option(name)), [Some(HEAD_ADDRESS); 2]);
     assert_eq!(boot(&node).head_zones, []);
 }
 

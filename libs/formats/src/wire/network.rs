@@ -28,6 +28,8 @@ pub struct NetworkSettings {
     /// The node asks the head for the names in these zones. The list is empty if the head cannot
     /// serve DNS.
     pub head_zones: Vec<Domain>,
+    /// The node asks the head for all other names too, since the site has no DNS servers for it.
+    pub all_names_from_head: bool,
     /// The node asks the head for the time, before any server that DHCP names.
     pub time_from_head: bool,
     /// Another server leases the addresses, and may add search domains of its own.

@@ -12,7 +12,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use hickory_resolver::proto::op::{Edns, Message, MessageType, Metadata, OpCode, ResponseCode};
 use hickory_resolver::proto::rr::{DNSClass, RecordType};
 use quota::Quota;
@@ -22,6 +22,7 @@ use tokio::time::{sleep, timeout};
 use upstream::Upstreams;
 use zone::{Answer, Zone};
 
+use crate::config::Config;
 use crate::state::live_config::LiveConfig;
 use crate::state::names::Names;
 
@@ -37,7 +38,12 @@ pub struct DnsSockets {
     tcp: TcpListener,
 }
 
-pub async fn bind(head: Ipv4Addr) -> Result<DnsSockets> {
+pub async fn bind(head: Ipv4Addr, config: &Config) -> Result<DnsSockets> {
+    ensure!(
+        !config.names_own_server(|network| &network.dns),
+        "the head serves no names on {head}: `dns` names this machine, so port {PORT} is left to \
+         your own DNS server. For the nodes' names, stop that server and take it out of `dns`"
+    );
     let open = async {
         let udp = UdpSocket::bind((head, PORT)).await?;
         socket2::SockRef::from(&udp).set_recv_buffer_size(4 << 20)?;
