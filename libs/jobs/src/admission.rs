@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use rigboot_formats::version::V1;
-use rigboot_formats::{Hash, Hex, megabytes};
+use rigboot_formats::{Hash, Hex};
 use rigboot_spool::cluster::ClusterMember;
 use rigboot_spool::progress::{JobState, Progress};
 use rigboot_spool::runs::{OutputSet, TaskSpec};
@@ -153,17 +153,7 @@ impl<E: Executor, S: Submitter> Admission<'_, E, S> {
             task.input_blobs()
                 .filter(|blob| seen.insert(blob.hash) && job.open_file(blob.hash).is_err()),
         );
-        if self.owner.is_some() {
-            let (bytes, free) =
-                (missing.iter().map(|blob| blob.size).sum(), self.spool.free_bytes()?);
-            ensure!(
-                bytes <= free / 2,
-                "the inputs take {}, which is over half of the {} that are free on the head",
-                megabytes(bytes),
-                megabytes(free)
-            );
-        }
-        let mut stored = NewFiles::of(job);
+        let mut stored = NewFiles::of(job).sparing_reserve(self.owner.is_some());
         for blob in missing {
             let name = task.inputs.iter().find(|(_, input)| input.blob == blob);
             let name = name.map_or("a folder of inputs", |(name, _)| name.as_str());

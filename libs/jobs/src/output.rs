@@ -13,6 +13,7 @@ use rigboot_formats::version::V1;
 use rigboot_formats::{Hash, Name};
 use rigboot_spool::JobDirectory;
 use rigboot_spool::progress::{JobState, JobStatus, Progress};
+use rigboot_spool::reserve::{NoRoom, require_room};
 use rigboot_spool::runs::{Files, RunId, RunOutcome};
 use serde::Serialize;
 use walkdir::WalkDir;
@@ -121,6 +122,9 @@ fn stage(spec: &Spec, job: &JobDirectory, accepted: &BTreeMap<u32, AcceptedResul
     let mut kept_back = BTreeSet::from_iter(spec.expected().into_iter().map(|output| output.name));
     spec.delivered().iter().for_each(|output| _ = kept_back.remove(&output.name));
     let subtasks = job.staged_results().join("subtasks");
+    let has_owner = job.manifest()?.owner.is_some();
+    // The results matter more than a second copy of the logs, which `job logs` still shows.
+    let has_room = || !has_owner || require_room(&subtasks, 0).is_ok();
     fs::create_dir_all(&subtasks)?;
     for (&subtask, result) in accepted {
         fs::create_dir(subtasks.join(subtask.to_string()))?;
@@ -137,7 +141,9 @@ fn stage(spec: &Spec, job: &JobDirectory, accepted: &BTreeMap<u32, AcceptedResul
         {
             write(&subtasks.join(format!("{subtask}.log")), result.exit.log.as_bytes())?;
         }
-        stage_logs(job, subtask, result.run, "")?;
+        if has_room() {
+            stage_logs(job, subtask, result.run, "")?;
+        }
         let values = spec.swept_values(subtask);
         if !values.is_empty() {
             let text = serde_json::to_string(&values)? + "\n";
@@ -147,7 +153,7 @@ fn stage(spec: &Spec, job: &JobDirectory, accepted: &BTreeMap<u32, AcceptedResul
     let is_unfinished =
         |subtask: &u32| spec.subtasks.range().contains(subtask) && !accepted.contains_key(subtask);
     for subtask in job.subtasks_with_logs().into_iter().filter(is_unfinished) {
-        if let Some(last) = job.logs_of(subtask).pop() {
+        if let Some(last) = job.logs_of(subtask).pop().filter(|_| has_room()) {
             stage_logs(job, subtask, last.run, ".unfinished")?;
         }
     }
@@ -188,7 +194,17 @@ async fn merge(merge: &Merge, job: &JobDirectory, sandbox: &Sandbox) -> Result<(
             bail!(JobFailure { cause: format!("{what}: {cause}"), log: exit.log });
         }
     }
-    let copy = |name: &str| write(&staged.join(name), directory.open(name)?);
+    let copy = |name: &str| {
+        let file = directory.open(name)?;
+        let size = file.metadata()?.len();
+        if task.user.is_some() && require_room(&staged, size).is_err() {
+            bail!(JobFailure {
+                cause: format!("the merge's {name}: {NoRoom}"),
+                log: String::new()
+            });
+        }
+        write(&staged.join(name), file.take(size))
+    };
     merge.outputs.iter().try_for_each(|name| copy(name.as_str()))
 }
 

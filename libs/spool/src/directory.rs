@@ -101,12 +101,6 @@ impl Spool {
         self.0.exists() && nix::unistd::access(&self.0, nix::unistd::AccessFlags::W_OK).is_err()
     }
 
-    /// Returns the bytes that are free on the spool's disk.
-    pub fn free_bytes(&self) -> Result<u64> {
-        let disk = nix::sys::statvfs::statvfs(&self.0)?;
-        Ok(disk.blocks_available().saturating_mul(disk.fragment_size()))
-    }
-
     pub fn batch_output(&self) -> OutputSpool {
         OutputSpool(self.0.join("output"))
     }

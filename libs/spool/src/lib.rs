@@ -13,6 +13,7 @@ mod new_files;
 mod owner;
 pub mod progress;
 mod ranks;
+pub mod reserve;
 pub mod runs;
 pub mod service;
 pub mod suspects;

@@ -10,6 +10,7 @@ use tempfile::{NamedTempFile, TempPath};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use crate::JobDirectory;
+use crate::reserve::require_room;
 
 const STALL_TIME: Duration = Duration::from_secs(120);
 const CHUNK_BYTES: u64 = 1 << 17;
@@ -20,12 +21,14 @@ const MAX_SINGLE_SYNCS: usize = 16;
 pub struct NewFiles {
     job: JobDirectory,
     drafts: Vec<(Hash, TempPath)>,
+    spares_reserve: bool,
 }
 
 struct Draft {
     file: NamedTempFile,
     hasher: blake3::Hasher,
     size: u64,
+    spares_reserve: bool,
 }
 
 impl Draft {
@@ -35,6 +38,10 @@ impl Draft {
 
     fn append(&mut self, bytes: &[u8]) -> Result<()> {
         ensure!(!bytes.is_empty(), "the file is cut short");
+        // Other uploads may be filling the disk meanwhile, so each chunk asks anew.
+        if self.spares_reserve {
+            require_room(self.file.path(), self.size - self.hasher.count())?;
+        }
         self.hasher.update(bytes);
         Ok(self.file.write_all(bytes)?)
     }
@@ -42,15 +49,25 @@ impl Draft {
 
 impl NewFiles {
     pub fn of(job: &JobDirectory) -> Self {
-        Self { job: job.clone(), drafts: Vec::new() }
+        Self { job: job.clone(), drafts: Vec::new(), spares_reserve: false }
+    }
+
+    /// With `true`, a file that would cut into the disk's reserve is refused.
+    pub fn sparing_reserve(self, spares_reserve: bool) -> Self {
+        Self { spares_reserve, ..self }
     }
 
     fn begin(&self, size: u64) -> Result<(Draft, Vec<u8>)> {
-        let draft = Draft { file: self.job.draft_in("files")?, hasher: Default::default(), size };
+        let draft = Draft {
+            file: self.job.draft_in("files")?,
+            hasher: Default::default(),
+            size,
+            spares_reserve: self.spares_reserve,
+        };
         Ok((draft, vec![0; size.min(CHUNK_BYTES) as usize]))
     }
 
-    fn finish(&mut self, Draft { file, hasher, size }: Draft) -> Blob {
+    fn finish(&mut self, Draft { file, hasher, size, .. }: Draft) -> Blob {
         let hash = hasher.finalize().into();
         self.drafts.push((hash, file.into_temp_path()));
         Blob { hash, size }

@@ -5,6 +5,7 @@ use std::io::Read;
 
 use anyhow::{Result, ensure};
 use rigboot_formats::text::printable;
+use rigboot_spool::reserve::NoRoom;
 use rigboot_spool::runs::{Files, InputFile, RunExit, RunResult};
 
 use super::Controller;
@@ -165,7 +166,10 @@ impl<E: Executor> Controller<'_, E> {
         result: &RunResult,
     ) -> Result<Result<(), ResultFault>> {
         if let Some(failure) = &result.exit.failure {
-            return Ok(Err(ResultFault::Crash(failure.clone())));
+            return Ok(Err(match failure.as_str() {
+                NoRoom::CAUSE => ResultFault::Inconclusive(failure.clone()),
+                _ => ResultFault::Crash(failure.clone()),
+            }));
         }
         if let Some(fault) = self.fault_of_form(result)? {
             return Ok(Err(ResultFault::Wrong(fault)));

@@ -155,7 +155,7 @@ async fn perform_part(
     };
     let header =
         sandbox.execute(*purpose, &directory, assignment, place.as_ref(), &on_output).await?;
-    let mut stored = NewFiles::of(job);
+    let mut stored = NewFiles::of(job).sparing_reserve(assignment.task.user.is_some());
     let mut files = Files::new();
     for (name, size) in header.sizes {
         let file = tokio::fs::File::from(directory.open(name.as_str())?);

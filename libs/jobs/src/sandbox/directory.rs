@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 use rigboot_spool::JobDirectory;
+use rigboot_spool::reserve::{NoRoom, require_room};
 use rigboot_spool::runs::{FileName, InputFile, InputPack};
 use tempfile::TempDir;
 
@@ -105,6 +106,13 @@ impl WorkDirectory {
         // A folder that the command has closed looks empty, as a closed file looks absent.
         (entries.flatten().filter(|entry| !entry.file_type().is_dir()))
             .map(move |entry| Ok(entry.path().strip_prefix(&top)?.into()))
+    }
+
+    /// Returns once the directory's disk has less free than its reserve.
+    pub(super) async fn cuts_into_reserve(&self) {
+        while !require_room(self.top.path(), 0).is_err_and(|error| error.is::<NoRoom>()) {
+            tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+        }
     }
 
     pub(super) fn has_folder(&self, name: &FileName) -> bool {

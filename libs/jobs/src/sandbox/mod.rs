@@ -25,6 +25,7 @@ use rigboot_containers::cdi::Gpus;
 use rigboot_containers::cuda;
 use rigboot_formats::DataDir;
 use rigboot_spool::JobDirectory;
+use rigboot_spool::reserve::NoRoom;
 use rigboot_spool::runs::{Assignment, ResultHeader, RunExit, TaskSpec};
 use rigboot_volumes::store::VolumeStore;
 
@@ -173,6 +174,9 @@ impl Sandbox {
         let (mut exit, mut termination) = tokio::select! {
             end = process::supervise(command, program, task.seconds, bytes, on_output) => end?,
             cause = mounts.lost() => bail!(cause),
+            () = directory.cuts_into_reserve(), if task.user.is_some() && purpose != Purpose::NodeRun => {
+                (RunExit { failure: Some(NoRoom::CAUSE.into()), ..RunExit::default() }, Termination::Killed)
+            }
         };
         mounts.require_to_have_lasted()?;
         if termination == Termination::Exited

@@ -17,8 +17,11 @@ pub(super) async fn receive(
     run.require_rank(rank).map_err(HttpError::bad_request)?;
     let store = move || {
         if !body.is_empty() {
-            // The node drops what the head has confirmed.
-            run.log(rank).put(offset, &body)?.sync_data()?;
+            match run.require_room(body.len() as u64) {
+                // The node drops what the head has confirmed.
+                Ok(()) => run.log(rank).put(offset, &body)?.sync_data()?,
+                Err(error) => run.fail_if_no_room(rank, error)?,
+            }
         }
         anyhow::Ok(if run.is_open() { StatusCode::OK } else { StatusCode::ACCEPTED })
     };

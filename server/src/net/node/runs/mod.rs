@@ -23,6 +23,7 @@ use rigboot_formats::text::printable;
 use rigboot_formats::wire::MAX_DETAIL_CHARS;
 use rigboot_spool::batch_output::OUTPUT_PATH;
 use rigboot_spool::logs::{LogName, RunLog};
+use rigboot_spool::reserve::{NoRoom, require_room};
 use rigboot_spool::runs::{
     Assignment, Files, MAX_LOG_BYTES, MAX_RESULT_HEADER_BYTES, RESULT_PROTOCOL, ResultHeader,
     RunExit, RunId, RunResult, run_path,
@@ -162,6 +163,26 @@ impl KnownRun {
         !self.job.has_result(self.path.run) && !self.job.is_cancelled()
     }
 
+    fn has_owner(&self) -> bool {
+        self.assignment.task.user.is_some()
+    }
+
+    /// A listed user's job must not fill the disk that the head's own state may be on.
+    fn require_room(&self, bytes: u64) -> Result<()> {
+        if self.has_owner() { require_room(&self.job.path("."), bytes) } else { Ok(()) }
+    }
+
+    /// Ends the run with that cause, or else returns the error, so that the node tries again.
+    fn fail_if_no_room(&self, rank: u32, error: anyhow::Error) -> Result<()> {
+        if !error.is::<NoRoom>() {
+            return Err(error);
+        }
+        let Assignment { task, node, .. } = &self.assignment;
+        let exit = RunExit { failure: Some(NoRoom::CAUSE.into()), ..RunExit::default() };
+        let part = RunResult { node: node.clone(), exit, files: Files::new(), peers: Vec::new() };
+        self.job.put_part(self.path.run, rank, task.node_count(), part)
+    }
+
     fn require_rank(&self, rank: u32) -> Result<()> {
         ensure!(rank < self.assignment.task.node_count(), "the run has no rank {rank}");
         Ok(())
@@ -179,10 +200,18 @@ impl KnownRun {
         ResultHeader { exit, sizes, rank }: ResultHeader,
         stream: &mut impl Stream,
     ) -> Result<()> {
-        let mut stored = NewFiles::of(&self.job);
+        let mut stored = NewFiles::of(&self.job).sparing_reserve(self.has_owner());
         let mut files = Files::new();
-        for (name, size) in sizes {
-            files.insert(name, stored.receive(&mut *stream, size).await?);
+        let receive = async {
+            self.require_room(sizes.values().sum())?;
+            for (name, size) in sizes {
+                files.insert(name, stored.receive(&mut *stream, size).await?);
+            }
+            anyhow::Ok(())
+        };
+        if let Err(error) = receive.await {
+            drop(stored);
+            return tokio::task::spawn_blocking(move || self.fail_if_no_room(rank, error)).await?;
         }
         let exit = RunExit {
             failure: exit.failure.map(|failure| printable(&failure, MAX_DETAIL_CHARS)),
