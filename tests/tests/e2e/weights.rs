@@ -32,12 +32,12 @@ fn two_booted_nodes_transfer_over_tcp_and_over_soft_roce() {
     let run =
         format!("cd /dev/shm; FI_UNIVERSE_SIZE=16 RIGBOOT_WEIGHTS_KEY=\"{KEY}\" rigboot-weights");
     // A card cannot pin a file that is mapped from ext4, and that is where the root's overlay writes.
-    let systems = site.run_in(receiver, "findmnt -no FSTYPE --target /var/tmp; ls /sys/fs/ext4");
+    let systems = site.run_in(receiver, "findmnt -no FSTYPE --target /var/lib; ls /sys/fs/ext4");
     assert!(systems.starts_with("overlay") && systems.contains("zram"), "{systems}");
     // Six versions in small batches ring the doorbell more often than its queue has entries.
     let outputs = [
-        ("/var/tmp/replaced", "", 2),
-        ("/var/tmp/reused", "--in-place", 2),
+        ("/var/lib/replaced", "", 2),
+        ("/var/lib/reused", "--in-place", 2),
         ("/dev/shm/double", "--double-buffer", 6),
     ];
 
