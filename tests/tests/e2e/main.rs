@@ -36,6 +36,7 @@ mod podman;
 mod pytorch;
 mod rollouts;
 mod slurm;
+mod team;
 mod third_parties;
 mod user_jobs;
 mod volume_sources;
