@@ -26,4 +26,4 @@ RUN apt-get update \
 # The plugin `slurm` gives the nodes the same user.
 RUN useradd --uid 60900 --user-group --home-dir /tmp --no-create-home --shell /bin/bash \
         --key UID_MAX=60900 --key GID_MAX=60900 rigboot-user
-ENV SLURM_CONF=/var/lib/rigboot/jobs/slurm.conf
+ENV SLURM_CONF=/var/lib/rigboot/jobs/slurm.conf RIGBOOT_CONTAINER=1

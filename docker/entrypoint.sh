@@ -24,6 +24,12 @@ build-defaults)
     fi
     exit
     ;;
+login)
+    # A user's sandbox may mount a /proc only if some mount shows all of it, and Docker covers parts.
+    install -d -m 0700 /run/whole
+    install -d /run/whole/proc
+    mount -t proc proc /run/whole/proc
+    ;;
 # Slurm runs no job as root. sbatch stays root, so that it can read the caller's script.
 sbatch) shift && HOME=/tmp exec sbatch --uid=rigboot-user --gid=rigboot-user "$@" ;;
 srun) HOME=/tmp exec setpriv --reuid=rigboot-user --regid=rigboot-user --clear-groups "$@" ;;

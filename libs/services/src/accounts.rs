@@ -1,5 +1,6 @@
 //! Keeps the users' accounts and homes on the head, or in one of its containers.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -9,7 +10,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use rigboot_formats::DataDir;
 use rigboot_formats::command::output_of;
-use rigboot_team::accounts::{Account, Accounts, HOMES};
+use rigboot_team::accounts::{AUTOMATIC_IDS, Account, Accounts, HOMES};
 use rigboot_team::{ServiceDirectory, userdb};
 
 use crate::daemon::{POLL, QuietLog};
@@ -40,7 +41,10 @@ pub async fn follow(data: &DataDir) -> Infallible {
 
 /// A fault of one user's keeps no other user from an account.
 fn apply(accounts: &Accounts) -> Result<()> {
-    let userdb::Installed { users, clashes: mut faults } = userdb::install(accounts)?;
+    let (accounts, mut faults) = without_heirs(accounts, &home_owners());
+    let accounts = &accounts;
+    let userdb::Installed { users, clashes } = userdb::install(accounts)?;
+    faults.extend(clashes);
     let orphaned = userdb::orphaned_uids(accounts);
     if !orphaned.is_empty() {
         let uids = Vec::from_iter(orphaned.iter().map(u32::to_string)).join(",");
@@ -52,6 +56,32 @@ fn apply(accounts: &Accounts) -> Result<()> {
     faults.extend(homes.filter_map(Result::err).map(|error| format!("{error:#}")));
     ensure!(faults.is_empty(), "{}", faults.join("\n"));
     Ok(())
+}
+
+/// Returns the owner of each folder among the homes, by its name.
+fn home_owners() -> BTreeMap<String, u32> {
+    let entries = fs::read_dir(HOMES).into_iter().flatten().flatten();
+    let owner = |entry: fs::DirEntry| {
+        let name = entry.file_name().into_string().ok().filter(|name| !name.starts_with('.'))?;
+        Some((name, fs::metadata(entry.path()).ok()?.uid()))
+    };
+    entries.filter_map(owner).collect()
+}
+
+/// Leaves out each new user who would own another's home, and says why. A head that was restored
+/// has forgotten the UIDs that it gave out after the backup.
+fn without_heirs(accounts: &Accounts, owners: &BTreeMap<String, u32>) -> (Accounts, Vec<String>) {
+    let mut kept = accounts.clone();
+    let mut faults = Vec::new();
+    kept.users.retain(|Account { name, uid, .. }| {
+        let is_new = AUTOMATIC_IDS.contains(uid) && owners.get(name.as_str()) != Some(uid);
+        let inherited = owners.iter().find(|(_, owner)| is_new && *owner == uid);
+        faults.extend(inherited.map(|(other, _)| {
+            format!("{name} gets no account, since the UID {uid} owns {HOMES}/{other}; set another `uid`")
+        }));
+        inherited.is_none()
+    });
+    (kept, faults)
 }
 
 /// An existing home is never changed, since its files may be another person's.

@@ -65,6 +65,9 @@ pub struct Baseline {
     pub devices: BTreeMap<String, Option<f64>>,
     /// These units were crash-looping already, so the new release is not to blame for them.
     pub looping: BTreeSet<String>,
+    /// The agent reported a problem already, such as a file server that is away.
+    #[serde(default)]
+    pub had_problems: bool,
 }
 
 impl Baseline {
@@ -77,6 +80,7 @@ impl Baseline {
                 .filter_map(|result| Some((result.device.clone(), result.speed.as_ref()?.rate())))
                 .collect(),
             looping: looping.map(|unit| unit.name.clone()).collect(),
+            had_problems: false,
         }
     }
 

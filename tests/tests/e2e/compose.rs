@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use rigboot_formats::command::output_of;
-use rigboot_lab::{Boot, Machine, MachineSpec};
+use rigboot_lab::{Boot, Machine, MachineSpec, Network};
 use rigboot_tests::containers::{self, DEBIAN_IMAGE, docker};
 use rigboot_tests::{
     Data, TIMEOUT, assert_contains, debian, eventually, eventually_slowly, project_file,
@@ -48,7 +48,7 @@ impl Project {
         command.envs([
             ("INTERFACE", interface),
             ("PLUGINS", "amdgpu,slurm"),
-            ("COMPOSE_PROFILES", "slurm"),
+            ("COMPOSE_PROFILES", "team,gateway"),
             ("RANGE", ""),
             ("PROXY", "No"),
             ("ALLOW_OTHER_DHCP", ""),
@@ -125,14 +125,53 @@ fn assert_runs_jobs(project: &Project) {
     assert_eq!(project.0.shell("cat {count-results,later}/subtasks/*/n.txt"), "0\n1\n0\n1\n");
 }
 
+/// A user's script, which must find the job file of [`assert_runs_jobs`] in her home.
+const USERS_SESSION: &str = r#"
+    rigboot node list | grep ' up '
+    getent hosts rig-525400000001
+    [ "$(srun id -u)" = "$(id -u)" ]
+    sbatch --wait -o batch.log --wrap 'id -un'
+    until grep -x ml1 batch.log; do sleep 1; done
+    rigboot job submit job.toml
+    rigboot job submit job.toml --local --out here
+    [ "$(cat {count-results,here}/subtasks/*/n.txt | xargs)" = '0 1 0 1' ]
+    mkdir data && echo mine >data/file
+    rigboot volume create mine --from data
+    rigboot volume remove mine
+    rigboot usage"#;
+
+fn assert_serves_a_user(project: &Project, lab: &Network) {
+    let data = &project.0;
+    let settings = data.shell("cat config/rigboot.toml");
+    let gateway = "[[network]]\ninterface = 'lan0'\ngateway = true";
+    data.write("config/rigboot.toml", format!("{settings}\n{gateway}\n{}", data.user_entry("ml1")));
+    let log_in = |script: &str| {
+        let mut ssh = lab.command("timeout");
+        output_of(ssh.args(["600", "ssh"]).args(data.login_arguments("ml1", "ml1", script)))
+    };
+    let has_home = eventually(TIMEOUT / 5, || log_in("[ $PWD = /home/ml1 ]").ok()).is_some();
+    assert!(has_home, "{:?}", project.compose("lan0", "logs login"));
+    let job = data.shell("cat job.toml");
+    let script = format!("cat >job.toml <<'END'\n{job}\nEND\nset -x{USERS_SESSION}");
+    if let Err(error) = log_in(&script) {
+        panic!("{error:?}\n{}", project.compose("lan0", "logs slurm login nfs").unwrap());
+    }
+    assert_contains(&project.rigboot(&["audit"]), "volume create mine");
+    assert_contains(
+        &project.compose("lan0", "logs gateway").unwrap(),
+        "is the gateway of 10.77.0.0/24",
+    );
+}
+
 #[test]
 #[ignore = "slow; make test-full runs it"]
 fn compose_up_builds_everything_and_boots_a_guest() {
     let project = Project(Data::empty("compose"));
     let data = &project.0;
     let in_lab = format!("{{ network_mode: 'container:{HOST}' }}");
-    let services =
-        ["check", "head", "slurm", "jobs"].map(|name| format!("  {name}: {in_lab}\n")).concat();
+    let services = ["check", "head", "slurm", "jobs", "login", "nfs", "gateway"]
+        .map(|name| format!("  {name}: {in_lab}\n"))
+        .concat();
     data.write("lab.yml", format!("services:\n{services}"));
     import_base_images(data);
     project.clear();
@@ -166,6 +205,7 @@ fn compose_up_builds_everything_and_boots_a_guest() {
         "rig-525400000001\n"
     );
     assert_runs_jobs(&project);
+    assert_serves_a_user(&project, &lab);
     data.write("mine.toml", "name = 'mine'\nversion = '1'\ndelete = ['/etc/motd']");
     project.rigboot(&["plugin", "build", "mine.toml"]);
     assert_contains(&project.rigboot(&["release", "create"]), "amdgpu, mine, pog-miner");

@@ -8,7 +8,7 @@ const NODE: &str = "[[node]]\nmac = '02:00:00:00:00:01'\nname = 'rig1'\n";
 #[test]
 fn an_entry_lets_a_user_in_and_its_removal_ends_her_session_and_keeps_her_files() {
     let site = Site::start_with_filler("logins", NODE);
-    let _login = site.start_login();
+    let login = site.start_login();
     let [first, second] = ["ml1", "ml2"].map(|name| site.data.user_entry(name));
     let groups = "groups = ['vision', 'video']\n";
     site.configure(&format!("{NODE}{first}{groups}{second}"));
@@ -37,6 +37,13 @@ fn an_entry_lets_a_user_in_and_its_removal_ends_her_session_and_keeps_her_files(
         assert_contains(&refusal, "only an admin may do this");
         let refusal = site.failure_logged_in("ml1", "cat $RIGBOOT_DATA/state/keys/signing.key");
         assert_contains(&refusal, "Permission denied");
+    });
+    checks.run("a UID that owns another's home gives no account", || {
+        // The next UID is 70,005, since each of the two groups has taken one.
+        site.data.shell("install -d -o 70005 homes/from-before-a-restore");
+        site.configure(&format!("{NODE}{first}{second}{}", site.data.user_entry("ml3")));
+        wait_for_text("ml3 gets no account", || login.log());
+        assert_contains(&site.failure_logged_in("ml3", "true"), "Permission denied (publickey)");
     });
     checks.run("her removal ends her session and keeps her files", || {
         let mut command = site.login("ml1", "ml1", "echo here; sleep infinity");

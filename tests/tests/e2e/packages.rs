@@ -86,10 +86,15 @@ impl Server {
         run.args(["run", "--detach", "--name", HEAD, "--cgroupns=private", "--tmpfs=/run"]);
         run.args([
             "--cap-add=SYS_ADMIN",
+            "--cap-add=NET_ADMIN",
+            "--cap-add=DAC_READ_SEARCH",
+            "--security-opt=seccomp=unconfined",
             "--security-opt=apparmor=unconfined",
             "--env=container=docker",
         ]);
         run.arg(format!("--volume={}:/var/lib/rigboot", data.0.display()));
+        // NFS cannot export a container's own root.
+        run.arg(format!("--volume={}:/home", Data::empty("deb-homes").0.display()));
         run.arg(format!("--volume={}:/dist:ro", dist().path("out").display()));
         output_of(run.args([IMAGE, "sh", "-ec", START_SYSTEMD])).unwrap();
         let is_up = || Self::try_run("systemctl is-active multi-user.target").ok();
@@ -142,7 +147,7 @@ fn the_installed_deb_boots_a_guest_and_its_data_outlives_it() {
     data.authorise_new_key();
     server.run(
         "cd /var/lib/rigboot; rigboot image build site.toml; rigboot plugin build pog-miner
-        systemd-analyze verify --man=no rigboot.service rigboot-slurm.service rigboot-daily.timer
+        systemd-analyze verify --man=no /usr/lib/systemd/system/rigboot*
         systemd-analyze security --threshold=20 rigboot.service
         systemctl enable --now rigboot rigboot-daily.timer",
     );
@@ -192,4 +197,19 @@ fn the_installed_deb_boots_a_guest_and_its_data_outlives_it() {
         systemctl enable --now rigboot-slurm",
     );
     server.wait_until("rigboot job nodes");
+
+    let user = data.user_entry("ml1");
+    data.shell(&format!("cat >>config/rigboot.toml <<'END'\n\ngateway = true\n{user}END"));
+    server.run(
+        "apt-get install --yes --no-install-recommends crun iptables nfs-ganesha nfs-ganesha-vfs nftables openssh-server
+        systemctl disable --now nfs-ganesha.service rpcbind.socket rpcbind.service
+        systemctl enable --now rigboot-login rigboot-nfs rigboot-gateway rigboot-hosts",
+    );
+    let script = "[ $PWD = /home/ml1 ]; sinfo; getent hosts rig-525400000001; rigboot node list
+        if ls /var/lib/rigboot/config; then exit 1; fi";
+    let log_in = || output_of(lab.command("ssh").args(data.login_arguments("ml1", "ml1", script)));
+    assert!(eventually_slowly(TIMEOUT / 5, || log_in().ok()).is_some(), "{:?}", log_in());
+    server.wait_until("rigboot node ssh -i /var/lib/rigboot/key rig-525400000001 stat /home/ml1");
+    server.wait_until("journalctl -u rigboot-gateway | grep 'is the gateway of 10.77.0.0/24'");
+    server.run("systemctl is-active rigboot-hosts rigboot-nfs");
 }

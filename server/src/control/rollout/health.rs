@@ -22,6 +22,8 @@ pub struct HealthCheck<'a> {
     /// These are the boots that got a plan since the node was told to reboot, oldest first.
     pub boots: &'a [Boot],
     pub online: bool,
+    /// The agent reports these now, such as a mount that the node lacks.
+    pub problems: &'a [String],
 }
 
 fn how_far(boot: &Boot) -> String {
@@ -54,16 +56,18 @@ impl HealthCheck<'_> {
         if boot.stage < Some(Stage::Ready) {
             return Health::Waiting(format!("its boot stands at {}", how_far(boot)));
         }
-        (self.judge_devices(boot, options)).or_else(|| self.judge_workers(boot)).unwrap_or_else(
-            || {
+        let new_problem = self.problems.first().filter(|_| !self.baseline.had_problems);
+        (self.judge_devices(boot, options))
+            .or_else(|| self.judge_workers(boot))
+            .or(new_problem.cloned().map(Health::Waiting))
+            .unwrap_or_else(|| {
                 // The boot's last event is the one that started its work.
                 match now_ms >= boot.updated_ms + u64::from(options.settle_seconds) * 1000 {
                     _ if !self.online => Health::Waiting("its agent is gone".into()),
                     true => Health::Passed,
                     false => Health::Waiting("its workers are being watched".into()),
                 }
-            },
-        )
+            })
     }
 
     /// Checks a node that has passed already. Only its last boot is looked at.
@@ -148,8 +152,13 @@ mod tests {
     }
 
     fn judge(before: &Boot, boots: &[Boot], now_ms: u64) -> String {
-        let check =
-            HealthCheck { release: 2, baseline: &Baseline::of(before), boots, online: true };
+        let check = HealthCheck {
+            release: 2,
+            baseline: &Baseline::of(before),
+            boots,
+            online: true,
+            problems: &[],
+        };
         format!("{:?}", check.judge(&RolloutOptions::default(), now_ms))
     }
 
@@ -169,6 +178,18 @@ mod tests {
         ] {
             assert_eq!(judge(&before, &[proved(2, devices)], LATER), health);
         }
+    }
+
+    #[test]
+    fn a_node_that_lacks_its_storage_does_not_pass_unless_it_did_so_before() {
+        let problems = &["it lacks /home".to_owned()];
+        let boots = &[proved(2, &[])];
+        let health = [false, true].map(|had_problems| {
+            let baseline = &Baseline { had_problems, ..Baseline::default() };
+            let check = HealthCheck { release: 2, baseline, boots, online: true, problems };
+            check.judge(&RolloutOptions::default(), LATER)
+        });
+        assert_eq!(health, [Health::Waiting(problems[0].clone()), Health::Passed]);
     }
 
     #[test]

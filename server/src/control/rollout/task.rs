@@ -101,7 +101,9 @@ impl RolloutTask {
         boots.retain(|boot| boot.number > member.after_boot && boot.plan.is_some());
         boots.reverse();
         let online = connected.is_some() && connected == boots.last().map(|boot| boot.number);
-        let check = HealthCheck { release, baseline: &member.baseline, boots: &boots, online };
+        let problems = &self.links.problems(mac);
+        let check =
+            HealthCheck { release, baseline: &member.baseline, boots: &boots, online, problems };
         let health = check.judge(options, now.unix_ms);
         let overdue = steps::is_overdue(member, options, self.head_start, now.unix_ms);
         let action = steps::step_forward(member, health, needs_reboot, overdue, options);
@@ -123,8 +125,13 @@ impl RolloutTask {
             }
             let (boot, online) = self.current_boot(mac).await?;
             let RolloutRecord { release, ref options, .. } = active.record;
-            let check =
-                HealthCheck { release, baseline: &member.baseline, boots: boot.as_slice(), online };
+            let check = HealthCheck {
+                release,
+                baseline: &member.baseline,
+                boots: boot.as_slice(),
+                online,
+                problems: &[],
+            };
             if let Some(why) = check.late_failure(options) {
                 let note = Some(format!("after it had passed, {why}"));
                 let member = RolloutMember { step: MemberStep::Failed, note, ..member };
@@ -167,7 +174,8 @@ impl RolloutTask {
         candidates.retain(|candidate| wave.nodes.contains(&candidate.mac));
         for Candidate { mac, models, .. } in candidates {
             let (Some(boot), true) = self.current_boot(mac).await? else { continue };
-            let baseline = Baseline::of(&boot);
+            let had_problems = !self.links.problems(mac).is_empty();
+            let baseline = Baseline { had_problems, ..Baseline::of(&boot) };
             let member = RolloutMember {
                 wave: number,
                 canary: wave.of_canaries,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use rigboot_team::accounts::{AUTOMATIC_IDS, Account, AccountName, Accounts, is_ordinary_id};
 
 use crate::config::UserEntry;
@@ -21,7 +21,7 @@ pub struct Assignment {
     pub accounts: Accounts,
     /// These must be stored before anyone hears of the accounts.
     pub newly_issued: Vec<IssuedId>,
-    /// Each says why a listed user has no account.
+    /// Each says why an entry is not followed. A user who had an account keeps it as it was.
     pub faults: Vec<String>,
 }
 
@@ -109,19 +109,22 @@ pub fn assign(
     let mut issuer = Issuer { issued, newly_issued: Vec::new(), system, reserved };
     let mut outcome = Assignment::default();
     for entry in entries {
-        let mut account = || {
-            let (uid, gid) = issuer.ids_of_user(entry)?;
-            for group in &entry.groups {
-                outcome.accounts.groups.insert(group.clone(), issuer.gid_of_group(group)?);
-            }
-            let keys = entry.keys.iter().map(|key| key.0.clone()).collect();
-            let (name, groups) = (entry.name.clone(), entry.groups.clone());
-            anyhow::Ok(Account { name, uid, gid, groups, keys, admin: entry.admin })
+        let name = entry.name.clone();
+        let mut note = |error| outcome.faults.push(format!("the entry of {name}: {error:#}"));
+        let standing = issuer.latest(&name, true).and_then(|own| Some((own.id, own.user_gid?)));
+        let Some((uid, gid)) = issuer.ids_of_user(entry).map_err(&mut note).ok().or(standing)
+        else {
+            continue;
         };
-        match account().with_context(|| format!("the user {} gets no account", entry.name)) {
-            Ok(account) => outcome.accounts.users.push(account),
-            Err(error) => outcome.faults.push(format!("{error:#}")),
+        let mut groups = Vec::new();
+        for group in &entry.groups {
+            if let Ok(gid) = issuer.gid_of_group(group).map_err(&mut note) {
+                outcome.accounts.groups.insert(group.clone(), gid);
+                groups.push(group.clone());
+            }
         }
+        let keys = entry.keys.iter().map(|key| key.0.clone()).collect();
+        outcome.accounts.users.push(Account { name, uid, gid, groups, keys, admin: entry.admin });
     }
     let uids = issuer.issued.iter().filter(|own| own.user_gid.is_some()).map(|own| own.id);
     let retired = BTreeSet::from_iter(uids.filter(|uid| outcome.accounts.by_uid(*uid).is_none()));
@@ -185,6 +188,15 @@ mod tests {
     }
 
     #[test]
+    fn a_user_keeps_her_account_through_a_fault_in_her_entry() {
+        let issued = &mut Vec::new();
+        reload(issued, &[("a", ""), ("b", "")]);
+        let faulty = reload(issued, &[("a", "uid = 70003")]);
+        assert_eq!((uids(&faulty), faulty.faults.len()), (vec![70_001], 1));
+        assert_eq!(faulty.accounts.retired, [70_003]);
+    }
+
+    #[test]
     fn a_named_uid_is_kept_free_and_outlasts_its_line() {
         let issued = &mut Vec::new();
         assert_eq!(uids(&reload(issued, &[("a", ""), ("b", "uid = 70001")])), [70_003, 70_001]);
@@ -199,8 +211,6 @@ mod tests {
         let [user] = &outcome.accounts.users[..] else { panic!("{:?}", outcome.accounts) };
         assert_eq!((user.uid, user.gid), (1000, 100));
         assert_eq!(Vec::from_iter(outcome.accounts.groups.into_values()), [70_001]);
-        assert!(
-            outcome.faults[0].starts_with("the user backup gets no account: the head has a system")
-        );
+        assert!(outcome.faults[0].starts_with("the entry of backup: the head has a system"));
     }
 }

@@ -52,7 +52,7 @@ impl UserAccounts {
         self.current.lock().clone()
     }
 
-    /// Says why listed users have no account.
+    /// Says why entries are not followed.
     pub fn faults(&self) -> Vec<String> {
         self.faults.lock().clone()
     }
