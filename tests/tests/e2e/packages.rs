@@ -202,9 +202,11 @@ fn the_installed_deb_boots_a_guest_and_its_data_outlives_it() {
     data.shell(&format!("cat >>config/rigboot.toml <<'END'\n\ngateway = true\n{user}END"));
     server.run(
         "apt-get install --yes --no-install-recommends crun iptables nfs-ganesha nfs-ganesha-vfs nftables openssh-server
-        systemctl disable --now nfs-ganesha.service rpcbind.socket rpcbind.service
-        systemctl enable --now rigboot-login rigboot-nfs rigboot-gateway rigboot-hosts",
+        systemctl disable --now nfs-ganesha.service rpcbind.socket rpcbind.service",
     );
+    // The gateway must lead the guest nowhere.
+    docker(&format!("network disconnect bridge {HEAD}")).unwrap();
+    server.run("systemctl enable --now rigboot-login rigboot-nfs rigboot-gateway rigboot-hosts");
     let script = "[ $PWD = /home/ml1 ]; sinfo; getent hosts rig-525400000001; rigboot node list
         if ls /var/lib/rigboot/config; then exit 1; fi";
     let log_in = || output_of(lab.command("ssh").args(data.login_arguments("ml1", "ml1", script)));
