@@ -138,7 +138,7 @@ services:
     depends_on: [slurm]
     command: [nfs]
     # The server opens files by their handles, and mounts the homes for itself.
-    cap_add: [DAC_READ_SEARCH, SYS_ADMIN, SYS_RESOURCE]
+    cap_add: [DAC_READ_SEARCH, SYS_ADMIN]
     devices: []
     volumes:
       - nfs:/var/lib/rigboot/nfs

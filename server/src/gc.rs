@@ -189,7 +189,8 @@ mod tests {
     async fn no_backup_can_start_while_releases_are_dropped() {
         let (_directory, data) = filled_data_dir();
         let prune_releases = async || {
-            let as_a_backup = File::open(data.artifacts())?.try_lock_shared();
+            let as_a_backup =
+                rigboot_delivery::files::lock_file_in(&data.artifacts())?.try_lock_shared();
             assert!(matches!(as_a_backup, Err(TryLockError::WouldBlock)));
             drop_release_one().await
         };

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -33,6 +33,14 @@ pub fn replace_with(
 
 pub fn replace(path: impl AsRef<Path>, mode: u32, contents: impl AsRef<[u8]>) -> Result<()> {
     replace_with(path.as_ref(), mode, |file| Ok(file.write_all(contents.as_ref())?))
+}
+
+/// The file by which a folder is locked.
+pub const LOCK_NAME: &str = ".lock";
+
+/// Opens a folder's lock file. A lock on the folder itself could be held by anyone who can list it.
+pub fn lock_file_in(folder: &Path) -> std::io::Result<File> {
+    File::options().create(true).append(true).mode(0o600).open(folder.join(LOCK_NAME))
 }
 
 pub fn read_json<T: DeserializeOwned>(path: impl AsRef<Path>) -> Result<T> {

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use rigboot_api::RolloutState;
+use rigboot_delivery::files;
 use rigboot_delivery::store::Artifacts;
 use rigboot_formats::DataDir;
 use rigboot_formats::version::V1;
@@ -64,9 +65,9 @@ fn open_to_read(database: &Path) -> Result<Connection> {
 
 /// Garbage collection takes this lock exclusively, so that it deletes nothing during a backup.
 pub fn lock_artifacts(data: &DataDir, exclusively: bool) -> Result<Option<File>> {
-    let Ok(directory) = File::open(data.artifacts()) else { return Ok(None) };
-    if exclusively { directory.lock() } else { directory.lock_shared() }?;
-    Ok(Some(directory))
+    let Ok(lock) = files::lock_file_in(&data.artifacts()) else { return Ok(None) };
+    if exclusively { lock.lock() } else { lock.lock_shared() }?;
+    Ok(Some(lock))
 }
 
 pub fn write(data: &DataDir, volumes: Volumes, out: impl Write) -> Result<()> {
@@ -107,7 +108,8 @@ pub fn write(data: &DataDir, volumes: Volumes, out: impl Write) -> Result<()> {
     ];
     let walk = |folder| {
         let entries = WalkDir::new(folder).follow_links(true).into_iter();
-        entries.filter_entry(|entry| entry.path() != data.volumes())
+        let left_out = [data.volumes(), data.artifacts().join(files::LOCK_NAME)];
+        entries.filter_entry(move |entry| !left_out.iter().any(|path| path == entry.path()))
     };
     for entry in folders.iter().flat_map(walk) {
         let added = entry.map_err(std::io::Error::from).and_then(|entry| {
@@ -153,11 +155,10 @@ fn add_file(
 /// Checks the whole backup before it moves anything into place.
 pub fn restore(data: &DataDir, backup: impl Read) -> Result<()> {
     for part in parts(data) {
-        let mut others = fs::read_dir(&part)
-            .into_iter()
-            .flatten()
-            .flatten()
-            .filter(|entry| entry.file_name() != STAGING);
+        let mut others =
+            fs::read_dir(&part).into_iter().flatten().flatten().filter(|entry| {
+                entry.file_name() != STAGING && entry.file_name() != files::LOCK_NAME
+            });
         ensure!(
             others.next().is_none(),
             "{} is not empty; restore into a new data directory",

@@ -5,6 +5,7 @@
 mod authorized_keys;
 mod boot;
 mod calibration;
+mod disk_name;
 mod environment;
 mod files;
 mod health;

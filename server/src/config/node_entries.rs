@@ -15,8 +15,8 @@ use super::boot::{
     BootSettings, ExtraArgs, KERNEL_ARGS_LIMITS, LOADERS, Loader, MAX_KERNEL_ARGS_BYTES,
     ROOT_MODES, ZramPercent,
 };
+use super::disk_name::{DEFAULT_CACHE_PERCENT, DiskName, MAX_TEXT_BYTES};
 use super::matching::{MacPattern, NodeAttributes, TextPattern};
-use super::storage::{DEFAULT_CACHE_PERCENT, DiskName, MAX_TEXT_BYTES};
 
 /// This limit holds for the name of a switch and for that of an outlet.
 pub(super) const MAX_LABEL_BYTES: usize = 100;

@@ -12,11 +12,10 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use toml::Spanned;
 
+use super::disk_name::{DEFAULT_CACHE_PERCENT, MAX_TEXT_BYTES, plain};
 use super::{Config, GroupMembership, Nodes};
 
 const MAX_MOUNTS: usize = 100;
-pub(super) const MAX_TEXT_BYTES: usize = 200;
-pub(super) const DEFAULT_CACHE_PERCENT: u32 = 25;
 /// A node cannot run if one of these folders, or one below it, waits for a file server.
 const SYSTEM_FOLDERS: [&str; 15] = [
     "/bin", "/boot", "/dev", "/etc", "/lib", "/lib64", "/proc", "/root", "/run", "/sbin", "/sys",
@@ -24,8 +23,6 @@ const SYSTEM_FOLDERS: [&str; 15] = [
 ];
 /// With these options, `mount.nfs` would do something other than mount the share and return.
 const REFUSED_OPTIONS: [&str; 6] = ["bg", "bind", "loop", "move", "rbind", "remount"];
-/// The names in these folders mean the same disk at each boot.
-const DISK_FOLDERS: [&str; 2] = ["/dev/disk/by-id/", "/dev/disk/by-path/"];
 
 /// Each entry mounts an NFS share on all nodes or on some groups. A saved change applies within
 /// seconds. A node takes no job while it lacks a share. See
@@ -52,12 +49,6 @@ pub struct MountEntry {
     /// `nodev`, unless you give `suid` or `dev`.
     #[schemars(with = "Option<String>", length(max = MAX_TEXT_BYTES))]
     options: Option<MountOptions>,
-}
-
-/// Returns the text without the spaces around it, if it has only letters, digits and `marks`.
-fn plain<'a>(text: &'a str, marks: &str) -> Option<&'a str> {
-    let fits = |one: char| one.is_ascii_alphanumeric() || marks.contains(one);
-    Some(text.trim()).filter(|text| text.len() <= MAX_TEXT_BYTES && text.chars().all(fits))
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -136,27 +127,6 @@ impl TryFrom<String> for MountOptions {
             }
         }
         Ok(Self(options))
-    }
-}
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(try_from = "String")]
-pub struct DiskName(String);
-
-impl TryFrom<String> for DiskName {
-    type Error = anyhow::Error;
-
-    fn try_from(text: String) -> Result<Self> {
-        let is_link = |name: &&str| {
-            let link = DISK_FOLDERS.iter().find_map(|folder| name.strip_prefix(folder));
-            link.is_some_and(|link| !link.is_empty() && !link.contains('/') && !link.contains("**"))
-        };
-        let Some(name) = plain(&text, "/._-:+=@#*?").filter(is_link) else {
-            bail!(
-                "{text:?} may not be the same disk at each boot; give a link in /dev/disk/by-id or /dev/disk/by-path, such as \"/dev/disk/by-id/nvme-*\""
-            );
-        };
-        Ok(Self(name.into()))
     }
 }
 

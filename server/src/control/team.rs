@@ -9,7 +9,6 @@ use std::time::Duration;
 use anyhow::Result;
 use rigboot_api::NodeState;
 use rigboot_formats::Mac;
-use rigboot_formats::image::FOLLOWS_TEAM;
 use rigboot_team::ServiceDirectory;
 use rigboot_team::accounts::Accounts;
 use rigboot_team::storage::NodeStorage;
@@ -96,13 +95,12 @@ impl TeamSync {
         now_ms: u64,
     ) -> ToldNode {
         let inputs = self.booter.inputs(status.mac);
-        let (gets_accounts, storage) = (gets_accounts(&inputs), team::storage(&inputs));
+        let (gets_accounts, storage) =
+            (gets_accounts(&inputs), team::storage(&inputs, status.booted_group.as_ref()));
         let is_the_same = before.as_ref().is_some_and(|before| {
             before.gets_accounts == gets_accounts && before.storage == storage
         });
-        let release = status.release.and_then(|number| inputs.site.catalog.releases.get(&number));
-        let follows = release
-            .is_some_and(|own| own.contents.image.features.iter().any(|one| one == FOLLOWS_TEAM));
+        let follows = team::is_followed_by(&inputs, status.release);
         if follows && (!is_the_same || accounts_have_changed) {
             self.links.note_team_change(status.mac);
         }

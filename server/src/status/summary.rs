@@ -6,10 +6,11 @@ use rigboot_formats::wire::Stage;
 use super::facts::StatusFacts;
 use super::gpus::{self, Medians};
 use super::{identity, stall};
-use crate::booter::BootInputs;
 use crate::booter::decision::decide;
+use crate::booter::{BootInputs, team};
 use crate::model::boot::{Boot, Shutdown};
 use crate::model::history::BootHistory;
+use crate::model::plan::BootPlan;
 
 /// A bad cable brings a gigabit link down to 100 Mbit/s, and nothing else shows it.
 const USUAL_MBPS: u32 = 1000;
@@ -57,11 +58,18 @@ pub fn summarise(facts: &StatusFacts, medians: &Medians, now_ms: u64) -> NodeSum
         node.warnings
             .extend(wrong_result.map(|what| format!("it returned a wrong result: {what}")));
         node.warnings.extend(facts.problems.clone());
+        node.warnings.extend(running_plan.and_then(|plan| unheeded_storage(inputs, plan)));
         node.warnings.extend(facts.volume_wait.clone());
         node.warnings.extend(identity::warning(inputs));
         node.state = state(&node, boot, now_ms);
     }
     node
+}
+
+fn unheeded_storage(inputs: &BootInputs, plan: &BootPlan) -> Option<String> {
+    let is_due = team::storage(inputs, Some(&plan.group)) != Default::default();
+    (is_due && !team::is_followed_by(inputs, Some(plan.release)))
+        .then(|| "its image is too old for users, shares and disks; build the image again".into())
 }
 
 /// Returns the next time at which the summary may change although no fact does.

@@ -1,7 +1,9 @@
 //! Which nodes get the users' accounts and homes.
 
+use std::time::Duration;
+
 use rigboot_team::node::TEAM_PATH;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::head::{TestHead, mac, seconds_from_now};
 use crate::control::task::Task;
@@ -58,4 +60,23 @@ async fn a_removed_users_uid_is_not_reused_after_a_restart() {
     let accounts = head.restart().await.parts.accounts.get();
     assert!(accounts.users[0].uid > first);
     assert_eq!(accounts.retired, [first]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_moved_node_keeps_its_shares_until_it_reboots_and_an_old_image_is_pointed_out() {
+    let in_group = |group| {
+        let share = "[[mount]]\nshare = 'filer:/a'\npath = '/a'\ngroups = ['a']";
+        with_first_node_listed(&format!("group = '{group}'\n[[group]]\nname = 'a'\n{share}"))
+    };
+    let mounts = |settings: Value| settings["storage"]["mounts"].as_array().unwrap().len();
+    let head = TestHead::start(&in_group("a")).await;
+    let node = head.boot(1, true).await;
+    head.write_settings(&in_group("default"));
+    head.parts.config.catch_up(Duration::ZERO).await;
+    let shown = head.show(1).await;
+    assert_eq!([&shown["booted_group"], &shown["group"]], ["a", "default"]);
+    assert!(shown["warnings"].to_string().contains("its image is too old"), "{shown}");
+    assert_eq!(mounts(node.client.get(TEAM_PATH).await.json()), 1);
+    drop(node);
+    assert_eq!(mounts(head.boot(1, true).await.client.get(TEAM_PATH).await.json()), 0);
 }

@@ -4,7 +4,7 @@ set -euxo pipefail
 [ "$(systemctl is-system-running)" = running ]
 ip -4 address show eth0 | grep 'inet 10.77.3.10/'
 ip route | grep 'default via 10.77.0.2'
-grep -x 'nameserver 10.77.0.3' /etc/resolv.conf
+grep -x 'nameserver 10.77.0.3' /run/systemd/resolve/resolv.conf
 grep amdgpu.vm_fragment_size=9 /proc/cmdline
 
 printenv GPU_MAX_ALLOC_PERCENT | grep -x 100

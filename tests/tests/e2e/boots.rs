@@ -92,7 +92,7 @@ const RIG1_SCRIPTS: [(&str, &str); 7] = [
         "it has the network's router, name server and time server",
         r#"
         [ "$(ip -4 route show default | cut -d ' ' -f 3 | sort -u)" = 10.77.0.2 ]
-        grep -x 'nameserver 10.77.0.3' /etc/resolv.conf
+        grep -x 'nameserver 10.77.0.3' /run/systemd/resolve/resolv.conf
         timedatectl show-timesync | grep -x LinkNTPServers=10.77.0.4"#,
     ),
     (
@@ -247,6 +247,7 @@ fn a_bios_node_boots_an_overlay_root_and_is_the_same_node_after_an_interrupted_s
     checks.run("a plugin's files and packages arrive whole", || {
         site.run_in(&guest, &std::fs::read_to_string(test_data("everything/check.sh")).unwrap())
     });
+    checks.run("it has an admin's tools", || crate::admin_tools::check(&site, &guest));
     checks.run("it has its variables", || assert_has_its_variables(&site, &guest));
     checks.run("the example's worker runs", || {
         wait_for_rig1_to_log(&site, "rig1 works for pool, with a key of 5 bytes")

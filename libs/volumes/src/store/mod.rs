@@ -198,7 +198,7 @@ impl VolumeStore {
 
     /// Keeps other writers out. They all hold it only for a moment.
     fn lock(&self) -> Result<File> {
-        let lock = fs::create_dir_all(&self.root).and_then(|()| File::open(&self.root));
+        let lock = fs::create_dir_all(&self.root).and_then(|()| files::lock_file_in(&self.root));
         let lock = lock.with_context(|| format!("cannot write to {}", self.root.display()))?;
         lock.lock()?;
         Ok(lock)

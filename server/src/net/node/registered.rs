@@ -61,7 +61,8 @@ async fn team_settings(
     Extension(ends): Extension<Endpoints>,
     CallingBoot(boot): CallingBoot,
 ) -> Json<TeamSettings> {
-    Json(team::settings(&booter.inputs(boot.mac).connecting_from(ends.remote), &accounts.get()))
+    let inputs = booter.inputs(boot.mac).connecting_from(ends.remote);
+    Json(team::settings(&inputs, boot.plan.as_ref().map(|plan| &plan.group), &accounts.get()))
 }
 
 async fn usable_gpus(
