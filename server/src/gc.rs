@@ -91,7 +91,7 @@ fn blobs_of_last_builds(artifacts: &Artifacts) -> Result<BTreeSet<Hash>> {
 
 #[cfg(test)]
 mod tests {
-    use std::fs::{File, TryLockError};
+    use std::fs::TryLockError;
 
     use anyhow::bail;
     use rigboot_delivery::files;

@@ -217,7 +217,7 @@ mod tests {
         let late_failure = |boot: &Boot, online| {
             let baseline = &Baseline::of(&good);
             let boots = std::slice::from_ref(boot);
-            HealthCheck { release: 2, baseline, boots, online }
+            HealthCheck { release: 2, baseline, boots, online, problems: &[] }
                 .late_failure(&RolloutOptions::default())
         };
         assert_eq!(late_failure(&good, true), None);
@@ -230,7 +230,8 @@ mod tests {
         let broken = proved(1, &[("cpu", None)]);
         let baseline = &Baseline::of(&broken).demanding_a_pass();
         let passes = |boot: Boot| {
-            let check = HealthCheck { release: 2, baseline, boots: &[boot], online: true };
+            let check =
+                HealthCheck { release: 2, baseline, boots: &[boot], online: true, problems: &[] };
             check.judge(&RolloutOptions::default(), LATER) == Health::Passed
         };
         let unjudged = Boot { proof: Default::default(), ..proved(2, &[]) };
