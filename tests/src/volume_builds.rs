@@ -71,7 +71,7 @@ pub fn run_in_mounted(data: &Data, version: &Value, script: &str) -> String {
 /// Whether a build has a draft in the store.
 pub fn has_draft(data: &Data) -> bool {
     let mut entries = std::fs::read_dir(data.layout().volumes()).unwrap();
-    entries.any(|entry| entry.unwrap().file_name().to_string_lossy().starts_with('.'))
+    entries.any(|entry| entry.unwrap().file_name().to_string_lossy().starts_with(".draft"))
 }
 
 /// The data directory is at `/mnt`, since a user may be unable to reach the checkout.

@@ -193,7 +193,7 @@ fn volumes_are_restored_with_their_modes_and_checked_or_are_left_out_and_listed(
     let store = VolumeStore::in_data_dir(data.layout());
     let [old, current, model] =
         [("torch", 1), ("torch", 2), ("model", 3)].map(|(name, seed)| publish(data, name, seed));
-    let listing = "cd artifacts; find volumes -printf '%p %m\\n' | sort; cat volumes/*/* | cksum";
+    let listing = "cd artifacts; find volumes ! -name .lock -printf '%p %m\\n' | sort; cat volumes/*/* | cksum";
     let before = data.shell(listing);
     let draft = store.draft().unwrap();
     std::fs::write(draft.squashfs(), "half").unwrap();

@@ -207,7 +207,7 @@ fn an_image_that_is_damaged_or_for_another_processor_is_refused() {
         let mut command = create_command(&data, &format!("v --image {image}"));
         assert_contains(&failure_of(&mut command), complaint);
     }
-    assert_eq!(data.shell("ls -A artifacts/volumes"), "");
+    assert_eq!(data.shell("ls -A --ignore=.lock artifacts/volumes"), "");
 }
 
 #[test]

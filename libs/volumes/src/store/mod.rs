@@ -417,7 +417,7 @@ mod tests {
         assert_eq!(store.version(&first.id()).unwrap(), Some(first));
         drop(hold);
         store.collect(|_| false, false).unwrap();
-        assert_eq!(entries(&store.root).unwrap(), [""; 0]);
+        assert_eq!(entries(&store.root).unwrap(), [files::LOCK_NAME]);
     }
 
     #[test]
