@@ -72,8 +72,6 @@ services:
     depends_on:
       builder: { condition: service_completed_successfully }
     command: [serve]
-    # A user's program on the head must run out of memory before the head does.
-    oom_score_adj: -500
     restart: unless-stopped
     healthcheck:
       test: [CMD, rigboot, release, list]
@@ -124,6 +122,8 @@ services:
     profiles: [team]
     depends_on: [slurm]
     command: [login, --port, "${LOGIN_PORT:-2222}"]
+    # When memory runs out, the kernel must kill a user's program before the head.
+    oom_score_adj: 500
     volumes:
       - artifacts:/var/lib/rigboot/artifacts
       - jobs:/var/lib/rigboot/jobs
