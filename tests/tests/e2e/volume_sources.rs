@@ -52,7 +52,7 @@ fn a_listed_user_pulls_an_image_with_her_own_login() {
     let script = format!(
         "skopeo login --authfile ~/.docker/config.json --tls-verify=false -u alice -p 'open sesame' {REGISTRY} >&2
         skopeo copy --authfile ~/.docker/config.json --dest-tls-verify=false oci:/mnt/one docker://{REGISTRY}/app >&2
-        {pull}; find .cache -type f"
+        {pull}; find .cache -type f ! -name .lock"
     );
     let version = created_by(&mut lab.as_user("ml1", &script));
     assert_eq!(run_in_mounted(data, &version, "stat -c '%a %u' .; cat a"), "700 41001\n1\n");
