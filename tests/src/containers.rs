@@ -33,6 +33,8 @@ pub fn network_for(container: &str) -> Network {
     for setup in [&format!("address add {HEAD_ADDRESS}/24 dev lan0"), "link set lan0 up"] {
         lab.run(&format!("nsenter --net --target {pid} ip {setup}")).unwrap();
     }
+    // Users log in to the head from here.
+    lab.run("ip address add 10.77.0.2/24 dev lab0").unwrap();
     lab
 }
 

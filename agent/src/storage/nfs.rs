@@ -135,7 +135,7 @@ async fn mount(wanted: &NfsMount) -> Result<Record> {
     }
     ensure!(
         run(Command::new("modprobe").arg("nfs")).await.is_ok(),
-        "its image has no NFS client; add nfsv3 and nfsv4 to `modules.keep` of the profile"
+        "it cannot load the NFS client; the profile needs nfsv3 and nfsv4 in `modules.keep`"
     );
     let is_merged = path == Path::new(HOMES) && homes::has_local_ones();
     let record = Record { mount: wanted.clone(), is_merged, is_ready: false };
