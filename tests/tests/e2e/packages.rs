@@ -207,6 +207,7 @@ fn the_installed_deb_boots_a_guest_and_its_data_outlives_it() {
     // The gateway must lead the guest nowhere.
     docker(&format!("network disconnect bridge {HEAD}")).unwrap();
     server.run("systemctl enable --now rigboot-login rigboot-nfs rigboot-gateway rigboot-hosts");
+    server.run("rigboot node approve rig-525400000001");
     let script = "[ $PWD = /home/ml1 ]; sinfo; getent hosts rig-525400000001; rigboot node list
         if ls /var/lib/rigboot/config; then exit 1; fi";
     let log_in = || output_of(lab.command("ssh").args(data.login_arguments("ml1", "ml1", script)));
