@@ -190,7 +190,7 @@ fn an_image_that_is_damaged_or_for_another_processor_is_refused() {
     data.shell(&format!(
         r#"{LAYOUT}
         echo contents >f && tar -cf layer f && layout arm arm64 layer && layout damaged amd64 layer
-        tar -C damaged -c . | head -c 9000 >cut.tar
+        tar -C damaged -cf cut.tar . && truncate -s 9000 cut.tar
         sed -i s/contents/CONTENTS/ damaged/blobs/sha256/*
         tar -cf climbing --transform 's,^,../,' -P f && layout outside amd64 climbing
         truncate -s 1M holes && echo >>holes && tar --format=gnu -Scf holey holes && layout sparse amd64 holey"#
