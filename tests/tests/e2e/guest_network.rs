@@ -4,12 +4,13 @@ use rigboot_lab::{Boot, Machine, MachineSpec, Network, Process};
 use rigboot_tests::routers::{start_resolver, start_router};
 use rigboot_tests::{Checks, Data, Site, program, wait_for_text};
 
-/// [`check`] needs these lines in the head's own `[[network]]`.
-pub const NETWORK: &str = "domain = 'hall.example'\nsearch = ['example.org']\nmtu = 1400
+use crate::guest_storage;
+
+/// These lines go into the head's own `[[network]]`.
+const NETWORK: &str = "domain = 'hall.example'\nsearch = ['example.org']\nmtu = 1400
     routes = ['10.9.0.0/16 via 10.77.0.7']";
-/// [`check`] needs this entry too. Only the head knows that node's name.
-pub const SPARE: &str =
-    "[[node]]\nmac = '02:00:00:00:00:09'\nname = 'spare'\naddress = '10.77.0.9'";
+/// Only the head knows this node's name.
+const SPARE: &str = "[[node]]\nmac = '02:00:00:00:00:09'\nname = 'spare'\naddress = '10.77.0.9'";
 
 const OWN_NAME: &str = r#"
     address=$(ip -4 -json route get 10.77.0.1 | grep -oP '"prefsrc":"\K[^"]+')
@@ -24,7 +25,7 @@ const NEW_ADDRESS: &str = r#"
     timeout 100 sh -c 'while grep -q 192.0.2.99 /etc/hosts; do sleep 1; done'"#;
 
 const OTHER_NAMES: &str = r#"
-    [ "$(getent ahosts spare | head -n 1 | xargs)" = '10.77.0.9 STREAM spare.hall.example' ]
+    [ "$(getent ahosts spare | sed -n 1p | xargs)" = '10.77.0.9 STREAM spare.hall.example' ]
     [ "$(getent hosts spare.hall.example | xargs)" = '10.77.0.9 spare.hall.example' ]
     [ "$(getent hosts 10.77.0.9 | xargs)" = '10.77.0.9 spare.hall.example' ]
     getent ahosts head | grep '^10.77.0.1 '"#;
@@ -48,7 +49,7 @@ const TIME: &str = r#"
     timeout 200 sh -c "until [ \$(date +%s) -gt $((wrong + 7000)) ]; do sleep 1; done""#;
 
 /// The guest is ready, its router is 10.77.0.2, and the network has no `ntp`.
-pub fn check(site: &Site, guest: &Machine, checks: &mut Checks) {
+fn check(site: &mut Site, guest: &Machine, network: &str, checks: &mut Checks) {
     for (name, script) in [
         ("it corrects its own address with each lease", NEW_ADDRESS),
         ("its own name is at its real address", OWN_NAME),
@@ -58,6 +59,16 @@ pub fn check(site: &Site, guest: &Machine, checks: &mut Checks) {
     ] {
         checks.run(name, || site.run_in(guest, script));
     }
+    checks.run("it resolves the site's names", || site.run_in(guest, OUTSIDE_NAMES));
+    checks.run("after a rename it has its new name at its real address", || {
+        configure(site, network, "rig2");
+        site.wait_for_node(guest, |node| node["name"] == "rig2");
+        site.data.rigboot(&["node", "apply", "rig2"]);
+        site.run_in(guest, &format!("[ $(hostname) = rig2 ]{OWN_NAME}"));
+        let old_name = "resolvectl flush-caches; getent hosts rig1";
+        wait_for_text("rig1.hall.example", || site.run_in(guest, old_name));
+    });
+    checks.run("names resolve while the head is away", || check_without_head(site, guest));
 }
 
 /// `node ssh` needs the head, so this waits in the guest and leaves a verdict.
@@ -84,7 +95,7 @@ fn check_without_head(site: &mut Site, guest: &Machine) {
 }
 
 fn configure(site: &Site, network: &str, name: &str) {
-    let node = format!("[[node]]\nmac = '52:54:00:00:00:01'\nname = '{name}'");
+    let node = guest_storage::group_and_node("", &format!("name = '{name}'"));
     site.configure(&format!("{network}\n{NETWORK}\n{SPARE}\n{node}"));
 }
 
@@ -103,28 +114,15 @@ fn check_without_dns(site: &mut Site, guest: &Machine, network: &str) {
     check_without_head(site, guest);
 }
 
-fn boot_and_check(mut site: Site, network: &str) {
-    configure(&site, network, "rig1");
+fn boot(site: &mut Site, network: &str) -> Machine {
+    configure(site, network, "rig1");
+    site.data.rigboot(&["plugin", "remove", "pog-miner"]);
     site.start_head();
-    let guest = site.power_on(&MachineSpec::new(1, Boot::Bios));
+    let mut spec = MachineSpec::new(1, Boot::Bios);
+    guest_storage::add_disks(site, &mut spec);
+    let guest = site.power_on(&spec);
     site.wait_for_stage(&guest, "ready");
-    let mut checks = Checks::default();
-    check(&site, &guest, &mut checks);
-    checks.run("it resolves the site's names", || site.run_in(&guest, OUTSIDE_NAMES));
-    checks.run("after a rename it has its new name at its real address", || {
-        configure(&site, network, "rig2");
-        site.wait_for_node(&guest, |node| node["name"] == "rig2");
-        site.data.rigboot(&["node", "apply", "rig2"]);
-        site.run_in(&guest, &format!("[ $(hostname) = rig2 ]{OWN_NAME}"));
-        let old_name = "resolvectl flush-caches; getent hosts rig1";
-        wait_for_text("rig1.hall.example", || site.run_in(&guest, old_name));
-    });
-    checks.run("names resolve while the head is away", || check_without_head(&mut site, &guest));
-    if network.contains("dns =") {
-        checks.run("without `dns`, outside names outlast the head too", || {
-            check_without_dns(&mut site, &guest, network)
-        });
-    }
+    guest
 }
 
 /// Starts the site's DNS server at 10.77.0.3.
@@ -136,16 +134,24 @@ fn start_site_resolver(site: &Site) -> (Network, Process) {
 }
 
 #[test]
-fn a_node_has_names_time_and_routes() {
-    let site = Site::new(Data::new("guest-network"), "");
+fn a_node_has_names_time_and_routes_and_then_its_homes_its_shares_and_its_disk() {
+    let network = "router = '10.77.0.2'\ndns = ['10.77.0.3']";
+    let mut site = Site::new(Data::new("guest-network"), "");
     let _resolver = start_site_resolver(&site);
-    boot_and_check(site, "router = '10.77.0.2'\ndns = ['10.77.0.3']");
+    let guest = boot(&mut site, network);
+    let mut checks = Checks::default();
+    check(&mut site, &guest, network, &mut checks);
+    checks.run("without `dns`, outside names outlast the head too", || {
+        check_without_dns(&mut site, &guest, network)
+    });
+    guest_storage::check(&mut site, &guest, &mut checks);
 }
 
 #[test]
 #[ignore = "slow; make test-full runs it"]
 fn a_proxys_node_has_names_time_and_routes() {
-    let site = Site::new(Data::new("guest-network-proxy"), "");
+    let mut site = Site::new(Data::new("guest-network-proxy"), "");
     let _servers = (start_router(&site), start_site_resolver(&site));
-    boot_and_check(site, "proxy = true");
+    let guest = boot(&mut site, "proxy = true");
+    check(&mut site, &guest, "proxy = true", &mut Checks::default());
 }

@@ -11,12 +11,18 @@ use rigboot_tests::{
 use crate::homes::start_nfs;
 
 const USERS: &str = "[[user]]\nname = 'ml1'\n[[user]]\nname = 'ml2'\n";
-const NODE: &str = "[[node]]\nmac = '52:54:00:00:00:01'\ngroup = 'row'\n";
 const AS_USER: &str = r#"as() { setpriv --reuid="$1" --regid="$1" --init-groups sh -ec "$2"; }"#;
 
-/// Returns the settings of a site whose guest 1 is in a group with these keys.
-pub fn settings(group_keys: &str, rest: &str) -> String {
-    format!("[[group]]\nname = 'row'\n{group_keys}\n{NODE}{USERS}{rest}")
+/// Returns the entries that put guest 1 into a group, each with these further keys.
+pub fn group_and_node(group_keys: &str, node_keys: &str) -> String {
+    format!(
+        "[[group]]\nname = 'row'\n{group_keys}
+        [[node]]\nmac = '52:54:00:00:00:01'\ngroup = 'row'\n{node_keys}\n"
+    )
+}
+
+fn settings(group_keys: &str, rest: &str) -> String {
+    format!("{}{USERS}{rest}", group_and_node(group_keys, ""))
 }
 
 /// Gives a guest a blank disk, and one with someone's file system.
@@ -52,8 +58,14 @@ fn wait_for_problem(site: &Site, guest: &Machine, text: &str, is_shown: bool) {
     assert!(found.is_some(), "{text:?} is not {is_shown} of {}", warnings());
 }
 
-/// The guest must run with [`settings`] and [`add_disks`], and its head with [`start_nfs`].
-pub fn check(site: &Site, guest: &Machine, checks: &mut Checks) {
+/// The guest must have booted with [`group_and_node`] and [`add_disks`]. This replaces the site's
+/// settings.
+pub fn check(site: &mut Site, guest: &Machine, checks: &mut Checks) {
+    site.kill_head();
+    site.configure(&settings("", ""));
+    site.start_head();
+    site.wait_for_node(guest, |node| node["online"] == true);
+    let _nfs = start_nfs(site, "nfs.log");
     checks.run("a home is its owner's alone", || homes_are_private(site, guest));
     checks.run("no user can fill the root", || the_root_is_bounded(site, guest));
     checks.run("only a named blank disk is written", || only_a_blank_disk_is_used(site, guest));
@@ -159,28 +171,14 @@ fn local_homes_stay(site: &Site, guest: &Machine) {
     assert!(said.ends_with("end\n/home/miner\n"), "{said}");
 }
 
-fn boot(name: &str) -> (Site, Machine) {
-    let mut site = Site::new(Data::new(name), &settings("", ""));
-    site.data.rigboot(&["plugin", "remove", "pog-miner"]);
-    site.start_head();
-    let mut spec = MachineSpec::new(1, Boot::Bios);
-    add_disks(&site, &mut spec);
-    let guest = site.power_on(&spec);
-    site.wait_for_stage(&guest, "ready");
-    (site, guest)
-}
-
-#[test]
-fn a_guest_gets_its_homes_its_shares_and_its_disk() {
-    let (site, guest) = boot("guest-storage");
-    let _nfs = start_nfs(&site, "nfs.log");
-    check(&site, &guest, &mut Checks::default());
-}
-
 #[test]
 #[ignore = "slow; make test-full runs it"]
 fn no_file_server_holds_up_a_boot_or_a_shutdown_and_running_work_waits_for_it() {
-    let (site, mut guest) = boot("guest-storage-outages");
+    let mut site = Site::new(Data::new("guest-storage-outages"), &settings("", ""));
+    site.data.rigboot(&["plugin", "remove", "pog-miner"]);
+    site.start_head();
+    let mut guest = site.power_on(&MachineSpec::new(1, Boot::Bios));
+    site.wait_for_stage(&guest, "ready");
     wait_for_problem(&site, &guest, "it lacks /home", true);
     let mut nfs = Some(start_nfs(&site, "nfs-1.log"));
     homes_are_private(&site, &guest);
