@@ -83,7 +83,7 @@ run: |
   read -r swallowed || true
   echo "$PWD $KERNEL_RELEASE $(locale charmap) $UNSET$(cat /mnt/src/tools/extra.txt)" >/opt/bootstrap/facts
   touch /usr/lib/x/sys/y.h /usr/src/x/y.c /root/.cache/x /mnt/cache/download
-  wget --version | head -n 1
+  wget --version | sed -n 1p
   useradd --system --groups video needy
   chown needy: /opt/bootstrap
 END

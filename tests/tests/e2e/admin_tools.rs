@@ -12,7 +12,7 @@ const USE_THE_PLUGIN: &str = "echo text >/tmp/a; rsync /tmp/a /tmp/b; curl --sil
 pub fn check(site: &Site, guest: &Machine) {
     let script = format!(
         "setpriv --reuid=nobody --regid=nogroup --clear-groups ping -c 1 {HEAD_ADDRESS}
-        lspci -k; ethtool --driver $(ip -brief route get {HEAD_ADDRESS} | awk '{{ print $3; exit }}')
+        lspci -k; ethtool --driver $(ip -brief route get {HEAD_ADDRESS} | awk 'NR == 1 {{ print $3 }}')
         less /etc/hostname; editor --version"
     );
     let said = site.run_in(guest, &script);

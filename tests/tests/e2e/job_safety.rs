@@ -60,7 +60,7 @@ pub fn assert_plain_jobs_are_confined(site: &Site) {
     assert_eq!(site.as_user(&format!("{on_rig1} find /tmp /var/tmp /dev/shm -mindepth 1")), "");
 
     // A job that names no memory gets its CPUs' share, and not a constant that nodes would enforce.
-    let share = site.as_user("sinfo -hN -t idle,mix,alloc,comp,drain -o '%m %c' | awk '{ print int($1 / $2) }' | sort -n | head -1");
+    let share = site.as_user("sinfo -hN -t idle,mix,alloc,comp,drain -o '%m %c' | awk '{ print int($1 / $2) }' | sort -n | sed -n 1p");
     let given = format!("{on_rig1} -J share true; squeue -h -t all -n share --noconvert -o %m");
     assert_eq!(site.as_user(&given).replace('M', ""), share);
 }

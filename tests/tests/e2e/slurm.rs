@@ -44,7 +44,7 @@ const WAIT_UNTIL_SLURM_HAS_SAVED: &str = r#"
 
 const SUBMIT_AND_CANCEL: &str = r#"
     rm notes/go; rigboot job submit waiting.toml --out cancelled --detach
-    until rigboot job status 5 | grep -q '6 of 16'; do sleep 0.2; done
+    until rigboot job status 5 | grep '6 of 16' >/dev/null; do sleep 0.2; done
     rigboot job cancel 5
     until queue=$(squeue -h) && [ -z "$queue" ]; do sleep 0.2; done
 "#;

@@ -31,7 +31,7 @@ pub fn measure(table: &mut Table) {
     // `sbatch --wait` looks up to half a minute too late.
     let bare = format!(
         "as_ml sbatch --array=0-999 --chdir=/tmp --output=/dev/null --wrap '{WORK}'
-        while squeue --noheader | grep -q .; do sleep 0.5; done"
+        while squeue --noheader | grep . >/dev/null; do sleep 0.5; done"
     );
     let time = |script: &str| {
         let started = Instant::now();
