@@ -238,7 +238,9 @@ fn the_second_node_of_a_subnet_waits_out_the_stagger() {
     let listener = WakeListener::start(&site);
     site.start_head();
 
-    site.data.rigboot(&["node", "wake", "rig[1-2]"]);
+    // One command would send both orders at once, and either could be the first.
+    site.data.rigboot(&["node", "wake", "rig1"]);
+    site.data.rigboot(&["node", "wake", "rig2"]);
     assert_eq!(listener.next_other_than(&[]), 1);
     // Each subnet has its own pace. The head gets to this later order only by passing over rig2's.
     site.data.rigboot(&["node", "wake", "rig3"]);
