@@ -1,7 +1,6 @@
 //! A simulated node's agent. It speaks the real protocol, and runs the real worker on simulated GPUs.
 
 use std::ops::ControlFlow;
-use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,7 +15,7 @@ use rigboot_formats::wire::{
     self, BootEvent, BootReport, Credentials, FromAgent, Inventory, Stage, StageOutcome, ToAgent,
 };
 use rigboot_formats::{Hash, Name};
-use rigboot_lab::Process;
+use rigboot_lab::{Process, killed_with_this_thread};
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixListener;
@@ -64,7 +63,7 @@ impl Agent {
     pub fn start(head: Endpoint, boot: &HeadArgs, faults: &std::path::Path) -> Self {
         let socket = faults.with_file_name(format!("{}.sock", &boot.boot.to_string()[..8]));
         let listener = UnixListener::bind(&socket).unwrap();
-        let mut worker = Command::new(program("faulty-worker"));
+        let mut worker = killed_with_this_thread(program("faulty-worker"));
         worker.env("FAULTS", faults).args(["worker", "--socket"]).arg(&socket);
         Self {
             head,

@@ -9,5 +9,5 @@ mod tpm;
 
 pub use machine::{Boot, Machine, MachineSpec, require_qemu};
 pub use network::Network;
-pub use process::Process;
+pub use process::{Process, killed_with_this_thread};
 pub use tpm::SoftwareTpm;

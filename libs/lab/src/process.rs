@@ -1,3 +1,4 @@
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -19,9 +20,9 @@ fn without_styles(line: &str) -> String {
 }
 
 /// A command that the kernel kills when this thread ends.
-pub fn killed_with_this_thread(program: &str) -> Command {
+pub fn killed_with_this_thread(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new("setpriv");
-    command.args(["--pdeathsig", "KILL", program]);
+    command.args(["--pdeathsig", "KILL"]).arg(program);
     command
 }
 
