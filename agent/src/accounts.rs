@@ -5,20 +5,14 @@ use rigboot_team::accounts::Accounts;
 use rigboot_team::node::set_problem;
 use rigboot_team::userdb;
 
-use crate::programs::run_and_log;
-
 pub async fn apply(accounts: Accounts) -> Result<()> {
     // A lookup may wait for an LDAP server.
-    let install = move || (userdb::install(&accounts), userdb::orphaned_uids(&accounts));
-    let (installed, orphaned) = tokio::task::spawn_blocking(install).await?;
+    let install = move || (userdb::install(&accounts), userdb::end_orphaned_processes(&accounts));
+    let (installed, ended) = tokio::task::spawn_blocking(install).await?;
     let problem = match &installed {
         Ok(installed) => installed.clashes.first().map(|clash| format!("it lacks a user: {clash}")),
         Err(error) => Some(format!("it lacks the users: {error:#}")),
     };
     set_problem("users", problem.as_deref())?;
-    if !orphaned.is_empty() {
-        let uids = Vec::from_iter(orphaned.iter().map(u32::to_string)).join(",");
-        run_and_log("pkill", &["--signal", "KILL", "--uid", &uids]).await;
-    }
-    installed.map(drop)
+    installed.and(ended)
 }

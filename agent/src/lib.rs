@@ -22,8 +22,8 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail};
 use rigboot_delivery::retry::Delays;
 use rigboot_delivery::{files, journal};
-use rigboot_formats::node_paths;
 use rigboot_formats::wire::{Credentials, HEARTBEAT};
+use rigboot_formats::{QuietLog, node_paths};
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::time::Instant;
 
@@ -64,7 +64,7 @@ async fn run() -> Result<Infallible> {
     tokio::spawn(team::follow(credentials.into(), team_changed.clone()));
 
     let mut delays = Delays::default();
-    let mut last_error = String::new();
+    let mut log = QuietLog::default();
     loop {
         let started = Instant::now();
         let Err(error) = link::serve(
@@ -79,13 +79,9 @@ async fn run() -> Result<Infallible> {
         .await;
         if started.elapsed() > HEARTBEAT {
             delays = Delays::default();
-            last_error.clear();
+            log = QuietLog::default();
         }
-        let message = format!("{error:#}");
-        if message != last_error {
-            eprintln!("no link to the head: {message}; trying again");
-            last_error = message;
-        }
+        log.say(format!("no link to the head: {error:#}; trying again"));
         delays.wait().await;
     }
 }

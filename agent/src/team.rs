@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use rigboot_delivery::client::Endpoint;
 use rigboot_delivery::retry::Delays;
+use rigboot_formats::QuietLog;
 use rigboot_team::node::{TEAM_PATH, TeamSettings};
 use tokio::sync::Notify;
 
@@ -15,13 +16,9 @@ pub async fn follow(head: Endpoint, changed: Arc<Notify>) {
     loop {
         changed.notified().await;
         let mut delays = Delays::default();
-        let mut last_error = String::new();
+        let mut log = QuietLog::default();
         while let Err(error) = fetch_and_apply(&head).await {
-            let message = format!("{error:#}");
-            if message != last_error {
-                eprintln!("cannot apply the users and the storage: {message}; trying again");
-                last_error = message;
-            }
+            log.say(format!("cannot apply the users and the storage: {error:#}; trying again"));
             delays.wait().await;
         }
     }

@@ -49,7 +49,7 @@ pub fn as_host_list<'a>(names: impl IntoIterator<Item = &'a Name>) -> String {
 }
 
 pub fn ago(unix_ms: u64) -> String {
-    match rigboot_spool::unix_ms().saturating_sub(unix_ms) / 1000 {
+    match rigboot_formats::unix_ms().saturating_sub(unix_ms) / 1000 {
         seconds @ ..120 => format!("{seconds} s ago"),
         seconds @ ..7200 => format!("{} min ago", seconds / 60),
         seconds @ ..172_800 => format!("{} h ago", seconds / 3600),

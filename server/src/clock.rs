@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-pub use rigboot_spool::unix_ms;
+pub use rigboot_formats::unix_ms;
 
 /// One moment, on both of the machine's clocks.
 #[derive(Clone, Copy)]

@@ -10,10 +10,10 @@ use axum::Router;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use rigboot_delivery::store::Artifacts;
 use rigboot_formats::DataDir;
+use rigboot_services::daemon::stop_signal;
 use rigboot_spool::Spool;
 use rigboot_spool::cluster::SlurmReport;
 use rigboot_team::ServiceDirectory;
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tracing::{info, warn};
@@ -133,11 +133,8 @@ pub async fn serve(data: &DataDir, overrides: Overrides) -> Result<()> {
     // Holding the first configuration would keep its list of nodes in memory after a reload.
     drop(config);
 
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
     let result = tokio::select! {
-        _ = terminate.recv() => Ok(()),
-        _ = interrupt.recv() => Ok(()),
+        stopped = stop_signal() => stopped,
         Some(ended) = services.join_next() => Err(anyhow!("a service ended: {ended:?}")),
     };
     services.shutdown().await;

@@ -27,7 +27,9 @@ impl Data {
         let pack = "mksquashfs . ../squashfs -quiet -no-progress -comp zstd";
         let script = format!("umask 022; mkdir tree; cd tree\n{script}\n{pack}");
         output_of(Command::new("sh").args(["-ec", &script]).current_dir(draft.path())).unwrap();
-        store.publish(draft, &name.parse().unwrap(), description, rigboot_spool::unix_ms()).unwrap()
+        store
+            .publish(draft, &name.parse().unwrap(), description, rigboot_formats::unix_ms())
+            .unwrap()
     }
 
     /// Publishes a volume whose file `weights` holds this line.

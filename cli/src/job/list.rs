@@ -3,7 +3,7 @@
 use anyhow::Result;
 use rigboot_api::{JobListing, ListedJob, MAX_ENDED_JOBS, paths};
 use rigboot_formats::text::printable;
-use rigboot_spool::unix_ms;
+use rigboot_formats::unix_ms;
 
 use crate::context::Context;
 use crate::output::{ago, or_dash, table};

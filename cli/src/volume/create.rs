@@ -74,7 +74,7 @@ pub async fn run(context: &Context, options: CreateOptions) -> Result<()> {
     let request = Request { name, source, readers, cuda, refresh, service };
     let mut sweeper = Command::new(std::env::current_exe()?);
     sweeper.arg("--data").arg(data.root()).arg("sweep-after-build");
-    let created = volume::create(&data, &request, sweeper, rigboot_spool::unix_ms).await?;
+    let created = volume::create(&data, &request, sweeper, rigboot_formats::unix_ms).await?;
     if let Some(before) = &created.before {
         mention_changes(&request.name, &before.description, &created.version.description);
     }

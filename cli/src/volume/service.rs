@@ -1,29 +1,26 @@
-//! Creates and removes volumes for listed users. The kernel says who is calling.
+//! Creates and removes volumes for listed users.
 
 use std::collections::{HashMap, VecDeque};
-use std::fs;
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, ensure};
-use nix::fcntl::AT_FDCWD;
-use nix::sys::stat::{FchmodatFlags, Mode, fchmodat};
 use rigboot_api::{VolumesInUse, paths};
-use rigboot_delivery::client::{Endpoint, with_short_socket_path};
-use rigboot_formats::DataDir;
+use rigboot_delivery::client::Endpoint;
+use rigboot_delivery::user_socket::{UserConnection, UserSocket};
 use rigboot_formats::volume::{Owner, Version, VersionId};
+use rigboot_formats::{DataDir, QuietLog};
 use rigboot_image_builder::volume::Readers;
 use rigboot_image_builder::volume::service::{Client, Connection, Message, Receiver, Target};
 use rigboot_server::gc;
-use rigboot_services::daemon::{POLL, QuietLog};
+use rigboot_services::daemon::POLL;
 use rigboot_team::ServiceDirectory;
 use rigboot_team::accounts::Account;
 use rigboot_team::audit::Outcome;
 use rigboot_volumes::store::{NotOwner, VolumeStore};
 use serde::Serialize;
-use tokio::net::UnixListener;
 use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -55,9 +52,10 @@ pub fn client_for_caller(data: &DataDir) -> Option<Client> {
 pub async fn serve(context: &Context) -> Result<()> {
     let mut log = QuietLog::default();
     // The head makes the socket's folder, and may start later.
-    let listener = loop {
-        match log.report(listen(&socket(&context.data))) {
-            Some(listener) => break listener,
+    let mut socket = loop {
+        let socket = UserSocket::listen(&socket(&context.data), CONNECTIONS_PER_USER);
+        match log.report(socket.context("users cannot create volumes yet")) {
+            Some(socket) => break socket,
             None => tokio::time::sleep(POLL).await,
         }
     };
@@ -65,24 +63,22 @@ pub async fn serve(context: &Context) -> Result<()> {
     let builds = Arc::new(Semaphore::new(BUILDS_AT_ONCE));
     let mut quotas = HashMap::<u32, Quota>::new();
     loop {
-        let accept = async {
-            let (stream, _) = listener.accept().await?;
-            anyhow::Ok((stream.peer_cred()?.uid(), stream.into_std()?))
-        };
-        let Some((uid, stream)) = log.report(accept.await) else {
-            tokio::time::sleep(POLL).await;
-            continue;
-        };
-        let mut admit = || {
+        let UserConnection { uid, stream, permit } = socket.accept().await;
+        let Ok(stream) = stream.into_std() else { continue };
+        let admit = || {
             let accounts = ServiceDirectory::of(&context.data).accounts()?;
             let user = accounts.by_uid(uid).context("your account has no [[user]] entry")?;
             let quota = quotas.entry(uid).or_default();
+            quota.admit(Instant::now())?;
+            let permit = permit.with_context(|| {
+                format!("a user may run {CONNECTIONS_PER_USER} volume commands at once; wait for one to end")
+            })?;
             anyhow::Ok(Visit {
                 data: context.data.clone(),
                 head: context.api(),
                 user: user.clone(),
                 turns: [quota.build.clone(), builds.clone()],
-                _place: quota.admit(Instant::now())?,
+                _permit: permit,
             })
         };
         match admit() {
@@ -94,47 +90,27 @@ pub async fn serve(context: &Context) -> Result<()> {
     }
 }
 
-fn listen(path: &Path) -> Result<UnixListener> {
-    let listen = || {
-        let _ = fs::remove_file(path);
-        let listener = with_short_socket_path(path, |path| UnixListener::bind(path))?;
-        // The head's user can write to the folder, and could put a link in the socket's place.
-        fchmodat(AT_FDCWD, path, Mode::from_bits_truncate(0o666), FchmodatFlags::NoFollowSymlink)?;
-        anyhow::Ok(listener)
-    };
-    listen().with_context(|| {
-        format!("users cannot create volumes yet: cannot listen on {}", path.display())
-    })
-}
-
 /// What one user may ask of the service.
 struct Quota {
-    connections: Arc<Semaphore>,
     build: Arc<Semaphore>,
     recent: VecDeque<Instant>,
 }
 
 impl Default for Quota {
     fn default() -> Self {
-        let [connections, build] =
-            [CONNECTIONS_PER_USER, 1].map(|count| Arc::new(Semaphore::new(count)));
-        Self { connections, build, recent: VecDeque::new() }
+        Self { build: Arc::new(Semaphore::new(1)), recent: VecDeque::new() }
     }
 }
 
 impl Quota {
-    fn admit(&mut self, now: Instant) -> Result<OwnedSemaphorePermit> {
+    fn admit(&mut self, now: Instant) -> Result<()> {
         self.recent.retain(|&then| now - then < Duration::from_secs(60));
         ensure!(
             self.recent.len() < REQUESTS_PER_MINUTE,
             "a user may ask the volume service {REQUESTS_PER_MINUTE} times a minute; try again later"
         );
         self.recent.push_back(now);
-        self.connections.clone().try_acquire_owned().ok().with_context(|| {
-            format!(
-                "a user may run {CONNECTIONS_PER_USER} volume commands at once; wait for one to end"
-            )
-        })
+        Ok(())
     }
 }
 
@@ -144,7 +120,7 @@ struct Visit {
     head: Endpoint,
     user: Account,
     turns: [Arc<Semaphore>; 2],
-    _place: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
 impl Visit {
@@ -155,7 +131,7 @@ impl Visit {
         let store = VolumeStore::in_data_dir(&self.data);
         let store = &if self.user.admin { store } else { store.for_user(self.user.uid) };
         let user = Owner { name: self.user.name.to_string(), uid: self.user.uid };
-        let receiver = Receiver { store, user, now_ms: rigboot_spool::unix_ms };
+        let receiver = Receiver { store, user, now_ms: rigboot_formats::unix_ms };
         let runtime = Handle::current();
         match connection.receive() {
             Ok(Message::Reuse(target, details)) => match receiver.reuse(&target, details) {
@@ -236,13 +212,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_user_has_few_connections_at_once_and_few_requests_in_a_minute() {
+    fn a_user_has_few_requests_in_a_minute() {
         let (mut quota, start) = (Quota::default(), Instant::now());
-        let open = Vec::from_iter((0..CONNECTIONS_PER_USER).map(|_| quota.admit(start).unwrap()));
-        assert!(quota.admit(start).unwrap_err().to_string().contains("at once"));
-        drop(open);
-        (CONNECTIONS_PER_USER + 1..REQUESTS_PER_MINUTE)
-            .for_each(|_| drop(quota.admit(start).unwrap()));
+        (0..REQUESTS_PER_MINUTE).for_each(|_| quota.admit(start).unwrap());
         let after = |seconds| start + Duration::from_secs(seconds);
         assert!(quota.admit(after(59)).unwrap_err().to_string().contains("times a minute"));
         assert!(quota.admit(after(60)).is_ok());

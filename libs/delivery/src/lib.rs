@@ -11,3 +11,4 @@ pub mod pinned_tls;
 pub mod ranges;
 pub mod retry;
 pub mod store;
+pub mod user_socket;

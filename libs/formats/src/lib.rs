@@ -1,7 +1,7 @@
 //! What the head and its nodes both read: manifests, signatures, plugin archives,
 //! environments and wire types. `docs/reference/formats.md` describes the stored ones.
 //!
-//! Every program links this crate, so it also holds the helpers for text files and commands.
+//! Every program links this crate, so it also holds the helpers for text files, commands and logs.
 
 pub mod command;
 mod data_dir;
@@ -17,6 +17,7 @@ pub mod node_paths;
 pub mod pci;
 pub mod peers;
 pub mod plugin;
+mod quiet_log;
 pub mod release;
 pub mod signature;
 pub mod text;
@@ -25,10 +26,13 @@ pub mod version;
 pub mod volume;
 pub mod wire;
 
+use std::time::UNIX_EPOCH;
+
 pub use data_dir::DataDir;
 pub use hex_bytes::{Blob, BootId, Hash, Hex, Token};
 pub use mac::Mac;
 pub use name::Name;
+pub use quiet_log::QuietLog;
 
 /// Stores a type as the string that its `Display` writes and its `FromStr` reads.
 #[macro_export]
@@ -51,6 +55,11 @@ macro_rules! serde_as_string {
 /// Decimal megabytes, the unit of every size that Rigboot prints.
 pub fn megabytes(bytes: u64) -> String {
     format!("{:.1} MB", bytes as f64 / 1e6)
+}
+
+/// The wall clock, in the unit of every time that Rigboot stores.
+pub fn unix_ms() -> u64 {
+    UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64)
 }
 
 #[cfg(test)]

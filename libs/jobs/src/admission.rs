@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use rigboot_formats::version::V1;
-use rigboot_formats::{Hash, Hex};
+use rigboot_formats::{Hash, Hex, unix_ms};
 use rigboot_spool::cluster::ClusterMember;
 use rigboot_spool::progress::{JobState, Progress};
 use rigboot_spool::runs::{OutputSet, TaskSpec};
 use rigboot_spool::service::JobRequest;
-use rigboot_spool::{JobDirectory, JobManifest, JobOwner, NewFiles, Spool, unix_ms};
+use rigboot_spool::{JobDirectory, JobManifest, JobOwner, NewFiles, Spool};
 use serde::{Deserialize, Serialize};
 
 use crate::controller::journal::Journal;

@@ -8,12 +8,12 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use rigboot_formats::DataDir;
 use rigboot_formats::command::output_of;
+use rigboot_formats::{DataDir, QuietLog};
 use rigboot_team::accounts::{AUTOMATIC_IDS, Account, Accounts, HOMES};
 use rigboot_team::{ServiceDirectory, userdb};
 
-use crate::daemon::{POLL, QuietLog};
+use crate::daemon::POLL;
 
 const SKELETON: &str = "/etc/skel";
 
@@ -45,13 +45,7 @@ fn apply(accounts: &Accounts) -> Result<()> {
     let accounts = &accounts;
     let userdb::Installed { users, clashes } = userdb::install(accounts)?;
     faults.extend(clashes);
-    let orphaned = userdb::orphaned_uids(accounts);
-    if !orphaned.is_empty() {
-        let uids = Vec::from_iter(orphaned.iter().map(u32::to_string)).join(",");
-        // pkill's status only says whether it has found a process.
-        let ended = Command::new("pkill").args(["--signal", "KILL", "--uid", &uids]).status();
-        ended.context("cannot end the sessions of former users; install procps")?;
-    }
+    userdb::end_orphaned_processes(accounts)?;
     let homes = users.iter().map(make_home);
     faults.extend(homes.filter_map(Result::err).map(|error| format!("{error:#}")));
     ensure!(faults.is_empty(), "{}", faults.join("\n"));

@@ -1,4 +1,4 @@
-//! What the services have in common: polling, logging without repeats, and child daemons.
+//! What the services have in common: polling, signals and child daemons.
 
 use std::time::Duration;
 
@@ -8,25 +8,6 @@ use tokio::signal::unix::{SignalKind, signal};
 
 /// A service looks for changes in `services/` this often.
 pub const POLL: Duration = Duration::from_secs(1);
-
-/// Prints a message only if it differs from the one before.
-#[derive(Default)]
-pub struct QuietLog(String);
-
-impl QuietLog {
-    pub fn say(&mut self, message: String) {
-        if message != self.0 && !message.is_empty() {
-            eprintln!("{message}");
-        }
-        self.0 = message;
-    }
-
-    /// After a success, the same error is printed again.
-    pub fn report<T>(&mut self, outcome: Result<T>) -> Option<T> {
-        self.say(outcome.as_ref().err().map(|error| format!("{error:#}")).unwrap_or_default());
-        outcome.ok()
-    }
-}
 
 pub fn require_root() -> Result<()> {
     ensure!(nix::unistd::geteuid().is_root(), "run this as root");

@@ -15,12 +15,12 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use rigboot_delivery::files;
 use rigboot_formats::wire::Domain;
-use rigboot_formats::{DataDir, Name};
+use rigboot_formats::{DataDir, Name, QuietLog};
 use rigboot_team::ServiceDirectory;
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
-use crate::daemon::{POLL, QuietLog, require_root, stop_signal};
+use crate::daemon::{POLL, require_root, stop_signal};
 
 /// The head lists its [`Host`]s in this file of `services/`.
 pub const HOSTS_FILE: &str = "hosts.json";

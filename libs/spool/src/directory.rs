@@ -123,7 +123,7 @@ impl Spool {
 
     /// Returns `None` if `rigboot slurm` is not running.
     pub fn fresh_slurm_report(&self) -> Option<SlurmReport> {
-        self.slurm_report().filter(|report| report.is_fresh(crate::unix_ms()))
+        self.slurm_report().filter(|report| report.is_fresh(rigboot_formats::unix_ms()))
     }
 
     pub fn put_slurm_report(&self, report: &SlurmReport) -> Result<()> {
@@ -369,7 +369,7 @@ impl JobDirectory {
     pub fn result_time_ms(&self, run: RunId) -> u64 {
         let time = fs::metadata(self.result_path(run)).and_then(|file| file.modified()).ok();
         let since = time.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
-        since.map_or_else(crate::unix_ms, |since| since.as_millis() as u64)
+        since.map_or_else(rigboot_formats::unix_ms, |since| since.as_millis() as u64)
     }
 
     pub fn result(&self, run: RunId) -> Result<RunOutcome> {

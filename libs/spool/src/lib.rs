@@ -18,12 +18,6 @@ pub mod runs;
 pub mod service;
 pub mod suspects;
 
-use std::time::{SystemTime, UNIX_EPOCH};
-
 pub use directory::{JobDirectory, JobManifest, Spool};
 pub use new_files::NewFiles;
 pub use owner::JobOwner;
-
-pub fn unix_ms() -> u64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64)
-}

@@ -4,11 +4,10 @@
 use std::fs::{self, DirBuilder};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, chown};
 use std::path::PathBuf;
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
 use rigboot_delivery::files;
-use rigboot_formats::Hex;
+use rigboot_formats::{Hex, unix_ms};
 use serde::{Deserialize, Serialize};
 
 use crate::ServiceDirectory;
@@ -41,7 +40,7 @@ impl ServiceDirectory {
             // The head's user must be able to remove what root writes here.
             chown(&folder, Some(fs::metadata(self.path(""))?.uid()), None)?;
         }
-        let at_ms = SystemTime::now().duration_since(UNIX_EPOCH)?.as_millis() as u64;
+        let at_ms = unix_ms();
         let record = AuditRecord { at_ms, user: user.clone(), request: request.into(), outcome };
         let name = format!("{at_ms:015}-{}.json", Hex::<8>::random()?);
         files::replace(folder.join(name), 0o644, serde_json::to_vec(&record)?)

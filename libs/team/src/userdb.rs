@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, symlink};
 use std::path::Path;
+use std::process::Command;
 
 use anyhow::{Context, Result};
 use nix::unistd::{Group, User};
@@ -190,6 +191,17 @@ pub fn install(accounts: &Accounts) -> Result<Installed> {
 pub fn orphaned_uids(accounts: &Accounts) -> Vec<u32> {
     let is_orphaned = |uid: &u32| matches!(User::from_uid((*uid).into()), Ok(None));
     accounts.retired.iter().copied().filter(is_orphaned).collect()
+}
+
+/// Ends every process that runs under one of the [`orphaned_uids`].
+pub fn end_orphaned_processes(accounts: &Accounts) -> Result<()> {
+    let uids = Vec::from_iter(orphaned_uids(accounts).iter().map(u32::to_string)).join(",");
+    if !uids.is_empty() {
+        // pkill's status only says whether it has found a process.
+        let ended = Command::new("pkill").args(["--signal", "KILL", "--uid", &uids]).status();
+        ended.context("cannot end the sessions of former users; install procps")?;
+    }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -1,21 +1,20 @@
 //! The socket on which jobs and `rigboot-run` ask for mounts. While a lease lasts, the daemon
 //! prefetches what the same workload read before, and records what it reads now.
 
-use std::collections::HashMap;
-use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use rigboot_delivery::client::{Endpoint, with_short_socket_path};
+use rigboot_delivery::client::Endpoint;
+use rigboot_delivery::user_socket::{UserConnection, UserSocket};
 use rigboot_formats::volume::VersionId;
 use rigboot_volumes::lease::{Answer, Request, Wanted};
 use rigboot_volumes::trace::Trace;
 use rigboot_volumes::wire;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::{UnixListener, UnixStream};
+use tokio::net::UnixStream;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 
@@ -30,7 +29,6 @@ const LEASES_PER_USER: usize = 2048;
 static TRACE_REQUESTS: Semaphore = Semaphore::const_new(4);
 const MAX_REQUEST_BYTES: u64 = 1024;
 const REQUEST_TIME: Duration = Duration::from_secs(30);
-const RETRY_DELAY: Duration = Duration::from_millis(100);
 /// If more than this was read before a lease began, the page cache hides some of the run's reads.
 const COLD_PIECES: u64 = 64;
 /// A long run hands in its trace so far, for the runs that start before it ends.
@@ -45,18 +43,10 @@ pub struct LeaseServer {
     pub is_configured: watch::Receiver<bool>,
 }
 
-/// Replaces the last daemon's socket in one step, because a missing socket means that the node has
-/// no daemon.
-pub fn listen(path: &Path) -> Result<UnixListener> {
-    let listen = || {
-        let draft = path.with_extension("new");
-        fs::create_dir_all(path.parent().unwrap_or(path))?;
-        let _ = fs::remove_file(&draft);
-        let listener = with_short_socket_path(&draft, |path| UnixListener::bind(path))?;
-        fs::set_permissions(&draft, Permissions::from_mode(0o666))?;
-        fs::rename(draft, path).map(|()| listener)
-    };
-    listen().with_context(|| format!("cannot listen on {}", path.display()))
+pub fn listen(path: &Path) -> Result<UserSocket> {
+    let folder = path.with_file_name("");
+    fs::create_dir_all(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
+    UserSocket::listen(path, LEASES_PER_USER)
 }
 
 async fn send(connection: &mut BufReader<UnixStream>, answer: &Answer) -> Result<()> {
@@ -64,25 +54,16 @@ async fn send(connection: &mut BufReader<UnixStream>, answer: &Answer) -> Result
 }
 
 impl LeaseServer {
-    pub async fn run(self, listener: UnixListener) {
+    pub async fn run(self, mut socket: UserSocket) {
         let server = Arc::new(self);
-        let mut shares = HashMap::<u32, Arc<Semaphore>>::new();
         loop {
-            let accepted = listener.accept().await;
-            let Ok((user, stream)) =
-                accepted.and_then(|(stream, _)| Ok((stream.peer_cred()?.uid(), stream)))
-            else {
-                sleep(RETRY_DELAY).await;
-                continue;
-            };
-            let share =
-                shares.entry(user).or_insert_with(|| Arc::new(Semaphore::new(LEASES_PER_USER)));
-            let (place, server) = (share.clone().try_acquire_owned(), server.clone());
+            let UserConnection { stream, permit, .. } = socket.accept().await;
+            let server = server.clone();
             tokio::spawn(async move {
                 let mut connection = BufReader::with_capacity(256, stream);
-                match place {
-                    Ok(_place) => server.serve(connection).await,
-                    Err(_) => {
+                match permit {
+                    Some(_permit) => server.serve(connection).await,
+                    None => {
                         let cause = format!(
                             "a user may have {LEASES_PER_USER} uses of volumes at once on a node"
                         );

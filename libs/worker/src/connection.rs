@@ -6,8 +6,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use parking_lot::Mutex;
+use rigboot_formats::QuietLog;
 use rigboot_proofs::Worker;
 use rigboot_proofs::messages::{FromWorker, ToWorker};
 use rigboot_proofs::timeouts::LONGEST_STEP;
@@ -21,13 +22,11 @@ const RECONNECT_DELAY: Duration = Duration::from_secs(1);
 /// Serves the validator for ever. The agent hangs up whenever it loses the head, so a closed
 /// connection is not a failure.
 pub fn run(worker: Worker, socket: &Path, make_pool: fn(Outbox) -> DevicePool) -> ! {
-    let mut last_error = None;
+    let mut log = QuietLog::default();
     loop {
-        let error = serve(worker, socket, make_pool).err().map(|error| format!("{error:#}"));
-        if let Some(new) = error.as_ref().filter(|_| error != last_error) {
-            eprintln!("{new}; trying again");
-        }
-        last_error = error;
+        log.report(
+            serve(worker, socket, make_pool).map_err(|error| anyhow!("{error:#}; trying again")),
+        );
         std::thread::sleep(RECONNECT_DELAY);
     }
 }

@@ -14,7 +14,7 @@ use rigboot_delivery::client::Endpoint;
 use rigboot_delivery::files;
 use rigboot_delivery::retry::{BACKOFF, Retryable};
 use rigboot_formats::wire::Credentials;
-use rigboot_formats::{Hash, node_paths};
+use rigboot_formats::{Hash, QuietLog, node_paths};
 use rigboot_jobs::slurm::{
     FEATURE_MARK, FORWARDS_OUTPUT, KNOWS_USERS, MOUNTS_VOLUMES, REASON_MARK, RUNS_ML_JOBS,
     SlurmNode, scontrol, shared_settings,
@@ -118,14 +118,9 @@ async fn name_to_join_as(address: IpAddr) -> Result<String> {
 
 /// Waits for Slurm instead of failing, because a head without Slurm is no fault of the node's.
 async fn prepare_patiently() -> Result<Joining> {
-    let mut last_message = String::new();
-    let log_if_new = |error: &anyhow::Error, _| {
-        let message = format!("{error:#}");
-        if message != last_message {
-            eprintln!("cannot join Slurm yet: {message}");
-            last_message = message;
-        }
-    };
+    let mut log = QuietLog::default();
+    let log_if_new =
+        |error: &anyhow::Error, _| log.say(format!("cannot join Slurm yet: {error:#}"));
     prepare.retry(BACKOFF).notify(log_if_new).await
 }
 

@@ -4,9 +4,9 @@ use std::ops::ControlFlow;
 
 use parking_lot::Mutex;
 use rigboot_delivery::files::read_json;
+use rigboot_formats::unix_ms;
 use rigboot_formats::wire::{FromAgent, MAX_MESSAGE_BYTES, ToAgent};
 use rigboot_spool::suspects::SuspectPeriods;
-use rigboot_spool::unix_ms;
 use rigboot_tests::{Site, TIMEOUT, assert_contains, eventually, wait_until};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;

@@ -45,8 +45,7 @@ pub(crate) async fn serve(data: &DataDir) -> Infallible {
     let mut marked_at = None;
     // A restart may have removed the cause.
     spool.jobs().iter().for_each(JobDirectory::clear_stall);
-    let socket_data = data.clone();
-    std::thread::spawn(move || socket::keep_listening(&socket_data));
+    tokio::spawn(socket::listen(data.clone()));
     let mut next_accounts_check = Instant::now();
     loop {
         if Instant::now() >= next_accounts_check {

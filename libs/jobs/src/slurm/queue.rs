@@ -9,11 +9,10 @@ use anyhow::Result;
 use rigboot_delivery::files;
 use rigboot_formats::text::printable;
 use rigboot_formats::version::V1;
-use rigboot_formats::{DataDir, host_list};
-use rigboot_services::daemon::QuietLog;
+use rigboot_formats::{DataDir, QuietLog, host_list, unix_ms};
+use rigboot_spool::Spool;
 use rigboot_spool::cluster::owners::RunFinder;
 use rigboot_spool::cluster::queue::{Allocation, QueueReport, QueuedJob};
-use rigboot_spool::{Spool, unix_ms};
 use rigboot_team::{ServiceDirectory, userdb};
 use tokio::sync::watch;
 

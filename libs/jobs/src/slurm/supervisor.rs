@@ -11,13 +11,13 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, User};
 use rigboot_formats::text::printable;
 use rigboot_formats::version::V1;
-use rigboot_formats::{DataDir, Name};
+use rigboot_formats::{DataDir, Name, QuietLog, unix_ms};
+use rigboot_services::daemon::stop_signal;
+use rigboot_spool::Spool;
 use rigboot_spool::batch_output::token_from;
 use rigboot_spool::cluster::{self, ClusterMember, Occupancy, SlurmReport};
-use rigboot_spool::{Spool, unix_ms};
 use rigboot_team::ServiceDirectory;
 use tokio::process::Child;
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
 use super::queue::{self, Capacity, QueueWatcher};
@@ -31,12 +31,11 @@ const NODES_PER_COMMAND: usize = 1000;
 /// Runs the daemons until SIGTERM or SIGINT arrives, or until one of them ends.
 pub async fn supervise(data: impl Into<DataDir>) -> Result<()> {
     let data = data.into();
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
     let mut daemons = Vec::new();
     let outcome = tokio::select! {
-        _ = terminate.recv() => Ok(()),
-        _ = interrupt.recv() => Ok(()),
+        // The signals must be caught before the first daemon starts.
+        biased;
+        stopped = stop_signal() => stopped,
         Err(error) = serve(&data, &mut daemons) => Err(error),
     };
     // slurmctld saves its state as it stops, and needs munged until then.
@@ -51,18 +50,12 @@ pub async fn supervise(data: impl Into<DataDir>) -> Result<()> {
 
 async fn serve(data: &DataDir, daemons: &mut Vec<(&'static str, Child)>) -> Result<Infallible> {
     let spool = Spool::in_data_dir(data);
-    let mut last_message = String::new();
-    let mut log_if_new = |message: String| {
-        if std::mem::replace(&mut last_message, message) != last_message && !last_message.is_empty()
-        {
-            eprintln!("{last_message}");
-        }
-    };
+    let mut log = QuietLog::default();
     let user = User::from_name("slurm")?.context("there is no user slurm; install slurmctld")?;
     let address = loop {
         match spool.membership() {
             Ok(membership) => break membership.address,
-            Err(_) => log_if_new(format!(
+            Err(_) => log.say(format!(
                 "waiting for a head with the plugin {} in a release",
                 cluster::PLUGIN
             )),
@@ -110,13 +103,7 @@ async fn serve(data: &DataDir, daemons: &mut Vec<(&'static str, Child)>) -> Resu
                     bail!("{name} has ended ({status})");
                 }
             }
-            log_if_new(
-                reconcile(&spool, &services, &settings, &capacity)
-                    .await
-                    .err()
-                    .map(|error| format!("{error:#}"))
-                    .unwrap_or_default(),
-            );
+            log.report(reconcile(&spool, &services, &settings, &capacity).await);
             tokio::time::sleep(PERIOD).await;
         }
     };

@@ -6,20 +6,20 @@ mod rules;
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use forwarding::Forwarding;
 use ipnet::Ipv4Net;
 use rigboot_delivery::files;
-use rigboot_formats::DataDir;
 use rigboot_formats::command::output_of_async;
+use rigboot_formats::{DataDir, QuietLog, unix_ms};
 use rigboot_team::ServiceDirectory;
 use serde::{Deserialize, Serialize};
 use tokio::process::Command;
 use tokio::time::Instant;
 
-use crate::daemon::{POLL, QuietLog, require_root, stop_signal};
+use crate::daemon::{POLL, require_root, stop_signal};
 
 /// The head writes its [`GatewaySettings`] to this file of `services/`.
 pub const SETTINGS_FILE: &str = "gateway.json";
@@ -104,8 +104,7 @@ impl Gateway {
                     let outcome = self.apply(&settings).await.map_err(|why| format!("{why:#}"));
                     let (Ok(text) | Err(text)) = &outcome;
                     log.say(text.clone());
-                    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-                    let status = Status { at_ms: now.as_millis() as u64, outcome };
+                    let status = Status { at_ms: unix_ms(), outcome };
                     status_log.report(services.put(STATUS_FILE, &status));
                     done = Some((settings, Instant::now()));
                 }

@@ -10,14 +10,14 @@ use std::fs::{self, DirBuilder};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 
 use anyhow::{Context, Result};
-use rigboot_formats::DataDir;
+use rigboot_formats::{DataDir, QuietLog};
 use rigboot_team::ServiceDirectory;
 use rigboot_team::accounts::Accounts;
 
 use self::exports::Exports;
 use self::server::Server;
 use crate::accounts;
-use crate::daemon::{POLL, QuietLog, require_root, stop_signal};
+use crate::daemon::{POLL, require_root, stop_signal};
 
 /// Runs until SIGTERM or SIGINT arrives, or until the NFS server ends.
 pub async fn serve(data: &DataDir) -> Result<()> {

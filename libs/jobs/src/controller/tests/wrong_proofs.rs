@@ -1,7 +1,8 @@
 //! Tests what becomes of a node's results when it fails a proof as `wrong`.
 
+use rigboot_formats::unix_ms;
+use rigboot_spool::Spool;
 use rigboot_spool::suspects::SuspectPeriod;
-use rigboot_spool::{Spool, unix_ms};
 
 use super::*;
 
