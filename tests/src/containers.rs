@@ -4,7 +4,7 @@ use std::process::Command;
 use std::sync::OnceLock;
 
 use rigboot_formats::command::{CommandError, output_of};
-use rigboot_lab::Network;
+use rigboot_lab::{Network, killed_with_this_thread};
 
 use crate::{HEAD_ADDRESS, debian};
 
@@ -27,7 +27,7 @@ pub fn docker(line: &str) -> Result<String, CommandError> {
 /// Returns a network with a cable to the container. There, `lan0` gets the head's address.
 pub fn network_for(container: &str) -> Network {
     let lab = Network::new(None).unwrap();
-    let pid = docker(&format!("inspect --format {{{{.State.Pid}}}} {container}")).unwrap();
+    let pid = pid_of(container);
     lab.run(&format!("ip link add head up master lab0 type veth peer name lan0 netns {pid}"))
         .unwrap();
     for setup in [&format!("address add {HEAD_ADDRESS}/24 dev lan0"), "link set lan0 up"] {
@@ -44,4 +44,15 @@ pub fn debian_image() -> &'static str {
         import_image(DEBIAN_IMAGE, "mawk");
     });
     DEBIAN_IMAGE
+}
+
+/// Returns a command for one of this machine's programs that has the container's network.
+pub fn command_in_network_of(container: &str, program: &str) -> Command {
+    let mut command = killed_with_this_thread("nsenter");
+    command.args(["--net", "--target", pid_of(container).trim(), program]);
+    command
+}
+
+fn pid_of(container: &str) -> String {
+    docker(&format!("inspect --format {{{{.State.Pid}}}} {container}")).unwrap()
 }

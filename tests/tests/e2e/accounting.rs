@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 
 use crate::browser::Browser;
 use crate::homes::start_nfs;
+use crate::{guest_network, guest_storage};
 
 /// This gives a simulated node the files of two cards and of an APU, in a `/dev` of its own.
 const CARDS: &str = r#"
@@ -315,23 +316,32 @@ pub fn check_output_into_homes(site: &Site) {
 #[test]
 #[ignore = "slow; make test-full runs it"]
 fn a_guest_admits_a_user_only_during_a_job_and_joins_slurm_anew_after_a_rename() {
-    let site = Site::start("node-logins", "");
+    let site = Site::start("node-logins", "gateway = true");
     let users = ["ml1", "ml2"].map(|name| site.data.user_entry(name)).concat();
     let configure = |name| {
-        let node = format!("[[node]]\nmac = '52:54:00:00:00:01'\nname = '{name}'");
-        site.configure(&format!("{node}\n{users}[health]\nstall_seconds = 600"));
+        let node = guest_storage::group_and_node(
+            "scratch_disk = '/dev/disk/by-id/nvme-*'",
+            &format!("name = '{name}'"),
+        );
+        site.configure(&format!("gateway = true\n{node}\n{users}[health]\nstall_seconds = 600"));
     };
     configure("rig1");
     site.data.rigboot(&["plugin", "build", "slurm"]);
     site.data.rigboot(&["release", "create", "--promote"]);
     let _services =
         [site.start_slurm("slurm.log"), site.start_login(), start_nfs(&site, "nfs.log")];
-    let guest = site.power_on(&MachineSpec { memory_mb: 2048, ..MachineSpec::new(1, Boot::Bios) });
+    let mut spec = MachineSpec { memory_mb: 2048, ..MachineSpec::new(1, Boot::Bios) };
+    guest_storage::add_disks(&site, &mut spec);
+    let guest = site.power_on(&spec);
     site.wait_for_stage(&guest, "proved");
     site.wait_for_sinfo("rig1 idle");
     let mut checks = Checks::default();
     checks.run("a user's session is part of a job", || check_logins_to_a_node(&site, &guest));
     checks.run("output reaches a home once, or else the head", || check_output_into_homes(&site));
+    checks.run("a job has folders of its own on the scratch disk", || {
+        guest_storage::check_scratch_of_a_job(&site, &guest)
+    });
+    checks.run("a job gets out through the head", || guest_network::check_a_job_gets_out(&site));
     checks.run("a renamed node joins under its new name", || {
         configure("trainer");
         site.wait_for_sinfo("rig1 drain rigboot: it is renamed");

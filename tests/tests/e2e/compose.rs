@@ -5,9 +5,12 @@ use std::process::Command;
 use rigboot_formats::command::output_of;
 use rigboot_lab::{Boot, Machine, MachineSpec, Network};
 use rigboot_tests::containers::{self, DEBIAN_IMAGE, docker};
+use rigboot_tests::volume_builds::LAYOUT;
 use rigboot_tests::{
     Data, TIMEOUT, assert_contains, debian, eventually, eventually_slowly, project_file,
 };
+
+use crate::registry::{self, REGISTRY, STORED_LOGIN};
 
 const HOST: &str = "rigboot-test-host";
 const RUST_IMAGE: &str = "localhost/rigboot-test-rust";
@@ -157,6 +160,16 @@ fn assert_serves_a_user(project: &Project, lab: &Network) {
         panic!("{error:?}\n{}", project.compose("lan0", "logs slurm login nfs").unwrap());
     }
     assert_contains(&project.rigboot(&["audit"]), "volume create mine");
+
+    let on_host = |program| containers::command_in_network_of(HOST, program);
+    let _registry = registry::start(data, on_host);
+    data.shell(&format!("{LAYOUT} echo 1 >a && tar -czf a.tar.gz a && layout one amd64 a.tar.gz"));
+    registry::push(data, on_host, "one", "app");
+    let pull = format!(
+        "mkdir .docker; echo '{STORED_LOGIN}' >.docker/config.json
+        rigboot volume create app --image {REGISTRY}/app; srun cat /volumes/app/a"
+    );
+    assert!(log_in(&pull).unwrap().ends_with("\n1\n"));
     assert_contains(
         &project.compose("lan0", "logs gateway").unwrap(),
         "is the gateway of 10.77.0.0/24",

@@ -1,7 +1,9 @@
 //! Names, time, routes and the MTU on a real node.
 
+use std::net::TcpListener;
+
 use rigboot_lab::{Boot, Machine, MachineSpec, Network, Process};
-use rigboot_tests::routers::{start_resolver, start_router};
+use rigboot_tests::routers::{add_outside, start_resolver, start_router};
 use rigboot_tests::{Checks, Data, Site, program, wait_for_text};
 
 use crate::guest_storage;
@@ -123,6 +125,19 @@ fn boot(site: &mut Site, network: &str) -> Machine {
     let guest = site.power_on(&spec);
     site.wait_for_stage(&guest, "ready");
     guest
+}
+
+/// The network must have `gateway = true`, and `ml1` must be able to run a job on the guest.
+pub fn check_a_job_gets_out(site: &Site) {
+    let outside = add_outside(site);
+    let gateway = Process::start(&mut site.command(&["gateway"]), &site.data.path("gateway.log"));
+    let gateway = gateway.unwrap();
+    wait_for_text("the head is the gateway of", || gateway.log());
+    let pool = outside.inside(|| TcpListener::bind("192.0.2.2:3333")).unwrap().unwrap();
+    site.logged_in("ml1", "srun timeout 60 bash -c 'echo share >/dev/tcp/192.0.2.2/3333'");
+    let (connection, source) = pool.accept().unwrap();
+    assert_eq!(source.ip().to_string(), "192.0.2.1");
+    assert_eq!(std::io::read_to_string(connection).unwrap(), "share\n");
 }
 
 /// Starts the site's DNS server at 10.77.0.3.

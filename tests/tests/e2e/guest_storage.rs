@@ -126,6 +126,18 @@ fn only_a_blank_disk_is_used(site: &Site, guest: &Machine) {
     assert_eq!(hash_of("taken"), before[1]);
 }
 
+/// The guest must have a scratch disk, and `ml1` and `ml2` must be able to run jobs on it.
+pub fn check_scratch_of_a_job(site: &Site, guest: &Machine) {
+    let job = "cd /scratch/jobs/$SLURM_JOB_ID; echo kept | tee file >/scratch/users/$USER/note
+        stat -c \"%U %a %m\" . /scratch/users/$USER";
+    let said = site.logged_in("ml1", &format!("srun sh -ec '{job}'"));
+    assert_eq!(said, "ml1 700 /scratch\n".repeat(2));
+    once(site, guest, "! ls /scratch/jobs/*/file", "");
+    assert_eq!(site.logged_in("ml1", "srun cat /scratch/users/ml1/note"), "kept\n");
+    let refusal = site.failure_logged_in("ml2", "srun cat /scratch/users/ml1/note");
+    assert_contains(&refusal, "Permission denied");
+}
+
 fn shares_follow_the_settings(site: &Site, guest: &Machine) {
     let mounts = format!(
         "[[mount]]\nshare = '10.77.200.1:/away'\npath = '/away'

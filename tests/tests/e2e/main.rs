@@ -34,6 +34,7 @@ mod packages;
 mod peers;
 mod podman;
 mod pytorch;
+mod registry;
 mod rollouts;
 mod slurm;
 mod team;

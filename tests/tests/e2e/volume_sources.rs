@@ -3,48 +3,24 @@
 use std::fs;
 use std::process::{Command, Stdio};
 
-use rigboot_formats::command::output_of;
 use rigboot_lab::{Network, Process};
 use rigboot_tests::containers::{debian_image, docker};
 use rigboot_tests::volume_builds::{
     LAYOUT, UserVolumes, create, create_command, created_by, has_draft, run_in_mounted,
 };
 use rigboot_tests::{
-    Data, assert_contains, debian, failure_of, outputs_of, program, target_path, wait_for_text,
-    wait_until,
+    Data, assert_contains, failure_of, outputs_of, program, target_path, wait_for_text, wait_until,
 };
 
-const REGISTRY: &str = "127.0.0.1:5000";
-/// The password is `open sesame`.
-const HTPASSWD: &str = "alice:$2y$04$sbdiAlSwpJI8.ZCa7ZRlCu1j0jf6CeOTZDI8ccI0kw0sWbpW4sFhy";
-const STORED_LOGIN: &str = r#"{"auths": {"127.0.0.1:5000": {"auth": "YWxpY2U6b3BlbiBzZXNhbWU="}}}"#;
-const SUDO_UID: &str = "60123";
+use crate::registry::{self, REGISTRY, STORED_LOGIN};
 
-/// Starts Debian's registry. Installing its package on this machine would start one for good.
-fn start_registry(data: &Data, network: &Network) -> Process {
-    data.write("registry/htpasswd", HTPASSWD);
-    data.write(
-        "registry/config.yml",
-        format!(
-            "version: 0.1\nstorage: {{filesystem: {{rootdirectory: /mnt/images}}}}
-http: {{addr: '{REGISTRY}'}}\nauth: {{htpasswd: {{realm: test, path: /mnt/htpasswd}}}}"
-        ),
-    );
-    let serve =
-        r#"mount --bind "$1" "$0/mnt"; exec chroot "$0" docker-registry serve /mnt/config.yml"#;
-    let mut command = network.command("unshare");
-    command.args(["--mount", "sh", "-ec", serve]);
-    command.arg(debian::root_with("trixie", "docker-registry")).arg(data.path("registry"));
-    let registry = Process::start(&mut command, &data.path("registry.log")).unwrap();
-    wait_for_text("listening on", || registry.log());
-    registry
-}
+const SUDO_UID: &str = "60123";
 
 #[test]
 fn a_listed_user_pulls_an_image_with_her_own_login() {
     let lab = UserVolumes::start("volume-users-registry");
     let data = &lab.site.data;
-    let _registry = start_registry(data, &lab.site.network);
+    let _registry = registry::start(data, |program| lab.site.network.command(program));
     data.shell(&format!(
         "{LAYOUT} echo 1 >a && tar -czf a.tar.gz a && layout one amd64 a.tar.gz && chmod -R a+rX one"
     ));
@@ -63,19 +39,14 @@ fn a_listed_user_pulls_an_image_with_her_own_login() {
 fn an_image_is_pulled_with_the_callers_docker_login_however_it_is_stored() {
     let data = Data::empty("volume-registry");
     let network = Network::new(None).unwrap();
-    let _registry = start_registry(&data, &network);
+    let on_host = |program| network.command(program);
+    let _registry = registry::start(&data, on_host);
     data.shell(&format!(
         "{LAYOUT} echo 1 >a && tar -czf a.tar.gz a && echo 2 >b && tar --zstd -cf b.tar.zst b
         layout one amd64 a.tar.gz && layout two amd64 a.tar.gz b.tar.zst && layout arm arm64 a.tar.gz"
     ));
-    let push = |layout: &str, name: &str| {
-        let mut skopeo = network.command("skopeo");
-        skopeo.args(["copy", "--dest-tls-verify=false", "--dest-creds=alice:open sesame"]);
-        skopeo.args([format!("oci:{layout}"), format!("docker://{REGISTRY}/{name}")]);
-        output_of(skopeo.current_dir(&data.0)).unwrap();
-    };
-    push("one", "team/app:1");
-    push("arm", "team/arm");
+    registry::push(&data, on_host, "one", "team/app:1");
+    registry::push(&data, on_host, "arm", "team/arm");
 
     // Other users can reach this folder. It is the home of the user who calls sudo.
     let outside = tempfile::tempdir().unwrap();
@@ -134,7 +105,7 @@ fn an_image_is_pulled_with_the_callers_docker_login_however_it_is_stored() {
     }
 
     data.write("root/.docker/config.json", STORED_LOGIN);
-    push("two", "team/app:1");
+    registry::push(&data, on_host, "two", "team/app:1");
     let second = created_by(&mut pull("team/app:1", &[]));
     assert_eq!(run_in_mounted(&data, &second, "cat a b"), "1\n2\n");
     assert_contains(&failure_of(&mut pull("team/arm", &[])), "the image is for linux/arm64");
