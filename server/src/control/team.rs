@@ -7,7 +7,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use rigboot_api::NodeState;
 use rigboot_formats::Mac;
 use rigboot_team::ServiceDirectory;
 use rigboot_team::accounts::Accounts;
@@ -23,8 +22,8 @@ use crate::state::nodes::Registry;
 use crate::status::cache::StatusCache;
 use crate::status::cached_node::CachedNode;
 
-/// A node keeps the homes this long without a link, so that its jobs outlast a short outage. After
-/// that, another machine may have its address.
+/// A node keeps the homes this long without a link, so that its jobs outlast a short outage and can
+/// save their files at a shutdown. After that, another machine may have its address.
 const HOMES_OUTLAST_LINK_MS: u64 = 600_000;
 
 pub struct TeamSync {
@@ -58,8 +57,7 @@ impl ToldNode {
     fn homes_address(&self, now_ms: u64) -> Option<Ipv4Addr> {
         let is_gone =
             self.away_since_ms.is_some_and(|since| now_ms > since + HOMES_OUTLAST_LINK_MS);
-        let runs = self.status.is_registered && self.status.state != NodeState::Off && !is_gone;
-        self.status.address.filter(|_| self.storage.homes && runs)
+        self.status.address.filter(|_| self.storage.homes && self.status.is_registered && !is_gone)
     }
 }
 
@@ -79,6 +77,9 @@ impl Task for TeamSync {
                 told => self.tell(node, told, have_changed, now.unix_ms),
             };
             self.done.nodes.insert(told.status.mac, told);
+        }
+        if self.done.published.is_none() {
+            self.carry_over_absences();
         }
         self.done.accounts = accounts;
         self.publish(now.unix_ms)?;
@@ -107,6 +108,16 @@ impl TeamSync {
         let away_since_ms = before.and_then(|before| before.away_since_ms).unwrap_or(now_ms);
         let away_since_ms = (!status.online).then_some(away_since_ms);
         ToldNode { status, gets_accounts, storage, away_since_ms }
+    }
+
+    /// A node that had lost the homes before the head's start gets them back only with a link.
+    fn carry_over_absences(&mut self) {
+        let served = self.services.nfs_clients().unwrap_or_default();
+        for node in self.done.nodes.values_mut() {
+            if node.status.address.is_none_or(|address| !served.contains(&address)) {
+                node.away_since_ms = node.away_since_ms.and(Some(0));
+            }
+        }
     }
 
     fn publish(&mut self, now_ms: u64) -> Result<()> {

@@ -38,14 +38,20 @@ async fn only_a_known_node_gets_the_accounts_and_the_homes() {
 #[tokio::test(flavor = "multi_thread")]
 async fn the_homes_outlast_a_restart_of_the_head_and_a_short_outage_but_not_a_new_boot() {
     let head = TestHead::start(&with_first_node_listed(USER)).await;
-    drop(head.boot(1, true).await);
+    let node = head.boot(1, true).await;
+    assert_eq!(clients_after_tick(&head, &mut head.parts.team_sync(), 0).await, [1]);
+    drop(node);
     let head = head.restart().await;
     let task = &mut head.parts.team_sync();
     assert_eq!(clients_after_tick(&head, task, 0).await, [1]);
     assert_eq!(clients_after_tick(&head, task, 590).await, [1]);
     assert_eq!(clients_after_tick(&head, task, 610).await, [0; 0]);
 
+    // Another machine may have the address by now, so a second restart does not bring it back.
+    let head = head.restart().await;
     let task = &mut head.parts.team_sync();
+    assert_eq!(clients_after_tick(&head, task, 0).await, [0; 0]);
+    let _node = head.boot(1, true).await;
     assert_eq!(clients_after_tick(&head, task, 0).await, [1]);
     // Until it has registered, nothing shows that this is the same machine.
     head.ask_for_script(1).await;
