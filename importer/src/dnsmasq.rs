@@ -335,6 +335,15 @@ mod tests {
     }
 
     #[test]
+    fn coinboots_own_dns_server_is_left_to_the_head() {
+        for (servers, kept) in [("0.0.0.0", ""), ("192.168.1.2,1.1.1.1", "dns = [1.1.1.1] ")] {
+            let (settings, _) =
+                import(&format!("dhcp-range=192.168.1.10,192.168.1.100\ndhcp-option=6,{servers}"));
+            assert!(settings.ends_with(&format!("192.168.1.2 {kept}lease_seconds = 3600 ")));
+        }
+    }
+
+    #[test]
     fn what_the_head_would_refuse_is_listed_and_not_carried() {
         for line in [
             "domain=#",

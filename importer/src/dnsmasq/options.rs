@@ -58,7 +58,12 @@ pub(super) fn option(
     let (tag, name, values) = parts(line).context("it names no option")?;
     let setting = match (name.as_str(), values) {
         ("3" | "router", _) => Setting::Router(addresses(values, server)?.first().copied()),
-        ("6" | "dns-server", _) => Setting::Dns(addresses(values, server)?),
+        ("6" | "dns-server", _) => {
+            // The head takes over from Coinboot's own DNS server, which will stop.
+            let mut servers = addresses(values, server)?;
+            servers.retain(|address| Some(*address) != server);
+            Setting::Dns(servers)
+        }
         ("42" | "ntp-server", _) => Setting::Ntp(addresses(values, server)?),
         ("15" | "domain-name", [domain]) => own_domain(domain)?,
         ("119" | "domain-search", _) => {
@@ -140,7 +145,7 @@ impl Setting {
     fn put_into(self, network: &mut Network) {
         match self {
             Self::Router(router) => network.router = router,
-            Self::Dns(servers) => network.dns = Some(servers),
+            Self::Dns(servers) => network.dns = Some(servers).filter(|all| !all.is_empty()),
             Self::Ntp(servers) => network.ntp = Some(servers),
             Self::Domain(domain) => network.domain = Some(domain),
             Self::Search(domains) => network.search = Some(domains),
