@@ -15,6 +15,13 @@ use super::run;
 pub const LABEL: &str = "rigboot-scratch";
 const BLANK_BYTES: u64 = 1 << 20;
 
+#[derive(PartialEq)]
+pub struct Disk {
+    pub device: PathBuf,
+    /// Suggested commands name this link, because a reboot may give `device` to another disk.
+    pub link: PathBuf,
+}
+
 #[derive(Debug, PartialEq)]
 pub enum Contents {
     Blank,
@@ -33,8 +40,8 @@ struct Signature {
     label: Option<String>,
 }
 
-/// Returns the device of the one whole disk that has a link like `name`.
-pub fn find(name: &str) -> Result<PathBuf> {
+/// Returns the one whole disk that has a link like `name`.
+pub fn find(name: &str) -> Result<Disk> {
     let (folder, pattern) = name.rsplit_once('/').context("that is no path")?;
     let link_of = |entry: fs::DirEntry| {
         let device = entry.path().canonicalize().ok()?;
@@ -43,10 +50,11 @@ pub fn find(name: &str) -> Result<PathBuf> {
             .then_some((entry.file_name().into_string().ok()?, device))
     };
     let links = fs::read_dir(folder).into_iter().flatten().flatten().filter_map(link_of);
-    choose(&glob::Pattern::new(pattern)?, &links.collect())
+    let disk = choose(&glob::Pattern::new(pattern)?, &links.collect())?;
+    Ok(Disk { link: Path::new(folder).join(disk.link), ..disk })
 }
 
-fn choose(pattern: &glob::Pattern, links: &BTreeMap<String, PathBuf>) -> Result<PathBuf> {
+fn choose(pattern: &glob::Pattern, links: &BTreeMap<String, PathBuf>) -> Result<Disk> {
     // A disk has several links.
     let disks_where = |fits: &dyn Fn(&str) -> bool| {
         let fitting = links.iter().filter(|(name, _)| fits(name));
@@ -54,8 +62,8 @@ fn choose(pattern: &glob::Pattern, links: &BTreeMap<String, PathBuf>) -> Result<
     };
     let names = |disks: BTreeMap<_, &str>| Vec::from_iter(disks.into_values()).join(", ");
     let fitting = disks_where(&|name| pattern.matches(name));
-    match Vec::from_iter(fitting.keys())[..] {
-        [only] => Ok(only.to_path_buf()),
+    match Vec::from_iter(&fitting)[..] {
+        [(device, link)] => Ok(Disk { device: device.into(), link: link.into() }),
         [] if links.is_empty() => {
             bail!("it sees no disk; if it has one, add the driver to `modules.keep` of the profile")
         }
@@ -65,7 +73,7 @@ fn choose(pattern: &glob::Pattern, links: &BTreeMap<String, PathBuf>) -> Result<
 }
 
 /// This only reads. It fails if the disk may hold someone's data.
-pub async fn contents_of(device: &Path) -> Result<Contents> {
+pub async fn contents_of(Disk { device, link }: &Disk) -> Result<Contents> {
     let listing = run(Command::new("wipefs").args(["--no-act", "--json"]).arg(device)).await?;
     let Listing { signatures } = if listing.trim().is_empty() {
         Listing::default()
@@ -79,9 +87,9 @@ pub async fn contents_of(device: &Path) -> Result<Contents> {
     };
     let start = tokio::task::spawn_blocking(read_start).await??;
     judge(&signatures, &start).map_err(|found| {
-        let device = device.display();
+        let (device, link) = (device.display(), link.display());
         anyhow::anyhow!(
-            "{device} {found}, and is left alone; to erase it, run on the node: wipefs --all {device} && dd if=/dev/zero of={device} bs=1M count=1"
+            "{device} {found}, and is left alone; to erase it, run on the node: wipefs --all {link} && dd if=/dev/zero of={link} bs=1M count=1"
         )
     })
 }
@@ -111,10 +119,11 @@ mod tests {
         let links = [("ata-X_1", "sda"), ("nvme-A_2", "nvme0n1"), ("nvme-eui.2", "nvme0n1")];
         let links = links.map(|(name, device)| (name.into(), device.into())).into();
         let chosen = |pattern| {
-            let device = choose(&glob::Pattern::new(pattern).unwrap(), &links);
-            device.map_or_else(|error| error.to_string(), |device| device.display().to_string())
+            let disk = choose(&glob::Pattern::new(pattern).unwrap(), &links);
+            let shown = |disk: Disk| format!("{} {}", disk.device.display(), disk.link.display());
+            disk.map_or_else(|error| error.to_string(), shown)
         };
-        assert_eq!(chosen("nvme-*"), "nvme0n1");
+        assert_eq!(chosen("nvme-*"), "nvme0n1 nvme-eui.2");
         assert_eq!(chosen("*"), "several disks have that name; choose one of nvme-eui.2, ata-X_1");
         assert_eq!(chosen("nvme-A"), "no disk has that name; it has nvme-eui.2, ata-X_1");
     }

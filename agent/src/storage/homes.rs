@@ -9,12 +9,15 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
+use rigboot_delivery::files;
 use rigboot_team::accounts::HOMES;
 use tokio::process::Command;
 
 use super::{detach, mount_table, run};
 
 pub const WHOLE_SHARE: &str = "/run/rigboot/storage/homes";
+/// This has a file for each home that the service has bound. Other mounts in `/home` are not its own.
+const BOUND: &str = "/run/rigboot/storage/bound-homes";
 /// The service looks for new homes this often.
 pub const PERIOD: Duration = Duration::from_secs(5);
 
@@ -22,10 +25,11 @@ pub fn has_local_ones() -> bool {
     fs::read_dir(HOMES).is_ok_and(|mut entries| entries.next().is_some())
 }
 
+/// Returns the names of the homes that are bound.
 fn bound() -> Result<BTreeSet<PathBuf>> {
     let shared = mount_table::read()?.into_iter().filter(|mount| mount.is_nfs());
-    let points = shared.map(|mount| mount.point);
-    Ok(points.filter(|point| point.parent() == Some(HOMES.as_ref())).collect())
+    let names = shared.filter_map(|mount| Some(mount.point.strip_prefix(HOMES).ok()?.to_owned()));
+    Ok(names.filter(|name| Path::new(BOUND).join(name).is_file()).collect())
 }
 
 /// A shared home covers a local one of the same name.
@@ -34,11 +38,12 @@ pub async fn bind_each() -> Result<()> {
     let names = run(Command::new("find").arg(WHOLE_SHARE).args(words.split(' '))).await?;
     let mut unwanted = bound()?;
     for name in names.split_terminator('\0') {
-        let home = Path::new(HOMES).join(name);
-        if !unwanted.remove(&home) {
+        if !unwanted.remove(Path::new(name)) {
+            let home = Path::new(HOMES).join(name);
             fs::create_dir_all(&home)?;
             let source = Path::new(WHOLE_SHARE).join(name);
             run(Command::new("mount").args(["--no-mtab", "--bind"]).args([source, home])).await?;
+            files::replace(Path::new(BOUND).join(name), 0o600, "")?;
         }
     }
     unbind(unwanted).await
@@ -48,9 +53,11 @@ pub async fn unbind_all() -> Result<()> {
     unbind(bound()?).await
 }
 
-async fn unbind(homes: BTreeSet<PathBuf>) -> Result<()> {
-    for home in homes {
+async fn unbind(names: BTreeSet<PathBuf>) -> Result<()> {
+    for name in names {
+        let home = Path::new(HOMES).join(&name);
         detach(&home).await?;
+        fs::remove_file(Path::new(BOUND).join(name))?;
         // This fails for a local home, which is not empty.
         let _ = fs::remove_dir(home);
     }

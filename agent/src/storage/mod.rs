@@ -2,7 +2,7 @@
 //!
 //! The agent only notes what the head wants. A service of its own does the rest, with one task for
 //! each folder, so that no file server or disk can hold up the agent or another folder. Whatever
-//! may hang runs in a child process with a time limit.
+//! may hang runs in a child process, and a long wait becomes a problem of the node.
 
 mod disks;
 mod fault;

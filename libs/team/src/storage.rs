@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 pub const WANTED_FILE: &str = "/run/rigboot/storage/wanted.json";
 /// The storage service keeps the last [`NodeStorage`] that it has wholly set up in this file.
 pub const READY_FILE: &str = "/run/rigboot/storage/ready.json";
+/// The storage service keeps the [`ScratchDisk`] in this file while that disk is set up.
+pub const SCRATCH_READY_FILE: &str = "/run/rigboot/storage/scratch.json";
 /// The storage service keeps a [`DiskCacheSettings`] in this file while the volumes have a disk.
 pub const DISK_CACHE_FILE: &str = "/run/rigboot/storage/disk-cache.json";
 /// An image has this file exactly if it has the storage service.

@@ -43,7 +43,7 @@ fn run_in(site: &Site, guest: &Machine, script: &str) -> String {
 
 /// Runs `script` when `condition` holds in the guest.
 #[track_caller]
-fn once(site: &Site, guest: &Machine, condition: &str, script: &str) -> String {
+pub fn once(site: &Site, guest: &Machine, condition: &str, script: &str) -> String {
     let seconds = TIMEOUT.as_secs() / 2;
     let wait = format!("until {condition}; do [ $SECONDS -lt {seconds} ]; sleep 1; done");
     run_in(site, guest, &format!("{wait}\n{script}"))
@@ -110,6 +110,7 @@ fn only_a_blank_disk_is_used(site: &Site, guest: &Machine) {
     wait_for_problem(site, guest, "several disks have that name", true);
     name("virtio-taken");
     wait_for_problem(site, guest, "/dev/vda holds ext4, and is left alone", true);
+    wait_for_problem(site, guest, "wipefs --all /dev/disk/by-id/virtio-taken &&", true);
     assert_eq!(["blank", "taken"].map(hash_of), before);
 
     name("nvme-*");
@@ -181,6 +182,11 @@ fn local_homes_stay(site: &Site, guest: &Machine) {
     let script = "as ml1 'cat /home/ml1/log'; as miner 'cd /home/miner; cat .profile >copy; stat -c %m copy'";
     let said = once(site, guest, "grep ' /home/ml1 ' /proc/mounts && id ml1", script);
     assert!(said.ends_with("end\n/home/miner\n"), "{said}");
+
+    // A new user's home shows that the service has gone through the homes again.
+    run_in(site, guest, "mkdir /home/shared; mount --bind /home/ml2 /home/shared");
+    site.configure(&settings("", "[[user]]\nname = 'ml3'"));
+    once(site, guest, "grep ' /home/ml3 ' /proc/mounts", "sleep 6; umount /home/shared");
 }
 
 #[test]
