@@ -59,10 +59,12 @@ impl TryFrom<String> for OutputName {
 impl From<OutputEntry> for Output {
     fn from(entry: OutputEntry) -> Self {
         let OutputEntry { name: OutputName(name, pattern), format, shape, compare, .. } = entry;
+        // A folder of checkpoints is soon larger than any usual file.
+        let usual_max_bytes = if pattern.is_some() { MAX_FILE_BYTES } else { USUAL_MAX_BYTES };
         Self {
             is_free_form: pattern.is_some() && format.is_none() && shape.is_none(),
             min_bytes: entry.min_bytes.unwrap_or(1),
-            max_bytes: entry.max_bytes.unwrap_or(USUAL_MAX_BYTES),
+            max_bytes: entry.max_bytes.unwrap_or(usual_max_bytes),
             name,
             pattern,
             format,
