@@ -10,7 +10,9 @@ use nix::mount::{MsFlags, mount};
 use nix::unistd::User;
 use rigboot_delivery::files;
 use rigboot_spool::batch_output::NODE_DIRECTORY;
-use rigboot_team::storage::{JOBS_SCRATCH, NodeStorage, USERS_SCRATCH};
+use rigboot_team::storage::{JOBS_SCRATCH, NodeStorage, SCRATCH_READY_FILE, USERS_SCRATCH};
+
+use crate::SETTINGS;
 
 /// Each job's `/tmp` and `/var/tmp` lie in here. It is a tmpfs, whose files count towards the
 /// memory of the job that wrote them. Files in the compressed root would count towards nobody's.
@@ -46,11 +48,15 @@ pub fn set_up() -> Result<String> {
         let text = format!("#!/bin/sh\nexec /usr/bin/rigboot-job {script}\n");
         files::replace(format!("/etc/slurm/rigboot-{script}"), 0o755, text)?;
     }
+    // A job inherits its submitter's variables, and there this one names a file of the head.
+    let text = format!("#!/bin/sh\necho export SLURM_CONF={SETTINGS}\n");
+    files::replace("/etc/slurm/rigboot-task-prolog", 0o755, text)?;
     Ok("ProctrackType=proctrack/cgroup
 TaskPlugin=task/cgroup
 JobContainerType=job_container/tmpfs
 Prolog=/etc/slurm/rigboot-prolog
 Epilog=/etc/slurm/rigboot-epilog
+TaskProlog=/etc/slurm/rigboot-task-prolog
 "
     .into())
 }
@@ -84,7 +90,7 @@ pub async fn prepare_storage(job: u32, uid: u32, gid: u32) {
 
 /// Another file system on `/scratch` may hold a folder of the same name, which is not the job's.
 pub fn remove_scratch(job: u32) {
-    if NodeStorage::if_ready().is_some_and(|storage| storage.scratch.is_some()) {
+    if Path::new(SCRATCH_READY_FILE).exists() {
         let _ = fs::remove_dir_all(scratch_of(job));
     }
 }

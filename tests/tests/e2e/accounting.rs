@@ -1,18 +1,12 @@
 //! Listed users share a cluster with real Slurm: its queue, its GPUs, their order and their usage.
 
-use std::process::Command;
-
-use rigboot_formats::command::output_of;
 use rigboot_formats::pci::PciDevice;
 use rigboot_formats::wire::Inventory;
-use rigboot_lab::{Boot, Machine, MachineSpec, Process};
 use rigboot_tests::agent::{QUICK_PROOFS, Rig, with_cards};
-use rigboot_tests::{Checks, Site, assert_contains, failure_of, wait_for_text, wait_until};
+use rigboot_tests::{Checks, Site, assert_contains, wait_for_text, wait_until};
 use serde_json::{Value, json};
 
 use crate::browser::Browser;
-use crate::homes::start_nfs;
-use crate::{guest_network, guest_storage};
 
 /// This gives a simulated node the files of two cards and of an APU, in a `/dev` of its own.
 const CARDS: &str = r#"
@@ -147,11 +141,13 @@ fn assert_each_second_counts_once(site: &mut Site) {
     wait_until("the running job is counted", || used_by(site, "ml4").1 >= 2);
     assert_eq!(wait_for_states(site, &job, "running")[0]["gpus"], 2);
     site.kill_head();
+    // A node refuses a job that starts again within the second in which it was killed.
     site.logged_in(
         "ml4",
         &format!(
             "scontrol requeue {job}
             until [ $(squeue -h -j {job} -o %T) = PENDING ]; do sleep 0.2; done
+            sleep 2
             scontrol update JobId={job} StartTime=now
             until [ $(squeue -h -j {job} -o %T) = RUNNING ]; do sleep 0.2; done
             touch /data/notes/counted
@@ -233,6 +229,16 @@ fn users_share_the_cluster_fairly_see_all_jobs_and_are_charged_once() {
     checks.run("a light user overtakes a heavy one", || assert_a_light_user_overtakes(&site));
     checks
         .run("all jobs are listed, and an admin cancels any", || assert_all_jobs_are_listed(&site));
+    checks.run("a job gets its user's present groups", || {
+        assert_eq!(site.logged_in("ml1", "srun id -G | wc -w"), "2\n");
+        let mut changed = users.clone();
+        changed[0] += "groups = ['vision']\n";
+        configure(&site, "rig1", &changed);
+        site.logged_in(
+            "ml1",
+            "timeout 300 sh -c 'until srun id -Gn | grep vision; do sleep 2; done'",
+        );
+    });
     checks.run("a failure has its cause", || assert_failures_are_explained(&site));
     checks
         .run("usage outlasts a requeue and the head", || assert_each_second_counts_once(&mut site));
@@ -247,106 +253,5 @@ fn users_share_the_cluster_fairly_see_all_jobs_and_are_charged_once() {
     });
     checks.run("a renamed node finishes its job, and joins under its new name", || {
         assert_a_renamed_node_keeps_its_job(&site, || configure(&site, "trainer", &users[..3]))
-    });
-}
-
-/// The guest must be idle in Slurm, and `ml1` and `ml2` must be able to log in to the head.
-pub fn check_logins_to_a_node(site: &Site, guest: &Machine) {
-    let node = site.node(guest.mac);
-    let [name, address] = ["name", "address"].map(|key| node[key].as_str().unwrap());
-    let ssh = |user: &str, holder: &str, script: &str| -> Command {
-        let options = "-F none -o BatchMode=yes -o IdentitiesOnly=yes -o LogLevel=INFO \
-            -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null -i";
-        let mut ssh = site.network.command("ssh");
-        ssh.args(options.split_whitespace()).arg(site.data.path(format!("{holder}.key")));
-        ssh.args([&format!("{user}@{address}"), script]);
-        ssh
-    };
-    let assert_refused = |user| {
-        assert_contains(&failure_of(&mut ssh(user, user, "true")), "you have no active jobs");
-    };
-    assert_refused("ml1");
-    let start = format!(
-        "job=$(sbatch --parsable -w {name} -o /dev/null --wrap 'echo mine >/tmp/note; exec sleep 9999')
-        until srun --jobid=$job --overlap true; do sleep 1; done
-        echo $job"
-    );
-    let job = site.logged_in("ml1", &start);
-    let job = job.trim();
-    let look = "until [ -s /tmp/note ]; do sleep 1; done; cat /tmp/note /proc/self/cgroup";
-    let inside = output_of(&mut ssh("ml1", "ml1", look)).unwrap();
-    assert!(inside.starts_with("mine\n") && inside.contains(&format!("/job_{job}/")), "{inside}");
-    assert_refused("ml2");
-    assert_contains(&failure_of(&mut ssh("ml1", "ml2", "true")), "Permission denied");
-
-    let stay = &mut ssh("ml1", "ml1", "setsid sleep 8888 & echo inside; sleep 8888");
-    let _session = Process::start(stay, &site.data.path("session.log")).unwrap();
-    wait_for_text("inside", || site.data.shell("cat session.log"));
-    site.logged_in("ml1", &format!("scancel {job}"));
-    site.run_in(guest, "timeout 120 sh -c 'while pgrep -u ml1; do sleep 1; done'");
-    site.wait_for_sinfo(&format!("{name} idle"));
-    assert_refused("ml1");
-
-    let key = site.data.shell("cat ml2.key.pub");
-    site.run_in(
-        guest,
-        &format!(
-            "useradd --create-home --home-dir /var/lib/miner miner
-            install -D -m 644 <(echo '{key}') ~miner/.ssh/authorized_keys"
-        ),
-    );
-    assert_eq!(output_of(&mut ssh("miner", "ml2", "id -un")).unwrap(), "miner\n");
-}
-
-/// The guest must be idle in Slurm, and must have the homes of `ml1` and `ml2`.
-pub fn check_output_into_homes(site: &Site) {
-    let once = site
-        .logged_in("ml1", "sbatch --quiet --wait -o once.out --wrap 'echo once'; cat once.out*");
-    assert_eq!(once, "once\n");
-    assert_eq!(site.data.shell("! grep -rl once.out jobs/output/files"), "");
-    assert_contains(&site.failure_logged_in("ml2", "cat ~ml1/once.out"), "Permission denied");
-    // The node does not know the head's user `ml`, who cannot write to that folder either.
-    let kept = site.as_user(
-        "cd /tmp; job=$(as_ml sbatch --parsable --wait -o /home/ml/kept.out --wrap 'echo kept')
-        rigboot job output --follow $job >/dev/null; cat kept.out",
-    );
-    assert_eq!(kept, "kept\n");
-}
-
-#[test]
-#[ignore = "slow; make test-full runs it"]
-fn a_guest_admits_a_user_only_during_a_job_and_joins_slurm_anew_after_a_rename() {
-    let site = Site::start("node-logins", "gateway = true");
-    let users = ["ml1", "ml2"].map(|name| site.data.user_entry(name)).concat();
-    let configure = |name| {
-        let node = guest_storage::group_and_node(
-            "scratch_disk = '/dev/disk/by-id/nvme-*'",
-            &format!("name = '{name}'"),
-        );
-        site.configure(&format!("gateway = true\n{node}\n{users}[health]\nstall_seconds = 600"));
-    };
-    configure("rig1");
-    site.data.rigboot(&["plugin", "build", "slurm"]);
-    site.data.rigboot(&["release", "create", "--promote"]);
-    let _services =
-        [site.start_slurm("slurm.log"), site.start_login(), start_nfs(&site, "nfs.log")];
-    let mut spec = MachineSpec { memory_mb: 2048, ..MachineSpec::new(1, Boot::Bios) };
-    guest_storage::add_disks(&site, &mut spec);
-    let guest = site.power_on(&spec);
-    site.wait_for_stage(&guest, "proved");
-    site.wait_for_sinfo("rig1 idle");
-    let mut checks = Checks::default();
-    checks.run("a user's session is part of a job", || check_logins_to_a_node(&site, &guest));
-    checks.run("output reaches a home once, or else the head", || check_output_into_homes(&site));
-    checks.run("a job has folders of its own on the scratch disk", || {
-        guest_storage::check_scratch_of_a_job(&site, &guest)
-    });
-    checks.run("a job gets out through the head", || guest_network::check_a_job_gets_out(&site));
-    checks.run("a renamed node joins under its new name", || {
-        configure("trainer");
-        site.wait_for_sinfo("rig1 drain rigboot: it is renamed");
-        site.data.rigboot(&["node", "apply", "trainer"]);
-        site.wait_for_sinfo("trainer idle");
-        assert_eq!(site.logged_in("ml1", "sinfo -hN -o %N; srun hostname"), "trainer\ntrainer\n");
     });
 }

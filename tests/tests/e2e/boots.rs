@@ -373,6 +373,7 @@ fn a_uefi_node_boots_a_zram_root_from_its_second_nic_and_gets_the_driver_for_its
     }
     site.wait_for_sinfo("rig-525400000002 idle");
     crate::jobs_in_images::check(&mut checks, &site, &guest);
+    crate::guest_users::check(&mut checks, &site, &guest, settings);
 
     site.run_in(&guest, START_WATCHED_WORK);
     let prove = ["node", "prove", "rig-525400000002"];

@@ -22,6 +22,7 @@ mod drivers;
 mod failed_boots;
 mod guest_network;
 mod guest_storage;
+mod guest_users;
 mod homes;
 mod job_safety;
 mod jobs;

@@ -94,7 +94,8 @@ impl HeadSettings {
             files::replace(path.with_file_name(name), 0o644, text)?;
         }
         let job_log = if has_own_job_log { "" } else { "JobCompType=jobcomp/lua\n" };
-        // Without any `DefMemPerCPU`, a job would take all the memory of its node.
+        // Without any `DefMemPerCPU`, a job would take all the memory of its node. By default,
+        // Slurm would give new jobs a user's former groups for ten minutes.
         let text = format!(
             "# `rigboot slurm` writes this as it starts. Put your own lines into config/slurm.conf.
 {}AuthInfo=socket={}
@@ -107,6 +108,7 @@ JobSubmitPlugins=lua
 {job_log}DefMemPerCPU=128
 MaxJobCount=200000
 MinJobAge=60
+GroupUpdateTime=10
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=50000
 PartitionName=all Nodes=ALL Default=YES MaxTime=INFINITE State=UP
 {site}
