@@ -1,8 +1,9 @@
 # Network namespaces and image builds need root. Cargo itself never runs as root on your behalf.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env)
 
-# Two guests at a time suit two cores.
-TEST_THREADS ?= 2
+# Two guests at a time suit two cores. The head's tests mostly wait, so more of them fit.
+test-head: TEST_THREADS ?= 4
+test-e2e: TEST_THREADS ?= 2
 # The profile of the programs that `test-head` runs: debug or release.
 PROGRAMS ?= debug
 

@@ -92,6 +92,7 @@ fn event<'a>(node: &'a Value, start: &str) -> Option<&'a str> {
 }
 
 #[test]
+#[ignore = "slow; make test-full runs it"]
 fn a_guest_boots_from_another_and_goes_on_from_the_head_when_that_one_loses_power() {
     let names = "[[node]]\nmac = '52:54:00:00:00:01'\nname = 'first'";
     let mut site =
