@@ -51,9 +51,13 @@ async fn the_homes_outlast_a_restart_of_the_head_and_a_short_outage_but_not_a_ne
     let head = head.restart().await;
     let task = &mut head.parts.team_sync();
     assert_eq!(clients_after_tick(&head, task, 0).await, [0; 0]);
-    let _node = head.boot(1, true).await;
+    let node = head.boot(1, true).await;
     assert_eq!(clients_after_tick(&head, task, 0).await, [1]);
-    // Until it has registered, nothing shows that this is the same machine.
+    // A request in the name of a node that still has its link takes nothing from it.
+    head.ask_for_script(1).await;
+    assert_eq!(clients_after_tick(&head, task, 0).await, [1]);
+    // Until a new boot has registered, nothing shows that this is the same machine.
+    drop(node);
     head.ask_for_script(1).await;
     assert_eq!(clients_after_tick(&head, task, 0).await, [0; 0]);
 }
