@@ -115,6 +115,8 @@ services:
       - services:/var/lib/rigboot/services
       - slurm:/var/lib/rigboot/slurm
       - homes:/home
+      # With one set of accounts, Slurm knows a new user as soon as she can log in.
+      - accounts:/etc/userdb
 
   # Listed users log in to this service. It has neither the configuration nor any key of the head's.
   login:
@@ -130,6 +132,7 @@ services:
       - login:/var/lib/rigboot/login
       - services:/var/lib/rigboot/services
       - homes:/home
+      - accounts:/etc/userdb
 
   # This service gives the nodes the users' homes.
   nfs:
@@ -167,6 +170,7 @@ services:
       - state:/var/lib/rigboot/state
 
 volumes:
+  accounts:
   artifacts:
   cache:
   homes:

@@ -159,7 +159,7 @@ fn assert_serves_a_user(project: &Project, lab: &Network) {
     if let Err(error) = log_in(&script) {
         panic!("{error:?}\n{}", project.compose("lan0", "logs slurm login nfs").unwrap());
     }
-    assert_contains(&project.rigboot(&["audit"]), "volume create mine");
+    rigboot_tests::wait_for_text("volume create mine", || project.rigboot(&["audit"]));
 
     let on_host = |program| containers::command_in_network_of(HOST, program);
     let _registry = registry::start(data, on_host);
