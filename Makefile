@@ -66,6 +66,7 @@ test-crates:
 # These tests of the crates need root or a package, or take too long for `check`.
 EXTRA_TESTS := libfabric_headers the_embedded_code the_cuda_multiplications the_share_of_indices
 EXTRA_TESTS += the_device_filter_closes nvml_tunes nvml_of_driver_550 nvml_shows_faults nvml_reaches
+EXTRA_TESTS += real_libfabric_lists real_libfabric_warns real_libfabric_fails
 
 # Cargo succeeds when a filter matches no test, so the listing checks that each one does.
 test-crates-extra:

@@ -41,7 +41,8 @@ pub struct Launch {
     /// The libfabric provider [default: the first of efa, verbs and tcp that all ranks have]
     #[arg(long)]
     pub provider: Option<Provider>,
-    /// The NIC, as `fi_info` names its domain [default: the one that leads to sender 0]
+    /// The NIC, as `fi_info` names its domain [default: an RDMA card by local rank, or else the
+    /// NIC that leads to sender 0]
     #[arg(long, value_name = "NAME")]
     pub device: Option<String>,
     /// How long another rank may be silent or late
@@ -56,6 +57,8 @@ pub struct RankOptions {
     pub rank: Rank,
     /// The number of ranks on this rank's side.
     pub ranks: u32,
+    /// A number that counts up among the ranks of one machine.
+    pub local_rank: u32,
     pub key: JobKey,
     pub provider: Option<Provider>,
     pub device: Option<String>,
@@ -76,7 +79,7 @@ impl Launch {
             (1.0..=1e6).contains(&self.timeout),
             "the timeout must be from 1 to 1000000 seconds"
         );
-        let (rank, ranks) = self.place(side, variables)?;
+        let (rank, ranks, local_rank) = self.place(side, variables)?;
         let at = match &self.at {
             Some(at) => with_port(at.trim())?,
             None => launcher_address(variables)?,
@@ -95,10 +98,21 @@ impl Launch {
         let provider = self.provider;
         let device = self.device.clone();
         let timeout = Duration::from_secs_f64(self.timeout);
-        Ok(RankOptions { at, rank, ranks, key, provider, device, timeout, interrupt: None })
+        Ok(RankOptions {
+            at,
+            rank,
+            ranks,
+            local_rank,
+            key,
+            provider,
+            device,
+            timeout,
+            interrupt: None,
+        })
     }
 
-    fn place(&self, side: Side, variables: Variables) -> Result<(Rank, u32)> {
+    /// Returns the rank, the number of ranks on its side, and its local rank.
+    fn place(&self, side: Side, variables: Variables) -> Result<(Rank, u32, u32)> {
         // torchrun may itself run under Slurm. A batch script's own shell is in no step.
         let names = [("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")];
         let names = names.into_iter().find(|(a, b)| variables(a).and(variables(b)).is_some());
@@ -109,6 +123,11 @@ impl Launch {
         let mut rank = choose(self.rank, names.map(|names| names.0), 0)?;
         let mut ranks = choose(self.ranks, names.map(|names| names.1), 1)?;
         ensure!(rank < ranks, "there is no rank {rank} among {ranks}; they count from 0");
+        // Processes that one Slurm task starts all inherit its local ID, which then tells nothing.
+        let is_task = self.rank.is_none() && names.is_some_and(|names| names.0 == "SLURM_PROCID");
+        let mut local_names = ["LOCAL_RANK"].into_iter().chain(is_task.then_some("SLURM_LOCALID"));
+        // Some programs set LOCAL_RANK to -1 to say that they have none.
+        let local_rank = local_names.find_map(|name| number(variables, name).ok()).unwrap_or(rank);
         if let Some(senders) = self.senders {
             ensure!(
                 (1..ranks).contains(&senders),
@@ -127,7 +146,7 @@ impl Launch {
             }
         }
         ensure!(ranks <= MAX_RANKS, "a side can have at most {MAX_RANKS} ranks");
-        Ok((side.rank(rank), ranks))
+        Ok((side.rank(rank), ranks, local_rank))
     }
 }
 

@@ -3,7 +3,8 @@
 //! Each side describes its tensors with a [`layout`]. The [`schedule`] is computed once from both.
 //! For each version the senders' [`copies`] are compared. A [`sender`] then [`stage`]s its batches,
 //! [`seal`]s them, and writes them through the [`fabric`] to a [`receiver`], whose [`inbox`] checks
-//! them. All that happens between two barriers that [`control`] keeps.
+//! them. All that happens between two barriers that [`control`] keeps. Each rank's
+//! [`transport`] is chosen when it joins.
 
 pub mod area;
 mod arrival;
@@ -27,5 +28,6 @@ pub mod sender;
 pub mod stage;
 pub mod tensor;
 mod threads;
+pub mod transport;
 
 pub use command::{main, usage};

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use crate::arrival::{Arrival, POLL_TIMEOUT};
 use crate::control::messages::{CoordinatorMessage, Destination, JobPlan, RankMessage, Welcome};
 use crate::control::{CoordinatorClient, out_of_turn};
-use crate::fabric::{Completion, Endpoint, Provider};
+use crate::fabric::{Completion, Endpoint};
 use crate::inbox::{Inbox, Route};
 use crate::launch::RankOptions;
 use crate::layout::{Inventory, Layout};
@@ -15,6 +15,7 @@ use crate::memory::Memory;
 use crate::schedule::{Model, ReceivePlan, total_bytes};
 use crate::seal::Sealer;
 use crate::tensor::Tensor;
+use crate::transport::Transport;
 
 /// The pause between polls while only acknowledgements are left to send.
 const SHORT_POLL_TIMEOUT: Duration = Duration::from_millis(2);
@@ -46,7 +47,7 @@ pub struct Receiver {
     inbox: Inbox,
     held: ReceiveBuffers,
     version: u64,
-    pub provider: Provider,
+    pub transport: Transport,
 }
 
 impl Receiver {
@@ -58,9 +59,9 @@ impl Receiver {
     ) -> Result<Self> {
         let (mut client, welcome) = CoordinatorClient::join(options, Inventory::default())?;
         let held = client.guard(|_| prepare(&welcome.catalogue))?;
-        let (endpoint, inbox) = client.guard(|client| register(client, &welcome, layout, &held))?;
-        let provider = welcome.provider;
-        Ok(Self { endpoint: Some(endpoint), client, inbox, held, version: 0, provider })
+        let (endpoint, inbox, transport) =
+            client.guard(|client| register(client, &welcome, layout, &held))?;
+        Ok(Self { endpoint: Some(endpoint), client, inbox, held, version: 0, transport })
     }
 
     /// Waits for the senders to offer a version. No buffer changes meanwhile.
@@ -134,11 +135,11 @@ fn register(
     welcome: &Welcome,
     layout: &Layout,
     ReceiveBuffers { tensors, buffers }: &ReceiveBuffers,
-) -> Result<(Endpoint, Inbox)> {
+) -> Result<(Endpoint, Inbox, Transport)> {
     tensors.iter().try_for_each(Tensor::check)?;
     layout.check_types(tensors, &welcome.catalogue)?;
     buffers.iter().try_for_each(|buffer| check_fit(buffer, tensors))?;
-    let (mut endpoint, _) = client.open_endpoint(welcome)?;
+    let (mut endpoint, transport) = client.open_endpoint(welcome)?;
     client.send(&RankMessage::Holds(layout.inventory(tensors)));
     let CoordinatorMessage::Plan(job) = client.next()? else { return Err(out_of_turn()) };
     let JobPlan { senders, receivers, links, batch_bytes, receiver_count } = job;
@@ -168,7 +169,7 @@ fn register(
             && bytes.iter().sum::<u64>() == tensors.iter().map(Tensor::bytes).sum::<u64>(),
         "the senders' schedules do not fill its tensors"
     );
-    Ok((endpoint, inbox))
+    Ok((endpoint, inbox, transport))
 }
 
 /// Senders may still lack acknowledgements, which a provider sends only while it is polled.

@@ -5,13 +5,14 @@ use anyhow::{Context, Result, ensure};
 use crate::control::messages::{CoordinatorMessage, JobPlan, RankMessage, Welcome};
 use crate::control::{CoordinatorClient, out_of_turn};
 use crate::copies;
-use crate::fabric::Provider;
+use crate::fabric::Endpoint;
 use crate::launch::RankOptions;
 use crate::layout::Layout;
 use crate::pipeline::{Pipeline, VersionInput};
 use crate::schedule::{Model, SendPlan, total_bytes};
 use crate::stage::shared_peaks;
 use crate::tensor::Tensor;
+use crate::transport::Transport;
 
 pub const DEFAULT_STAGING_MB: u32 = 64;
 const MAX_BATCH_BYTES: u64 = 1 << 20;
@@ -28,7 +29,7 @@ pub struct Sender {
     /// The indices of the tensors that other senders hold too.
     copies: Vec<usize>,
     version: u64,
-    pub provider: Provider,
+    pub transport: Transport,
 }
 
 impl Sender {
@@ -44,10 +45,13 @@ impl Sender {
         tensors.iter().try_for_each(Tensor::check)?;
         let (mut client, welcome) = CoordinatorClient::join(options, layout.inventory(tensors))?;
         let staging_bytes = u64::from(staging_mb) * 1_000_000;
-        let (pipeline, copies) = client.guard(|client| plan(client, &welcome, staging_bytes))?;
+        let (endpoint, transport) = client.guard(|client| client.open_endpoint(&welcome))?;
+        let nic = client.nic_name(&transport);
+        let (pipeline, copies) =
+            client.guard(|client| plan(client, &welcome, endpoint, nic, staging_bytes))?;
         let pipeline = Some(pipeline);
         let sizes = tensors.iter().map(Tensor::bytes).collect();
-        Ok(Self { pipeline, client, sizes, copies, version: 0, provider: welcome.provider })
+        Ok(Self { pipeline, client, sizes, copies, version: 0, transport })
     }
 
     /// Sends the next version, and returns its number once every receiver has all of it. `tensors`
@@ -87,9 +91,10 @@ impl Sender {
 fn plan(
     client: &mut CoordinatorClient,
     welcome: &Welcome,
+    endpoint: Endpoint,
+    nic: String,
     staging_bytes: u64,
 ) -> Result<(Pipeline, Vec<usize>)> {
-    let (endpoint, nic) = client.open_endpoint(welcome)?;
     let max_bytes =
         if welcome.provider.is_encrypted() { MAX_ENCRYPTED_BATCH_BYTES } else { MAX_BATCH_BYTES };
     let batch_bytes = (staging_bytes / LEAST_SLOTS).min(max_bytes);

@@ -13,7 +13,9 @@ use anyhow::Result;
 use clap::Parser;
 use rigboot_formats::text::print;
 
+use crate::launch::RankOptions;
 use crate::layout::Layout;
+use crate::transport::Transport;
 
 /// Moves model weights from one set of ranks to another, by one-sided writes from all to all.
 #[derive(Parser)]
@@ -49,6 +51,16 @@ pub fn main() -> ExitCode {
 /// Prints a line to the standard error in one write, since ranks often share a log.
 fn log_line(line: &str) {
     let _ = std::io::stderr().write_all(format!("{line}\n").as_bytes());
+}
+
+/// Says how this rank `sends` or `receives`.
+fn log_transport(RankOptions { rank, ranks, .. }: &RankOptions, verb: &str, transport: &Transport) {
+    log_line(&format!("{rank} of {ranks} {verb} over {transport}"));
+    if let Some(warning) = &transport.warning {
+        log_line(&format!(
+            "rigboot-weights: warning: {warning}. To accept TCP, give --provider tcp."
+        ));
+    }
 }
 
 fn layout_in(path: Option<&Path>) -> Result<Layout> {

@@ -7,7 +7,7 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::files::{CheckpointFiles, CheckpointName, ReplacedFiles, ReusedFiles};
-use super::{for_rank, layout_in, log_line, print};
+use super::{for_rank, layout_in, log_transport, print};
 use crate::launch::Launch;
 use crate::rank::Side;
 use crate::receiver::{Receiver, VersionEvent};
@@ -50,7 +50,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         tensors.sort_by(|a, b| a.name.cmp(&b.name));
         files.open(tensors)
     })?;
-    log_line(&format!("{} of {ranks} receives over {}", options.rank, receiver.provider));
+    log_transport(&options, "receives", &receiver.transport);
     let outcome = receive(&mut receiver, &*files, &name.path);
     match &outcome {
         Ok(()) => receiver.leave(),

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 
-use super::{for_rank, layout_in, log_line, print};
+use super::{for_rank, layout_in, log_transport, print};
 use crate::checkpoint::Checkpoint;
 use crate::launch::Launch;
 use crate::rank::Side;
@@ -41,7 +41,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let path = for_rank(&paths.recv().context("no checkpoint was named")??, options.rank.number);
     let first = Checkpoint::read(&path)?;
     let mut sender = Sender::join(&options, &first.tensors, &layout, arguments.staging_mb)?;
-    log_line(&format!("{} of {} sends over {}", options.rank, options.ranks, sender.provider));
+    log_transport(&options, "sends", &sender.transport);
 
     let tensors = first.tensors.clone();
     let outcome = push(&mut sender, first).and_then(|()| {

@@ -1,6 +1,6 @@
 //! A rank's connection to the coordinator.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
@@ -8,20 +8,23 @@ use anyhow::{Context, Result, anyhow, bail};
 use backon::{BlockingRetryable, ConstantBuilder};
 use clap::ValueEnum;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use rigboot_formats::text::printable;
 
 use super::link::{AuthenticatedStream, Encoded, Link};
 use super::messages::{CoordinatorMessage, Join, RankMessage, Welcome};
 use super::noise::ConnectionRole;
 use super::server::CoordinatorServer;
-use crate::fabric::{Endpoint, Nic, Provider};
+use crate::fabric::{Endpoint, Provider};
 use crate::launch::{Interrupt, RankOptions};
 use crate::layout::Inventory;
 use crate::rank::Rank;
+use crate::transport::{Chooser, Transport, Usable};
 
 const TICK: Duration = Duration::from_millis(100);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long the coordinator has to say who was first at fault.
 const FAILURE_REPORT_TIMEOUT: Duration = Duration::from_secs(1);
+const MAX_CAUSE_LENGTH: usize = 2000;
 
 pub struct CoordinatorClient {
     pub rank: Rank,
@@ -35,9 +38,7 @@ pub struct CoordinatorClient {
     inbox: mpsc::Receiver<Result<CoordinatorMessage, String>>,
     /// Why the job cannot go on.
     failure: Option<String>,
-    device: Option<String>,
-    /// Our own address on the route to the coordinator.
-    address: IpAddr,
+    chooser: Chooser,
     /// This field is dropped after the link, so that the server hears our last report before it
     /// stops.
     _server: Option<CoordinatorServer>,
@@ -71,20 +72,19 @@ impl CoordinatorClient {
             link,
             inbox,
             failure: None,
-            device: options.device.clone(),
-            address,
+            chooser: Chooser::new(options, address),
             _server: server,
         };
-        let providers = client.usable(options.provider);
-        let (join, failure) = match providers {
-            Ok(providers) => (providers, None),
-            Err(error) => (Provider::value_variants().into(), Some(error)),
+        let (providers, without_rdma, failure) = match client.chooser.probe() {
+            Ok(Usable { providers, without_rdma }) => (providers, without_rdma, None),
+            Err(error) => (Provider::value_variants().into(), None, Some(error)),
         };
         // A rank without a device joins all the same, so that the others learn of it at once.
         client.send(&RankMessage::Join(Join {
             rank: *rank,
             ranks: *ranks,
-            providers: join,
+            providers,
+            without_rdma,
             inventory,
         }));
         let welcome =
@@ -92,33 +92,20 @@ impl CoordinatorClient {
                 CoordinatorMessage::Welcome(welcome) => Ok(welcome),
                 _ => Err(out_of_turn()),
             })?;
-        if client.address.is_loopback() {
-            client.address = welcome.host.unwrap_or(client.address);
+        if address.is_loopback() {
+            client.chooser.route = welcome.host.unwrap_or(address);
         }
         Ok((client, welcome))
     }
 
-    fn usable(&self, chosen: Option<Provider>) -> Result<Vec<Provider>> {
-        let mut usable = Vec::new();
-        let mut last_error = None;
-        for &provider in chosen.as_ref().map_or(&Provider::AUTOMATIC[..], std::slice::from_ref) {
-            // A card that is listed may still refuse an endpoint, and Ethernet should then take
-            // over.
-            let is_rdma = provider.is_rdma();
-            let probe = |nic| if is_rdma { Endpoint::open(nic, 1).map(drop) } else { Ok(()) };
-            match Nic::find(provider, self.device.as_deref(), self.address).and_then(probe) {
-                Ok(()) => usable.push(provider),
-                Err(error) => last_error = Some(error),
-            }
-        }
-        last_error.filter(|_| usable.is_empty()).map_or(Ok(usable), Err)
+    pub fn open_endpoint(&self, welcome: &Welcome) -> Result<(Endpoint, Transport)> {
+        let cause = welcome.without_rdma.as_deref().map(|cause| printable(cause, MAX_CAUSE_LENGTH));
+        self.chooser.open(welcome.provider, welcome.peers as usize, cause.as_deref())
     }
 
-    /// Also returns a name for the NIC, which is the same for all ranks that share it.
-    pub fn open_endpoint(&self, welcome: &Welcome) -> Result<(Endpoint, String)> {
-        let nic = Nic::find(welcome.provider, self.device.as_deref(), self.address)?;
-        let name = format!("{} {}", self.address, nic.name);
-        Ok((Endpoint::open(nic, welcome.peers as usize)?, name))
+    /// Returns a name for the NIC, which is the same for all ranks that share it.
+    pub fn nic_name(&self, transport: &Transport) -> String {
+        format!("{} {}", self.chooser.route, transport.device)
     }
 
     pub fn send(&self, report: &RankMessage) {
@@ -132,9 +119,7 @@ impl CoordinatorClient {
             bail!("{failure}");
         }
         let failure = match self.inbox.recv_timeout(max_wait) {
-            Ok(Ok(CoordinatorMessage::Failed(cause))) => {
-                rigboot_formats::text::printable(&cause, 2000)
-            }
+            Ok(Ok(CoordinatorMessage::Failed(cause))) => printable(&cause, MAX_CAUSE_LENGTH),
             Ok(Ok(CoordinatorMessage::Ended)) => {
                 self.has_ended = true;
                 format!("{} has ended the job", Rank::HOST)

@@ -200,12 +200,20 @@ impl Coordinator {
 
     fn welcome(&mut self, reports: BTreeMap<Rank, RankMessage>) -> Result<Outgoing> {
         let mut common: Option<Vec<_>> = None;
+        let mut first_without_rdma = None;
         for (rank, report) in reports {
-            let RankMessage::Join(Join { providers, inventory, .. }) = report else { continue };
+            let RankMessage::Join(Join { providers, without_rdma, inventory, .. }) = report else {
+                continue;
+            };
+            first_without_rdma =
+                first_without_rdma.or(without_rdma.map(|why| format!("{rank}: {why}")));
             let common = common.get_or_insert_with(|| providers.clone());
             let names = Vec::from_iter(common.iter().map(ToString::to_string)).join(" or ");
             common.retain(|provider| providers.contains(provider));
-            ensure!(!common.is_empty(), "{rank} does not use {names}, as the ranks before it do");
+            if common.is_empty() {
+                let cause = first_without_rdma.map(|why| format!("; {why}")).unwrap_or_default();
+                bail!("{rank} does not use {names}, as the ranks before it do{cause}");
+            }
             if rank.side == Sender {
                 self.senders.add_sender(inventory)?;
             }
@@ -214,6 +222,7 @@ impl Coordinator {
         let welcome = |other, catalogue| {
             CoordinatorMessage::Welcome(Welcome {
                 provider,
+                without_rdma: first_without_rdma.clone(),
                 secret: self.secret,
                 peers: self.count(other),
                 host: self.host,

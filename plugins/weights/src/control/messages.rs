@@ -19,6 +19,8 @@ pub struct Join {
     pub ranks: u32,
     /// The providers that the rank can use, best first.
     pub providers: Vec<Provider>,
+    /// Why none of them is RDMA, with the remedy.
+    pub without_rdma: Option<String>,
     /// A receiver's inventory is empty here, since it may depend on what the senders have.
     pub inventory: Inventory,
 }
@@ -74,6 +76,8 @@ pub enum RankMessage {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Welcome {
     pub provider: Provider,
+    /// The first rank that has no RDMA, and its reason.
+    pub without_rdma: Option<String>,
     pub secret: JobSecret,
     /// The number of ranks on the other side.
     pub peers: u32,

@@ -8,4 +8,4 @@ mod library;
 mod provider;
 
 pub use endpoint::{Completion, Endpoint, Peer, Region, Registration, Span};
-pub use provider::{Nic, Provider};
+pub use provider::{Nic, Offer, Provider};

@@ -1,12 +1,13 @@
-//! Finds the libfabric provider and the device to use.
+//! Lists the devices of a libfabric provider.
 
 use std::ffi::{CStr, CString, c_char};
 use std::fmt;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::ptr::{null, null_mut};
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
+use nix::libc::{AF_INET, sockaddr_in};
 use serde::{Deserialize, Serialize};
 
 use super::abi::{self, Info};
@@ -69,63 +70,81 @@ impl Drop for InfoList {
     }
 }
 
+/// One entry of libfabric's list. A card has an entry for each of its addresses.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Offer {
+    /// The name of the domain.
+    pub name: String,
+    /// This is `None` if the entry's address is not IPv4.
+    pub address: Option<Ipv4Addr>,
+}
+
 /// A device that can do all that we need.
 pub struct Nic {
-    _list: InfoList,
-    /// An entry of the list.
+    _copy: InfoList,
+    /// Our own copy of the device's entry.
     pub(super) info: *mut Info,
     pub provider: Provider,
-    pub name: String,
+    pub offer: Offer,
 }
 
 impl Nic {
-    /// Finds the device with this name, or else the one with this address, or else an RDMA
-    /// provider's first device.
+    /// Finds the device with this name. Without a name, `tcp` takes the one with this address, and
+    /// another provider its first.
     pub fn find(provider: Provider, name: Option<&str>, address: IpAddr) -> Result<Self> {
-        let library = Library::get()?;
-        let search = |address| Self::search(library, provider, name, address);
-        let found = match (provider, name) {
-            (Provider::Tcp, None) => search(Some(address))?,
-            (Provider::Verbs, None) => search(Some(address))?.or(search(None)?),
-            _ => search(None)?,
-        };
+        let address = (provider == Provider::Tcp && name.is_none()).then_some(address);
+        let mut all = Self::all(provider, address)?.into_iter();
+        let found = all.find(|nic| name.is_none_or(|name| name == nic.offer.name));
         let called = name.map(|name| format!(" called {name:?}")).unwrap_or_default();
         found.with_context(|| format!("libfabric has no {provider} device{called}; see `fi_info`"))
     }
 
-    fn search(
-        library: &'static Library,
-        provider: Provider,
-        name: Option<&str>,
-        address: Option<IpAddr>,
-    ) -> Result<Option<Self>> {
+    /// Lists the provider's entries, or only those with this address.
+    pub fn all(provider: Provider, address: Option<IpAddr>) -> Result<Vec<Self>> {
+        let library = Library::get()?;
         let hints = hints(library, provider, address)?;
         let node = address.map(|address| CString::new(address.to_string())).transpose()?;
         let (node, flags) = node.as_ref().map_or((null(), 0), |node| (node.as_ptr(), abi::SOURCE));
         let mut list = InfoList(null_mut(), library);
+        let mut nics = Vec::new();
         // SAFETY: the arguments outlive the call. Each entry that it returns has all its attributes,
         // and their names are terminated strings.
         unsafe {
             if (library.getinfo)(abi::VERSION, node, null(), flags, hints.0, &mut list.0) != 0 {
-                return Ok(None);
+                return Ok(nics);
             }
             let mut info = list.0;
             while let Some(entry) = info.as_ref() {
                 let text =
                     |text: *mut c_char| if text.is_null() { c"" } else { CStr::from_ptr(text) };
                 let domain = &*entry.domain_attr;
-                let found = text(domain.name).to_string_lossy().into_owned();
                 if text((*entry.fabric_attr).prov_name) == provider.stack()
                     && domain.cq_data_size >= size_of::<u32>()
-                    && name.is_none_or(|name| name == found)
                 {
-                    return Ok(Some(Self { _list: list, info, provider, name: found }));
+                    let copy = InfoList((library.dupinfo)(info), library);
+                    ensure!(!copy.0.is_null(), "libfabric is out of memory");
+                    let name = text(domain.name).to_string_lossy().into_owned();
+                    let offer = Offer { name, address: ipv4_source(provider, entry) };
+                    nics.push(Self { info: copy.0, _copy: copy, provider, offer });
                 }
                 info = entry.next;
             }
         }
-        Ok(None)
+        Ok(nics)
     }
+}
+
+/// # Safety
+///
+/// `entry` must come from `fi_getinfo`.
+unsafe fn ipv4_source(provider: Provider, entry: &Info) -> Option<Ipv4Addr> {
+    let is_socket_address = matches!(provider, Provider::Tcp | Provider::Verbs)
+        && !entry.src_addr.is_null()
+        && entry.src_addrlen >= size_of::<sockaddr_in>();
+    // SAFETY: the address has at least this many bytes, and any bytes make a valid structure.
+    let source = is_socket_address
+        .then(|| unsafe { entry.src_addr.cast::<sockaddr_in>().read_unaligned() })?;
+    (i32::from(source.sin_family) == AF_INET).then(|| u32::from_be(source.sin_addr.s_addr).into())
 }
 
 fn hints(library: &'static Library, provider: Provider, at: Option<IpAddr>) -> Result<InfoList> {
@@ -153,4 +172,16 @@ fn hints(library: &'static Library, provider: Provider, at: Option<IpAddr>) -> R
         (*hints.fabric_attr).prov_name = nix::libc::strdup(provider.stack().as_ptr());
     }
     Ok(list)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs libfabric; make test runs it"]
+    fn real_libfabric_lists_the_loopback_with_its_address() {
+        let loopback = Offer { name: "lo".into(), address: Some(Ipv4Addr::LOCALHOST) };
+        assert!(Nic::all(Provider::Tcp, None).unwrap().iter().any(|nic| nic.offer == loopback));
+    }
 }

@@ -26,7 +26,14 @@ fn inventory() -> Inventory {
 }
 
 fn join(rank: Rank, providers: &[Provider]) -> RankMessage {
-    RankMessage::Join(Join { rank, ranks: 2, providers: providers.into(), inventory: inventory() })
+    let without_rdma = (providers == [Tcp]).then(|| "no card".into());
+    RankMessage::Join(Join {
+        rank,
+        ranks: 2,
+        providers: providers.into(),
+        without_rdma,
+        inventory: inventory(),
+    })
 }
 
 impl TestJob {
@@ -174,4 +181,15 @@ fn the_job_takes_the_best_provider_that_all_have() {
 fn a_write_counts_only_for_its_own_version() {
     assert_eq!(sender_of(immediate(65_535, 70_000), 70_000), Some(65_535));
     assert_eq!(sender_of(immediate(3, 1), 2), None);
+}
+
+#[test]
+fn all_ranks_learn_which_rank_has_no_rdma_and_why() {
+    let outcome = |others: &'static [Provider]| {
+        let providers = move |rank| if rank == R0 { &[Tcp] } else { others };
+        TestJob::new().all(&[R1, R0, S1, S0], |rank| join(rank, providers(rank)))
+    };
+    let wanted = r#"provider: Tcp, without_rdma: Some("receiver 0: no card")"#;
+    assert_eq!(outcome(&[Verbs, Tcp]).unwrap().matches(wanted).count(), 2);
+    assert_refused(outcome(&[Verbs]), "verbs, as the ranks before it do; receiver 0: no card");
 }

@@ -1,7 +1,7 @@
 //! Tests how a rank learns its number and the coordinator's address.
 
 use anyhow::Result;
-use rigboot_weights::launch::{KEY_VARIABLE, Launch};
+use rigboot_weights::launch::{KEY_VARIABLE, Launch, RankOptions};
 use rigboot_weights::rank::Side::{self, Receiver, Sender};
 
 use crate::assert_refused;
@@ -10,12 +10,16 @@ const TORCHRUN: &str = "RANK=2 WORLD_SIZE=3 MASTER_ADDR=trainer MASTER_PORT=2950
 const SLURM: &str =
     "SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=6 SLURM_STEP_NODELIST=rig[007-009],x SLURM_JOB_ID=9042";
 
-fn place(launch: Launch, side: Side, variables: &str) -> Result<String> {
+fn resolve(launch: Launch, side: Side, variables: &str) -> Result<RankOptions> {
     let all = format!("{variables} {KEY_VARIABLE}=0123456789abcdef");
     let value = |name: &str| {
         all.split(' ').find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.into()))
     };
-    let options = Launch { timeout: 60.0, ..launch }.resolve_with(side, &value)?;
+    Launch { timeout: 60.0, ..launch }.resolve_with(side, &value)
+}
+
+fn place(launch: Launch, side: Side, variables: &str) -> Result<String> {
+    let options = resolve(launch, side, variables)?;
     Ok(format!("{} of {} at {}", options.rank, options.ranks, options.at))
 }
 
@@ -52,5 +56,25 @@ fn arguments_come_before_torchrun_and_torchrun_before_slurm() {
         (at("a"), "RIGBOOT_WEIGHTS_KEY=short", "at least 16 characters"),
     ] {
         assert_refused(place(launch, Sender, variables), wanted);
+    }
+}
+
+#[test]
+fn the_local_rank_comes_from_the_launcher_that_numbered_the_rank() {
+    let task = format!("{SLURM} SLURM_LOCALID=1");
+    for (launch, variables, wanted) in [
+        (at("a"), format!("{task} {TORCHRUN} LOCAL_RANK=7"), 7),
+        (at("a"), task.clone(), 1),
+        (at("a"), format!("{task} {TORCHRUN}"), 2),
+        (Launch { rank: Some(3), ..at("a") }, task, 3),
+        (Launch { senders: Some(4), ..at("a") }, SLURM.into(), 5),
+        (at("a"), format!("{TORCHRUN} LOCAL_RANK=-1"), 2),
+        (at("a"), String::new(), 0),
+    ] {
+        assert_eq!(
+            resolve(launch, Receiver, &variables).unwrap().local_rank,
+            wanted,
+            "{variables}"
+        );
     }
 }

@@ -12,6 +12,7 @@ mod noise;
 mod random_jobs;
 mod seals;
 mod simulation;
+mod transports;
 
 use std::path::Path;
 

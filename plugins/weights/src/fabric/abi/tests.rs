@@ -131,7 +131,8 @@ fn expectations() -> Expectations {
     structures! { all;
         Info = Prefix "fi_info" {
             next: "next", caps: "caps", mode: "mode", addr_format: "addr_format",
-            _addresses: "src_addrlen..handle", tx_attr: "tx_attr", _rx_attr: "rx_attr",
+            src_addrlen: "src_addrlen", _dest_addrlen: "dest_addrlen", src_addr: "src_addr",
+            _dest_addr_and_handle: "dest_addr..handle", tx_attr: "tx_attr", _rx_attr: "rx_attr",
             ep_attr: "ep_attr", domain_attr: "domain_attr", fabric_attr: "fabric_attr"
         }
         TxAttr = Prefix "fi_tx_attr" {
