@@ -11,8 +11,9 @@ from . import _native
 from ._arrays import Arrays, check_apart
 from ._job import Job, Layout, Rule, native
 from ._native import Error
+from ._transport import TcpFallbackWarning, announce
 
-__all__ = ["Error", "Job", "Receiver", "Rule", "Sender"]
+__all__ = ["Error", "Job", "Receiver", "Rule", "Sender", "TcpFallbackWarning"]
 
 _Tensor = TypeVar("_Tensor")
 
@@ -34,6 +35,7 @@ class Sender:
     ) -> None:
         self._arrays = Arrays(tensors, to_write=False)
         self._native = _native.Sender(native(job, layout), self._arrays.found, staging_mb)
+        self.provider, self.device = announce(self._native)
 
     def push(self) -> int:
         """Sends the tensors' present values, which must not change meanwhile.
@@ -83,6 +85,7 @@ class Receiver(Generic[_Tensor]):
         buffers = [arrays.found for arrays in self._arrays]
         check_apart(array for buffer in buffers for array in buffer)
         self._native = _native.Receiver(native(job, layout), buffers, in_place)
+        self.provider, self.device = announce(self._native)
 
     @property
     def tensors(self) -> Mapping[str, _Tensor]:

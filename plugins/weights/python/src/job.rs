@@ -10,6 +10,7 @@ use rigboot_weights::fabric::Provider;
 use rigboot_weights::launch::{Launch, RankOptions};
 use rigboot_weights::layout::Layout;
 use rigboot_weights::rank::Side;
+use rigboot_weights::transport::Transport;
 
 /// The exception that a signal's handler raised during a wait.
 #[derive(Clone, Default)]
@@ -85,6 +86,13 @@ impl Job {
         let interrupt = Arc::new(move || signals.check());
         Ok((RankOptions { interrupt: Some(interrupt), ..launch.resolve(side)? }, layout))
     }
+}
+
+/// A rank's provider, its device, and its warning about TCP.
+pub type TransportFields = (String, String, Option<String>);
+
+pub fn fields_of(transport: &Transport) -> TransportFields {
+    (transport.provider.to_string(), transport.device.clone(), transport.warning.clone())
 }
 
 /// Runs `work` on what a handle holds. A second thread is refused, since the calls would have no

@@ -13,7 +13,7 @@ use rigboot_weights::rank::Side;
 use rigboot_weights::receiver::{self, ReceiveBuffers, VersionEvent};
 
 use crate::arrays::Array;
-use crate::job::{Job, Signals, with};
+use crate::job::{Job, Signals, TransportFields, fields_of, with};
 
 /// How often a wait checks for Python's signals.
 const TICK: Duration = Duration::from_millis(100);
@@ -64,6 +64,7 @@ fn accept_next(receiver: &mut receiver::Receiver, max_wait: Duration) -> Result<
 pub struct Receiver {
     buffering: Mutex<Option<Buffering>>,
     signals: Signals,
+    transport: TransportFields,
     /// The last version that `wait` took. Python may raise before it has stored what `wait`
     /// returns.
     version: AtomicU64,
@@ -81,9 +82,12 @@ impl Receiver {
             let memory = |buffer: Vec<Array>| buffer.into_iter().map(Array::into_memory).collect();
             let buffers: Vec<Vec<Memory>> =
                 buffers.into_iter().map(memory).collect::<Result<_>>()?;
+            let mut transport = TransportFields::default();
             let join = |buffers| {
                 let prepare = |_: &_| Ok(ReceiveBuffers { tensors, buffers });
-                receiver::Receiver::join(&options, &layout, prepare).map(Box::new)
+                let receiver = receiver::Receiver::join(&options, &layout, prepare)?;
+                transport = fields_of(&receiver.transport);
+                anyhow::Ok(Box::new(receiver))
             };
             let buffering = match &buffers[..] {
                 [_] if in_place => Buffering::InPlace(join(buffers)?),
@@ -98,9 +102,14 @@ impl Receiver {
             Ok(Self {
                 buffering: Mutex::new(Some(buffering)),
                 signals: job.signals.clone(),
+                transport,
                 version: 0.into(),
             })
         })
+    }
+
+    fn transport(&self) -> TransportFields {
+        self.transport.clone()
     }
 
     fn version(&self) -> u64 {

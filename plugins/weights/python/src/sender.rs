@@ -7,7 +7,7 @@ use rigboot_weights::rank::Side;
 use rigboot_weights::sender;
 
 use crate::arrays::Array;
-use crate::job::{Job, Signals, with};
+use crate::job::{Job, Signals, TransportFields, fields_of, with};
 
 #[pyclass(frozen)]
 pub struct Sender {
@@ -15,6 +15,7 @@ pub struct Sender {
     /// Each array comes with its size in bytes.
     arrays: Vec<(Array, u64)>,
     signals: Signals,
+    transport: TransportFields,
 }
 
 #[pymethods]
@@ -26,8 +27,18 @@ impl Sender {
             let tensors = arrays.iter().map(Array::tensor).collect::<Result<Vec<_>>>()?;
             let sender = sender::Sender::join(&options, &tensors, &layout, staging_mb)?;
             let arrays = arrays.into_iter().zip(tensors.iter().map(|t| t.bytes())).collect();
-            Ok(Self { sender: Mutex::new(Some(sender)), arrays, signals: job.signals.clone() })
+            let transport = fields_of(&sender.transport);
+            Ok(Self {
+                sender: Mutex::new(Some(sender)),
+                arrays,
+                signals: job.signals.clone(),
+                transport,
+            })
         })
+    }
+
+    fn transport(&self) -> TransportFields {
+        self.transport.clone()
     }
 
     fn push(&self, py: Python) -> PyResult<u64> {

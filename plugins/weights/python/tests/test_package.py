@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -19,7 +20,7 @@ import numpy as np
 import pytest
 import torch
 
-from rigboot_weights import Error, Job, Receiver, Rule, Sender
+from rigboot_weights import Error, Job, Receiver, Rule, Sender, TcpFallbackWarning
 
 PORTS = itertools.count(7000)
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
@@ -65,6 +66,26 @@ def test_numpy_arrays_change_only_during_wait(
         assert (held["w"] == sent["w"]).all() and held["step"] == 7
     sender.close()
     assert receiver.wait() is None
+
+
+def test_only_a_rank_that_was_left_to_choose_warns_of_tcp(
+    job: Job, pool: ThreadPoolExecutor
+) -> None:
+    with pytest.warns(TcpFallbackWarning, match="over TCP on lo, not over RDMA: ") as caught:
+        joining = pool.submit(Sender, {"w": np.zeros(1)}, job=replace(job, provider="tcp"))
+        receiver = Receiver({"w": np.zeros(1)}, job=job)
+        sender = joining.result()
+    assert [warning.filename for warning in caught] == [__file__]
+    assert (sender.provider, sender.device) == (receiver.provider, receiver.device) == ("tcp", "lo")
+
+
+def test_a_filter_that_forbids_tcp_fails_the_whole_job(job: Job, pool: ThreadPoolExecutor) -> None:
+    joining = pool.submit(Sender, {"w": np.zeros(1)}, job=replace(job, provider="tcp"))
+    with warnings.catch_warnings(), pytest.raises(TcpFallbackWarning):
+        warnings.simplefilter("error", TcpFallbackWarning)
+        Receiver({"w": np.zeros(1)}, job=job)
+    with pytest.raises(Error, match="receiver 0: the weights go over TCP"):
+        joining.result().push()
 
 
 def test_a_spare_set_takes_the_next_version_and_the_last_one_outlives_a_failure(job: Job) -> None:
