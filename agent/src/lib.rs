@@ -3,8 +3,10 @@
 
 mod accounts;
 mod commands;
+mod console;
 mod driver_faults;
 mod link;
+mod machine;
 mod problems;
 mod programs;
 mod sensors;
@@ -50,9 +52,15 @@ async fn run() -> Result<Infallible> {
     let credentials: Credentials = files::read_json(node_paths::CREDENTIALS)
         .context("this is not a node that a head booted")?;
     let listener = workers::listen()?;
-    let status =
-        watch::Sender::new(startup::StartupStatus { report: journal::load(), devices: None });
+    let status = watch::Sender::new(startup::StartupStatus {
+        report: journal::load(),
+        devices: None,
+        machine: None,
+    });
     tokio::spawn(startup::watch(status.clone()));
+    tokio::spawn(machine::watch(status.clone(), credentials.head));
+    let standing = watch::Sender::new(console::Standing::Unreachable);
+    tokio::spawn(console::show(standing.subscribe(), credentials.head));
     let (outbox, mut outbox_receiver) = mpsc::channel(2);
     tokio::spawn(system_log::forward(outbox.clone(), status.subscribe()));
     tokio::spawn(sensors::watch(outbox, status.subscribe()));
@@ -67,16 +75,15 @@ async fn run() -> Result<Infallible> {
     let mut log = QuietLog::default();
     loop {
         let started = Instant::now();
-        let Err(error) = link::serve(
-            &credentials.into(),
-            status.subscribe(),
-            units.subscribe(),
-            problems.subscribe(),
-            &team_changed,
-            &listener,
-            &mut outbox_receiver,
-        )
-        .await;
+        let news = link::News {
+            status: status.subscribe(),
+            units: units.subscribe(),
+            problems: problems.subscribe(),
+            outbox: &mut outbox_receiver,
+        };
+        let Err(error) =
+            link::serve(&credentials.into(), news, &standing, &team_changed, &listener).await;
+        standing.send_replace(console::Standing::Unreachable);
         if started.elapsed() > HEARTBEAT {
             delays = Delays::default();
             log = QuietLog::default();

@@ -14,24 +14,33 @@ use tokio::time::{Instant, sleep_until, timeout};
 use tokio_tungstenite::tungstenite::Message;
 
 use crate::commands;
+use crate::console::Standing;
 use crate::startup::StartupStatus;
 use crate::workers::Workers;
 
+/// What the agent's other tasks have for the head.
+pub struct News<'a> {
+    pub status: watch::Receiver<StartupStatus>,
+    pub units: watch::Receiver<Vec<Unit>>,
+    pub problems: watch::Receiver<Vec<String>>,
+    pub outbox: &'a mut mpsc::Receiver<FromAgent>,
+}
+
 pub async fn serve(
     head: &Endpoint,
-    mut status: watch::Receiver<StartupStatus>,
-    mut units: watch::Receiver<Vec<Unit>>,
-    mut problems: watch::Receiver<Vec<String>>,
+    News { mut status, mut units, mut problems, outbox }: News<'_>,
+    standing: &watch::Sender<Standing>,
     team_changed: &Notify,
     listener: &UnixListener,
-    outbox: &mut mpsc::Receiver<FromAgent>,
 ) -> Result<Infallible> {
     let mut socket = link::connect(head).await?;
+    standing.send_replace(Standing::Unproved);
     // Dropping `workers` closes their connections, so that each worker starts afresh on the next
     // link.
     let mut workers = Workers::default();
     let mut last_heard = Instant::now();
     let mut applying = JoinSet::new();
+    let mut has_sent_devices = false;
     status.mark_changed();
     units.mark_changed();
     problems.mark_changed();
@@ -41,8 +50,12 @@ pub async fn serve(
         tokio::select! {
             changed = status.changed() => {
                 changed?;
-                let StartupStatus { report, devices } = status.borrow_and_update().clone();
-                outgoing.extend(devices.map(|pci| FromAgent::Devices { pci }));
+                let StartupStatus { report, devices, machine } = status.borrow_and_update().clone();
+                if !has_sent_devices && let Some(pci) = devices {
+                    has_sent_devices = true;
+                    outgoing.push(FromAgent::Devices { pci });
+                }
+                outgoing.extend(machine.map(FromAgent::Machine));
                 outgoing.push(FromAgent::Report(report));
             }
             message = workers.next(listener) => outgoing.push(message),
@@ -57,7 +70,7 @@ pub async fn serve(
             message = socket.next() => {
                 last_heard = Instant::now();
                 if let Message::Text(text) = message.context("the head hung up")?? {
-                    execute(serde_json::from_str(&text)?, &workers, team_changed, &mut applying).await;
+                    execute(serde_json::from_str(&text)?, &workers, standing, team_changed, &mut applying).await;
                 }
             }
             () = sleep_until(last_heard + 3 * HEARTBEAT) => bail!("the head has gone silent"),
@@ -72,13 +85,20 @@ pub async fn serve(
 async fn execute(
     command: ToAgent,
     workers: &Workers,
+    standing: &watch::Sender<Standing>,
     team_changed: &Notify,
     applying: &mut JoinSet<FromAgent>,
 ) {
     match command {
         ToAgent::Worker { worker, line } => workers.send(&worker, line),
-        ToAgent::StartWork => commands::start_work().await,
-        ToAgent::StopWork => commands::stop_work().await,
+        ToAgent::StartWork => {
+            standing.send_replace(Standing::Working);
+            commands::start_work().await;
+        }
+        ToAgent::StopWork => {
+            standing.send_replace(Standing::Stopped);
+            commands::stop_work().await;
+        }
         // The head waits for one answer before it asks again.
         ToAgent::Apply { restart } => {
             applying.spawn(commands::apply(restart));

@@ -7,7 +7,7 @@ use rigboot_delivery::journal;
 use rigboot_formats::node_paths;
 use rigboot_formats::pci::{PciDevice, SYSFS_DEVICES};
 use rigboot_formats::text::TextFile;
-use rigboot_formats::wire::{BootReport, Stage, StageOutcome};
+use rigboot_formats::wire::{BootReport, MachineState, Stage, StageOutcome};
 use tokio::sync::watch;
 
 use crate::driver_faults;
@@ -23,6 +23,7 @@ const HOLD_POLL: Duration = Duration::from_secs(2);
 pub struct StartupStatus {
     pub report: BootReport,
     pub devices: Option<Vec<PciDevice>>,
+    pub machine: Option<MachineState>,
 }
 
 pub async fn watch(status: watch::Sender<StartupStatus>) {

@@ -39,6 +39,7 @@ impl Context {
                 None => return Err(error),
             },
         };
+        status.faults.iter().for_each(|fault| eprintln!("warning: {fault}"));
         if let Some(fault) = status.config_fault {
             eprintln!("warning: {fault}; the head keeps its last good configuration");
         }

@@ -43,3 +43,9 @@ groups:
         for: 15m
         labels: { severity: warning }
         annotations: { summary: "Run: rigboot check" }
+
+      - alert: RigbootHeadFault
+        expr: rigboot_head_fault == 1
+        for: 2m
+        labels: { severity: critical }
+        annotations: { summary: "The head has the fault {{ $labels.kind }}. Run: rigboot node list" }

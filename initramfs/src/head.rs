@@ -13,8 +13,8 @@ use rigboot_formats::kernel_args::HeadArgs;
 use rigboot_formats::release::{Release, SignedRelease};
 use rigboot_formats::{Blob, wire};
 
-use crate::relay;
 use crate::reporter::Reporter;
+use crate::{progress, relay};
 
 pub struct HeadClient<'a> {
     pub arguments: HeadArgs,
@@ -60,6 +60,7 @@ impl<'a> HeadClient<'a> {
     /// Fetches the root or a plugin into RAM. With peer delivery the relay keeps the blob for a
     /// while. Without it, the RAM is freed when the file is dropped.
     pub async fn artifact(&self, what: &str, blob: Blob) -> Result<(File, BytesBySource)> {
+        let _watch = progress::watch(self.reporter, format!("fetching {what}"));
         let Some(peers) = self.arguments.peers else {
             return Ok((self.download(what, blob).await?, BytesBySource::head_alone(blob)));
         };

@@ -3,9 +3,12 @@
 //! relay that serves other nodes, and the standby for the head's DNS.
 
 mod console;
+mod console_password;
+mod driver_packs;
 mod environment;
 mod head;
 mod identity;
+mod interfaces;
 mod loop_device;
 mod machine;
 mod managed_files;
@@ -14,6 +17,7 @@ mod names;
 mod network;
 mod network_settings;
 mod plugins;
+mod progress;
 mod registration;
 mod relay;
 mod reporter;

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use rigboot_formats::image::CpuSignature;
 use rigboot_formats::kernel_args::KernelArgs;
 use rigboot_formats::pci::{PciDevice, SYSFS_DEVICES};
 use rigboot_formats::plugin::RESERVED_MEMORY_BYTES;
@@ -30,6 +31,16 @@ fn proc_field(file: &str, name: &str) -> Result<String> {
 
 fn memory_bytes(name: &str) -> Result<u64> {
     Ok(proc_field("/proc/meminfo", name)?.trim_end_matches(" kB").parse::<u64>()? * 1024)
+}
+
+/// Counts all that the init has written, to files and to sockets.
+pub fn written_bytes() -> Result<u64> {
+    Ok(proc_field("/proc/self/io", "wchar")?.parse()?)
+}
+
+fn cpu_signature() -> Option<CpuSignature> {
+    let field = |name| proc_field("/proc/cpuinfo", name).ok()?.parse().ok();
+    Some(CpuSignature::new(field("cpu family")?, field("model")?, field("stepping")?))
 }
 
 pub fn total_memory() -> Result<u64> {
@@ -77,6 +88,8 @@ pub fn inventory(mac: Mac) -> Result<Inventory> {
         memory_bytes: total_memory()?,
         nic_mbps: link_mbps(mac),
         pci: PciDevice::scan(Path::new(SYSFS_DEVICES)),
+        cpu_signature: cpu_signature(),
+        machine: None,
     })
 }
 

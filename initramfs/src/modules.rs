@@ -26,14 +26,24 @@ pub struct ModuleLoader<'a> {
     seen_devices: HashSet<String>,
 }
 
-fn provides(module: &Module, request: &str) -> bool {
-    let matches = |alias: &String| {
+pub fn fits_any(aliases: &[String], request: &str) -> bool {
+    aliases.iter().any(|alias| {
         // Most aliases fail on their literal start, so their patterns need not be compiled.
         let literal = alias.split(['*', '?', '[']).next().unwrap_or_default();
         request.starts_with(literal)
             && glob::Pattern::new(alias).is_ok_and(|alias| alias.matches(request))
-    };
-    module.name == request.replace('-', "_") || module.aliases.iter().any(matches)
+    })
+}
+
+fn provides(module: &Module, request: &str) -> bool {
+    module.name == request.replace('-', "_") || fits_any(&module.aliases, request)
+}
+
+/// Returns the alias of each device on these buses.
+pub fn devices_on(buses: &[&str]) -> Vec<String> {
+    let lists = buses.iter().flat_map(|bus| fs::read_dir(format!("/sys/bus/{bus}/devices")));
+    let aliases = lists.flatten().flatten().map(|device| device.path().join("modalias"));
+    aliases.flat_map(fs::read_to_string).map(|alias| alias.trim().to_owned()).collect()
 }
 
 /// A small stage 1 lists all boot modules, and holds the files of few.
@@ -89,16 +99,11 @@ impl<'a> ModuleLoader<'a> {
 
     /// Loads drivers for the devices that have appeared since the last call.
     pub fn probe(&mut self) {
-        for bus in ["pci", "virtio", "usb", "hid", "auxiliary"] {
-            for device in
-                fs::read_dir(format!("/sys/bus/{bus}/devices")).into_iter().flatten().flatten()
+        for alias in devices_on(&["pci", "virtio", "usb", "hid", "auxiliary"]) {
+            if self.seen_devices.insert(alias.clone())
+                && let Err(error) = self.load(&alias)
             {
-                if let Ok(alias) = fs::read_to_string(device.path().join("modalias"))
-                    && self.seen_devices.insert(alias.clone())
-                    && let Err(error) = self.load(alias.trim())
-                {
-                    console::alert(&format!("{error:#}"));
-                }
+                console::alert(&format!("{error:#}"));
             }
         }
     }

@@ -1,21 +1,22 @@
 //! Brings up the NIC that booted, and keeps its lease until systemd takes over.
 
 use std::fs;
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, UdpSocket};
+use std::net::Ipv4Addr;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use mozim::{DhcpV4Client, DhcpV4Config, DhcpV4Lease, DhcpV4State};
 use rigboot_delivery::retry::Delays;
 use rigboot_delivery::{files, journal};
 use rigboot_formats::Mac;
-use rigboot_formats::image::NETCONSOLE_MODULE;
-use rigboot_formats::kernel_args::HeadArgs;
-use rigboot_formats::wire::{MTU, Route};
+use rigboot_formats::image::{NETCONSOLE_MODULE, VLAN_MODULE};
+use rigboot_formats::kernel_args::{HeadArgs, KernelArgs};
+use rigboot_formats::wire::{BOOT_INTERFACE, MTU, Route};
 use rtnetlink::packet_route::address::{AddressAttribute, CacheInfo};
 use rtnetlink::packet_route::route::{RouteProtocol, RouteScope};
-use rtnetlink::{Handle, LinkUnspec, RouteMessageBuilder};
+use rtnetlink::{Handle, LinkUnspec, LinkVlan, RouteMessageBuilder};
 use tokio::time::{sleep, timeout};
 
 use crate::modules::ModuleLoader;
@@ -23,13 +24,53 @@ use crate::reporter::{Reporter, restart};
 
 /// The uptime, in milliseconds, at which the lease is due for renewal.
 const RENEWAL_FILE: &str = "/run/rigboot/renewal.json";
+const INTERFACES: &str = "/sys/class/net";
 const ATTEMPT: Duration = Duration::from_secs(12);
 const POLL: Duration = Duration::from_millis(50);
 
 /// This is systemd-networkd's metric for DHCP routes, so that it adopts the init's route.
 const ROUTE_METRIC: u32 = 1024;
 
-pub struct Nic {
+/// Relays may drop a request of under 300 bytes, and the client cannot pad one. Asking for these
+/// options, which are not assigned to anything, makes it long enough.
+const FILLER_OPTIONS: [RangeInclusive<u8>; 2] = [163..=174, 178..=207];
+
+/// The NIC that the node booted from, and the tag of its boot network.
+#[derive(Clone, Copy)]
+pub struct BootLink {
+    pub mac: Mac,
+    pub vlan: Option<u16>,
+}
+
+impl BootLink {
+    pub fn of(arguments: &KernelArgs) -> Option<Self> {
+        Some(Self { mac: arguments.boot_mac?, vlan: arguments.vlan })
+    }
+
+    pub fn vlan_name(self) -> Option<String> {
+        self.vlan.map(|id| format!("{BOOT_INTERFACE}.{id}"))
+    }
+
+    /// Returns the interface that has the lease.
+    fn leased(self) -> Option<Nic> {
+        match self.vlan_name() {
+            Some(name) => Nic::at(&Path::new(INTERFACES).join(name)),
+            None => Nic::find(self.mac),
+        }
+    }
+
+    pub fn mtu(self) -> Option<u16> {
+        attribute(&self.leased()?.sysfs(), "mtu")
+    }
+
+    /// Removes the VLAN from the NIC, so that it can be made anew on a bond.
+    pub async fn remove_vlan(self) -> Result<()> {
+        let Some(vlan) = self.vlan.and_then(|_| self.leased()) else { return Ok(()) };
+        Ok(netlink()?.link().del(vlan.index).execute().await?)
+    }
+}
+
+struct Nic {
     name: String,
     index: u32,
     mac: Mac,
@@ -59,7 +100,12 @@ async fn wait_for<T>(mut look: impl FnMut() -> Option<T>) -> Option<T> {
 /// Brings up the NIC and never gives up, because spanning tree can drop every frame for a minute
 /// after link-up. Each attempt looks for the NIC anew, since a USB NIC may come back under another
 /// name. Other ports stay down, so they cannot hold up the boot.
-pub async fn bring_up(mac: Mac, drivers: &mut ModuleLoader<'_>, reporter: &Reporter) -> String {
+pub async fn bring_up(
+    link: BootLink,
+    drivers: &mut ModuleLoader<'_>,
+    reporter: &Reporter,
+) -> String {
+    let mac = link.mac;
     let started = Instant::now();
     let mut attempt = async || -> Result<String> {
         let look = || {
@@ -78,6 +124,12 @@ pub async fn bring_up(mac: Mac, drivers: &mut ModuleLoader<'_>, reporter: &Repor
             .with_context(|| format!("{} to come up", nic.name))?;
         let carrier = || (attribute(&nic.sysfs(), "carrier") == Some(1)).then_some(());
         wait_for(carrier).await.with_context(|| format!("a link on {}", nic.name))?;
+        if let (Some(name), Some(id), None) = (link.vlan_name(), link.vlan, link.leased()) {
+            drivers.load(VLAN_MODULE)?;
+            let vlan = LinkVlan::new(&name, nic.index, id).up().build();
+            netlink()?.link().add(vlan).execute().await.with_context(|| format!("VLAN {id}"))?;
+        }
+        let nic = link.leased().context("the NIC, which is gone")?;
         let lease = nic.lease().await.with_context(|| format!("DHCP on {}", nic.name))?;
         Ok(format!("{} has {}/{}", nic.name, lease.yiaddr, lease.prefix_length()))
     };
@@ -85,7 +137,7 @@ pub async fn bring_up(mac: Mac, drivers: &mut ModuleLoader<'_>, reporter: &Repor
     loop {
         match attempt().await {
             Ok(summary) => {
-                tokio::spawn(keep_lease(mac));
+                tokio::spawn(keep_lease(link));
                 return summary;
             }
             Err(error) => reporter.note(format!("waiting for {error:#}")),
@@ -95,8 +147,8 @@ pub async fn bring_up(mac: Mac, drivers: &mut ModuleLoader<'_>, reporter: &Repor
 }
 
 /// Renews for as long as this stage lasts, which may be days if the boot is stuck.
-pub async fn keep_lease(mac: Mac) {
-    while let (Ok(due), Some(nic)) = (files::read_json::<u64>(RENEWAL_FILE), Nic::find(mac)) {
+pub async fn keep_lease(link: BootLink) {
+    while let (Ok(due), Some(nic)) = (files::read_json::<u64>(RENEWAL_FILE), link.leased()) {
         sleep(Duration::from_millis(due.saturating_sub(journal::uptime_ms()).max(1000))).await;
         if nic.lease().await.is_err() {
             sleep(ATTEMPT).await;
@@ -105,18 +157,24 @@ pub async fn keep_lease(mac: Mac) {
 }
 
 impl Nic {
+    /// A VLAN has its NIC's MAC, and no device.
     fn find(mac: Mac) -> Option<Self> {
-        let mut interfaces = fs::read_dir("/sys/class/net").ok()?.flatten();
-        let entry = interfaces.find(|entry| attribute(&entry.path(), "address") == Some(mac))?;
+        let all = fs::read_dir(INTERFACES).ok()?.flatten().map(|entry| entry.path());
+        let mut nics =
+            all.filter(|path| path.join("device").exists()).flat_map(|path| Self::at(&path));
+        nics.find(|nic| nic.mac == mac)
+    }
+
+    fn at(path: &Path) -> Option<Self> {
         Some(Self {
-            name: entry.file_name().into_string().ok()?,
-            index: attribute(&entry.path(), "ifindex")?,
-            mac,
+            name: path.file_name()?.to_str()?.into(),
+            index: attribute(path, "ifindex")?,
+            mac: attribute(path, "address")?,
         })
     }
 
     fn sysfs(&self) -> PathBuf {
-        Path::new("/sys/class/net").join(&self.name)
+        Path::new(INTERFACES).join(&self.name)
     }
 
     async fn lease(&self) -> Result<DhcpV4Lease> {
@@ -126,6 +184,7 @@ impl Nic {
     async fn try_lease(&self) -> Result<DhcpV4Lease> {
         let mut config = DhcpV4Config::new(&self.name);
         config.set_iface_index(self.index).set_iface_mac_raw(&self.mac.0)?.use_mac_as_client_id();
+        config.request_extra_dhcp_opts(&Vec::from_iter(FILLER_OPTIONS.into_iter().flatten()));
         let mut client = DhcpV4Client::init(config, None).await?;
         loop {
             if let DhcpV4State::Done(lease) = client.run().await? {
@@ -147,9 +206,13 @@ impl Nic {
         address.execute().await?;
         // A NIC that refuses the MTU, or one faulty route, must not keep the node from booting.
         if let Some(mtu) = lease.mtu.filter(|mtu| MTU.contains(mtu)) {
-            let link = LinkUnspec::new_with_index(self.index).mtu(mtu.into()).build();
-            if let Err(error) = netlink.link().set(link).execute().await {
-                eprintln!("rigboot: {} does not take the MTU {mtu}: {error}", self.name);
+            // A VLAN's MTU cannot exceed that of its NIC.
+            for index in Nic::find(self.mac).map(|nic| nic.index).into_iter().chain([self.index]) {
+                let link = LinkUnspec::new_with_index(index).mtu(mtu.into()).build();
+                if let Err(error) = netlink.link().set(link).execute().await {
+                    eprintln!("rigboot: {} does not take the MTU {mtu}: {error}", self.name);
+                    break;
+                }
             }
         }
         for route in routes_of(lease) {
@@ -185,18 +248,14 @@ fn routes_of(lease: &DhcpV4Lease) -> Vec<Route> {
     }
 }
 
-/// Finds the node's address that faces the head.
-pub fn address_towards(head: SocketAddrV4) -> Result<Ipv4Addr> {
-    let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
-    socket.connect(head).context("there is no route to the head")?;
-    let SocketAddr::V4(local) = socket.local_addr()? else { bail!("there is no IPv4 address") };
-    Ok(*local.ip())
-}
-
 /// Sends the kernel's log, from its first line, to the head. We must have talked to the head
 /// already: without the next hop's MAC, netconsole would broadcast to the whole rack.
-pub fn start_netconsole(mac: Mac, head: &HeadArgs, drivers: &mut ModuleLoader<'_>) -> Result<()> {
-    let nic = Nic::find(mac).context("the NIC is gone")?;
+pub fn start_netconsole(
+    link: BootLink,
+    head: &HeadArgs,
+    drivers: &mut ModuleLoader<'_>,
+) -> Result<()> {
+    let nic = link.leased().context("the NIC is gone")?;
     let address = head.http.ip().to_string();
     let table = fs::read_to_string("/proc/net/arp")?;
     let neighbours = Vec::from_iter(table.lines().filter_map(|line| {
@@ -211,16 +270,4 @@ pub fn start_netconsole(mac: Mac, head: &HeadArgs, drivers: &mut ModuleLoader<'_
             .context("no next hop")?;
     let target = format!("netconsole=+@/{},{}@{address}/{next_hop}", nic.name, head.log_port);
     drivers.load_with(NETCONSOLE_MODULE, &std::ffi::CString::new(target)?)
-}
-
-/// Hands the NIC to systemd-networkd, and takes DHCP off all other ports.
-pub fn write_networkd_settings(mac: Mac) -> Result<()> {
-    let settings = format!(
-        "[Match]\nMACAddress={mac}\nKind=!*\n\n\
-         [Network]\nDHCP=ipv4\nIPv6AcceptRA=no\n\
-         # The address outlives its lease while the head is away.\nKeepConfiguration=dynamic\n\n\
-         [DHCPv4]\nClientIdentifier=mac\nUseHostname=no\nUseDomains=yes\nUseMTU=yes\n"
-    );
-    files::replace("/etc/systemd/network/90-rigboot-any.network", 0o644, "")?;
-    files::replace("/etc/systemd/network/80-rigboot-boot.network", 0o644, settings)
 }

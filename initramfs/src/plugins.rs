@@ -12,7 +12,7 @@ use rigboot_plugins::Applied;
 
 use crate::head::HeadClient;
 use crate::reporter::Reporter;
-use crate::{machine, relay};
+use crate::{machine, progress, relay};
 
 fn check_fit(plugin: &Plugin, kernel_release: &str, base: Hash, root: &Path) -> Result<()> {
     plugin.info.needs.check(kernel_release, base)?;
@@ -23,6 +23,7 @@ fn check_fit(plugin: &Plugin, kernel_release: &str, base: Hash, root: &Path) -> 
 pub async fn install(
     plugins: &[&Plugin],
     base: Hash,
+    has_driver_packs: bool,
     head: &HeadClient<'_>,
     reporter: &Reporter,
 ) -> Result<()> {
@@ -39,6 +40,7 @@ pub async fn install(
             check().context(what.clone())?;
         }
         let (archive, sources) = head.artifact(&what, plugin.archive).await?;
+        let _watch = progress::watch(reporter, format!("unpacking {what}"));
         applied.push(
             rigboot_plugins::apply(BufReader::new(archive), &plugin.info, root)
                 .context(what.clone())?,
@@ -49,7 +51,7 @@ pub async fn install(
         reporter.note(format!("RAM in use peaked at {} while unpacking", megabytes(peak.bytes())));
     }
 
-    if module_index_is_stale(&applied, base) {
+    if has_driver_packs || module_index_is_stale(&applied, base) {
         output_of(&mut Command::new("/usr/sbin/depmod"))?;
     }
     let is_library = |member: &ArchiveMember| member.path.to_string_lossy().contains(".so");

@@ -10,11 +10,11 @@ use anyhow::{Context, Result, ensure};
 use nix::mount::MsFlags;
 use nix::unistd::{Gid, Uid};
 use rigboot_delivery::client::Endpoint;
+use rigboot_delivery::client::address_towards;
 use rigboot_delivery::peers::{BlobCache, Relay, UploadLimit};
 use rigboot_delivery::retry::{BACKOFF, Retryable};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::network::address_towards;
 use crate::{machine, root};
 
 /// The init's first argument selects one of the two relays.

@@ -46,6 +46,11 @@ impl Reporter {
         self.add(None, StageOutcome::Failed, detail.into());
     }
 
+    /// Has the next report say that the boot is getting on, and sends one soon.
+    pub fn progress(&self) {
+        self.0.send_modify(|state| state.report.is_progressing = true);
+    }
+
     fn add(&self, stage: Option<Stage>, outcome: StageOutcome, detail: String) {
         match outcome {
             StageOutcome::Failed => console::alert(&format!("FAILED: {detail}")),
@@ -75,7 +80,10 @@ impl Reporter {
     }
 
     fn mark_delivered(&self, events: usize) {
-        self.0.send_if_modified(|state| std::mem::replace(&mut state.delivered, events) != events);
+        self.0.send_if_modified(|state| {
+            std::mem::take(&mut state.report.is_progressing)
+                | (std::mem::replace(&mut state.delivered, events) != events)
+        });
     }
 
     async fn deliver(self) {
@@ -85,7 +93,7 @@ impl Reporter {
             let ReporterState { report, route, delivered } = changes.borrow_and_update().clone();
             let stuck =
                 report.events.last().is_some_and(|event| event.outcome == StageOutcome::Failed);
-            let due = stuck || delivered < report.events.len();
+            let due = stuck || report.is_progressing || delivered < report.events.len();
             if let Some((head, path)) = route.filter(|_| due) {
                 let reply: Result<ReportReply> = head.post(&path, &report).await;
                 match reply {

@@ -37,7 +37,7 @@ pub fn mount_image(file: File) -> Result<()> {
     squashfs.release_when_unused()
 }
 
-pub fn build(mode: RootMode, unpacked_size: u64, zram_percent: u8) -> Result<()> {
+pub fn build(mode: RootMode, unpacked_size: u64, zram_percent: Option<u8>) -> Result<()> {
     // zram is bounded by its size and not by mem_limit, because a full file system recovers and a
     // failed write does not.
     let size = zram_bytes(machine::total_memory()?, zram_percent);

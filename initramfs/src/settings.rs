@@ -5,20 +5,21 @@ use std::net::SocketAddrV4;
 use std::os::unix::fs::DirBuilderExt;
 
 use anyhow::{Context, Result};
-use rigboot_delivery::client::Endpoint;
+use rigboot_delivery::client::{Endpoint, address_towards};
 use rigboot_delivery::files;
 use rigboot_formats::node_paths;
 use rigboot_formats::wire::{Credentials, NodeSettings, SETTINGS_PATH};
 
 use crate::managed_files::ManagedFiles;
 use crate::names::hosts;
-use crate::network::address_towards;
-use crate::{environment, identity, machine, network_settings};
+use crate::{console_password, environment, identity, machine, network_settings};
 
 const AUTHORIZED_KEYS: &str = "/root/.ssh/authorized_keys";
 
 pub fn apply(settings: NodeSettings, head: SocketAddrV4) -> Result<()> {
-    let NodeSettings { name, group, authorized_keys, mut environment, secrets, network } = settings;
+    let NodeSettings { name, group, authorized_keys, mut environment, secrets, network, .. } =
+        settings;
+    console_password::follow(&secrets)?;
     let mut managed = ManagedFiles::begin("/")?;
     for file in &environment.placed {
         let usual_mode = if file.executable { 0o755 } else { 0o644 };

@@ -9,12 +9,13 @@ use anyhow::{Context, Result};
 use nix::mount::MsFlags;
 use rigboot_delivery::files;
 use rigboot_formats::image::{RootMode, SQUASHFS_MODULES, Stage1Settings, WRITABLE_ROOT_MODULES};
-use rigboot_formats::kernel_args::{BreakPoint, DEFAULT_ZRAM_PERCENT};
+use rigboot_formats::kernel_args::BreakPoint;
 use rigboot_formats::node_paths;
 use rigboot_formats::wire::Stage;
 
 use crate::head::HeadClient;
 use crate::modules::ModuleLoader;
+use crate::network::BootLink;
 use crate::reporter::Reporter;
 use crate::root::{self, mount};
 use crate::{console, machine, network, relay};
@@ -37,13 +38,18 @@ pub async fn run(reporter: &Reporter) -> Result<Infallible> {
         console::wait_for_keyboard(&mut modules);
     }
 
+    // The kernel has used the microcode by now, and it would only take up RAM.
+    if std::fs::remove_dir_all("/kernel").is_ok() {
+        reporter.note("the kernel was given microcode for this CPU");
+    }
+
     console::shell_if_asked(&arguments, BreakPoint::Network);
-    let head = match arguments.head.zip(arguments.boot_mac) {
-        Some((head, mac)) => {
-            reporter.reached(Stage::Kernel, network::bring_up(mac, &mut modules, reporter).await);
+    let head = match arguments.head.zip(BootLink::of(&arguments)) {
+        Some((head, link)) => {
+            reporter.reached(Stage::Kernel, network::bring_up(link, &mut modules, reporter).await);
             let head = HeadClient::new(head, reporter);
             let root = head.release().await?.image.root;
-            if let Err(error) = network::start_netconsole(mac, &head.arguments, &mut modules) {
+            if let Err(error) = network::start_netconsole(link, &head.arguments, &mut modules) {
                 reporter.note(format!(
                     "the kernel's log will reach the head only through the journal: {error:#}"
                 ));
@@ -83,8 +89,7 @@ pub async fn run(reporter: &Reporter) -> Result<Infallible> {
     root::mount_image(squashfs)?;
     let mut root_modules = ModuleLoader::under(root::IMAGE, &settings.root_modules);
     WRITABLE_ROOT_MODULES.iter().try_for_each(|name| root_modules.load(name))?;
-    let zram_percent = arguments.zram_percent.unwrap_or(DEFAULT_ZRAM_PERCENT);
-    root::build(mode, copy_size, zram_percent)?;
+    root::build(mode, copy_size, arguments.zram_percent)?;
     root::switch()?;
     reporter.reached(Stage::Root, format!("switched to the {mode} root, zstd-compressed in RAM"));
     let error = Command::new(node_paths::STAGE2).args(std::env::args_os().skip(1)).exec();

@@ -2,36 +2,49 @@
 //! identity and the environment, and starts systemd.
 
 use std::convert::Infallible;
+use std::net::Ipv4Addr;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::time::ClockId;
-use rigboot_delivery::client::Endpoint;
+use rigboot_delivery::client::{Endpoint, address_towards};
 use rigboot_delivery::files;
 use rigboot_formats::kernel_args::{BreakPoint, KernelArgs};
-use rigboot_formats::wire::{self, Credentials, Stage};
+use rigboot_formats::wire::{self, Credentials, NodeInterface, NodeSettings, Stage};
 use rigboot_formats::{Mac, node_paths};
 
 use crate::head::HeadClient;
+use crate::network::BootLink;
 use crate::reporter::Reporter;
-use crate::{console, identity, machine, network, plugins, registration, settings};
+use crate::{
+    console, driver_packs, identity, interfaces, machine, network, plugins, registration, settings,
+};
 
 pub async fn run(reporter: &Reporter) -> Result<Infallible> {
     let arguments = machine::kernel_args()?;
-    match arguments.head.zip(arguments.boot_mac) {
-        Some((head, mac)) => {
-            tokio::spawn(network::keep_lease(mac));
-            join(&HeadClient::new(head, reporter), mac, &arguments, reporter).await?;
+    let link = BootLink::of(&arguments);
+    let (address, further) = match arguments.head.zip(link) {
+        Some((head, link)) => {
+            tokio::spawn(network::keep_lease(link));
+            let client = HeadClient::new(head, reporter);
+            let further = join(&client, link.mac, &arguments, reporter).await?;
+            (address_towards(head.http)?, further)
         }
-        None => identity::generate(arguments.boot_mac)?,
-    }
-    if let Some(mac) = arguments.boot_mac {
-        network::write_networkd_settings(mac)?;
+        None => {
+            identity::generate(arguments.boot_mac)?;
+            (Ipv4Addr::UNSPECIFIED, Vec::new())
+        }
+    };
+    if let Some(link) = link {
+        interfaces::write(link, address, &further)?;
     }
     console::shell_if_asked(&arguments, BreakPoint::Systemd);
     reporter.flush().await;
+    if let Some(link) = link.filter(|_| interfaces::bonds_the_boot_nic(&further)) {
+        link.remove_vlan().await?;
+    }
     // udev starts only now, so it probes each GPU with the driver and its firmware in place.
     let error = Command::new("/usr/lib/systemd/systemd")
         .arg0("/sbin/init")
@@ -40,12 +53,13 @@ pub async fn run(reporter: &Reporter) -> Result<Infallible> {
     Err(error).context("cannot start systemd")
 }
 
+/// Returns the interfaces that the node is to set up.
 async fn join(
     head: &HeadClient<'_>,
     mac: Mac,
     arguments: &KernelArgs,
     reporter: &Reporter,
-) -> Result<()> {
+) -> Result<Vec<NodeInterface>> {
     console::shell_if_asked(arguments, BreakPoint::Register);
     let inventory = machine::inventory(mac)?;
     let reply = registration::register(head, mac, &inventory, reporter).await?;
@@ -65,17 +79,20 @@ async fn join(
     let release = head.release().await?;
     let chosen = release.select(&reply.group, &inventory.pci);
     let plugins = Vec::from_iter(chosen.into_iter().map(|(plugin, _)| plugin));
-    plugins::install(&plugins, release.image.base, head, reporter).await?;
+    // Plugins come second, so that they can replace a driver.
+    let has_driver_packs = driver_packs::install(&release.image, head, reporter).await?;
+    plugins::install(&plugins, release.image.base, has_driver_packs, head, reporter).await?;
 
     // The identity comes after the plugins, so that no plugin can give all nodes one key or one
     // name.
     identity::adopt(&reply)?;
     let own = Endpoint::from(credentials);
-    let fetched = head.retry("the settings", || own.get(wire::SETTINGS_PATH)).await?;
+    let fetched: NodeSettings = head.retry("the settings", || own.get(wire::SETTINGS_PATH)).await?;
+    let further = fetched.interfaces.clone();
     settings::apply(fetched, head.arguments.http)?;
 
     let names = Vec::from_iter(plugins.iter().map(|plugin| plugin.info.name.as_str()));
     let summary = if names.is_empty() { "no plugins".into() } else { names.join(", ") };
     reporter.reached(Stage::Plugins, format!("applied {summary}"));
-    Ok(())
+    Ok(further)
 }

@@ -55,7 +55,10 @@ pub async fn examine(data: &DataDir, config: &Config, serving: bool) -> Vec<Diag
         if !serving {
             findings.push(Diagnosis::of(free_ports(interface, config), Grade::Fault));
         }
-        findings.push(Diagnosis::of(sole_dhcp_server(interface, config).await, Grade::Fault));
+        findings.push(Diagnosis::of(
+            dhcp::other_servers::require_none(interface, config).await,
+            Grade::Fault,
+        ));
     }
     let services = ServiceDirectory::of(data);
     let mut advice = optional_ports(&services, config, serving).await;
@@ -162,24 +165,6 @@ pub(crate) fn networks(config: &Config) -> Vec<Result<String>> {
         })
     });
     ways_out.chain(clashes).collect()
-}
-
-pub(crate) async fn sole_dhcp_server(interface: &Interface, config: &Config) -> Result<String> {
-    let name = &interface.name;
-    if config
-        .network_of(interface.address.addr())
-        .is_some_and(|network| network.proxy || network.allow_other_dhcp)
-    {
-        return Ok(format!("another DHCP server on {name} is allowed"));
-    }
-    let own = Vec::from_iter(config.interfaces.iter().map(|interface| interface.address.addr()));
-    match dhcp::other_servers::find(interface, &own).await? {
-        None => Ok(format!("no other DHCP server answers on {name}")),
-        Some(other) => bail!(
-            "the DHCP server {other} already hands out addresses on {name}; use --proxy to leave that to it, \
-             or --allow-other-dhcp to serve leases all the same"
-        ),
-    }
 }
 
 fn sysctl(name: &str) -> Option<u64> {

@@ -20,8 +20,9 @@ use tracing::{info, warn};
 
 use crate::booter::Booter;
 use crate::clock::unix_ms;
-use crate::config::{Config, ConfigSource, Interface, Overrides};
+use crate::config::{Config, ConfigSource, Overrides};
 use crate::control::cards::Cards;
+use crate::control::disk_space::DiskSpace;
 use crate::control::gateway::GatewaySync;
 use crate::control::names::NameSync;
 use crate::control::power::Power;
@@ -35,7 +36,10 @@ use crate::control::service_audit::ServiceAudit;
 use crate::control::slurm::{SlurmMembers, SlurmSync};
 use crate::control::task::drive;
 use crate::control::team::TeamSync;
-use crate::control::upkeep::{ConfigReload, DatabasePruning, StatusRefresh, VolumeUpkeep};
+use crate::control::upkeep::{
+    ConfigReload, DatabasePruning, STRANGERS_EVENTS_PER_PRUNING, StatusRefresh, StrangerPruning,
+    VolumeUpkeep,
+};
 use crate::control::webhook::Webhook;
 use crate::doctor;
 use crate::model::start::HeadStart;
@@ -46,20 +50,22 @@ use crate::net::boot::loaders::Loaders;
 use crate::net::boot::peers::PeerRoutes;
 use crate::net::boot::progress::ProgressRoutes;
 use crate::net::boot::sender::FileSender;
-use crate::net::dhcp::{self, DhcpServer};
-use crate::net::dns::{self, DnsServer};
-use crate::net::log_listener::{LogListener, SYSLOG_PORT};
+use crate::net::dhcp::{DhcpServer, Vacancy};
+use crate::net::dns::DnsServer;
+use crate::net::listeners::{Listeners, NodeServers};
+use crate::net::log_listener::LogListener;
 use crate::net::node::link::LinkServer;
 use crate::net::node::registered::RegisteredRoutes;
 use crate::net::node::registration::RegistrationRoute;
 use crate::net::node::runs::RunRoutes;
 use crate::net::node::volumes::VolumeRoutes;
-use crate::net::{http, log_lines, ntp, tftp, web};
+use crate::net::{http, web};
 use crate::state::accounts::UserAccounts;
 use crate::state::boots::Boots;
 use crate::state::changes::ChangedNodes;
 use crate::state::drains::Drains;
 use crate::state::event_log::EventLog;
+use crate::state::faults::HeadFaults;
 use crate::state::keys::Keys;
 use crate::state::leases::Leases;
 use crate::state::links::Links;
@@ -67,7 +73,7 @@ use crate::state::live_config::LiveConfig;
 use crate::state::logs::NodeLogs;
 use crate::state::names::{Names, head_names};
 use crate::state::nodes::Registry;
-use crate::state::optional_ports::{FAULTS_FILE, OptionalPorts, OptionalService};
+use crate::state::optional_ports::OptionalPorts;
 use crate::state::peers::Peers;
 use crate::state::releases::Releases;
 use crate::state::removal::NodeRemoval;
@@ -98,23 +104,19 @@ pub async fn serve(data: &DataDir, overrides: Overrides) -> Result<()> {
     config.require_interface()?;
     config.warnings.iter().for_each(|warning| warn!("{warning}"));
     let _lock = lock_state(data)?;
-    check_machine(&config).await?;
+    check_machine(&config)?;
 
-    let parts = Parts::build(data, live_config, HeadStart { at_ms: unix_ms() }).await?;
+    let parts = Parts::build(data, live_config, HeadStart::at(unix_ms())).await?;
     if let Err(error) = parts.releases.ensure_first().await {
         warn!("no node can boot yet: {error:#}; then run `rigboot release create --promote`");
     }
     let mut services = JoinSet::new();
-    let servers = parts.node_servers();
-    // These come first, so that the very first lease names them.
-    let faults = servers.listen_where_possible(&config, &mut services).await;
-    faults.iter().for_each(|fault| warn!("{fault}"));
-    if let Err(error) = parts.services.put(FAULTS_FILE, &faults) {
-        warn!("{error:#}");
-    }
-    for interface in &config.interfaces {
-        servers.listen(interface, &config, &mut services).await?;
-        info!("serving {} at {}", interface.name, interface.address);
+    let listeners =
+        Listeners::start(parts.node_servers(), parts.faults.clone(), parts.services.clone());
+    services.spawn(drive(listeners.await?));
+    if let Some(fault) = parts.config.fault() {
+        let detail = format!("{fault}; the head has started with its last good configuration");
+        parts.faults.alert("configuration", detail);
     }
     config.networks.iter().for_each(|network| info!("{network}"));
     parts.start_tasks(&mut services);
@@ -130,6 +132,8 @@ pub async fn serve(data: &DataDir, overrides: Overrides) -> Result<()> {
     }
     // The socket comes last, so that whoever gets an answer on it knows that the rest is up.
     services.spawn(http::listen_unix(&data.api_socket(), api)?);
+
+    parts.config.keep_as_last_good();
 
     // Holding the first configuration would keep its list of nodes in memory after a reload.
     drop(config);
@@ -154,16 +158,14 @@ fn lock_state(data: &DataDir) -> Result<File> {
     Ok(lock)
 }
 
-/// Warns of low kernel limits and of what the networks lack, and fails if another DHCP server answers.
-async fn check_machine(config: &Config) -> Result<()> {
+/// Warns of low kernel limits and of what the networks lack.
+fn check_machine(config: &Config) -> Result<()> {
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
     let findings = doctor::limits(config).into_iter().chain(doctor::networks(config));
     for warning in findings.filter_map(Result::err) {
         warn!("{warning}");
     }
-    let probes = config.interfaces.iter().map(|own| doctor::sole_dhcp_server(own, config));
-    futures_util::future::try_join_all(probes).await?;
     Ok(())
 }
 
@@ -181,6 +183,7 @@ pub(crate) struct Parts {
     pub accounts: Arc<UserAccounts>,
     pub changed: Arc<ChangedNodes>,
     pub events: Arc<EventLog>,
+    pub faults: Arc<HeadFaults>,
     pub registry: Arc<Registry>,
     pub leases: Arc<Leases>,
     pub links: Arc<Links>,
@@ -220,7 +223,9 @@ impl Parts {
         let links = Arc::new(Links::default());
         let names = Arc::new(Names::new(head_names()));
         let optional_ports = Arc::new(OptionalPorts::default());
-        let logs = Arc::new(NodeLogs::open(data.logs())?);
+        let standings = registry.clone();
+        let is_stranger = move |mac| standings.is_stranger(mac);
+        let logs = Arc::new(NodeLogs::open(data.logs(), is_stranger)?);
         let boots = Arc::new(Boots {
             config: config.clone(),
             store: store.clone(),
@@ -228,6 +233,9 @@ impl Parts {
             links: links.clone(),
             logs: logs.clone(),
             log_throttle: Default::default(),
+            strangers_throttle: Default::default(),
+            // Those of earlier runs are pruned at once.
+            strangers_events: STRANGERS_EVENTS_PER_PRUNING.into(),
         });
         let artifacts = Artifacts::in_data_dir(data);
         let releases =
@@ -315,6 +323,7 @@ impl Parts {
             spool,
             accounts,
             changed,
+            faults: Arc::new(HeadFaults::new(events.clone())),
             events,
             registry,
             leases,
@@ -341,6 +350,9 @@ impl Parts {
         let Self { power, status, head_start, .. } = self;
         services.spawn(drive(ConfigReload::new(self.config.clone())));
         services.spawn(drive(DatabasePruning(self.store.clone())));
+        services.spawn(drive(wire!(self => StrangerPruning { boots; removal: self.removal() })));
+        services
+            .spawn(drive(wire!(self => DiskSpace { data, store, faults; has_set_aside: false })));
         services.spawn(drive(VolumeUpkeep(self.volumes.clone())));
         services.spawn(drive(StatusRefresh(status.clone())));
         services.spawn(drive(PowerSwitching::new(power.clone(), status.clone())));
@@ -358,6 +370,12 @@ impl Parts {
         services.spawn(drive(
             wire!(self => GatewaySync { config, services; done: Default::default() }),
         ));
+    }
+
+    pub fn removal(&self) -> Arc<NodeRemoval> {
+        Arc::new(
+            wire!(self => NodeRemoval { config, store, registry, secrets, leases, links, logs }),
+        )
     }
 
     pub fn rollout_task(&self) -> RolloutTask {
@@ -385,7 +403,8 @@ impl Parts {
 
     pub fn node_servers(&self) -> NodeServers {
         let dhcp = wire!(self => DhcpServer {
-            config, registry, leases, boots, booter, optional_ports;
+            config, store, registry, leases, boots, booter, optional_ports, faults;
+            vacancy: Arc::new(Vacancy::new(self.leases.clone(), self.boots.clone())),
             warnings: Default::default(),
         });
         let loaders = Arc::new(wire!(self => Loaders {
@@ -395,8 +414,10 @@ impl Parts {
         let sender = FileSender::new(self.registry.clone(), self.boots.clone());
         let files = wire!(self => FileRoutes { releases, peers; sender });
         let peers = wire!(self => PeerRoutes { config, registry, boots, releases, peers });
-        let progress =
-            wire!(self => ProgressRoutes { config, keys, registry, leases, boots, peers, booter });
+        let progress = wire!(self => ProgressRoutes {
+            config, keys, registry, leases, boots, peers, booter;
+            warnings: Default::default(),
+        });
 
         let registration = wire!(self => RegistrationRoute {
             config, keys, registry, releases, leases, boots, links, drains
@@ -432,83 +453,15 @@ impl Parts {
 
     pub fn api_routes(&self) -> Router {
         let lookup = Arc::new(wire!(self => NodeLookup { config, store, registry }));
-        let removal =
-            Arc::new(wire!(self => NodeRemoval { config, registry, secrets, leases, links, logs }));
+        let removal = self.removal();
         let facts = wire!(self => FactReader { booter, links, reputations, volumes });
         let details = Arc::new(wire!(self => NodeDetails { store; facts }));
         let routes = wire!(self => ApiRoutes {
             config, store, spool, registry, boots, links, logs, events, releases, secrets,
             reputations, booter, status, proofs, power, power_orders, rollouts, slurm_members,
-            certificate, volumes, accounts;
+            certificate, volumes, accounts, faults;
             lookup, removal, details
         });
         routes.into_router()
-    }
-}
-
-/// The servers that listen on every interface that faces the nodes.
-pub(crate) struct NodeServers {
-    config: Arc<LiveConfig>,
-    dhcp: Arc<DhcpServer>,
-    dns: Arc<DnsServer>,
-    optional_ports: Arc<OptionalPorts>,
-    loaders: Arc<Loaders>,
-    log_listener: LogListener,
-    keys: Arc<Keys>,
-    pub boot_routes: Router,
-    pub node_routes: Router,
-}
-
-impl NodeServers {
-    /// Starts DNS and time, which nodes can boot without. Returns why either could not start.
-    async fn listen_where_possible(
-        &self,
-        config: &Config,
-        services: &mut JoinSet<()>,
-    ) -> Vec<String> {
-        let mut faults = Vec::new();
-        for head in config.interfaces.iter().map(|interface| interface.address.addr()) {
-            let names = dns::bind(head, config).await.map(|sockets| {
-                services.spawn(self.dns.clone().serve(sockets));
-                self.optional_ports.note_open(OptionalService::Dns, head);
-            });
-            let time = ntp::bind(head, config).await.map(|socket| {
-                let Some(socket) = socket else {
-                    return info!("`ntp` names this machine, so your own server gives the time");
-                };
-                services.spawn(ntp::serve(socket, self.config.clone()));
-                self.optional_ports.note_open(OptionalService::Time, head);
-            });
-            faults.extend(names.err().into_iter().chain(time.err()).map(|why| format!("{why:#}")));
-        }
-        faults
-    }
-
-    async fn listen(
-        &self,
-        interface: &Interface,
-        config: &Config,
-        services: &mut JoinSet<()>,
-    ) -> Result<()> {
-        let address = interface.address.addr();
-        let ports = config.ports;
-        for port in [dhcproto::v4::SERVER_PORT, dhcp::PROXY_PORT] {
-            services.spawn(self.dhcp.clone().listen(interface.clone(), port)?);
-        }
-        let logs =
-            |port, source, parse| self.log_listener.clone().listen((address, port), source, parse);
-        services.spawn(logs(ports.netconsole, "kernel", log_lines::from_netconsole).await?);
-        // DHCP cannot name another port for syslog, and the host's own syslog may have this one.
-        match logs(SYSLOG_PORT, "loader", log_lines::from_syslog).await {
-            Ok(listener) => {
-                services.spawn(listener);
-            }
-            Err(error) => warn!("{error:#}"),
-        }
-        services.spawn(tftp::listen(self.loaders.clone(), address).await?);
-        services.spawn(http::listen((address, ports.http), self.boot_routes.clone(), None)?);
-        let tls = Some(self.keys.tls.clone());
-        services.spawn(http::listen((address, ports.tls), self.node_routes.clone(), tls)?);
-        Ok(())
     }
 }

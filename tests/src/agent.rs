@@ -103,6 +103,7 @@ impl Agent {
         }
         let mut next = Some(FromAgent::Report(BootReport {
             events: vec![BootEvent::new(Stage::Ready, StageOutcome::Reached, "")],
+            is_progressing: false,
         }));
         loop {
             if let Some(message) = next.take() {
@@ -212,6 +213,7 @@ impl Rig {
                     }
                     let at_root = BootReport {
                         events: vec![BootEvent::new(Stage::Root, StageOutcome::Reached, "")],
+                        is_progressing: false,
                     };
                     if release.contains(NEVER_BOOTS) {
                         head.post::<Value>(wire::REPORT_PATH, &at_root).await.unwrap();

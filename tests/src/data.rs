@@ -19,6 +19,7 @@ impl Data {
     pub fn new(name: &str) -> Self {
         let data = Self::empty(name);
         data.link_shared("artifacts");
+        data.link_shared("cache/ipxe");
         data
     }
 
@@ -36,6 +37,13 @@ impl Data {
         }
         fs::create_dir_all(&directory).unwrap();
         Self(directory)
+    }
+
+    /// Makes an empty directory in which an image build need not compile iPXE again.
+    pub fn for_image_builds(name: &str) -> Self {
+        let data = Self::empty(name);
+        data.link_shared("cache/ipxe");
+        data
     }
 
     /// Takes a part of the shared builds.

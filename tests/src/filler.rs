@@ -4,7 +4,7 @@
 
 use rigboot_delivery::store::Artifacts;
 use rigboot_formats::image::{
-    BIOS_LOADER, GRUB, Image, SHIM, UEFI_LOADER, UEFI_LOADER_WITH_DRIVERS,
+    BIOS_LOADER, BIOS_LOADER_WITH_DRIVERS, GRUB, Image, SHIM, UEFI_LOADER, UEFI_LOADER_WITH_DRIVERS,
 };
 use rigboot_formats::plugin::{
     ArchiveMember, BuiltPlugin, MemberKind, Plugin, PluginInfo, PluginManifest, archive,
@@ -49,7 +49,14 @@ impl<'a> Filler<'a> {
 
     /// Returns an image with this root. Its other files are small and random.
     pub fn image(&mut self, root: Blob) -> Image {
-        let loaders = [BIOS_LOADER, UEFI_LOADER, UEFI_LOADER_WITH_DRIVERS, SHIM, GRUB];
+        let loaders = [
+            BIOS_LOADER,
+            BIOS_LOADER_WITH_DRIVERS,
+            UEFI_LOADER,
+            UEFI_LOADER_WITH_DRIVERS,
+            SHIM,
+            GRUB,
+        ];
         Image {
             format: V1,
             name: Default::default(),
@@ -62,6 +69,8 @@ impl<'a> Filler<'a> {
             nic_drivers: Vec::new(),
             root,
             root_unpacked_size: 0,
+            driver_packs: Default::default(),
+            microcode: None,
             loaders: loaders.map(|name| (name.into(), self.random_blob(FILE_BYTES))).into(),
             // The plugin builder checks programs against this version.
             packages: [("libc6".into(), "2.41".into())].into(),

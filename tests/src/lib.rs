@@ -27,6 +27,7 @@ pub mod simulated_gpu;
 pub mod simulated_monitor;
 mod site;
 pub mod swarm;
+pub mod switch_port;
 pub mod users;
 pub mod volume_builds;
 pub mod volumes;

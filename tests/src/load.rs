@@ -16,6 +16,9 @@ use crate::HEAD_ADDRESS;
 
 /// The generator acts as a DHCP relay at this address, so that replies need no broadcast.
 pub const ADDRESS: &str = "10.77.0.2";
+/// `Site::relay_host` puts this pool behind the relay, as a hall's racks are.
+pub const POOL: [&str; 2] = ["10.77.32.0", "10.77.250.0"];
+pub const POOL_SUBNETS: [&str; 3] = ["10.77.32.0/19", "10.77.64.0/18", "10.77.128.0/17"];
 const RESEND_AFTER: Duration = Duration::from_secs(1);
 
 pub fn mac(client: u32) -> Mac {
@@ -41,6 +44,16 @@ fn dhcp_packet(client: u32, offered: Option<Ipv4Addr>) -> Vec<u8> {
     let mut packet = message.to_vec().unwrap();
     packet.resize(300, 0);
     packet
+}
+
+/// Sends a DISCOVER for each of these clients as PXE firmware would, and reads no answer.
+pub fn flood(clients: Range<u32>) {
+    let socket = UdpSocket::bind((ADDRESS, 0)).unwrap();
+    for client in clients {
+        let mut message = Message::from_bytes(&dhcp_packet(client, None)).unwrap();
+        message.opts_mut().insert(DhcpOption::ClassIdentifier(b"PXEClient".into()));
+        socket.send_to(&message.to_vec().unwrap(), (HEAD_ADDRESS, 67)).unwrap();
+    }
 }
 
 #[derive(Clone, Copy, Default)]

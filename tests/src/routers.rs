@@ -51,13 +51,18 @@ pub const RELAYED: &str = "[[network]]\nsubnet = '10.78.0.0/24'\nrouter = '10.78
 
 /// Adds a rack on 10.78.0.0/24, behind a router whose relay adds option 82 and wants it back.
 pub fn start_relay(site: &Site) -> (Network, Process) {
+    start_relay_with(site, "-iu up0")
+}
+
+/// `uplink` is the option by which dhcrelay is told of its interface `up0`.
+pub fn start_relay_with(site: &Site, uplink: &str) -> (Network, Process) {
     let rack = Network::new(Some("10.78.0.1/24")).unwrap();
     site.network.plug(&rack, "up0", Mac([2, 0, 0, 0, 1, 1])).unwrap();
     rack.run("ip address add 10.77.0.2/16 dev up0").unwrap();
     rack.run("sysctl net.ipv4.ip_forward=1").unwrap();
     site.network.run("ip route add 10.78.0.0/24 via 10.77.0.2").unwrap();
     let line =
-        format!("dhcrelay -4 -d --no-pid -a -D -id {} -iu up0 {HEAD_ADDRESS}", Network::BRIDGE);
+        format!("dhcrelay -4 -d --no-pid -a -D -id {} {uplink} {HEAD_ADDRESS}", Network::BRIDGE);
     let relay =
         Process::start(&mut debian::tool(&rack, &line), &site.data.path("relay.log")).unwrap();
     (rack, relay)

@@ -103,6 +103,18 @@ impl Site {
         host
     }
 
+    /// Adds the load generator's host as the router to its pool. The head's probes of thousands of
+    /// addresses would otherwise fill the table of neighbours, which all namespaces share.
+    pub fn relay_host(&self) -> Network {
+        let host = self.client_host();
+        for subnet in crate::load::POOL_SUBNETS {
+            self.network
+                .run(&format!("ip route add {subnet} via {}", crate::load::ADDRESS))
+                .unwrap();
+        }
+        host
+    }
+
     pub fn power_on(&self, spec: &MachineSpec) -> Machine {
         Machine::power_on(&self.network, spec, &self.data.0).unwrap()
     }

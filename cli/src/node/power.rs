@@ -1,10 +1,12 @@
 //! The `rigboot node` commands that reboot nodes, and that switch them off and on.
 
 use std::collections::{BTreeMap, HashSet};
+use std::io::IsTerminal;
 
 use anyhow::{Result, ensure};
 use clap::Subcommand;
-use rigboot_api::{OrderReceipt, WaitingOrder, paths};
+use rigboot_api::{NodeDetail, NodeSummary, OrderReceipt, WaitingOrder, paths};
+use rigboot_delivery::client::Endpoint;
 use rigboot_formats::Name;
 
 use super::batch;
@@ -17,7 +19,13 @@ pub enum PowerCommand {
     /// Reboot nodes once their Slurm jobs have ended, also those that are stuck in their boot
     Reboot(OrderOptions),
     /// Power nodes off once their Slurm jobs have ended, and have the head leave them off
-    Poweroff(OrderOptions),
+    Poweroff {
+        #[command(flatten)]
+        options: OrderOptions,
+        /// Do not ask, even if a node has neither Wake-on-LAN nor an outlet to switch it on again
+        #[arg(long)]
+        yes: bool,
+    },
     /// Switch nodes on by Wake-on-LAN, one after another
     Wake(Selection),
     /// Have the PDU hook switch nodes' outlets off and on, once their Slurm jobs have ended
@@ -49,7 +57,10 @@ pub async fn run(context: &Context, command: PowerCommand) -> Result<()> {
     };
     match command {
         PowerCommand::Reboot(options) => order(options, paths::NODE_REBOOT, "told to reboot").await,
-        PowerCommand::Poweroff(options) => {
+        PowerCommand::Poweroff { options, yes } => {
+            if !yes {
+                confirm_stranding(&head, &options.nodes).await?;
+            }
             order(options, paths::NODE_POWEROFF, "told to power off").await
         }
         PowerCommand::Cycle(options) => {
@@ -72,6 +83,32 @@ pub async fn run(context: &Context, command: PowerCommand) -> Result<()> {
             batch::post(context, names, paths::NODE_CANCEL, "called off").await
         }
     }
+}
+
+/// Asks before nodes are switched off that only a hand could switch on again.
+async fn confirm_stranding(head: &Endpoint, nodes: &Selection) -> Result<()> {
+    let all: Vec<NodeSummary> = nodes.fetch(head, paths::NODES).await?;
+    let mut stranded = Vec::new();
+    for node in all.iter().filter(|node| node.online && node.wake_on_lan == Some(false)) {
+        let detail: NodeDetail = head.get(&paths::fill(paths::NODE, &[&node.name])).await?;
+        stranded.extend(detail.outlet.is_none().then_some(&node.name));
+    }
+    if stranded.is_empty() {
+        return Ok(());
+    }
+    let risk = format!(
+        "the head cannot switch {} on again: no Wake-on-LAN is armed, and no outlet is set",
+        as_host_list(stranded)
+    );
+    ensure!(std::io::stdin().is_terminal(), "{risk}; to power off all the same, add --yes");
+    eprint!("{risk}. Power off all the same? [y/N] ");
+    let mut answer = String::new();
+    std::io::stdin().read_line(&mut answer)?;
+    ensure!(
+        ["y", "yes"].contains(&answer.trim().to_lowercase().as_str()),
+        "no node was powered off"
+    );
+    Ok(())
 }
 
 async fn waiting(context: &Context) -> Result<Vec<WaitingOrder>> {

@@ -85,6 +85,15 @@ pub fn describe(node: &NodeDetail) -> String {
         ("CPU", summary.cpu.clone()),
         ("RAM", summary.memory_bytes.map(megabytes)),
         ("link", summary.nic_mbps.map(|mbps| format!("{mbps} Mbit/s"))),
+        // A node reports these two together.
+        (
+            "watchdog",
+            summary.wake_on_lan.map(|_| summary.watchdog.clone().unwrap_or("none".into())),
+        ),
+        (
+            "Wake-on-LAN",
+            summary.wake_on_lan.map(|is_armed| if is_armed { "armed" } else { "not armed" }.into()),
+        ),
         ("switch", node.switch.clone()),
         ("relay port", node.relay_port.clone()),
         ("outlet", node.outlet.clone()),

@@ -17,7 +17,8 @@ use crate::{BuildContext, SOURCE_DATE_EPOCH};
 
 const DOWNLOAD_HOOK: &str = include_str!("download.sh");
 const PROVISION: &str = include_str!("provision.sh");
-/// These hold the boot loaders, the shell for `rigboot.break` in stage 1, and `mount.nfs`.
+/// These hold the signed loaders, the shell for `rigboot.break` in stage 1, and `mount.nfs`. Of
+/// `ipxe` only the version is used.
 const ONLY_UNPACKED: [&str; 5] =
     ["busybox", "grub-efi-amd64-signed", "ipxe", "nfs-common", "shim-signed"];
 const BASES_KEPT: usize = 3;

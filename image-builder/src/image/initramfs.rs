@@ -111,6 +111,13 @@ pub fn write_drivers(root: &Path, files: &BTreeSet<String>, out: &Path) -> Resul
     compressed(out)?.finish_with(root, files)
 }
 
+/// Returns an archive of one file, for what the kernel reads before it can decompress anything.
+pub fn uncompressed(path: &str, source: &Path) -> Result<Vec<u8>> {
+    let mut archive = Archive::new(Vec::new());
+    archive.add_file(path, FILE, source)?;
+    archive.finish()
+}
+
 /// Writes an archive with BusyBox and those of its libraries that the core lacks.
 pub fn write_shell(root: &Path, busybox: &Path, out: &Path) -> Result<()> {
     let borrowed = root.join("tmp/busybox");

@@ -1,8 +1,11 @@
 //! `rigboot image build`.
 
 mod base;
+mod driver_packs;
 mod initramfs;
+mod ipxe;
 pub(crate) mod listing;
+mod microcode;
 mod modules;
 mod profile;
 mod root;
@@ -15,6 +18,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use base::Base;
+use ipxe::Ipxe;
 use modules::ModuleTree;
 use profile::Profile;
 use rigboot_delivery::files;
@@ -30,11 +34,8 @@ use crate::build_context::{BuildContext, ScratchDir};
 use crate::diagnosis::explain;
 use crate::tool::{self, Tool};
 
-/// The boot loaders, each with its path in Debian's packages.
-const LOADERS: [(&str, &str); 5] = [
-    (image::BIOS_LOADER, "usr/lib/ipxe/undionly.kpxe"),
-    (image::UEFI_LOADER, "usr/lib/ipxe/snponly.efi"),
-    (image::UEFI_LOADER_WITH_DRIVERS, "usr/lib/ipxe/ipxe.efi"),
+/// The loaders for Secure Boot, each with its path in Debian's packages.
+const SIGNED_LOADERS: [(&str, &str); 2] = [
     (image::SHIM, "usr/lib/shim/shimx64.efi.signed"),
     (image::GRUB, "usr/lib/grub/x86_64-efi-signed/grubnetx64.efi.signed"),
 ];
@@ -106,14 +107,29 @@ fn assemble(
     context: &BuildContext,
     scratch: &ScratchDir,
 ) -> Result<BuiltImage> {
+    let ipxe = Ipxe::obtain(profile, base.extra_versions()?.get("ipxe"), context, scratch)?;
     let tree = scratch.join("root");
     Tool::new("cp").args(["--archive", "--reflink=auto"]).arg(base.root()).arg(&tree).run()?;
     base.add_nfs_helper(&tree)?;
     let modules = ModuleTree { root: &tree, release: &base.kernel_release };
     let written = root::customise(&modules, profile, context, scratch)?;
+    context.say("packing stage 1");
+    let (root_modules, boot_modules) = (modules.for_stage1(&profile.modules)?.into_iter())
+        .partition(|module| image::WRITABLE_ROOT_MODULES.contains(&module.name.as_str()));
+    let settings = Stage1Settings {
+        root_mode: profile.root,
+        root_unpacked_size: SpaceUsage::measure(&tree)?.total,
+        modules: boot_modules,
+        root_modules,
+    };
+    let stage1 =
+        stage1::pack(&modules, &settings, &base.extra("usr/bin/busybox"), context, scratch)?;
+    let driver_packs = driver_packs::split_off(&modules, profile, context, scratch)?;
+
     let mut packages =
         dpkg::Status::parse(&fs::read_to_string(tree.join(dpkg::STATUS_PATH))?).versions();
     packages.extend(base.extra_versions()?);
+    packages.insert("ipxe".into(), ipxe.version);
     profile.files.check_libc(&packages)?;
     let module_index = fs::read_to_string(modules.directory().join("modules.dep"))?;
     // Package managers only warn when a module does not compile.
@@ -145,24 +161,20 @@ fn assemble(
         pruning,
     )?;
 
-    context.say("packing stage 1");
-    let (root_modules, boot_modules) = (modules.for_stage1(&profile.modules)?.into_iter())
-        .partition(|module| image::WRITABLE_ROOT_MODULES.contains(&module.name.as_str()));
-    let settings = Stage1Settings {
-        root_mode: profile.root,
-        root_unpacked_size: usage.total,
-        modules: boot_modules,
-        root_modules,
-    };
-    let stage1 =
-        stage1::pack(&modules, &settings, &base.extra("usr/bin/busybox"), context, scratch)?;
     context.say("compressing the root");
     let squashfs = scratch.join("root.squashfs");
     root::pack(&tree, &squashfs)?;
 
     let store = &context.artifacts;
-    let loader =
-        |(name, path): (&str, &str)| Ok((name.to_owned(), store.add_file(&base.extra(path))?));
+    let own_loaders = ipxe::FILES.map(|name| (name, ipxe.directory.join(name)));
+    let signed_loaders = SIGNED_LOADERS.map(|(name, path)| (name, base.extra(path)));
+    let loaders = (own_loaders.into_iter().chain(signed_loaders))
+        .map(|(name, path)| Ok((name.to_owned(), store.add_file(&path)?)));
+    let microcode = microcode::pack(&base.root().join("usr/lib/firmware"))?.map(|bundle| {
+        let path = scratch.join("microcode");
+        fs::write(&path, bundle)?;
+        store.add_file(&path)
+    });
     let image = Image {
         format: V1,
         name: profile.name.clone(),
@@ -175,7 +187,9 @@ fn assemble(
         nic_drivers: stage1.nic_drivers,
         root: store.add_file(&squashfs)?,
         root_unpacked_size: usage.total,
-        loaders: LOADERS.into_iter().map(loader).collect::<Result<_>>()?,
+        driver_packs,
+        microcode: microcode.transpose()?,
+        loaders: loaders.collect::<Result<_>>()?,
         packages,
         features: image::FEATURES.map(String::from).into(),
     };
@@ -207,6 +221,10 @@ impl fmt::Display for BuiltImage {
         row(out, image.stage1.size, &format!("stage 1, or {core} and one NIC's driver"))?;
         row(out, image.root.size, "root")?;
         row(out, image.boot_size(), "in all")?;
+        if !image.driver_packs.is_empty() {
+            write!(out, "\ndriver packs, which a node fetches only if it has such a device:")?;
+        }
+        image.driver_packs.iter().try_for_each(|(name, pack)| row(out, pack.size, name))?;
         write!(out, "\nthe root unpacks to {}; its largest parts:", megabytes(usage.total))?;
         usage.largest.iter().try_for_each(|(what, size)| row(out, *size, what))
     }

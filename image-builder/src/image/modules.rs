@@ -6,9 +6,11 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use rigboot_formats::image::{Module, NETCONSOLE_MODULE, SQUASHFS_MODULES, WRITABLE_ROOT_MODULES};
+use rigboot_formats::image::{
+    Module, NETCONSOLE_MODULE, SQUASHFS_MODULES, VLAN_MODULE, WRITABLE_ROOT_MODULES,
+};
 
-use super::profile::Modules;
+use super::profile::{DriverPack, Modules, Profile};
 use crate::compression;
 use crate::exclusions::Glob;
 use crate::kernel_module::{firmware_paths, module_name};
@@ -26,7 +28,7 @@ fn boot_names(wanted: &Modules) -> BTreeSet<String> {
         .map(|word| word.0.as_str())
         .chain(SQUASHFS_MODULES)
         .chain(WRITABLE_ROOT_MODULES)
-        .chain([NETCONSOLE_MODULE])
+        .chain([NETCONSOLE_MODULE, VLAN_MODULE])
         .map(module_name)
         .collect()
 }
@@ -57,16 +59,20 @@ impl ModuleTree<'_> {
         Ok(lines.iter().filter_map(file).filter(|path| seen.insert(path.clone())).collect())
     }
 
-    /// Deletes every module that is not wanted, or needed by one that is.
-    pub fn prune(&self, wanted: &Modules) -> Result<()> {
-        let index = fs::read_to_string(self.directory().join("modules.dep"))?;
-        let all: Vec<&str> = index.lines().filter_map(|line| line.split(':').next()).collect();
-        let built_in = fs::read_to_string(self.directory().join("modules.builtin"))?;
+    fn paths_in(&self, index: &str) -> Result<Vec<String>> {
+        let text = fs::read_to_string(self.directory().join(index))?;
+        Ok(text.lines().filter_map(|line| line.split(':').next()).map(String::from).collect())
+    }
+
+    /// Returns the names of the modules that fit the patterns. Each pattern must fit one.
+    fn names_like<'p>(
+        &self,
+        patterns: impl IntoIterator<Item = &'p Glob>,
+    ) -> Result<BTreeSet<String>> {
+        let all = [self.paths_in("modules.dep")?, self.paths_in("modules.builtin")?].concat();
         let mut names = BTreeSet::new();
-        let boot =
-            boot_names(wanted).iter().map(|name| name.parse()).collect::<Result<Vec<Glob>>>()?;
-        for pattern in boot.iter().chain(&wanted.keep) {
-            let matches = |path: &&str| {
+        for pattern in patterns {
+            let matches = |path: &&String| {
                 let file = path.rsplit('/').next().unwrap_or(path);
                 [
                     &module_name(path),
@@ -76,11 +82,36 @@ impl ModuleTree<'_> {
                 .iter()
                 .any(|spelling| pattern.matches(spelling))
             };
-            let found: Vec<&str> =
-                all.iter().copied().chain(built_in.lines()).filter(matches).collect();
+            let found = Vec::from_iter(all.iter().filter(matches));
             ensure!(!found.is_empty(), "kernel {} has no module like \"{pattern}\"", self.release);
-            names.extend(found.into_iter().map(module_name));
+            names.extend(found.into_iter().map(|path| module_name(path)));
         }
+        Ok(names)
+    }
+
+    /// A boot module that is in a driver pack leaves the root, unless `keep` names it too.
+    pub fn names_for_the_root(&self, profile: &Profile) -> Result<BTreeSet<String>> {
+        let packed =
+            BTreeSet::from_iter(profile.drivers.values().flat_map(DriverPack::all_modules));
+        Ok(&(&boot_names(&profile.modules) - &packed) | &self.names_like(&profile.modules.keep)?)
+    }
+
+    /// Returns the files of these modules, of those that they need, and of their firmware.
+    pub fn with_firmware(
+        &self,
+        names: impl IntoIterator<Item = String>,
+    ) -> Result<BTreeSet<String>> {
+        let modules = BTreeSet::from_iter(self.load_order(names)?);
+        Ok(&modules | &self.firmware_for(modules.iter())?.0)
+    }
+
+    /// Deletes every module that is not wanted, or needed by one that is.
+    pub fn prune(&self, profile: &Profile) -> Result<()> {
+        let packed = profile.drivers.values().flat_map(DriverPack::all_modules);
+        let named = boot_names(&profile.modules).into_iter().chain(packed);
+        let named = named.map(|name| name.parse()).collect::<Result<Vec<Glob>>>()?;
+        let names = self.names_like(named.iter().chain(&profile.modules.keep))?;
+        let all = self.paths_in("modules.dep")?;
         let needed: BTreeSet<String> =
             self.load_order(&names)?.iter().map(|path| module_name(path)).collect();
         for path in all.iter().filter(|path| !needed.contains(&module_name(path))) {
@@ -109,16 +140,28 @@ impl ModuleTree<'_> {
         Tool::in_root(self.root, "depmod").arg(self.release).run()
     }
 
+    /// Returns the shell patterns for the devices and features that these modules serve.
+    pub fn aliases_of<'n>(
+        &self,
+        names: impl IntoIterator<Item = &'n String>,
+    ) -> Result<Vec<String>> {
+        let names = BTreeSet::from_iter(names.into_iter().map(|name| module_name(name)));
+        let own = |line: &str| {
+            let (pattern, module) = line.strip_prefix("alias ")?.rsplit_once(' ')?;
+            names.contains(module).then(|| pattern.to_owned())
+        };
+        let all = fs::read_to_string(self.directory().join("modules.alias"))?;
+        Ok(all.lines().filter_map(own).collect())
+    }
+
     /// What stage 1 needs to know to load the boot modules without `modprobe`.
     pub fn for_stage1(&self, wanted: &Modules) -> Result<Vec<Module>> {
-        let aliases = fs::read_to_string(self.directory().join("modules.alias"))?;
         let describe = |name: String| -> Result<Module> {
-            let own = |line: &str| {
-                let (pattern, module) = line.strip_prefix("alias ")?.rsplit_once(' ')?;
-                (module == name).then(|| pattern.to_owned())
-            };
-            let aliases = aliases.lines().filter_map(own).collect();
-            Ok(Module { aliases, files: self.load_order([&name])?, name })
+            Ok(Module {
+                aliases: self.aliases_of([&name])?,
+                files: self.load_order([&name])?,
+                name,
+            })
         };
         boot_names(wanted).into_iter().map(describe).collect()
     }
@@ -131,6 +174,10 @@ impl ModuleTree<'_> {
     ) -> Result<(BTreeSet<String>, BTreeSet<String>)> {
         let mut found = BTreeSet::new();
         let mut absent = BTreeSet::new();
+        let files = Vec::from_iter(files);
+        if files.is_empty() {
+            return Ok((found, absent));
+        }
         for name in
             Tool::in_root(self.root, "modinfo").arg("--field=firmware").args(files).lines()?
         {

@@ -1,5 +1,6 @@
 //! An image profile, read from TOML.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -14,11 +15,13 @@ use super::source::ContainerSource;
 use crate::BuildContext;
 use crate::exclusions::{Glob, PathRule};
 use crate::files::{FileSpec, Files};
+use crate::kernel_module::module_name;
 
 const DEFAULT: &str = include_str!("../../../profiles/default.toml");
 /// These profiles hold what Rigboot itself needs in every image.
-const SYSTEM: [(&str, &str); 4] = [
+const SYSTEM: [(&str, &str); 5] = [
     ("base.toml", include_str!("system/base.toml")),
+    ("console.toml", include_str!("system/console.toml")),
     ("network.toml", include_str!("system/network.toml")),
     ("storage.toml", include_str!("system/storage.toml")),
     ("users.toml", include_str!("system/users.toml")),
@@ -50,6 +53,8 @@ struct ProfileFile {
     modules: Modules,
     #[serde(default)]
     firmware: Firmware,
+    #[serde(default)]
+    drivers: BTreeMap<Name, DriverPack>,
     #[serde(default)]
     files: Vec<Spanned<FileSpec>>,
 }
@@ -87,6 +92,23 @@ pub struct Firmware {
     pub keep: Vec<Glob>,
 }
 
+/// Modules that only the nodes with a fitting device fetch.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct DriverPack {
+    /// A device that one of these modules serves calls for the pack.
+    pub modules: Vec<Word>,
+    /// These modules come along, and are loaded by name.
+    #[serde(default)]
+    pub load: Vec<Word>,
+}
+
+impl DriverPack {
+    pub fn all_modules(&self) -> impl Iterator<Item = String> {
+        self.modules.iter().chain(&self.load).map(|word| module_name(&word.0))
+    }
+}
+
 #[derive(Default, Serialize)]
 pub struct Profile {
     pub name: Name,
@@ -108,6 +130,7 @@ pub struct Profile {
     pub scripts: Vec<String>,
     pub modules: Modules,
     pub firmware: Firmware,
+    pub drivers: BTreeMap<Name, DriverPack>,
     #[serde(skip)]
     pub files: Files,
 }
@@ -198,6 +221,7 @@ impl Profile {
         self.modules.keep.extend(layer.modules.keep);
         self.firmware.packages.extend(layer.firmware.packages);
         self.firmware.keep.extend(layer.firmware.keep);
+        self.drivers.extend(layer.drivers);
         self.files.add(&layer.files, file, context)
     }
 }

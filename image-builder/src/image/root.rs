@@ -17,7 +17,7 @@ use super::modules::ModuleTree;
 use super::profile::Profile;
 use crate::build_context::{BuildContext, ScratchDir};
 use crate::bytecode;
-use crate::exclusions::{self, Glob, PathRule};
+use crate::exclusions::{self, PathRule};
 use crate::files::UNPACK_ARGUMENTS;
 use crate::tool::Tool;
 
@@ -44,8 +44,15 @@ pub fn customise(
 ) -> Result<BTreeSet<String>> {
     let root = modules.root;
     context.say("choosing modules and firmware");
-    modules.prune(&profile.modules)?;
-    prune_firmware(&root.join("usr/lib/firmware"), &profile.firmware.keep)?;
+    modules.prune(profile)?;
+    let mut for_packs = BTreeSet::new();
+    for pack in profile.drivers.values() {
+        for_packs.extend(modules.with_firmware(pack.all_modules())?);
+    }
+    prune_firmware(&root.join("usr/lib/firmware"), |name| {
+        profile.firmware.keep.iter().any(|pattern| pattern.matches(name))
+            || for_packs.contains(&format!("/usr/lib/firmware/{name}"))
+    })?;
 
     context.say("placing files and running scripts");
     let tar = scratch.join("files.tar");
@@ -96,13 +103,13 @@ pub fn copy_resolver(root: &Path) -> Result<()> {
     Ok(fs::write(resolver, fs::read("/etc/resolv.conf").unwrap_or_default())?)
 }
 
-fn prune_firmware(directory: &Path, keep: &[Glob]) -> Result<()> {
+fn prune_firmware(directory: &Path, is_kept: impl Fn(&str) -> bool) -> Result<()> {
     let directory = directory.canonicalize()?;
     let mut kept = BTreeSet::new();
     for entry in WalkDir::new(&directory) {
         let path = entry?.into_path();
         let name = path.strip_prefix(&directory)?.to_string_lossy();
-        if keep.iter().any(|pattern| pattern.matches(&name)) {
+        if is_kept(&name) {
             // Firmware for one chip is often a link to that for another.
             kept.extend(path.canonicalize());
             kept.insert(path);

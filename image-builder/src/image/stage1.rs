@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::Result;
 use rigboot_formats::Blob;
 use rigboot_formats::image::{
-    DeviceId, Module, NETCONSOLE_MODULE, NicDriver, SQUASHFS_MODULES, Stage1Settings,
+    DeviceId, Module, NETCONSOLE_MODULE, NicDriver, SQUASHFS_MODULES, Stage1Settings, VLAN_MODULE,
 };
 
 use super::initramfs;
@@ -40,13 +40,13 @@ pub fn pack(
     // This closure returns the firmware that the image lacks.
     let write_part = |modules: &[&Module]| -> Result<BTreeSet<String>> {
         let mut files = files_of(modules);
-        let (firmware, absent) =
-            if files.is_empty() { Default::default() } else { tree.firmware_for(files.iter())? };
+        let (firmware, absent) = tree.firmware_for(files.iter())?;
         files.extend(firmware);
         initramfs::write_drivers(tree.root, &files, &part).map(|()| absent)
     };
     let (in_core, drivers): (Vec<_>, Vec<_>) = settings.modules.iter().partition(|module| {
-        SQUASHFS_MODULES.contains(&module.name.as_str()) || module.name == NETCONSOLE_MODULE
+        SQUASHFS_MODULES.contains(&module.name.as_str())
+            || [NETCONSOLE_MODULE, VLAN_MODULE].contains(&module.name.as_str())
     });
     let mut nic_drivers = Vec::new();
     for driver in &drivers {

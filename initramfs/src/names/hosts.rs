@@ -3,12 +3,12 @@
 use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result};
+use rigboot_delivery::client::address_towards;
 use rigboot_delivery::files;
 use rigboot_formats::Name;
 use rigboot_formats::wire::NetworkSettings;
 
 use crate::machine;
-use crate::network::address_towards;
 
 pub const PATH: &str = "/etc/hosts";
 /// With this argument, the program brings the node's own line up to date.

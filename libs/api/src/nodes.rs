@@ -92,6 +92,12 @@ pub struct NodeSummary {
     pub cpu: Option<String>,
     pub memory_bytes: Option<u64>,
     pub nic_mbps: Option<u32>,
+    /// The name of the watchdog that is armed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub watchdog: Option<String>,
+    /// Whether its boot NIC listens for a magic packet. It is absent, as `watchdog` is, until the node has said.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub wake_on_lan: Option<bool>,
     pub gpus: Vec<Gpu>,
     pub workers: Vec<Worker>,
     /// Whether a proof has been asked for, and has given no verdict yet.

@@ -9,6 +9,9 @@ pub struct Status {
     pub version: String,
     /// Why the files on disk are not the configuration in force.
     pub config_fault: Option<String>,
+    /// What keeps the head from serving as it should, such as a full disk or a missing interface.
+    #[serde(default)]
+    pub faults: Vec<String>,
     pub warnings: Vec<String>,
     /// Whether the caller may change things.
     pub admin: bool,

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
@@ -171,4 +171,12 @@ async fn read_json<T: DeserializeOwned>(response: Response<Incoming>) -> Result<
         .context("the answer stalled")?
         .map_err(anyhow::Error::from_boxed)?;
     serde_json::from_slice(&body.to_bytes()).context("the answer cannot be read")
+}
+
+/// Finds this machine's address that faces the head.
+pub fn address_towards(head: impl Into<SocketAddr>) -> Result<Ipv4Addr> {
+    let socket = std::net::UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
+    socket.connect(head.into()).context("there is no route to the head")?;
+    let SocketAddr::V4(local) = socket.local_addr()? else { bail!("there is no IPv4 address") };
+    Ok(*local.ip())
 }

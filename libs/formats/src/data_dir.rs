@@ -115,6 +115,11 @@ impl DataDir {
         self.state().join("api.sock")
     }
 
+    /// A tar of the last configuration that the head accepted.
+    pub fn last_good_config(&self) -> PathBuf {
+        self.state().join("last-good-config.tar")
+    }
+
     /// The nodes' logs.
     pub fn logs(&self) -> PathBuf {
         self.state().join("logs")

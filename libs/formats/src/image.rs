@@ -29,6 +29,12 @@ pub struct Image {
     /// The root file system, as a SquashFS.
     pub root: Blob,
     pub root_unpacked_size: u64,
+    /// Archives of modules and firmware, by name. A node fetches those that its devices call for.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub driver_packs: BTreeMap<String, Blob>,
+    /// A tar of initramfs archives, each with the microcode for the CPUs that its name stands for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub microcode: Option<Blob>,
     /// Boot loaders by the file name that firmware asks for.
     pub loaders: BTreeMap<String, Blob>,
     /// Versions by package name.
@@ -46,8 +52,11 @@ pub const KEEPS_FILE_MODES: &str = "file-modes";
 pub const MOUNTS_VOLUMES: &str = "volumes";
 /// The agent fetches the users and the storage, and again when the head says that they have changed.
 pub const FOLLOWS_TEAM: &str = "team";
+/// The init boots on a tagged VLAN, and sets up bonds, VLANs and further ports.
+pub const SETS_UP_INTERFACES: &str = "interfaces";
 /// An image that is built today has these features.
-pub const FEATURES: [&str; 4] = [SHOWS_IDENTITY, KEEPS_FILE_MODES, MOUNTS_VOLUMES, FOLLOWS_TEAM];
+pub const FEATURES: [&str; 5] =
+    [SHOWS_IDENTITY, KEEPS_FILE_MODES, MOUNTS_VOLUMES, FOLLOWS_TEAM, SETS_UP_INTERFACES];
 
 /// An initramfs archive with one driver and its firmware, to follow stage 1's core.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,7 +69,37 @@ pub struct NicDriver {
 /// A PCI vendor and device, two bytes each.
 pub type DeviceId = Hex<4>;
 
+/// A processor's family, model and stepping, as CPUID's leaf 1 gives them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CpuSignature(pub u32);
+
+impl CpuSignature {
+    pub fn new(family: u8, model: u8, stepping: u8) -> Self {
+        let [family, model, stepping] = [family, model, stepping].map(u32::from);
+        let base = family.min(15);
+        Self(
+            (family - base) << 20
+                | (model >> 4) << 16
+                | base << 8
+                | (model & 15) << 4
+                | stepping & 15,
+        )
+    }
+
+    /// Returns the names that the CPU's part of [`Image::microcode`] may have, best first. Intel
+    /// publishes a file for each stepping, and AMD one for each family.
+    pub fn microcode_names(self) -> [String; 2] {
+        let field = |shift: u32, mask: u32| (self.0 >> shift) & mask;
+        let family = field(8, 15) + field(20, 255);
+        let model = field(16, 15) << 4 | field(4, 15);
+        [format!("{family:02x}-{model:02x}-{:02x}", field(0, 15)), format!("{family:02x}")]
+    }
+}
+
 pub const BIOS_LOADER: &str = "undionly.kpxe";
+pub const BIOS_LOADER_WITH_DRIVERS: &str = "ipxe.pxe";
+/// This archive is kept and served beside the loaders, as iPXE's licence asks.
+pub const IPXE_SOURCE: &str = "ipxe-source.tar.xz";
 /// This loader uses the firmware's NIC driver. `ipxe.efi` brings its own drivers, which hang on
 /// some cards.
 pub const UEFI_LOADER: &str = "snponly.efi";
@@ -89,6 +128,8 @@ impl Image {
         [self.kernel, self.stage1, self.stage1_core, self.root]
             .into_iter()
             .chain(self.nic_drivers.iter().map(|driver| driver.archive))
+            .chain(self.driver_packs.values().copied())
+            .chain(self.microcode)
             .chain(self.loaders.values().copied())
     }
 
@@ -100,7 +141,7 @@ impl Image {
         if parts.len() > 1 { parts } else { vec![self.stage1] }
     }
 
-    /// The most that a node fetches before its plugins.
+    /// The most that a node fetches before its driver packs and plugins, without its microcode.
     pub fn boot_size(&self) -> u64 {
         self.kernel.size.saturating_add(self.stage1.size).saturating_add(self.root.size)
     }
@@ -157,8 +198,26 @@ pub struct Module {
     pub files: Vec<String>,
 }
 
+/// The shell patterns for the devices that each driver pack serves, by the pack's name.
+pub type DriverPackAliases = BTreeMap<String, Vec<String>>;
+
 pub const NETCONSOLE_MODULE: &str = "netconsole";
+pub const VLAN_MODULE: &str = "8021q";
 /// The modules that stage 1 loads by name to mount the SquashFS.
 pub const SQUASHFS_MODULES: [&str; 2] = ["loop", "squashfs"];
 /// The modules that stage 1 then loads from the SquashFS, so that the head need not send them.
 pub const WRITABLE_ROOT_MODULES: [&str; 3] = ["zram", "ext4", "overlay"];
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cpu_is_named_as_its_makers_name_their_microcode() {
+        // These are Kaby Lake and Zen 3, as /proc/cpuinfo describes them.
+        let [intel, amd] = [CpuSignature::new(6, 158, 9), CpuSignature::new(25, 33, 0)];
+        assert_eq!([intel.0, amd.0], [0x0009_06e9, 0x00a2_0f10]);
+        assert_eq!(intel.microcode_names()[0], "06-9e-09");
+        assert_eq!(amd.microcode_names(), ["19-21-00", "19"]);
+    }
+}

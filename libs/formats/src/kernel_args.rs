@@ -13,17 +13,23 @@ use crate::signature::PublicKey;
 use crate::{BootId, Hash, Mac};
 
 pub const ZRAM_PERCENT: RangeInclusive<u8> = 10..=90;
-pub const DEFAULT_ZRAM_PERCENT: u8 = 50;
+const DEFAULT_ZRAM_PERCENT: u8 = 50;
+/// zram's table takes 6 MB of RAM for each GB of its size, however little it holds.
+const MAX_DEFAULT_ZRAM_BYTES: u64 = 32 << 30;
+pub const VLANS: RangeInclusive<u16> = 1..=4094;
 
 /// The size of the zram device that takes a node's files, before compression.
-pub fn zram_bytes(memory_bytes: u64, percent: u8) -> u64 {
-    (memory_bytes / 100).saturating_mul(percent.into())
+pub fn zram_bytes(memory_bytes: u64, percent: Option<u8>) -> u64 {
+    let share = |percent: u8| (memory_bytes / 100).saturating_mul(percent.into());
+    percent.map_or(share(DEFAULT_ZRAM_PERCENT).min(MAX_DEFAULT_ZRAM_BYTES), share)
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct KernelArgs {
     pub head: Option<HeadArgs>,
     pub boot_mac: Option<Mac>,
+    /// The boot network's frames carry this tag.
+    pub vlan: Option<u16>,
     pub root_mode: Option<RootMode>,
     pub zram_percent: Option<u8>,
     pub breaks: Vec<BreakPoint>,
@@ -157,12 +163,17 @@ impl FromStr for KernelArgs {
         if zram_percent.is_some_and(|percent| !ZRAM_PERCENT.contains(&percent)) {
             bail!("rigboot.zram_percent= must lie in {ZRAM_PERCENT:?}");
         }
+        let vlan = words.optional("rigboot.vlan")?;
+        if vlan.is_some_and(|id| !VLANS.contains(&id)) {
+            bail!("rigboot.vlan= must lie in {VLANS:?}");
+        }
         let breaks = (words.0.iter().filter(|(key, _)| *key == "rigboot.break"))
             .flat_map(|(key, steps)| steps.split(',').map(move |step| parse_value(key, step)))
             .collect::<Result<_>>()?;
         Ok(Self {
             head,
             boot_mac,
+            vlan,
             root_mode: words.optional("rigboot.root")?,
             zram_percent,
             breaks,
@@ -192,6 +203,7 @@ impl fmt::Display for KernelArgs {
                 format!("rigboot.peer_mb={}", peers.memory_mb),
             ]);
         }
+        words.extend(self.vlan.map(|id| format!("rigboot.vlan={id}")));
         words.extend(self.root_mode.map(|mode| format!("rigboot.root={mode}")));
         words.extend(self.zram_percent.map(|percent| format!("rigboot.zram_percent={percent}")));
         words.extend(self.breaks.iter().map(|step| format!("rigboot.break={}", step.name())));
@@ -220,11 +232,19 @@ mod tests {
                 peers: Some(PeerArgs { port: 8473, upload_mbit: NonZeroU32::MIN, memory_mb: 0 }),
             }),
             boot_mac: Some(Mac([1, 2, 3, 4, 5, 6])),
+            vlan: Some(100),
             root_mode: Some(RootMode::Zram),
             zram_percent: Some(60),
             breaks: vec![BreakPoint::Root, BreakPoint::Systemd],
         };
         assert_eq!(format!("quiet {args}\n").parse::<KernelArgs>().unwrap(), args);
+    }
+
+    #[test]
+    fn zram_is_capped_on_a_large_server_unless_the_operator_sizes_it() {
+        assert_eq!(zram_bytes(4_000_000_000, None), 2_000_000_000);
+        assert_eq!(zram_bytes(2_000_000_000_000, None), 32 << 30);
+        assert_eq!(zram_bytes(2_000_000_000_000, Some(10)), 200_000_000_000);
     }
 
     #[test]
@@ -247,7 +267,7 @@ mod tests {
 
         #[test]
         fn whatever_parses_survives_printing(
-            line in "((BOOTIF|rigboot\\.(root|break|head|zram_percent))=(zram|root|[0-9é,-]{0,3}) ){0,3}"
+            line in "((BOOTIF|rigboot\\.(root|break|head|vlan|zram_percent))=(zram|root|[0-9é,-]{0,3}) ){0,3}"
         ) {
             if let Ok(args) = line.parse::<KernelArgs>() {
                 prop_assert_eq!(args.to_string().parse::<KernelArgs>().unwrap(), args);

@@ -3,7 +3,9 @@
 //!
 //! Every program links this crate, so it also holds the helpers for text files, commands and logs.
 
+pub mod clock;
 pub mod command;
+pub mod console_password;
 mod data_dir;
 pub mod dpkg;
 pub mod environment;
@@ -27,8 +29,7 @@ pub mod version;
 pub mod volume;
 pub mod wire;
 
-use std::time::UNIX_EPOCH;
-
+pub use clock::unix_ms;
 pub use data_dir::DataDir;
 pub use hex_bytes::{Blob, BootId, Hash, Hex, Token};
 pub use mac::Mac;
@@ -56,11 +57,6 @@ macro_rules! serde_as_string {
 /// Decimal megabytes, the unit of every size that Rigboot prints.
 pub fn megabytes(bytes: u64) -> String {
     format!("{:.1} MB", bytes as f64 / 1e6)
-}
-
-/// The wall clock, in the unit of every time that Rigboot stores.
-pub fn unix_ms() -> u64 {
-    UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64)
 }
 
 #[cfg(test)]

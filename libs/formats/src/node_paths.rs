@@ -7,6 +7,8 @@ pub const STAGE1_ROOT: &str = "/root.squashfs";
 pub const STAGE2: &str = "/usr/lib/rigboot/init2";
 /// Has [`STAGE2`] bring a running node up to date with its settings.
 pub const APPLY_ARGUMENT: &str = "--apply-settings";
+/// The image's [`crate::image::DriverPackAliases`].
+pub const DRIVER_PACKS: &str = "/usr/lib/rigboot/driver-packs.json";
 
 pub const RUN_DIR: &str = "/run/rigboot";
 /// This boot's [`crate::wire::Credentials`], readable by root only.
@@ -15,6 +17,8 @@ pub const CREDENTIALS: &str = "/run/rigboot/credentials.json";
 pub const REPORT: &str = "/run/rigboot/report.json";
 /// While a plugin keeps a file in here, the node is not ready, and the file says why.
 pub const HOLDS: &str = "/run/rigboot/not-ready";
+/// The list of [`crate::wire::NodeInterface`] that the init has set up.
+pub const INTERFACES: &str = "/run/rigboot/interfaces.json";
 /// The units that a proof has frozen, one to a line.
 pub const PAUSED_UNITS: &str = "/run/rigboot/paused";
 /// One file for each of the node's secrets, readable by root only.

@@ -90,7 +90,11 @@ impl Release {
 
     /// The blobs that nodes may pass to each other.
     pub fn shared_blobs(&self) -> impl Iterator<Item = Blob> {
-        [self.image.root].into_iter().chain(self.plugins.iter().map(|entry| entry.plugin.archive))
+        let plugins = self.plugins.iter().map(|entry| entry.plugin.archive);
+        [self.image.root]
+            .into_iter()
+            .chain(self.image.driver_packs.values().copied())
+            .chain(plugins)
     }
 }
 
@@ -155,6 +159,8 @@ mod tests {
             nic_drivers: Vec::new(),
             root: Blob::of(b"root"),
             root_unpacked_size: 0,
+            driver_packs: Default::default(),
+            microcode: None,
             loaders: Default::default(),
             packages: Default::default(),
             features: Vec::new(),

@@ -2,18 +2,21 @@
 //!
 //! Old releases keep booting from newer heads, so fields are only ever added, with defaults.
 
+mod interfaces;
 mod network;
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::SocketAddr;
 
+pub use interfaces::{BOOT_INTERFACE, BondMode, InterfaceKind, InterfaceName, NodeInterface};
 pub use network::{
     Domain, MAX_DOMAIN_BYTES, MAX_ROUTES, MAX_SEARCH_DOMAINS, MTU, NetworkSettings, Route,
 };
 use serde::{Deserialize, Serialize};
 
 use crate::environment::Environment;
+use crate::image::CpuSignature;
 use crate::pci::PciDevice;
 use crate::signature::PublicKey;
 use crate::{BootId, Hash, Hex, Mac, Name, Token};
@@ -97,6 +100,9 @@ impl BootEvent {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BootReport {
     pub events: Vec<BootEvent>,
+    /// The node has just got further with a long step, although it may have no new event.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_progressing: bool,
 }
 
 impl BootReport {
@@ -126,6 +132,22 @@ pub struct Inventory {
     /// The speed of the link that it booted from, if the driver tells.
     pub nic_mbps: Option<u32>,
     pub pci: Vec<PciDevice>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cpu_signature: Option<CpuSignature>,
+    /// The head adds this once the agent has reported it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub machine: Option<MachineState>,
+}
+
+/// What the agent finds of the machine's watchdog, ports and buses.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MachineState {
+    /// The name of the watchdog that is armed.
+    pub watchdog: Option<String>,
+    /// The NIC that it booted from listens for a magic packet.
+    pub wake_on_lan: bool,
+    /// These faults do not keep the node from working, such as a bond's port without a link.
+    pub warnings: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -209,6 +231,9 @@ pub struct NodeSettings {
     pub secrets: BTreeMap<Name, Vec<u8>>,
     #[serde(default)]
     pub network: Option<NetworkSettings>,
+    /// A node sets these up only as it boots.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub interfaces: Vec<NodeInterface>,
 }
 
 /// A systemd unit of Rigboot's or of the operator's work.
@@ -248,6 +273,7 @@ pub enum FromAgent {
     Devices {
         pci: Vec<PciDevice>,
     },
+    Machine(MachineState),
     Worker {
         worker: Name,
         line: String,

@@ -33,6 +33,8 @@ pub struct MachineSpec {
     pub mac: Mac,
     pub boot: Boot,
     pub memory_mb: u32,
+    /// QEMU's name for the NIC's model. UEFI has a driver only for the usual one.
+    pub nic: &'static str,
     /// The mainboard's serial number, which the head binds a machine without a TPM to.
     pub serial_number: String,
     /// Whether the machine has a TPM 2.0. That takes swtpm.
@@ -55,6 +57,7 @@ impl MachineSpec {
             mac,
             boot,
             memory_mb: 1024,
+            nic: "virtio-net-pci",
             serial_number: Hash::of(&mac.0).short(),
             tpm: false,
             amd_display: false,
@@ -115,7 +118,7 @@ impl Machine {
             "virtio-rng-pci",
         ]);
         qemu.args(["-netdev", &format!("tap,id=cable,ifname={port},script=no,downscript=no")]);
-        let mut nic = format!("virtio-net-pci,netdev=cable,mac={},addr=0x10,bootindex=1", spec.mac);
+        let mut nic = format!("{},netdev=cable,mac={},addr=0x10,bootindex=1", spec.nic, spec.mac);
         match &spec.boot {
             Boot::Bios => {}
             Boot::UefiPxe | Boot::UefiHttp | Boot::SecureBoot => {

@@ -89,7 +89,8 @@ impl Network {
         format!("{kind}{}", self.ports.fetch_add(1, Ordering::Relaxed))
     }
 
-    pub(crate) fn add_tap(&self) -> Result<String> {
+    /// Adds a port for a guest's NIC, and returns its name.
+    pub fn add_tap(&self) -> Result<String> {
         let tap = self.new_port("tap");
         self.run(&format!("ip tuntap add {tap} mode tap"))?;
         self.run(&format!("ip link set {tap} master {} up", Self::BRIDGE))?;

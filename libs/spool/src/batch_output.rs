@@ -14,6 +14,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use rigboot_delivery::files;
+use rigboot_formats::clock::is_older;
 use rigboot_formats::{Hash, Hex, Token};
 use serde::{Deserialize, Serialize};
 
@@ -153,7 +154,7 @@ impl OutputSpool {
     pub fn prune(&self, now: SystemTime) -> Result<()> {
         let is_old = |path: &Path| {
             let changed = fs::metadata(path).and_then(|file| file.modified());
-            changed.is_ok_and(|changed| changed + KEPT_FOR < now)
+            changed.is_ok_and(|changed| is_older(changed, KEPT_FOR, now))
         };
         for StoredOutput { stem, .. } in self.all()? {
             if is_old(&stem.with_extension("data")) {

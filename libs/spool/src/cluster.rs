@@ -94,6 +94,6 @@ impl SlurmReport {
     }
 
     pub fn is_fresh(&self, now_ms: u64) -> bool {
-        now_ms < self.written_ms + REPORT_LASTS_MS
+        rigboot_formats::clock::is_recent(self.written_ms, REPORT_LASTS_MS, now_ms)
     }
 }

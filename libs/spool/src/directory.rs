@@ -17,6 +17,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, ensure};
 use backon::{BlockingRetryable, ConstantBuilder};
 use rigboot_delivery::files;
+use rigboot_formats::clock::is_older;
 use rigboot_formats::version::V1;
 use rigboot_formats::volume::VersionId;
 use rigboot_formats::{DataDir, Hash, Hex, Name, Token};
@@ -177,7 +178,7 @@ impl Spool {
         for job in old.chain(abandoned) {
             let _ = fs::remove_dir_all(&job.directory);
         }
-        let is_old = |at: SystemTime| at.elapsed().is_ok_and(|age| age > TIME_TO_RETRY);
+        let is_old = |at: SystemTime| is_older(at, TIME_TO_RETRY, SystemTime::now());
         for job in jobs.iter().filter(|job| job.progress_time().is_some_and(is_old)) {
             if job.can_be_retried() {
                 let _ = job.cancel();
@@ -230,11 +231,9 @@ impl JobDirectory {
 
     /// Returns whether the job's submission broke off before it wrote the manifest.
     fn is_abandoned(&self) -> bool {
-        let age = fs::metadata(&self.directory)
-            .and_then(|metadata| metadata.modified())
-            .map(|at| at.elapsed());
+        let made = fs::metadata(&self.directory).and_then(|metadata| metadata.modified());
         self.path("ticket.json").try_exists().is_ok_and(|exists| !exists)
-            && matches!(age, Ok(Ok(age)) if age > TIME_TO_LOCK)
+            && made.is_ok_and(|at| is_older(at, TIME_TO_LOCK, SystemTime::now()))
             && !self.has_controller()
     }
 

@@ -7,6 +7,7 @@ use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{ErrorKind, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use rigboot_api::RolloutState;
@@ -14,6 +15,7 @@ use rigboot_delivery::files;
 use rigboot_delivery::store::Artifacts;
 use rigboot_formats::DataDir;
 use rigboot_formats::version::V1;
+use rusqlite::backup::Backup;
 use rusqlite::{Connection, OpenFlags};
 use serde::{Deserialize, Serialize};
 use walkdir::WalkDir;
@@ -70,15 +72,25 @@ pub fn lock_artifacts(data: &DataDir, exclusively: bool) -> Result<Option<File>>
     Ok(Some(lock))
 }
 
+/// Copies the database into memory, since a backup is most needed when the head's disk is full.
+fn snapshot(database: &Connection) -> Result<Connection> {
+    let mut copy = Connection::open_in_memory()?;
+    // One step copies one moment's state, however much the head writes meanwhile.
+    Backup::new(database, &mut copy)?.run_to_completion(
+        i32::MAX,
+        Duration::from_millis(10),
+        None,
+    )?;
+    // Free pages may still hold secrets that were deleted.
+    copy.execute_batch("PRAGMA temp_store = MEMORY; VACUUM")?;
+    Ok(copy)
+}
+
 pub fn write(data: &DataDir, volumes: Volumes, out: impl Write) -> Result<()> {
     ensure!(data.database().exists(), "no head has served from {data}; set --data");
     let _lock = lock_artifacts(data, false)?;
-    let scratch = tempfile::tempdir_in(data.state())?;
-    let snapshot = scratch.path().join("snapshot.db");
-    let name = snapshot.to_str().context("the data directory's name is not UTF-8")?;
-    open_to_read(&data.database())?
-        .execute("VACUUM INTO ?", [name])
-        .context("cannot copy the database")?;
+    let mut snapshot =
+        snapshot(&open_to_read(&data.database())?).context("cannot copy the database")?;
 
     let mut encoder = zstd::Encoder::new(out, 1)?;
     encoder.include_checksum(true)?;
@@ -92,9 +104,16 @@ pub fn write(data: &DataDir, volumes: Volumes, out: impl Write) -> Result<()> {
             Volumes::LeftOut => volumes::left_out(data)?,
         },
     };
-    fs::write(scratch.path().join(MANIFEST), serde_json::to_vec(&manifest)?)?;
-    archive.append_path_with_name(scratch.path().join(MANIFEST), MANIFEST)?;
-    archive.append_path_with_name(&snapshot, DataDir::relative().database())?;
+    let mut add_bytes = |name: &Path, bytes: &[u8]| {
+        let mut header = tar::Header::new_gnu();
+        header.set_size(bytes.len() as u64);
+        header.set_mode(0o644);
+        header.set_mtime(manifest.made_ms / 1000);
+        archive.append_data(&mut header, name, bytes)
+    };
+    add_bytes(Path::new(MANIFEST), &serde_json::to_vec(&manifest)?)?;
+    add_bytes(&DataDir::relative().database(), &snapshot.serialize(rusqlite::MAIN_DB)?)?;
+    drop(snapshot);
     let mut done = HashSet::new();
     // Manifests come before blobs, so that a build which ends meanwhile leaves no manifest without
     // its blobs.

@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use rigboot_formats::image::{Image, RootMode, SHIM, UEFI_LOADER, UEFI_LOADER_WITH_DRIVERS};
-use rigboot_formats::kernel_args::DEFAULT_ZRAM_PERCENT;
+use rigboot_formats::image::{Image, RootMode};
 use rigboot_formats::release::Release;
 use rigboot_formats::wire::Inventory;
 use rigboot_formats::{Blob, Hash, Name};
@@ -12,7 +11,7 @@ use rigboot_formats::{Blob, Hash, Name};
 use super::entitlement;
 use super::inputs::BootInputs;
 use super::room::{self, Shortfall, Target};
-use crate::config::{BootSettings, GroupMembership, Loader};
+use crate::config::{BootSettings, GroupMembership, USUAL_LINK_MBIT};
 use crate::model::history::BootHistory;
 use crate::model::plan::{BootPlan, PlannedSettings};
 use crate::model::release::StoredRelease;
@@ -37,19 +36,11 @@ pub struct Decision {
     pub reasons: Vec<String>,
 }
 
-/// The part of the decision that DHCP renders. It does not depend on the release.
-pub struct LoaderChoice {
-    pub uefi: &'static str,
-    /// A BIOS whose NIC has an iPXE of its own must load ours all the same.
-    pub replace_ipxe_rom: bool,
-    pub reason: String,
-}
-
 /// The boot settings of the site, the group and the node, each with a name for messages.
-struct SettingsByScope([(&'static str, BootSettings); 3]);
+pub(super) struct SettingsByScope([(&'static str, BootSettings); 3]);
 
 impl SettingsByScope {
-    fn of(inputs: &BootInputs, group: &GroupMembership<'_>) -> Self {
+    pub fn of(inputs: &BootInputs, group: &GroupMembership<'_>) -> Self {
         let config = &inputs.site.config;
         let node = config.nodes.get(inputs.mac);
         Self([
@@ -60,7 +51,7 @@ impl SettingsByScope {
     }
 
     /// Returns the value from the narrowest scope that sets one, and that scope's name.
-    fn narrowest<T>(&self, value: fn(&BootSettings) -> Option<T>) -> Option<(T, &'static str)> {
+    pub fn narrowest<T>(&self, value: fn(&BootSettings) -> Option<T>) -> Option<(T, &'static str)> {
         self.0.iter().rev().find_map(|(scope, settings)| Some((value(settings)?, *scope)))
     }
 
@@ -80,21 +71,10 @@ impl SettingsByScope {
     }
 }
 
-pub fn choose_loader(inputs: &BootInputs) -> LoaderChoice {
+/// Returns the speed below which the node's link is faulty.
+pub fn normal_link_mbit(inputs: &BootInputs) -> u32 {
     let settings = SettingsByScope::of(inputs, &inputs.group());
-    let (loader, scope) = settings.narrowest(|own| own.loader).unwrap_or((Loader::Auto, "default"));
-    let ipxe_pending = inputs.flags.ipxe_pending;
-    let (uefi, why) = match loader {
-        // Secure Boot looks like any UEFI in DHCP. It fetches iPXE, and refuses to start it.
-        Loader::Auto if ipxe_pending => (SHIM, "it once fetched iPXE and never started it".into()),
-        Loader::Auto | Loader::Undionly => (UEFI_LOADER, "the usual one".into()),
-        Loader::Snponly => (UEFI_LOADER, format!("set by {scope}")),
-        Loader::Ipxe => (UEFI_LOADER_WITH_DRIVERS, format!("set by {scope}")),
-        Loader::Shim => (SHIM, format!("set by {scope}")),
-    };
-    // Once our iPXE is fetched, the iPXE that asks next is ours, so the replacement cannot loop.
-    let replace_ipxe_rom = loader == Loader::Undionly && !ipxe_pending;
-    LoaderChoice { uefi, replace_ipxe_rom, reason: format!("loader under UEFI is {uefi}: {why}") }
+    settings.narrowest(|own| own.link_mbit).map_or(USUAL_LINK_MBIT, |(speed, _)| speed.0)
 }
 
 /// Returns why the node would have no room for this release's plugins.
@@ -109,7 +89,7 @@ pub fn shortfall(
         name: inputs.name(),
         group: &group.name,
         root: settings.root(&release.image).0,
-        zram_percent: settings.zram_percent().unwrap_or(DEFAULT_ZRAM_PERCENT),
+        zram_percent: settings.zram_percent(),
         inventory,
     };
     room::shortfall(release, node)
@@ -181,6 +161,11 @@ pub fn decide(inputs: &BootInputs, history: &BootHistory) -> Result<Decision> {
         root,
         zram_percent: settings.zram_percent(),
         kernel_args: settings.kernel_args(),
+        vlan: settings
+            .narrowest(|own| own.vlan)
+            .and_then(|(id, _)| id.0.try_into().ok())
+            .filter(|&id| id > 0),
+        interfaces: config.nodes.interfaces_of(inputs.mac, &group)?,
         settings: PlannedSettings {
             name: identity.name,
             authorized_keys: config.authorized_keys.clone(),
@@ -189,5 +174,7 @@ pub fn decide(inputs: &BootInputs, history: &BootHistory) -> Result<Decision> {
             private_files,
         },
     };
+    reasons.extend(plan.vlan.map(|id| format!("boot network on VLAN {id}")));
+    reasons.extend(plan.interfaces.iter().map(|own| format!("interface {}", own.name)));
     Ok(Decision { plan, release, environment, reasons })
 }

@@ -4,6 +4,7 @@
 pub mod decision;
 pub mod entitlement;
 mod inputs;
+pub mod loader;
 mod network;
 mod private_files;
 mod room;
@@ -174,7 +175,7 @@ impl Booter {
 
     /// Returns the settings of a boot's plan, for a node that connects from `address`.
     pub async fn settings(&self, boot: Boot, address: Ipv4Addr) -> Result<NodeSettings> {
-        let BootPlan { group, settings, release, .. } =
+        let BootPlan { group, settings, release, interfaces, .. } =
             boot.plan.context("this boot has no plan")?;
         let PlannedSettings { name, authorized_keys, environment, .. } = settings;
         let stored = self.store.run(move |database| boots::environment(database, environment.hash));
@@ -200,7 +201,7 @@ impl Booter {
         let network = config
             .network_of(address)
             .map(|own| network::settings(config, own, &self.optional_ports, &self.names.of_head));
-        Ok(NodeSettings { name, group, authorized_keys, environment, secrets, network })
+        Ok(NodeSettings { name, group, authorized_keys, environment, secrets, network, interfaces })
     }
 
     /// Brings today's settings to a running node, and waits until the node has them.

@@ -23,7 +23,7 @@ pub struct Target<'a> {
     pub name: Name,
     pub group: &'a Name,
     pub root: RootMode,
-    pub zram_percent: u8,
+    pub zram_percent: Option<u8>,
     pub inventory: &'a Inventory,
 }
 
@@ -157,7 +157,7 @@ mod tests {
             name: "rig-1".parse().unwrap(),
             group: &Name::default(),
             root: RootMode::Overlay,
-            zram_percent: 50,
+            zram_percent: None,
             inventory: &inventory,
         };
         change(&mut node);
@@ -175,12 +175,12 @@ mod tests {
         assert_eq!(lack(&fitting, |node| node.root = RootMode::Zram), Some(Resource::RootSpace));
         let larger = [plugin("a", 100, 1000), plugin("b", 100, 990)];
         assert_eq!(lack(&larger, |_| {}), Some(Resource::RootSpace));
-        assert_eq!(lack(&larger, |node| node.zram_percent = 60), None);
+        assert_eq!(lack(&larger, |node| node.zram_percent = Some(60)), None);
     }
 
     #[test]
     fn an_archive_and_its_files_must_fit_into_memory_beside_the_earlier_plugins() {
-        let large_root = |node: &mut Target<'_>| node.zram_percent = 90;
+        let large_root = |node: &mut Target<'_>| node.zram_percent = Some(90);
         let last = plugin("b", 1700, 1900);
         assert_eq!(lack(std::slice::from_ref(&last), large_root), None);
         assert_eq!(lack(&[plugin("a", 200, 400), last], large_root), Some(Resource::Memory));

@@ -6,9 +6,10 @@ use rigboot_api::Staleness;
 use rigboot_formats::image::{RootMode, SHIM, UEFI_LOADER, UEFI_LOADER_WITH_DRIVERS};
 use rigboot_formats::wire::Stage;
 
-use super::decision::{choose_loader, decide};
+use super::decision::decide;
 use super::entitlement::{gets_munge_key, operator_secrets};
 use super::inputs::BootInputs;
+use super::loader::choose_loader;
 use super::samples::{self, DERIVED_MUNGE_KEY, LISTED, catalog, inputs, secrets};
 use crate::model::history::BootHistory;
 use crate::model::plan::BootPlan;
@@ -96,7 +97,11 @@ fn a_node_that_never_started_ipxe_gets_shim_unless_its_loader_is_set() {
         let mut inputs = inputs(&format!("[boot]\nloader = '{loader}'"));
         inputs.flags.ipxe_pending = ipxe_pending;
         let choice = choose_loader(&inputs);
-        assert_eq!((choice.uefi, choice.replace_ipxe_rom), expected, "{loader}, {ipxe_pending}");
+        assert_eq!(
+            (choice.uefi.as_str(), choice.replace_ipxe_rom),
+            expected,
+            "{loader}, {ipxe_pending}"
+        );
     }
 }
 

@@ -2,17 +2,21 @@
 
 use anyhow::{Result, bail, ensure};
 use rigboot_formats::image::RootMode;
-use rigboot_formats::kernel_args::{DEFAULT_ZRAM_PERCENT, KernelArgs, ZRAM_PERCENT};
+use rigboot_formats::kernel_args::{KernelArgs, ZRAM_PERCENT};
+use rigboot_formats::text::Within;
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
+
+use super::loaders::{LIMITS as LOADER_LIMITS, Loader};
+
+/// A bad cable brings a gigabit link down to 100 Mbit/s, and nothing else shows it.
+pub const USUAL_LINK_MBIT: u32 = 1000;
 
 /// This limit holds for each of the site, the group and the node. Together with the head's own
 /// arguments, all three stay under the kernel's limit of 2,047 bytes.
 pub(super) const MAX_KERNEL_ARGS_BYTES: usize = 480;
 pub(super) const KERNEL_ARGS_LIMITS: &str = "ASCII without quotes or any of `$ \\ # ; & |`; no `BOOTIF`; no `rigboot.*` but `rigboot.break`";
 pub(super) const ROOT_MODES: [RootMode; 2] = [RootMode::Overlay, RootMode::Zram];
-pub(super) const LOADERS: [Loader; 5] =
-    [Loader::Auto, Loader::Snponly, Loader::Ipxe, Loader::Shim, Loader::Undionly];
 
 /// These keys hold for all nodes. A `[[group]]` or a `[[node]]` can set the same keys. A node's own
 /// value wins over its group's, and the group's wins over this table's. Kernel arguments are the
@@ -26,15 +30,23 @@ pub struct BootSettings {
     #[schemars(with = "Option<String>", extend("enum" = ROOT_MODES))]
     #[schemars(extend("x-default" = "what the image's profile says"))]
     pub root: Option<RootMode>,
-    /// This chooses the boot loader. With `"auto"`, the head goes by the node's firmware.
-    /// `"snponly"` is iPXE with the firmware's NIC driver, and `"ipxe"` is iPXE with its own NIC
-    /// drivers. `"shim"` is for Secure Boot, and spares such a node the failed first boot by which
-    /// `"auto"` recognises it. `"undionly"` also replaces the iPXE in a BIOS NIC's own ROM.
-    #[schemars(with = "Option<String>", extend("enum" = LOADERS, "default" = Loader::default()))]
+    /// This chooses the [boot loader](boot.md#firmware-and-loaders). With `"auto"`, the head goes by
+    /// the node's firmware. `"ipxe"` is iPXE with its own NIC drivers, for BIOS and UEFI. `"shim"` is
+    /// for Secure Boot, and spares such a node the failed first boot by which `"auto"` recognises it.
+    /// `"loaders/FILE"` is a file of your own in `config/loaders/`.
+    #[schemars(with = "Option<String>", extend("x-limits" = LOADER_LIMITS, "default" = "auto"))]
     pub loader: Option<Loader>,
+    /// Linux tags the boot network's frames with this VLAN. The firmware has its own setting for
+    /// that. The value 0 means no tag.
+    #[schemars(with = "Option<u32>", range(min = 0, max = 4094), extend("default" = 0))]
+    pub vlan: Option<Within<0, 4094>>,
+    /// A boot NIC whose link runs at this many Mbit/s is normal. A slower one makes its node
+    /// `degraded`, since it usually has a bad cable.
+    #[schemars(with = "Option<u32>", range(min = 10, max = 1_600_000), extend("default" = USUAL_LINK_MBIT))]
+    pub link_mbit: Option<Within<10, 1_600_000>>,
     /// This is the size of a node's writable file system, as a percentage of the node's RAM.
     #[schemars(with = "Option<u8>", range(min = *ZRAM_PERCENT.start(), max = *ZRAM_PERCENT.end()))]
-    #[schemars(extend("default" = DEFAULT_ZRAM_PERCENT))]
+    #[schemars(extend("x-default" = "50, and at most 32 GiB"))]
     pub zram_percent: Option<ZramPercent>,
     /// These kernel arguments follow the head's own, which are
     /// `console=tty0 loglevel=6 panic=10 systemd.watchdog_sec=60`. Add `panic=0` to keep a node
@@ -42,33 +54,6 @@ pub struct BootSettings {
     #[schemars(with = "Option<String>", length(max = MAX_KERNEL_ARGS_BYTES))]
     #[schemars(extend("x-limits" = KERNEL_ARGS_LIMITS))]
     pub kernel_args: Option<ExtraArgs>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "String", rename_all = "lowercase")]
-pub enum Loader {
-    #[default]
-    Auto,
-    Snponly,
-    Ipxe,
-    Shim,
-    /// A BIOS gets this loader even if its NIC has an iPXE of its own.
-    Undionly,
-}
-
-impl TryFrom<String> for Loader {
-    type Error = anyhow::Error;
-
-    fn try_from(text: String) -> Result<Self> {
-        Ok(match text.trim().to_ascii_lowercase().split('.').next().unwrap_or_default() {
-            "auto" => Self::Auto,
-            "snponly" => Self::Snponly,
-            "ipxe" => Self::Ipxe,
-            "shim" | "shimx64" => Self::Shim,
-            "undionly" => Self::Undionly,
-            _ => bail!("{text:?} is no loader; use auto, snponly, ipxe, shim or undionly"),
-        })
-    }
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]

@@ -4,6 +4,7 @@ use std::net::Ipv4Addr;
 
 use anyhow::{Result, ensure};
 use rigboot_formats::Mac;
+use rigboot_formats::image::CpuSignature;
 use rigboot_formats::pci::PciDevice;
 use rigboot_formats::wire::Inventory;
 use serde::{Deserialize, Serialize};
@@ -20,6 +21,8 @@ pub struct NodeAttributes {
     pub relay_port: Option<String>,
     pub cpu: Option<String>,
     pub memory_bytes: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpu_signature: Option<CpuSignature>,
     /// The list has one card of each model.
     pub gpus: Vec<PciDevice>,
 }
@@ -37,6 +40,7 @@ impl NodeAttributes {
         self.gpus.sort_by_key(|gpu| (gpu.vendor, gpu.device));
         self.gpus.dedup();
         self.cpu = Some(inventory.cpu.clone());
+        self.cpu_signature = inventory.cpu_signature;
         self.memory_bytes = Some(inventory.memory_bytes);
     }
 }

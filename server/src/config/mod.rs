@@ -10,6 +10,11 @@ mod environment;
 mod files;
 mod gpu_model;
 mod health;
+mod host_addresses;
+mod interfaces;
+mod last_good;
+mod loaders;
+mod mac_list;
 mod matching;
 mod network;
 mod node_entries;
@@ -29,19 +34,21 @@ mod tuning;
 mod users;
 mod volumes;
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
-pub use boot::{BootSettings, Loader};
+pub use boot::{BootSettings, USUAL_LINK_MBIT};
 pub use calibration::{Calibration, SavedCalibration};
 pub(crate) use environment::NodeIdentity;
 use environment::{Environments, Scope};
 use files::NodeFiles;
 use health::HealthSettings;
-use ipnet::Ipv4Net;
+pub use host_addresses::{HostAddresses, Interface};
+pub use loaders::Loader;
+use loaders::OwnLoaders;
 pub use matching::NodeAttributes;
-pub use network::{AddressRange, Interface, Network};
+use network::Networks;
+pub use network::{AddressRange, Network};
 pub use node_list::NodeList;
 pub use nodes::{GroupMembership, Nodes};
 use ports::ApiSettings;
@@ -75,7 +82,9 @@ pub struct Config {
     pub ports: Ports,
     pub interfaces: Vec<Interface>,
     pub networks: Vec<Network>,
+    pub waiting: Vec<network::Waiting>,
     pub boot: BootSettings,
+    pub own_loaders: OwnLoaders,
     pub peers: peers::PeerSettings,
     pub volumes: volumes::VolumeSettings,
     pub nodes: Nodes,
@@ -86,7 +95,7 @@ pub struct Config {
     files: NodeFiles,
     pub authorized_keys: Vec<String>,
     pub warnings: Vec<String>,
-    host_addresses: BTreeMap<String, Ipv4Net>,
+    host_addresses: HostAddresses,
     /// This is false while there is no `rigboot.toml`, and the flags are all that is set.
     on_disk: bool,
 }
@@ -96,12 +105,12 @@ impl Config {
     pub(crate) fn parse(
         file: &TextFile,
         overrides: &Overrides,
-        host_addresses: BTreeMap<String, Ipv4Net>,
+        host_addresses: HostAddresses,
     ) -> Result<Self> {
         let written: SettingsFile = file.toml()?;
-        let (interfaces, networks) =
-            network::resolve(written.network, overrides, &host_addresses, file)?;
-        let nodes = Nodes::resolve(written.group, written.node, &networks, &interfaces, file)?;
+        let networks = network::resolve(written.network, overrides, &host_addresses, file)?;
+        let nodes = Nodes::resolve(written.group, written.node, &networks, file)?;
+        let Networks { interfaces, networks, waiting } = networks;
         Ok(Self {
             health: written.health,
             power: written.power,
@@ -113,7 +122,9 @@ impl Config {
             users: users::resolve(written.user, file)?,
             interfaces,
             networks,
+            waiting,
             boot: written.boot,
+            own_loaders: OwnLoaders::default(),
             peers: written.peers,
             volumes: written.volumes,
             proof: ProofSettings::resolve(written.proof, file)?,
@@ -187,13 +198,22 @@ impl Config {
 
     /// The head never guesses: DHCP on the wrong network takes that network down.
     pub fn require_interface(&self) -> Result<()> {
-        if self.interfaces.is_empty() {
-            bail!(
-                "name the interface that faces the nodes; {}",
-                network::interface_hint(&self.host_addresses)
-            );
+        if self.interfaces.is_empty() && self.waiting.is_empty() {
+            bail!("name the interface that faces the nodes; {}", self.host_addresses.hint());
         }
         Ok(())
+    }
+
+    /// Fails if an interface is waited for, other than those that the `running` head waits for too.
+    fn require_addresses(self, running: Option<&Self>) -> Result<Self> {
+        let already = running.map_or(&[][..], |running| &running.waiting);
+        let is_new = |new: &&network::Waiting| {
+            !already.iter().any(|old| old.interface == new.interface && (old.is_up || !new.is_up))
+        };
+        if let Some(waiting) = self.waiting.iter().find(is_new) {
+            bail!("{}", waiting.cause);
+        }
+        Ok(self)
     }
 }
 
@@ -204,14 +224,22 @@ pub(crate) mod tests {
 
     use super::*;
 
-    /// Reads `text` as the `rigboot.toml` of a machine whose `lan0` is 10.0.0.1/24.
+    /// Reads `text` as the `rigboot.toml` of a machine whose `lan0` is 10.0.0.1/24, and has a
+    /// second subnet.
     pub fn parse(text: &str) -> Result<Config> {
         let file = TextFile::decode("rigboot.toml".as_ref(), text.as_bytes())?;
-        Config::parse(
-            &file,
-            &Overrides::default(),
-            [("lan0".into(), "10.0.0.1/24".parse()?)].into(),
-        )
+        let host = host_addresses::tests::lan0(&["10.0.0.1/24", "172.16.0.1/24"]);
+        Config::parse(&file, &Overrides::default(), host)?.require_addresses(None)
+    }
+
+    #[test]
+    fn a_network_may_lie_in_an_interfaces_second_subnet() {
+        for key in
+            ["subnet = '172.16.0.0/24'", "range = '172.16.0.5-172.16.0.9'", "router = '172.16.0.9'"]
+        {
+            let config = parse(&format!("[[network]]\ninterface = 'lan0'\n{key}")).unwrap();
+            assert_eq!(config.interfaces[0].address.to_string(), "172.16.0.1/24");
+        }
     }
 
     #[test]
@@ -228,7 +256,7 @@ pub(crate) mod tests {
             (format!("{lan}{lan}"), ":3: 10.0.0.0/24 overlaps 10.0.0.0/24"),
             (
                 "[[network]]\ninterface = 'eth9'".into(),
-                ":1: \"eth9\" is no interface with an IPv4 address; this machine has lan0 (10.0.0.1/24)",
+                ":1: \"eth9\" is no interface that is up with an IPv4 address; this machine has lan0 (10.0.0.1/24)",
             ),
             (
                 "[[network]]\nsubnet = '10.5.0.0/24'".into(),
@@ -254,6 +282,16 @@ pub(crate) mod tests {
             ("[health]\nwebhook = 'file:///x'".into(), ":2: a webhook is an http"),
             ("[power]\nrecover = 'soon'".into(), ":2: \"soon\" is no time to recover"),
             (format!("{node}outlet = '$(reboot)'"), ":1: \"$(reboot)\" cannot name an outlet"),
+            (
+                format!("{node}[[node]]\nmac = ['02:00:00:00:00:02', '02:00:00:00:00:01']"),
+                ":3: 02:00:00:00:00:01 is listed twice",
+            ),
+            ("[[node]]\nmac = []".into(), ":2: list 1 to 16 MAC"),
+            ("[[node]]\nmac = ['02:00:00:00:00:01', 'x']".into(), ":2: \"x\" is not a MAC"),
+            (
+                "[boot]\nloader = 'loaders/../key'".into(),
+                ":2: \"loaders/../key\" cannot name a loader",
+            ),
             ("format = 2".into(), ":1: this is format 2"),
         ] {
             let error = format!("{:#}", parse(&text).err().unwrap());

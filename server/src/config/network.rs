@@ -1,11 +1,10 @@
 //! The `[[network]]` entries.
 
-use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use ipnet::Ipv4Net;
 use rigboot_formats::text::TextFile;
 use rigboot_formats::wire::{Domain, MAX_DOMAIN_BYTES, MAX_ROUTES, MAX_SEARCH_DOMAINS, MTU, Route};
@@ -13,6 +12,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use toml::Spanned;
 
+use super::host_addresses::{HostAddresses, Interface};
 use super::{Config, Overrides};
 
 const DEFAULT_LEASE_SECONDS: u32 = 12 * 3600;
@@ -32,14 +32,14 @@ const MAX_SERVERS: usize = 6;
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NetworkEntry {
-    /// This is the head's interface that faces the nodes. Its first IPv4 address gives the subnet.
-    /// A change takes a restart of the head.
-    #[schemars(extend("x-limits" = "not together with `subnet`"))]
+    /// This is the head's interface that faces the nodes. If it has addresses in several subnets,
+    /// the head serves the one that holds `subnet`, `range` or `router`, and otherwise the first.
+    /// The head waits for an interface that is missing or down.
     interface: Option<String>,
-    /// This is a subnet behind a DHCP relay, such as `"10.1.0.0/24"`. Point the relay at the head's
-    /// address, and give the head a route to the subnet. Such an entry needs a `router`, unless
-    /// `proxy` is set.
-    #[schemars(with = "Option<String>", extend("x-limits" = "not together with `interface`"))]
+    /// Without `interface`, this is a subnet behind a DHCP relay, such as `"10.1.0.0/24"`. Point
+    /// the relay at the head's address, and give the head a route to the subnet. Such an entry needs
+    /// a `router`, unless `proxy` is set.
+    #[schemars(with = "Option<String>")]
     subnet: Option<Ipv4Net>,
     /// The head leases addresses from this pool, which is written as `"10.0.0.100-10.0.0.250"`. It
     /// leaves out fixed addresses, its own address, the routers, and the DNS and NTP servers. A MAC
@@ -98,19 +98,13 @@ pub struct NetworkEntry {
     #[serde(default)]
     proxy: bool,
     /// With `true`, the head boots only machines that have a `[[node]]` entry or were approved with
-    /// `rigboot node approve`. Other machines get no answer, and are listed as `REFUSED`.
+    /// `rigboot node approve`. Other machines get no address and no loader, and are listed as `REFUSED`.
     #[schemars(extend("x-default" = "the value of `proxy`"))]
     known_only: Option<bool>,
     /// Before it leases anything, the head looks for another DHCP server on the interface, and
     /// stops if one answers. With `true`, the head leases addresses all the same.
     #[serde(default)]
     allow_other_dhcp: bool,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Interface {
-    pub name: String,
-    pub address: Ipv4Net,
 }
 
 #[derive(Clone, Debug)]
@@ -148,7 +142,7 @@ impl Config {
     /// Says whether a network's list of `servers` names this machine. Its operator then runs such
     /// a server here, which may listen on all addresses and would fail if the head came first.
     pub fn names_own_server(&self, servers: fn(&Network) -> &[Ipv4Addr]) -> bool {
-        let own = || self.host_addresses.values().map(Ipv4Net::addr);
+        let own = || self.host_addresses.all().map(|own| own.addr());
         let mut named = self.networks.iter().flat_map(servers);
         named.any(|server| !server.is_loopback() && own().any(|address| address == *server))
     }
@@ -204,29 +198,6 @@ pub fn is_host_in(subnet: Ipv4Net, address: Ipv4Addr) -> bool {
     subnet.network() < address && address < subnet.broadcast()
 }
 
-/// Returns the first IPv4 address of each of this machine's interfaces.
-pub fn host_addresses() -> Result<BTreeMap<String, Ipv4Net>> {
-    let mut addresses = BTreeMap::new();
-    for entry in nix::ifaddrs::getifaddrs()? {
-        let ipv4 = |address: Option<nix::sys::socket::SockaddrStorage>| {
-            Some(address?.as_sockaddr_in()?.ip())
-        };
-        if let (Some(address), Some(mask)) = (ipv4(entry.address), ipv4(entry.netmask)) {
-            addresses.entry(entry.interface_name).or_insert(Ipv4Net::with_netmask(address, mask)?);
-        }
-    }
-    Ok(addresses)
-}
-
-/// Tells the operator which interfaces there are to choose from.
-pub fn interface_hint(host_addresses: &BTreeMap<String, Ipv4Net>) -> String {
-    let real = host_addresses.iter().filter(|(_, address)| !address.addr().is_loopback());
-    match Vec::from_iter(real.map(|(name, address)| format!("{name} ({address})"))) {
-        list if list.is_empty() => "give one a static IPv4 address first".into(),
-        list => format!("this machine has {}", list.join(", ")),
-    }
-}
-
 /// An entry with its offset in `rigboot.toml`. An entry that only the flags make has no offset.
 type LocatedEntry = (Option<usize>, NetworkEntry);
 
@@ -250,55 +221,78 @@ fn apply_overrides(entries: &mut Vec<LocatedEntry>, overrides: &Overrides) {
     }
 }
 
+#[derive(Default)]
+pub struct Networks {
+    pub interfaces: Vec<Interface>,
+    pub networks: Vec<Network>,
+    pub waiting: Vec<Waiting>,
+}
+
+/// An entry that is left out, since this machine lacks its address for now.
+pub struct Waiting {
+    pub interface: String,
+    /// The interface has addresses, so the entry may just be mistyped.
+    pub is_up: bool,
+    pub cause: String,
+}
+
 pub fn resolve(
     entries: Vec<Spanned<NetworkEntry>>,
     overrides: &Overrides,
-    host_addresses: &BTreeMap<String, Ipv4Net>,
+    host: &HostAddresses,
     file: &TextFile,
-) -> Result<(Vec<Interface>, Vec<Network>)> {
+) -> Result<Networks> {
     let mut entries = Vec::from_iter(
         entries.into_iter().map(|entry| (Some(entry.span().start), entry.into_inner())),
     );
     apply_overrides(&mut entries, overrides);
-    let mut interfaces = Vec::new();
-    let mut networks = Vec::new();
+    let mut all = Networks::default();
     for (offset, entry) in entries {
-        let (interface, network) =
-            entry.resolve(host_addresses, &networks).map_err(|error| match offset {
-                Some(offset) => file.error_at(offset, error),
-                None => error,
-            })?;
-        interfaces.extend(interface);
-        networks.push(network);
+        let located = |error| match offset {
+            Some(offset) => file.error_at(offset, error),
+            None => error,
+        };
+        let inside = (entry.subnet.map(|subnet| subnet.addr()))
+            .or(entry.range.map(|range| range.first))
+            .or(entry.router);
+        let interface = match entry.interface.clone().map(|name| (host.choose(&name, inside), name))
+        {
+            Some((Ok(address), name)) => Some(Interface { name, address }),
+            Some((Err(error), name)) => {
+                let (is_up, cause) = (!host.of(&name).is_empty(), located(error).to_string());
+                all.waiting.push(Waiting { interface: name, is_up, cause });
+                continue;
+            }
+            None => None,
+        };
+        let network = entry.resolve(interface.as_ref(), host, &all.networks).map_err(located)?;
+        all.interfaces.extend(interface);
+        all.networks.push(network);
     }
-    Ok((interfaces, networks))
+    Ok(all)
 }
 
 impl NetworkEntry {
     fn resolve(
         self,
-        host_addresses: &BTreeMap<String, Ipv4Net>,
+        interface: Option<&Interface>,
+        host: &HostAddresses,
         earlier: &[Network],
-    ) -> Result<(Option<Interface>, Network)> {
-        let (interface, subnet) = match (self.interface, self.subnet) {
-            (Some(name), None) => {
-                let address = *host_addresses.get(&name).ok_or_else(|| {
-                    anyhow!(
-                        "{name:?} is no interface with an IPv4 address; {}",
-                        interface_hint(host_addresses)
-                    )
-                })?;
-                (Some(Interface { name, address }), address.trunc())
+    ) -> Result<Network> {
+        let subnet = match (interface, self.subnet) {
+            (Some(Interface { name, address }), Some(subnet))
+                if subnet.trunc() != address.trunc() =>
+            {
+                bail!("{name} has {address}, so write the subnet as {}", address.trunc())
             }
+            (Some(own), _) => own.address.trunc(),
             (None, Some(_)) if self.router.is_none() && !self.proxy => {
                 bail!("nodes behind a relay need a `router` to reach the head")
             }
-            (None, Some(subnet)) => (None, subnet.trunc()),
-            (None, None) => bail!(
-                "name its `interface`, here or with --interface; {}",
-                interface_hint(host_addresses)
-            ),
-            _ => bail!("give either `interface` or, for a network behind a DHCP relay, `subnet`"),
+            (None, Some(subnet)) => subnet.trunc(),
+            (None, None) => {
+                bail!("name its `interface`, here or with --interface; {}", host.hint())
+            }
         };
         ensure!(
             (12..=30).contains(&subnet.prefix_len()),
@@ -351,7 +345,7 @@ impl NetworkEntry {
             !(self.gateway && self.proxy),
             "the other DHCP server chooses the router of a proxy's nodes; drop `gateway`, or the proxy"
         );
-        let head = interface.as_ref().map(|own| own.address.addr()).filter(|_| self.gateway);
+        let head = interface.map(|own| own.address.addr()).filter(|_| self.gateway);
         if let Some((head, router)) = head.zip(self.router) {
             ensure!(
                 head == router,
@@ -361,26 +355,23 @@ impl NetworkEntry {
         let domain = self.domain.unwrap_or_default();
         domain.require_usable_for_nodes()?;
         let search = self.search.into_iter().filter(|other| *other != domain).collect();
-        Ok((
-            interface,
-            Network {
-                subnet,
-                range,
-                router: self.router.or(head),
-                gateway: self.gateway,
-                routes: self.routes,
-                mtu: self.mtu,
-                domain,
-                search,
-                dns: self.dns,
-                ntp: self.ntp,
-                lease_seconds,
-                proxy: self.proxy,
-                // A network with a DHCP server of its own has office PCs on it too.
-                known_only: self.known_only.unwrap_or(self.proxy),
-                allow_other_dhcp: self.allow_other_dhcp,
-            },
-        ))
+        Ok(Network {
+            subnet,
+            range,
+            router: self.router.or(head),
+            gateway: self.gateway,
+            routes: self.routes,
+            mtu: self.mtu,
+            domain,
+            search,
+            dns: self.dns,
+            ntp: self.ntp,
+            lease_seconds,
+            proxy: self.proxy,
+            // A network with a DHCP server of its own has office PCs on it too.
+            known_only: self.known_only.unwrap_or(self.proxy),
+            allow_other_dhcp: self.allow_other_dhcp,
+        })
     }
 }
 

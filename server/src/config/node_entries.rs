@@ -13,10 +13,12 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::boot::{
-    BootSettings, ExtraArgs, KERNEL_ARGS_LIMITS, LOADERS, Loader, MAX_KERNEL_ARGS_BYTES,
-    ROOT_MODES, ZramPercent,
+    BootSettings, ExtraArgs, KERNEL_ARGS_LIMITS, MAX_KERNEL_ARGS_BYTES, ROOT_MODES, ZramPercent,
 };
 use super::disk_name::{DEFAULT_CACHE_PERCENT, DiskName, MAX_TEXT_BYTES};
+use super::interfaces::{InterfaceTable, InterfaceTables};
+use super::loaders::{LIMITS as LOADER_LIMITS, Loader};
+use super::mac_list::{MAX_MACS, MacList};
 use super::matching::{MacPattern, NodeAttributes, TextPattern};
 use super::tuning::{TuningTable, TuningTables};
 
@@ -40,8 +42,16 @@ macro_rules! with_boot_settings {
             root: Option<RootMode>,
             /// This replaces `loader` of [`[boot]`](#boot) for the nodes of this entry.
             #[schemars(with = "Option<String>")]
-            #[schemars(extend("enum" = LOADERS, "x-default" = "inherited"))]
+            #[schemars(extend("x-limits" = LOADER_LIMITS, "x-default" = "inherited"))]
             loader: Option<Loader>,
+            /// This replaces `vlan` of [`[boot]`](#boot) for the nodes of this entry.
+            #[schemars(with = "Option<u32>", range(min = 0, max = 4094))]
+            #[schemars(extend("x-default" = "inherited"))]
+            vlan: Option<Within<0, 4094>>,
+            /// This replaces `link_mbit` of [`[boot]`](#boot) for the nodes of this entry.
+            #[schemars(with = "Option<u32>", range(min = 10, max = 1_600_000))]
+            #[schemars(extend("x-default" = "inherited"))]
+            link_mbit: Option<Within<10, 1_600_000>>,
             /// This replaces `zram_percent` of [`[boot]`](#boot) for the nodes of this entry.
             #[schemars(with = "Option<u8>", extend("x-default" = "inherited"))]
             #[schemars(range(min = *ZRAM_PERCENT.start(), max = *ZRAM_PERCENT.end()))]
@@ -57,7 +67,9 @@ macro_rules! with_boot_settings {
             pub fn boot(&self) -> BootSettings {
                 BootSettings {
                     root: self.root,
-                    loader: self.loader,
+                    loader: self.loader.clone(),
+                    vlan: self.vlan,
+                    link_mbit: self.link_mbit,
                     zram_percent: self.zram_percent,
                     kernel_args: self.kernel_args.clone(),
                 }
@@ -131,6 +143,9 @@ with_boot_settings! {
         #[serde(default)]
         #[schemars(with = "BTreeMap<String, TuningTable>")]
         pub tuning: TuningTables,
+        #[serde(default)]
+        #[schemars(with = "BTreeMap<String, InterfaceTable>")]
+        pub interfaces: InterfaceTables,
         /// This replaces `post_seconds` of [`[power]`](#power) for the nodes of this group.
         #[schemars(with = "Option<u32>", range(min = 1, max = 86_400))]
         #[schemars(extend("x-default" = "inherited"))]
@@ -158,10 +173,11 @@ with_boot_settings! {
     /// and gets secrets, as an approved node does. `rigboot import nodes` adds entries from a
     /// spreadsheet.
     pub struct NodeEntry {
-        /// This is the MAC of the NIC that the node boots from, in any common spelling. No other
-        /// entry may have it.
-        #[schemars(with = "String", extend("x-limits" = "a MAC address"))]
-        pub mac: Mac,
+        /// This is the MAC of the NIC that the node boots from, in any common spelling. A node that
+        /// may boot from several NICs has a list. The head keeps the node's keys and history under the
+        /// first MAC, so add new ones at the end. No other entry may have any of them.
+        #[schemars(with = "String", extend("x-limits" = format!("a MAC address, or a list of up to {MAX_MACS}")))]
+        pub mac: MacList,
         /// This is the node's host name, which no other node may have. It is turned to lower case.
         #[schemars(with = "Option<String>", extend("x-limits" = NAME_LIMITS))]
         #[schemars(extend("x-default" = "`rig-` and the MAC's digits"))]
@@ -193,6 +209,9 @@ with_boot_settings! {
         #[serde(default)]
         #[schemars(skip)]
         pub tuning: TuningTables,
+        #[serde(default)]
+        #[schemars(skip)]
+        pub interfaces: InterfaceTables,
     }
 }
 

@@ -11,7 +11,8 @@ use rigboot_formats::text::TextFile;
 use rigboot_formats::{Mac, Name};
 use toml_edit::{ArrayOfTables, DocumentMut, Item, Table};
 
-use super::network::{self, host_addresses};
+use super::HostAddresses;
+use super::network;
 use super::nodes::Nodes;
 use super::settings_file::SettingsFile;
 use super::source::{ConfigSource, TEMPLATE};
@@ -23,6 +24,8 @@ pub struct NodeList<'a> {
     entries: Vec<Table>,
     /// This maps each MAC to its index in `entries`.
     indices: HashMap<Mac, usize>,
+    /// This leads from each of a node's other NICs to its first.
+    further_macs: HashMap<Mac, Mac>,
 }
 
 fn text_of<'a>(entry: &'a Table, key: &str) -> Option<&'a str> {
@@ -46,15 +49,20 @@ impl<'a> NodeList<'a> {
         } else {
             TextFile::decode(&path, TEMPLATE.as_bytes())?
         };
-        let macs = file.toml::<SettingsFile>()?.node.into_iter().map(|node| node.get_ref().mac);
+        let nodes = file.toml::<SettingsFile>()?.node;
+        let lists = || nodes.iter().map(|node| &node.get_ref().mac);
+        let indices = lists().map(|list| list.first()).zip(0..).collect();
+        let further =
+            lists().flat_map(|list| list.all()[1..].iter().map(|&nic| (nic, list.first())));
         let mut document: DocumentMut = file.text.parse()?;
         let entries = document.remove("node").map(Item::into_array_of_tables);
         let entries = Vec::from_iter(entries.into_iter().flatten().flatten());
-        Ok(Self { source, path, document, entries, indices: macs.zip(0..).collect() })
+        Ok(Self { source, path, document, entries, indices, further_macs: further.collect() })
     }
 
     /// Returns whether anything changed. Only with `overwrite` may a value replace another.
     pub fn merge(&mut self, mac: Mac, values: &[(&str, String)], overwrite: bool) -> Result<bool> {
+        let mac = self.further_macs.get(&mac).copied().unwrap_or(mac);
         let mut changed = !self.indices.contains_key(&mac);
         if changed {
             self.indices.insert(mac, self.entries.len());
@@ -87,10 +95,19 @@ impl<'a> NodeList<'a> {
                 format!("no [[node]] entry is named {name}, so there is no name to take over")
             })?;
         ensure!(
-            !self.indices.contains_key(&successor),
+            !self.indices.contains_key(&successor)
+                && self.further_macs.get(&successor).is_none_or(|first| *first == old),
             "rigboot.toml already lists {successor}; remove that entry first"
         );
-        set(&mut self.entries[index], "mac", &successor.to_string());
+        let entry = &mut self.entries[index];
+        match entry["mac"].as_array_mut() {
+            // The other NICs may be cards that have moved to the new mainboard.
+            Some(list) => {
+                list.retain(|nic| nic.as_str().and_then(|nic| nic.parse().ok()) != Some(successor));
+                list.replace(0, successor.to_string());
+            }
+            None => set(entry, "mac", &successor.to_string()),
+        }
         self.indices.remove(&old);
         self.indices.insert(successor, index);
         Ok(old)
@@ -102,10 +119,10 @@ impl<'a> NodeList<'a> {
         let file = TextFile::decode(&self.path, self.document.to_string().as_bytes())?;
         let written: SettingsFile = file.toml()?;
         // The builder's container lacks the head's interfaces, so the networks may not resolve.
-        let (interfaces, networks) =
-            network::resolve(written.network, &self.source.overrides, &host_addresses()?, &file)
-                .unwrap_or_default();
-        let mut nodes = Nodes::resolve(written.group, Vec::new(), &networks, &interfaces, &file)?;
+        let host = HostAddresses::read()?;
+        let networks = network::resolve(written.network, &self.source.overrides, &host, &file)
+            .unwrap_or_default();
+        let mut nodes = Nodes::resolve(written.group, Vec::new(), &networks, &file)?;
         let rank = HashMap::<_, _>::from_iter(edited.iter().zip(0_usize..));
         let mut order = Vec::from_iter(&self.indices);
         order.sort_by_key(|(mac, index)| (rank.get(mac), **index));

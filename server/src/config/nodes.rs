@@ -5,11 +5,14 @@ use std::net::Ipv4Addr;
 
 use anyhow::{Result, bail, ensure};
 use rigboot_formats::text::TextFile;
+use rigboot_formats::wire::NodeInterface;
 use rigboot_formats::{Mac, Name};
 use toml::Spanned;
 
+use super::boot::BootSettings;
+use super::interfaces;
 use super::matching::NodeAttributes;
-use super::network::{Interface, Network, is_host_in};
+use super::network::{Networks, is_host_in};
 use super::node_entries::{GroupEntry, MAX_LABEL_BYTES, NodeEntry};
 
 /// The group that a node is in, and why.
@@ -33,8 +36,11 @@ fn is_label(text: &str) -> bool {
 pub struct Nodes {
     groups: Vec<GroupEntry>,
     by_mac: HashMap<Mac, NodeEntry>,
+    /// This leads from each of a node's other NICs to its first.
+    further_macs: HashMap<Mac, Mac>,
     by_name: HashMap<Name, Mac>,
     fixed_addresses: HashSet<Ipv4Addr>,
+    further_addresses: HashSet<Ipv4Addr>,
     outlets: HashSet<String>,
     /// These are the head's and the routers' addresses, which no node may have.
     infrastructure: HashSet<Ipv4Addr>,
@@ -47,11 +53,11 @@ impl Nodes {
     pub(super) fn resolve(
         groups: Vec<Spanned<GroupEntry>>,
         nodes: Vec<Spanned<NodeEntry>>,
-        networks: &[Network],
-        interfaces: &[Interface],
+        served: &Networks,
         file: &TextFile,
     ) -> Result<Self> {
         let mut all = Self::default();
+        let Networks { interfaces, networks, .. } = served;
         all.infrastructure.extend(interfaces.iter().map(|interface| interface.address.addr()));
         all.infrastructure.extend(networks.iter().filter_map(|network| network.router));
         all.servers.extend(networks.iter().flat_map(|own| &own.routes).map(|route| route.via));
@@ -68,36 +74,43 @@ impl Nodes {
                     format!("group {} is listed twice; merge the entries", group.name)
                 )
             );
+            (interfaces::check_for_group(&group.interfaces))
+                .map_err(|error| file.error_at(offset, error))?;
             all.groups.push(group);
         }
         for node in nodes {
             let offset = node.span().start;
-            all.add(node.into_inner(), networks).map_err(|error| file.error_at(offset, error))?;
+            all.add(node.into_inner(), served).map_err(|error| file.error_at(offset, error))?;
         }
         Ok(all)
     }
 
-    pub(super) fn add(&mut self, node: NodeEntry, networks: &[Network]) -> Result<()> {
-        ensure!(
-            !self.by_mac.contains_key(&node.mac),
-            "{} is listed twice; merge the entries",
-            node.mac
-        );
+    pub(super) fn add(&mut self, node: NodeEntry, served: &Networks) -> Result<()> {
+        let mac = node.mac.first();
+        for (place, &nic) in node.mac.all().iter().enumerate() {
+            let is_taken = self.by_mac.contains_key(&nic) || self.further_macs.contains_key(&nic);
+            ensure!(
+                !is_taken && !node.mac.all()[..place].contains(&nic),
+                "{nic} is listed twice; merge the entries"
+            );
+        }
+        self.further_macs.extend(node.mac.all()[1..].iter().map(|&nic| (nic, mac)));
+        self.check_interfaces(&node)?;
         if let Some(name) = &node.name {
             let automatic =
                 name.as_str().strip_prefix("rig-").and_then(|digits| digits.parse::<Mac>().ok());
-            if let Some(other) = self
-                .by_name
-                .insert(name.clone(), node.mac)
-                .or(automatic.filter(|mac| *mac != node.mac))
+            if let Some(other) =
+                self.by_name.insert(name.clone(), mac).or(automatic.filter(|other| *other != mac))
             {
                 bail!("{other} is already named {name}; give each node its own name");
             }
         }
         if let Some(address) = node.address {
-            let served = networks.is_empty()
-                || networks.iter().any(|network| is_host_in(network.subnet, address));
-            ensure!(served, "{address} lies in no [[network]]; correct it, or add that network");
+            // The address may lie in a network that is still waited for.
+            let is_served = served.networks.is_empty()
+                || !served.waiting.is_empty()
+                || served.networks.iter().any(|network| is_host_in(network.subnet, address));
+            ensure!(is_served, "{address} lies in no [[network]]; correct it, or add that network");
             ensure!(
                 !self.infrastructure.contains(&address),
                 "{address} belongs to the head or a router; choose another"
@@ -122,8 +135,49 @@ impl Nodes {
         if let Some(group) = node.group.as_ref().filter(|group| !self.has_group(group)) {
             bail!("there is no [[group]] named {group}; add one");
         }
-        self.by_mac.insert(node.mac, node);
+        self.by_mac.insert(mac, node);
         Ok(())
+    }
+
+    /// A node that names no group may land in any, so its tables must make sense by themselves.
+    fn check_interfaces(&mut self, node: &NodeEntry) -> Result<()> {
+        if node.interfaces.is_empty() {
+            return Ok(());
+        }
+        let group = self.group(&node.group.clone().unwrap_or_default());
+        for interface in
+            interfaces::merge(group.map(|group| &group.interfaces), Some(&node.interfaces))?
+        {
+            if let Some(own) = interface.address.filter(|_| !interface.has_only_a_subnet()) {
+                let address = own.addr();
+                ensure!(
+                    self.further_addresses.insert(address),
+                    "{address} is given twice; choose another"
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the bonds, VLANs and further ports of a node in this group.
+    pub fn interfaces_of(
+        &self,
+        mac: Mac,
+        group: &GroupMembership<'_>,
+    ) -> Result<Vec<NodeInterface>> {
+        interfaces::merge(
+            group.entry.map(|own| &own.interfaces),
+            self.get(mac).map(|own| &own.interfaces),
+        )
+    }
+
+    /// Returns the MAC by which the head knows the node that has this NIC.
+    pub fn node_with(&self, nic: Mac) -> Mac {
+        self.further_macs.get(&nic).copied().unwrap_or(nic)
+    }
+
+    pub fn nics_of(&self, node: Mac) -> Vec<Mac> {
+        self.get(node).map_or(vec![node], |entry| entry.mac.all().into())
     }
 
     pub fn has_group(&self, name: &Name) -> bool {
@@ -132,6 +186,11 @@ impl Nodes {
 
     pub fn group(&self, name: &Name) -> Option<&GroupEntry> {
         self.groups.iter().find(|group| group.name == *name)
+    }
+
+    /// Returns the boot settings of each group and each node.
+    pub(super) fn boot_settings(&self) -> impl Iterator<Item = BootSettings> {
+        self.groups.iter().map(GroupEntry::boot).chain(self.by_mac.values().map(NodeEntry::boot))
     }
 
     pub fn listed(&self) -> impl Iterator<Item = Mac> {
@@ -148,10 +207,11 @@ impl Nodes {
             .unwrap_or_else(|| Name::for_unnamed_node(mac))
     }
 
-    /// Finds a node by its name or its MAC.
+    /// Finds a node by its name or any of its MACs.
     pub fn find(&self, text: &str) -> Option<Mac> {
         let named = text.parse().ok().and_then(|name| self.by_name.get(&name).copied());
-        named.or_else(|| text.to_ascii_lowercase().trim_start_matches("rig-").parse().ok())
+        let nic = || text.to_ascii_lowercase().trim_start_matches("rig-").parse().ok();
+        named.or_else(|| nic().map(|nic| self.node_with(nic)))
     }
 
     pub fn group_of(&self, mac: Mac, attributes: &NodeAttributes) -> GroupMembership<'_> {
@@ -177,7 +237,7 @@ impl Nodes {
 
     /// Whether the pool must leave this address alone.
     pub fn is_reserved(&self, address: Ipv4Addr) -> bool {
-        [&self.fixed_addresses, &self.infrastructure, &self.servers]
+        [&self.fixed_addresses, &self.further_addresses, &self.infrastructure, &self.servers]
             .iter()
             .any(|set| set.contains(&address))
     }

@@ -103,13 +103,16 @@ impl TableReference {
     /// Whether the head accepts a file in which this table gives `key` this value.
     fn accepts(&self, key: &KeyReference, value: &str) -> bool {
         let parent = if self.path.starts_with("group.") { "[[group]]\nname = 'lab'\n" } else { "" };
-        let header = format!("{parent}{}", self.header().replace("ID", "10de:2684"));
+        let id = if self.path.contains("interfaces") { "eth1" } else { "10de:2684" };
+        let header = format!("{parent}{}", self.header().replace("ID", id));
         let required_keys = match self.path.as_str() {
             "network" => "interface = 'lan0'",
             "group" => "name = 'lab'",
             "node" => "mac = '02:00:00:00:00:01'",
             "user" => "name = 'ml1'",
             "mount" => "share = 'filer:/data'\npath = '/data'",
+            _ if key.name == "mode" => "bond = ['eth2']",
+            _ if key.name == "on" => "vlan = 5",
             _ => "",
         };
         parse(&format!("{header}\n{required_keys}\n{} = {value}", key.name)).is_ok()

@@ -3,6 +3,7 @@
 use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use rigboot_delivery::files;
@@ -11,10 +12,10 @@ use rigboot_formats::text::TextFile;
 
 use super::environment::{self, Environments};
 use super::files::{NodeFiles, folders_below, paths_below};
-use super::network::host_addresses;
+use super::loaders::{self, OwnLoaders};
 use super::proof::TABLE_FILE;
 use super::rates::RATES_FILE;
-use super::{Config, Overrides, authorized_keys};
+use super::{Config, HostAddresses, Overrides, authorized_keys};
 
 pub const TEMPLATE: &str = include_str!("template.toml");
 
@@ -31,25 +32,33 @@ impl ConfigSource {
 
     /// Leaves a commented example where there is no configuration yet.
     pub(crate) fn create_if_missing(&self) -> Result<()> {
-        if !self.data.settings_file().exists() {
+        if !self.data.settings_file().exists() && !self.data.last_good_config().exists() {
             files::replace(self.data.settings_file(), 0o644, TEMPLATE)?;
             fs::create_dir_all(self.data.config().join("env"))?;
         }
         Ok(())
     }
 
+    /// Fails also if this machine lacks the address of a network.
     pub fn load(&self) -> Result<Config> {
-        let directory = self.data.config();
-        let path = self.data.settings_file();
+        self.load_from(&self.data, HostAddresses::read()?)?.require_addresses(None)
+    }
+
+    /// Reads the configuration of `data`, which is this source's own or a copy of it.
+    pub(super) fn load_from(&self, data: &DataDir, host: HostAddresses) -> Result<Config> {
+        let directory = data.config();
+        let path = data.settings_file();
         let on_disk = path.try_exists()?;
         let settings = if on_disk { TextFile::read(&path)? } else { TextFile::decode(&path, b"")? };
-        let mut config = Config::parse(&settings, &self.overrides, host_addresses()?)?;
+        let mut config = Config::parse(&settings, &self.overrides, host)?;
+        let chosen = config.nodes.boot_settings().chain([config.boot.clone()]);
+        config.own_loaders = OwnLoaders::load(&directory, chosen.filter_map(|own| own.loader))?;
         config.on_disk = on_disk;
         config.environments = Environments::load(&directory, &config.nodes, &mut config.warnings)?;
         config.files = NodeFiles::load(&directory, &config.nodes, &mut config.warnings)?;
         config.try_templates()?;
         if let Some(hook) = &mut config.power.hook {
-            *hook = directory.join(&hook);
+            *hook = self.data.config().join(&hook);
             if !fs::metadata(&hook).is_ok_and(|file| file.mode() & 0o111 != 0) {
                 let hook = hook.display();
                 config
@@ -58,7 +67,7 @@ impl ConfigSource {
             }
         }
         config.proof.load_files(&directory)?;
-        let keys_path = self.data.authorized_keys();
+        let keys_path = data.authorized_keys();
         if keys_path.exists() {
             config.authorized_keys = authorized_keys::parse(&TextFile::read(&keys_path)?)?;
         }
@@ -71,49 +80,90 @@ impl ConfigSource {
         Ok(config)
     }
 
-    /// Returns a number that changes when any file does. The head polls it, because change
-    /// notifications miss bind mounts and replaced directories.
-    pub(crate) fn fingerprint(&self) -> u64 {
+    /// Lists the files that a load may read. Some of them need not exist.
+    pub(super) fn paths(&self) -> impl Iterator<Item = PathBuf> {
         let directory = self.data.config();
+        let list = |name: &str| fs::read_dir(directory.join(name)).into_iter().flatten().flatten();
+        let mut paths = Vec::from_iter(list(loaders::DIRECTORY).map(|entry| entry.path()));
+        for name in environment::DIRECTORIES {
+            paths.extend(environment::files_in(&directory.join(name)).unwrap_or_default());
+        }
+        paths.extend(paths_below(&directory).flatten());
+        paths.extend([RATES_FILE, TABLE_FILE].map(|name| directory.join(name)));
+        paths.into_iter().chain([self.data.settings_file(), self.data.authorized_keys()])
+    }
+
+    /// Returns a number that changes when any file does, or any of this machine's addresses. The
+    /// head polls it, because change notifications miss bind mounts and replaced directories.
+    pub(crate) fn fingerprint(&self) -> u64 {
         let mut hasher = DefaultHasher::new();
-        let environments = environment::DIRECTORIES
-            .iter()
-            .flat_map(|name| environment::files_in(&directory.join(name)).unwrap_or_default());
-        let for_proofs = [RATES_FILE, TABLE_FILE].map(|name| directory.join(name));
-        for path in environments
-            .chain(paths_below(&directory).flatten())
-            .chain(for_proofs)
-            .chain([self.data.settings_file(), self.data.authorized_keys()])
-        {
+        for path in self.paths() {
             let state = fs::metadata(&path)
                 .ok()
                 .map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec()));
             (path, state).hash(&mut hasher);
         }
-        for folder in folders_below(&directory) {
+        for folder in folders_below(&self.data.config()) {
             fs::metadata(folder).ok().map(|folder| folder.mode()).hash(&mut hasher);
         }
+        HostAddresses::read().ok().hash(&mut hasher);
         hasher.finish()
+    }
+
+    /// Loads the configuration that the head starts with. With it comes the fault of the files on
+    /// disk, if it is the last good one instead. A network whose address is missing is waited for.
+    pub(crate) fn load_at_start(&self) -> Result<(Config, Option<String>)> {
+        let host = HostAddresses::read()?;
+        let own = self.load_from(&self.data, host.clone());
+        let path = self.data.settings_file();
+        // A power cut can leave an empty file, which is valid beside the flag `--interface`.
+        let is_lost = !fs::metadata(&path).is_ok_and(|file| file.len() > 0);
+        let flaw = match &own {
+            Err(error) => Some(format!("{error:#}")),
+            Ok(_) if is_lost => Some(format!("{} is missing or empty", path.display())),
+            Ok(config) => config.require_interface().err().map(|error| error.to_string()),
+        };
+        // A mistyped range looks like an address that has yet to come, and only the last good
+        // configuration tells the two apart.
+        let waiting = own.as_ref().map_or(&[][..], |own| &own.waiting);
+        let is_better = |last: &Config| flaw.is_some() || last.waiting.len() < waiting.len();
+        let fault = flaw.clone().or(waiting.first().map(|first| first.cause.clone()));
+        match fault.as_ref().and_then(|_| self.load_last_good(host)).filter(is_better) {
+            Some(last) => Ok((last, fault)),
+            None => Ok((own?, None)),
+        }
     }
 
     /// Loads the files again, and refuses a change that the running head cannot follow.
     pub(crate) fn reload(&self, running: &Config) -> Result<Config> {
-        let config = self.load()?;
-        ensure!(
-            config.on_disk || !running.on_disk,
-            "{} is missing",
-            self.data.settings_file().display()
-        );
-        let needs_no_restart = config.interfaces == running.interfaces
-            && config.ports == running.ports
+        let config =
+            self.load_from(&self.data, running.host_now()?)?.require_addresses(Some(running))?;
+        let path = self.data.settings_file();
+        ensure!(config.on_disk || !running.on_disk, "{} is missing", path.display());
+        if running.require_interface().is_ok() {
+            config.require_interface()?;
+        }
+        let needs_no_restart = config.ports == running.ports
             && config.api.listen == running.api.listen
             && config.proof.concurrency == running.proof.concurrency;
         ensure!(
             needs_no_restart,
-            "{}: other interfaces, ports or concurrency take a restart of the head",
-            self.data.settings_file().display()
+            "{}: other ports or concurrency take a restart of the head",
+            path.display()
         );
         Ok(config)
+    }
+
+    /// Returns the last good configuration anew, if this machine's addresses have changed under it.
+    pub(crate) fn follow_addresses(&self, running: &Config) -> Option<Config> {
+        let host = running.host_now().ok().filter(|host| *host != running.host_addresses)?;
+        self.load_last_good(host)
+    }
+}
+
+impl Config {
+    fn host_now(&self) -> Result<HostAddresses> {
+        Ok(HostAddresses::read()?.remembering(&self.interfaces, &self.host_addresses))
     }
 }
 

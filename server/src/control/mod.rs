@@ -2,6 +2,7 @@
 //! runs. Proofs are the exception: each agent's link drives the proof of its own node.
 
 pub mod cards;
+pub mod disk_space;
 pub mod gateway;
 pub mod names;
 pub mod power;

@@ -15,7 +15,7 @@ use rigboot_team::storage::NodeStorage;
 use super::task::{Task, USUAL_PERIOD};
 use crate::booter::entitlement::gets_accounts;
 use crate::booter::{Booter, team};
-use crate::clock::Now;
+use crate::clock::{Now, count_from};
 use crate::state::accounts::UserAccounts;
 use crate::state::links::Links;
 use crate::state::nodes::Registry;
@@ -55,8 +55,9 @@ struct ToldNode {
 
 impl ToldNode {
     fn homes_address(&self, now_ms: u64) -> Option<Ipv4Addr> {
-        let is_gone =
-            self.away_since_ms.is_some_and(|since| now_ms > since + HOMES_OUTLAST_LINK_MS);
+        let is_gone = self
+            .away_since_ms
+            .is_some_and(|since| now_ms > count_from(since, now_ms) + HOMES_OUTLAST_LINK_MS);
         self.status.address.filter(|_| self.storage.homes && self.status.is_registered && !is_gone)
     }
 }

@@ -1,18 +1,23 @@
 //! The small tasks that keep the configuration, the status cache and the stored state up to date.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::Result;
 
 use super::task::{Task, USUAL_PERIOD};
 use crate::clock::Now;
+use crate::state::boots::Boots;
 use crate::state::live_config::LiveConfig;
+use crate::state::removal::NodeRemoval;
 use crate::state::volumes::Volumes;
 use crate::status::cache::StatusCache;
 use crate::store::{PRUNING_JOBS, Store};
 
 const PRUNING_PERIOD: Duration = Duration::from_secs(3600);
+pub const STRANGERS_EVENTS_PER_PRUNING: usize = 1000;
+const STRANGERS_PERIOD: Duration = Duration::from_secs(2);
 const VOLUMES_PERIOD: Duration = Duration::from_secs(5);
 
 /// Applies a change of the configuration once the files have stayed the same for one tick.
@@ -64,6 +69,24 @@ impl Task for DatabasePruning {
             result = self.0.run(job).await.and(result);
         }
         result
+    }
+}
+
+/// Forgets the machines that only ever asked to boot, once there are too many.
+pub struct StrangerPruning {
+    pub boots: Arc<Boots>,
+    pub removal: Arc<NodeRemoval>,
+}
+
+impl Task for StrangerPruning {
+    const PURPOSE: &str = "forget unknown machines";
+
+    async fn tick(&mut self, _: Now) -> Result<Duration> {
+        if self.boots.strangers_events.load(Ordering::Relaxed) >= STRANGERS_EVENTS_PER_PRUNING {
+            self.boots.strangers_events.store(0, Ordering::Relaxed);
+            self.removal.forget_surplus_strangers().await?;
+        }
+        Ok(STRANGERS_PERIOD)
     }
 }
 

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::plan::BootPlan;
 use super::proof::ProofRecord;
+use crate::clock::is_recent;
 
 /// This allows for stopping the work, for the firmware's self-test, and for a switch's port.
 const SHUTDOWN_MS: u64 = 5 * 60 * 1000;
@@ -71,8 +72,16 @@ pub enum Milestone {
     Offered,
     OfferedByProxy,
     Leased,
+    LeasedForHttpBoot,
     IpxeLeased,
+    LoaderBrokeOff,
+    /// The firmware is UEFI.
     FetchedIpxe,
+    FetchedIpxeForBios,
+    FetchedOwnLoader,
+    /// The loader has fetched the script that asks for the node's own.
+    LoaderStarted,
+    ScriptRefused,
     FetchedShim,
     FetchedScript,
     /// The small stage 1 has the driver of a single NIC.
@@ -109,6 +118,6 @@ impl ShutdownOrder {
     }
 
     pub fn is_in_force(self, now_ms: u64) -> bool {
-        now_ms < self.expires_ms()
+        is_recent(self.at_ms, SHUTDOWN_MS, now_ms)
     }
 }

@@ -67,7 +67,9 @@ impl SeatedCard {
     /// Counts a reboot that this card's fault causes, and quarantines the card at the third.
     pub fn count_reboot(&mut self, fault: &str, is_serious: bool, now_ms: u64) {
         let reboots = &mut self.card.reboots_count_until_ms;
-        reboots.retain(|until_ms| *until_ms > now_ms);
+        // A reboot that would count for longer than any can is from before the clock was set back.
+        let longest_ms = SERIOUS_FAULT_COUNTS_MS.max(OTHER_FAULT_COUNTS_MS);
+        reboots.retain(|until_ms| (now_ms + 1..=now_ms + longest_ms).contains(until_ms));
         reboots.push(
             now_ms + if is_serious { SERIOUS_FAULT_COUNTS_MS } else { OTHER_FAULT_COUNTS_MS },
         );

@@ -3,6 +3,7 @@
 use rigboot_formats::wire::Stage;
 
 use super::boot::{Boot, BootNumber, Milestone};
+use crate::clock::is_recent;
 
 const HOUR_MS: u64 = 3_600_000;
 /// A loader that asks again this soon never got its script.
@@ -32,7 +33,7 @@ impl BootHistory {
     ) -> Self {
         let attempt = |boot: Boot| {
             let lost_script = boot.fell_silent_at(Milestone::FetchedScript)
-                && now_ms < boot.updated_ms + LOST_SCRIPT_MS;
+                && is_recent(boot.updated_ms, LOST_SCRIPT_MS, now_ms);
             let was_no_try = lost_script || boot.fell_silent_at(Milestone::FetchedSmallStage1);
             let release =
                 boot.plan.filter(|_| Some(boot.number) != beginning && !was_no_try)?.release;
@@ -61,7 +62,7 @@ impl BootHistory {
         let counts = |attempt: &&BootAttempt| {
             !attempt.forgiven
                 && attempt.stage >= Some(Stage::Kernel)
-                && now_ms < attempt.started_ms + HOUR_MS
+                && is_recent(attempt.started_ms, HOUR_MS, now_ms)
         };
         boots_per_hour > 0 && self.0.iter().filter(counts).count() >= boots_per_hour as usize
     }
@@ -96,6 +97,15 @@ mod tests {
         ] {
             assert_eq!(history(attempts).fallback_from(3), fallback, "{attempts:?}");
         }
+    }
+
+    #[test]
+    fn monthly_boots_are_no_loop_when_the_clock_is_set_back() {
+        let mut history = history(&[(1, Proved); 6]);
+        for (month, attempt) in (1..).zip(&mut history.0) {
+            attempt.started_ms = month * 720 * HOUR_MS;
+        }
+        assert!(!history.is_looping(6, 0));
     }
 
     #[test]

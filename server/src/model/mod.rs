@@ -22,5 +22,6 @@ pub mod reputation;
 pub mod rollout;
 pub mod secret;
 pub mod serials;
+pub mod standing;
 pub mod start;
 pub mod tuning;

@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use rigboot_api::Staleness;
 use rigboot_formats::image::RootMode;
+use rigboot_formats::wire::NodeInterface;
 use rigboot_formats::{Blob, Hash, Name};
 use serde::{Deserialize, Serialize};
 
@@ -20,6 +21,10 @@ pub struct BootPlan {
     pub root: RootMode,
     pub zram_percent: Option<u8>,
     pub kernel_args: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub vlan: Option<u16>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub interfaces: Vec<NodeInterface>,
     #[serde(flatten)]
     pub settings: PlannedSettings,
 }

@@ -6,6 +6,7 @@ mod caller;
 pub mod dhcp;
 pub mod dns;
 pub mod http;
+pub mod listeners;
 pub mod log_lines;
 pub mod log_listener;
 pub mod node;

@@ -3,6 +3,7 @@
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::Result;
 use rigboot_formats::wire::{BootEvent, BootReport, MAX_EVENTS_PER_BOOT, Stage, StageOutcome};
@@ -16,7 +17,7 @@ use super::nodes::Registry;
 use crate::clock::unix_ms;
 use crate::model::boot::{Boot, BootKey, BootNumber, Milestone};
 use crate::store::{Store, bindings, boots};
-use crate::throttle::FleetThrottle;
+use crate::throttle::{FleetThrottle, Throttle};
 
 pub struct Boots {
     pub config: Arc<LiveConfig>,
@@ -25,6 +26,10 @@ pub struct Boots {
     pub links: Arc<Links>,
     pub logs: Arc<NodeLogs>,
     pub log_throttle: FleetThrottle,
+    /// Strangers have a limit of their own, so that a flood hides no node's lines.
+    pub strangers_throttle: Throttle<5000>,
+    /// Strangers have caused this many events since they were last pruned.
+    pub strangers_events: AtomicUsize,
 }
 
 impl Boots {
@@ -57,7 +62,11 @@ impl Boots {
                 Some(boot) => boot,
                 None => boots::in_firmware(database, mac, address, unix_ms())?,
             };
-            if let (Some(milestone), None) = (milestone, &boot.plan) {
+            let is_outdated = |&milestone: &Milestone| {
+                milestone == Milestone::LoaderBrokeOff && boot.milestone != Some(Milestone::Leased)
+            };
+            if let (Some(milestone), None) = (milestone.filter(|own| !is_outdated(own)), &boot.plan)
+            {
                 boots::set_milestone(database, boot.number, milestone)?;
             }
             Ok((boots::add_event(database, boot.number, None, &event, unix_ms())?, boot.key()))
@@ -130,6 +139,9 @@ impl Boots {
         last: Stage,
     ) -> Result<()> {
         let added = self.store.run(move |database| {
+            if report.is_progressing {
+                boots::touch(database, boot.number, unix_ms())?;
+            }
             let events = report.events.iter().take(MAX_EVENTS_PER_BOOT).enumerate();
             (events.filter(|(_, event)| (Stage::Kernel..=last).contains(&event.stage)))
                 .filter_map(|(place, event)| {
@@ -151,8 +163,14 @@ impl Boots {
             };
             self.logs.append(boot.mac, boot.number, "head", &line);
             let name = self.config.name_of(boot.mac);
+            let is_admitted = if self.registry.is_stranger(boot.mac) {
+                self.strangers_events.fetch_add(1, Ordering::Relaxed);
+                self.strangers_throttle.admits()
+            } else {
+                self.log_throttle.admits()
+            };
             match outcome {
-                _ if !self.log_throttle.admits() => {}
+                _ if !is_admitted => {}
                 StageOutcome::Failed => warn!("{name}: {line}"),
                 _ => info!("{name}: {line}"),
             }

@@ -7,6 +7,7 @@ use rigboot_api::PowerAction;
 use rigboot_formats::{Mac, Name};
 use rigboot_spool::cluster::SlurmReport;
 
+use crate::clock::{has_passed, is_in_the_future};
 use crate::model::start::HeadStart;
 
 /// A drain that is not requested again within this time ends, since its requester may be gone.
@@ -98,7 +99,7 @@ impl Drains {
         match self.awaited(request, name, now_ms) {
             None => true,
             Some(Awaited::Report { last_ms }) => {
-                now_ms > last_ms.max(self.head_start.at_ms) + SLURM_TIMEOUT_MS
+                now_ms > self.head_start.count_from(last_ms, now_ms) + SLURM_TIMEOUT_MS
             }
             Some(Awaited::Jobs | Awaited::Confirmation) => false,
         }
@@ -121,6 +122,9 @@ impl Drains {
         let since_ms = now_ms.max(*listed_ms);
         let drain = drains.entry(key).or_insert(Drain { since_ms, requested_ms: now_ms });
         drain.requested_ms = now_ms;
+        if is_in_the_future(drain.since_ms, now_ms) {
+            drain.since_ms = now_ms;
+        }
         // An older report may show an earlier drain that is just being lifted.
         let is_confirmed = node.drained && report.roll_ms > drain.since_ms;
         if node.busy {
@@ -138,7 +142,7 @@ impl Drains {
     pub fn list(&self, now_ms: u64) -> DrainList {
         let mut table = self.table.lock();
         table.listed_ms = now_ms;
-        table.drains.retain(|_, drain| now_ms < drain.requested_ms + EXPIRY_MS);
+        table.drains.retain(|_, drain| !has_passed(drain.requested_ms, EXPIRY_MS, now_ms));
         let mut list = DrainList::default();
         for (&(mac, cause), drain) in &table.drains {
             list.reasons.entry(mac).or_insert(cause.reason());
@@ -169,7 +173,7 @@ mod tests {
 
     #[test]
     fn a_node_is_free_only_once_slurm_has_seen_the_request_and_its_jobs_have_ended() {
-        let drains = Drains::new(HeadStart { at_ms: 0 }, None);
+        let drains = Drains::new(HeadStart::at(0), None);
         // Each answer says whether the node is free, and whether it is listed as drained.
         let ask = |even_if_busy, report, now_ms| {
             drains.set_report(report);
@@ -187,7 +191,7 @@ mod tests {
 
     #[test]
     fn a_listing_that_came_before_the_request_does_not_confirm_it() {
-        let drains = Drains::new(HeadStart { at_ms: 0 }, report(false, true, 20));
+        let drains = Drains::new(HeadStart::at(0), report(false, true, 20));
         drains.list(20);
         assert!(!request(&drains, true, 15));
         drains.set_report(report(false, true, 21));

@@ -22,8 +22,21 @@ pub struct LiveConfig {
 impl LiveConfig {
     pub fn load(source: ConfigSource) -> Result<Self> {
         let last_read = source.fingerprint().into();
-        let current = Arc::new(source.load()?).into();
-        Ok(Self { source, current, fault: Mutex::default(), last_read })
+        let (config, fault) = source.load_at_start()?;
+        Ok(Self { source, current: Arc::new(config).into(), fault: fault.into(), last_read })
+    }
+
+    /// Call this once the head has shown that it can serve with the configuration that it loaded.
+    pub fn keep_as_last_good(&self) {
+        self.keep(*self.last_read.lock());
+    }
+
+    fn keep(&self, fingerprint: u64) {
+        if self.fault().is_none()
+            && let Err(error) = self.source.keep_as_last_good(&self.get(), fingerprint)
+        {
+            warn!("cannot keep a copy of the configuration: {error:#}");
+        }
     }
 
     pub fn get(&self) -> Arc<Config> {
@@ -59,6 +72,7 @@ impl LiveConfig {
             if fingerprint != *last_read && fingerprint == self.source.fingerprint() {
                 *last_read = fingerprint;
                 self.reload();
+                self.keep(fingerprint);
             }
         })
     }
@@ -83,6 +97,9 @@ impl LiveConfig {
             Err(error) => {
                 *self.fault.lock() = Some(format!("{error:#}"));
                 warn!("{error:#}; the last good configuration stays");
+                if let Some(config) = self.source.follow_addresses(&self.get()) {
+                    *self.current.write() = Arc::new(config);
+                }
             }
         }
     }

@@ -6,6 +6,7 @@ pub mod boots;
 pub mod changes;
 pub mod drains;
 pub mod event_log;
+pub mod faults;
 pub mod keys;
 pub mod leases;
 pub mod links;

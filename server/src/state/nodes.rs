@@ -1,7 +1,7 @@
 //! The node registry: what DHCP, logs and peers must know of a node without waiting for the
 //! database.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
@@ -20,10 +20,11 @@ use crate::model::binding::{Admission, Binding, Mismatch};
 use crate::model::boot::{Boot, BootKey};
 use crate::model::fingerprint::Fingerprint;
 use crate::model::node::{NodeFlags, NodeSeed};
+use crate::model::standing::Standing;
 use crate::store::{self, Store, bindings};
 
-/// Past this limit no attributes are kept for unknown machines, so forged MACs cannot fill the memory.
-const MAX_ATTRIBUTES: usize = 200_000;
+/// Beyond twice the addresses of its networks, a site may have this many unapproved nodes on record.
+const SPARE_UNAPPROVED_NODES: usize = 1000;
 
 /// A machine that asks to register. Any TPM's answer in its evidence has been checked.
 pub struct Applicant {
@@ -79,13 +80,12 @@ impl Registry {
     }
 
     pub fn update_attributes(&self, mac: Mac, change: impl FnOnce(&mut NodeAttributes)) {
-        let known = self.is_known(mac);
         // The lock is held until the write is queued, so the disk sees changes in the same order.
         let mut all = self.attributes.lock();
         let before = all.get(&mac).cloned();
         let mut after = before.as_deref().cloned().unwrap_or_default();
         change(&mut after);
-        if before.map_or(known || all.len() < MAX_ATTRIBUTES, |before| *before != after) {
+        if before.is_none_or(|before| *before != after) {
             let after = Arc::new(after);
             all.insert(mac, after.clone());
             self.store.submit(move |database| {
@@ -138,10 +138,10 @@ impl Registry {
     /// A machine that is refused changes nothing that the real one depends on.
     pub async fn register(&self, applicant: Applicant) -> Result<(Admission, NodeSeed)> {
         let mac = applicant.boot.mac;
-        let is_listed = self.config.get().nodes.get(mac).is_some();
+        let nics = self.config.get().nodes.get(mac).map(|entry| entry.mac.all().len());
         let inventory = applicant.inventory.clone();
         let register = self.store.run(move |database| {
-            let (admission, binding) = judge_and_admit(database, &applicant, is_listed)?;
+            let (admission, binding) = judge_and_admit(database, &applicant, nics)?;
             let seed = store::nodes::seed(database, mac)?;
             let seed = seed.context("the node is no longer on record")?.in_use(&binding);
             Ok((admission, binding, seed))
@@ -161,6 +161,37 @@ impl Registry {
         self.config.get().nodes.get(mac).is_some() || self.flags(mac).approved
     }
 
+    pub fn standing(&self, mac: Mac) -> Standing {
+        if self.is_known(mac) {
+            Standing::Known
+        } else if self.attributes.lock().get(&mac).is_some_and(|own| own.memory_bytes.is_some()) {
+            Standing::Registered
+        } else {
+            Standing::Stranger
+        }
+    }
+
+    pub fn is_stranger(&self, mac: Mac) -> bool {
+        self.standing(mac) == Standing::Stranger
+    }
+
+    /// A node that has registered is never dropped, so forged ones must not register without end.
+    pub fn require_room_for(&self, mac: Mac) -> Result<()> {
+        let addresses: usize =
+            self.config.get().networks.iter().map(|own| 1 << (32 - own.subnet.prefix_len())).sum();
+        let most = 2 * addresses + SPARE_UNAPPROVED_NODES;
+        if self.attributes.lock().len() < most || !self.is_stranger(mac) {
+            return Ok(());
+        }
+        let all = Vec::from_iter(self.attributes.lock().keys().copied());
+        ensure!(
+            all.into_iter().filter(|&other| self.standing(other) == Standing::Registered).count()
+                < most,
+            "the head has {most} nodes that are neither listed nor approved; approve this one, or run `rigboot node forget` for those that are gone"
+        );
+        Ok(())
+    }
+
     pub fn require_allowed_on(&self, mac: Mac, network: &Network) -> Result<()> {
         ensure!(
             !network.known_only || self.is_known(mac),
@@ -169,30 +200,36 @@ impl Registry {
         Ok(())
     }
 
-    /// Drops the node from memory, once its rows have been deleted.
-    pub(super) fn remove(&self, mac: Mac) {
-        self.flags.lock().remove(&mac);
-        self.attributes.lock().remove(&mac);
-        self.boots_by_address.lock().retain(|_, boot| boot.mac != mac);
-        self.changed.mark(mac);
+    /// Drops the nodes from memory, once their rows have been deleted.
+    pub(super) fn remove(&self, macs: &HashSet<Mac>) {
+        self.boots_by_address.lock().retain(|_, boot| !macs.contains(&boot.mac));
+        for mac in macs {
+            self.flags.lock().remove(mac);
+            self.attributes.lock().remove(mac);
+            self.changed.mark(*mac);
+        }
     }
 }
 
 fn judge_and_admit(
     database: &Connection,
     Applicant { boot, evidence, inventory, token_hash }: &Applicant,
-    is_listed: bool,
+    listed_nics: Option<usize>,
 ) -> Result<(Admission, Binding)> {
     let mac = boot.mac;
     let mut ports = bindings::ports(database, boot.number)?;
     // A boot's ID is public, so the ports of a finished boot say nothing about who asks now.
-    if boot.stage >= Some(Stage::Plugins) {
+    let has_several_nics = listed_nics > Some(1);
+    if boot.stage >= Some(Stage::Plugins) || has_several_nics {
         ports.clear();
     }
     let shown = evidence.as_ref().map(|evidence| Fingerprint::new(evidence, mac, ports));
     let serials = Vec::from_iter(shown.iter().flat_map(Fingerprint::serials));
 
     let mut binding = bindings::of_node(database, mac)?;
+    if has_several_nics {
+        binding.forget_ports();
+    }
     // A boot's ID is public, and an earlier boot may have had an image that need show nothing.
     if shown.is_none() && bindings::has_registered_after(database, boot)? {
         return Ok((Admission::Refused(Mismatch::OldBoot), binding));
@@ -200,7 +237,7 @@ fn judge_and_admit(
     let is_anyone_admitted = matches!(binding.kind(), IdentityKind::Nothing | IdentityKind::Mac);
     let all_serials = Vec::from_iter(binding.serials().chain(serials.iter().copied()));
     let common = bindings::common_among(database, mac, &all_serials)?;
-    let is_known = is_listed || store::nodes::is_approved(database, mac)?;
+    let is_known = listed_nics.is_some() || store::nodes::is_approved(database, mac)?;
     let admission = binding.admit(shown, &common, is_known, unix_ms());
     bindings::save(database, mac, &binding)?;
     match admission {

@@ -25,6 +25,10 @@ impl OptionalPorts {
         self.0.write().insert((service, head));
     }
 
+    pub fn note_closed(&self, head: Ipv4Addr) {
+        self.0.write().retain(|(_, address)| *address != head);
+    }
+
     pub fn is_open(&self, service: OptionalService, head: Ipv4Addr) -> bool {
         self.0.read().contains(&(service, head))
     }

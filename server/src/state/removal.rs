@@ -13,10 +13,11 @@ use super::nodes::Registry;
 use super::secrets::Secrets;
 use crate::clock::unix_ms;
 use crate::model::secret::Audience;
-use crate::store;
+use crate::store::{self, Store, strangers};
 
 pub struct NodeRemoval {
     pub config: Arc<LiveConfig>,
+    pub store: Store,
     pub registry: Arc<Registry>,
     pub secrets: Arc<Secrets>,
     pub leases: Arc<Leases>,
@@ -36,7 +37,7 @@ impl NodeRemoval {
             store::nodes::forget(database, mac)
         };
         self.secrets.change(forget).await?;
-        self.drop_from_memory(mac);
+        self.drop_from_memory(&[mac]);
         Ok(())
     }
 
@@ -52,15 +53,30 @@ impl NodeRemoval {
             store::nodes::hand_over(database, old, successor, unix_ms())
         };
         self.secrets.change(hand_over).await?;
-        self.drop_from_memory(old);
+        self.drop_from_memory(&[old]);
         self.leases.end(old);
         Ok(())
     }
 
-    fn drop_from_memory(&self, mac: Mac) {
-        self.links.close(mac);
+    /// Forgets the strangers that the head has no room for.
+    pub async fn forget_surplus_strangers(&self) -> Result<()> {
+        let registry = self.registry.clone();
+        let is_stranger = move |mac| registry.is_stranger(mac);
+        let check = is_stranger.clone();
+        let surplus = self.store.run(move |database| strangers::surplus(database, check)).await?;
+        for batch in surplus.chunks(strangers::MACHINES_PER_JOB) {
+            let batch = Vec::from_iter(batch.iter().copied().filter(|&mac| is_stranger(mac)));
+            let macs = batch.clone();
+            self.store.run(move |database| strangers::forget(database, &macs)).await?;
+            self.drop_from_memory(&batch);
+        }
+        self.store.run(store::event_log::prune).await
+    }
+
+    fn drop_from_memory(&self, macs: &[Mac]) {
+        macs.iter().for_each(|&mac| self.links.close(mac));
         // The registry goes first, so that no further datagram can start a new log.
-        self.registry.remove(mac);
-        self.logs.forget(mac);
+        self.registry.remove(&macs.iter().copied().collect());
+        macs.iter().for_each(|&mac| self.logs.forget(mac));
     }
 }

@@ -16,7 +16,7 @@ use super::facts::{FactReader, StatusFacts};
 use super::gpus::{self, Medians};
 use super::summary::{next_change_ms, summarise};
 use crate::booter::SiteInputs;
-use crate::clock::Now;
+use crate::clock::{Now, last_jump_ms};
 use crate::model::event::NewEvent;
 use crate::model::start::HeadStart;
 use crate::state::changes::ChangedNodes;
@@ -59,6 +59,8 @@ struct RefreshState {
     medians_due_ms: Option<u64>,
     /// Each of these summaries may change at its time, although no fact does.
     timers: BTreeSet<(u64, Mac)>,
+    /// These times were worked out after this jump of the clock.
+    clock_jump_ms: Option<u64>,
 }
 
 pub struct StatusCache {
@@ -130,6 +132,12 @@ impl StatusCache {
         macs: &mut HashSet<Mac>,
         now_ms: u64,
     ) -> Result<()> {
+        let has_jumped =
+            std::mem::replace(&mut state.clock_jump_ms, last_jump_ms()) != state.clock_jump_ms;
+        if has_jumped {
+            state.medians_due_ms = None;
+            macs.extend(std::mem::take(&mut state.timers).into_iter().map(|(_, mac)| mac));
+        }
         if !macs.is_empty() {
             let is_first = state.site.is_none();
             state.medians_due_ms.get_or_insert(if is_first {
@@ -168,7 +176,9 @@ impl StatusCache {
         let mut to_announce = Vec::new();
         for facts in batch {
             let mac = facts.inputs.mac;
-            if facts.boot.is_none() && !facts.inputs.is_known() {
+            // A NIC that once booted by itself may since have been listed with its node.
+            let is_merged = facts.inputs.site.config.nodes.node_with(mac) != mac && !facts.online;
+            if is_merged || (facts.boot.is_none() && !facts.inputs.is_known()) {
                 self.index.lock().put(mac, None);
                 continue;
             }

@@ -11,7 +11,8 @@ use super::facts::{FactReader, StatusFacts};
 use super::summary::summarise;
 use super::{gpus, identity, volumes};
 use crate::booter::BootInputs;
-use crate::booter::decision::{choose_loader, decide};
+use crate::booter::decision::decide;
+use crate::booter::loader::choose_loader;
 use crate::model::boot::Boot;
 use crate::model::card::SeatedCard;
 use crate::model::history::BootHistory;
@@ -118,7 +119,7 @@ fn next_boot(inputs: &BootInputs, devices: &[PciDevice], history: &BootHistory) 
     };
     let plugins = decision.release.contents.select(&decision.plan.group, devices);
     let mut lines = decision.reasons;
-    lines.push(choose_loader(inputs).reason);
+    lines.push(choose_loader(inputs).reason());
     lines.extend(
         plugins.iter().map(|(plugin, reason)| format!("plugin {}: {reason}", plugin.info.name)),
     );

@@ -32,7 +32,7 @@ pub struct JobFilter {
 pub(super) fn warnings_about(queue: Option<&QueueReport>, now_ms: u64) -> Vec<String> {
     let Some(queue) = queue else { return Vec::new() };
     let mut warnings = Vec::new();
-    if now_ms > queue.asked_ms.saturating_add(REPORT_LASTS_MS) {
+    if now_ms.abs_diff(queue.asked_ms) > REPORT_LASTS_MS {
         let then =
             humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_millis(queue.asked_ms));
         warnings

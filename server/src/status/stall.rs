@@ -25,13 +25,31 @@ pub fn likely_cause(stage: Option<Stage>, milestone: Option<Milestone>) -> Optio
                 "never got an address; is the network's own DHCP server up?"
             }
             Milestone::Leased => {
-                "took the offer, never asked for the loader; does a firewall block TFTP (UDP 69) or HTTP?"
+                "took the offer, never asked for the loader; does a firewall block TFTP (UDP 69)?"
+            }
+            Milestone::LeasedForHttpBoot => {
+                "took the offer, never asked for the loader; does its firmware allow only HTTPS, or a firewall block the head's HTTP port?"
             }
             Milestone::IpxeLeased => {
                 "took the offer, never asked for its script; does a firewall block the head's HTTP port?"
             }
+            Milestone::LoaderBrokeOff => {
+                "asked for the loader, and the transfer broke off; is the link losing packets, or does a firewall block TFTP's replies?"
+            }
             Milestone::FetchedIpxe => {
-                "fetched iPXE, never started it; under Secure Boot that is normal, and its next boot gets shim"
+                "fetched iPXE, never started it; under Secure Boot that is normal, and its next boot gets shim; otherwise its switch port may be blocked"
+            }
+            Milestone::FetchedIpxeForBios => {
+                "fetched iPXE under BIOS, and has sent nothing since; is its switch port blocked, or does its NIC need another `loader`?"
+            }
+            Milestone::FetchedOwnLoader => {
+                "fetched your own loader, which never asked for its script; is that an iPXE for this firmware and NIC?"
+            }
+            Milestone::LoaderStarted => {
+                "started its loader, which never asked for its script; is its switch port blocked, or does a firewall block the head's HTTP port?"
+            }
+            Milestone::ScriptRefused => {
+                "asked for the script of another MAC than the one that has its address; list all its NICs in its `mac`"
             }
             Milestone::FetchedShim => {
                 "fetched shim, and GRUB never asked what to boot; does its firmware trust Microsoft's UEFI key?"
@@ -43,7 +61,7 @@ pub fn likely_cause(stage: Option<Stage>, milestone: Option<Milestone>) -> Optio
                 "fetched its kernel, which never reached the network; its next boot gets all NIC drivers"
             }
             Milestone::FetchedStage1 => {
-                "fetched its kernel, which never reached the network; is the NIC's driver in modules.boot?"
+                "fetched its kernel, which never reached the network; is the NIC's driver in modules.boot, and does its switch port fit the setting `vlan`?"
             }
         },
     })

@@ -1,19 +1,19 @@
 //! Works out a node's state and its warnings, as a pure function of its facts and the time.
 
 use rigboot_api::{NodeState, NodeSummary, Staleness, Worker};
-use rigboot_formats::wire::Stage;
+use rigboot_formats::image::SETS_UP_INTERFACES;
+use rigboot_formats::wire::{MachineState, Stage};
 
 use super::facts::StatusFacts;
 use super::gpus::{self, Medians};
 use super::{identity, stall};
-use crate::booter::decision::decide;
+use crate::booter::decision::{decide, normal_link_mbit};
 use crate::booter::{BootInputs, team};
+use crate::clock::count_from;
 use crate::model::boot::{Boot, Shutdown};
 use crate::model::history::BootHistory;
 use crate::model::plan::BootPlan;
 
-/// A bad cable brings a gigabit link down to 100 Mbit/s, and nothing else shows it.
-const USUAL_MBPS: u32 = 1000;
 pub(super) const OLD_WORKER: &str = "its pog-miner is too old to find bad memory or to watch, tune and close \
     GPUs; build the plugin again, and release it";
 
@@ -22,8 +22,10 @@ pub fn summarise(facts: &StatusFacts, medians: &Medians, now_ms: u64) -> NodeSum
     let boot = facts.boot.as_ref();
     let stage = boot.and_then(|boot| boot.stage);
     let inventory = boot.and_then(|boot| boot.inventory.as_ref());
-    let is_silent =
-        |boot: &&Boot| boot.problem.is_none() && !online && now_ms >= stalls_at_ms(inputs, boot);
+    let machine = boot.and_then(machine_of);
+    let is_silent = |boot: &&Boot| {
+        boot.problem.is_none() && !online && now_ms >= stalls_at_ms(inputs, boot, now_ms)
+    };
     let group = inputs.group().name;
     let running_plan = boot.filter(|_| *online).and_then(|boot| boot.plan.as_ref());
     let mut node = NodeSummary {
@@ -50,6 +52,8 @@ pub fn summarise(facts: &StatusFacts, medians: &Medians, now_ms: u64) -> NodeSum
         cpu: inventory.map(|inventory| inventory.cpu.clone()),
         memory_bytes: inventory.map(|inventory| inventory.memory_bytes),
         nic_mbps: inventory.and_then(|inventory| inventory.nic_mbps),
+        watchdog: machine.and_then(|own| own.watchdog.clone()),
+        wake_on_lan: machine.map(|own| own.wake_on_lan),
         gpus: boot.map(|boot| gpus::describe(&inputs.site, boot, medians)).unwrap_or_default(),
         workers: boot.iter().flat_map(|boot| &boot.units).cloned().map(Worker::from).collect(),
         proof_requested: boot.is_some_and(|boot| boot.proof.request.is_some()),
@@ -58,7 +62,8 @@ pub fn summarise(facts: &StatusFacts, medians: &Medians, now_ms: u64) -> NodeSum
     };
     if let Some(boot) = boot {
         node.warnings = warnings(&node, boot);
-        if overdue_at_ms(inputs, boot).is_some_and(|at_ms| at_ms <= now_ms) {
+        node.warnings.extend(network_warnings(inputs, boot));
+        if overdue_at_ms(inputs, boot, now_ms).is_some_and(|at_ms| at_ms <= now_ms) {
             node.warnings.push(
                 "its last pass is old, and no proof has run since; see `rigboot node prove`".into(),
             );
@@ -75,6 +80,34 @@ pub fn summarise(facts: &StatusFacts, medians: &Medians, now_ms: u64) -> NodeSum
     node
 }
 
+fn machine_of(boot: &Boot) -> Option<&MachineState> {
+    boot.inventory.as_ref()?.machine.as_ref()
+}
+
+fn network_warnings(inputs: &BootInputs, boot: &Boot) -> Vec<String> {
+    let (config, catalog) = (&inputs.site.config, &inputs.site.catalog);
+    let mut all = Vec::new();
+    let speed = boot.inventory.as_ref().and_then(|inventory| inventory.nic_mbps);
+    if let Some(mbps) = speed.filter(|mbps| *mbps < normal_link_mbit(inputs)) {
+        all.push(format!("its link runs at {mbps} Mbit/s"));
+    }
+    if let Some((own, fixed)) =
+        boot.address.zip(config.nodes.get(inputs.mac).and_then(|node| node.address))
+        && own != fixed
+        && config.network_of(own).is_some_and(|network| !network.proxy)
+    {
+        all.push(format!("it booted with {own}, and not with its fixed address {fixed}"));
+    }
+    if let Some(plan) =
+        boot.plan.as_ref().filter(|plan| plan.vlan.is_some() || !plan.interfaces.is_empty())
+        && let Some(release) = catalog.releases.get(&plan.release)
+        && !release.contents.image.has_feature(SETS_UP_INTERFACES)
+    {
+        all.push("its image is too old for `vlan` and `interfaces`; build the image again".into());
+    }
+    all
+}
+
 fn unheeded_storage(inputs: &BootInputs, plan: &BootPlan) -> Option<String> {
     let is_due = team::storage(inputs, Some(&plan.group)) != Default::default();
     (is_due && !team::is_followed_by(inputs, Some(plan.release)))
@@ -85,19 +118,27 @@ fn unheeded_storage(inputs: &BootInputs, plan: &BootPlan) -> Option<String> {
 pub fn next_change_ms(facts: &StatusFacts, now_ms: u64) -> Option<u64> {
     let boot = facts.boot.as_ref()?;
     let order_expires_ms = boot.shutdown.map(|order| order.expires_ms());
-    let times = order_expires_ms.into_iter().chain([stalls_at_ms(&facts.inputs, boot)]);
-    times.chain(overdue_at_ms(&facts.inputs, boot)).filter(|&time_ms| time_ms > now_ms).min()
+    let times = order_expires_ms.into_iter().chain([stalls_at_ms(&facts.inputs, boot, now_ms)]);
+    times
+        .chain(overdue_at_ms(&facts.inputs, boot, now_ms))
+        .filter(|&time_ms| time_ms > now_ms)
+        .min()
 }
 
 /// Returns when the boot's pass becomes too old to rely on.
-fn overdue_at_ms(inputs: &BootInputs, boot: &Boot) -> Option<u64> {
+fn overdue_at_ms(inputs: &BootInputs, boot: &Boot, now_ms: u64) -> Option<u64> {
     let settings = &inputs.site.config.proof;
     let passed_ms = boot.proof.concluded_ms.filter(|_| boot.proof.passed == Some(true))?;
-    Some(passed_ms + settings.interval_ms? + settings.random_delay_ms + settings.overdue_ms)
+    Some(
+        count_from(passed_ms, now_ms)
+            + settings.interval_ms?
+            + settings.random_delay_ms
+            + settings.overdue_ms,
+    )
 }
 
-fn stalls_at_ms(inputs: &BootInputs, boot: &Boot) -> u64 {
-    boot.updated_ms + u64::from(inputs.site.config.health.stall_seconds) * 1000
+fn stalls_at_ms(inputs: &BootInputs, boot: &Boot, now_ms: u64) -> u64 {
+    count_from(boot.updated_ms, now_ms) + u64::from(inputs.site.config.health.stall_seconds) * 1000
 }
 
 fn staleness(inputs: &BootInputs, boot: &Boot) -> Option<Staleness> {
@@ -151,8 +192,8 @@ fn warnings(node: &NodeSummary, boot: &Boot) -> Vec<String> {
     {
         all.push(format!("it fell back, since release {failed} did not boot"));
     }
-    if let Some(mbps) = node.nic_mbps.filter(|mbps| *mbps < USUAL_MBPS) {
-        all.push(format!("its link runs at {mbps} Mbit/s"));
-    }
+    all.extend(
+        machine_of(boot).filter(|_| node.online).into_iter().flat_map(|own| own.warnings.clone()),
+    );
     all
 }

@@ -13,6 +13,7 @@ use rusqlite::{Connection, Params};
 
 use super::columns::{Text, change, get, get_optional, select};
 use super::{event_log, nodes};
+use crate::clock::is_recent;
 use crate::model::boot::{Boot, BootNumber, Milestone, ShutdownOrder};
 use crate::model::event::NewEvent;
 use crate::model::history::BootHistory;
@@ -119,7 +120,7 @@ pub fn in_firmware(
     now_ms: u64,
 ) -> Result<Boot> {
     let number = match latest(database, mac)?
-        .filter(|boot| boot.plan.is_none() && now_ms < boot.updated_ms + FIRMWARE_TIME_MS)
+        .filter(|boot| boot.plan.is_none() && is_recent(boot.updated_ms, FIRMWARE_TIME_MS, now_ms))
     {
         Some(boot) => boot.number,
         None => {
@@ -231,6 +232,11 @@ pub fn set_verdict(
         (Text(stage), problem, boot),
     )
     .map(drop)
+}
+
+/// Keeps a boot that is getting on from being taken for stalled.
+pub fn touch(database: &Connection, boot: BootNumber, now_ms: u64) -> Result<()> {
+    change(database, "UPDATE boots SET updated_ms = ? WHERE number = ?", (now_ms, boot)).map(drop)
 }
 
 pub fn set_milestone(database: &Connection, boot: BootNumber, milestone: Milestone) -> Result<()> {

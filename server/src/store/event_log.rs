@@ -8,6 +8,8 @@ use super::columns::{Text, change, get, get_optional, select};
 use crate::model::event::NewEvent;
 
 const EVENTS_KEPT: usize = 1_000_000;
+const EVENTS_ALWAYS_KEPT: usize = 1000;
+const EVENTS_DROPPED_AT_ONCE: usize = 10_000;
 
 pub fn add(database: &Connection, event: &NewEvent, now_ms: u64) -> Result<()> {
     let values =
@@ -48,7 +50,14 @@ pub fn set_delivered(database: &Connection, id: u64) -> Result<()> {
     change(database, "UPDATE webhook SET delivered = ?1 WHERE delivered != ?1", [id]).map(drop)
 }
 
-pub(super) fn prune(database: &Connection) -> Result<()> {
+/// Makes room in a database that cannot grow, out of the oldest events that the webhook is done with.
+pub fn drop_oldest(database: &Connection) -> Result<()> {
+    let delete = "DELETE FROM feed WHERE number IN (SELECT number FROM feed \
+        WHERE number <= (SELECT delivered FROM webhook) - ? ORDER BY number LIMIT ?)";
+    change(database, delete, [EVENTS_ALWAYS_KEPT, EVENTS_DROPPED_AT_ONCE]).map(drop)
+}
+
+pub fn prune(database: &Connection) -> Result<()> {
     change(
         database,
         "DELETE FROM feed WHERE number <= (SELECT max(number) FROM feed) - ?",

@@ -17,15 +17,19 @@ pub mod power_orders;
 pub mod proofs;
 pub mod readings;
 pub mod releases;
+pub mod reserve;
 pub mod rollouts;
 pub mod secrets;
+pub mod strangers;
 pub mod tallies;
 
 use std::path::Path;
-use std::sync::mpsc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, mpsc};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use rusqlite::Connection;
+use rusqlite::config::DbConfig;
 use tokio::sync::oneshot;
 
 /// Migrations are only ever added, never changed.
@@ -45,7 +49,10 @@ type StoreJob = Box<dyn FnOnce(&Connection) -> Finish + Send>;
 type Finish = Box<dyn FnOnce(Result<(), &str>)>;
 
 #[derive(Clone)]
-pub struct Store(mpsc::SyncSender<StoreJob>);
+pub struct Store {
+    jobs: mpsc::SyncSender<StoreJob>,
+    backlog: Arc<AtomicUsize>,
+}
 
 impl Store {
     pub fn open(path: &Path) -> Result<Self> {
@@ -53,7 +60,12 @@ impl Store {
             open_and_migrate(path).with_context(|| format!("cannot open {}", path.display()))?;
         let (jobs, queue) = mpsc::sync_channel(MAX_WAITING_JOBS);
         std::thread::Builder::new().name("store".into()).spawn(move || work(&database, &queue))?;
-        Ok(Self(jobs))
+        Ok(Self { jobs, backlog: Arc::default() })
+    }
+
+    /// Returns the number of jobs that have yet to run.
+    pub fn backlog(&self) -> usize {
+        self.backlog.load(Ordering::Relaxed)
     }
 
     /// Queues `job` at once, so jobs run in the order of these calls, awaited or not. `Ok` means
@@ -64,8 +76,10 @@ impl Store {
         F: FnOnce(&Connection) -> Result<T> + Send + 'static,
     {
         let (reply, outcome) = oneshot::channel();
-        // A job that the queue refuses drops `reply`, which is noticed below.
-        let _ = self.0.try_send(Box::new(move |database| {
+        let backlog = self.backlog.clone();
+        backlog.fetch_add(1, Ordering::Relaxed);
+        let queued = self.jobs.try_send(Box::new(move |database| {
+            backlog.fetch_sub(1, Ordering::Relaxed);
             let result = atomically(database, job);
             Box::new(move |commit| {
                 let _ =
@@ -74,6 +88,10 @@ impl Store {
                     }));
             })
         }));
+        // A job that the queue refuses drops `reply`, which is noticed below.
+        if queued.is_err() {
+            self.backlog.fetch_sub(1, Ordering::Relaxed);
+        }
         async { outcome.await.context("the database is overloaded")? }
     }
 
@@ -148,6 +166,8 @@ fn open_and_migrate(path: &Path) -> Result<Connection> {
     let mut database = Connection::open(path)?;
     let version = known_version(&database)?;
     database.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; PRAGMA temp_store = MEMORY")?;
+    // The log's file stays, since on a full disk the next start could not make a new one.
+    database.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
     database.set_prepared_statement_cache_capacity(128);
     for (done, migration) in MIGRATIONS.iter().enumerate().skip(version) {
         let transaction = database.transaction()?;

@@ -13,18 +13,9 @@ use crate::model::boot::BootNumber;
 use crate::model::hardware::Hardware;
 use crate::model::node::{NodeFlags, NodeSeed};
 
-/// A machine that asked to boot, but never registered and is not approved, is dropped once this
-/// many newer machines have been enrolled.
-const UNKNOWN_MACHINES_KEPT: i64 = 100_000;
-
 pub fn enrol(database: &Connection, mac: Mac, now_ms: u64) -> Result<()> {
     let insert = "INSERT OR IGNORE INTO nodes (mac, secret, first_seen_ms) VALUES (?, ?, ?)";
-    if change(database, insert, (Text(mac), Text(Hex::<32>::random()?), now_ms))? > 0 {
-        let evict = "DELETE FROM nodes WHERE number = ? AND NOT approved AND NOT EXISTS \
-            (SELECT 1 FROM boots WHERE boots.mac = nodes.mac AND token_hash IS NOT NULL)";
-        change(database, evict, [database.last_insert_rowid() - UNKNOWN_MACHINES_KEPT])?;
-    }
-    Ok(())
+    change(database, insert, (Text(mac), Text(Hex::<32>::random()?), now_ms)).map(drop)
 }
 
 pub fn seed(database: &Connection, mac: Mac) -> Result<Option<NodeSeed>> {

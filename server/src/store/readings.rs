@@ -21,8 +21,8 @@ pub fn of_last_day(
     mac: Mac,
     now_ms: u64,
 ) -> Result<Vec<(u64, Vec<Reading>)>> {
-    let query = "SELECT * FROM readings WHERE mac = ? AND at_ms > ? ORDER BY at_ms";
-    select(database, query, (Text(mac), now_ms.saturating_sub(DAY_MS)), |row| {
+    let query = "SELECT * FROM readings WHERE mac = ? AND at_ms > ? AND at_ms <= ? ORDER BY at_ms";
+    select(database, query, (Text(mac), now_ms.saturating_sub(DAY_MS), now_ms + SLOT_MS), |row| {
         Ok((row.get("at_ms")?, get(row, "readings")?))
     })
 }

@@ -134,7 +134,7 @@ impl TestHead {
     async fn open(directory: TempDir, started_ms: u64) -> Self {
         let data = DataDir::new(&directory);
         let config = LiveConfig::load(ConfigSource::new(&data, Overrides::default())).unwrap();
-        let parts = Parts::build(&data, config, HeadStart { at_ms: started_ms }).await.unwrap();
+        let parts = Parts::build(&data, config, HeadStart::at(started_ms)).await.unwrap();
         let servers = parts.node_servers();
         let api = Client { routes: parts.api_routes(), ends: None, token: None };
         Self { parts, api, node_routes: servers.boot_routes.merge(servers.node_routes), directory }

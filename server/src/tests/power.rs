@@ -176,7 +176,7 @@ async fn recovery_steps(head: TestHead, neighbour_returns: bool) -> Vec<(u64, Re
     let mut steps = Vec::new();
     for minute in 0..=60 {
         parts.status.refresh(seconds_from_now(minute * 60)).await.unwrap();
-        let due = task.due_steps(parts.head_start.at_ms + minute * 60_000).await.unwrap();
+        let due = task.due_steps(parts.head_start.at_ms() + minute * 60_000).await.unwrap();
         steps.extend(due.into_iter().filter(|due| due.0 == mac(1)).map(|due| (minute, due.1)));
     }
     steps

@@ -69,7 +69,7 @@ fn a_plugins_bytecode_stays_valid_whether_it_is_copied_or_compiled() {
 #[test]
 #[ignore = "slow; make test-full runs it"]
 fn an_images_bytecode_stays_valid() {
-    let data = Data::empty("bytecode-image");
+    let data = Data::for_image_builds("bytecode-image");
     let profile = format!(
         "extends = 'default'\nsize_limit_mb = 100\npackages = ['python3-minimal']
         scripts = ['''\npython=python3; mkdir /opt/compiled; cd /opt/compiled\n{WRITE_MODULES}\n''']\n{}",

@@ -20,7 +20,7 @@ fn write_layout(data: &Data, layers: &str) {
 
 #[test]
 fn an_image_from_a_dockerfile_boots_as_a_machine_and_keeps_its_capabilities() {
-    let mut site = Site::new(Data::empty("dockerfile"), "");
+    let mut site = Site::new(Data::for_image_builds("dockerfile"), "");
     let data = &site.data;
     let steps =
         "RUN apt-get update && apt-get install --yes libcap2-bin && cp /usr/bin/true /opt/ping \\
@@ -51,7 +51,7 @@ fn an_image_from_a_dockerfile_boots_as_a_machine_and_keeps_its_capabilities() {
 
 #[test]
 fn a_container_image_that_is_absent_or_not_debian_is_refused() {
-    let data = Data::empty("not-debian");
+    let data = Data::for_image_builds("not-debian");
     data.shell(r#"mkdir -p usr/lib && printf 'ID=ubuntu\nPRETTY_NAME="Ubuntu 24.04"' >usr/lib/os-release && tar -czf layer usr"#);
     write_layout(&data, "layer");
     data.write(
@@ -71,7 +71,7 @@ fn a_container_image_that_is_absent_or_not_debian_is_refused() {
 #[test]
 #[ignore = "slow; make test-full runs it"]
 fn an_oci_archive_loses_its_markers_and_an_engines_image_keeps_its_own_kernel() {
-    let data = Data::empty("oci");
+    let data = Data::for_image_builds("oci");
     data.shell(&format!(
         "tar -C {} -c . | zstd >debian
         mkdir -p 1/d 2/d && touch 1/d/old 1/.dockerenv 2/d/.keep 2/d/.wh..wh..opq 2/d/new

@@ -37,11 +37,19 @@ pub fn shown(site: &Site, number: u8, cards: &[Card]) -> Value {
     let boot = node.begin_boot();
     let pci = Vec::from_iter(cards.iter().copied().map(device));
     node.block_on(async {
-        let inventory =
-            Inventory { cpu: String::new(), memory_bytes: 0, nic_mbps: None, pci: pci.clone() };
+        let inventory = Inventory {
+            cpu_signature: None,
+            machine: None,
+            cpu: String::new(),
+            memory_bytes: 0,
+            nic_mbps: None,
+            pci: pci.clone(),
+        };
         let mut agent = link::connect(&node.register(&boot, inventory).await).await.unwrap();
-        let ready =
-            BootReport { events: vec![BootEvent::new(Stage::Ready, StageOutcome::Reached, "")] };
+        let ready = BootReport {
+            is_progressing: false,
+            events: vec![BootEvent::new(Stage::Ready, StageOutcome::Reached, "")],
+        };
         agent.send(serde_json::to_string(&FromAgent::Report(ready)).unwrap().into()).await.unwrap();
         wait_until("the node is ready", || site.node(node.mac)["stage"] == "ready");
     });

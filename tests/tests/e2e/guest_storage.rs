@@ -209,7 +209,7 @@ fn no_file_server_holds_up_a_boot_or_a_shutdown_and_running_work_waits_for_it() 
     run_in(&site, &guest, &format!("as ml1 '{writer}' </dev/null >/dev/null 2>&1 &"));
     once(&site, &guest, "[ -e /tmp/open ]", "");
     drop(nfs);
-    site.data.rigboot(&["node", "poweroff", &guest.mac.to_string()]);
+    site.data.rigboot(&["node", "poweroff", "--yes", &guest.mac.to_string()]);
     wait_until("the guest is off", || guest.console.require_running().is_err());
     let console = guest.console.log();
     assert!(

@@ -39,6 +39,7 @@ mod packages;
 mod peers;
 mod podman;
 mod pytorch;
+mod racks;
 mod registry;
 mod rollouts;
 mod slurm;

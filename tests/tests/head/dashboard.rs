@@ -137,7 +137,7 @@ fn an_operator_sees_what_a_reboot_waits_for_and_calls_it_off_or_skips_the_wait()
     );
     let rig = Rig::switch_on(&site, 1, Inventory::default());
     rig.wait_for_state(&site, "up");
-    restart_with_a_job_on(&mut site, "rig1");
+    let _slurm = restart_with_a_job_on(&mut site, "rig1");
     rig.wait_for_state(&site, "up");
 
     let browser = Browser::open(&site.network, &site.data.0);

@@ -3,6 +3,7 @@
 use std::net::UdpSocket;
 
 use rigboot_formats::command::output_of;
+use rigboot_formats::wire;
 use rigboot_lab::Process;
 use rigboot_tests::node::SimulatedNode;
 use rigboot_tests::{
@@ -71,20 +72,73 @@ fn a_stall_is_named_at_each_step_and_an_ipxe_that_never_starts_gives_way_to_shim
     // A boot that has begun keeps its files, whatever is released meanwhile.
     site.data.rigboot(&["release", "create", "--no-plugins", "--promote"]);
     let stage1 =
-        script.split("initrd (http,10.77.0.1:8470)").nth(1).unwrap().split(';').next().unwrap();
+        script.split("initrd '(http,10.77.0.1:8470)").nth(1).unwrap().split('\'').next().unwrap();
     client.curl(&["--fail", "--output", "/dev/null"], stage1);
     wait_for_stall(&site, &client, "fetched its kernel, which never reached the network");
     assert_eq!(site.node(client.mac)["release"], 1);
 }
 
 #[test]
-fn a_node_gets_the_loader_that_its_entry_names() {
-    let site = Site::start_with_filler(
-        "own-loader",
-        "[[node]]\nmac = '02:00:00:00:00:02'\nloader = 'ipxe.efi'",
+fn a_stalls_cause_fits_the_firmware_and_what_the_head_saw() {
+    let site = Site::start_with_filler("stall-causes", "[health]\nstall_seconds = 1");
+    let bios = SimulatedNode::firmware(&site, 1, "PXEClient", 0);
+    assert!(tftp(&bios, "undionly.kpxe"));
+    wait_for_stall(
+        &site,
+        &bios,
+        "under BIOS, and has sent nothing since; is its switch port blocked",
     );
-    let client = SimulatedNode::firmware(&site, 2, "PXEClient", 7);
-    assert_eq!(client.lease_option("boot_file"), Some("ipxe.efi"));
+
+    let http = SimulatedNode::firmware(&site, 2, "HTTPClient", 16);
+    wait_for_stall(&site, &http, "does its firmware allow only HTTPS");
+
+    let uefi = SimulatedNode::firmware(&site, 3, "PXEClient", 7);
+    assert!(tftp(&uefi, "snponly.efi") && tftp(&uefi, "autoexec.ipxe"));
+    wait_for_stall(&site, &uefi, "started its loader, which never asked for its script");
+    uefi.curl(&[], "/boot/v1/scripts/ipxe/02-00-00-00-00-04");
+    wait_for_stall(&site, &uefi, "asked for the script of another MAC");
+    site.wait_for_log("refused the script of 02:00:00:00:00:04");
+}
+
+#[test]
+fn a_boot_that_reports_progress_is_not_stalled() {
+    let site = Site::start_with_filler("progress", "[health]\nstall_seconds = 3");
+    let node = SimulatedNode::join(&site, 1, &[]);
+    let path = wire::early_report_path(node.begin_boot().boot);
+    wait_for_stall(&site, &node, "got its script");
+    node.curl(&["--json", r#"{"events": [], "is_progressing": true}"#], &path);
+    assert_eq!(site.node(node.mac)["state"], "booting");
+}
+
+#[test]
+fn each_firmware_gets_the_loader_that_the_nodes_entry_names() {
+    let loaders = ["ipxe.efi", "loaders/undionly.kpxe", "loaders/own.efi"];
+    let entries = (1..).zip(loaders).map(|(number, loader)| {
+        format!("[[node]]\nmac = '02:00:00:00:00:0{number}'\nloader = '{loader}'\n")
+    });
+    let mut site = Site::new(Data::with_filler("own-loader"), &String::from_iter(entries));
+    assert_contains(&outputs_of(&mut site.command(&["check"])).both(), "`loader` names");
+    site.data.write("config/loaders/undionly.kpxe", "for BIOS");
+    site.data.write("config/loaders/own.efi", "MZ for UEFI");
+    site.start_head();
+    for (number, architecture, name, own) in [
+        (1, 7, "ipxe.efi", None),
+        (1, 0, "ipxe.pxe", None),
+        (2, 0, "undionly.kpxe", Some("for BIOS")),
+        (2, 7, "snponly.efi", None),
+        (3, 7, "own.efi", Some("MZ for UEFI")),
+        (3, 0, "undionly.kpxe", None),
+    ] {
+        let client = SimulatedNode::firmware(&site, number, "PXEClient", architecture);
+        assert_eq!(client.lease_option("boot_file"), Some(name));
+        let fetched = site.data.path("fetched");
+        client.curl(&["--output", fetched.to_str().unwrap()], &format!("/boot/v1/loaders/{name}"));
+        assert!(
+            std::fs::read(fetched).unwrap()
+                == own.map_or_else(|| site.data.loader(name), Vec::from),
+            "{name}"
+        );
+    }
 }
 
 fn has_read_all_datagrams(site: &Site, port: u16) -> bool {

@@ -7,6 +7,7 @@
 #[path = "../common/browser.rs"]
 pub mod browser;
 
+mod addresses;
 mod api;
 mod backups;
 mod cards;
@@ -16,6 +17,7 @@ mod diagnosis;
 mod entrypoint;
 mod gateway;
 mod gpus;
+mod head_faults;
 mod identity;
 mod interfaces;
 mod inventory;

@@ -1,8 +1,11 @@
 //! Waking, outlets, recovery and boot loops.
 
 use std::net::UdpSocket;
+use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
+use std::time::Duration;
 
 use rigboot_formats::Mac;
+use rigboot_formats::clock::unix_ms;
 use rigboot_formats::wire::{self, Inventory};
 use rigboot_lab::{Network, Process};
 use rigboot_spool::Spool;
@@ -149,32 +152,61 @@ fn a_reboot_reaches_the_connected_nodes_and_names_the_others() {
     survivor.wait_for(&site, |node| node["other_boots"][0].is_object());
 }
 
-/// Reports in Slurm's place that it has drained the node. The report never grows old.
-pub fn report_for_slurm(site: &Site, node: &str, busy: bool) {
-    let nodes = [(node.into(), Occupancy { busy, drained: true, ..Occupancy::default() })].into();
-    let far_off_ms = 1 << 50;
-    let report = SlurmReport {
-        format: Default::default(),
-        written_ms: far_off_ms,
-        roll_ms: far_off_ms,
-        nodes,
-    };
-    Spool::in_data_dir(site.data.layout()).put_slurm_report(&report).unwrap();
+/// Reports in Slurm's place that it has drained a node, until it is dropped.
+pub struct SlurmStandIn {
+    busy: Sender<bool>,
+}
+
+impl SlurmStandIn {
+    /// The node starts with a job.
+    fn start(site: &Site, node: &str) -> Self {
+        let (spool, node) = (Spool::in_data_dir(site.data.layout()), node.to_owned());
+        let report = move |busy| {
+            let occupancy = Occupancy { busy, drained: true, ..Occupancy::default() };
+            spool.put_slurm_report(&SlurmReport {
+                format: Default::default(),
+                written_ms: unix_ms(),
+                // The report answers whichever list of members the head writes.
+                roll_ms: 1 << 50,
+                nodes: [(node.clone(), occupancy)].into(),
+            })
+        };
+        report(true).unwrap();
+        let (sender, changes) = channel();
+        std::thread::spawn(move || {
+            let mut busy = true;
+            loop {
+                match changes.recv_timeout(Duration::from_secs(10)) {
+                    Ok(changed) => busy = changed,
+                    Err(RecvTimeoutError::Timeout) => {}
+                    Err(RecvTimeoutError::Disconnected) => return,
+                }
+                report(busy).unwrap();
+            }
+        });
+        Self { busy: sender }
+    }
+
+    fn end_the_job(&self) {
+        self.busy.send(false).unwrap();
+    }
 }
 
 /// Gives the node a Slurm job. A head reads Slurm's report as it starts, so this needs no wait.
-pub fn restart_with_a_job_on(site: &mut Site, node: &str) {
+#[must_use]
+pub fn restart_with_a_job_on(site: &mut Site, node: &str) -> SlurmStandIn {
     site.release_empty_slurm_plugin();
     site.kill_head();
-    report_for_slurm(site, node, true);
+    let slurm = SlurmStandIn::start(site, node);
     site.start_head();
+    slurm
 }
 
 #[test]
 fn a_reboot_waits_for_slurm_jobs_across_a_restart_of_the_head_but_not_across_a_restore() {
     let mut site = start_with_outlets("reboot-waits");
     let [busy, idle] = [1, 2].map(|number| boot_rig(&site, number));
-    restart_with_a_job_on(&mut site, "rig1");
+    let slurm = restart_with_a_job_on(&mut site, "rig1");
     busy.wait_for_state(&site, "up");
     idle.wait_for_state(&site, "up");
     site.data.rigboot(&["node", "poweroff", "rig1"]);
@@ -196,7 +228,7 @@ fn a_reboot_waits_for_slurm_jobs_across_a_restart_of_the_head_but_not_across_a_r
     assert!(busy.wait_for_state(&site, "up")["other_boots"][0].is_null());
     assert_contains(&site.data.rigboot(&["node", "pending"]), "its Slurm jobs to end");
     assert_contains(&site.data.messages(&["node", "list"]), "rig1: `node reboot` waits for its");
-    report_for_slurm(&site, "rig1", false);
+    slurm.end_the_job();
     busy.wait_for(&site, |node| node["other_boots"][0].is_object() && node["state"] == "up");
 }
 

@@ -30,7 +30,10 @@ async fn register_by(
 async fn report_stage(head: &Endpoint, path: &str, stage: Stage) -> anyhow::Result<ReportReply> {
     head.post(
         path,
-        &BootReport { events: vec![BootEvent::new(stage, StageOutcome::Reached, "says the node")] },
+        &BootReport {
+            is_progressing: false,
+            events: vec![BootEvent::new(stage, StageOutcome::Reached, "says the node")],
+        },
     )
     .await
 }

@@ -1,18 +1,24 @@
-//! The head under load, killed, and out of disk.
+//! The head under load, and killed.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::net::{Ipv4Addr, UdpSocket};
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, TcpStream, UdpSocket};
 use std::ops::Range;
-use std::process::Command;
-use std::time::Instant;
+use std::thread::ScopedJoinHandle;
+use std::time::{Duration, Instant};
 
-use rigboot_formats::command::output_of;
+use rigboot_formats::image::Image;
+use rigboot_formats::wire;
 use rigboot_lab::Network;
+use rigboot_tests::filler::Filler;
 use rigboot_tests::load::{self, LeaseProgress};
-use rigboot_tests::{Data, HEAD_ADDRESS, Site, TIMEOUT, eventually, program};
+use rigboot_tests::node::SimulatedNode;
+use rigboot_tests::{
+    Data, HEAD_ADDRESS, Site, TIMEOUT, assert_contains, eventually, program, wait_until,
+};
 
-const RANGE: &str = "range = '10.77.1.0-10.77.99.0'";
+const RANGE: &str = "range = '10.77.32.0-10.77.250.0'";
 
 fn lease(host: &Network, clients: Range<u32>, at_once: usize) -> BTreeMap<u32, Ipv4Addr> {
     let started = Instant::now();
@@ -22,7 +28,7 @@ fn lease(host: &Network, clients: Range<u32>, at_once: usize) -> BTreeMap<u32, I
 #[test]
 fn killing_the_head_in_a_storm_loses_no_lease_and_gives_no_address_twice() {
     let mut site = Site::start_with_filler("killed", RANGE);
-    let host = site.client_host();
+    let host = site.relay_host();
     let mut promised = BTreeMap::new();
     for (round, kill_after) in [(1, 1), (2, 377), (3, 1500)] {
         let mut is_killed = false;
@@ -59,7 +65,7 @@ fn every_ack_follows_a_sync() {
     site.start_head_as(
         strace.args(["setpriv", "--pdeathsig", "KILL"]).arg(program("rigboot")).arg("serve"),
     );
-    assert_eq!(lease(&site.client_host(), 0..20, 1).len(), 20);
+    assert_eq!(lease(&site.relay_host(), 0..20, 1).len(), 20);
     // The steps are an OFFER (O), an ACK (A) and a finished sync (s).
     let step = |line: &str| match line {
         _ if line.contains(r#"\x35\x01\x02""#) => Some('O'),
@@ -77,43 +83,72 @@ fn every_ack_follows_a_sync() {
 }
 
 #[test]
-fn a_full_disk_stops_the_acks_until_there_is_room() {
-    struct Mounted(std::path::PathBuf);
-    impl Drop for Mounted {
-        fn drop(&mut self) {
-            let _ = output_of(Command::new("umount").arg("--lazy").arg(&self.0));
-        }
-    }
-    let mut site = Site::new(Data::with_filler("full-disk"), RANGE);
-    let state = Mounted(site.data.path("state"));
-    fs::create_dir(&state.0).unwrap();
-    output_of(Command::new("mount").args(["-t", "tmpfs", "-o", "size=8m", "small"]).arg(&state.0))
-        .unwrap();
-    site.start_head();
-    let host = site.client_host();
-    assert!(fs::write(state.0.join("ballast"), vec![1; 9 << 20]).is_err());
+fn a_flood_of_strangers_keeps_no_known_node_waiting_and_leaves_little_behind() {
+    let settings = format!("{RANGE}\nknown_only = true\n[[node]]\nmac = '02:00:00:00:00:01'");
+    let site = Site::start_with_filler("strangers", &settings);
+    let host = site.relay_host();
+    let is_listed = |client| !site.node(load::mac(client)).is_null();
+    host.inside(|| load::flood(0..6000)).unwrap();
+    let known = SimulatedNode::firmware(&site, 1, "PXEClient", 0);
+    assert_eq!(known.address.to_string(), load::POOL[0], "no stranger has had an address");
+    wait_until("the first wave is on record", || is_listed(5999));
+    assert!(is_listed(0));
 
-    // The head has had its chance once its write has failed and each client has started over twice.
-    let started = Instant::now();
-    let give_up = |progress: LeaseProgress| {
-        assert!(started.elapsed() < TIMEOUT, "{}", site.head_log());
-        progress.resent >= 2 * 8 && site.head_log().contains("database or disk is full")
+    host.inside(|| load::flood(6000..12_000)).unwrap();
+    wait_until("the first strangers are forgotten", || is_listed(11_999) && !is_listed(0));
+    assert!(fs::read_dir(site.data.path("state/logs")).unwrap().count() <= 8193);
+    assert!(site.data.path("state/logs/02-00-00-00-00-01").exists());
+    assert_contains(&known.script(), "kernel --name vmlinuz");
+}
+
+#[test]
+fn clients_that_read_slowly_do_not_hold_back_a_fast_one() {
+    let data = Data::with_filler("slow-clients");
+    let mut filler = Filler::new(&data);
+    let kernel = filler.random_blob(12_000_000);
+    let image: Image = serde_json::from_value(data.manifest("images/default")).unwrap();
+    filler.add_image(&Image { kernel, ..image });
+    let mut site = Site::new(data, "");
+    site.start_head();
+    let (host, path) = (site.client_host(), wire::blob_path(kernel.hash));
+    let request = format!("GET {path} HTTP/1.1\r\nHost: head\r\n\r\n");
+    let connect = |_| {
+        let mut stream = TcpStream::connect((HEAD_ADDRESS, 8470)).unwrap();
+        stream.write_all(request.as_bytes()).unwrap();
+        stream.set_nonblocking(true).unwrap();
+        stream
     };
-    assert_eq!(host.inside(|| load::lease(0..50, 8, give_up)).unwrap().len(), 0);
-    site.data.rigboot(&["node", "list"]);
-    fs::remove_file(state.0.join("ballast")).unwrap();
-    assert_eq!(lease(&host, 0..50, 8).len(), 50);
+    let mut slow = host.inside(|| Vec::from_iter((0..40).map(connect))).unwrap();
+    let mut most_read = 0;
+    std::thread::scope(|scope| {
+        let mut fast = None;
+        // Each round lets a slow client read 20 kB, which makes 200 kB a second.
+        while fast.as_ref().is_none_or(|fast: &ScopedJoinHandle<'_, _>| !fast.is_finished()) {
+            most_read +=
+                slow.iter_mut().flat_map(|own| own.read(&mut [0; 20_000])).max().unwrap_or(0);
+            if most_read > 300_000 && fast.is_none() {
+                fast = Some(
+                    scope.spawn(|| host.inside(|| load::fetch_by_http(1, &path, kernel.size))),
+                );
+            }
+            std::thread::sleep(Duration::from_millis(100));
+        }
+        assert_eq!(fast.unwrap().join().unwrap().unwrap(), 1);
+    });
+    assert!(
+        most_read < 3_000_000,
+        "the fast client waited while a slow one read {most_read} bytes"
+    );
 }
 
 #[test]
 fn a_thousand_transfers_finish_beside_junk_and_idle_connections() {
     let site = Site::start_with_filler("many-transfers", RANGE);
-    let host = site.client_host();
+    let host = site.relay_host();
     let loader = site.data.loader("undionly.kpxe");
     let storm = || {
-        let _idle = Vec::from_iter(
-            (0..100).map(|_| std::net::TcpStream::connect((HEAD_ADDRESS, 8470)).unwrap()),
-        );
+        let _idle =
+            Vec::from_iter((0..100).map(|_| TcpStream::connect((HEAD_ADDRESS, 8470)).unwrap()));
         let junk = UdpSocket::bind("0.0.0.0:0").unwrap();
         let mut random = fastrand::Rng::with_seed(1);
         for port in [67, 69, 514, 4011, 8472].repeat(200) {

@@ -13,24 +13,24 @@ use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::{ServerConfig, ServerConnection, StreamOwned};
 
-fn settings(scheme: &str) -> String {
+pub fn settings(scheme: &str) -> String {
     format!(
         "allow_other_dhcp = true\n[health]\nwebhook = '{scheme}://127.0.0.1:9000/hook'\n{QUICK_PROOFS}"
     )
 }
 
-fn listen(site: &Site) -> TcpListener {
+pub fn listen(site: &Site) -> TcpListener {
     let listener = site.network.inside(|| TcpListener::bind("127.0.0.1:9000")).unwrap().unwrap();
     listener.set_nonblocking(true).unwrap();
     listener
 }
 
-fn accept(listener: &TcpListener) -> TcpStream {
+pub fn accept(listener: &TcpListener) -> TcpStream {
     eventually(TIMEOUT, || listener.accept().ok()).unwrap().0
 }
 
 /// Answers one request with `status`, and returns its body.
-fn receive(stream: impl Read + Write, status: u16) -> Value {
+pub fn receive(stream: impl Read + Write, status: u16) -> Value {
     let mut reader = BufReader::new(stream);
     let headers = Vec::from_iter(
         (&mut reader).lines().map(Result::unwrap).take_while(|line| !line.is_empty()),

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use rigboot_formats::clock::last_jump_ms;
 use serde::{Deserialize, Serialize};
 
 use super::squeue::SlurmJob;
@@ -30,7 +31,8 @@ pub(super) struct Ledger {
 impl Ledger {
     /// Charges each UID for holding a share of the cluster since the last call.
     pub fn charge(&mut self, shares: impl IntoIterator<Item = (u32, f64)>, now_ms: u64) {
-        let seconds = now_ms.saturating_sub(self.at_ms) as f64 / 1000.0;
+        let seconds =
+            now_ms.saturating_sub(self.at_ms.max(last_jump_ms().unwrap_or(0))) as f64 / 1000.0;
         self.at_ms = now_ms;
         let decay = 0.5_f64.powf(seconds / HALF_LIFE_SECONDS);
         self.used.values_mut().for_each(|used| *used *= decay);

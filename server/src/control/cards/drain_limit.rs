@@ -3,6 +3,7 @@
 
 use std::collections::HashSet;
 
+use crate::clock::is_recent;
 use rigboot_formats::Mac;
 
 pub const WINDOW_MINUTES: u64 = 10;
@@ -26,7 +27,7 @@ impl DrainLimit {
     /// Notes that a node has a new reason to drain. Returns the number of such nodes if that has
     /// just passed the limit.
     pub fn note(&mut self, mac: Mac, nodes_online: usize, now_ms: u64) -> Option<usize> {
-        self.alarms.retain(|(_, at_ms)| now_ms < at_ms + WINDOW_MS);
+        self.alarms.retain(|(_, at_ms)| is_recent(*at_ms, WINDOW_MS, now_ms));
         if self.alarms.iter().filter(|(own, _)| *own == mac).count() < ALARMS_OF_ONE_NODE {
             self.alarms.push((mac, now_ms));
         }
@@ -34,7 +35,8 @@ impl DrainLimit {
         if nodes <= LEAST_NODES || self.alarms.len() <= nodes_online * PERCENT / 100 {
             return None;
         }
-        let ongoing = self.exceeded_ms.filter(|(_, until_ms)| now_ms < until_ms + WINDOW_MS);
+        let ongoing =
+            self.exceeded_ms.filter(|(_, until_ms)| is_recent(*until_ms, WINDOW_MS, now_ms));
         let from_ms = ongoing.map_or(now_ms.saturating_sub(WINDOW_MS), |(from_ms, _)| from_ms);
         self.exceeded_ms = Some((from_ms, now_ms));
         ongoing.is_none().then_some(nodes)

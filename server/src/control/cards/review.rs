@@ -11,6 +11,7 @@ use rigboot_proofs::round::Judgement;
 
 use super::trials::Trials;
 use crate::booter::BootInputs;
+use crate::clock::count_from;
 use crate::config::tuning_of;
 use crate::model::boot::BootNumber;
 use crate::model::card::SeatedCard;
@@ -150,7 +151,10 @@ impl Review {
             self.report.is_some() && card.faults.iter().all(|own| own.severity < Severity::Hold);
         if let Some(trial) = seated.card.tuning.trial {
             let trial_ms = self.inputs.site.config.proof.tuning_trial_ms;
-            match (refused, trial.passed_ms.map(|passed_ms| passed_ms + trial_ms)) {
+            match (
+                refused,
+                trial.passed_ms.map(|passed_ms| count_from(passed_ms, self.now_ms) + trial_ms),
+            ) {
                 _ if trial.boot != self.boot => trials.end_with_earlier_boot(seated, trial.boot)?,
                 (Some(why), _) => trials.note_refusal(seated, why)?,
                 // No settings stay in force that a proof has not judged.

@@ -16,6 +16,7 @@ use rigboot_proofs::round::{Judgement, Verdict};
 use super::monitor::MonitorLink;
 use super::review::{Findings, Review};
 use super::{Cards, recovery};
+use crate::clock::last_jump_ms;
 use crate::config::Config;
 use crate::model::boot::BootKey;
 use crate::model::proof::ProofRecord;
@@ -48,6 +49,7 @@ pub struct CardWatch<'a> {
     /// The findings hold for this configuration, count of canary changes and activity. With `None`,
     /// something else has changed.
     reviewed: Option<(Weak<Config>, u64, Activity)>,
+    clock_jump_ms: Option<u64>,
 }
 
 /// What [`CardWatch::tend`] has done.
@@ -78,7 +80,15 @@ fn orders_for(record: &ProofRecord, activity: Activity) -> Orders {
 impl<'a> CardWatch<'a> {
     pub fn new(cards: &'a Cards, boot: BootKey, release: u32) -> Self {
         let monitor = MonitorLink::default();
-        Self { cards, boot, release, monitor, findings: Findings::default(), reviewed: None }
+        Self {
+            cards,
+            boot,
+            release,
+            monitor,
+            findings: Findings::default(),
+            reviewed: None,
+            clock_jump_ms: None,
+        }
     }
 
     pub fn receive(&mut self, line: &str) {
@@ -140,7 +150,11 @@ impl<'a> CardWatch<'a> {
         let is_current = |(own, changes, then): &(Weak<Config>, u64, Activity)| {
             own.ptr_eq(&config) && (*changes, *then) == (canary_changes, activity)
         };
-        let has_reviewed = !self.reviewed.as_ref().is_some_and(is_current)
+        // A review works out its times anew.
+        let has_jumped =
+            std::mem::replace(&mut self.clock_jump_ms, last_jump_ms()) != self.clock_jump_ms;
+        let has_reviewed = has_jumped
+            || !self.reviewed.as_ref().is_some_and(is_current)
             || self.findings.next_review_ms.is_some_and(|at_ms| at_ms <= now_ms);
         let is_proving = activity.is_proving();
         let mut tended = Tended { has_reviewed, ..Tended::default() };

@@ -15,14 +15,15 @@ use crate::config::{Config, Network};
 const WAKE_PORT: u16 = 9;
 const HOOK_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Broadcasts a Wake-on-LAN packet on each of the `networks`.
-pub async fn wake(networks: &[Network], mac: Mac) -> Result<()> {
-    let packet = [[0xff; 6]].into_iter().chain([mac.0; 16]).flatten().collect::<Vec<u8>>();
+/// Broadcasts a Wake-on-LAN packet for each of a node's NICs on each of the `networks`.
+pub async fn wake(networks: &[Network], nics: &[Mac]) -> Result<()> {
+    let packet =
+        |nic: &Mac| [[0xff; 6]].into_iter().chain([nic.0; 16]).flatten().collect::<Vec<u8>>();
     let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).await?;
     socket.set_broadcast(true)?;
     for network in networks {
         // Nothing answers, so repeating is the only cure for a lost packet.
-        for _ in 0..3 {
+        for packet in [nics; 3].into_iter().flatten().map(packet) {
             let sent = socket.send_to(&packet, (network.subnet.broadcast(), WAKE_PORT)).await;
             sent.with_context(|| format!("cannot send to {}", network.subnet))?;
         }

@@ -26,7 +26,7 @@ use segments::{HeardSegments, Segment};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use crate::clock::unix_ms;
+use crate::clock::{is_recent, unix_ms};
 use crate::config::{Config, Network};
 use crate::model::boot::{Boot, Shutdown, ShutdownOrder};
 use crate::model::event::NewEvent;
@@ -218,7 +218,8 @@ impl Power {
         now_ms: u64,
     ) -> Result<u64> {
         let mut cache = self.post_times.lock().await;
-        let fresh = cache.take().filter(|(read_ms, _)| now_ms < read_ms + POST_TIMES_LAST_MS);
+        let fresh =
+            cache.take().filter(|(read_ms, _)| is_recent(*read_ms, POST_TIMES_LAST_MS, now_ms));
         let (_, times) = cache.insert(match fresh {
             Some(fresh) => fresh,
             None => (now_ms, self.read_post_times(&status.all()).await?),
@@ -283,7 +284,12 @@ impl Power {
                 // A node that has never had an address is woken on every network.
                 let own = self.network_of(&config, mac);
                 let networks = own.map_or(&config.networks[..], std::slice::from_ref);
-                ("wake", methods::wake(networks, mac).await.map(|()| "sent Wake-on-LAN"))
+                (
+                    "wake",
+                    methods::wake(networks, &config.nodes.nics_of(mac))
+                        .await
+                        .map(|()| "sent Wake-on-LAN"),
+                )
             }
             PowerOn::Cycle => {
                 ("cycle", methods::cycle(&config, mac).await.map(|()| "cycled its outlet"))

@@ -79,7 +79,7 @@ impl PowerOrders {
         let stored = power.store.run(power_orders::all).await?;
         let orders = Self { power, drains, head_start, entries: Mutex::default() };
         for (mac, order) in stored {
-            let what = orders.drain(mac, &order, head_start.at_ms).unwrap_or("the head to start");
+            let what = orders.drain(mac, &order, head_start.at_ms()).unwrap_or("the head to start");
             orders.entries.lock().insert(mac, Entry { order, progress: Progress::WaitsFor(what) });
         }
         Ok(orders)

@@ -11,7 +11,7 @@ use rigboot_formats::Mac;
 use super::RecoveryStep::{Cycle, GiveUp, HoldBack, Wake};
 use super::segments::HeardSegments;
 use super::{Power, RecoveryStep};
-use crate::clock::Now;
+use crate::clock::{Now, count_from};
 use crate::config::Recovery;
 use crate::control::task::{Task, USUAL_PERIOD};
 use crate::model::start::HeadStart;
@@ -57,7 +57,8 @@ impl RecoveryProgress {
         let wait_ms = limits.map_or(first_wait_ms, |limits| limits.post_ms.max(first_wait_ms));
         // The power of a whole segment may have come back only when its first node was heard.
         let heard_since_ms = limits.and_then(|limits| limits.heard_since_ms);
-        let since_ms = self.since_ms.max(heard_since_ms.unwrap_or(0));
+        let since_ms =
+            count_from(self.since_ms, now_ms).max(count_from(heard_since_ms.unwrap_or(0), now_ms));
         if now_ms < since_ms + (wait_ms << self.steps_taken.saturating_sub(1)) {
             return None;
         }
@@ -98,7 +99,7 @@ impl PowerRecovery {
             Recovery::Always => true,
         };
         // A stuck node repeats its error, which the head records only once. It only looks silent.
-        let is_talking = node.updated_ms > Some(self.head_start.at_ms)
+        let is_talking = node.updated_ms > Some(self.head_start.at_ms())
             && matches!(node.state, NodeState::Failed | NodeState::Refused | NodeState::Rebooting);
         applies && is_missing(node) && !is_talking && !self.power.queue.lock().holds(node.mac)
     }
@@ -126,7 +127,8 @@ impl PowerRecovery {
                 continue;
             }
             // The operator and rollouts start nodes too.
-            progress.since_ms = progress.since_ms.max(self.power.last_started_ms(mac));
+            let last_started_ms = count_from(self.power.last_started_ms(mac), now_ms);
+            progress.since_ms = count_from(progress.since_ms, now_ms).max(last_started_ms);
             let mut limits = None;
             if (1..STEPS.len()).contains(&progress.steps_taken) && self.power.has_outlet(mac) {
                 limits = Some(CycleLimits {

@@ -11,6 +11,7 @@ use rigboot_proofs::pos::SPACE_DEVICE;
 use rigboot_proofs::sizing::Expected;
 
 use super::expectations::Expectations;
+use crate::clock::count_from;
 use crate::config::ProofSettings;
 use crate::model::proof::ProofRecord;
 
@@ -28,21 +29,24 @@ pub fn due_ms(
     record: &ProofRecord,
     tuning_since_ms: Option<u64>,
     settings: &ProofSettings,
+    now_ms: u64,
 ) -> Option<u64> {
     let delayed = |time_ms: u64, span_ms: u64| time_ms + (span_ms as f64 * record.delay) as u64;
-    match (&record.put_off, record.concluded_ms.filter(|_| record.request.is_none())) {
+    let since = |at_ms: Option<u64>| at_ms.map(|at_ms| count_from(at_ms, now_ms));
+    let put_off_ms = since(record.put_off.as_ref().map(|(at_ms, _)| *at_ms));
+    match (put_off_ms, since(record.concluded_ms).filter(|_| record.request.is_none())) {
         // A node that is at work is not frozen again and again for nothing.
-        (Some((at_ms, _)), Some(_)) => {
+        (Some(at_ms), Some(_)) => {
             Some(delayed(at_ms + 20 * PAUSE_AFTER_PUTTING_OFF_MS, settings.random_delay_ms))
         }
-        (Some((at_ms, _)), None) => {
+        (Some(at_ms), None) => {
             Some(delayed(at_ms + PAUSE_AFTER_PUTTING_OFF_MS, PAUSE_AFTER_PUTTING_OFF_MS))
         }
         (None, Some(_)) if record.is_outdated => Some(0),
         (None, Some(at_ms)) => {
             let scheduled =
                 settings.interval_ms.map(|ms| delayed(at_ms + ms, settings.random_delay_ms));
-            scheduled.into_iter().chain(tuning_since_ms).min()
+            scheduled.into_iter().chain(since(tuning_since_ms)).min()
         }
         (None, None) => Some(0),
     }
@@ -116,9 +120,12 @@ mod tests {
         let put_off = ProofRecord { put_off: Some((60_000, "busy".into())), ..asked.clone() };
         let outdated = ProofRecord { is_outdated: true, ..done.clone() };
         let due = [&ProofRecord::default(), &done, &asked, &put_off, &outdated]
-            .map(|record| due_ms(record, None, &settings));
+            .map(|record| due_ms(record, None, &settings, u64::MAX));
         assert_eq!(due, [0, 51_050, 0, 105_000, 0].map(Some));
-        assert_eq!(due_ms(&done, Some(50_500), &settings), Some(50_500));
-        assert_eq!(due_ms(&done, None, &ProofSettings { interval_ms: None, ..settings }), None);
+        assert_eq!(due_ms(&done, Some(50_500), &settings, u64::MAX), Some(50_500));
+        assert_eq!(
+            due_ms(&done, None, &ProofSettings { interval_ms: None, ..settings }, u64::MAX),
+            None
+        );
     }
 }

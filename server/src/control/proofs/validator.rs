@@ -282,7 +282,8 @@ impl<'a> Validator<'a> {
             return Ok(None);
         }
         let settings = &self.proofs.config.get().proof;
-        let due_ms = schedule::due_ms(&self.recorder.record, self.tuning_since_ms, settings);
+        let due_ms =
+            schedule::due_ms(&self.recorder.record, self.tuning_since_ms, settings, unix_ms());
         let awaits_reboot = self.recorder.record.health.has(Alarm::GpuFault);
         let Some((ready_since, due_ms)) = self.ready_since.zip(due_ms).filter(|_| !awaits_reboot)
         else {

@@ -3,6 +3,7 @@
 use rigboot_api::{RolloutOptions, Worker};
 use rigboot_formats::wire::{Stage, Unit};
 
+use crate::clock::has_passed;
 use crate::model::boot::{Boot, Milestone};
 use crate::model::rollout::Baseline;
 
@@ -62,7 +63,8 @@ impl HealthCheck<'_> {
             .or(new_problem.cloned().map(Health::Waiting))
             .unwrap_or_else(|| {
                 // The boot's last event is the one that started its work.
-                match now_ms >= boot.updated_ms + u64::from(options.settle_seconds) * 1000 {
+                match has_passed(boot.updated_ms, u64::from(options.settle_seconds) * 1000, now_ms)
+                {
                     _ if !self.online => Health::Waiting("its agent is gone".into()),
                     true => Health::Passed,
                     false => Health::Waiting("its workers are being watched".into()),

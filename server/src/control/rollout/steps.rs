@@ -26,7 +26,8 @@ pub fn is_overdue(
     head_start: HeadStart,
     now_ms: u64,
 ) -> bool {
-    now_ms > member.since_ms.max(head_start.at_ms) + u64::from(options.timeout_seconds) * 1000
+    now_ms
+        > head_start.count_from(member.since_ms, now_ms) + u64::from(options.timeout_seconds) * 1000
 }
 
 /// Moves on a member that is trying the new release. A node `needs_reboot` if it is still running
@@ -122,7 +123,7 @@ mod tests {
     fn the_timeout_starts_again_when_the_head_does() {
         let options = RolloutOptions { timeout_seconds: 10, ..RolloutOptions::default() };
         let overdue =
-            |at_ms, now_ms| is_overdue(&member(Trying), &options, HeadStart { at_ms }, now_ms);
+            |at_ms, now_ms| is_overdue(&member(Trying), &options, HeadStart::at(at_ms), now_ms);
         assert!(!overdue(0, 11_000) && overdue(0, 11_001));
         assert!(!overdue(50_000, 60_000) && overdue(50_000, 60_001));
     }

@@ -14,7 +14,7 @@ use super::health::HealthCheck;
 use super::steps::{self, MemberAction, ReturningNode};
 use super::waves::{self, Candidate};
 use super::{ActiveRollout, Rollouts, can_take_part};
-use crate::clock::Now;
+use crate::clock::{Now, count_from};
 use crate::control::power::Power;
 use crate::control::task::{Task, USUAL_PERIOD};
 use crate::model::boot::{Boot, Shutdown};
@@ -151,7 +151,8 @@ impl RolloutTask {
             return self.begin_wave(active, candidates, now).await;
         }
         // After a restart of the head, the remaining nodes may not have reconnected yet.
-        let waits_for_nodes = active.record.started_ms < self.head_start.at_ms
+        let waits_for_nodes = count_from(active.record.started_ms, now.unix_ms)
+            <= self.head_start.at_ms()
             && self.head_start.nodes_are_reconnecting(now.unix_ms)
             && remaining.iter().any(|node| node.state == NodeState::Offline);
         if waits_for_nodes { Ok(()) } else { self.finish(active, now).await }
@@ -305,8 +306,8 @@ impl RolloutTask {
         now: Now,
     ) -> Result<Option<bool>> {
         let status = &self.rollouts.status;
-        let started_ms =
-            steps::last_start_ms(member, boot).max(self.power.last_started_ms(node.mac));
+        let started_ms = count_from(steps::last_start_ms(member, boot), now.unix_ms)
+            .max(count_from(self.power.last_started_ms(node.mac), now.unix_ms));
         if now.unix_ms < started_ms + self.power.post_wait_ms(node, status, now.unix_ms).await? {
             return Ok(None);
         }

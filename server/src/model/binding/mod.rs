@@ -105,6 +105,11 @@ impl Binding {
         }
     }
 
+    /// A node that may boot from several NICs has no one switch port.
+    pub fn forget_ports(&mut self) {
+        self.bound.iter_mut().for_each(|bound| bound.ports.clear());
+    }
+
     pub fn includes_port(&self) -> bool {
         matches!(self.kind(), IdentityKind::Serials | IdentityKind::Mac)
             && self.bound.as_ref().is_some_and(|bound| !bound.ports.is_empty())

@@ -12,6 +12,7 @@ use rigboot_api::{NodeState, RolloutState, VolumeSummary, paths};
 
 use crate::clock::Now;
 use crate::net::http::HttpError;
+use crate::state::faults::{FaultKind, HeadFaults};
 use crate::state::links::Links;
 use crate::state::live_config::LiveConfig;
 use crate::state::volumes::Volumes;
@@ -62,6 +63,7 @@ pub async fn scrape(
     State(status): State<Arc<StatusCache>>,
     State(links): State<Arc<Links>>,
     State(volumes): State<Arc<Volumes>>,
+    State(faults): State<Arc<HeadFaults>>,
 ) -> Result<impl IntoResponse, HttpError> {
     status.refresh(Now::read()).await?;
     let (events, rollouts) =
@@ -75,6 +77,9 @@ pub async fn scrape(
         "1 while the configuration on disk is refused.",
         alone(config.fault().is_some().into()),
     );
+    let kinds = FaultKind::ALL
+        .map(|kind| (format!(r#"kind="{}""#, kind.name()), u8::from(faults.has(kind))));
+    text.family("head_fault", "1 while the head has a fault of this kind.", kinds);
     let last = rollouts.first().map(|(_, record)| record.state);
     let states = RolloutState::ALL
         .iter()

@@ -48,6 +48,7 @@ use crate::control::slurm::SlurmMembers;
 use crate::state::accounts::UserAccounts;
 use crate::state::boots::Boots;
 use crate::state::event_log::EventLog;
+use crate::state::faults::HeadFaults;
 use crate::state::links::Links;
 use crate::state::live_config::LiveConfig;
 use crate::state::logs::NodeLogs;
@@ -66,6 +67,7 @@ use crate::store::Store;
 pub struct ApiRoutes {
     pub config: Arc<LiveConfig>,
     pub certificate: Arc<ApiCertificate>,
+    pub faults: Arc<HeadFaults>,
     pub store: Store,
     pub accounts: Arc<UserAccounts>,
     pub spool: Arc<Spool>,
@@ -164,12 +166,14 @@ async fn status(
     State(config): State<Arc<LiveConfig>>,
     State(certificate): State<Arc<ApiCertificate>>,
     State(accounts): State<Arc<UserAccounts>>,
+    State(faults): State<Arc<HeadFaults>>,
     Extension(caller): Extension<access::ApiCaller>,
 ) -> Json<Status> {
     let warnings = config.get().warnings.clone().into_iter().chain(accounts.faults());
     Json(Status {
         version: env!("CARGO_PKG_VERSION").into(),
         config_fault: config.fault(),
+        faults: faults.messages(),
         warnings: warnings.chain(certificate.fault()).collect(),
         admin: caller.is_admin(),
     })

@@ -8,6 +8,7 @@ use axum::http::StatusCode;
 use bytes::Bytes;
 use rigboot_api::{SecretSummary, paths};
 use rigboot_formats::Name;
+use rigboot_formats::console_password;
 
 use super::lookup::unknown_node;
 use crate::config::Config;
@@ -68,6 +69,9 @@ pub async fn set(
             StatusCode::BAD_REQUEST,
             format!("a secret has 1 to {MAX_SECRET_BYTES} bytes"),
         ));
+    }
+    if name.as_str() == console_password::SECRET {
+        console_password::hash_in(&value).map_err(HttpError::bad_request)?;
     }
     secrets.set(audience, name, value.into()).await.map(Json).map_err(HttpError::conflict)
 }

@@ -4,6 +4,10 @@
 //! only as few transfers run at a time as it takes to fill the link. The head knows neither the
 //! link's speed nor the firmware's. It adds slots while that raises the total rate, and removes
 //! slots while that does not lower it.
+//!
+//! That takes time, and slow clients could hold the slots meanwhile. So each transfer starts with a
+//! short trial. On a full link TCP gives all transfers about the same rate, and so a trial that is
+//! far faster than a slot's transfer shows that the link has room. It then takes over that slot.
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::Ipv4Addr;
@@ -18,6 +22,14 @@ const BUFFERED_BYTES: u64 = 128 << 10;
 const MEASURED_BYTES: u64 = 1 << 20;
 const MEASURED_TIME: std::ops::Range<Duration> = Duration::from_millis(250)..Duration::from_secs(5);
 
+/// A trial ends after this time or this many bytes.
+const TRIAL_TIME: Duration = Duration::from_millis(250);
+const TRIAL_BYTES: u64 = BUFFERED_BYTES + (512 << 10);
+/// A transfer is far faster than another from this factor on.
+const FAR_FASTER: f64 = 4.0;
+/// A transfer gets another trial after this time at the earliest.
+const RETRIAL_PAUSE: Duration = Duration::from_secs(1);
+
 /// A node that is further along goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum FileKind {
@@ -29,21 +41,53 @@ pub enum FileKind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TransferId(u64, FileKind);
 
-struct RunningTransfer {
+/// What a transfer may do now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Turn {
+    Send,
+    /// It may send, in pieces that are small enough to measure.
+    Trial,
+    Wait,
+}
+
+struct Transfer {
     client: Ipv4Addr,
+    /// Its slot or its trial began at this time, and has counted `bytes`.
+    since: Instant,
     last_sent: Instant,
     bytes: u64,
 }
 
+impl Transfer {
+    fn new(client: Ipv4Addr, now: Instant) -> Self {
+        Self { client, since: now, last_sent: now, bytes: 0 }
+    }
+
+    fn rate(&self, now: Instant) -> f64 {
+        let seconds = (now - self.since).as_secs_f64().max(1e-4);
+        self.bytes.saturating_sub(BUFFERED_BYTES) as f64 / seconds
+    }
+}
+
+struct WaitingTransfer {
+    client: Ipv4Addr,
+    /// Its last trial reached this rate, and ended at this time.
+    tried: (f64, Instant),
+}
+
 pub struct Admission {
     last_number: u64,
-    waiting: BTreeMap<(FileKind, u64), Ipv4Addr>,
-    running: HashMap<TransferId, RunningTransfer>,
+    waiting: BTreeMap<(FileKind, u64), WaitingTransfer>,
+    /// These transfers are among the waiting ones.
+    trials: HashMap<TransferId, Transfer>,
+    /// These transfers have slots. One that has lost its slot goes on, and is in no list.
+    running: HashMap<TransferId, Transfer>,
     slots: usize,
     /// The current measurement began at this time, and has counted this many bytes.
     measured: (Instant, u64),
     /// This is the best recent rate, in bytes a second.
     peak: f64,
+    last_retrial_search: Instant,
 }
 
 impl Admission {
@@ -51,10 +95,12 @@ impl Admission {
         Self {
             last_number: 0,
             waiting: BTreeMap::new(),
+            trials: HashMap::new(),
             running: HashMap::new(),
             slots: *SLOTS.start(),
             measured: (now, 0),
             peak: 0.0,
+            last_retrial_search: now,
         }
     }
 
@@ -67,18 +113,30 @@ impl Admission {
             }
         }
         self.last_number += 1;
-        self.waiting.insert((kind, self.last_number), client);
-        TransferId(self.last_number, kind)
+        let id = TransferId(self.last_number, kind);
+        self.waiting.insert((kind, id.0), WaitingTransfer { client, tried: (0.0, now) });
+        self.trials.insert(id, Transfer::new(client, now));
+        id
     }
 
     pub fn leave(&mut self, id: TransferId) {
         self.waiting.remove(&(id.1, id.0));
+        self.trials.remove(&id);
         self.running.remove(&id);
+    }
+
+    pub fn turn(&self, id: TransferId) -> Turn {
+        match self.waiting.contains_key(&(id.1, id.0)) {
+            false => Turn::Send,
+            true if self.trials.contains_key(&id) => Turn::Trial,
+            true => Turn::Wait,
+        }
     }
 
     /// Also counts the bytes of transfers that were not queued, since they fill the same link.
     pub fn sent(&mut self, id: Option<TransferId>, bytes: u64, now: Instant) {
-        self.measured.1 += match id.and_then(|id| self.running.get_mut(&id)) {
+        let transfer = id.and_then(|id| self.running.get_mut(&id).or(self.trials.get_mut(&id)));
+        self.measured.1 += match transfer {
             Some(transfer) => {
                 transfer.last_sent = now;
                 transfer.bytes += bytes;
@@ -86,9 +144,39 @@ impl Admission {
             }
             None => bytes,
         };
+        let is_over =
+            |trial: &Transfer| trial.bytes >= TRIAL_BYTES || now - trial.since >= TRIAL_TIME;
+        if let Some(id) = id.filter(|id| self.trials.get(id).is_some_and(is_over)) {
+            self.end_trial(id, now);
+        }
     }
 
-    /// Returns the transfers that may now start.
+    /// Returns the slowest transfer that has had its slot for long enough to tell, and its rate.
+    fn slowest(&self, now: Instant) -> Option<(TransferId, f64)> {
+        let measured = self.running.iter().filter(|(_, own)| now - own.since >= TRIAL_TIME);
+        measured.map(|(id, own)| (*id, own.rate(now))).min_by(|a, b| a.1.total_cmp(&b.1))
+    }
+
+    fn end_trial(&mut self, id: TransferId, now: Instant) {
+        let Some(trial) = self.trials.remove(&id) else { return };
+        let rate = trial.rate(now);
+        // Bytes that only just exceed the buffers say little of the client.
+        let is_telling = trial.bytes >= 2 * BUFFERED_BYTES;
+        match self.slowest(now).filter(|(_, slow)| is_telling && rate > FAR_FASTER * slow) {
+            Some((slow, _)) => {
+                self.running.remove(&slow);
+                self.start(id, trial.client, now);
+            }
+            None => _ = self.waiting.entry((id.1, id.0)).and_modify(|own| own.tried = (rate, now)),
+        }
+    }
+
+    fn start(&mut self, id: TransferId, client: Ipv4Addr, now: Instant) {
+        self.leave(id);
+        self.running.insert(id, Transfer::new(client, now));
+    }
+
+    /// Returns the transfers that need wait no longer, or that get another trial.
     pub fn admit(&mut self, now: Instant) -> Vec<TransferId> {
         if self.waiting.is_empty() {
             return Vec::new();
@@ -100,19 +188,44 @@ impl Admission {
             self.measured = (now, 0);
         }
         self.adjust(now);
-        (active..self.slots).map_while(|_| self.admit_next(now)).collect()
+        let mut admitted = Vec::from_iter((active..self.slots).map_while(|_| self.admit_next(now)));
+        admitted.extend(self.retry_one(now));
+        admitted
     }
 
     /// A client gets a second slot only if no other client wants its first.
     fn admit_next(&mut self, now: Instant) -> Option<TransferId> {
         let has_none =
-            |client: &Ipv4Addr| self.running.values().all(|transfer| transfer.client != *client);
-        let next = self.waiting.iter().find(|(_, client)| has_none(client));
-        let (&(kind, number), &client) = next.or(self.waiting.first_key_value())?;
-        self.waiting.remove(&(kind, number));
-        self.running
-            .insert(TransferId(number, kind), RunningTransfer { client, last_sent: now, bytes: 0 });
-        Some(TransferId(number, kind))
+            |client: Ipv4Addr| self.running.values().all(|transfer| transfer.client != client);
+        let next = self.waiting.iter().find(|(_, own)| has_none(own.client));
+        let (&(kind, number), own) = next.or(self.waiting.first_key_value())?;
+        let id = TransferId(number, kind);
+        self.start(id, own.client, now);
+        Some(id)
+    }
+
+    /// A first trial may have run in a crowd, or before the slots had gone to slow clients.
+    fn retry_one(&mut self, now: Instant) -> Option<TransferId> {
+        if now - self.last_retrial_search < TRIAL_TIME / 5 {
+            return None;
+        }
+        self.last_retrial_search = now;
+        if self.trials.values().any(|trial| now - trial.since < TRIAL_TIME) {
+            return None;
+        }
+        let wanted = FAR_FASTER * self.slowest(now)?.1;
+        let fair_share = self.peak / self.slots as f64;
+        let hopeful = self.waiting.iter().filter(|((kind, number), own)| {
+            own.tried.0.max(fair_share) > wanted
+                && now - own.tried.1 >= RETRIAL_PAUSE
+                && !self.trials.contains_key(&TransferId(*number, *kind))
+        });
+        // Those that were fast go first, and the others take turns.
+        let (&(kind, number), own) =
+            hopeful.min_by_key(|(_, own)| (own.tried.0 <= wanted, own.tried.1))?;
+        let id = TransferId(number, kind);
+        self.trials.insert(id, Transfer::new(own.client, now));
+        Some(id)
     }
 
     fn adjust(&mut self, now: Instant) {
@@ -147,29 +260,57 @@ mod tests {
         number.into()
     }
 
-    /// Returns the times at which the clients have their kernels, in seconds.
-    fn storm(clients: u32, link_rate: f64, client_rate: f64) -> Vec<f64> {
+    /// Each client is its rate and the second at which it asks. Returns the seconds at which the
+    /// clients have their kernels, in the clients' order.
+    fn simulate(clients: &[(f64, f64)], link_rate: f64) -> Vec<f64> {
         let start = Instant::now();
         let mut admission = Admission::new(start);
         let mut now = start;
-        (0..clients).for_each(|number| _ = admission.join(client(number), FileKind::Kernel, now));
-        let mut running = Vec::new();
-        let mut finishes = Vec::new();
-        while finishes.len() < clients as usize {
-            running.extend(admission.admit(now).into_iter().map(|id| (id, KERNEL_BYTES)));
+        let mut sending = Vec::new();
+        let mut left = vec![KERNEL_BYTES; clients.len()];
+        let mut finishes = vec![0.0; clients.len()];
+        let (mut joined, mut finished) = (0, 0);
+        while finished < clients.len() {
+            while clients.get(joined).is_some_and(|(_, at)| *at <= (now - start).as_secs_f64()) {
+                sending.push(admission.join(client(joined as u32), FileKind::Kernel, now));
+                joined += 1;
+            }
+            sending.extend(admission.admit(now));
+            sending.sort_by(|a, b| {
+                clients[a.0 as usize - 1]
+                    .0
+                    .total_cmp(&clients[b.0 as usize - 1].0)
+                    .then(a.0.cmp(&b.0))
+            });
+            sending.dedup();
             now += STEP;
-            let bytes = client_rate.min(link_rate / running.len() as f64) * STEP.as_secs_f64();
-            running.retain_mut(|(id, left)| {
-                admission.sent(Some(*id), bytes.min(*left) as u64, now);
-                *left -= bytes;
-                if *left <= 0.0 {
-                    admission.leave(*id);
-                    finishes.push((now - start).as_secs_f64());
+            // The slowest clients take what they can, and the others share the rest.
+            let (mut spare, mut sharing) = (link_rate, sending.len() as f64);
+            sending.retain(|&id| {
+                let index = id.0 as usize - 1;
+                let rate = clients[index].0.min(spare / sharing);
+                (spare, sharing) = (spare - rate, sharing - 1.0);
+                let bytes = left[index].min(rate * STEP.as_secs_f64());
+                admission.sent(Some(id), bytes as u64, now);
+                left[index] -= bytes;
+                if left[index] <= 0.0 {
+                    admission.leave(id);
+                    finishes[index] = (now - start).as_secs_f64();
+                    finished += 1;
                 }
-                *left > 0.0
+                left[index] > 0.0 && admission.turn(id) != Turn::Wait
             });
         }
         finishes
+    }
+
+    #[test]
+    fn slow_clients_do_not_hold_back_a_fast_one() {
+        for (slow, asks_at) in [(40, 10.0), (40, 0.0), (400, 3.0)] {
+            let clients = [vec![(200e3, 0.0); slow], vec![(120e6, asks_at)]].concat();
+            let took = simulate(&clients, 120e6)[slow] - asks_at;
+            assert!(took < 2.0, "{took} s behind {slow}");
+        }
     }
 
     #[test]
@@ -177,7 +318,8 @@ mod tests {
         for (clients, link, firmware) in
             [(240, 120e6, 120e6), (1000, 120e6, 4e6), (5000, 1.2e9, 20e6)]
         {
-            let finishes = storm(clients, link, firmware);
+            let mut finishes = simulate(&vec![(firmware, 0.0); clients as usize], link);
+            finishes.sort_by(f64::total_cmp);
             let ideal = f64::from(clients) * KERNEL_BYTES / link;
             let tenth = finishes[clients as usize / 10];
             let last = finishes[clients as usize - 1];

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use axum::extract::{Path, State};
+use axum::extract::{Path, Query, State};
 use axum::http::HeaderMap;
 use axum::http::header::CONTENT_LENGTH;
 use axum::response::{IntoResponse, Response};
@@ -10,9 +10,10 @@ use axum::routing::get;
 use axum::{Extension, Json, Router};
 use bytes::Bytes;
 use rigboot_delivery::ranges;
-use rigboot_formats::image::DeviceId;
+use rigboot_formats::image::{CpuSignature, DeviceId};
 use rigboot_formats::release::SignedRelease;
 use rigboot_formats::{Hash, wire};
+use serde::Deserialize;
 
 use super::admission::FileKind;
 use super::sender::FileSender;
@@ -32,7 +33,7 @@ impl FileRoutes {
         Router::new()
             .route(&wire::release_path("{id}"), get(release))
             .route(&wire::blob_path("{hash}"), get(blob))
-            .route("/boot/v1/stage1/{stage1}/{nic}", get(small_stage1))
+            .route("/boot/v1/stage1/{stage1}/{nic}", get(stage1))
             .with_state(Arc::new(self))
     }
 
@@ -72,10 +73,18 @@ async fn blob(
     }))
 }
 
-async fn small_stage1(
+#[derive(Deserialize)]
+struct Stage1Query {
+    /// This is the CPU's signature, in hexadecimal.
+    cpu: Option<String>,
+}
+
+/// Joins the CPU's microcode, which the kernel looks for at the very start, and stage 1's parts.
+async fn stage1(
     State(routes): State<Arc<FileRoutes>>,
     Extension(ends): Extension<Endpoints>,
     Path((whole, nic)): Path<(Hash, String)>,
+    Query(Stage1Query { cpu }): Query<Stage1Query>,
 ) -> Result<Response, HttpError> {
     let catalog = routes.releases.catalog();
     let image = catalog.images().find(|image| image.stage1.hash == whole);
@@ -84,10 +93,25 @@ async fn small_stage1(
     let is_whole = blobs == [image.stage1];
     let milestone = if is_whole { Milestone::FetchedStage1 } else { Milestone::FetchedSmallStage1 };
     let parts = blobs.into_iter().map(|blob| routes.file(blob.hash));
-    let parts = parts.collect::<Result<Vec<_>, _>>()?;
+    let cpu = cpu.and_then(|cpu| u32::from_str_radix(&cpu, 16).ok()).map(CpuSignature);
+    let microcode = image
+        .microcode
+        .zip(cpu)
+        .and_then(|(bundle, cpu)| microcode_for(cpu, &routes.file(bundle.hash).ok()?));
+    let parts = microcode.map(Ok).into_iter().chain(parts).collect::<Result<Vec<_>, _>>()?;
     let size: usize = parts.iter().map(Bytes::len).sum();
     let body = routes.sender.send(ends, parts, Some(FileKind::Stage1), Some(milestone));
     Ok(([(CONTENT_LENGTH, size)], body).into_response())
+}
+
+fn microcode_for(cpu: CpuSignature, bundle: &Bytes) -> Option<Bytes> {
+    cpu.microcode_names().iter().find_map(|name| {
+        let mut archive = tar::Archive::new(std::io::Cursor::new(bundle));
+        let mut members = archive.entries_with_seek().ok()?.flatten();
+        let member = members.find(|member| *member.path_bytes() == *name.as_bytes())?;
+        let start = usize::try_from(member.raw_file_position()).ok()?;
+        Some(bundle.slice_ref(bundle.get(start..)?.get(..member.size().try_into().ok()?)?))
+    })
 }
 
 /// iPXE gives the type of the bus, where 1 is PCI, and then the vendor and the device.

@@ -11,7 +11,9 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Extension, Router};
 use bytes::Bytes;
-use rigboot_formats::image::{BIOS_LOADER, GRUB, SHIM, UEFI_LOADER, UEFI_LOADER_WITH_DRIVERS};
+use rigboot_formats::image::{
+    BIOS_LOADER, BIOS_LOADER_WITH_DRIVERS, GRUB, SHIM, UEFI_LOADER, UEFI_LOADER_WITH_DRIVERS,
+};
 use rigboot_formats::wire::{BootEvent, Stage, StageOutcome};
 use rigboot_formats::{Hash, Mac, Name};
 use tokio::sync::Mutex;
@@ -20,6 +22,7 @@ use super::paths::LOADERS;
 use super::script::Dialect;
 use crate::booter::Booter;
 use crate::booter::decision::wanted_release;
+use crate::booter::loader::choose_loader;
 use crate::model::boot::Milestone;
 use crate::net::http::{Endpoints, HttpError};
 use crate::state::boots::Boots;
@@ -93,6 +96,9 @@ impl LoaderClient<'_> {
             _ if is_optional(name) => return None,
             _ => {}
         }
+        if self.is_own_loader(name) {
+            return config.get().own_loaders.get(name);
+        }
         let release = match self.mac {
             Some(mac) => wanted_release(&booter.inputs(mac)).ok()?,
             None => releases.catalog().current_for(&Name::default())?.0,
@@ -114,19 +120,32 @@ impl LoaderClient<'_> {
         file
     }
 
+    fn is_own_loader(&self, name: &str) -> bool {
+        let choice = self.mac.map(|mac| choose_loader(&self.loaders.booter.inputs(mac)));
+        choice.and_then(|choice| choice.own).is_some_and(|own| own == name)
+    }
+
     pub fn fetched(&self, name: &str, protocol: &str) {
-        let milestone = match name {
-            SHIM | GRUB => Some(Milestone::FetchedShim),
-            BIOS_LOADER | UEFI_LOADER | UEFI_LOADER_WITH_DRIVERS => Some(Milestone::FetchedIpxe),
-            _ => None,
+        let (milestone, is_ipxe) = match name {
+            _ if self.is_own_loader(name) => (Some(Milestone::FetchedOwnLoader), true),
+            BIOS_LOADER | BIOS_LOADER_WITH_DRIVERS => (Some(Milestone::FetchedIpxeForBios), true),
+            UEFI_LOADER | UEFI_LOADER_WITH_DRIVERS => (Some(Milestone::FetchedIpxe), true),
+            SHIM | GRUB => (Some(Milestone::FetchedShim), false),
+            "autoexec.ipxe" | "grub.cfg" => (Some(Milestone::LoaderStarted), false),
+            _ => (None, false),
         };
         self.report(StageOutcome::Note, format!("fetched {name} by {protocol}"), milestone);
-        if let (Some(mac), Some(Milestone::FetchedIpxe)) = (self.mac, milestone) {
+        if let Some(mac) = self.mac.filter(|_| is_ipxe) {
             self.loaders.registry.set_ipxe_pending(mac, true);
         }
     }
 
-    pub fn note(&self, detail: String) {
+    pub fn broke_off(&self, name: &str) {
+        let detail = format!("broke off fetching {name} by TFTP");
+        self.report(StageOutcome::Note, detail, Some(Milestone::LoaderBrokeOff));
+    }
+
+    fn note(&self, detail: String) {
         self.report(StageOutcome::Note, detail, None);
     }
 

@@ -13,8 +13,8 @@ pub(super) fn loader_error_path(boot: impl Display, number: &str) -> String {
     format!("/boot/v1/boots/{boot}/loader-error/{number}")
 }
 
-/// `stage1` is the hash of the whole stage 1, and `nic` is iPXE's `busid`.
-pub(super) fn small_stage1_path(stage1: impl Display, nic: &str) -> String {
+/// `stage1` is the hash of the whole stage 1, and `nic` is iPXE's `busid` or `all`.
+pub(super) fn stage1_path(stage1: impl Display, nic: &str) -> String {
     format!("/boot/v1/stage1/{stage1}/nic-{nic}")
 }
 

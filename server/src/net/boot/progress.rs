@@ -1,6 +1,6 @@
 //! The routes by which a boot gets its script, and reports its progress until it has registered.
 
-use std::net::SocketAddrV4;
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -13,12 +13,12 @@ use rigboot_formats::wire::{self, BootEvent, BootReport, ReportReply, Stage, Sta
 use rigboot_formats::{BootId, Mac};
 
 use super::paths::{loader_error_path, script_path};
-use super::script::Dialect;
+use super::script::{Dialect, Stage1Needs};
 use crate::booter::Booter;
 use crate::booter::decision::Decision;
 use crate::clock::unix_ms;
 use crate::config::{Config, Network};
-use crate::model::boot::Boot;
+use crate::model::boot::{Boot, Milestone};
 use crate::net::caller::{require_address, require_boot};
 use crate::net::http::{Endpoints, HttpError};
 use crate::state::boots::Boots;
@@ -27,6 +27,7 @@ use crate::state::leases::Leases;
 use crate::state::live_config::LiveConfig;
 use crate::state::nodes::Registry;
 use crate::state::peers::Peers;
+use crate::throttle::Throttle;
 
 pub struct ProgressRoutes {
     pub config: Arc<LiveConfig>,
@@ -36,6 +37,7 @@ pub struct ProgressRoutes {
     pub boots: Arc<Boots>,
     pub peers: Arc<Peers>,
     pub booter: Arc<Booter>,
+    pub warnings: Throttle<20>,
 }
 
 impl ProgressRoutes {
@@ -50,12 +52,13 @@ impl ProgressRoutes {
     /// Gives the boot its plan, and returns the script that starts its kernel.
     async fn begin_boot(
         &self,
-        mac: Mac,
+        nic: Mac,
         ends: Endpoints,
         config: &Config,
         network: &Network,
         dialect: Dialect,
     ) -> Result<String> {
+        let mac = config.nodes.node_with(nic);
         self.registry.require_allowed_on(mac, network)?;
         // GRUB opens each file twice.
         let may_repeat = matches!(dialect, Dialect::Grub);
@@ -80,7 +83,8 @@ impl ProgressRoutes {
                 boot: boot.id,
                 peers: config.peers.for_node(config.ports.peers),
             }),
-            boot_mac: Some(mac),
+            boot_mac: Some(nic),
+            vlan: plan.vlan,
             root_mode: Some(plan.root),
             zram_percent: plan.zram_percent,
             breaks: Vec::new(),
@@ -89,7 +93,20 @@ impl ProgressRoutes {
         // Only the whole stage 1 has a shell and a keyboard's drivers.
         let all_drivers = plan.kernel_args.iter().any(|word| word.starts_with("rigboot.break="))
             || self.booter.needs_all_drivers(mac).await?;
-        Ok(dialect.boot(http, &boot, &release.contents.image, all_drivers, &kernel_args))
+        let needs = Stage1Needs { all_drivers, cpu: self.registry.attributes(mac).cpu_signature };
+        Ok(dialect.boot(http, &boot, &release.contents.image, needs, &kernel_args))
+    }
+
+    /// Tells the operator of a refused request, in the boot of the machine that has the address.
+    async fn note_refusal(&self, nic: Mac, address: Ipv4Addr) {
+        let detail = format!("refused the script of {nic} to {address}, which is not leased to it");
+        match self.leases.holder(address).await {
+            Ok(Some(holder)) => {
+                let event = BootEvent::new(Stage::Loader, StageOutcome::Note, detail);
+                self.boots.firmware_event(holder, None, event, Some(Milestone::ScriptRefused));
+            }
+            _ => self.warnings.warn(format_args!("{detail}")),
+        }
     }
 
     async fn unregistered_boot(&self, id: BootId) -> Result<Boot, HttpError> {
@@ -106,17 +123,22 @@ impl ProgressRoutes {
 async fn script(
     State(routes): State<Arc<ProgressRoutes>>,
     Extension(ends): Extension<Endpoints>,
-    Path((dialect, mac)): Path<(Dialect, Mac)>,
+    Path((dialect, nic)): Path<(Dialect, Mac)>,
 ) -> Result<String, HttpError> {
     let config = routes.config.get();
     // The script leads to the node's host key, so only the holder of its address may ask.
-    let network = require_address(&config, &routes.leases, mac, ends.remote).await?;
+    let mac = config.nodes.node_with(nic);
+    let network = require_address(&config, &routes.leases, mac, ends.remote).await;
+    if network.is_err() {
+        routes.note_refusal(nic, ends.remote).await;
+    }
+    let network = network?;
     if let Dialect::Ipxe = dialect {
         routes.registry.set_ipxe_pending(mac, false);
     }
-    Ok(routes.begin_boot(mac, ends, &config, network, dialect).await.unwrap_or_else(|error| {
+    Ok(routes.begin_boot(nic, ends, &config, network, dialect).await.unwrap_or_else(|error| {
         routes.boots.firmware_failed(mac, Some(ends.remote), Stage::Loader, &format!("{error:#}"));
-        dialect.wait(SocketAddrV4::new(ends.local, config.ports.http), mac)
+        dialect.wait(SocketAddrV4::new(ends.local, config.ports.http), nic)
     }))
 }
 

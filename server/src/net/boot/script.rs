@@ -3,11 +3,11 @@
 use std::net::SocketAddrV4;
 
 use rigboot_formats::Mac;
-use rigboot_formats::image::Image;
+use rigboot_formats::image::{CpuSignature, Image};
 use rigboot_formats::wire::blob_path;
 use serde::Deserialize;
 
-use super::paths::{ipxe_script_url, loader_error_path, script_path, small_stage1_path};
+use super::paths::{ipxe_script_url, loader_error_path, script_path, stage1_path};
 use crate::model::boot::Boot;
 
 #[derive(Clone, Copy, Deserialize)]
@@ -15,6 +15,13 @@ use crate::model::boot::Boot;
 pub enum Dialect {
     Ipxe,
     Grub,
+}
+
+/// What the head knows of a node's hardware from its earlier boots.
+#[derive(Clone, Copy)]
+pub struct Stage1Needs {
+    pub all_drivers: bool,
+    pub cpu: Option<CpuSignature>,
 }
 
 impl Dialect {
@@ -31,19 +38,30 @@ impl Dialect {
         match self {
             Self::Ipxe => {
                 let url = ipxe_script_url(head, "${netX/mac:hexhyp}");
+                // `netX` is the NIC that was opened last, so only one may be open. The NIC that the
+                // firmware booted from is the one with an address. If none has one, all are tried.
                 format!(
                     "#!ipxe
-ifopen ||
-isset ${{netX/ip}} && goto ask ||
+set syslog {log} ||
+set index:int32 0
+:search
+isset ${{net${{index}}/mac}} || goto lease
+isset ${{net${{index}}/ip}} && set nic net${{index}} && goto open ||
+inc index
+goto search
+:open
+ifopen ${{nic}} && goto ask ||
 :lease
-dhcp || goto wait
+ifclose ||
+dhcp ${{nic}} || goto wait
 :ask
 chain --autofree {url} ||
 :wait
 echo Rigboot: waiting for the head at {head}
 sleep 3
 goto lease
-"
+",
+                    log = head.ip()
                 )
             }
             Self::Grub => {
@@ -65,26 +83,29 @@ done
         head: SocketAddrV4,
         boot: &Boot,
         image: &Image,
-        all_drivers: bool,
+        hardware: Stage1Needs,
         kernel_args: &str,
     ) -> String {
         let kernel = blob_path(image.kernel.hash);
-        // GRUB cannot name its NIC.
-        let stage1 = match self {
-            Self::Ipxe if !all_drivers => {
-                small_stage1_path(image.stage1.hash, "${netX/busid:hexhyp}")
-            }
-            _ => blob_path(image.stage1.hash),
+        let known_cpu = format!("{:08x}", hardware.cpu.map_or(0, |cpu| cpu.0));
+        // GRUB can name neither its NIC nor its CPU.
+        let (nic, cpu) = match self {
+            Self::Ipxe if hardware.all_drivers => ("all", "${cpu}"),
+            Self::Ipxe => ("${netX/busid:hexhyp}", "${cpu}"),
+            Self::Grub => ("all", known_cpu.as_str()),
         };
+        let stage1 = format!("{}?cpu={cpu}", stage1_path(image.stage1.hash, nic));
         // Loaders have no random numbers, so the MAC spreads a rack's retries.
         let pause = 2 + boot.mac.0[5] % 5;
         let error_path = loader_error_path(boot.id, "${errno}");
         match self {
-            // Under UEFI, the kernel finds its initramfs only if `initrd=` names it. Debian's
-            // iPXE has no syslog, so it reports an error by fetching its number. The answer is a
-            // script, which reboots a node whose plan has changed.
+            // Under UEFI, the kernel finds its initramfs only if `initrd=` names it. An iPXE
+            // reports an error by fetching its number. The answer is a script, which reboots a node
+            // whose plan has changed. Only Rigboot's own iPXE can read the CPU's signature.
             Self::Ipxe => format!(
                 "#!ipxe
+set cpu {known_cpu}
+isset ${{cpuid/0.1}} && set cpu ${{cpuid/0.1:hexraw}} ||
 :fetch
 imgfree ||
 kernel --name vmlinuz --timeout 60000 http://{head}{kernel} initrd=stage1 {kernel_args} || goto wait
@@ -102,7 +123,7 @@ goto fetch
                 let quoted = kernel_args.replace(' ', "' '");
                 format!(
                     "if linux (http,{head}){kernel} '{quoted}'; then
-  if initrd (http,{head}){stage1}; then boot; fi
+  if initrd '(http,{head}){stage1}'; then boot; fi
 fi
 "
                 )

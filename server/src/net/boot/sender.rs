@@ -10,10 +10,10 @@ use axum::body::Body;
 use bytes::Bytes;
 use futures_util::stream;
 use parking_lot::Mutex;
-use tokio::sync::oneshot;
+use tokio::sync::Notify;
 use tokio::time::timeout;
 
-use super::admission::{Admission, FileKind, TransferId};
+use super::admission::{Admission, FileKind, TransferId, Turn};
 use crate::model::boot::Milestone;
 use crate::net::http::Endpoints;
 use crate::state::boots::Boots;
@@ -25,10 +25,11 @@ const SMALL_BYTES: usize = 128 << 10;
 /// this often, and needs no other way to wait.
 const TRICKLE_PERIOD: Duration = Duration::from_secs(4);
 const TRICKLE_BYTES: usize = 512;
+const SMALLEST_CHUNK_BYTES: usize = 16 << 10;
 
 struct SendQueue {
     admission: Admission,
-    wakers: HashMap<TransferId, oneshot::Sender<()>>,
+    wakers: HashMap<TransferId, Arc<Notify>>,
 }
 
 impl SendQueue {
@@ -37,17 +38,17 @@ impl SendQueue {
         client: Ipv4Addr,
         kind: FileKind,
         now: Instant,
-    ) -> (TransferId, oneshot::Receiver<()>) {
-        let (waker, admitted) = oneshot::channel();
+    ) -> (TransferId, Arc<Notify>) {
+        let waker = Arc::new(Notify::new());
         let id = self.admission.join(client, kind, now);
-        self.wakers.insert(id, waker);
+        self.wakers.insert(id, waker.clone());
         self.wake_admitted(now);
-        (id, admitted)
+        (id, waker)
     }
 
     fn wake_admitted(&mut self, now: Instant) {
         for id in self.admission.admit(now) {
-            self.wakers.remove(&id).map(|waker| waker.send(()));
+            self.wakers.get(&id).inspect(|waker| waker.notify_waiters());
         }
     }
 }
@@ -82,7 +83,7 @@ impl FileSender {
         };
         let queue = self.queues.lock().entry(ends.local).or_insert_with(new_queue).clone();
         let queue_as = queue_as.filter(|_| size > SMALL_BYTES);
-        let (id, admitted) = queue_as.map(|kind| queue.lock().join(ends.remote, kind, now)).unzip();
+        let (id, waker) = queue_as.map(|kind| queue.lock().join(ends.remote, kind, now)).unzip();
         let transfer = OutgoingFile {
             registry: self.registry.clone(),
             boots: self.boots.clone(),
@@ -90,9 +91,9 @@ impl FileSender {
             waited: Duration::ZERO,
             queue,
             id,
-            admitted,
+            waker: waker.unwrap_or_default(),
             parts: parts.into(),
-            chunk_bytes: (size / 64).clamp(16 << 10, 512 << 10),
+            chunk_bytes: (size / 64).clamp(SMALLEST_CHUNK_BYTES, 512 << 10),
             milestone,
         };
         Body::from_stream(stream::unfold(transfer, async |mut transfer| {
@@ -109,25 +110,32 @@ struct OutgoingFile {
     waited: Duration,
     queue: Arc<Mutex<SendQueue>>,
     id: Option<TransferId>,
-    /// This is set for as long as the transfer waits to be admitted.
-    admitted: Option<oneshot::Receiver<()>>,
+    waker: Arc<Notify>,
     parts: VecDeque<Bytes>,
     chunk_bytes: usize,
     milestone: Option<Milestone>,
 }
 
 impl OutgoingFile {
+    fn turn(&self) -> Turn {
+        self.id.map_or(Turn::Send, |id| self.queue.lock().admission.turn(id))
+    }
+
     async fn next_chunk(&mut self) -> Option<Bytes> {
-        if let Some(admitted) = &mut self.admitted {
-            match timeout(TRICKLE_PERIOD, admitted).await {
-                Ok(_) => self.admitted = None,
-                Err(_) => self.note_wait(),
-            }
+        let waker = self.waker.clone();
+        // This is made before the look at the turn, so that no wake-up falls between the two.
+        let woken = waker.notified();
+        if self.turn() == Turn::Wait && timeout(TRICKLE_PERIOD, woken).await.is_err() {
+            self.note_wait();
         }
         while self.parts.front()?.is_empty() {
             self.parts.pop_front();
         }
-        let most = if self.admitted.is_some() { TRICKLE_BYTES } else { self.chunk_bytes };
+        let most = match self.turn() {
+            Turn::Send => self.chunk_bytes,
+            Turn::Trial => SMALLEST_CHUNK_BYTES,
+            Turn::Wait => TRICKLE_BYTES,
+        };
         let part = self.parts.front_mut()?;
         let chunk = part.split_to(most.min(part.len()));
         if let Some(milestone) = self.milestone.filter(|_| self.parts.iter().all(Bytes::is_empty))

@@ -1,198 +1,163 @@
-//! The DHCP service: sockets, and the order of storing and sending.
+//! The DHCP service: what a request is answered with, and the order of storing and sending.
 
 mod firmware;
+mod listener;
+mod look_ahead;
 mod network_options;
 pub mod other_servers;
 mod pacing;
 mod policy;
+mod probe;
 mod reply;
 mod request;
+mod vacancy;
 
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::sync::Arc;
-use std::time::Instant;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use dhcproto::v4::{MessageType, OptionCode, SERVER_PORT};
 use firmware::Firmware;
-use pacing::Pacer;
+use listener::{Incoming, Port};
+pub use listener::{bind, listen};
 use policy::{LeaseAction, Pool};
 use reply::{BootFile, LeasedNetwork, Reply};
 use request::Request;
 use rigboot_formats::Mac;
-use rigboot_formats::image::BIOS_LOADER;
 use rigboot_formats::wire::{BootEvent, Stage, StageOutcome};
-use socket2::{Domain, Socket, Type};
-use tokio::net::UdpSocket;
-use tokio::time::timeout_at;
 use tracing::debug;
+pub use vacancy::Vacancy;
 
 use super::boot::paths::{ipxe_script_url, loader_url};
 use crate::booter::Booter;
-use crate::booter::decision::{choose_loader, wanted_release};
+use crate::booter::decision::wanted_release;
+use crate::booter::loader::choose_loader;
 use crate::clock::unix_ms;
-use crate::config::{Config, Interface, Network};
+use crate::config::{Config, Network};
 use crate::model::boot::Milestone;
 use crate::model::lease::Lease;
 use crate::state::boots::Boots;
+use crate::state::faults::HeadFaults;
 use crate::state::leases::Leases;
 use crate::state::live_config::LiveConfig;
 use crate::state::nodes::Registry;
 use crate::state::optional_ports::{OptionalPorts, OptionalService};
+use crate::store::Store;
 use crate::throttle::Throttle;
 
 /// In proxyDHCP, firmware asks again on this port once it has its address.
 pub const PROXY_PORT: u16 = 4011;
 /// This buffer holds a whole site's first packets after a power cut, if the kernel allows that much.
 pub const RECEIVE_BUFFER_BYTES: usize = 8 << 20;
+/// By this many probes the client has asked again, and the search goes on for that request.
+const MAX_PROBES: u32 = 50;
 
 pub struct DhcpServer {
     pub config: Arc<LiveConfig>,
+    pub store: Store,
     pub registry: Arc<Registry>,
     pub leases: Arc<Leases>,
     pub boots: Arc<Boots>,
     pub booter: Arc<Booter>,
     pub optional_ports: Arc<OptionalPorts>,
+    pub faults: Arc<HeadFaults>,
+    pub vacancy: Arc<Vacancy>,
     pub warnings: Throttle<20>,
 }
 
 /// A request, and how it reached us.
 struct Exchange<'a> {
     request: &'a Request,
+    /// The head knows the node by this MAC, whichever of its NICs is asking.
+    mac: Mac,
     firmware: Option<Firmware>,
     sender: SocketAddr,
     /// This is the head's address on the interface that the request came in on.
     server: Ipv4Addr,
-    port: u16,
-    socket: &'a Arc<UdpSocket>,
+    port: &'a Arc<Port>,
     config: &'a Arc<Config>,
     network: &'a Network,
 }
 
-/// The socket receives broadcasts, but only those of one interface.
-pub fn bind(interface: &str, port: u16) -> std::io::Result<UdpSocket> {
-    let socket = Socket::new(Domain::IPV4, Type::DGRAM, None)?;
-    socket.bind_device(Some(interface.as_bytes()))?;
-    socket.set_broadcast(true)?;
-    socket.set_nonblocking(true)?;
-    // The host's own DHCP client may hold its port. The server's ports are never shared.
-    socket.set_reuse_address(port == dhcproto::v4::CLIENT_PORT)?;
-    if nix::sys::socket::setsockopt(
-        &socket,
-        nix::sys::socket::sockopt::RcvBufForce,
-        &RECEIVE_BUFFER_BYTES,
-    )
-    .is_err()
-    {
-        socket.set_recv_buffer_size(RECEIVE_BUFFER_BYTES)?;
-    }
-    socket.bind(&SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, port).into())?;
-    UdpSocket::from_std(socket.into())
-}
-
 impl DhcpServer {
-    pub fn listen(
-        self: Arc<Self>,
-        interface: Interface,
-        port: u16,
-    ) -> Result<impl Future<Output = ()>> {
-        let socket = Arc::new(bind(&interface.name, port).with_context(|| {
-            format!("cannot serve DHCP on {} port {port}; run as root, and stop any other DHCP server here", interface.name)
-        })?);
-        Ok(async move { self.run(&socket, (interface.address.addr(), port)).await })
-    }
-
-    async fn run(self: Arc<Self>, socket: &Arc<UdpSocket>, local: (Ipv4Addr, u16)) {
-        let mut packet = [0; 1500];
-        let mut pacer = Pacer::default();
-        let answer = |(request, sender): (Request, SocketAddr)| {
-            if let Err(error) = self.answer(&request, sender, local, socket) {
-                self.warnings.warn(format_args!("{}: {error:#}", request.mac));
-            }
-        };
-        loop {
-            std::iter::from_fn(|| pacer.release(Instant::now())).for_each(answer);
-            let received = match pacer.next_release() {
-                Some(then) => timeout_at(then.into(), socket.recv_from(&mut packet)).await,
-                None => Ok(socket.recv_from(&mut packet).await),
-            };
-            let Ok(Ok((length, sender))) = received else { continue };
-            let parsed = Request::parse(&packet[..length]);
-            let Ok(request) =
-                parsed.inspect_err(|reason| debug!("ignored a packet from {sender}: {reason}"))
-            else {
-                continue;
-            };
-            match request.relay.and_then(|relay| Some(self.config.get().network_of(relay)?.subnet))
-            {
-                Some(subnet) if request.kind == MessageType::Discover => {
-                    pacer.queue(subnet, request.mac, (request, sender))
-                }
-                relayed => {
-                    relayed.inspect(|&subnet| pacer.heard_from(subnet, request.mac));
-                    answer((request, sender));
-                }
-            }
-        }
-    }
-
-    fn answer(
-        self: &Arc<Self>,
+    /// Returns the client's network, and the head's address for it. If an interface has several
+    /// networks, a client gets the one of its fixed address or its lease, and otherwise the first.
+    fn network_for<'a>(
+        &self,
+        config: &'a Arc<Config>,
         request: &Request,
-        sender: SocketAddr,
-        (server, port): (Ipv4Addr, u16),
-        socket: &Arc<UdpSocket>,
-    ) -> Result<()> {
+        interface: &str,
+    ) -> Result<(&'a Network, Ipv4Addr)> {
+        let served =
+            || config.interfaces.iter().filter(|own| own.name == interface).map(|own| own.address);
+        let first = served().next().context("its network is gone")?;
+        let inside = request.relayed_from().unwrap_or_else(|| {
+            // A node behind a relay renews straight with us, and only its address shows its network.
+            let renewing = request.client_address.filter(|&own| config.network_of(own).is_some());
+            let mac = config.nodes.node_with(request.mac);
+            let own = [
+                config.nodes.get(mac).and_then(|node| node.address),
+                self.leases.lock(config).address_of(mac),
+            ];
+            let here =
+                own.into_iter().flatten().find(|own| served().any(|subnet| subnet.contains(own)));
+            renewing.or(here).unwrap_or(first.addr())
+        });
+        let network = config.network_of(inside).with_context(|| {
+            format!("it asks through a relay on {inside}; add a [[network]] for that subnet")
+        })?;
+        Ok((network, served().find(|own| own.contains(&inside)).unwrap_or(first).addr()))
+    }
+
+    /// Returns an address if that must be probed before the request can be answered.
+    fn answer(self: &Arc<Self>, incoming: &Incoming, port: &Arc<Port>) -> Result<Option<Ipv4Addr>> {
+        let &Incoming { ref request, sender, probes, .. } = incoming;
+        ensure!(
+            probes < MAX_PROBES,
+            "{probes} addresses that were not leased are in use by other machines"
+        );
         let config = &self.config.get();
-        // A node behind a relay renews straight with us, and only its address shows its network.
-        let network = match request.relay {
-            Some(relay) => (config.network_of(relay)).with_context(|| {
-                format!("it asks through the relay {relay}; add a [[network]] for that subnet")
-            })?,
-            None => (request.client_address.into_iter().chain([server]))
-                .find_map(|address| config.network_of(address))
-                .context("its network is gone")?,
-        };
-        let exchange = Exchange {
-            request,
-            firmware: Firmware::of(request),
-            sender,
-            server,
-            port,
-            socket,
-            config,
-            network,
-        };
-        let outcome = match (network.proxy, port) {
-            (true, _) => self.answer_as_proxy(&exchange),
+        let (network, server) = self.network_for(config, request, &port.interface)?;
+        let mac = config.nodes.node_with(request.mac);
+        let firmware = Firmware::of(request);
+        let exchange = Exchange { request, mac, firmware, sender, server, port, config, network };
+        let outcome = match (network.proxy, port.number) {
+            (true, _) => self.answer_as_proxy(&exchange).map(|()| None),
             (false, SERVER_PORT) => self.answer_with_lease(&exchange),
-            (false, _) => Ok(()),
+            (false, _) => Ok(None),
         };
         // This comes after the answer, which may have begun the boot. A renewal comes from a
         // running node, whose port must not count for a boot that a forger has begun.
         if request.client_address.is_none()
+            && !matches!(outcome, Ok(Some(_)))
             && let Some([Some(port), switch]) = request.relay_port_and_switch()
         {
-            self.boots.add_port(request.mac, format!("{}/{port}", switch.unwrap_or_default()));
+            self.boots.add_port(mac, format!("{}/{port}", switch.unwrap_or_default()));
         }
         outcome
     }
 
-    fn answer_with_lease(self: &Arc<Self>, exchange: &Exchange<'_>) -> Result<()> {
-        let &Exchange { request, server, config, network, .. } = exchange;
-        let mac = request.mac;
+    fn answer_with_lease(self: &Arc<Self>, exchange: &Exchange<'_>) -> Result<Option<Ipv4Addr>> {
+        let &Exchange { request, mac, server, config, network, .. } = exchange;
         let mut leases = self.leases.lock(config);
-        let mut pool =
-            Pool { leases: &mut leases, network, nodes: &config.nodes, now: unix_ms() / 1000 };
-        let action = pool.handle(request, server);
+        let standing = &|mac| self.registry.standing(mac);
+        let now = unix_ms() / 1000;
+        let action = Pool { leases: &mut leases, network, nodes: &config.nodes, standing, now }
+            .handle(request, server);
         let (kind, address) = match action {
             LeaseAction::Offer(address) => (MessageType::Offer, Some(address)),
             LeaseAction::Acknowledge(lease) => (MessageType::Ack, Some(lease.address)),
+            LeaseAction::Probe(address) => return Ok(Some(address)),
+            LeaseAction::Unknown => {
+                // This records the refusal of firmware.
+                self.boot_file(exchange, None);
+                return Ok(None);
+            }
             LeaseAction::Inform => (MessageType::Ack, None),
             LeaseAction::Refuse => (MessageType::Nak, None),
             LeaseAction::Released(lease) => {
                 self.leases.save_later(lease);
-                return Ok(());
+                return Ok(None);
             }
             LeaseAction::Declined(address) => {
                 self.leases.delete_later(mac);
@@ -210,7 +175,7 @@ impl DhcpServer {
             }
             LeaseAction::Ignore(reason) => {
                 debug!("{mac}: ignored a request: {reason}");
-                return Ok(());
+                return Ok(None);
             }
         };
 
@@ -234,28 +199,29 @@ impl DhcpServer {
         let destination = SocketAddr::from(reply.destination(request));
         let LeaseAction::Acknowledge(lease) = action else {
             // Clients ask again if this is lost.
-            let _ = exchange.socket.try_send_to(&packet, destination);
-            return Ok(());
+            let _ = exchange.port.socket.try_send_to(&packet, destination);
+            return Ok(None);
         };
         let stored = self.leases.save(lease);
         let service = self.clone();
-        let socket = exchange.socket.clone();
+        let port = exchange.port.clone();
         tokio::spawn(async move {
             match stored.await {
                 Ok(()) => {
-                    let _ = socket.send_to(&packet, destination).await;
+                    let _ = port.socket.send_to(&packet, destination).await;
                 }
                 Err(error) => service.warnings.warn(format_args!(
                     "{mac} gets no lease, since that cannot be stored: {error:#}"
                 )),
             }
         });
-        Ok(())
+        Ok(None)
     }
 
     /// In proxyDHCP another server gives the addresses, and the head adds only what to boot.
     fn answer_as_proxy(&self, exchange: &Exchange<'_>) -> Result<()> {
-        let &Exchange { request, server, port, .. } = exchange;
+        let &Exchange { request, mac, server, .. } = exchange;
+        let port = exchange.port.number;
         let address =
             request.address_option(OptionCode::RequestedIpAddress).or(request.client_address);
         let address = address.filter(|address| {
@@ -268,7 +234,7 @@ impl DhcpServer {
         };
         if let Some(address) = address {
             // What the client asks of the other server tells us who is behind a TFTP request.
-            let sighting = Lease { mac: request.mac, address, expires: 0 };
+            let sighting = Lease { mac, address, expires: 0 };
             self.leases.save_later(sighting);
             self.note_progress(exchange, MessageType::Ack, address);
         }
@@ -280,12 +246,7 @@ impl DhcpServer {
                     StageOutcome::Note,
                     format!("{firmware} was told what to boot"),
                 );
-                self.boots.firmware_event(
-                    request.mac,
-                    None,
-                    event,
-                    Some(Milestone::OfferedByProxy),
-                );
+                self.boots.firmware_event(mac, None, event, Some(Milestone::OfferedByProxy));
                 MessageType::Offer
             }
             _ => return Ok(()),
@@ -295,7 +256,7 @@ impl DhcpServer {
         let destination =
             if port == PROXY_PORT { exchange.sender } else { reply.destination(request).into() };
         // Clients ask again if this is lost.
-        let _ = exchange.socket.try_send_to(&reply.encode(request)?, destination);
+        let _ = exchange.port.socket.try_send_to(&reply.encode(request)?, destination);
         Ok(())
     }
 
@@ -304,17 +265,20 @@ impl DhcpServer {
         let (outcome, verb, milestone) = match (kind, firmware) {
             (MessageType::Offer, _) => (StageOutcome::Note, "was offered", Milestone::Offered),
             (_, Firmware::Ipxe { .. }) => (StageOutcome::Reached, "took", Milestone::IpxeLeased),
+            (_, Firmware::UefiHttp) => {
+                (StageOutcome::Reached, "took", Milestone::LeasedForHttpBoot)
+            }
             _ => (StageOutcome::Reached, "took", Milestone::Leased),
         };
         let event = BootEvent::new(Stage::Dhcp, outcome, format!("{firmware} {verb} {address}"));
-        self.boots.firmware_event(exchange.request.mac, Some(address), event, Some(milestone));
+        self.boots.firmware_event(exchange.mac, Some(address), event, Some(milestone));
     }
 
     /// Returns `None` for an operating system, and for firmware that may not boot. The latter is
     /// recorded as a failure.
     fn boot_file(&self, exchange: &Exchange<'_>, address: Option<Ipv4Addr>) -> Option<BootFile> {
         let firmware = exchange.firmware?;
-        let mac = exchange.request.mac;
+        let mac = exchange.mac;
         let name = self.registry.require_allowed_on(mac, exchange.network).and_then(|()| {
             self.note_place(exchange, address);
             self.boot_file_name(firmware, mac, exchange)
@@ -327,10 +291,10 @@ impl DhcpServer {
 
     fn note_place(
         &self,
-        Exchange { request, network, .. }: &Exchange<'_>,
+        &Exchange { request, mac, network, .. }: &Exchange<'_>,
         address: Option<Ipv4Addr>,
     ) {
-        self.registry.update_attributes(request.mac, |attributes| {
+        self.registry.update_attributes(mac, |attributes| {
             // A proxy learns the address only later, and until then the subnet stands in for it.
             let earlier = attributes.address.filter(|earlier| network.subnet.contains(earlier));
             attributes.address =
@@ -355,13 +319,13 @@ impl DhcpServer {
             Firmware::OtherArchitecture(_) => {
                 bail!("{firmware} asked to boot, and images are for x86-64 only")
             }
-            Firmware::Ipxe { bios: true } if loaders.replace_ipxe_rom => BIOS_LOADER.into(),
+            Firmware::Ipxe { bios: true } if loaders.replace_ipxe_rom => loaders.bios,
             // iPXE's script waits for a release, if need be.
-            Firmware::Ipxe { .. } => ipxe_script_url(http, &mac.dashed()),
-            Firmware::BiosPxe => wanted_release(&inputs).map(|_| BIOS_LOADER.into())?,
-            Firmware::UefiPxe => wanted_release(&inputs).map(|_| loaders.uefi.into())?,
+            Firmware::Ipxe { .. } => ipxe_script_url(http, &exchange.request.mac.dashed()),
+            Firmware::BiosPxe => wanted_release(&inputs).map(|_| loaders.bios)?,
+            Firmware::UefiPxe => wanted_release(&inputs).map(|_| loaders.uefi)?,
             Firmware::UefiHttp => {
-                wanted_release(&inputs).map(|_| loader_url(http, loaders.uefi))?
+                wanted_release(&inputs).map(|_| loader_url(http, &loaders.uefi))?
             }
         })
     }

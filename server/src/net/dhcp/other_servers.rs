@@ -3,14 +3,14 @@
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use dhcproto::Encodable;
 use dhcproto::v4::{CLIENT_PORT, DhcpOption, Flags, Message, MessageType, OptionCode, SERVER_PORT};
 use rigboot_formats::Hex;
 use tokio::time::timeout;
 
 use super::request::DhcpOptions;
-use crate::config::Interface;
+use crate::config::{Config, Interface};
 
 /// dnsmasq pings an address for three seconds before it offers it.
 const LISTEN_SECONDS: u32 = 4;
@@ -26,8 +26,26 @@ pub(super) fn offering_server(packet: &[u8], transaction: u32) -> Option<Ipv4Add
     offers_address.then_some(server.into())
 }
 
+pub async fn require_none(interface: &Interface, config: &Config) -> Result<String> {
+    let name = &interface.name;
+    if config
+        .network_of(interface.address.addr())
+        .is_some_and(|network| network.proxy || network.allow_other_dhcp)
+    {
+        return Ok(format!("another DHCP server on {name} is allowed"));
+    }
+    let own = Vec::from_iter(config.interfaces.iter().map(|interface| interface.address.addr()));
+    match find(interface, &own).await? {
+        None => Ok(format!("no other DHCP server answers on {name}")),
+        Some(other) => bail!(
+            "the DHCP server {other} already hands out addresses on {name}; use --proxy to leave that to it, \
+             or --allow-other-dhcp to serve leases all the same"
+        ),
+    }
+}
+
 /// Asks for an address, and takes none. `own` are the head's addresses.
-pub async fn find(interface: &Interface, own: &[Ipv4Addr]) -> Result<Option<Ipv4Addr>> {
+async fn find(interface: &Interface, own: &[Ipv4Addr]) -> Result<Option<Ipv4Addr>> {
     let socket = super::bind(&interface.name, CLIENT_PORT)
         .with_context(|| format!("cannot look for another DHCP server on {}", interface.name))?;
     let transaction = u32::from_be_bytes(Hex::random()?.0);

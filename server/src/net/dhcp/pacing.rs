@@ -17,7 +17,8 @@ const OFFER_TRANSIT: Duration = Duration::from_millis(40);
 const MAX_WAITING: usize = 10_000;
 
 struct RelayQueue<T> {
-    waiting: VecDeque<(Mac, T)>,
+    /// The urgent requests are in the first list.
+    waiting: [VecDeque<(Mac, T)>; 2],
     under_way: VecDeque<(Mac, Instant)>,
 }
 
@@ -30,13 +31,15 @@ impl<T> Default for Pacer<T> {
 }
 
 impl<T> Pacer<T> {
-    pub fn queue(&mut self, subnet: Ipv4Net, mac: Mac, discover: T) {
-        let queue = self
-            .0
-            .entry(subnet)
-            .or_insert_with(|| RelayQueue { waiting: VecDeque::new(), under_way: VecDeque::new() });
-        if queue.waiting.len() < MAX_WAITING {
-            queue.waiting.push_back((mac, discover));
+    /// Urgent requests go before all others.
+    pub fn queue(&mut self, subnet: Ipv4Net, mac: Mac, discover: T, is_urgent: bool) {
+        let queue = self.0.entry(subnet).or_insert_with(|| RelayQueue {
+            waiting: Default::default(),
+            under_way: VecDeque::new(),
+        });
+        let waiting = &mut queue.waiting[usize::from(!is_urgent)];
+        if waiting.len() < MAX_WAITING {
+            waiting.push_back((mac, discover));
         }
     }
 
@@ -51,7 +54,9 @@ impl<T> Pacer<T> {
         self.0.values_mut().find_map(|queue| {
             while queue.under_way.pop_front_if(|(_, sent)| *sent + OFFER_TRANSIT <= now).is_some() {
             }
-            let (mac, discover) = queue.waiting.pop_front_if(|_| queue.under_way.len() < WINDOW)?;
+            let has_room = queue.under_way.len() < WINDOW;
+            let (mac, discover) =
+                queue.waiting.iter_mut().find_map(|list| list.pop_front_if(|_| has_room))?;
             queue.under_way.push_back((mac, now));
             Some(discover)
         })
@@ -59,7 +64,8 @@ impl<T> Pacer<T> {
 
     /// Returns the time at which to call `release` again, if no request arrives before.
     pub fn next_release(&self) -> Option<Instant> {
-        let blocked = self.0.values().filter(|queue| !queue.waiting.is_empty());
+        let blocked =
+            self.0.values().filter(|queue| queue.waiting.iter().any(|list| !list.is_empty()));
         blocked.filter_map(|queue| Some(queue.under_way.front()?.1 + OFFER_TRANSIT)).min()
     }
 }
@@ -74,15 +80,17 @@ mod tests {
             ["10.1.0.0/24", "10.2.0.0/24"].map(|subnet| subnet.parse().unwrap());
         let mut pacer = Pacer::default();
         let start = Instant::now();
-        (0..200).for_each(|client| pacer.queue(rack, Mac([client; 6]), client));
+        (0..200).for_each(|client| pacer.queue(rack, Mac([client; 6]), client, false));
         let released =
             |pacer: &mut Pacer<u8>, now| Vec::from_iter(std::iter::from_fn(|| pacer.release(now)));
         assert_eq!(released(&mut pacer, start), Vec::from_iter(0..96));
-        pacer.queue(other, Mac([255; 6]), 255);
+        pacer.queue(other, Mac([255; 6]), 255, false);
         assert_eq!(released(&mut pacer, start), [255]);
         pacer.heard_from(rack, Mac([7; 6]));
         assert_eq!(released(&mut pacer, start), [96]);
         assert_eq!(pacer.next_release(), Some(start + OFFER_TRANSIT));
         assert_eq!(released(&mut pacer, start + OFFER_TRANSIT), Vec::from_iter(97..193));
+        pacer.queue(rack, Mac([254; 6]), 254, true);
+        assert_eq!(released(&mut pacer, start + 2 * OFFER_TRANSIT)[0], 254);
     }
 }

@@ -99,6 +99,9 @@ impl Reply<'_> {
             options.extend((!ntp.is_empty()).then_some(DhcpOption::NtpServers(ntp)));
         }
         options.extend(self.boot_file.iter().flat_map(|file| file.options(request, self.server)));
+        // A client that has selected a subnet discards a reply without this option.
+        let selected = request.relay.and(request.address_option(OptionCode::SubnetSelection));
+        options.extend(selected.map(DhcpOption::SubnetSelection));
         let client_id =
             request.option(OptionCode::ClientIdentifier).filter(|id| (1..=128).contains(&id.len()));
         options.extend(client_id.map(|id| DhcpOption::ClientIdentifier(id.into())));

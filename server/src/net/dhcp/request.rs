@@ -11,6 +11,8 @@ const HEADER_BYTES: usize = 240;
 const MAGIC_COOKIE: [u8; 4] = [99, 130, 83, 99];
 const SERVER_NAME_FIELD: std::ops::Range<usize> = 44..108;
 const FILE_FIELD: std::ops::Range<usize> = 108..236;
+/// This is a sub-option of option 82.
+const LINK_SELECTION: u8 = 5;
 const PAD: u8 = 0;
 const END: u8 = 255;
 
@@ -96,10 +98,24 @@ impl Request {
         self.options.get(code)
     }
 
-    /// Returns option 82's circuit ID and remote ID, in hexadecimal where they are not text.
-    pub fn relay_port_and_switch(&self) -> Option<[Option<String>; 2]> {
+    fn relay_options(&self) -> Option<DhcpOptions> {
         let mut parts = DhcpOptions::default();
         parts.read(self.option(OptionCode::RelayAgentInformation)?);
+        Some(parts)
+    }
+
+    /// Returns an address in the subnet of a client behind a relay. A relay whose own address lies
+    /// in another subnet names the client's in an option (RFC 3527, and else RFC 3011).
+    pub fn relayed_from(&self) -> Option<Ipv4Addr> {
+        let relay = self.relay?;
+        let link =
+            || Some(<[u8; 4]>::try_from(self.relay_options()?.get(LINK_SELECTION)?).ok()?.into());
+        Some(link().or_else(|| self.address_option(OptionCode::SubnetSelection)).unwrap_or(relay))
+    }
+
+    /// Returns option 82's circuit ID and remote ID, in hexadecimal where they are not text.
+    pub fn relay_port_and_switch(&self) -> Option<[Option<String>; 2]> {
+        let parts = self.relay_options()?;
         let readable = |bytes: &[u8]| match bytes.iter().all(|byte| (b' '..=b'~').contains(byte)) {
             true => bytes.iter().map(|&byte| char::from(byte)).take(100).collect(),
             false => {
@@ -147,6 +163,20 @@ pub mod tests {
             packet(MessageType::Discover, 1, &[(60, b"PXE"), (52, &[1]), (60, b"Cli")]);
         packet[108..114].copy_from_slice(b"\x3c\x03ent\xff");
         assert_eq!(Request::parse(&packet).unwrap().option(60), Some(&b"PXEClient"[..]));
+    }
+
+    #[test]
+    fn link_selection_wins_over_subnet_selection_and_both_need_a_relay() {
+        let [link, subnet]: [(u8, &[u8]); 2] = [(82, &[5, 4, 10, 5, 0, 1]), (118, &[10, 6, 0, 0])];
+        let relayed_from = |relay: [u8; 4], options: &[(u8, &[u8])]| {
+            let mut packet = packet(MessageType::Discover, 1, options);
+            packet[24..28].copy_from_slice(&relay);
+            Request::parse(&packet).unwrap().relayed_from().map(|address| address.octets()[1])
+        };
+        assert_eq!(relayed_from([10, 4, 0, 1], &[]), Some(4));
+        assert_eq!(relayed_from([10, 4, 0, 1], &[subnet]), Some(6));
+        assert_eq!(relayed_from([10, 4, 0, 1], &[link, subnet]), Some(5));
+        assert_eq!(relayed_from([0; 4], &[link, subnet]), None);
     }
 
     #[test]

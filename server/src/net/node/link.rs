@@ -11,6 +11,7 @@ use axum::extract::ws::{Message, WebSocket, WebSocketUpgrade};
 use axum::response::Response;
 use rigboot_formats::pci::PciDevice;
 use rigboot_formats::text::printable;
+use rigboot_formats::wire::MachineState;
 use rigboot_formats::wire::{
     BootEvent, FromAgent, HEARTBEAT, Inventory, MAX_DETAIL_CHARS, MAX_MESSAGE_BYTES, Reading,
     Stage, StageOutcome, ToAgent, Unit,
@@ -225,6 +226,7 @@ impl<'a> AgentSession<'a> {
                 self.server.logs.append(self.boot.mac, self.boot.number, "journal", &text)
             }
             FromAgent::Devices { pci } => self.update_devices(pci).await?,
+            FromAgent::Machine(machine) => self.update_machine(machine).await?,
             FromAgent::Units { units } => self.update_units(units).await?,
             FromAgent::Readings { readings } => self.keep_readings(readings),
             FromAgent::Problems { problems } => self.keep_problems(&problems),
@@ -234,6 +236,17 @@ impl<'a> AgentSession<'a> {
             _ => {}
         }
         Ok(())
+    }
+
+    async fn update_machine(&mut self, machine: MachineState) -> Result<()> {
+        let number = self.boot.number;
+        let update = self.server.store.run(move |database| {
+            let before =
+                boots::by_number(database, number)?.inventory.context("it never registered")?;
+            let inventory = sanitise(Inventory { machine: Some(machine), ..before });
+            boots::set_inventory(database, number, &inventory)
+        });
+        update.await
     }
 
     async fn update_units(&mut self, mut units: Vec<Unit>) -> Result<()> {

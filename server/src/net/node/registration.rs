@@ -113,10 +113,15 @@ async fn register(
 ) -> Result<Json<RegistrationReply>, HttpError> {
     let boot = route.callers_boot(request.boot, ends).await?;
     let mac = boot.mac;
-    let Some(plan) = boot.plan.clone().filter(|_| mac == request.mac) else {
+    let config = route.config.get();
+    let Some(plan) = boot.plan.clone().filter(|_| mac == config.nodes.node_with(request.mac))
+    else {
         return Err(HttpError::forbidden("this boot belongs to another node"));
     };
     route.require_no_running_twin(&boot).await?;
+    if let Err(error) = route.registry.require_room_for(mac) {
+        return Err(route.refuse(&boot, error.to_string()).await);
+    }
     let evidence = route.evidence_due(&plan, request.evidence);
     if let Some(answer) = evidence.as_ref().and_then(|evidence| evidence.tpm)
         && let Err(error) = route.challenger().check(boot.id, &answer, unix_ms())

@@ -98,9 +98,7 @@ async fn serve(
     let fetched = || client.fetched(request.file_name(), "TFTP");
     match run(&socket, Transfer::new(request, file), fetched).await? {
         TransferEnd::Complete | TransferEnd::Unconfirmed | TransferEnd::SizeProbe => {}
-        TransferEnd::Aborted | TransferEnd::TimedOut => {
-            client.note(format!("broke off fetching {} by TFTP", request.file_name()))
-        }
+        TransferEnd::Aborted | TransferEnd::TimedOut => client.broke_off(request.file_name()),
     }
     Ok(())
 }

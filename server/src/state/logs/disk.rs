@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use rigboot_formats::Mac;
 
+use super::strangers::StrangerLogs;
 use crate::model::boot::BootNumber;
 
 const SEGMENT_BYTES: u64 = 128 << 10;
@@ -35,11 +36,44 @@ pub struct LogWriter {
     top: PathBuf,
     /// This holds the segment that each node last wrote to.
     open: HashMap<Mac, (BootNumber, u64)>,
+    is_stranger: Box<dyn Fn(Mac) -> bool + Send>,
+    strangers: StrangerLogs,
 }
 
 impl LogWriter {
-    pub fn new(top: PathBuf) -> Self {
-        Self { top, open: HashMap::new() }
+    pub fn new(top: PathBuf, is_stranger: impl Fn(Mac) -> bool + Send + 'static) -> Self {
+        Self {
+            top,
+            open: HashMap::new(),
+            is_stranger: Box::new(is_stranger),
+            strangers: StrangerLogs::default(),
+        }
+    }
+
+    /// Counts the logs that strangers left before the head started.
+    pub fn count_strangers(&mut self) {
+        for folder in fs::read_dir(&self.top).into_iter().flatten().flatten() {
+            let mac = folder.file_name().to_string_lossy().parse::<Mac>();
+            if let Some(mac) = mac.ok().filter(|&mac| (self.is_stranger)(mac)) {
+                let files = fs::read_dir(folder.path()).into_iter().flatten().flatten();
+                self.count(
+                    mac,
+                    files.flat_map(|file| file.metadata()).map(|file| file.len()).sum(),
+                );
+            }
+        }
+    }
+
+    fn count(&mut self, mac: Mac, bytes: u64) {
+        if !(self.is_stranger)(mac) {
+            self.strangers.remove(mac);
+            return;
+        }
+        for oldest in self.strangers.add(mac, bytes) {
+            if (self.is_stranger)(oldest) {
+                self.forget(oldest);
+            }
+        }
     }
 
     pub fn append(&mut self, mac: Mac, boot: BootNumber, text: &str) -> io::Result<()> {
@@ -59,6 +93,7 @@ impl LogWriter {
             let _ =
                 fs::remove_file(segment_path(&self.top, mac, (boot, segment - LAST_SEGMENTS_KEPT)));
         }
+        self.count(mac, text.len() as u64);
         Ok(())
     }
 
@@ -78,6 +113,7 @@ impl LogWriter {
 
     pub fn forget(&mut self, mac: Mac) {
         self.open.remove(&mac);
+        self.strangers.remove(mac);
         let _ = fs::remove_dir_all(directory(&self.top, mac));
     }
 }
@@ -111,7 +147,7 @@ mod tests {
         let mac = Mac([2; 6]);
         let mut offset = 0;
         for boot in 1..=5 {
-            let mut writer = LogWriter::new(top.path().into());
+            let mut writer = LogWriter::new(top.path().into(), |_| false);
             for number in 0..100 {
                 let line = format!("{number:<9999}\n");
                 writer.append(mac, boot, &line).unwrap();

@@ -1,6 +1,8 @@
 //! Each boot's log, from its firmware's first packet on.
 
+mod corrected_errors;
 mod disk;
+mod strangers;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -8,6 +10,7 @@ use std::sync::mpsc;
 use std::time::{Instant, SystemTime};
 
 use anyhow::Result;
+use corrected_errors::{CorrectedErrors, Verdict};
 use parking_lot::Mutex;
 use rigboot_formats::Mac;
 use rigboot_formats::text::printable;
@@ -29,6 +32,7 @@ struct Budget {
     bytes: f64,
     as_of: Instant,
     dropped_lines: u64,
+    corrected_errors: CorrectedErrors,
 }
 
 pub struct NodeLogs {
@@ -38,11 +42,15 @@ pub struct NodeLogs {
 }
 
 impl NodeLogs {
-    pub fn open(directory: PathBuf) -> Result<Self> {
+    pub fn open(
+        directory: PathBuf,
+        is_stranger: impl Fn(Mac) -> bool + Send + 'static,
+    ) -> Result<Self> {
         let (writes, queue) = mpsc::sync_channel(MAX_WAITING_WRITES);
-        let mut writer = disk::LogWriter::new(directory.clone());
+        let mut writer = disk::LogWriter::new(directory.clone(), is_stranger);
         let warnings = Throttle::<1>::default();
         std::thread::Builder::new().name("logs".into()).spawn(move || {
+            writer.count_strangers();
             for write in queue {
                 match write {
                     LogWrite::Forget(mac) => writer.forget(mac),
@@ -66,12 +74,20 @@ impl NodeLogs {
             bytes: BURST_BYTES,
             as_of: now,
             dropped_lines: 0,
+            corrected_errors: CorrectedErrors::default(),
         });
         budget.bytes = BURST_BYTES
             .min(budget.bytes + now.duration_since(budget.as_of).as_secs_f64() * BYTES_PER_SECOND);
         budget.as_of = now;
         let mut kept = String::new();
         for line in text.lines().filter(|line| !line.trim().is_empty()) {
+            let (source, line) = match budget.corrected_errors.judge(line, now) {
+                Verdict::Keep => (source, line),
+                Verdict::Announce => {
+                    ("head", "further corrected PCIe errors are left out for ten minutes")
+                }
+                Verdict::Drop => continue,
+            };
             if budget.bytes < 0.0 || kept.len() > 64 << 10 {
                 budget.dropped_lines += 1;
                 continue;

@@ -18,8 +18,6 @@ use crate::usage::{cpu_seconds, kilobytes};
 
 const SIZES: [u32; 2] = [5000, 50_000];
 const SETTINGS: &str = "range = '10.77.32.0-10.77.250.0'\nallow_other_dhcp = true";
-/// The nodes' addresses are routed to one host, so that they need no entries in the ARP table.
-const ROUTED: [&str; 3] = ["10.77.32.0/19", "10.77.64.0/18", "10.77.128.0/17"];
 const BOOTING_AT_ONCE: usize = 240;
 /// This covers three heartbeats and one reading of every node.
 const IDLE_TIME: Duration = Duration::from_secs(60);
@@ -86,13 +84,9 @@ fn lost_events(stream: &Process, nodes: u32) -> usize {
 /// Returns each cost's name, and that cost for one node.
 fn measure(nodes: u32, most_links: u32, table: &mut Table) -> Vec<(&'static str, f64)> {
     let site = Site::start(&format!("bench-fleet-{nodes}"), SETTINGS);
-    let host = site.client_host();
+    let host = site.relay_host();
     let pid = site.head.as_ref().unwrap().id();
     let linked = nodes.min(most_links);
-    for subnet in ROUTED {
-        site.network.run(&format!("ip route add {subnet} via {}", load::ADDRESS)).unwrap();
-        host.run(&format!("ip route add local {subnet} dev lo")).unwrap();
-    }
     let token = site.data.rigboot(&["token", "create", "bench"]);
     let events = Process::start(
         &mut site.data.command(&["--json", "events", "--after", "0"]),
@@ -107,6 +101,10 @@ fn measure(nodes: u32, most_links: u32, table: &mut Table) -> Vec<(&'static str,
 
     let started = Instant::now();
     let leases = host.inside(|| load::lease(0..nodes, 64, |_| false)).unwrap();
+    // Any earlier, the head would find these addresses in use.
+    for subnet in load::POOL_SUBNETS {
+        host.run(&format!("ip route add local {subnet} dev lo")).unwrap();
+    }
     // Threads that are started inside the namespace stay there.
     let runtime = host
         .inside(|| {

@@ -99,6 +99,8 @@ impl Node {
         });
         let pci = Vec::from_iter(chipset.chain(gpus().map(card)));
         let inventory = Inventory {
+            cpu_signature: None,
+            machine: None,
             cpu: "Intel(R) Celeron(R) CPU G3930 @ 2.90GHz".into(),
             memory_bytes: 4 << 30,
             nic_mbps: Some(1000),
@@ -121,6 +123,7 @@ impl Node {
         );
         let stages = [Stage::Kernel, Stage::Root, Stage::Plugins, Stage::Ready];
         let report = BootReport {
+            is_progressing: false,
             events: stages
                 .map(|stage| {
                     BootEvent::new(stage, StageOutcome::Reached, "as far as a simulation gets")

@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 
 use rigboot_formats::command::output_of;
 use rigboot_lab::{Network, Process};
+use rigboot_tests::load::POOL;
 use rigboot_tests::{Data, HEAD_ADDRESS, Site, debian, load};
 
 use crate::table::{Table, median};
 use crate::usage::{cpu_seconds, kilobytes};
 
-const POOL: (&str, &str) = ("10.77.1.0", "10.77.250.0");
 const CLIENTS: u32 = 5000;
 /// A peer is left alone for this long, so that none of its start-up counts as its cost.
 const PEER_START_UP: Duration = Duration::from_secs(1);
@@ -60,7 +60,7 @@ impl Bench {
             "dnsmasq" => format!(
                 "dnsmasq -d -8 /dev/null --quiet-dhcp --quiet-tftp --port=0 --no-ping --dhcp-leasefile=/var/lib/kea/dnsmasq --dhcp-lease-max=60000 \
                  --dhcp-range={},{} --enable-tftp --tftp-root=/srv/bench --tftp-max=4096",
-                POOL.0, POOL.1
+                POOL[0], POOL[1]
             ),
             "atftpd" => {
                 "atftpd --daemon --no-fork --user root.root --maxthread 4096 /srv/bench".into()
@@ -181,14 +181,14 @@ impl Bench {
 }
 
 pub fn run() -> Table {
-    let site = Site::new(Data::new("bench-head"), &format!("range = '{}-{}'", POOL.0, POOL.1));
+    let site = Site::new(Data::new("bench-head"), &format!("range = '{}-{}'", POOL[0], POOL[1]));
     let image = site.data.manifest("images/default");
     let served = debian::tools_root().join("srv");
     let loader = fs::read(site.data.blob_path(&image["loaders"]["snponly.efi"])).unwrap();
     for directory in ["bench", "../run/kea"] {
         fs::create_dir_all(served.join(directory)).unwrap();
     }
-    fs::write(served.join("kea.json"), KEA.replace("POOL", &format!("{} - {}", POOL.0, POOL.1)))
+    fs::write(served.join("kea.json"), KEA.replace("POOL", &format!("{} - {}", POOL[0], POOL[1])))
         .unwrap();
     fs::write(served.join("nginx.conf"), NGINX).unwrap();
     fs::write(served.join("bench/snponly.efi"), &loader).unwrap();
@@ -198,7 +198,7 @@ pub fn run() -> Table {
     )
     .unwrap();
     let mut bench = Bench {
-        host: site.client_host(),
+        host: site.relay_host(),
         site,
         peer: None,
         table: Table::default(),

@@ -86,7 +86,8 @@ async function showPage() {
       }
       await page.refresh();
       if (signal.aborted) return;
-      showFault(status.config_fault && `${status.config_fault}; the head keeps its last good configuration`);
+      const refused = status.config_fault ? [`${status.config_fault}; the head keeps its last good configuration`] : [];
+      showFault([...status.faults, ...refused].join(" · "));
       byId("live").textContent = status.admin ? "● live" : "● live, read-only";
     } catch (error) {
       if (signal.aborted) return;

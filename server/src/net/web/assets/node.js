@@ -22,6 +22,8 @@ function facts(node) {
     CPU: node.cpu,
     RAM: node.memory_bytes && scaled(node.memory_bytes, "B"),
     Link: node.nic_mbps && `${node.nic_mbps} Mbit/s`,
+    Watchdog: node.wake_on_lan !== undefined && (node.watchdog ?? "none"),
+    "Wake-on-LAN": node.wake_on_lan !== undefined && (node.wake_on_lan ? "armed" : "not armed"),
     Switch: [node.switch, node.relay_port].filter(Boolean).join(", port "),
     Outlet: node.outlet,
   };
