@@ -123,7 +123,8 @@ pub async fn serve(data: &DataDir, overrides: Overrides) -> Result<()> {
 
     let api = parts.api_routes();
     let with_dashboard = api.clone().merge(web::routes());
-    services.spawn(listener::listen(config.api.listen, with_dashboard, parts.certificate.clone())?);
+    let (certificate, faults) = (parts.certificate.clone(), parts.faults.clone());
+    services.spawn(listener::listen(config.api.listen, with_dashboard, certificate, faults));
     match user_socket::listen(&data.user_socket(), api.clone()) {
         Ok(listener) => {
             services.spawn(listener);

@@ -18,16 +18,19 @@ pub enum FaultKind {
     DiskFull,
     /// The head does not serve one of its networks.
     Interface,
+    /// The head cannot listen on `api.listen`.
+    ApiPort,
 }
 
 impl FaultKind {
-    pub const ALL: [Self; 3] = [Self::DiskLow, Self::DiskFull, Self::Interface];
+    pub const ALL: [Self; 4] = [Self::DiskLow, Self::DiskFull, Self::Interface, Self::ApiPort];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::DiskLow => "disk_low",
             Self::DiskFull => "disk_full",
             Self::Interface => "interface",
+            Self::ApiPort => "api_port",
         }
     }
 }

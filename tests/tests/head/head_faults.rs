@@ -1,6 +1,7 @@
 //! The head without disk space, without its interface, with a broken file and with a jumping clock.
 
 use std::fs;
+use std::net::TcpListener;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -13,6 +14,7 @@ use rigboot_tests::filler::Filler;
 use rigboot_tests::node::SimulatedNode;
 use rigboot_tests::{Data, Site, assert_contains, outputs_of, wait_for_text, wait_until};
 
+use crate::browser::Browser;
 use crate::webhook;
 
 struct Mounted(PathBuf);
@@ -114,6 +116,23 @@ fn the_head_waits_for_an_interface_and_serves_it_again_after_it_is_made_anew() {
         site.network.run("ip link delete bond0").unwrap();
         wait_for_text("waits for bond0 to be up with the address 10.79.0.1/24", || warnings(&site));
     }
+}
+
+#[test]
+fn nodes_boot_while_the_dashboards_port_is_taken_and_it_then_shows_the_other_faults() {
+    let settings = "[[network]]\ninterface = 'bond0'";
+    let mut site = Site::new(Data::with_filler("late-dashboard"), settings);
+    let squatter = site.network.inside(|| TcpListener::bind("127.0.0.1:8473")).unwrap().unwrap();
+    site.start_head();
+    assert_contains(&warnings(&site), "the dashboard is closed");
+    Rig::switch_on(&site, 1, with_cards(&[])).wait_for_state(&site, "up");
+    drop(squatter);
+    wait_until("the dashboard is open", || !warnings(&site).contains("the dashboard is closed"));
+
+    let browser = Browser::open(&site.network, &site.data.0);
+    browser.go_to(&format!("http://127.0.0.1:8473/#token={}", site.data.new_token(&["me"])));
+    browser.wait_for_text("the head waits for bond0");
+    browser.screenshot(&site.data.path("fault.png"));
 }
 
 #[test]

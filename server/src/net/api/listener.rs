@@ -2,6 +2,7 @@
 
 use std::net::SocketAddrV4;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use axum::Router;
@@ -9,16 +10,42 @@ use axum::http::header::{AUTHORIZATION, CONNECTION};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::IntoResponse;
 use tokio::net::TcpStream;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tracing::info;
 
 use super::certificate::ApiCertificate;
 use crate::net::http::{self, Endpoints, HttpError, REQUEST_TIME};
+use crate::state::faults::{FaultKind, HeadFaults};
 
 /// A TLS client's first byte is this record type. No HTTP method starts with it.
 const TLS_HANDSHAKE: u8 = 22;
+const RETRY_PAUSE: Duration = Duration::from_secs(2);
 
+/// Nodes boot without this port, so the head goes on while it cannot have the port or its address.
 pub fn listen(
+    address: SocketAddrV4,
+    routes: Router,
+    certificate: Arc<ApiCertificate>,
+    faults: Arc<HeadFaults>,
+) -> impl Future<Output = ()> {
+    let try_to_open = move || {
+        let opened = open(address, routes.clone(), certificate.clone());
+        faults.set(FaultKind::ApiPort, opened.as_ref().err().map(|error| format!("{error:#}")));
+        opened.ok()
+    };
+    let mut opened = try_to_open();
+    async move {
+        loop {
+            match opened {
+                Some(listener) => return listener.await,
+                None => sleep(RETRY_PAUSE).await,
+            }
+            opened = try_to_open();
+        }
+    }
+}
+
+fn open(
     address: SocketAddrV4,
     routes: Router,
     certificate: Arc<ApiCertificate>,
@@ -30,7 +57,7 @@ pub fn listen(
     let listener = http::accept_all((*address.ip(), address.port()), move |stream, ends| {
         serve(stream, ends, routes.clone(), refusal.clone(), certificate.clone())
     });
-    let listener = listener.context("the dashboard and the API need api.listen")?;
+    let listener = listener.context("the dashboard is closed until api.listen can be opened")?;
     let scheme = if address.ip().is_loopback() { "http" } else { "https" };
     info!("the dashboard is at {scheme}://{address}; `rigboot token create` lets you in");
     Ok(listener)
