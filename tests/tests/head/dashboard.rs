@@ -2,7 +2,7 @@
 
 use fantoccini::key::Key;
 use rigboot_formats::gpu_monitor::{Fault, Severity};
-use rigboot_formats::wire::{FromAgent, Inventory, Reading};
+use rigboot_formats::wire::{FromAgent, Inventory, MachineState, Reading};
 use rigboot_tests::agent::{QUICK_PROOFS, Rig, with_cards};
 use rigboot_tests::simulated_monitor::SimulatedMonitor;
 use rigboot_tests::{Site, assert_contains};
@@ -32,6 +32,8 @@ fn an_operator_logs_in_finds_a_failed_node_reads_why_and_reboots_it() {
     let failed =
         Rig::switch_on(&site, 2, Inventory { cpu: MARKUP.into(), ..with_cards(&[0xfff1; 2]) });
     failed.to_head.send(FromAgent::Log { text: MARKUP.into() }).unwrap();
+    let machine = MachineState { watchdog: Some("iTCO_wdt".into()), ..MachineState::default() };
+    failed.to_head.send(FromAgent::Machine(machine)).unwrap();
     let reading =
         Reading { device: "0000:01:00.0".into(), celsius: Some(93.0), watts: Some(187.0) };
     failed.to_head.send(FromAgent::Readings { readings: vec![reading] }).unwrap();
@@ -67,6 +69,8 @@ fn an_operator_logs_in_finds_a_failed_node_reads_why_and_reboots_it() {
         "0000:01:00.0: wrong: its self-check failed",
     );
     for text in [
+        "iTCO_wdt",
+        "not armed",
         "✕ proved",
         "✕ speed: wrong",
         "✓ speed: pass",
