@@ -25,7 +25,7 @@ use crate::tool::Tool;
 const SCRUB: &str = r#"
 ldconfig
 rm -rf /etc/ssh/ssh_host_* /var/lib/dbus/machine-id /var/lib/systemd/random-seed /etc/resolv.conf \
-    /tmp/* /var/tmp/* /run/* /var/lib/apt/lists/* /var/cache/apt/*.bin /var/cache/apt/archives/*.deb \
+    /tmp/* /var/tmp/* /run/* /var/lib/apt/lists/* /var/cache/apt/*.bin /var/cache/apt/archives/* \
     /var/cache/debconf/*-old /var/lib/dpkg/*-old /var/cache/ldconfig/aux-cache
 find /var/log -type f -delete
 # Empty, not absent: otherwise systemd takes every boot for the first.
