@@ -1,5 +1,9 @@
 //! Tests what becomes of a job in which a subtask or the merge fails.
 
+use std::time::Duration;
+
+use backon::{BlockingRetryable, ConstantBuilder};
+
 use super::*;
 
 const FAILS_3_EXCEPT_ON_D: &str =
@@ -110,7 +114,9 @@ async fn cancelling_a_failed_job_frees_its_files_and_ends_it_for_good() {
     let test_job = TestJob::new(FAILS_3_EXCEPT_ON_D, "");
     test_job.run("a").await;
     let job = Submission::spool_in(&test_job.0.path().join("out")).job(1).unwrap();
-    job.cancel().unwrap();
+    // A program that another test is starting shares the controller's lock until it runs.
+    let patience = ConstantBuilder::new().with_delay(Duration::from_millis(100)).with_max_times(50);
+    (|| job.cancel()).retry(patience).call().unwrap();
     assert!(!job.path("files").exists());
     assert!(
         test_job.refusal().await.contains("job 1 has failed, and its files are no longer kept")
