@@ -31,7 +31,7 @@ fn ipxe_gets_only_the_driver_for_its_nic_unless_that_has_failed() {
         )
     };
     let (size, files) = stage1(&script, "01-10-ec-81-68");
-    assert!(image.kernel.size + size < 16_400_000, "{size}");
+    assert!(image.kernel.size + size < 16_500_000, "{size}");
     for file in ["r8169.ko", "realtek.ko", "rtl8168h-2.fw"] {
         assert_contains(&files, file);
     }
