@@ -47,9 +47,9 @@ fn logs_in_at_the_console_alone(site: &Site, guest: &mut Machine) {
     guest.console.type_line("rack 7").unwrap();
     site.wait_for_console(guest, "root@rig1:~#");
 
-    // `su` asks for the password on a terminal, and drops what was typed before it asked.
-    let su = "(sleep 5; echo 'rack 7') |
-        script --quiet --command 'setpriv --reuid=nobody su --command=id || true' /dev/null";
+    // If `su` asks for the password, it does so on a terminal, and drops what was typed before.
+    let su = "script --quiet --command 'setpriv --reuid=nobody su --command=id' /dev/null \
+        < <(sleep 5; echo 'rack 7')";
     assert_contains(&site.run_in(guest, su), "Authentication failure");
     site.data.rigboot(&[&["secret", "remove"][..], &secret].concat());
     site.data.rigboot(&["node", "apply", "rig1"]);
