@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 pub use rigboot_formats::clock::{
-    count_from, has_passed, is_in_the_future, is_recent, last_jump_ms, unix_ms,
+    JumpWatch, count_from, has_passed, is_in_the_future, is_recent, last_jump_ms, unix_ms,
 };
 
 /// One moment, on both of the machine's clocks.

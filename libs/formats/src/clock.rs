@@ -35,6 +35,17 @@ pub fn last_jump_ms() -> Option<u64> {
     Some(LAST_JUMP_MS.load(Ordering::Relaxed)).filter(|&at_ms| at_ms > 0)
 }
 
+/// Tells whoever keeps times that were worked out from the clock when to work them out anew.
+#[derive(Default)]
+pub struct JumpWatch(Option<u64>);
+
+impl JumpWatch {
+    /// Says whether the clock has jumped since the last call.
+    pub fn has_jumped(&mut self) -> bool {
+        std::mem::replace(&mut self.0, last_jump_ms()) != self.0
+    }
+}
+
 /// Says whether the clock has been set back since it showed `then_ms`.
 pub fn is_in_the_future(then_ms: u64, now_ms: u64) -> bool {
     then_ms > now_ms.saturating_add(JUMP_MS)

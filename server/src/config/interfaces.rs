@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context, Result, bail, ensure};
 use ipnet::Ipv4Net;
 use rigboot_formats::text::Within;
-use rigboot_formats::wire::{BondMode, InterfaceKind, InterfaceName, NodeInterface};
+use rigboot_formats::wire::{
+    BOOT_INTERFACE, BondMode, InterfaceKind, InterfaceName, NodeInterface,
+};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -94,7 +96,7 @@ impl InterfaceTable {
                 InterfaceKind::Bond { members, mode: self.mode.unwrap_or_default() }
             }
             (None, Some(id)) => {
-                let parent = self.on.map_or_else(|| "boot".parse(), Ok)?;
+                let parent = self.on.map_or_else(|| BOOT_INTERFACE.parse(), Ok)?;
                 InterfaceKind::Vlan { id: id.0.try_into()?, parent }
             }
             (None, None) => InterfaceKind::Port,

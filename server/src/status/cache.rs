@@ -16,7 +16,7 @@ use super::facts::{FactReader, StatusFacts};
 use super::gpus::{self, Medians};
 use super::summary::{next_change_ms, summarise};
 use crate::booter::SiteInputs;
-use crate::clock::{Now, last_jump_ms};
+use crate::clock::{JumpWatch, Now};
 use crate::model::event::NewEvent;
 use crate::model::start::HeadStart;
 use crate::state::changes::ChangedNodes;
@@ -59,8 +59,7 @@ struct RefreshState {
     medians_due_ms: Option<u64>,
     /// Each of these summaries may change at its time, although no fact does.
     timers: BTreeSet<(u64, Mac)>,
-    /// These times were worked out after this jump of the clock.
-    clock_jump_ms: Option<u64>,
+    clock: JumpWatch,
 }
 
 pub struct StatusCache {
@@ -132,9 +131,7 @@ impl StatusCache {
         macs: &mut HashSet<Mac>,
         now_ms: u64,
     ) -> Result<()> {
-        let has_jumped =
-            std::mem::replace(&mut state.clock_jump_ms, last_jump_ms()) != state.clock_jump_ms;
-        if has_jumped {
+        if state.clock.has_jumped() {
             state.medians_due_ms = None;
             macs.extend(std::mem::take(&mut state.timers).into_iter().map(|(_, mac)| mac));
         }

@@ -16,7 +16,7 @@ use rigboot_proofs::round::{Judgement, Verdict};
 use super::monitor::MonitorLink;
 use super::review::{Findings, Review};
 use super::{Cards, recovery};
-use crate::clock::last_jump_ms;
+use crate::clock::JumpWatch;
 use crate::config::Config;
 use crate::model::boot::BootKey;
 use crate::model::proof::ProofRecord;
@@ -49,7 +49,7 @@ pub struct CardWatch<'a> {
     /// The findings hold for this configuration, count of canary changes and activity. With `None`,
     /// something else has changed.
     reviewed: Option<(Weak<Config>, u64, Activity)>,
-    clock_jump_ms: Option<u64>,
+    clock: JumpWatch,
 }
 
 /// What [`CardWatch::tend`] has done.
@@ -87,7 +87,7 @@ impl<'a> CardWatch<'a> {
             monitor,
             findings: Findings::default(),
             reviewed: None,
-            clock_jump_ms: None,
+            clock: JumpWatch::default(),
         }
     }
 
@@ -151,9 +151,7 @@ impl<'a> CardWatch<'a> {
             own.ptr_eq(&config) && (*changes, *then) == (canary_changes, activity)
         };
         // A review works out its times anew.
-        let has_jumped =
-            std::mem::replace(&mut self.clock_jump_ms, last_jump_ms()) != self.clock_jump_ms;
-        let has_reviewed = has_jumped
+        let has_reviewed = self.clock.has_jumped()
             || !self.reviewed.as_ref().is_some_and(is_current)
             || self.findings.next_review_ms.is_some_and(|at_ms| at_ms <= now_ms);
         let is_proving = activity.is_proving();
