@@ -7,10 +7,12 @@ use rigboot_formats::wire::{self, Inventory};
 use rigboot_tests::node::SimulatedNode;
 use rigboot_tests::{Data, Site, assert_contains, test_data};
 
+/// The table `reserve` is left out: it exists for a moment while the head sets disk space aside.
 fn schema(data: &Data) -> Vec<String> {
     let database = rusqlite::Connection::open(data.layout().database()).unwrap();
-    let mut query =
-        database.prepare("SELECT sql FROM sqlite_schema WHERE sql NOTNULL ORDER BY name").unwrap();
+    let query =
+        "SELECT sql FROM sqlite_schema WHERE sql NOTNULL AND name != 'reserve' ORDER BY name";
+    let mut query = database.prepare(query).unwrap();
     query.query_map([], |row| row.get(0)).unwrap().map(Result::unwrap).collect()
 }
 
