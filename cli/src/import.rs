@@ -50,6 +50,7 @@ pub async fn run(context: &Context, command: ImportCommand) -> Result<()> {
 fn nodes(context: &Context, file: &Path, overwrite: bool) -> Result<()> {
     let Sheet { rows, mut faults, ignored_columns } = Sheet::read(file)?;
     let source = ConfigSource::new(&context.data, Overrides::default());
+    let lock = source.lock()?;
     let mut list = NodeList::open(&source)?;
     let mut changed = 0;
     for row in &rows {
@@ -70,7 +71,7 @@ fn nodes(context: &Context, file: &Path, overwrite: bool) -> Result<()> {
     ensure!(faults.is_empty(), "nothing is imported; mend the rows above");
     ensure!(!rows.is_empty(), "{} lists no node", file.display());
     if changed > 0 {
-        list.save()?;
+        list.save(&lock)?;
     }
     if !ignored_columns.is_empty() {
         eprintln!("these columns are left out: {}", ignored_columns.join(", "));
@@ -95,8 +96,10 @@ async fn coinboot(
         image::build(&builder, Path::new("default")).await?;
     }
     builder.artifacts.image(&image)?;
-    context
-        .report(&site.import(&builder, &image, interface.as_deref())?, |items| describe(items))?;
+    let source = ConfigSource::new(&context.data, Overrides::default());
+    let check_settings = |text: &str| source.check_settings(text);
+    let items = site.import(&builder, &image, interface.as_deref(), &check_settings)?;
+    context.report(&items, |items| describe(items))?;
     eprintln!(
         "\nNext, run `rigboot check`, and on a running head `rigboot release create --promote`."
     );

@@ -10,13 +10,12 @@ pub mod spreadsheet;
 
 use std::fs;
 use std::io::ErrorKind;
-use std::os::unix::fs::{MetadataExt, chown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use report::ImportReport;
 pub use report::{ImportItem, ImportOutcome};
-use rigboot_delivery::files;
+use rigboot_delivery::operator_files::EditLock;
 use rigboot_formats::text::TextFile;
 use rigboot_formats::{DataDir, Name};
 use rigboot_image_builder::BuildContext;
@@ -58,11 +57,13 @@ impl CoinbootSite {
     }
 
     /// Plugins are checked against `image`. `interface` faces the nodes, if it is known.
+    /// `check_settings` fails for a `rigboot.toml` that the head would refuse.
     pub fn import(
         &self,
         context: &BuildContext,
         image: &Name,
         interface: Option<&str>,
+        check_settings: &dyn Fn(&str) -> Result<()>,
     ) -> Result<Vec<ImportItem>> {
         let mut report = ImportReport::default();
         let server_address = environment::import(self, &mut report)?;
@@ -74,12 +75,15 @@ impl CoinbootSite {
                 .map(|script| kernel_args::read(&script, &mut report)),
             _ => None,
         };
-        settings::write(
-            &self.data.settings_file(),
-            &dhcp,
-            &arguments.unwrap_or_default(),
-            &mut report,
-        )?;
+        let lock = EditLock::take(&self.data.config())?;
+        let path = self.data.settings_file();
+        if let Some(text) =
+            settings::extended(&path, &dhcp, &arguments.unwrap_or_default(), &mut report)?
+        {
+            check_settings(&text)?;
+            lock.write(&path, 0o644, text.as_bytes())?;
+        }
+        drop(lock);
         let recipes = plugins::copy_recipes(self, &mut report)?;
         plugins::import(self, &recipes, context, image, &mut report)?;
         Ok(report.into_items())
@@ -127,6 +131,7 @@ impl CoinbootSite {
         source: &Path,
         report: &mut ImportReport,
     ) -> Result<bool> {
+        let lock = EditLock::take(&self.data.config())?;
         let path = self.data.config().join(target);
         match fs::read(&path) {
             Ok(present) if present != contents => {
@@ -138,23 +143,10 @@ impl CoinbootSite {
                 return Ok(false);
             }
             Ok(_) => {}
-            Err(_) => write_as_operator(&path, mode, contents)?,
+            Err(_) => lock.write(&path, mode, contents)?,
         }
         Ok(true)
     }
-}
-
-/// The import runs as root, and what it writes must stay the operator's to edit. So a file keeps
-/// its owner and mode, and new ones take the owner of the directory that they appear in.
-fn write_as_operator(path: &Path, usual_mode: u32, contents: &[u8]) -> Result<()> {
-    let new = Vec::from_iter(path.ancestors().take_while(|part| !part.exists()));
-    let model = fs::metadata(path.ancestors().nth(new.len()).context("the path has no root")?)?;
-    files::replace(path, if new.is_empty() { model.mode() & 0o777 } else { usual_mode }, contents)?;
-    for part in new.into_iter().chain([path]) {
-        // Only root may give files away, and for others they are theirs already.
-        let _ = chown(part, Some(model.uid()), Some(model.gid()));
-    }
-    Ok(())
 }
 
 #[cfg(test)]

@@ -35,14 +35,15 @@ fn holds_all_of(present: &Value, entry: &Value) -> bool {
     entry.as_table().into_iter().flatten().all(|(key, value)| present.get(key) == Some(value))
 }
 
-pub fn write(
+/// Returns the file's new text, if there is anything to add.
+pub fn extended(
     path: &Path,
     dhcp: &DhcpSettings,
     kernel_args: &[String],
     report: &mut ImportReport,
-) -> Result<()> {
+) -> Result<Option<String>> {
     let file = if path.exists() {
-        TextFile::read(path)?
+        TextFile::read_plain(path)?
     } else {
         TextFile::decode(path, b"format = 1\n")?
     };
@@ -103,11 +104,6 @@ pub fn write(
             present.push(entry);
         }
     }
-    if additions.is_empty() {
-        return Ok(());
-    }
     let text = format!("{}\n\n# From Coinboot:{additions}", file.text.trim_end());
-    // A list that was written inline cannot be added to.
-    TextFile::decode(path, text.as_bytes())?.toml::<Table>()?;
-    crate::write_as_operator(path, 0o644, text.as_bytes())
+    Ok((!additions.is_empty()).then_some(text))
 }

@@ -183,13 +183,14 @@ async fn apply(context: &Context, nodes: &Selection, request: Application) -> Re
 async fn replace(context: &Context, node: &Name, successor: Mac) -> Result<()> {
     let head = context.head().await?;
     let source = ConfigSource::new(&context.data, Overrides::default());
+    let lock = source.lock()?;
     let mut list = NodeList::open(&source)?;
     let old = list.hand_over(node, successor)?;
     // The head is told before the file is saved, so that the command can be repeated if saving fails.
     let _: NodeId = head
         .post(&paths::fill(paths::NODE_HAND_OVER, &[&old.dashed()]), &Succession { successor })
         .await?;
-    list.save()?;
+    list.save(&lock)?;
     context.report(&NodeId { name: node.clone(), mac: successor }, |_| {
         format!("{successor} is {node} from its next boot on, and {old} is forgotten")
     })

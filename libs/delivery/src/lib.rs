@@ -6,6 +6,7 @@ pub mod download;
 pub mod files;
 pub mod journal;
 pub mod link;
+pub mod operator_files;
 pub mod peers;
 pub mod pinned_tls;
 pub mod ranges;

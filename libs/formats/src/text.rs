@@ -37,6 +37,13 @@ impl TextFile {
         Self::decode(path, &read_limited(path)?)
     }
 
+    /// Reads a file that was found in a directory. A pipe in its place would block for ever.
+    pub fn read_plain(path: &Path) -> Result<Self> {
+        let is_special = path.metadata().is_ok_and(|file| !file.is_file());
+        ensure!(!is_special, "{}: this must be a plain file", path.display());
+        Self::read(path)
+    }
+
     /// Accepts UTF-8, UTF-16 with a byte order mark, and any line ending.
     pub fn decode(path: &Path, bytes: &[u8]) -> Result<Self> {
         let (file, malformed_as) = Self::from_bytes(path, bytes);

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use rigboot_api::Gpu;
+use rigboot_delivery::operator_files::EditLock;
 use rigboot_formats::Name;
 use rigboot_proofs::pog::catalog::nominal_gibibytes;
 
@@ -38,12 +39,13 @@ impl Calibration<'_> {
             "{} has no GPU to measure; for CPUs, set proof.cpu_gops",
             self.node
         );
+        let lock = EditLock::take(config_directory)?;
         let mut rates = MeasuredRates::load(config_directory)?;
         for (model, cards) in &cards_by_model {
             let measured = self.lowest_rates(model, cards)?;
             rates.gpu.insert(model.clone(), measured);
         }
-        rates.save(config_directory)?;
+        rates.save(&lock, config_directory)?;
         Ok(SavedCalibration {
             models: cards_by_model.keys().map(GpuModel::to_string).collect(),
             rates,

@@ -6,6 +6,7 @@ mod authorized_keys;
 mod boot;
 mod calibration;
 mod disk_name;
+mod edit;
 mod environment;
 mod files;
 mod gpu_model;

@@ -1,25 +1,21 @@
 //! Edits the `[[node]]` entries of `rigboot.toml` for the operator, and keeps all else as it is.
 
 use std::collections::HashMap;
-use std::fs;
-use std::os::unix::fs::{MetadataExt, chown};
-use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use rigboot_delivery::files;
+use rigboot_delivery::operator_files::EditLock;
 use rigboot_formats::text::TextFile;
 use rigboot_formats::{Mac, Name};
 use toml_edit::{ArrayOfTables, DocumentMut, Item, Table};
 
-use super::HostAddresses;
-use super::network;
+use super::edit::set_text;
 use super::nodes::Nodes;
 use super::settings_file::SettingsFile;
-use super::source::{ConfigSource, TEMPLATE};
+use super::source::ConfigSource;
 
 pub struct NodeList<'a> {
     source: &'a ConfigSource,
-    path: PathBuf,
+    file: TextFile,
     document: DocumentMut,
     entries: Vec<Table>,
     /// This maps each MAC to its index in `entries`.
@@ -32,23 +28,17 @@ fn text_of<'a>(entry: &'a Table, key: &str) -> Option<&'a str> {
     entry.get(key)?.as_str().map(str::trim)
 }
 
-/// Sets a value, and keeps any comment that follows the old value.
 fn set(entry: &mut Table, key: &str, text: &str) {
-    let mut value = toml_edit::Value::from(text);
-    if let Some(old) = entry.get(key).and_then(Item::as_value) {
-        *value.decor_mut() = old.decor().clone();
+    match entry.get_mut(key).and_then(Item::as_value_mut) {
+        Some(old) => set_text(old, text),
+        None => entry[key] = toml_edit::value(text),
     }
-    entry[key] = Item::Value(value);
 }
 
 impl<'a> NodeList<'a> {
+    /// To save the list later, take [`ConfigSource::lock`] before this call.
     pub fn open(source: &'a ConfigSource) -> Result<Self> {
-        let path = source.data.settings_file();
-        let file = if path.exists() {
-            TextFile::read(&path)?
-        } else {
-            TextFile::decode(&path, TEMPLATE.as_bytes())?
-        };
+        let file = source.settings_to_edit()?;
         let nodes = file.toml::<SettingsFile>()?.node;
         let lists = || nodes.iter().map(|node| &node.get_ref().mac);
         let indices = lists().map(|list| list.first()).zip(0..).collect();
@@ -57,7 +47,8 @@ impl<'a> NodeList<'a> {
         let mut document: DocumentMut = file.text.parse()?;
         let entries = document.remove("node").map(Item::into_array_of_tables);
         let entries = Vec::from_iter(entries.into_iter().flatten().flatten());
-        Ok(Self { source, path, document, entries, indices, further_macs: further.collect() })
+        let further_macs = further.collect();
+        Ok(Self { source, file, document, entries, indices, further_macs })
     }
 
     /// Returns whether anything changed. Only with `overwrite` may a value replace another.
@@ -116,12 +107,9 @@ impl<'a> NodeList<'a> {
     /// Returns the entries that the head would refuse. When two entries clash, the fault goes to
     /// the one that comes later in `edited`. An entry that is not in `edited` counts as earlier.
     pub fn faults(&self, edited: &[Mac]) -> Result<Vec<(Mac, anyhow::Error)>> {
-        let file = TextFile::decode(&self.path, self.document.to_string().as_bytes())?;
+        let file = TextFile::decode(&self.file.path, self.document.to_string().as_bytes())?;
         let written: SettingsFile = file.toml()?;
-        // The builder's container lacks the head's interfaces, so the networks may not resolve.
-        let host = HostAddresses::read()?;
-        let networks = network::resolve(written.network, &self.source.overrides, &host, &file)
-            .unwrap_or_default();
+        let networks = self.source.networks_if_known(&file)?;
         let mut nodes = Nodes::resolve(written.group, Vec::new(), &networks, &file)?;
         let rank = HashMap::<_, _>::from_iter(edited.iter().zip(0_usize..));
         let mut order = Vec::from_iter(&self.indices);
@@ -134,18 +122,13 @@ impl<'a> NodeList<'a> {
         Ok(order.into_iter().filter_map(fault).collect())
     }
 
-    pub fn save(mut self) -> Result<()> {
+    pub fn save(mut self, lock: &EditLock) -> Result<()> {
         let (old, new): (Vec<_>, Vec<_>) =
             self.entries.into_iter().partition(|entry| entry.position().is_some());
         self.document.insert("node", Item::ArrayOfTables(ArrayOfTables::from_iter(old)));
         // New entries go below any closing comments.
         let added = new.iter().map(|entry| format!("\n[[node]]\n{entry}"));
         let text = format!("{}{}", self.document, added.collect::<String>());
-        let path = fs::canonicalize(&self.path).unwrap_or(self.path);
-        let before = fs::metadata(&path).ok();
-        files::replace(&path, before.as_ref().map_or(0o644, MetadataExt::mode), text)?;
-        // A command that runs under sudo must not take the file away from its owner.
-        let _ = before.map(|before| chown(path, Some(before.uid()), Some(before.gid())));
-        Ok(())
+        self.source.save_settings(lock, &self.file.text, &text)
     }
 }

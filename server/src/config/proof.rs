@@ -211,7 +211,7 @@ impl ProofSettings {
         }
         let table_path = config_directory.join(TABLE_FILE);
         if table_path.exists() {
-            self.table = GpuTable::parse(&TextFile::read(&table_path)?)?;
+            self.table = GpuTable::parse(&TextFile::read_plain(&table_path)?)?;
         }
         Ok(())
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::Result;
+use rigboot_delivery::operator_files::EditLock;
 use rigboot_formats::gpu_monitor::Tuning;
 use rigboot_formats::text::TextFile;
 use rigboot_formats::version::V1;
@@ -95,16 +96,13 @@ pub struct MeasuredRates {
 impl MeasuredRates {
     pub(super) fn load(config_directory: &Path) -> Result<Self> {
         let path = config_directory.join(RATES_FILE);
-        if path.exists() { TextFile::read(&path)?.toml() } else { Ok(Self::default()) }
+        if path.exists() { TextFile::read_plain(&path)?.toml() } else { Ok(Self::default()) }
     }
 
-    pub(super) fn save(&self, config_directory: &Path) -> Result<()> {
+    pub(super) fn save(&self, lock: &EditLock, config_directory: &Path) -> Result<()> {
         let title =
             "# Written by `rigboot node calibrate`. [proof.gpu] in rigboot.toml overrides it.";
-        rigboot_delivery::files::replace(
-            config_directory.join(RATES_FILE),
-            0o644,
-            format!("{title}\n{}", toml::to_string(self)?),
-        )
+        let text = format!("{title}\n{}", toml::to_string(self)?);
+        lock.write(&config_directory.join(RATES_FILE), 0o644, text.as_bytes())
     }
 }

@@ -49,7 +49,8 @@ impl ConfigSource {
         let directory = data.config();
         let path = data.settings_file();
         let on_disk = path.try_exists()?;
-        let settings = if on_disk { TextFile::read(&path)? } else { TextFile::decode(&path, b"")? };
+        let settings =
+            if on_disk { TextFile::read_plain(&path)? } else { TextFile::decode(&path, b"")? };
         let mut config = Config::parse(&settings, &self.overrides, host)?;
         let chosen = config.nodes.boot_settings().chain([config.boot.clone()]);
         config.own_loaders = OwnLoaders::load(&directory, chosen.filter_map(|own| own.loader))?;
@@ -69,7 +70,7 @@ impl ConfigSource {
         config.proof.load_files(&directory)?;
         let keys_path = data.authorized_keys();
         if keys_path.exists() {
-            config.authorized_keys = authorized_keys::parse(&TextFile::read(&keys_path)?)?;
+            config.authorized_keys = authorized_keys::parse(&TextFile::read_plain(&keys_path)?)?;
         }
         if config.authorized_keys.is_empty() {
             config.warnings.push(format!(

@@ -69,7 +69,7 @@ impl HeadSettings {
             format!("this machine's name, {host}, does not resolve; add it to /etc/hosts")
         })?;
         let site_path = data.site_slurm_conf();
-        let site = site_path.exists().then(|| TextFile::read(&site_path)).transpose()?;
+        let site = site_path.exists().then(|| TextFile::read_plain(&site_path)).transpose()?;
         let site = site.map(|file| file.text).unwrap_or_default();
         let path = spool.slurm_settings();
         let facts_file = path.with_file_name("slurm-facts");
