@@ -35,7 +35,7 @@ x-slurm: &slurm
     options: { max-size: 20m, max-file: "3" }
 
 services:
-  # Stops `up` at once, and for good, if no interface is named or the configuration is faulty.
+  # Stops `up` at once, and for good, if no interface is named or the configuration cannot be read.
   check:
     <<: *faces-the-nodes
     build: &build
@@ -46,7 +46,7 @@ services:
         RUST_IMAGE: ${RUST_IMAGE:-rust:1-trixie}
         DEBIAN_IMAGE: ${DEBIAN_IMAGE:-debian:trixie-slim}
         JOB_PACKAGES: ${JOB_PACKAGES:-}
-    command: [check]
+    command: [check, --can-start]
     volumes:
       - ${CONFIG_DIR:-./config}:/var/lib/rigboot/config:ro
 

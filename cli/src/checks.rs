@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use rigboot_server::config::{Config, ConfigSource, Overrides};
 use rigboot_server::doctor::{self, Diagnosis, Grade};
+use rigboot_server::faults_of_config;
 
 use crate::context::Context;
 use crate::output::columns;
@@ -28,18 +29,27 @@ fn check_configuration(
             path.display()
         ))
     }));
-    findings.extend(
-        config
-            .warnings
-            .iter()
-            .map(|warning| Diagnosis { grade: Grade::Warning, text: warning.clone() }),
-    );
+    findings.extend(config.link_sources().iter().map(|(path, target)| {
+        good(format!("{} goes to the nodes as a link to {target}", path.display()))
+    }));
+    let mut warnings = config.findings.warnings.clone();
+    let faults = faults_of_config(&context.data, &config).unwrap_or_else(|error| {
+        warnings.push(format!("the groups are not checked against the database: {error:#}"));
+        config.findings.faults.clone()
+    });
+    findings.extend(warnings.into_iter().map(|text| Diagnosis { grade: Grade::Warning, text }));
+    findings.extend(faults.into_iter().map(|text| Diagnosis { grade: Grade::Fault, text }));
     findings.extend(doctor::certificate(&context.data, &config));
     (findings, Some(config))
 }
 
-pub fn check(context: &Context, overrides: Overrides) -> Result<()> {
-    report_findings(context, &check_configuration(context, overrides).0)
+pub fn check(context: &Context, overrides: Overrides, can_start: bool) -> Result<()> {
+    let (mut findings, config) = check_configuration(context, overrides);
+    if can_start && config.is_some() {
+        let faults = findings.iter_mut().filter(|finding| finding.grade == Grade::Fault);
+        faults.for_each(|fault| fault.grade = Grade::Warning);
+    }
+    report_findings(context, &findings)
 }
 
 pub async fn doctor(context: &Context, overrides: Overrides) -> Result<()> {
@@ -63,9 +73,6 @@ fn report_findings(context: &Context, findings: &Vec<Diagnosis>) -> Result<()> {
         [grade.into(), finding.text.clone()]
     };
     context.report(findings, |findings| columns("", findings.iter().map(row)))?;
-    ensure!(
-        findings.iter().all(|finding| finding.grade != Grade::Fault),
-        "the head cannot serve like this"
-    );
+    ensure!(findings.iter().all(|finding| finding.grade != Grade::Fault), "mend the faults above");
     Ok(())
 }

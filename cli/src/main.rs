@@ -18,6 +18,7 @@ mod plugin;
 #[cfg(test)]
 mod reference;
 mod release;
+mod rename;
 mod secret;
 mod token;
 mod usage;
@@ -30,7 +31,7 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 use context::Context;
 use rigboot_formats::DataDir;
-use rigboot_server::config::{AddressRange, Overrides};
+use rigboot_server::config::{AddressRange, Overrides, RENDERER_ARGUMENT, render_templates};
 
 /// Boots diskless GPU nodes from the network, and has them prove their hardware.
 #[derive(Parser)]
@@ -51,7 +52,13 @@ enum Command {
     /// Run the head
     Serve(NetworkOptions),
     /// Validate the configuration
-    Check(NetworkOptions),
+    Check {
+        #[command(flatten)]
+        network: NetworkOptions,
+        /// Succeed despite faults that the head can start with
+        #[arg(long)]
+        can_start: bool,
+    },
     /// Look for what would keep nodes from booting: ports, other DHCP servers, limits, tools
     Doctor(NetworkOptions),
     /// Boot virtual nodes on a private network, and watch them prove themselves
@@ -74,6 +81,9 @@ enum Command {
     /// Look at nodes, switch them, and log in to them
     #[command(subcommand)]
     Node(node::NodeCommand),
+    /// Manage groups of nodes
+    #[command(subcommand)]
+    Group(rename::GroupCommand),
     /// Run work on proved nodes, and check its results
     #[command(subcommand)]
     Job(job::JobCommand),
@@ -165,7 +175,7 @@ async fn run(Arguments { data, json, command }: Arguments) -> Result<()> {
             tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
             rigboot_server::serve(&context.data, network.into()).await
         }
-        Command::Check(network) => checks::check(&context, network.into()),
+        Command::Check { network, can_start } => checks::check(&context, network.into(), can_start),
         Command::Doctor(network) => checks::doctor(&context, network.into()).await,
         Command::Demo(options) => demo::run(&context, &options).await,
         Command::Image(command) => image::run(&context, command).await,
@@ -174,6 +184,7 @@ async fn run(Arguments { data, json, command }: Arguments) -> Result<()> {
         Command::Volume(command) => volume::run(&context, command).await,
         Command::Release(command) => release::run(&context, command).await,
         Command::Node(command) => node::run(&context, command).await,
+        Command::Group(command) => rename::group(&context, command).await,
         Command::Job(command) => job::run(&context, command).await,
         Command::Slurm => rigboot_jobs::slurm::supervise(&context.data).await,
         Command::Login { port } => login::serve(&context, port).await,
@@ -196,15 +207,19 @@ async fn run(Arguments { data, json, command }: Arguments) -> Result<()> {
     }
 }
 
+fn run_in_runtime(arguments: Arguments) -> Result<()> {
+    let runtime = tokio::runtime::Runtime::new()?;
+    let outcome = runtime.block_on(run(arguments));
+    // Tasks get a moment to end what they have started. A read of the standard input cannot be
+    // cancelled, and must not be waited for.
+    runtime.shutdown_timeout(std::time::Duration::from_millis(200));
+    outcome
+}
+
 fn main() -> ExitCode {
-    let arguments = Arguments::parse();
-    let outcome = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
-        let outcome = runtime.block_on(run(arguments));
-        // Tasks get a moment to end what they have started. A read of the standard input cannot be
-        // cancelled, and must not be waited for.
-        runtime.shutdown_timeout(std::time::Duration::from_millis(200));
-        outcome
-    });
+    // The renderer limits its memory, and the runtime's threads would count against that.
+    let is_renderer = std::env::args_os().skip(1).eq([RENDERER_ARGUMENT]);
+    let outcome = if is_renderer { render_templates() } else { run_in_runtime(Arguments::parse()) };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.is::<output::OutputClosed>() => ExitCode::SUCCESS,

@@ -4,7 +4,8 @@ use std::net::Ipv4Addr;
 use std::path::Path;
 
 use anyhow::Result;
-use rigboot_formats::environment::{MAX_ENVIRONMENT_BYTES, parse_literal};
+use rigboot_formats::environment::dotenv::Dotenv;
+use rigboot_formats::environment::{MAX_ENVIRONMENT_BYTES, check_script, parse_literal};
 use rigboot_formats::text::TextFile;
 
 use crate::{CoinbootSite, ImportReport};
@@ -14,6 +15,15 @@ fn is_shell(file: &TextFile, on_develop: bool) -> bool {
     let expands =
         |(_, line): (usize, &str)| ["$(", "${", "`"].iter().any(|sign| line.contains(sign));
     on_develop || parse_literal(file).is_err() || file.content_lines().any(expands)
+}
+
+/// Fails for a file that the head would find fault with under this name.
+fn check(file: &TextFile, name: &str) -> Result<(), String> {
+    if name.ends_with(".sh") {
+        return check_script(&file.text);
+    }
+    let plain = Dotenv::parse(file, |_| false).map_err(|error| error.to_string())?;
+    plain.faults.into_iter().next().map_or(Ok(()), Err)
 }
 
 fn value<'a>(file: &'a TextFile, name: &str) -> Option<&'a str> {
@@ -57,6 +67,10 @@ pub fn import(site: &CoinbootSite, report: &mut ImportReport) -> Result<Option<I
                 source,
                 format!("an environment is limited to {MAX_ENVIRONMENT_BYTES} bytes"),
             );
+            continue;
+        }
+        if let Err(fault) = check(file, &target) {
+            report.left(source, fault);
             continue;
         }
         size += file.text.len();

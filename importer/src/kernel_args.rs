@@ -1,5 +1,6 @@
 //! The kernel arguments in `coinboot.ipxe`.
 
+use rigboot_formats::kernel_args::split_arguments;
 use rigboot_formats::text::TextFile;
 
 use crate::ImportReport;
@@ -26,23 +27,28 @@ pub fn read(script: &TextFile, report: &mut ImportReport) -> Vec<String> {
         Some(words.skip_while(|word| word.starts_with("--")).skip(1))
     });
     let mut kept: Vec<String> = Vec::new();
-    for word in lines.flat_map(|words| {
-        words.take_while(|word| !["||", "&&"].contains(word) && !word.starts_with('#'))
-    }) {
+    let mut words = lines.flat_map(|words| {
+        words.take_while(|word| !["||", "&&", ";"].contains(word) && !word.starts_with('#'))
+    });
+    while let Some(mut word) = words.next().map(String::from) {
+        // The kernel keeps a quoted value together.
+        while word.matches('"').count() == 1
+            && let Some(more) = words.next()
+        {
+            word = format!("{word} {more}");
+        }
         let replaced = |own: &&str| word == *own || (own.ends_with('=') && word.starts_with(own));
         let source = script.path.display();
-        if REPLACED.iter().any(replaced) || kept.iter().any(|earlier| earlier == word) {
+        if REPLACED.iter().any(replaced) || kept.contains(&word) {
             continue;
         } else if word.starts_with("break=") {
             report.left(source, format!("{word}: see rigboot.break, whose steps differ"));
-        } else if word.starts_with("rigboot.")
-            || word.contains(|c: char| !c.is_ascii_graphic() || "$\\'\"#;&|".contains(c))
-        {
+        } else if word.starts_with("rigboot.") || split_arguments(&word).is_err() {
             report.left(source, format!("{word}: kernel_args cannot hold this"));
         } else if kept.join(" ").len() + word.len() >= MAX_BYTES {
             report.left(source, format!("{word}: kernel_args is limited to {MAX_BYTES} bytes"));
         } else {
-            kept.push(word.into());
+            kept.push(word);
         }
     }
     kept
@@ -54,13 +60,13 @@ mod tests {
 
     #[test]
     fn only_whole_words_are_taken_for_coinboots_own() {
-        let text = "#!ipxe\r\n# kernel old x\r\nkernel ${base}/vmlinuz coinboot-server=http://${s} zram \\\r\n zram.num_devices=2 proxy=http://x a=${mac} || shell";
+        let text = "#!ipxe\r\n# kernel old x\r\nkernel ${base}/vmlinuz coinboot-server=http://${s} zram \\\r\n zram.num_devices=2 proxy=http://x acpi_osi=\"Windows 2020\" a=${mac} || shell";
         let mut report = ImportReport::default();
         let kept = read(
             &TextFile::decode("coinboot.ipxe".as_ref(), text.as_bytes()).unwrap(),
             &mut report,
         );
-        assert_eq!(kept, ["zram.num_devices=2", "proxy=http://x"]);
+        assert_eq!(kept, ["zram.num_devices=2", "proxy=http://x", "acpi_osi=\"Windows 2020\""]);
         assert_eq!(report.into_items()[0].detail, "a=${mac}: kernel_args cannot hold this");
     }
 }

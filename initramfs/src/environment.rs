@@ -7,6 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result, bail, ensure};
 use rigboot_formats::environment::{
     Content, Environment, EnvironmentFile, MAX_ENVIRONMENT_BYTES, is_variable_name, parse_literal,
+    shell_quoted,
 };
 use rigboot_formats::text::TextFile;
 
@@ -92,7 +93,7 @@ fn run_script(name: &str, script: &str, before: &Variables) -> Result<Variables>
 fn for_shells(variables: &Variables) -> String {
     variables
         .iter()
-        .map(|(name, value)| format!("export {name}='{}'\n", value.replace('\'', r"'\''")))
+        .map(|(name, value)| format!("export {name}={}\n", shell_quoted(value)))
         .collect()
 }
 
@@ -127,7 +128,7 @@ mod tests {
     fn evaluate_all(contents: Vec<Content>) -> Result<Variables> {
         let file = |content| EnvironmentFile { name: "env/site.sh".into(), content };
         evaluate(
-            &Environment { files: contents.into_iter().map(file).collect(), placed: Vec::new() },
+            &Environment { files: contents.into_iter().map(file).collect(), ..Default::default() },
             &[("NODE", "rig1")],
         )
     }

@@ -14,7 +14,7 @@ use rigboot_formats::plugin::RESERVED_MEMORY_BYTES;
 use rigboot_formats::wire::Inventory;
 use rigboot_formats::{Mac, megabytes};
 
-pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub const PATH: &str = rigboot_formats::node_paths::SEARCH_PATH;
 
 pub fn kernel_args() -> Result<KernelArgs> {
     String::from_utf8_lossy(&fs::read("/proc/cmdline")?).parse()

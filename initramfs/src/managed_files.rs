@@ -59,7 +59,8 @@ impl ManagedFiles {
         }
     }
 
-    pub fn write(&mut self, path: &str, mode: u32, contents: impl AsRef<[u8]>) -> Result<()> {
+    /// Keeps the original, and returns the path to write to.
+    fn take_over(&mut self, path: &str) -> Result<PathBuf> {
         let place = self.real_path(path);
         if !self.originals.contains_key(path) {
             let original = original_at(&place).with_context(|| format!("cannot replace {path}"))?;
@@ -67,7 +68,19 @@ impl ManagedFiles {
             self.remember()?;
         }
         self.written.insert(path.into());
-        files::replace(place, mode, contents)
+        Ok(place)
+    }
+
+    pub fn write(&mut self, path: &str, mode: u32, contents: impl AsRef<[u8]>) -> Result<()> {
+        files::replace(self.take_over(path)?, mode, contents)
+    }
+
+    pub fn link(&mut self, path: &str, target: &str) -> Result<()> {
+        let place = self.take_over(path)?;
+        let folder = place.parent().context("a link needs a folder")?;
+        fs::create_dir_all(folder)?;
+        let draft = tempfile::Builder::new().make_in(folder, |draft| symlink(target, draft))?;
+        draft.persist(&place).with_context(|| format!("cannot link {path}"))
     }
 
     pub fn append(&mut self, path: &str, mode: u32, lines: &str) -> Result<()> {
@@ -124,7 +137,9 @@ mod tests {
         first.append("/keys", 0o600, "old\n").unwrap();
         first.write("/link", 0o644, "covered").unwrap();
         first.write("/etc/new", 0o644, "new").unwrap();
+        first.link("/etc/wants/unit", "../new").unwrap();
         first.finish().unwrap();
+        assert_eq!(text("etc/wants/unit").unwrap(), "new");
         assert_eq!(
             [text("keys"), text("link")],
             [Some("image\nold\n".into()), Some("covered".into())]
@@ -134,5 +149,6 @@ mod tests {
         second.append("/keys", 0o600, "new\n").unwrap();
         second.finish().unwrap();
         assert_eq!([text("link"), text("etc/new")], [Some("image\nnew\n".into()), None]);
+        assert!(!root.path().join("etc/wants/unit").is_symlink());
     }
 }

@@ -25,6 +25,9 @@ pub fn apply(settings: NodeSettings, head: SocketAddrV4) -> Result<()> {
         let usual_mode = if file.executable { 0o755 } else { 0o644 };
         managed.write(&file.path, file.private_mode.unwrap_or(usual_mode), &file.text)?;
     }
+    for link in &environment.links {
+        managed.link(&link.path, &link.target)?;
+    }
     identity::set_name(&name, &mut managed)?;
     if let Some(network) = &network {
         let already = String::from_utf8_lossy(&managed.read(hosts::PATH)).into_owned();

@@ -23,6 +23,7 @@ mod tests;
 mod throttle;
 
 pub use serve::serve;
+pub use state::groups::faults_of_config;
 pub use status::volumes::describe_stored as describe_stored_volume;
 
 #[cfg(test)]

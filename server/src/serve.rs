@@ -66,6 +66,7 @@ use crate::state::changes::ChangedNodes;
 use crate::state::drains::Drains;
 use crate::state::event_log::EventLog;
 use crate::state::faults::HeadFaults;
+use crate::state::groups::Groups;
 use crate::state::keys::Keys;
 use crate::state::leases::Leases;
 use crate::state::links::Links;
@@ -102,7 +103,7 @@ pub async fn serve(data: &DataDir, overrides: Overrides) -> Result<()> {
     let live_config = LiveConfig::load(source)?;
     let config = live_config.get();
     config.require_interface()?;
-    config.warnings.iter().for_each(|warning| warn!("{warning}"));
+    config.findings.warnings.iter().for_each(|warning| warn!("{warning}"));
     let _lock = lock_state(data)?;
     check_machine(&config)?;
 
@@ -194,6 +195,7 @@ pub(crate) struct Parts {
     pub boots: Arc<Boots>,
     pub releases: Arc<Releases>,
     pub secrets: Arc<Secrets>,
+    pub groups: Arc<Groups>,
     pub drains: Arc<Drains>,
     pub reputations: Arc<Reputations>,
     pub peers: Arc<Peers>,
@@ -243,6 +245,15 @@ impl Parts {
             Releases::load(config.clone(), store.clone(), changed.clone(), artifacts, keys.clone());
         let releases = Arc::new(releases.await?);
         let secrets = Arc::new(Secrets::load(store.clone(), keys.derived_munge_key()).await?);
+        let groups = Arc::new(Groups {
+            config: config.clone(),
+            store: store.clone(),
+            keys: keys.clone(),
+            releases: releases.clone(),
+            secrets: secrets.clone(),
+        });
+        groups.report_uses();
+        config.prefer_last_good();
         let slurm_report = spool.slurm_report().map(SlurmReport::under_new_names);
         let drains = Arc::new(Drains::new(head_start, slurm_report));
         let reputations = Arc::new(Reputations::new(store.clone(), changed.clone()));
@@ -335,6 +346,7 @@ impl Parts {
             boots,
             releases,
             secrets,
+            groups,
             drains,
             reputations,
             volumes,
@@ -349,7 +361,7 @@ impl Parts {
 
     fn start_tasks(&self, services: &mut JoinSet<()>) {
         let Self { power, status, head_start, .. } = self;
-        services.spawn(drive(ConfigReload::new(self.config.clone())));
+        services.spawn(drive(self.config_reload()));
         services.spawn(drive(DatabasePruning(self.store.clone())));
         services.spawn(drive(wire!(self => StrangerPruning { boots; removal: self.removal() })));
         services
@@ -371,6 +383,10 @@ impl Parts {
         services.spawn(drive(
             wire!(self => GatewaySync { config, services; done: Default::default() }),
         ));
+    }
+
+    pub fn config_reload(&self) -> ConfigReload {
+        wire!(self => ConfigReload { config, groups, faults; seen_change: None })
     }
 
     pub fn removal(&self) -> Arc<NodeRemoval> {
@@ -460,7 +476,7 @@ impl Parts {
         let routes = wire!(self => ApiRoutes {
             config, store, spool, registry, boots, links, logs, events, releases, secrets,
             reputations, booter, status, proofs, power, power_orders, rollouts, slurm_members,
-            certificate, volumes, accounts, faults;
+            certificate, volumes, accounts, faults, groups;
             lookup, removal, details
         });
         routes.into_router()

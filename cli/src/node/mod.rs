@@ -21,7 +21,7 @@ use rigboot_api::{
     APPLYING, Application, LogPage, NodeDetail, NodeId, NodeSummary, Succession, paths,
 };
 use rigboot_formats::{Mac, Name, host_list};
-use rigboot_server::config::{ConfigSource, NodeList, Overrides};
+use rigboot_server::config::{ConfigSource, NodeList, Overrides, Renaming};
 
 use self::selection::Selection;
 use crate::context::Context;
@@ -77,6 +77,14 @@ pub enum NodeCommand {
     Pardon(Selection),
     /// Drop all that the head knows of machines: approval, identity, secrets, boots and logs
     Forget(Selection),
+    /// Rename a listed node, with its environment and files
+    Rename {
+        /// Its present name, or its MAC
+        #[arg(value_parser = node_name)]
+        node: Name,
+        /// Its new name
+        new: Name,
+    },
     /// Give a node's name, address, identity and secrets to a new mainboard
     Replace {
         /// The name in its [[node]] entry
@@ -133,6 +141,7 @@ pub async fn run(context: &Context, command: NodeCommand) -> Result<()> {
         NodeCommand::Apply { nodes, restart } => {
             apply(context, &nodes, Application { restart }).await
         }
+        NodeCommand::Rename { node, new } => crate::rename::node(context, &node, &new),
         NodeCommand::Replace { node, mac } => replace(context, &node, mac).await,
         NodeCommand::Approve { nodes, by_mac } => approve(context, &nodes, by_mac).await,
         NodeCommand::Pardon(nodes) => post(nodes, paths::NODE_PARDON, "pardoned").await,
@@ -186,6 +195,7 @@ async fn replace(context: &Context, node: &Name, successor: Mac) -> Result<()> {
     let lock = source.lock()?;
     let mut list = NodeList::open(&source)?;
     let old = list.hand_over(node, successor)?;
+    Renaming::of_files(&source, node)?.save(&lock)?;
     // The head is told before the file is saved, so that the command can be repeated if saving fails.
     let _: NodeId = head
         .post(&paths::fill(paths::NODE_HAND_OVER, &[&old.dashed()]), &Succession { successor })

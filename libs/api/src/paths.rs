@@ -36,6 +36,7 @@ pub const RELEASES: &str = "/api/v1/releases";
 pub const RELEASES_PRUNE: &str = "/api/v1/releases/prune";
 pub const RELEASES_DIFF: &str = "/api/v1/releases/{from}/diff/{to}";
 pub const GROUP_PROMOTE: &str = "/api/v1/groups/{group}/promote";
+pub const GROUP_RENAME: &str = "/api/v1/groups/{group}/rename";
 pub const GROUP_ROLLBACK: &str = "/api/v1/groups/{group}/rollback";
 
 pub const ROLLOUTS: &str = "/api/v1/rollouts";

@@ -63,6 +63,24 @@ pub struct Promotion {
     pub force: bool,
 }
 
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct GroupRename {
+    #[schema(value_type = String)]
+    pub to: Name,
+    /// Only check that nothing stands in the way.
+    #[serde(default)]
+    pub dry_run: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct RenamedGroup {
+    #[schema(value_type = String)]
+    pub name: Name,
+    /// The old name had a release, a plugin or a secret.
+    pub had_state: bool,
+}
+
 /// One difference between two releases. `from` is null for what is added, and `to` for what goes.
 #[derive(Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Change {

@@ -54,9 +54,17 @@ pub const MOUNTS_VOLUMES: &str = "volumes";
 pub const FOLLOWS_TEAM: &str = "team";
 /// The init boots on a tagged VLAN, and sets up bonds, VLANs and further ports.
 pub const SETS_UP_INTERFACES: &str = "interfaces";
+/// The init places the operator's symbolic links.
+pub const PLACES_LINKS: &str = "links";
 /// An image that is built today has these features.
-pub const FEATURES: [&str; 5] =
-    [SHOWS_IDENTITY, KEEPS_FILE_MODES, MOUNTS_VOLUMES, FOLLOWS_TEAM, SETS_UP_INTERFACES];
+pub const FEATURES: [&str; 6] = [
+    SHOWS_IDENTITY,
+    KEEPS_FILE_MODES,
+    MOUNTS_VOLUMES,
+    FOLLOWS_TEAM,
+    SETS_UP_INTERFACES,
+    PLACES_LINKS,
+];
 
 /// An initramfs archive with one driver and its firmware, to follow stage 1's core.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

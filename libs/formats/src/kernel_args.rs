@@ -6,7 +6,7 @@ use std::num::NonZeroU32;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use crate::image::RootMode;
 use crate::signature::PublicKey;
@@ -100,6 +100,40 @@ impl FromStr for BreakPoint {
             .find(|step| step.name().eq_ignore_ascii_case(text))
             .ok_or_else(|| anyhow!("the steps are {}", Self::ALL.map(Self::name).join(", ")))
     }
+}
+
+/// Splits a command line as the kernel does. Fails for what iPXE or GRUB cannot pass on unchanged.
+pub fn split_arguments(line: &str) -> Result<Vec<&str>> {
+    // GRUB puts a backslash before each of these, and the kernel does not take it away.
+    let is_refused = |own: &char| matches!(own, '\\' | '\'') || !own.is_ascii_graphic();
+    if let Some(character) = line.chars().filter(|own| !own.is_ascii_whitespace()).find(is_refused)
+    {
+        bail!(
+            "kernel arguments cannot hold {character:?}; use ASCII, and double quotes around a value with spaces"
+        );
+    }
+    ensure!(!line.contains("${"), "kernel arguments cannot hold `${{`, which iPXE would replace");
+    let mut is_quoted = false;
+    let arguments = line.split(|character: char| {
+        is_quoted ^= character == '"';
+        character.is_ascii_whitespace() && !is_quoted
+    });
+    let arguments = Vec::from_iter(arguments.filter(|argument| !argument.is_empty()));
+    for argument in &arguments {
+        let is_sound = match Vec::from_iter(argument.split('"')).as_slice() {
+            [_] => true,
+            [name, value, ""] => {
+                let is_whole = name.find('=').map_or(name.is_empty(), |at| at + 1 == name.len());
+                is_whole && argument.len() > 2 && !value.contains(char::is_control)
+            }
+            _ => false,
+        };
+        ensure!(
+            is_sound,
+            "kernel argument {argument:?}: put one pair of quotes around the whole value, on one line"
+        );
+    }
+    Ok(arguments)
 }
 
 struct Words<'a>(Vec<(&'a str, &'a str)>);
@@ -245,6 +279,26 @@ mod tests {
         assert_eq!(zram_bytes(4_000_000_000, None), 2_000_000_000);
         assert_eq!(zram_bytes(2_000_000_000_000, None), 32 << 30);
         assert_eq!(zram_bytes(2_000_000_000_000, Some(10)), 200_000_000_000);
+    }
+
+    #[test]
+    fn quotes_hold_a_whole_value_together() {
+        let arguments =
+            ["memmap=64K$0x18690000", "acpi_osi=\"Windows 2020\"", "\"a=b  c\"", "l=1;2#"];
+        assert_eq!(split_arguments(&arguments.join(" \n ")).unwrap(), arguments);
+        for line in [
+            "a=\"b",
+            "a=b\"c\"",
+            "a=\"b\"c",
+            "a=b=\"c\"",
+            "a=\"b\nc\"",
+            "a='b'",
+            "a=\\",
+            "\"\"",
+            "é",
+        ] {
+            assert!(split_arguments(line).is_err(), "{line}");
+        }
     }
 
     #[test]

@@ -10,6 +10,9 @@ pub const APPLY_ARGUMENT: &str = "--apply-settings";
 /// The image's [`crate::image::DriverPackAliases`].
 pub const DRIVER_PACKS: &str = "/usr/lib/rigboot/driver-packs.json";
 
+/// A node's `PATH`, unless the environment sets another.
+pub const SEARCH_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
 pub const RUN_DIR: &str = "/run/rigboot";
 /// This boot's [`crate::wire::Credentials`], readable by root only.
 pub const CREDENTIALS: &str = "/run/rigboot/credentials.json";

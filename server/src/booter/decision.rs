@@ -148,7 +148,10 @@ pub fn decide(inputs: &BootInputs, history: &BootHistory) -> Result<Decision> {
         format!("{root} root: set by {root_scope}"),
     ];
     reasons.extend(files.files.iter().map(|file| format!("environment from {}", file.name)));
+    // A node takes a file whose values use variables in several parts.
+    reasons.dedup();
     reasons.extend(files.placed.iter().map(|file| format!("file {}", file.path)));
+    reasons.extend(files.links.iter().map(|link| format!("link {} to {}", link.path, link.target)));
     reasons.extend(private.granted.iter().map(|file| format!("private file {}", file.path)));
     reasons.extend(secrets.granted.keys().map(|name| format!("secret {name}")));
     reasons.extend(munge_key.then(|| "Slurm's munge key, as a secret".into()));

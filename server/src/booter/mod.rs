@@ -10,6 +10,7 @@ mod private_files;
 mod room;
 #[cfg(test)]
 pub mod samples;
+mod symlinks;
 pub mod team;
 #[cfg(test)]
 mod tests;
@@ -54,11 +55,11 @@ pub struct Booter {
 
 impl Booter {
     pub fn site_inputs(&self) -> SiteInputs {
-        SiteInputs {
+        self.config.outside_a_rename(|| SiteInputs {
             config: self.config.get(),
             catalog: self.releases.catalog(),
             secrets: self.secrets.snapshot(),
-        }
+        })
     }
 
     pub fn inputs(&self, mac: Mac) -> BootInputs {
@@ -196,7 +197,9 @@ impl Booter {
             secrets.insert(MUNGE_SECRET.parse()?, inputs.site.secrets.munge_key().into());
         }
         let files = entitlement::private_files(&inputs, &group_now)?.granted;
-        private_files::add(&mut environment, files, release.map(|own| &own.contents.image));
+        let image = release.map(|own| &own.contents.image);
+        private_files::add(&mut environment, files, image);
+        symlinks::fit_to(&mut environment, image);
         let config = &inputs.site.config;
         let network = config
             .network_of(address)

@@ -1,6 +1,8 @@
 //! Adds a node's private files to the environment that it is sent.
 
-use rigboot_formats::environment::{Content, Environment, EnvironmentFile, PlacedFile};
+use rigboot_formats::environment::{
+    Content, Environment, EnvironmentFile, PlacedFile, shell_quoted,
+};
 use rigboot_formats::image::{Image, KEEPS_FILE_MODES};
 
 /// A private file takes the place of a public one from a wider scope.
@@ -15,12 +17,12 @@ pub fn add(environment: &mut Environment, private: Vec<PlacedFile>, image: Optio
         environment.files.insert(0, EnvironmentFile { name: "private files".into(), content });
     }
     environment.placed.retain(|public| private.iter().all(|file| file.path != public.path));
+    environment.links.retain(|link| private.iter().all(|file| file.path != link.path));
     environment.placed.extend(private);
 }
 
 fn chmod(file: &PlacedFile) -> Option<String> {
-    let quoted = file.path.replace('\'', r"'\''");
-    Some(format!("/bin/chmod {:o} '{quoted}'\n", file.private_mode?))
+    Some(format!("/bin/chmod {:o} {}\n", file.private_mode?, shell_quoted(&file.path)))
 }
 
 #[cfg(test)]

@@ -32,7 +32,7 @@ pub fn image(blob: Blob) -> Image {
 }
 
 /// With `slurm_for`, the release has the plugin `slurm` for those groups. No group means all.
-fn release(number: u32, slurm_for: Option<&[&str]>) -> StoredRelease {
+pub fn release(number: u32, slurm_for: Option<&[&str]>) -> StoredRelease {
     let blob = Blob::of(&number.to_be_bytes());
     let slurm = slurm_for.map(|groups| {
         json!({

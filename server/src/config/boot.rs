@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 use rigboot_formats::image::RootMode;
-use rigboot_formats::kernel_args::{KernelArgs, ZRAM_PERCENT};
+use rigboot_formats::kernel_args::{KernelArgs, ZRAM_PERCENT, split_arguments};
 use rigboot_formats::text::Within;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -15,7 +15,7 @@ pub const USUAL_LINK_MBIT: u32 = 1000;
 /// This limit holds for each of the site, the group and the node. Together with the head's own
 /// arguments, all three stay under the kernel's limit of 2,047 bytes.
 pub(super) const MAX_KERNEL_ARGS_BYTES: usize = 480;
-pub(super) const KERNEL_ARGS_LIMITS: &str = "ASCII without quotes or any of `$ \\ # ; & |`; no `BOOTIF`; no `rigboot.*` but `rigboot.break`";
+pub(super) const KERNEL_ARGS_LIMITS: &str = "ASCII without `\\`, `'` or `${`; double quotes only around a whole value or argument; no `BOOTIF`; no `rigboot.*` but `rigboot.break`";
 pub(super) const ROOT_MODES: [RootMode; 2] = [RootMode::Overlay, RootMode::Zram];
 
 /// These keys hold for all nodes. A `[[group]]` or a `[[node]]` can set the same keys. A node's own
@@ -69,7 +69,7 @@ impl TryFrom<i64> for ZramPercent {
     }
 }
 
-/// Kernel arguments that no boot loader takes for commands.
+/// Kernel arguments that every boot loader can pass on. Each keeps its quotes.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "String")]
 pub struct ExtraArgs(pub Vec<String>);
@@ -78,27 +78,23 @@ impl TryFrom<String> for ExtraArgs {
     type Error = anyhow::Error;
 
     fn try_from(text: String) -> Result<Self> {
-        let risky = |c: &char| {
-            !(c.is_ascii_graphic() || c.is_ascii_whitespace()) || "$\\'\"#;&|".contains(*c)
-        };
-        if let Some(character) = text.chars().find(risky) {
-            bail!("kernel arguments cannot hold {character:?}, which a boot loader would act on");
-        }
         ensure!(
             text.len() <= MAX_KERNEL_ARGS_BYTES,
             "kernel_args is over {MAX_KERNEL_ARGS_BYTES} bytes"
         );
-        let words = Vec::from_iter(text.split_whitespace().map(String::from));
-        let reserved = |word: &&String| {
+        let arguments = split_arguments(&text)?;
+        // The init takes no notice of quotes.
+        let unquoted = text.replace('"', "");
+        let reserved = |word: &&str| {
             ["rigboot.", "BOOTIF="].iter().any(|start| word.starts_with(start))
                 && !word.starts_with("rigboot.break=")
         };
-        if let Some(word) = words.iter().find(reserved) {
+        if let Some(word) = unquoted.split_whitespace().find(reserved) {
             bail!(
                 "the head sets {word} itself; of Rigboot's arguments only rigboot.break belongs here"
             );
         }
         text.parse::<KernelArgs>()?;
-        Ok(Self(words))
+        Ok(Self(arguments.into_iter().map(String::from).collect()))
     }
 }

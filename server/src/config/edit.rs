@@ -33,14 +33,20 @@ impl ConfigSource {
         Ok(network::resolve(written, &self.overrides, &host, file).unwrap_or_default())
     }
 
+    /// Fails if the nodes, the groups and the mounts do not fit each other.
+    pub(super) fn nodes_in(&self, file: &TextFile) -> Result<Nodes> {
+        let networks = self.networks_if_known(file)?;
+        let written: SettingsFile = file.toml()?;
+        let nodes = Nodes::resolve(written.group, written.node, &networks, file)?;
+        storage::resolve(written.mount, &nodes, file)?;
+        Ok(nodes)
+    }
+
     /// Fails if the head would refuse this text as its `rigboot.toml`.
     pub fn check_settings(&self, text: &str) -> Result<()> {
         let check = || {
             let file = TextFile::decode(&self.data.settings_file(), text.as_bytes())?;
-            let networks = self.networks_if_known(&file)?;
-            let written: SettingsFile = file.toml()?;
-            let nodes = Nodes::resolve(written.group, written.node, &networks, &file)?;
-            storage::resolve(written.mount, &nodes, &file).map(drop)
+            self.nodes_in(&file).map(drop)
         };
         check().context("rigboot.toml is left as it is, since the head would refuse the result")
     }

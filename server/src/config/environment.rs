@@ -1,56 +1,38 @@
 //! The files under `config/env/`.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs;
 use std::io::ErrorKind;
-use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use parking_lot::Mutex;
+use rigboot_formats::environment::dotenv::{Dotenv, Variable};
 use rigboot_formats::environment::{self, Content, EnvironmentFile, MAX_ENVIRONMENT_BYTES};
 use rigboot_formats::text::TextFile;
-use rigboot_formats::{Mac, Name};
+use rigboot_formats::{Hash, node_paths};
 
-use super::Nodes;
+use super::leftovers::is_leftover;
+use super::scope::{NodeIdentity, Owners, Scope};
+use super::{Findings, Nodes};
 
-/// The nodes that a file is for.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub enum Scope {
-    All,
-    Group(Name),
-    Node(Mac),
-}
+pub const DIRECTORIES: [(&str, Option<Owners>); 3] =
+    [("env", None), ("env/groups", Some(Owners::Groups)), ("env/nodes", Some(Owners::Nodes))];
 
-impl Scope {
-    pub fn group(name: &str, nodes: &Nodes) -> Option<Self> {
-        name.parse().ok().filter(|group| nodes.has_group(group)).map(Self::Group)
-    }
-}
+/// The hashes of the scripts that Bash has accepted. They spare a reload one process for each node.
+pub type SoundScripts = Mutex<HashSet<Hash>>;
 
-/// The node that an environment is for, as templates see it.
-pub struct NodeIdentity {
-    pub mac: Mac,
-    pub name: Name,
-    pub group: Name,
-    pub address: Option<Ipv4Addr>,
-}
-
-impl NodeIdentity {
-    /// Returns the node's scopes, from the widest to the narrowest.
-    pub(super) fn scopes(&self) -> [Scope; 3] {
-        [Scope::All, Scope::Group(self.group.clone()), Scope::Node(self.mac)]
-    }
-}
-
-/// Whether this is a temporary file that an editor or a file manager has left behind.
-pub fn is_editor_leftover(path: &Path) -> bool {
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    ["#", ".#", "._", ".DS_Store"].iter().any(|start| name.starts_with(start))
-        || ["~", ".swp"].iter().any(|end| name.ends_with(end))
+#[derive(Default)]
+struct ScopeEnvironment {
+    files: Vec<EnvironmentFile>,
+    variables: Vec<Variable>,
+    names: HashSet<String>,
+    text_bytes: usize,
+    script_bytes: usize,
 }
 
 #[derive(Default)]
-pub struct Environments(HashMap<Scope, Vec<EnvironmentFile>>);
+pub struct Environments(HashMap<Scope, ScopeEnvironment>);
 
 /// Lists a directory's files in name order, without hidden files and editors' backups.
 pub fn files_in(directory: &Path) -> Result<Vec<PathBuf>> {
@@ -61,8 +43,9 @@ pub fn files_in(directory: &Path) -> Result<Vec<PathBuf>> {
     let mut paths = Vec::new();
     for entry in entries {
         let entry = entry?;
-        let name = entry.file_name().to_string_lossy().into_owned();
-        if !name.starts_with('.') && !is_editor_leftover(&entry.path()) && !entry.path().is_dir() {
+        let name = entry.file_name();
+        let is_hidden = name.as_encoded_bytes().starts_with(b".");
+        if !is_hidden && !is_leftover(&name) && !entry.path().is_dir() {
             paths.push(entry.path());
         }
     }
@@ -70,59 +53,144 @@ pub fn files_in(directory: &Path) -> Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-pub const DIRECTORIES: [&str; 3] = ["env", "env/groups", "env/nodes"];
+/// Returns the name of the group or node that a file or folder is for.
+pub fn owner_in(file_name: &str) -> &str {
+    file_name.split('.').next().unwrap_or_default()
+}
 
 impl Environments {
-    pub(super) fn load(config: &Path, nodes: &Nodes, warnings: &mut Vec<String>) -> Result<Self> {
+    pub(super) fn load(
+        config: &Path,
+        nodes: &Nodes,
+        sound_scripts: &SoundScripts,
+        findings: &mut Findings,
+    ) -> Result<Self> {
         let mut all = Self::default();
-        for directory in DIRECTORIES {
-            let mut sizes: HashMap<Scope, usize> = HashMap::new();
+        for (directory, owners) in DIRECTORIES {
+            // A node's group may change, so its files may use what any group sets.
+            let wider_names = HashSet::from_iter(all.0.values().flat_map(|own| own.names.clone()));
             for path in files_in(&config.join(directory))? {
-                let file_name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-                let owner = file_name.split('.').next().unwrap_or_default();
-                let scope = match directory {
-                    "env/groups" => Scope::group(owner, nodes),
-                    "env/nodes" => nodes.find(owner).map(Scope::Node),
-                    _ => Some(Scope::All),
-                };
+                let file_name = path.file_name().unwrap_or_default().to_string_lossy();
                 let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
-                let mut ignore =
-                    |why: &str| warnings.push(format!("{} is ignored: {why}", path.display()));
                 if extension != "env" && extension != "sh" {
-                    ignore("name it *.env for plain values, or *.sh for a script");
+                    findings.ignore(&path, "name it *.env for plain values, or *.sh for a script");
                     continue;
                 }
-                let Some(scope) = scope else {
-                    ignore(&format!("rigboot.toml names no {owner:?}"));
+                if path.metadata().is_ok_and(|file| !file.is_file()) {
+                    findings.ignore(&path, "it is a pipe, a socket or a device");
+                    continue;
+                }
+                let scope = owners.map(|own| own.scope(owner_in(&file_name), nodes, &path));
+                let Some(scope) = findings.unless_faulty(scope.unwrap_or(Ok(Scope::All))) else {
                     continue;
                 };
                 let file = TextFile::read(&path)?;
-                let size = sizes.entry(scope.clone()).or_default();
-                *size += file.text.len();
+                let own = all.0.entry(scope).or_default();
+                own.text_bytes += file.text.len();
                 ensure!(
-                    *size <= MAX_ENVIRONMENT_BYTES,
+                    own.text_bytes <= MAX_ENVIRONMENT_BYTES,
                     "{}: an environment is limited to {MAX_ENVIRONMENT_BYTES} bytes",
                     path.display()
                 );
-                let content = if extension == "sh" {
-                    Content::Shell(file.text)
+                let contents = if extension == "sh" {
+                    own.add_script(file, sound_scripts, findings)
                 } else {
-                    Content::Literal(environment::parse_literal(&file)?)
+                    own.add_variables(&file, &wider_names, findings)?
                 };
-                all.0
-                    .entry(scope)
-                    .or_default()
-                    .push(EnvironmentFile { name: format!("{directory}/{file_name}"), content });
+                let name = || format!("{directory}/{file_name}");
+                own.files.extend(
+                    contents.into_iter().map(|content| EnvironmentFile { name: name(), content }),
+                );
             }
         }
         Ok(all)
     }
 
-    pub(super) fn has_own(&self, scope: &Scope) -> bool {
-        self.0.contains_key(scope)
+    pub(super) fn scopes(&self) -> impl Iterator<Item = &Scope> {
+        self.0.keys()
+    }
+
+    fn of(&self, node: &NodeIdentity) -> impl Iterator<Item = &ScopeEnvironment> {
+        node.scopes().into_iter().filter_map(|scope| self.0.get(&scope))
     }
 
     pub(super) fn for_node(&self, node: &NodeIdentity) -> Vec<EnvironmentFile> {
-        node.scopes().iter().filter_map(|scope| self.0.get(scope)).flatten().cloned().collect()
+        self.of(node).flat_map(|own| &own.files).cloned().collect()
+    }
+
+    /// Returns the variables of the node's `*.env` files, as they are if no plugin or script sets any.
+    pub(super) fn values_for(&self, node: &NodeIdentity) -> BTreeMap<String, String> {
+        let built_in = |name: &str| match name {
+            "PATH" => Some(node_paths::SEARCH_PATH),
+            "RIGBOOT_GROUP" => Some(node.group.as_str()),
+            "RIGBOOT_NODE" => Some(node.name.as_str()),
+            _ => None,
+        };
+        let mut values = BTreeMap::<String, String>::new();
+        let mut bytes = 0;
+        for variable in self.of(node).flat_map(|own| &own.variables) {
+            let value_of = |name: &str| values.get(name).map(String::as_str).or(built_in(name));
+            let value = variable.evaluate(&value_of);
+            bytes += value.len();
+            bytes -= values.insert(variable.name.clone(), value).map_or(0, |old| old.len());
+            // Values that use each other can grow without end.
+            if bytes > DIRECTORIES.len() * MAX_ENVIRONMENT_BYTES {
+                break;
+            }
+        }
+        values
+    }
+
+    /// Only the node learns what a script sets, so a script counts with its own size.
+    pub(super) fn check_size(&self, node: &NodeIdentity) -> Result<(), String> {
+        let values = self.values_for(node);
+        let bytes = values.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>()
+            + self.of(node).map(|own| own.script_bytes).sum::<usize>();
+        if bytes <= MAX_ENVIRONMENT_BYTES {
+            return Ok(());
+        }
+        let mut names = Vec::from_iter(self.for_node(node).into_iter().map(|file| file.name));
+        names.dedup();
+        Err(format!(
+            "{} make an environment of over {MAX_ENVIRONMENT_BYTES} bytes; put large values into config/files",
+            names.join(", ")
+        ))
+    }
+}
+
+impl ScopeEnvironment {
+    /// A script that Bash refuses would stop every boot, so it is left out.
+    fn add_script(
+        &mut self,
+        file: TextFile,
+        sound_scripts: &SoundScripts,
+        findings: &mut Findings,
+    ) -> Vec<Content> {
+        let hash = Hash::of(file.text.as_bytes());
+        if !sound_scripts.lock().contains(&hash)
+            && let Err(complaint) = environment::check_script(&file.text)
+        {
+            findings.faults.push(format!("{}: {complaint}", file.path.display()));
+            return Vec::new();
+        }
+        sound_scripts.lock().insert(hash);
+        self.script_bytes += file.text.len();
+        vec![Content::Shell(file.text)]
+    }
+
+    fn add_variables(
+        &mut self,
+        file: &TextFile,
+        wider_names: &HashSet<String>,
+        findings: &mut Findings,
+    ) -> Result<Vec<Content>> {
+        let is_set = |name: &str| wider_names.contains(name) || self.names.contains(name);
+        let dotenv = Dotenv::parse(file, is_set)?;
+        let contents = dotenv.contents();
+        findings.faults.extend(dotenv.faults);
+        findings.warnings.extend(dotenv.warnings);
+        self.names.extend(dotenv.variables.iter().map(|variable| variable.name.clone()));
+        self.variables.extend(dotenv.variables);
+        Ok(contents)
     }
 }

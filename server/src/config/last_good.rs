@@ -7,8 +7,9 @@ use anyhow::{Result, ensure};
 use rigboot_delivery::files;
 use rigboot_formats::DataDir;
 
-use super::files::folders_below;
-use super::{Config, ConfigSource, HostAddresses};
+use super::files::tree::{Entry, EntryKind};
+use super::watch::Listing;
+use super::{Config, ConfigSource, Findings, HostAddresses};
 
 impl ConfigSource {
     /// Copies the files, provided that they still have the `fingerprint` under which they passed.
@@ -20,13 +21,23 @@ impl ConfigSource {
         }
         files::replace_with(&self.data.last_good_config(), 0o600, |out| {
             let mut archive = tar::Builder::new(std::io::BufWriter::new(out));
-            // The folders' modes decide which files are private.
-            let files = self.paths().filter(|path| path.is_file());
-            for path in folders_below(&self.data.config()).chain(files) {
-                archive.append_path_with_name(&path, path.strip_prefix(self.data.root())?)?;
+            for Entry { path, kind } in Listing::of(&self.data).entries {
+                let name = path.strip_prefix(self.data.root())?;
+                match kind {
+                    // The folders' modes decide which files are private.
+                    EntryKind::Folder(_) | EntryKind::File(_) => {
+                        archive.append_path_with_name(&path, name)?;
+                    }
+                    EntryKind::Link(target) => {
+                        let mut header = tar::Header::new_gnu();
+                        header.set_metadata(&path.symlink_metadata()?);
+                        archive.append_link(&mut header, name, target)?;
+                    }
+                    EntryKind::Special | EntryKind::Faulty(_) => {}
+                }
             }
             archive.into_inner()?.into_inner().map_err(|error| error.into_error())?;
-            ensure!(self.fingerprint() == fingerprint, "it has changed again");
+            ensure!(Listing::of(&self.data).fingerprint() == fingerprint, "it has changed again");
             Ok(())
         })
     }
@@ -42,7 +53,13 @@ impl ConfigSource {
                 std::os::unix::fs::PermissionsExt::from_mode(0o700),
             )?;
             tar::Archive::new(archive).unpack(&scratch)?;
-            self.load_from(&DataDir::new(&scratch), host)
+            let copy = DataDir::new(&scratch);
+            let mut config = self.load_from(&copy, host)?;
+            let Findings { warnings, faults } = &mut config.findings;
+            for message in warnings.iter_mut().chain(faults) {
+                *message = message.replace(&copy.to_string(), &self.data.to_string());
+            }
+            anyhow::Ok(config)
         };
         let loaded = load().inspect_err(|error| {
             tracing::warn!("the last good configuration cannot be used: {error:#}")

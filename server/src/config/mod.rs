@@ -9,11 +9,13 @@ mod disk_name;
 mod edit;
 mod environment;
 mod files;
+mod findings;
 mod gpu_model;
 mod health;
 mod host_addresses;
 mod interfaces;
 mod last_good;
+mod leftovers;
 mod loaders;
 mod mac_list;
 mod matching;
@@ -28,21 +30,30 @@ mod proof;
 mod rates;
 #[cfg(test)]
 mod reference;
+mod rename;
+mod scope;
 mod settings_file;
 mod source;
 mod storage;
+#[cfg(test)]
+mod tests_of_files;
+mod trials;
 mod tuning;
 mod users;
 mod volumes;
+mod watch;
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 pub use boot::{BootSettings, USUAL_LINK_MBIT};
 pub use calibration::{Calibration, SavedCalibration};
-pub(crate) use environment::NodeIdentity;
-use environment::{Environments, Scope};
+use environment::Environments;
 use files::NodeFiles;
+pub use files::renderer::{RENDERER_ARGUMENT, render_templates};
+pub use findings::Findings;
+pub(crate) use findings::{require_no_new_faults, summarise_faults};
 use health::HealthSettings;
 pub use host_addresses::{HostAddresses, Interface};
 pub use loaders::Loader;
@@ -58,13 +69,18 @@ use power::PowerSettings;
 pub use power::Recovery;
 pub use proof::ProofSettings;
 pub use rates::RATES_FILE;
+pub use rename::Renaming;
 use rigboot_formats::environment::{Environment, PlacedFile};
 use rigboot_formats::text::TextFile;
-use rigboot_formats::{Mac, Name};
+pub(crate) use scope::NodeIdentity;
+use scope::Scope;
 use settings_file::SettingsFile;
 pub use source::ConfigSource;
 pub use tuning::tuning_of;
 pub use users::UserEntry;
+pub(crate) use watch::Watcher;
+
+use crate::model::group_use::GroupUse;
 
 /// The flags of `rigboot serve`, which override `rigboot.toml`.
 #[derive(Clone, Default)]
@@ -95,7 +111,7 @@ pub struct Config {
     environments: Environments,
     files: NodeFiles,
     pub authorized_keys: Vec<String>,
-    pub warnings: Vec<String>,
+    pub findings: Findings,
     host_addresses: HostAddresses,
     /// This is false while there is no `rigboot.toml`, and the flags are all that is set.
     on_disk: bool,
@@ -131,7 +147,7 @@ impl Config {
             proof: ProofSettings::resolve(written.proof, file)?,
             environments: Environments::default(),
             authorized_keys: Vec::new(),
-            warnings: Vec::new(),
+            findings: Findings::default(),
             host_addresses,
             on_disk: true,
         })
@@ -139,8 +155,8 @@ impl Config {
 
     /// Returns only what any machine may have, and so no private file.
     pub(crate) fn environment_for(&self, node: &NodeIdentity) -> Result<Environment> {
-        let files = self.environments.for_node(node);
-        Ok(Environment { placed: self.files.render(node, &files, |_| false)?, files })
+        let (placed, links) = self.files.render(node, &self.environments, |_| false)?;
+        Ok(Environment { files: self.environments.for_node(node), placed, links })
     }
 
     /// Returns the private files that are meant for the node, with or without those of its group.
@@ -153,44 +169,25 @@ impl Config {
             return Ok(Vec::new());
         }
         let allowed = |scope: &Scope| with_group || !matches!(scope, Scope::Group(_));
-        let mut files = self.files.render(node, &self.environments.for_node(node), allowed)?;
+        let (mut files, _) = self.files.render(node, &self.environments, allowed)?;
         files.retain(|file| file.private_mode.is_some());
         Ok(files)
     }
 
     /// Returns the path and the mode of each private file under `config/files/`.
     pub fn private_sources(&self) -> &[(PathBuf, u32)] {
-        self.files.private_sources()
+        &self.files.private
     }
 
-    /// Fills in the templates for a node of each group and for each node with files of its own, so
-    /// that a fault shows now and not at some boot.
-    fn try_templates(&self) -> Result<()> {
-        let address = Some(std::net::Ipv4Addr::UNSPECIFIED);
-        let try_for = |whose: String, node: NodeIdentity| {
-            (self.environment_for(&node))
-                .and_then(|_| self.private_files_for(&node, false))
-                .and_then(|_| self.private_files_for(&node, true))
-                .with_context(|| format!("the files of {whose}"))
-        };
-        for group in self.nodes.group_names() {
-            let mac = Mac([0; 6]);
-            let name = Name::for_unnamed_node(mac);
-            try_for(format!("group {group}"), NodeIdentity { mac, name, group, address })?;
-        }
-        for mac in self.nodes.listed() {
-            let scope = Scope::Node(mac);
-            if self.files.has_own(&scope) || self.environments.has_own(&scope) {
-                let attributes = NodeAttributes {
-                    address: self.nodes.get(mac).and_then(|node| node.address),
-                    ..NodeAttributes::default()
-                };
-                let name = self.nodes.name_of(mac);
-                let group = self.nodes.group_of(mac, &attributes).name;
-                try_for(name.to_string(), NodeIdentity { mac, name, group, address })?;
-            }
-        }
-        Ok(())
+    /// Returns the path of each link under `config/files/`, and its target on the nodes.
+    pub fn link_sources(&self) -> &[(PathBuf, String)] {
+        &self.files.links
+    }
+
+    /// Returns the faults of the files, and one for each use of a group that they lack.
+    pub(crate) fn faults_with(&self, uses: &BTreeSet<GroupUse>) -> Vec<String> {
+        let dangling = uses.iter().filter(|own| !self.nodes.has_group(&own.group));
+        dangling.map(GroupUse::as_fault).chain(self.findings.faults.clone()).collect()
     }
 
     pub fn network_of(&self, address: std::net::Ipv4Addr) -> Option<&Network> {
@@ -270,7 +267,7 @@ pub(crate) mod tests {
             ),
             (format!("{lan}{node}address = '10.9.0.1'"), ":3: 10.9.0.1 lies in no [[network]]"),
             (format!("{node}group = 'lab'"), ":1: there is no [[group]] named lab"),
-            ("[boot]\nkernel_args = 'a && shell'".into(), ":2: kernel arguments cannot hold '&'"),
+            ("[boot]\nkernel_args = 'a=${mac}'".into(), ":2: kernel arguments cannot hold `${`"),
             (
                 "[boot]\nkernel_args = 'rigboot.break=top'".into(),
                 ":2: kernel argument rigboot.break=top: the steps are",

@@ -20,6 +20,7 @@ use toml::Spanned;
 
 use super::gpu_model::GpuModel;
 use super::rates::{Figure, GIGA, GpuRates, MEGA, MeasuredRates};
+use super::{Nodes, RATES_FILE};
 
 /// The operator's own table of GPU models has this name in the configuration directory.
 pub const TABLE_FILE: &str = "gpu-performance.yaml";
@@ -214,6 +215,16 @@ impl ProofSettings {
             self.table = GpuTable::parse(&TextFile::read_plain(&table_path)?)?;
         }
         Ok(())
+    }
+
+    /// Lists the rates that are for a group which does not exist.
+    pub(super) fn faults(&self, nodes: &Nodes) -> impl Iterator<Item = String> {
+        self.rates.keys().filter_map(|model| {
+            let group = model.group.as_ref().filter(|group| !nodes.has_group(group))?;
+            Some(format!(
+                "the rates of {model} in {RATES_FILE} or [proof.gpu] are for no node, since rigboot.toml has no group named {group}; remove them, or use `rigboot group rename`"
+            ))
+        })
     }
 
     /// Returns what the operator expects of a card with this PCI ID, memory and tuning.

@@ -8,7 +8,10 @@ use anyhow::Result;
 
 use super::task::{Task, USUAL_PERIOD};
 use crate::clock::Now;
+use crate::config::summarise_faults;
 use crate::state::boots::Boots;
+use crate::state::faults::{FaultKind, HeadFaults};
+use crate::state::groups::Groups;
 use crate::state::live_config::LiveConfig;
 use crate::state::removal::NodeRemoval;
 use crate::state::volumes::Volumes;
@@ -22,24 +25,23 @@ const VOLUMES_PERIOD: Duration = Duration::from_secs(5);
 
 /// Applies a change of the configuration once the files have stayed the same for one tick.
 pub struct ConfigReload {
-    config: Arc<LiveConfig>,
-    seen_change: Option<u64>,
-}
-
-impl ConfigReload {
-    pub fn new(config: Arc<LiveConfig>) -> Self {
-        Self { config, seen_change: None }
-    }
+    pub config: Arc<LiveConfig>,
+    pub groups: Arc<Groups>,
+    pub faults: Arc<HeadFaults>,
+    pub seen_change: Option<u64>,
 }
 
 impl Task for ConfigReload {
     const PURPOSE: &str = "reload the configuration";
 
     async fn tick(&mut self, _: Now) -> Result<Duration> {
+        self.groups.report_uses();
         if let Some(fingerprint) = self.seen_change {
             self.config.reload_if_settled(fingerprint);
         }
         self.seen_change = self.config.unread_change();
+        self.faults
+            .set(FaultKind::Configuration, summarise_faults(&self.config.tolerated_faults()));
         Ok(USUAL_PERIOD)
     }
 }

@@ -10,6 +10,7 @@ pub mod card;
 pub mod event;
 pub mod fingerprint;
 pub mod gpu_health;
+pub mod group_use;
 pub mod hardware;
 pub mod history;
 pub mod lease;

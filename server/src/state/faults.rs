@@ -20,10 +20,13 @@ pub enum FaultKind {
     Interface,
     /// The head cannot listen on `api.listen`.
     ApiPort,
+    /// The configuration in force has faults.
+    Configuration,
 }
 
 impl FaultKind {
-    pub const ALL: [Self; 4] = [Self::DiskLow, Self::DiskFull, Self::Interface, Self::ApiPort];
+    pub const ALL: [Self; 5] =
+        [Self::DiskLow, Self::DiskFull, Self::Interface, Self::ApiPort, Self::Configuration];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -31,6 +34,7 @@ impl FaultKind {
             Self::DiskFull => "disk_full",
             Self::Interface => "interface",
             Self::ApiPort => "api_port",
+            Self::Configuration => "configuration",
         }
     }
 }

@@ -7,6 +7,7 @@ pub mod changes;
 pub mod drains;
 pub mod event_log;
 pub mod faults;
+pub mod groups;
 pub mod keys;
 pub mod leases;
 pub mod links;

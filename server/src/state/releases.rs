@@ -35,7 +35,7 @@ pub struct Releases {
     keys: Arc<Keys>,
     catalog: RwLock<Arc<Catalog>>,
     /// This lock keeps two changes from publishing their catalogs in the wrong order.
-    changing: tokio::sync::Mutex<()>,
+    pub(super) changing: tokio::sync::Mutex<()>,
     /// A pinned node boots this release, whatever its group's pointer says.
     pins: Mutex<HashMap<Mac, u32>>,
 }
@@ -93,6 +93,10 @@ impl Releases {
         pins.into_keys().for_each(|mac| self.changed.mark(mac));
     }
 
+    pub(super) fn publish(&self, catalog: Catalog) {
+        *self.catalog.write() = Arc::new(catalog);
+    }
+
     async fn change<T: Send + 'static>(
         self: &Arc<Self>,
         job: impl FnOnce(&Connection, &Catalog) -> Result<T> + Send + 'static,
@@ -107,7 +111,7 @@ impl Releases {
                 Ok((job(database, &before)?, store::releases::catalog(database)?))
             };
             let (result, after) = this.store.run(change).await?;
-            *this.catalog.write() = Arc::new(after);
+            this.publish(after);
             Ok(result)
         })
         .await?

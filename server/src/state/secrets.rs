@@ -8,7 +8,7 @@ use rigboot_formats::Name;
 use rusqlite::Connection;
 
 use crate::clock::unix_ms;
-use crate::model::secret::{Audience, SecretSet};
+use crate::model::secret::{Audience, Secret, SecretSet};
 use crate::store::{self, Store};
 
 const MAX_SECRETS_PER_AUDIENCE: usize = 32;
@@ -18,7 +18,7 @@ pub struct Secrets {
     derived_munge_key: [u8; 32],
     current: RwLock<Arc<SecretSet>>,
     /// This lock keeps two changes from publishing their snapshots in the wrong order.
-    changing: tokio::sync::Mutex<()>,
+    pub(super) changing: tokio::sync::Mutex<()>,
 }
 
 impl Secrets {
@@ -57,7 +57,11 @@ impl Secrets {
         let _changing = self.changing.lock().await;
         let (result, all) =
             self.store.run(|database| Ok((job(database)?, store::secrets::all(database)?))).await?;
-        *self.current.write() = Arc::new(SecretSet::new(all, self.derived_munge_key));
+        self.publish(all);
         Ok(result)
+    }
+
+    pub(super) fn publish(&self, all: Vec<Secret>) {
+        *self.current.write() = Arc::new(SecretSet::new(all, self.derived_munge_key));
     }
 }

@@ -10,6 +10,7 @@ pub mod cards;
 pub mod changes;
 mod columns;
 pub mod event_log;
+pub mod groups;
 pub mod job_history;
 pub mod leases;
 pub mod nodes;

@@ -2,6 +2,7 @@
 //! directly and the tasks ticked at chosen times.
 
 mod api;
+mod groups;
 mod head;
 mod identity;
 mod node_routes;

@@ -15,7 +15,7 @@ use tokio::sync::mpsc;
 use super::head::{TestHead, mac, seconds_from_now};
 use crate::clock::Now;
 use crate::control::task::Task;
-use crate::control::upkeep::{ConfigReload, StatusRefresh};
+use crate::control::upkeep::StatusRefresh;
 
 /// Refreshes the status, and returns every change of state in the event log.
 async fn announced_states(head: &TestHead, seconds_later: u64) -> Vec<String> {
@@ -27,7 +27,7 @@ async fn announced_states(head: &TestHead, seconds_later: u64) -> Vec<String> {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_change_applies_once_it_has_held_still_and_a_faulty_one_keeps_the_last_good() {
     let head = TestHead::start("").await;
-    let mut task = ConfigReload::new(head.parts.config.clone());
+    let mut task = head.parts.config_reload();
     let mut name_after_tick = async || {
         task.tick(Now::read()).await.unwrap();
         head.parts.config.name_of(mac(1)).to_string()

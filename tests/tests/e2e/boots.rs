@@ -70,10 +70,18 @@ fn identity(site: &Site, guest: &Machine) -> String {
 const RIG1_SETTINGS: &str =
     "lease_seconds = 20\nrouter = '10.77.0.2'\ndns = ['10.77.0.3']\nntp = ['10.77.0.4']
     [[group]]\nname = 'rack'\nmacs = ['52:54:*']
-    [[node]]\nmac = '52:54:00:00:00:01'\nname = 'rig1'\naddress = '10.77.0.5'";
+    [[node]]\nmac = '52:54:00:00:00:01'\nname = 'rig1'\naddress = '10.77.0.5'
+    kernel_args = 'memmap=64K$0x18690000 acpi_osi=\"Windows 2020\" test.list=a;b test.words=\"a  ; #b\"'";
 
 /// Each check has a name, and a script for the guest.
-const RIG1_SCRIPTS: [(&str, &str); 7] = [
+const RIG1_SCRIPTS: [(&str, &str); 9] = [
+    (
+        "its kernel has the arguments as they are written",
+        r#"
+        grep -F 'memmap=64K$0x18690000 acpi_osi="Windows 2020" test.list=a;b test.words="a  ; #b"' /proc/cmdline
+        grep -i '^18690000-1869ffff : reserved' /proc/iomem"#,
+    ),
+    ("a link has enabled its unit", "systemctl is-active linked"),
     ("it is diskless, and writes to zram", DISKLESS_ON_ZRAM),
     (
         "its root is an overlay",
@@ -143,10 +151,18 @@ fn start_site_for_rig1() -> Site {
         "config/env/groups/rack.sh",
         "SCOPE=group\nWORKER=\"$POOL/$(hostname)\"\nROWS='a\nb'",
     );
-    data.write("config/env/nodes/rig1.env", "SCOPE=node");
+    data.write("config/env/nodes/rig1.env", "SCOPE=node\nPATH=/opt/$POOL/bin:$PATH");
     data.write("config/env/nodes/52-54-00-00-00-09.env", "SCOPE=another node");
     data.write("config/files/groups/rack/etc/issue.j2", "{{ node }} of {{ env.POOL }}");
     data.shell("umask 077; echo private >config/files/groups/rack/etc/pool.key");
+    data.write(
+        "config/files/all/etc/systemd/system/linked.service",
+        "[Service]\nExecStart=sleep 1d",
+    );
+    data.shell(
+        "cd config/files/all/etc/systemd/system; mkdir multi-user.target.wants
+        ln -s ../linked.service multi-user.target.wants/",
+    );
     site.start_head();
     site.data.set_secret(&["pool-key", "--group", "rack"], "first");
     site
@@ -162,6 +178,7 @@ fn assert_has_its_variables(site: &Site, guest: &Machine) {
             "SCOPE=node",
             "WORKER=pool/rig1",
             "ROWS=a\nb",
+            "PATH=/opt/pool/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
             "RIGBOOT_GROUP=rack",
         ] {
             assert!(
@@ -178,14 +195,14 @@ fn wait_for_rig1_to_log(site: &Site, text: &str) {
 
 fn assert_takes_new_settings(site: &Site, guest: &Machine) {
     site.data
-        .shell("rm -r config/files; echo 'ssh-ed25519 AAAAC3 second' >>config/authorized_keys");
+        .shell("rm -r config/files; ssh-keygen -qt ed25519 -N '' -f second; cat second.pub >>config/authorized_keys");
     site.data.write("config/env/z.env", "POOL=other");
     site.data.set_secret(&["pool-key", "--node", "rig1"], "the second");
     assert_eq!(site.node(guest.mac)["stale"], "apply");
     site.data.rigboot(&["node", "apply", "--group", "rack", "--restart", "my-worker"]);
     wait_for_rig1_to_log(site, "rig1 works for other, with a key of 10 bytes");
     assert!(site.data.json(&["node", "show", "rig1"])["stale"].is_null());
-    site.run_in(guest, "grep Debian /etc/issue; [ $(grep -c ssh- .ssh/authorized_keys) = 2 ]; [ $(grep -c ^POOL= /etc/environment) = 1 ]");
+    site.run_in(guest, "[ ! -L /etc/systemd/system/multi-user.target.wants/linked.service ]; grep Debian /etc/issue; [ $(grep -c ssh- .ssh/authorized_keys) = 2 ]; [ $(grep -c ^POOL= /etc/environment) = 1 ]");
     assert_contains(
         &site.data.refusal(&["node", "apply", "rig1", "--restart", "absent"]),
         "rig1: it has no unit absent",

@@ -22,7 +22,13 @@ fn wait_for_attempts(guest: &Machine, message: &str, count: usize) {
 
 #[test]
 fn secure_boot_refuses_ipxe_and_then_boots_through_shim_and_grub() {
-    let site = Site::start("secure-boot", "");
+    let site = Site::start(
+        "secure-boot",
+        r#"[[group]]
+        name = "all"
+        macs = ["52:54:*"]
+        kernel_args = 'memmap=64K$0x18690000 acpi_osi="Windows 2020" test.list=a;b#'"#,
+    );
     let spec = MachineSpec::new(1, Boot::SecureBoot);
     let guest = site.power_on(&spec);
     site.wait_for_console(&guest, "Access Denied");
@@ -32,6 +38,11 @@ fn secure_boot_refuses_ipxe_and_then_boots_through_shim_and_grub() {
     site.run_in(
         &guest,
         "grep -F '[integrity]' /sys/kernel/security/lockdown; echo last words | systemd-cat",
+    );
+
+    assert_contains(
+        &site.run_in(&guest, "cat /proc/cmdline"),
+        r#" memmap=64K$0x18690000 "acpi_osi=Windows 2020" test.list=a;b#"#,
     );
 
     let logs = || site.data.rigboot(&["node", "logs", &guest.mac.to_string()]);

@@ -11,6 +11,7 @@ mod addresses;
 mod api;
 mod backups;
 mod cards;
+mod configuration;
 mod containers;
 mod dashboard;
 mod diagnosis;

@@ -4,6 +4,7 @@ mod access;
 pub mod certificate;
 mod events;
 mod gpus;
+mod groups;
 mod jobs;
 pub mod listener;
 mod listing;
@@ -49,6 +50,7 @@ use crate::state::accounts::UserAccounts;
 use crate::state::boots::Boots;
 use crate::state::event_log::EventLog;
 use crate::state::faults::HeadFaults;
+use crate::state::groups::Groups;
 use crate::state::links::Links;
 use crate::state::live_config::LiveConfig;
 use crate::state::logs::NodeLogs;
@@ -80,6 +82,7 @@ pub struct ApiRoutes {
     pub events: Arc<EventLog>,
     pub releases: Arc<Releases>,
     pub secrets: Arc<Secrets>,
+    pub groups: Arc<Groups>,
     pub reputations: Arc<Reputations>,
     pub volumes: Arc<Volumes>,
     pub booter: Arc<Booter>,
@@ -134,6 +137,7 @@ fn described_routes() -> (Router<ApiRoutes>, OpenApi) {
         .routes(routes!(releases::prune))
         .routes(routes!(releases::promote))
         .routes(routes!(releases::roll_back))
+        .routes(routes!(groups::rename))
         .routes(routes!(rollouts::list, rollouts::start))
         .routes(routes!(rollouts::show))
         .routes(routes!(rollouts::abort))
@@ -169,7 +173,7 @@ async fn status(
     State(faults): State<Arc<HeadFaults>>,
     Extension(caller): Extension<access::ApiCaller>,
 ) -> Json<Status> {
-    let warnings = config.get().warnings.clone().into_iter().chain(accounts.faults());
+    let warnings = config.get().findings.warnings.clone().into_iter().chain(accounts.faults());
     Json(Status {
         version: env!("CARGO_PKG_VERSION").into(),
         config_fault: config.fault(),

@@ -89,7 +89,9 @@ impl ProgressRoutes {
             zram_percent: plan.zram_percent,
             breaks: Vec::new(),
         };
-        let kernel_args = format!("{own_args} {}", plan.kernel_args.join(" "));
+        let own_args = own_args.to_string();
+        let kernel_args =
+            Vec::from_iter(own_args.split(' ').chain(plan.kernel_args.iter().map(String::as_str)));
         // Only the whole stage 1 has a shell and a keyboard's drivers.
         let all_drivers = plan.kernel_args.iter().any(|word| word.starts_with("rigboot.break="))
             || self.booter.needs_all_drivers(mac).await?;

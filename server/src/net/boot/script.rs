@@ -78,14 +78,36 @@ done
         }
     }
 
+    /// Returns the words that make this loader give the kernel these arguments.
+    fn escape(self, arguments: &[&str]) -> String {
+        match self {
+            // iPXE has no quotes. It splits a line at spaces, looks for comments and separators, and
+            // only then replaces a setting that is not set with nothing.
+            Self::Ipxe => {
+                let words = arguments.iter().flat_map(|argument| argument.split(' ')).map(|word| {
+                    let is_special = word.starts_with('#') || ["", ";", "&&", "||"].contains(&word);
+                    if is_special { format!("${{nothing}}{word}") } else { word.into() }
+                });
+                Vec::from_iter(words).join(" ")
+            }
+            // GRUB would escape a double quote. It puts its own around an argument with a space,
+            // which the kernel reads as it reads a quoted value.
+            Self::Grub => {
+                let words = arguments.iter().map(|own| format!("'{}'", own.replace('"', "")));
+                Vec::from_iter(words).join(" ")
+            }
+        }
+    }
+
     pub fn boot(
         self,
         head: SocketAddrV4,
         boot: &Boot,
         image: &Image,
         hardware: Stage1Needs,
-        kernel_args: &str,
+        kernel_args: &[&str],
     ) -> String {
+        let kernel_args = self.escape(kernel_args);
         let kernel = blob_path(image.kernel.hash);
         let known_cpu = format!("{:08x}", hardware.cpu.map_or(0, |cpu| cpu.0));
         // GRUB can name neither its NIC nor its CPU.
@@ -120,9 +142,8 @@ goto fetch
             ),
             // After a failure, the entry script asks again.
             Self::Grub => {
-                let quoted = kernel_args.replace(' ', "' '");
                 format!(
-                    "if linux (http,{head}){kernel} '{quoted}'; then
+                    "if linux (http,{head}){kernel} {kernel_args}; then
   if initrd '(http,{head}){stage1}'; then boot; fi
 fi
 "
@@ -146,5 +167,20 @@ fi
             }
             Self::Grub => format!("{advice}\n"),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_argument_ends_a_loaders_command() {
+        let arguments = ["m=64K$0x1;2", "d=\"a  ; #b\"", "||"];
+        assert_eq!(
+            Dialect::Ipxe.escape(&arguments),
+            "m=64K$0x1;2 d=\"a ${nothing} ${nothing}; ${nothing}#b\" ${nothing}||"
+        );
+        assert_eq!(Dialect::Grub.escape(&arguments), "'m=64K$0x1;2' 'd=a  ; #b' '||'");
     }
 }

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, reason = "a failure here is a failed benchmark")]
 
 mod boot;
+mod config;
 mod fleet;
 mod fleet_node;
 mod head;
@@ -23,6 +24,7 @@ fn main() -> ExitCode {
     let cases = Vec::from_iter(std::env::args().skip(2));
     let table = match name.as_str() {
         "boot" => boot::run(),
+        "config" => config::run(),
         "fleet" => fleet::run(cases),
         "head" => head::run(),
         "jobs" => jobs::run(cases),
@@ -35,7 +37,7 @@ fn main() -> ExitCode {
         "weights" => weights::run(cases),
         _ => {
             eprintln!(
-                "usage: make bench NAME=boot|fleet|head|jobs|storm|transfer|pog|pos|gpu|volumes|weights"
+                "usage: make bench NAME=boot|config|fleet|head|jobs|storm|transfer|pog|pos|gpu|volumes|weights"
             );
             return ExitCode::from(2);
         }
