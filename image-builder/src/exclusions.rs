@@ -38,6 +38,8 @@ rigboot_formats::serde_as_string!(Glob);
 pub struct PathRule {
     keeps: bool,
     pattern: Glob,
+    /// Matches all that lies below a match of `pattern`, unless `pattern` does that itself.
+    below: Option<Glob>,
 }
 
 impl PathRule {
@@ -55,7 +57,9 @@ impl FromStr for PathRule {
             pattern.starts_with('/') && !pattern.contains('\n'),
             "{text:?} must be a path from the root, such as /usr/share/doc/*"
         );
-        Ok(Self { keeps: text.starts_with('!'), pattern: pattern.parse()? })
+        let (keeps, is_open) = (text.starts_with('!'), pattern.ends_with('*'));
+        let below = (!keeps && !is_open).then(|| format!("{pattern}/*").parse());
+        Ok(Self { keeps, pattern: pattern.parse()?, below: below.transpose()? })
     }
 }
 
@@ -70,15 +74,17 @@ rigboot_formats::serde_as_string!(PathRule);
 /// The last rule that matches decides.
 pub fn excludes(rules: &[PathRule], path: &Path) -> bool {
     let path = Path::new("/").join(path);
+    let path = path.to_string_lossy();
     let applies = |rule: &&PathRule| {
-        let reach = if rule.keeps { 1 } else { usize::MAX };
-        path.ancestors().take(reach).any(|part| rule.pattern.matches(&part.to_string_lossy()))
+        rule.pattern.matches(&path) || rule.below.as_ref().is_some_and(|below| below.matches(&path))
     };
     rules.iter().rev().find(applies).is_some_and(|rule| !rule.keeps)
 }
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
     #[test]
@@ -94,6 +100,20 @@ mod tests {
             ("usr/share/doc/apt/copyright", false),
         ] {
             assert_eq!(excludes(&rules, Path::new(path)), excluded, "{path}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_rule_drops_a_path_if_it_matches_the_path_or_a_folder_above(
+            text in "(/(a|b|\\*|\\*\\*|a\\*|\\*b|\\?|\\[ab\\])){1,3}",
+            path in "(/[ab]{1,2}){1,5}",
+        ) {
+            let (rule, path): (PathRule, _) = (text.parse().unwrap(), Path::new(&path));
+            let expected = path.ancestors().any(|part| rule.pattern.matches(&part.to_string_lossy()));
+            prop_assert_eq!(excludes(&[rule], path), expected);
         }
     }
 }

@@ -189,11 +189,11 @@ impl Files {
         Ok(hasher.finalize().into())
     }
 
-    pub fn check_libc(&self, packages: &BTreeMap<String, String>) -> Result<()> {
+    pub fn check_libc(&self, packages: &BTreeMap<String, String>, spool: &Path) -> Result<()> {
         let libc6 = packages.get("libc6").context("the image has no libc6")?;
         self.for_each(|member, data| {
-            let program = elf::read(data)?.unwrap_or_default();
-            elf::Needs::of(&program).check_libc(Path::new("/").join(&member.path).display(), libc6)
+            let needed = elf::Needs::read(data, spool)?.glibc;
+            needed.map_or(Ok(()), |version| version.check(&member.path, libc6))
         })
     }
 }

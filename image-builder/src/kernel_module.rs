@@ -14,6 +14,8 @@ use crate::compression::decompress;
 use crate::tool::Tool;
 
 const MAX_BYTES: u64 = 1_000_000_000;
+/// The largest drivers say under 100 kB about themselves.
+const MAX_INFO_BYTES: usize = 1 << 20;
 const SIGNATURE_MARK: &[u8] = b"~Module signature appended~\n";
 /// The kernel's `struct module_signature` for PKCS #7, up to the length that ends it.
 const SIGNATURE_HEADER: [u8; 8] = [0, 0, 2, 0, 0, 0, 0, 0];
@@ -46,10 +48,15 @@ impl KernelModule {
         Ok(Self(bytes))
     }
 
+    pub fn size(&self) -> u64 {
+        self.0.len() as u64
+    }
+
     /// Returns the values of a field, as `modinfo --field` prints them.
     pub fn field(&self, name: &str) -> Vec<String> {
         let file = ElfFile64::<Endianness>::parse(&self.0[..]).ok();
         let section = file.as_ref().and_then(|file| file.section_by_name(".modinfo")?.data().ok());
+        let section = section.filter(|bytes| bytes.len() <= MAX_INFO_BYTES);
         let entries =
             section.unwrap_or_default().split(|&byte| byte == 0).map(String::from_utf8_lossy);
         entries

@@ -6,6 +6,8 @@ use anyhow::{Result, ensure};
 
 /// Linux has the same limit.
 const MAX_LINKS: usize = 40;
+/// Forty links with long targets could otherwise make a short path take 80,000 steps.
+const MAX_NAMES_IN_TARGETS: usize = 400;
 
 /// Returns where `path` leads, relative to the root. `target_of` knows the tree's links.
 pub fn follow<'a>(
@@ -14,7 +16,7 @@ pub fn follow<'a>(
 ) -> Result<PathBuf> {
     let mut place = PathBuf::new();
     let mut pending = Vec::from_iter(path.components().rev());
-    let mut links = 0;
+    let (mut links, mut names) = (0, 0);
     while let Some(part) = pending.pop() {
         match part {
             Component::Normal(name) => {
@@ -22,6 +24,11 @@ pub fn follow<'a>(
                 if let Some(target) = target_of(&place) {
                     links += 1;
                     ensure!(links <= MAX_LINKS, "the links on the way to {path:?} form a loop");
+                    names += target.components().count();
+                    ensure!(
+                        names <= MAX_NAMES_IN_TARGETS,
+                        "the links on the way to {path:?} lead through over {MAX_NAMES_IN_TARGETS} folders"
+                    );
                     place.pop();
                     pending.extend(target.components().rev());
                 }
@@ -64,5 +71,14 @@ mod tests {
             assert_eq!(locate(Path::new(path), target_of).unwrap(), Path::new(place));
         }
         assert!(follow(Path::new("loop"), target_of).is_err());
+    }
+
+    #[test]
+    fn a_link_may_not_wander_without_end() {
+        let leads_on = |turns| {
+            let target = PathBuf::from("a/../".repeat(turns));
+            follow(Path::new("link"), |path| (path == "link").then_some(target.as_path())).is_ok()
+        };
+        assert_eq!([leads_on(200), leads_on(201)], [true, false]);
     }
 }

@@ -6,9 +6,10 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use rigboot_formats::Hex;
-use rigboot_formats::plugin::{ArchiveMember, MemberKind, TarEntry, checked_path, each_entry};
+use rigboot_formats::plugin::budget::Budget;
+use rigboot_formats::plugin::{ArchiveMember, MemberKind, TarEntry, each_entry};
 use ring::digest;
 use walkdir::WalkDir;
 
@@ -52,23 +53,19 @@ pub enum Layer {
     Folder { root: PathBuf, top: PathBuf },
 }
 
-/// A layer is read twice, and one check of its digest is enough.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Digest {
-    Check,
-    Skip,
-}
-
 type Visit<'a> = &'a mut dyn FnMut(ArchiveMember, &mut dyn Read) -> Result<()>;
 
 impl Layer {
     /// Visits the members in the same order each time. Devices and pipes are left out, and so is
     /// all that is under `/dev` and its like.
-    pub fn each_member(&self, digest: Digest, visit: Visit<'_>) -> Result<()> {
+    ///
+    /// A layer is read twice. Only the first reading has a budget, and checks the digest.
+    pub fn each_member(&self, budget: Option<&mut Budget>, visit: Visit<'_>) -> Result<()> {
         match self {
             Self::Tar { name, bytes, diff_id } => {
-                let diff_id = diff_id.as_deref().filter(|_| digest == Digest::Check);
-                each_in_tar(bytes.clone(), diff_id, visit).with_context(|| format!("layer {name}"))
+                let diff_id = diff_id.as_deref().filter(|_| budget.is_some());
+                each_in_tar(bytes.clone(), diff_id, budget, visit)
+                    .with_context(|| format!("layer {name}"))
             }
             Self::Folder { root, top } => each_in_folder(root, top, visit),
         }
@@ -88,16 +85,18 @@ impl<R: Read> Read for Hashing<R> {
     }
 }
 
-fn each_in_tar(bytes: FileRange, diff_id: Option<&str>, visit: Visit<'_>) -> Result<()> {
+fn each_in_tar(
+    bytes: FileRange,
+    diff_id: Option<&str>,
+    budget: Option<&mut Budget>,
+    visit: Visit<'_>,
+) -> Result<()> {
     let expected = diff_id.and_then(|id| id.strip_prefix("sha256:"));
     let input = compression::decompress(BufReader::with_capacity(1 << 17, bytes))?;
     let sha256 = expected.map(|_| digest::Context::new(&digest::SHA256));
     let tar = BufReader::with_capacity(1 << 17, Hashing { input, sha256 });
-    let mut rest = each_entry(tar, |entry, data| match entry {
+    let mut rest = each_entry(tar, budget, |entry, data| match entry {
         TarEntry::Member(member) => visit(member, data),
-        TarEntry::Unfit { path, size: 1.., .. } if checked_path(&path).is_ok() => {
-            bail!("{path:?} is stored as a sparse file, which an OCI layer should not hold")
-        }
         TarEntry::Unfit { .. } => Ok(()),
     })?;
     // The checksum of a compressed layer comes last.

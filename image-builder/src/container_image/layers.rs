@@ -3,6 +3,7 @@
 //! The result is worked out from the headers first, and only then written. So nothing is ever
 //! written through a link, and an image that is too big fills no disk.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -11,14 +12,16 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use rigboot_formats::megabytes;
+use rigboot_formats::plugin::budget::{Budget, Limits, check_shape};
 use rigboot_formats::plugin::{ArchiveMember, MOUNT_POINTS, MemberKind};
 
-use super::layer::{Digest, Layer};
+use super::layer::Layer;
 use crate::links;
 
 /// The limit for the root of a node.
 pub const MAX_UNPACKED_BYTES: u64 = 30_000_000_000;
+const NODE_ROOT_LIMITS: Limits =
+    Limits { files: 1_000_000, unpacked_bytes: MAX_UNPACKED_BYTES, header_bytes: 256_000_000 };
 const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &[u8] = b".wh..opq";
 
@@ -33,17 +36,18 @@ impl MergedTree {
     /// Reads the layers' headers. `admit` sees each member of each layer, and can refuse it.
     pub fn of(
         layers: &[Layer],
+        limits: Limits,
         mut admit: impl FnMut(&ArchiveMember) -> Result<()>,
     ) -> Result<Self> {
-        let mut tree = Self::default();
+        let (mut tree, mut budget) = (Self::default(), Budget::new(limits));
         for (number, layer) in layers.iter().enumerate() {
             let mut members = Vec::new();
-            layer.each_member(Digest::Check, &mut |member, _| {
+            layer.each_member(Some(&mut budget), &mut |member, _| {
                 admit(&member)?;
                 members.push(((number, members.len()), member));
                 Ok(())
             })?;
-            tree.add_layer(members)?;
+            tree.add_layer(members, &mut budget)?;
         }
         MOUNT_POINTS.iter().for_each(|directory| tree.ensure_directory(Path::new(directory)));
         tree.0.remove(Path::new(""));
@@ -52,9 +56,10 @@ impl MergedTree {
 
     /// Makes `path` lead to a directory. One that is added gets `mode`.
     pub fn provide_directory(&mut self, path: &Path, mode: u32) -> Result<()> {
+        check_shape(path)?;
         let place = links::follow(path, |path| self.target_of(path))?;
-        let is_new =
-            self.0.get(&place).is_none_or(|(member, _)| member.kind != MemberKind::Directory);
+        check_shape(&place)?;
+        let is_new = !self.is_directory(&place);
         let parts = place.ancestors().filter(|part| !part.as_os_str().is_empty());
         parts.for_each(|part| self.ensure_directory(part));
         if let Some((member, _)) = self.0.get_mut(&place).filter(|_| is_new) {
@@ -100,7 +105,7 @@ impl MergedTree {
         }
         for (number, layer) in layers.iter().enumerate() {
             let mut index = 0;
-            layer.each_member(Digest::Skip, &mut |_, data| {
+            layer.each_member(None, &mut |_, data| {
                 let names = files.remove(&(number, index)).unwrap_or_default();
                 index += 1;
                 names.iter().try_for_each(|member| visit(member, data))
@@ -117,8 +122,23 @@ impl MergedTree {
         }
     }
 
-    fn locate(&self, path: &Path) -> Result<PathBuf> {
-        links::locate(path, |path| self.target_of(path))
+    fn is_directory(&self, path: &Path) -> bool {
+        self.0.get(path).is_some_and(|(member, _)| member.kind == MemberKind::Directory)
+    }
+
+    /// Links can make a short path cost as much as many long ones, so each step is counted.
+    fn locate(&self, path: &Path, budget: &mut Budget) -> Result<PathBuf> {
+        // Only directories lie above a directory of the tree.
+        if path.parent().is_some_and(|parent| self.is_directory(parent)) {
+            return Ok(path.into());
+        }
+        let steps = Cell::new(0);
+        let place = links::locate(path, |path| {
+            steps.update(|bytes| bytes + path.as_os_str().len() as u64);
+            self.target_of(path)
+        })?;
+        budget.add_header_bytes(steps.get())?;
+        check_shape(&place).map(|()| place)
     }
 
     fn empty(&mut self, directory: &Path) {
@@ -132,11 +152,15 @@ impl MergedTree {
         }
     }
 
-    fn add_layer(&mut self, members: Vec<(Inode, ArchiveMember)>) -> Result<()> {
+    fn add_layer(
+        &mut self,
+        members: Vec<(Inode, ArchiveMember)>,
+        budget: &mut Budget,
+    ) -> Result<()> {
         // A directory replaces a lower link first, or its whiteouts would hit the link's target.
         for (_, member) in members.iter().filter(|(_, member)| member.kind == MemberKind::Directory)
         {
-            let place = self.locate(&member.path)?;
+            let place = self.locate(&member.path, budget)?;
             if self.0.contains_key(&place) {
                 self.ensure_directory(&place);
             }
@@ -144,32 +168,44 @@ impl MergedTree {
         // Whiteouts hide lower layers only, wherever they stand in their own.
         let mut additions = Vec::new();
         for (inode, member) in members {
-            let place = self.locate(&member.path)?;
-            match place.file_name().and_then(|name| name.as_bytes().strip_prefix(WHITEOUT)) {
-                Some(OPAQUE) => self.empty(place.parent().unwrap_or(Path::new(""))),
-                Some(name) => self.remove(&place.with_file_name(OsStr::from_bytes(name))),
-                None => additions.push((inode, member)),
+            let name = member.path.file_name().unwrap_or_default().as_bytes();
+            let Some(hidden) = name.strip_prefix(WHITEOUT) else {
+                additions.push((inode, member));
+                continue;
+            };
+            let place = self.locate(&member.path, budget)?;
+            match hidden {
+                OPAQUE => self.empty(place.parent().unwrap_or(Path::new(""))),
+                _ => self.remove(&place.with_file_name(OsStr::from_bytes(hidden))),
             }
         }
-        additions.into_iter().try_for_each(|(inode, member)| self.add(inode, member))
+        additions.into_iter().try_for_each(|(inode, member)| self.add(inode, member, budget))
     }
 
-    fn add(&mut self, inode: Inode, member: ArchiveMember) -> Result<()> {
-        let place = self.locate(&member.path)?;
+    fn add(&mut self, inode: Inode, member: ArchiveMember, budget: &mut Budget) -> Result<()> {
+        let place = self.locate(&member.path, budget)?;
         if MOUNT_POINTS.iter().any(|mount| place.starts_with(mount)) {
             return Ok(());
         }
         let node = match &member.kind {
-            MemberKind::HardLink { target } => (self.0.get(&self.locate(target)?).cloned())
-                .with_context(|| {
+            MemberKind::HardLink { target } => {
+                let linked = self.0.get(&self.locate(target, budget)?).with_context(|| {
                     format!("the hard link {place:?} names {target:?}, which is not there")
-                })?,
+                })?;
+                // Each link gets its own copy of the file's headers.
+                let (file, _) = linked;
+                budget.add_header_bytes(
+                    file.attribute_bytes() + file.path.as_os_str().len() as u64,
+                )?;
+                linked.clone()
+            }
             _ => (member, Some(inode)),
         };
         if node.0.kind != MemberKind::Directory {
             self.empty(&place);
         }
-        for parent in place.ancestors().skip(1) {
+        let missing = place.ancestors().skip(1).take_while(|parent| !self.is_directory(parent));
+        for parent in Vec::from_iter(missing) {
             self.ensure_directory(parent);
         }
         self.0.insert(place, node);
@@ -177,7 +213,7 @@ impl MergedTree {
     }
 
     fn ensure_directory(&mut self, path: &Path) {
-        if self.0.get(path).is_none_or(|(member, _)| member.kind != MemberKind::Directory) {
+        if !self.is_directory(path) {
             self.0.insert(
                 path.into(),
                 (ArchiveMember::new(path, MemberKind::Directory, 0o755), None),
@@ -196,13 +232,7 @@ pub fn flatten(layers: &[Layer], root: &Path) -> Result<()> {
 
 /// Writes the merged tree without its owners and modes. Only setting those needs root.
 fn write_contents(layers: &[Layer], root: &Path) -> Result<MergedTree> {
-    let mut size = 0_u64;
-    let mut tree = MergedTree::of(layers, |member| {
-        size = size.saturating_add(member.footprint());
-        let limit = megabytes(MAX_UNPACKED_BYTES);
-        ensure!(size <= MAX_UNPACKED_BYTES, "the image unpacks to over {limit}");
-        Ok(())
-    })?;
+    let mut tree = MergedTree::of(layers, NODE_ROOT_LIMITS, |_| Ok(()))?;
     ["", "etc"].iter().for_each(|directory| tree.ensure_directory(Path::new(directory)));
     tree.each_member(layers, |member, data| {
         let path = root.join(&member.path);
@@ -226,10 +256,9 @@ mod tests {
 
     /// A layer is words: `DIRECTORY/`, `LINK>TARGET`, `HARD=TARGET`, or a file that holds the
     /// layer's number.
-    fn flattened(layers: &[&str]) -> String {
-        let sandbox = tempfile::tempdir().unwrap();
+    fn packed(layers: &[&str], sandbox: &Path) -> Vec<Layer> {
         let write = |(number, words): (usize, &&str)| {
-            let path = sandbox.path().join(number.to_string());
+            let path = sandbox.join(number.to_string());
             let mut tar = tar::Builder::new(File::create(&path).unwrap());
             for word in words.split(' ') {
                 let (name, kind) = match (word.split_once('>'), word.split_once('=')) {
@@ -253,8 +282,13 @@ mod tests {
                 diff_id: None,
             }
         };
+        layers.iter().enumerate().map(write).collect()
+    }
+
+    fn flattened(layers: &[&str]) -> String {
+        let sandbox = tempfile::tempdir().unwrap();
         let root = sandbox.path().join("root");
-        write_contents(&Vec::from_iter(layers.iter().enumerate().map(write)), &root).unwrap();
+        write_contents(&packed(layers, sandbox.path()), &root).unwrap();
         let files = walkdir::WalkDir::new(&root).sort_by_file_name().into_iter().flatten();
         let word = |file: walkdir::DirEntry| {
             let name = file.path().strip_prefix(&root).unwrap().display();
@@ -283,6 +317,22 @@ mod tests {
             (&["lib>usr/lib out>/../.. var/run>/run", "lib/x out/y var/run/z"], "usr/lib/x:1 y:1"),
         ] {
             assert_eq!(flattened(layers), expected, "{layers:?}");
+        }
+    }
+
+    #[test]
+    fn the_limits_span_all_layers_and_count_where_links_lead() {
+        let limits = Limits { files: 4, header_bytes: 12_000, ..NODE_ROOT_LIMITS };
+        let far = |depth| format!("link>{}", "d/".repeat(depth));
+        for (layers, complaint) in [
+            (["a b c", "a b"], "limit of 4 files"),
+            ([&far(100), "link/x"], "over 100 folders deep"),
+            ([&far(90), "link/x link/y"], "its paths, links and attributes"),
+        ] {
+            let sandbox = tempfile::tempdir().unwrap();
+            let merged = MergedTree::of(&packed(&layers, sandbox.path()), limits, |_| Ok(()));
+            let error = format!("{:#}", merged.err().unwrap());
+            assert!(error.contains(complaint), "{error}");
         }
     }
 }

@@ -3,11 +3,12 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use rigboot_formats::megabytes;
+use rigboot_formats::plugin::budget::{check_length, check_shape};
 use rigboot_formats::text::printable;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -19,6 +20,8 @@ use crate::{compression, links};
 const MAX_INDEX_DEPTH: usize = 4;
 const MAX_JSON_BYTES: u64 = 16_000_000;
 const MAX_ARCHIVE_MEMBERS: usize = 100_000;
+/// The tar crate holds an extended header in memory, whatever its size.
+const MAX_HEADER_BYTES: u64 = 64_000_000;
 /// Each layer keeps a file open. Docker runs no image with over 127.
 const MAX_LAYERS: usize = 500;
 const TABLES_OF_CONTENTS: [&str; 2] = ["manifest.json", "index.json"];
@@ -92,6 +95,10 @@ impl SavedImage {
     }
 }
 
+fn list(value: &Value) -> impl Iterator<Item = &Value> {
+    value.as_array().into_iter().flatten()
+}
+
 fn plain_tar(path: &Path, spool: &Path, max_bytes: u64) -> Result<FileRange> {
     let whole = FileRange::whole(path)?;
     let mut start = Vec::new();
@@ -109,15 +116,42 @@ fn plain_tar(path: &Path, spool: &Path, max_bytes: u64) -> Result<FileRange> {
     FileRange::whole(spool)
 }
 
+/// A tar of which only the headers are read. It fails once they exceed their limit.
+struct Headers<'a> {
+    tar: &'a File,
+    bytes: u64,
+}
+
+impl Read for Headers<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.tar.read(buffer)?;
+        self.bytes += count as u64;
+        if self.bytes > MAX_HEADER_BYTES {
+            let limit = megabytes(MAX_HEADER_BYTES);
+            return Err(io::Error::other(format!("its headers exceed the limit of {limit}")));
+        }
+        Ok(count)
+    }
+}
+
+impl Seek for Headers<'_> {
+    fn seek(&mut self, place: SeekFrom) -> io::Result<u64> {
+        self.tar.seek(place)
+    }
+}
+
 impl Files {
     fn in_tar(whole: FileRange) -> Result<Self> {
         let (mut files, mut links) = (BTreeMap::new(), BTreeMap::new());
-        let mut archive = tar::Archive::new(&*whole.file);
-        for entry in archive.entries_with_seek()?.take(MAX_ARCHIVE_MEMBERS) {
+        let mut archive = tar::Archive::new(Headers { tar: &whole.file, bytes: 0 });
+        for (index, entry) in archive.entries_with_seek()?.enumerate() {
+            ensure!(index < MAX_ARCHIVE_MEMBERS, "it has over {MAX_ARCHIVE_MEMBERS} files");
             let entry = entry.context("the archive is damaged")?;
+            check_shape(&entry.path()?)?;
             let path = links::follow(&entry.path()?, |_| None)?;
             // `docker save` stores a repeated layer as a link.
             if let Some(target) = entry.link_name()? {
+                check_length(&target)?;
                 let from = if entry.header().entry_type().is_hard_link() { "/" } else { "" };
                 links.insert(path, Path::new(from).join(target));
             } else {
@@ -138,6 +172,7 @@ impl Files {
     }
 
     fn file(&self, name: &str) -> Result<FileRange> {
+        check_shape(Path::new(name))?;
         let plain = |part| matches!(part, Component::Normal(_) | Component::CurDir);
         ensure!(Path::new(name).components().all(plain), "{name:?} lies outside the image");
         match self {
@@ -151,8 +186,10 @@ impl Files {
     }
 
     fn json<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
-        let mut text = Vec::new();
-        self.file(name)?.take(MAX_JSON_BYTES).read_to_end(&mut text)?;
+        let (mut file, mut text) = (self.file(name)?, Vec::new());
+        let limit = megabytes(MAX_JSON_BYTES);
+        ensure!(file.end - file.start <= MAX_JSON_BYTES, "{name:?} exceeds the limit of {limit}");
+        file.read_to_end(&mut text)?;
         serde_json::from_slice(&text).with_context(|| format!("{name:?} is malformed"))
     }
 
@@ -182,13 +219,12 @@ impl Files {
     }
 
     fn config_and_layers(&self) -> Result<(Option<String>, Vec<String>)> {
-        let list = |value: &Value| value.as_array().cloned().unwrap_or_default();
         let text = |name: &Value| name.as_str().map(String::from);
         let table = TABLES_OF_CONTENTS.into_iter().find(|name| self.has(name));
         let mut document: Value = self.json(table.context(NO_IMAGE)?)?;
         if let Some(images) = document.as_array() {
             ensure!(images.len() == 1, "it holds {} images; save just one", images.len());
-            let layers: Option<_> = list(&document[0]["Layers"]).iter().map(text).collect();
+            let layers: Option<_> = list(&document[0]["Layers"]).map(text).collect();
             return Ok((text(&document[0]["Config"]), layers.context("a layer has no name")?));
         }
         for _ in 0..MAX_INDEX_DEPTH {
@@ -196,7 +232,7 @@ impl Files {
                 let layers = layers.iter().map(|layer| self.blob(layer)).collect::<Result<_>>()?;
                 return Ok((self.blob(&document["config"]).ok(), layers));
             }
-            let mut entries = list(&document["manifests"]);
+            let mut entries = Vec::from_iter(list(&document["manifests"]));
             entries.retain(|entry| {
                 let platform = &entry["platform"];
                 platform.is_null()
@@ -206,7 +242,7 @@ impl Files {
             let count = entries.len();
             ensure!(count > 0, "it holds no image for linux/amd64, which nodes run");
             ensure!(count == 1, "it holds {count} images for x86-64; save just one");
-            document = self.json(&self.blob(&entries[0])?)?;
+            document = self.json(&self.blob(entries[0])?)?;
         }
         bail!("its indexes nest more than {MAX_INDEX_DEPTH} deep")
     }

@@ -1,17 +1,21 @@
 //! What a built image holds, read without unpacking it.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use rigboot_formats::image::Image;
-use rigboot_formats::plugin::{MemberKind, checked_path};
+use rigboot_formats::plugin::{MemberKind, Subtrees, checked_path};
 
 use crate::tool::{self, Tool};
 use crate::{BuildContext, links};
 
 /// The kind of each path in the image. The files' sizes are not kept.
-pub struct ImageListing(BTreeMap<PathBuf, MemberKind>);
+pub struct ImageListing {
+    kinds: HashMap<PathBuf, MemberKind>,
+    /// The length of the longest path. Most folders above a deep member need no lookup.
+    longest: usize,
+}
 
 impl ImageListing {
     pub fn of(image: &Image, context: &BuildContext) -> Result<Self> {
@@ -30,23 +34,25 @@ impl ImageListing {
                 None => (path.into(), MemberKind::File { size: 0 }),
             })
         };
-        Ok(Self(lines.iter().filter_map(entry).collect()))
+        let kinds: HashMap<PathBuf, _> = lines.iter().filter_map(entry).collect();
+        let longest = kinds.keys().map(|path| path.as_os_str().len()).max().unwrap_or(0);
+        Ok(Self { kinds, longest })
     }
 
     pub fn paths(&self) -> impl Iterator<Item = &Path> {
-        self.0.keys().map(PathBuf::as_path)
+        self.kinds.keys().map(PathBuf::as_path)
     }
 
     pub fn get(&self, path: &Path) -> Option<&MemberKind> {
-        self.0.get(path)
+        (path.as_os_str().len() <= self.longest).then(|| self.kinds.get(path))?
     }
 
-    pub fn delete(&mut self, top: &Path) {
-        self.0.retain(|path, _| !path.starts_with(top));
+    pub fn delete(&mut self, deleted: &Subtrees<'_>) {
+        self.kinds.retain(|path, _| !deleted.contains(path));
     }
 
     fn target_of(&self, path: &Path) -> Option<&Path> {
-        match self.0.get(path)? {
+        match self.get(path)? {
             MemberKind::Symlink { target } => Some(target),
             _ => None,
         }

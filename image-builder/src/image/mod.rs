@@ -130,7 +130,7 @@ fn assemble(
         dpkg::Status::parse(&fs::read_to_string(tree.join(dpkg::STATUS_PATH))?).versions();
     packages.extend(base.extra_versions()?);
     packages.insert("ipxe".into(), ipxe.version);
-    profile.files.check_libc(&packages)?;
+    profile.files.check_libc(&packages, &context.data.cache())?;
     let module_index = fs::read_to_string(modules.directory().join("modules.dep"))?;
     // Package managers only warn when a module does not compile.
     if let Some(package) = packages.keys().find(|name| name.ends_with("-dkms")) {

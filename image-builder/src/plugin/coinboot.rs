@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use rigboot_formats::Name;
-use rigboot_formats::text::TextFile;
+use rigboot_formats::text::{MAX_TEXT_BYTES, TextFile};
 use serde::Deserialize;
 
 use super::recipe::Recipe;
@@ -87,6 +87,19 @@ pub fn is_recipe(file: &TextFile) -> bool {
         || (file.text.starts_with("#!") && scripted_name(file).is_some())
 }
 
+/// A recipe has seven texts. These limits leave room for any notes that people add.
+fn yaml_limits() -> serde_saphyr::Options {
+    serde_saphyr::options! {
+        budget: serde_saphyr::budget! {
+            max_depth: 64,
+            max_nodes: 10_000,
+            max_aliases: 100,
+            max_total_scalar_bytes: MAX_TEXT_BYTES as usize,
+        },
+        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: 10_000 },
+    }
+}
+
 fn parse(file: &TextFile) -> Result<(Name, CoinbootRecipe)> {
     let document = match scripted_name(file).filter(|_| file.text.starts_with("#!")) {
         Some(name) => {
@@ -101,10 +114,15 @@ fn parse(file: &TextFile) -> Result<(Name, CoinbootRecipe)> {
                 run: file.text.clone(),
             }
         }
-        None => serde_saphyr::from_str(&file.text).map_err(|error| {
-            let line = error.location().map_or(1, |place| place.line() as usize);
-            file.error_on_line(line, format!("not a Coinboot recipe: {}", error.without_snippet()))
-        })?,
+        None => {
+            serde_saphyr::from_str_with_options(&file.text, yaml_limits()).map_err(|error| {
+                let line = error.location().map_or(1, |place| place.line() as usize);
+                file.error_on_line(
+                    line,
+                    format!("not a Coinboot recipe: {}", error.without_snippet()),
+                )
+            })?
+        }
     };
     let name = plugin_name(&document.archive_name)
         .with_context(|| format!("{}: archive_name", file.path.display()))?;
@@ -180,6 +198,20 @@ mod tests {
         )
         .unwrap();
         assert_eq!(name.as_str(), "eth-miner");
+    }
+
+    #[test]
+    fn yaml_that_nests_or_repeats_without_end_is_refused() {
+        let recipe = |notes: &str| format!("archive_name: a\nversion: 1\nrun: b\n{notes}");
+        let nested = |depth| format!("notes: {}{}", "[".repeat(depth), "]".repeat(depth));
+        let tenfold = |n: usize| format!("n{}: &n{0} [{}]\n", n + 1, format!("*n{n},").repeat(10));
+        let aliases = format!("n0: &n0 x\n{}", String::from_iter((0..9).map(tenfold)));
+        parse_as("x.yaml", &recipe(&nested(63))).unwrap();
+        for notes in [nested(64), nested(100_000), aliases, format!("n: [{}]", "x,".repeat(10_000))]
+        {
+            let error = parse_as("x.yaml", &recipe(&notes)).err().unwrap().to_string();
+            assert!(error.starts_with("x.yaml:") && error.len() < 500, "{error}");
+        }
     }
 
     proptest! {

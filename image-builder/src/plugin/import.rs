@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 use rigboot_formats::image::Image;
+use rigboot_formats::plugin::budget::{Budget, Limits};
 use rigboot_formats::plugin::{
     self, BuiltPlugin, Plugin, PluginInfo, PluginManifest, PluginOrigin, archive,
 };
@@ -17,7 +18,7 @@ use rigboot_plugins::conflicts::Claims;
 use rigboot_plugins::fit;
 
 use super::pack::{self, Members};
-use super::plain_archive::{self, PlainArchive};
+use super::plain_archive::PlainArchive;
 use super::scan::{self, ContentScan};
 use crate::build_context::{BuildContext, short_list};
 use crate::diagnosis::explain;
@@ -82,6 +83,18 @@ fn is_library(path: &Path) -> bool {
 
 fn file_names<'a>(paths: impl IntoIterator<Item = &'a Path>) -> impl Iterator<Item = OsString> {
     paths.into_iter().filter_map(Path::file_name).map(OsString::from)
+}
+
+/// Reads only the first entry. So this quickly refuses a file that is no archive at all.
+fn is_rigboots_own(path: &Path) -> Result<bool> {
+    let (mut is_own, mut budget) = (None, Budget::new(Limits::IMPORTED_PLUGIN));
+    let outcome = plugin::each_entry(compression::open(path)?, Some(&mut budget), |entry, _| {
+        is_own = Some(
+            matches!(entry, plugin::TarEntry::Member(member) if member.path == Path::new(archive::MANIFEST_PATH)),
+        );
+        Err(anyhow!("the first entry tells"))
+    });
+    is_own.map_or_else(|| outcome.and_then(|_| Err(anyhow!("the archive is empty"))), Ok)
 }
 
 /// A plain archive that suits the image.
@@ -161,12 +174,7 @@ impl<'a> Importer<'a> {
 
     /// Returns `None` for an archive of Rigboot's own.
     fn open(&self, origin: &PluginOrigin) -> Result<Option<Candidate>> {
-        let mut is_ours = false;
-        let _ = plugin::each_entry(compression::open(&origin.source)?, |entry, _| {
-            is_ours = matches!(entry, plugin::TarEntry::Member(member) if member.path == Path::new(archive::MANIFEST_PATH));
-            Err(anyhow!("the first entry tells"))
-        });
-        (!is_ours)
+        (!is_rigboots_own(&origin.source)?)
             .then(|| self.check_plain(PlainArchive::read(&origin.source, &self.listing)?, origin))
             .transpose()
     }
@@ -174,14 +182,8 @@ impl<'a> Importer<'a> {
     /// Stores one of Rigboot's own archives unchanged, so that plugins which were built on it still
     /// fit.
     fn adopt(&self, origin: &PluginOrigin) -> Result<Plugin> {
-        let read = |visit: &mut pack::Visit<'_>| {
-            let mut size = 0_u64;
-            archive::read(BufReader::new(File::open(&origin.source)?), |member, data| {
-                size = size.saturating_add(member.footprint());
-                plain_archive::require_size(size).and_then(|()| visit(&member, data))
-            })
-        };
-        let manifest = read(&mut |_, _| Ok(()))?;
+        let open = || File::open(&origin.source).map(BufReader::new);
+        let manifest = archive::check(open()?)?;
         if origin.depends.is_some()
             || origin.name.as_ref().is_some_and(|name| *name != manifest.info.name)
         {
@@ -198,7 +200,9 @@ impl<'a> Importer<'a> {
             &self.image,
             self.context,
         )?;
-        ContentScan::of(&|visit| read(visit).map(drop))?.check(
+        let members: &Members<'_> =
+            &|visit| archive::read(open()?, |member, data| visit(&member, data)).map(drop);
+        ContentScan::of(members, self.context)?.check(
             &manifest,
             &self.image,
             &dependencies,
@@ -228,7 +232,7 @@ impl<'a> Importer<'a> {
         manifest.info.description =
             format!("Imported from {}", origin.source.file_name().unwrap_or_default().display());
 
-        let scan = ContentScan::of(&|visit| plain.each_member(visit))?;
+        let scan = ContentScan::of(&|visit| plain.each_member(visit), self.context)?;
         scan.check(&manifest, &self.image, &[], self.context)?;
         Ok(Candidate { plain, manifest, scan, paths })
     }
@@ -284,9 +288,7 @@ impl<'a> Importer<'a> {
     /// A library counts as present wherever it lies, since programs often bring their own path.
     fn require_libraries(&self, candidate: &Candidate, present: &BTreeSet<OsString>) -> Result<()> {
         let name = &candidate.manifest.info.name;
-        let programs = &candidate.scan.programs;
-        let needed =
-            file_names(programs.values().flat_map(|needs| &needs.libraries).map(Path::new));
+        let needed = file_names(candidate.scan.libraries.iter().map(Path::new));
         let mut missing = BTreeSet::from_iter(needed.filter(|library| !present.contains(library)));
         let others = self.context.artifacts.plugins()?;
         for plugin in others.iter().filter(|other| other.name() != name).flat_map(BuiltPlugin::all)

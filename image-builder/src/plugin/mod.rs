@@ -179,21 +179,21 @@ async fn assemble(
     };
     let members: &Members<'_> = &|visit| match &tar {
         Some(tar) => {
-            plugin::each_member(File::open(tar)?, |member, data| visit(&member, data)).map(drop)
+            plugin::each_member(File::open(tar)?, None, |member, data| visit(&member, data))
+                .map(drop)
         }
         None => recipe.files.for_each(|member, data| {
             if excludes(&recipe.exclude, &member.path) { Ok(()) } else { visit(member, data) }
         }),
     };
-    let scan = scan::ContentScan::of(members)?;
+    let scan = scan::ContentScan::of(members, context)?;
     scan.check(&manifest, image, dependencies, context)?;
     scan.require_modules(&recipe.modules, &manifest.info, image)?;
     if let Some(contents) = contents.filter(|_| recipe.run.is_some()) {
-        let libraries = scan.programs.values().flat_map(|needs| &needs.libraries);
         let build = fit::Build {
             manifest: &manifest,
             members: &scan.members,
-            libraries: libraries.map(String::as_str).collect(),
+            libraries: scan.libraries.iter().map(String::as_str).collect(),
             script: &recipe.all_scripts,
             is_built_in: recipe.is_built_in(),
             kernel_release: &image.kernel_release,

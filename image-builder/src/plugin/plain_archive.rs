@@ -5,10 +5,10 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use rigboot_formats::plugin::budget::{Budget, Limits};
 use rigboot_formats::plugin::{
     ArchiveMember, MOUNT_POINTS, MemberKind, RecordChanges, TarEntry, checked_path, each_entry,
 };
-use rigboot_formats::text::MAX_TEXT_BYTES;
 use rigboot_formats::{dpkg, megabytes};
 use rigboot_plugins::records;
 
@@ -23,8 +23,9 @@ const DPKG_STATUS: &str = "tmp/dpkg_status";
 /// packed on purpose.
 const MISSED: [&str; 5] = ["boot", "etc/hostname", "etc/hosts", "etc/resolv.conf", "mnt"];
 const XATTR_SPACES: [&str; 4] = ["security.", "system.posix_acl_", "trusted.", "user."];
-/// Each member counts for at least 4,096 bytes, so this bounds their number too.
-pub const MAX_UNPACKED_BYTES: u64 = 4_000_000_000;
+const MAX_DPKG_STATUS_BYTES: u64 = 8_000_000;
+/// This is the limit for `/etc/passwd` and each of its like.
+const MAX_RECORD_FILE_BYTES: u64 = 1_000_000;
 
 pub struct PlainArchive {
     path: PathBuf,
@@ -37,18 +38,14 @@ pub struct PlainArchive {
     pub dropped: BTreeSet<String>,
 }
 
-pub fn require_size(unpacked: u64) -> Result<()> {
-    ensure!(
-        unpacked <= MAX_UNPACKED_BYTES,
-        "it unpacks to more than the limit of {}",
-        megabytes(MAX_UNPACKED_BYTES)
-    );
-    Ok(())
-}
-
-fn text_of(data: &mut dyn Read) -> Result<String> {
+fn text_of(name: &str, data: &mut dyn Read, max_bytes: u64) -> Result<String> {
     let mut bytes = Vec::new();
-    data.take(MAX_TEXT_BYTES).read_to_end(&mut bytes)?;
+    data.take(max_bytes + 1).read_to_end(&mut bytes).context("the archive is damaged")?;
+    ensure!(
+        bytes.len() as u64 <= max_bytes,
+        "its /{name} is larger than the limit of {}",
+        megabytes(max_bytes)
+    );
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
@@ -83,29 +80,27 @@ impl PlainArchive {
             dropped: BTreeSet::new(),
         };
         let mut index = 0;
-        let mut size = 0_u64;
+        let mut budget = Budget::new(Limits::IMPORTED_PLUGIN);
+        // A file may be in the archive many times, and only its last text is parsed.
+        let mut texts = BTreeMap::new();
         let mut places = BTreeMap::new();
-        let rest = each_entry(compression::open(path)?, |entry, data| {
+        let rest = each_entry(compression::open(path)?, Some(&mut budget), |entry, data| {
             index += 1;
             let (TarEntry::Member(ArchiveMember { path, .. }) | TarEntry::Unfit { path, .. }) =
                 &entry;
             let name = path.to_string_lossy().into_owned();
-            size = size.saturating_add(entry.footprint());
-            require_size(size)?;
             let mut member = match entry {
                 TarEntry::Member(member) => member,
                 TarEntry::Unfit { path, .. } => {
-                    let is_file = checked_path(&path).is_ok()
-                        && !excludes(&rules, &path)
-                        && name != "pax_global_header";
+                    let is_file = checked_path(&path).is_ok() && !excludes(&rules, &path);
                     plain.dropped.extend(is_file.then(|| format!("/{name}")));
                     return Ok(());
                 }
             };
             if name == DPKG_STATUS {
-                plain.dpkg = dpkg::Status::parse(&text_of(data)?);
+                texts.insert(name.clone(), text_of(&name, data, MAX_DPKG_STATUS_BYTES)?);
             } else if name.starts_with("etc/") && records::PATHS.contains(&name.as_str()) {
-                plain.records.insert(name.clone(), offer(&name, &text_of(data)?));
+                texts.insert(name.clone(), text_of(&name, data, MAX_RECORD_FILE_BYTES)?);
             }
             if member.kind != MemberKind::Directory
                 && MISSED.iter().any(|place| member.path.starts_with(place))
@@ -141,6 +136,8 @@ impl PlainArchive {
         // The checksum comes after tar's end marker.
         io::copy(&mut rest.take(1 << 20), &mut io::sink()).context("the archive is damaged")?;
         ensure!(index > 0, "the archive is empty");
+        plain.dpkg = dpkg::Status::parse(&texts.remove(DPKG_STATUS).unwrap_or_default());
+        plain.records.extend(texts.iter().map(|(name, text)| (name.clone(), offer(name, text))));
         Ok(plain)
     }
 
@@ -150,7 +147,7 @@ impl PlainArchive {
             index += 1;
             self.kept.get(&index).map_or(Ok(()), |member| visit(member, data))
         };
-        each_entry(compression::open(&self.path)?, each).map(drop)
+        each_entry(compression::open(&self.path)?, None, each).map(drop)
     }
 
     pub fn paths(&self) -> impl Iterator<Item = &Path> {

@@ -6,8 +6,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use rigboot_formats::image::Image;
+use rigboot_formats::megabytes;
+use rigboot_formats::plugin::budget::{Budget, Limits};
 use rigboot_formats::plugin::{
-    ArchiveMember, MemberKind, Plugin, PluginInfo, PluginManifest, archive,
+    ArchiveMember, MemberKind, Plugin, PluginInfo, PluginManifest, Subtrees, archive,
 };
 use rigboot_plugins::nvidia;
 
@@ -19,11 +21,15 @@ use crate::{BuildContext, elf};
 const UNIT_DIRECTORIES: [&str; 3] =
     ["etc/systemd/system", "usr/lib/systemd/system", "usr/local/lib/systemd/system"];
 
+/// Modules may be compressed a second time, inside the archive.
+const MAX_MODULE_BYTES: u64 = 4_000_000_000;
+/// This limits the names of libraries, modules and firmware that a plugin's files hold.
+const MAX_NAME_BYTES: usize = 16_000_000;
+
 pub struct ModuleFacts {
     pub name: String,
     /// The kernel that the module was compiled for.
     kernel: Option<String>,
-    firmware: Vec<String>,
     pub needs_signing: bool,
 }
 
@@ -31,7 +37,14 @@ pub struct ModuleFacts {
 pub struct ContentScan {
     pub members: Vec<ArchiveMember>,
     pub modules: BTreeMap<PathBuf, ModuleFacts>,
-    pub programs: BTreeMap<PathBuf, elf::Needs>,
+    /// The libraries that its programs load.
+    pub libraries: BTreeSet<String>,
+    /// The firmware that its modules may ask for.
+    firmware: BTreeSet<String>,
+    /// The newest C library that a program needs, and that program.
+    newest_glibc: Option<(elf::GlibcVersion, PathBuf)>,
+    module_bytes: u64,
+    name_bytes: usize,
     driver: nvidia::DriverVersions,
 }
 
@@ -45,38 +58,62 @@ pub fn paths_of(plugin: &Plugin, context: &BuildContext) -> Result<Vec<PathBuf>>
     Ok(paths)
 }
 
+/// Each name counts with the byte that ends it in its file.
+fn bytes_of<'a>(names: impl IntoIterator<Item = &'a String>) -> usize {
+    names.into_iter().map(|name| name.len() + 1).sum()
+}
+
 impl ContentScan {
-    pub fn of(members: &Members<'_>) -> Result<Self> {
-        let mut scan = Self::default();
+    pub fn of(members: &Members<'_>, context: &BuildContext) -> Result<Self> {
+        let (mut scan, mut budget) = (Self::default(), Budget::new(Limits::BUILT_PLUGIN));
+        let spool = context.data.cache();
         members(&mut |member, data| {
+            budget.add_member(member)?;
             let path = &member.path;
             scan.driver.add_file(path);
             if KernelModule::is_module(member) {
                 let module =
                     KernelModule::read(data).with_context(|| format!("cannot read {path:?}"))?;
-                let name = module
-                    .field("name")
-                    .pop()
-                    .unwrap_or_else(|| module_name(&path.to_string_lossy()));
-                module
-                    .field("version")
-                    .iter()
-                    .for_each(|version| scan.driver.add_module(&name, version));
-                let kernel = module
-                    .field("vermagic")
-                    .pop()
-                    .and_then(|magic| Some(magic.split(' ').next()?.into()));
-                let firmware = module.field("firmware");
-                let needs_signing = module.needs_signing();
-                scan.modules
-                    .insert(path.clone(), ModuleFacts { name, kernel, firmware, needs_signing });
-            } else if let Some(program) = elf::read(data)? {
-                scan.programs.insert(path.clone(), elf::Needs::of(&program));
+                scan.add_module(path, &module);
+            } else {
+                scan.add_program(path, elf::Needs::read(data, &spool)?);
             }
+            ensure!(
+                scan.module_bytes <= MAX_MODULE_BYTES,
+                "its kernel modules unpack to more than the limit of {}",
+                megabytes(MAX_MODULE_BYTES)
+            );
+            ensure!(
+                scan.name_bytes <= MAX_NAME_BYTES,
+                "the names of the libraries and firmware that it needs come to more than the limit of {}",
+                megabytes(MAX_NAME_BYTES as u64)
+            );
             scan.members.push(member.clone());
             Ok(())
         })?;
         Ok(scan)
+    }
+
+    fn add_module(&mut self, path: &Path, module: &KernelModule) {
+        let name =
+            module.field("name").pop().unwrap_or_else(|| module_name(&path.to_string_lossy()));
+        module.field("version").iter().for_each(|version| self.driver.add_module(&name, version));
+        let kernel: Option<String> =
+            module.field("vermagic").pop().and_then(|magic| Some(magic.split(' ').next()?.into()));
+        let firmware = module.field("firmware");
+        self.module_bytes += module.size();
+        self.name_bytes += bytes_of(firmware.iter().chain(&kernel).chain([&name]));
+        self.firmware.extend(firmware);
+        let needs_signing = module.needs_signing();
+        self.modules.insert(path.into(), ModuleFacts { name, kernel, needs_signing });
+    }
+
+    fn add_program(&mut self, path: &Path, elf::Needs { glibc, libraries }: elf::Needs) {
+        self.name_bytes += bytes_of(&libraries);
+        self.libraries.extend(libraries);
+        if glibc > self.newest_glibc.as_ref().map(|(version, _)| *version) {
+            self.newest_glibc = glibc.zip(Some(path.into()));
+        }
     }
 
     pub fn check(
@@ -100,12 +137,12 @@ impl ContentScan {
         let libc6 =
             (manifest.dpkg.versions().remove("libc6").or(image.packages.get("libc6").cloned()))
                 .context("the image has no libc6")?;
-        for (path, needs) in &self.programs {
-            needs.check_libc(Path::new("/").join(path).display(), &libc6)?;
+        if let Some((version, path)) = &self.newest_glibc {
+            version.check(path, &libc6)?;
         }
 
         let mut listing = ImageListing::of(image, context)?;
-        manifest.deletions.iter().for_each(|path| listing.delete(Path::new(path)));
+        listing.delete(&Subtrees::of(&manifest.deletions));
         self.members.iter().try_for_each(|member| listing.admit(&member.path, &member.kind))?;
         let exists =
             |path: &str| beside.contains(Path::new(path)) || listing.get(Path::new(path)).is_some();
@@ -123,7 +160,7 @@ impl ContentScan {
                 "`enable` names {unit}, which neither it nor the image has"
             );
         }
-        let wanted = self.modules.values().flat_map(|module| &module.firmware);
+        let wanted = self.firmware.iter();
         let absent = wanted.filter(|name| !firmware_paths(name).iter().any(|path| exists(path)));
         context.warn_of_firmware(
             &format!("plugin {}", manifest.info.name),

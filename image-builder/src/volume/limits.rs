@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use rigboot_formats::megabytes;
+use rigboot_formats::plugin::budget::{Limits, check_shape};
 use rigboot_formats::plugin::{ArchiveMember, MemberKind};
 use rigboot_formats::volume::MAX_VOLUME_BYTES;
 
@@ -12,13 +13,15 @@ use rigboot_formats::volume::MAX_VOLUME_BYTES;
 pub const MAX_FILES: u64 = 5_000_000;
 /// For each file, mksquashfs searches the list of its folder from the start.
 const MAX_FILES_IN_FOLDER: u64 = 250_000;
-const MAX_DEPTH: usize = 100;
 /// Linux opens no path over 4,095 bytes, and a node puts the volume's own path in front.
 const MAX_PATH_BYTES: usize = 3800;
-const MAX_NAME_BYTES: usize = 255;
 /// To find duplicates, mksquashfs compares each file with all others of its size. This many pairs
 /// take it some seconds, and 20,000 files of one size make as many.
 const MAX_PAIRS_TO_COMPARE: u64 = 200_000_000;
+
+/// These hold for all layers of an image together.
+pub const LAYER_LIMITS: Limits =
+    Limits { files: MAX_FILES, unpacked_bytes: MAX_VOLUME_BYTES, header_bytes: 1_000_000_000 };
 
 #[derive(Default)]
 pub struct Tally {
@@ -65,16 +68,11 @@ impl Tally {
             "a volume holds at most {}; split it",
             megabytes(MAX_VOLUME_BYTES)
         );
-        ensure!(path.iter().count() <= MAX_DEPTH, "{path:?} is over {MAX_DEPTH} folders deep");
         ensure!(
             path.as_os_str().len() <= MAX_PATH_BYTES,
             "the path {path:?} is over {MAX_PATH_BYTES} bytes long"
         );
-        ensure!(
-            path.iter().all(|name| name.len() <= MAX_NAME_BYTES),
-            "a name in {path:?} is over {MAX_NAME_BYTES} bytes long"
-        );
-        Ok(())
+        check_shape(path)
     }
 }
 
@@ -101,7 +99,7 @@ mod tests {
         let long =
             |bytes: usize| format!("{}/", "n".repeat(199)).repeat(18) + &"n".repeat(bytes - 3600);
         for (fits, over, complaint) in [
-            (file(deep(MAX_DEPTH), 0), file(deep(MAX_DEPTH + 1), 0), "100 folders deep"),
+            (file(deep(100), 0), file(deep(101), 0), "100 folders deep"),
             (file(long(MAX_PATH_BYTES), 0), file(long(MAX_PATH_BYTES + 1), 0), "3800 bytes"),
             (file("n".repeat(255), 0), file("n".repeat(256), 0), "255 bytes"),
             (file("a".into(), MAX_VOLUME_BYTES), file("b".into(), 1), "split it"),

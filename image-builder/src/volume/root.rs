@@ -7,7 +7,7 @@ use rigboot_formats::plugin::{ArchiveMember, MemberKind};
 use rigboot_formats::volume::{CONTAINER_SETTINGS, ContainerSettings, VOLUMES};
 
 use super::Workplace;
-use super::limits::Tally;
+use super::limits::{LAYER_LIMITS, Tally};
 use super::pack::{self, LATEST_TIME, Packed};
 use crate::container_image::layer::Layer;
 use crate::container_image::layers::MergedTree;
@@ -27,7 +27,7 @@ pub fn pack(
 ) -> Result<Packed> {
     workplace.say("merging the layers");
     let mut in_all_layers = Tally::default();
-    let mut tree = MergedTree::of(layers, |member| in_all_layers.add(member))?;
+    let mut tree = MergedTree::of(layers, LAYER_LIMITS, |member| in_all_layers.add(member))?;
     for (path, mode) in MOUNTED_ON {
         tree.provide_directory(Path::new(path), mode)?;
     }

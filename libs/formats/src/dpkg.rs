@@ -60,7 +60,9 @@ impl Status {
     }
 
     pub fn apply(&mut self, changes: &Changes) {
-        self.0.retain(|key, _| !changes.removed.contains(key));
+        for key in &changes.removed {
+            self.0.remove(key);
+        }
         self.0.extend(changes.installed.iter().filter_map(|stanza| keyed(stanza)));
     }
 }

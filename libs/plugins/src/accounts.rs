@@ -29,12 +29,13 @@ fn with_field(record: &str, index: usize, value: &str) -> String {
     Vec::from_iter(fields.map(|(at, field)| if at == index { value } else { field })).join(":")
 }
 
-pub fn with_members_of(group: &str, other: &str) -> String {
-    let lists =
-        [group, other].map(|record| record.split(':').nth(FOURTH_FIELD).unwrap_or_default());
-    let mut members = BTreeSet::from_iter(lists.iter().flat_map(|list| list.split(',')));
-    members.remove("");
-    with_field(group, FOURTH_FIELD, &Vec::from_iter(members).join(","))
+pub fn members_of(group: &str) -> impl Iterator<Item = String> {
+    let list = group.split(':').nth(FOURTH_FIELD).unwrap_or_default();
+    list.split(',').filter(|name| !name.is_empty()).map(String::from)
+}
+
+pub fn with_members(group: &str, members: &BTreeSet<String>) -> String {
+    with_field(group, FOURTH_FIELD, &Vec::from_iter(members.iter().map(String::as_str)).join(","))
 }
 
 fn renumber(incoming: &mut [String], present: &RecordTable<'_>) -> Result<BTreeMap<u32, u32>> {
@@ -44,6 +45,9 @@ fn renumber(incoming: &mut [String], present: &RecordTable<'_>) -> Result<BTreeM
     let mut taken = numbers(&present.records);
     let requested = numbers(incoming);
     let mut moves = BTreeMap::new();
+    // An ID never becomes free again, so each search goes on where the last one ended.
+    let (mut system_ids, mut regular_ids) =
+        ((100..FIRST_REGULAR_ID).rev(), FIRST_REGULAR_ID..60_000);
     for record in incoming {
         let own = number(record, NUMBER_FIELD)?;
         let free = |number: &u32| !taken.contains(number) && !requested.contains(number);
@@ -51,9 +55,9 @@ fn renumber(incoming: &mut [String], present: &RecordTable<'_>) -> Result<BTreeM
             Some(index) => number(&present.records[index], NUMBER_FIELD)?,
             None if own == 0 || !taken.contains(&own) => own,
             None if own < FIRST_REGULAR_ID => {
-                (100..FIRST_REGULAR_ID).rev().find(free).context("no system ID is free")?
+                system_ids.find(free).context("no system ID is free")?
             }
-            None => (FIRST_REGULAR_ID..60_000).find(free).context("no user ID is free")?,
+            None => regular_ids.find(free).context("no user ID is free")?,
         };
         taken.insert(given);
         moves.entry(own).or_insert(given);

@@ -5,10 +5,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Read, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
-use rigboot_formats::plugin::{MemberKind, Plugin, PluginManifest, archive};
+use rigboot_formats::plugin::{Folders, MemberKind, Plugin, PluginManifest, Subtrees, archive};
 use rigboot_formats::release::ReleasedPlugin;
 use rigboot_formats::{Hash, Name};
 
@@ -32,10 +32,10 @@ impl Claims {
     pub fn read(compressed: impl Read) -> Result<Self> {
         let mut paths = BTreeMap::new();
         let mut driver = nvidia::DriverVersions::default();
+        let mut folders = Folders::default();
         let manifest = archive::read(compressed, |member, data| {
-            paths.extend(
-                member.path.ancestors().skip(1).map(|parent| (parent.into(), Claim::Directory)),
-            );
+            let above = folders.above(&member.path).into_iter();
+            paths.extend(above.map(|parent| (parent.into(), Claim::Directory)));
             driver.add_file(&member.path);
             let claim = match &member.kind {
                 // The node builds one module index for all plugins.
@@ -81,7 +81,7 @@ impl Claims {
     }
 
     fn check_deletions(&self, other: &Self) -> Result<()> {
-        for deleted in self.manifest.deletions.iter().map(Path::new) {
+        for deleted in Subtrees::of(&self.manifest.deletions).tops() {
             let below = other.paths.range(deleted.to_owned()..).map(|(path, _)| path);
             let mut below = below.take_while(|path| path.starts_with(deleted));
             if let Some(path) = below.find(|path| !self.paths.contains_key(*path)) {

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 
-/// Each driver version that has been seen, with the first component that had it.
+/// The first two driver versions that have been seen, each with the first component that had it.
 #[derive(Clone, Default)]
 pub struct DriverVersions(Vec<(String, String)>);
 
@@ -27,7 +27,8 @@ fn version_in(path: &Path) -> Option<&str> {
 
 impl DriverVersions {
     fn add(&mut self, version: &str, what: impl FnOnce() -> String) {
-        if is_driver_version(version) && self.0.iter().all(|(known, _)| known != version) {
+        let is_new = self.0.len() < 2 && self.0.iter().all(|(known, _)| known != version);
+        if is_new && is_driver_version(version) {
             self.0.push((version.into(), what()));
         }
     }

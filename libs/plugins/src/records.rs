@@ -1,7 +1,7 @@
 //! System files that many packages add to. A plugin carries its changes to them record by
 //! record, so that no plugin's copy replaces another's.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io::ErrorKind;
 use std::path::Path;
 
@@ -53,6 +53,10 @@ pub fn read(root: &Path) -> Result<Files> {
 pub(crate) struct RecordTable<'a> {
     path: &'a str,
     pub records: Vec<String>,
+    /// The index of the first record with each key.
+    positions: HashMap<String, usize>,
+    /// For each group that was put over another, the members of all its records.
+    members: HashMap<usize, BTreeSet<String>>,
 }
 
 pub fn key<'a>(path: &str, record: &'a str) -> &'a str {
@@ -70,39 +74,53 @@ pub fn split(path: &str, text: &str) -> Vec<String> {
 }
 
 impl<'a> RecordTable<'a> {
-    pub fn read(path: &'a str, files: &Files) -> Self {
-        Self { path, records: split(path, files.get(path).map_or("", String::as_str)) }
+    fn read(path: &'a str, files: &Files, without: &[String]) -> Self {
+        let without = BTreeSet::from_iter(without.iter().map(String::as_str));
+        let mut records = split(path, files.get(path).map_or("", String::as_str));
+        records.retain(|record| !without.contains(key(path, record)));
+        let keyed = records.iter().enumerate().rev();
+        let positions = keyed.map(|(index, record)| (key(path, record).into(), index)).collect();
+        Self { path, records, positions, members: HashMap::new() }
     }
 
     pub fn position(&self, wanted: &str) -> Option<usize> {
-        self.records.iter().position(|record| key(self.path, record) == wanted)
+        self.positions.get(wanted).copied()
     }
 
     fn put(&mut self, record: String, yields: bool) {
-        let Some(index) = self.position(key(self.path, &record)) else {
+        let own_key = key(self.path, &record);
+        let Some(index) = self.position(own_key) else {
+            self.positions.insert(own_key.into(), self.records.len());
             return self.records.push(record);
         };
         let present = &mut self.records[index];
-        let (kept, other) = if yields { (&*present, &record) } else { (&record, &*present) };
-        *present = match self.path {
-            GROUP | GSHADOW => accounts::with_members_of(kept, other),
-            _ => kept.clone(),
+        if let GROUP | GSHADOW = self.path {
+            (self.members.entry(index).or_insert_with(|| accounts::members_of(present).collect()))
+                .extend(accounts::members_of(&record));
+        }
+        if !yields {
+            *present = record;
+        }
+    }
+
+    fn into_text(self) -> String {
+        let line = |(index, record): (usize, &String)| match self.members.get(&index) {
+            Some(members) => accounts::with_members(record, members) + "\n",
+            None => format!("{record}\n"),
         };
+        self.records.iter().enumerate().map(line).collect()
     }
 }
 
 pub fn changes(before: &Files, after: &Files) -> BTreeMap<String, RecordChanges> {
     let compare = |path: &str| {
-        let before = RecordTable::read(path, before);
-        let after = RecordTable::read(path, after);
+        let before = RecordTable::read(path, before, &[]);
+        let after = RecordTable::read(path, after, &[]);
+        let unchanged = BTreeSet::from_iter(&before.records);
         let keys = before.records.iter().map(|record| key(path, record));
         let changes = RecordChanges {
             removed: keys.filter(|key| after.position(key).is_none()).map(String::from).collect(),
-            set: after
-                .records
-                .into_iter()
-                .filter(|record| !before.records.contains(record))
-                .collect(),
+            set: after.records.into_iter().filter(|record| !unchanged.contains(record)).collect(),
             offered: Vec::new(),
         };
         (changes != RecordChanges::default()).then(|| (path.to_owned(), changes))
@@ -120,10 +138,7 @@ pub(crate) fn merge(
     // Groups sort before users, whose records name them.
     for (path, changes) in changes {
         ensure!(PATHS.contains(&path.as_str()), "it has records for {path:?}, which holds none");
-        let mut table = RecordTable::read(path, present);
-        table
-            .records
-            .retain(|record| !changes.removed.iter().any(|gone| gone == key(path, record)));
+        let mut table = RecordTable::read(path, present, &changes.removed);
         let mut incoming = [&changes.set[..], &changes.offered].concat();
         match path.as_str() {
             GROUP => numbers.admit_groups(&mut incoming, &table)?,
@@ -133,10 +148,7 @@ pub(crate) fn merge(
         for (index, record) in incoming.into_iter().enumerate() {
             table.put(record, index >= changes.set.len());
         }
-        merged.insert(
-            path.clone(),
-            table.records.iter().map(|record| format!("{record}\n")).collect(),
-        );
+        merged.insert(path.clone(), table.into_text());
     }
     Ok((merged, numbers))
 }

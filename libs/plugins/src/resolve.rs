@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
-use rigboot_formats::plugin::{ArchiveMember, MemberKind, checked_path};
+use rigboot_formats::plugin::{ArchiveMember, Folders, MemberKind, checked_path};
 
 pub struct ResolvedPaths {
     pub deletions: Vec<PathBuf>,
@@ -44,12 +44,15 @@ impl ResolvedPaths {
             .filter(|(member, _)| member.kind != MemberKind::Directory)
             .map(|(_, target)| target.as_path())
             .collect();
+        let mut checked = Folders::default();
         for (member, target) in pairs() {
-            let mut directories =
-                target.ancestors().skip(usize::from(member.kind != MemberKind::Directory));
+            let directories = match member.kind {
+                MemberKind::Directory => checked.enter(target),
+                _ => checked.above(target),
+            };
             let path = &member.path;
             ensure!(
-                !directories.any(|part| leaves.contains(part)),
+                !directories.iter().any(|part| leaves.contains(part)),
                 "{path:?} lies below a link or file of the same plugin"
             );
         }

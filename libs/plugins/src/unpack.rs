@@ -1,6 +1,7 @@
 //! Applies one archive, whole or not at all. The archive is unpacked into a staging directory and
 //! checked against the root, and only then moved into place.
 
+use std::collections::HashMap;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink};
@@ -29,8 +30,9 @@ pub fn apply(compressed: impl Read, expected: &PluginInfo, root: &Path) -> Resul
     // nothing.
     let staging = tempfile::Builder::new().prefix(".rigboot").tempdir_in(root)?;
     let mut members: Vec<ArchiveMember> = Vec::new();
+    let mut staged = HashMap::new();
     let manifest = archive::read(compressed, |member, data| {
-        stage(&member, data, &members, staging.path())
+        stage(&member, data, numbered(staging.path(), members.len()), &mut staged)
             .with_context(|| format!("cannot unpack {:?}", member.path))?;
         members.push(member);
         Ok(())
@@ -54,7 +56,7 @@ pub fn apply(compressed: impl Read, expected: &PluginInfo, root: &Path) -> Resul
             member.uid = present.uid();
             member.gid = present.gid();
         }
-        stage(&member, &mut text.as_bytes(), &members, staging.path())?;
+        stage(&member, &mut text.as_bytes(), numbered(staging.path(), members.len()), &mut staged)?;
         members.push(member);
     }
     for (index, member) in members.iter().enumerate() {
@@ -99,14 +101,14 @@ fn numbered(staging: &Path, index: usize) -> PathBuf {
     staging.join(index.to_string())
 }
 
-/// Stages one member. A directory is staged too, which shows that its attributes can be set.
+/// Stages one member at `path`, and adds it to `staged`, which hard links look their targets up in.
+/// A directory is staged too, which shows that its attributes can be set.
 fn stage(
     member: &ArchiveMember,
     data: &mut dyn Read,
-    earlier: &[ArchiveMember],
-    staging: &Path,
+    path: PathBuf,
+    staged: &mut HashMap<PathBuf, PathBuf>,
 ) -> Result<()> {
-    let path = numbered(staging, earlier.len());
     match &member.kind {
         MemberKind::Directory => fs::create_dir(&path)?,
         MemberKind::Symlink { target } => symlink(target, &path)?,
@@ -116,13 +118,10 @@ fn stage(
             out.into_inner()?;
         }
         MemberKind::HardLink { target } => {
-            let index = earlier
-                .iter()
-                .rposition(|other| other.path == *target)
-                .context("its target is missing")?;
-            fs::hard_link(numbered(staging, index), path)?;
+            fs::hard_link(staged.get(target).context("its target is missing")?, &path)?;
         }
     }
+    staged.insert(member.path.clone(), path);
     Ok(())
 }
 

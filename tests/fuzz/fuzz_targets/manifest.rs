@@ -12,7 +12,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         release.select(&Default::default(), &[]);
         let _ = Release::assemble(release.image, release.plugins);
     }
-    let _ = each_member(bytes, |member, _| {
+    let _ = each_member(bytes, None, |member, _| {
         assert_eq!(checked_path(&member.path).unwrap(), member.path);
         Ok(())
     });

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::budget::{Budget, Limits, check_length};
 use super::{ArchiveMember, MemberKind, PluginManifest, checked_path, each_member};
 
 pub const MANIFEST_PATH: &str = ".rigboot-plugin.json";
@@ -30,8 +31,10 @@ impl<W: Write> Writer<W> {
         encoder.multithread(std::thread::available_parallelism()?.get().try_into()?)?;
         let mut tar = tar::Builder::new(encoder);
         let json = serde_json::to_vec_pretty(manifest)?;
-        ArchiveMember::new(MANIFEST_PATH, MemberKind::File { size: json.len() as u64 }, 0o644)
-            .append_to(&mut tar, json.as_slice())?;
+        let size = json.len() as u64;
+        let member = ArchiveMember::new(MANIFEST_PATH, MemberKind::File { size }, 0o644);
+        check_manifest_size(&member)?;
+        member.append_to(&mut tar, json.as_slice())?;
         Ok(Self { tar, layout: Layout::new(manifest) })
     }
 
@@ -47,14 +50,35 @@ impl<W: Write> Writer<W> {
 
 /// Passes each member and its contents to `visit`. Only an `Ok` result vouches for the whole
 /// archive, so `visit` must do nothing that cannot be thrown away.
+///
+/// This is for archives whose hash is known. Those that an earlier version of Rigboot stored may
+/// exceed today's [`Limits`].
 pub fn read(
     compressed: impl Read,
+    visit: impl FnMut(ArchiveMember, &mut dyn Read) -> Result<()>,
+) -> Result<PluginManifest> {
+    read_within(compressed, None, visit)
+}
+
+/// Reads an archive from elsewhere to its end, and refuses it if it exceeds the limits of an import.
+pub fn check(compressed: impl Read) -> Result<PluginManifest> {
+    let mut budget = Budget::new(Limits::IMPORTED_PLUGIN);
+    let manifest = read_within(compressed, Some(&mut budget), |_, _| Ok(()))?;
+    for path in &manifest.deletions {
+        budget.add_path(Path::new(path), false, 0)?;
+    }
+    Ok(manifest)
+}
+
+fn read_within(
+    compressed: impl Read,
+    budget: Option<&mut Budget>,
     mut visit: impl FnMut(ArchiveMember, &mut dyn Read) -> Result<()>,
 ) -> Result<PluginManifest> {
     let mut decoder = zstd::Decoder::new(compressed)?;
     decoder.window_log_max(WINDOW_LOG)?;
     let mut opened: Option<(PluginManifest, Layout)> = None;
-    let rest = each_member(decoder, |member, data| match &mut opened {
+    let rest = each_member(decoder, budget, |member, data| match &mut opened {
         Some((_, layout)) => layout.admit(&member).and_then(|()| visit(member, data)),
         None => {
             let manifest = read_manifest(&member, data)?;
@@ -70,15 +94,21 @@ pub fn read(
     Ok(manifest)
 }
 
-fn read_manifest(member: &ArchiveMember, data: &mut dyn Read) -> Result<PluginManifest> {
-    ensure!(member.path == Path::new(MANIFEST_PATH), "the archive does not start with a manifest");
+fn check_manifest_size(member: &ArchiveMember) -> Result<()> {
     ensure!(
         member.footprint() <= MAX_MANIFEST_BYTES,
         "the manifest is over {MAX_MANIFEST_BYTES} bytes"
     );
+    Ok(())
+}
+
+fn read_manifest(member: &ArchiveMember, data: &mut dyn Read) -> Result<PluginManifest> {
+    ensure!(member.path == Path::new(MANIFEST_PATH), "the archive does not start with a manifest");
+    check_manifest_size(member)?;
     let manifest: PluginManifest =
         serde_json::from_reader(io::BufReader::new(data)).context("the manifest is unreadable")?;
     for path in &manifest.deletions {
+        check_length(Path::new(path))?;
         checked_path(Path::new(path))?;
     }
     Ok(manifest)
@@ -108,9 +138,14 @@ impl Layout {
         self.room = (self.room.checked_sub(member.footprint()))
             .context("the archive unpacks to more than its manifest says")?;
         for parent in path.ancestors().skip(1) {
-            if *self.seen.entry(parent.into()).or_insert(Seen::Implied) == Seen::Other {
-                bail!("{path:?} could lead outside the root: {parent:?} is no directory");
-            }
+            match self.seen.get(parent) {
+                Some(Seen::Other) => {
+                    bail!("{path:?} could lead outside the root: {parent:?} is no directory")
+                }
+                // The folders above it were checked when it was first seen.
+                Some(_) => break,
+                None => self.seen.insert(parent.into(), Seen::Implied),
+            };
         }
         if let MemberKind::HardLink { target } = &member.kind {
             let packed = self.seen.get(target) == Some(&Seen::Other);
@@ -172,6 +207,14 @@ mod tests {
     #[test]
     fn members_survive_the_round_trip() {
         assert_eq!(unpack(&pack(&sample()).unwrap()).unwrap(), sample());
+    }
+
+    #[test]
+    fn a_stored_archive_opens_although_an_import_would_refuse_it() {
+        let deep = [ArchiveMember::new("d/".repeat(1999) + "d", MemberKind::Directory, 0o755)];
+        let stored = pack(&deep).unwrap();
+        assert_eq!(unpack(&stored).unwrap(), deep);
+        assert!(check(&stored[..]).unwrap_err().to_string().contains("over 100 folders deep"));
     }
 
     #[test]

@@ -43,6 +43,9 @@ pub struct PluginOrigin {
     pub depends: Option<Vec<Name>>,
     pub parameters: BTreeMap<String, String>,
     pub signing: Option<SigningKey>,
+    /// Whether the files of a plain archive keep owners that nodes do not know.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub keep_owners: bool,
 }
 
 /// The paths of the operator's key and certificate for kernel modules. The key is never copied.

@@ -60,6 +60,10 @@ pub fn checked_path(path: &Path) -> Result<PathBuf> {
     Ok(plain)
 }
 
+pub(super) fn footprint_of(size: u64) -> u64 {
+    size.div_ceil(BLOCK_BYTES).max(1).saturating_mul(BLOCK_BYTES)
+}
+
 impl ArchiveMember {
     /// A member that root owns, dated 1970.
     pub fn new(path: impl Into<PathBuf>, kind: MemberKind, mode: u32) -> Self {
@@ -68,8 +72,19 @@ impl ArchiveMember {
 
     /// The space that the member takes in a file system before compression.
     pub fn footprint(&self) -> u64 {
-        let size = if let MemberKind::File { size } = self.kind { size } else { 0 };
-        size.div_ceil(BLOCK_BYTES).max(1).saturating_mul(BLOCK_BYTES)
+        footprint_of(if let MemberKind::File { size } = self.kind { size } else { 0 })
+    }
+
+    /// The size of the member's extended attributes and of its link's target.
+    pub fn attribute_bytes(&self) -> u64 {
+        let target = match &self.kind {
+            MemberKind::Symlink { target } | MemberKind::HardLink { target } => {
+                target.as_os_str().len()
+            }
+            _ => 0,
+        };
+        let xattrs = self.xattrs.iter().map(|(name, value)| name.len() + value.len());
+        (target + xattrs.sum::<usize>()) as u64
     }
 
     /// The kernel whose module directory holds this member, if one does.

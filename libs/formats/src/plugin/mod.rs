@@ -1,8 +1,10 @@
 //! Plugins: file changes that a node applies to its root before systemd starts.
 
 pub mod archive;
+pub mod budget;
 mod built;
 mod member;
+mod path_sets;
 mod tar_reader;
 pub mod uses;
 
@@ -11,6 +13,7 @@ use std::collections::BTreeMap;
 use anyhow::{Result, bail};
 pub use built::{BuiltPlugin, PluginOrigin, SigningKey};
 pub use member::{ArchiveMember, MOUNT_POINTS, MemberKind, checked_path};
+pub use path_sets::{Folders, Subtrees};
 use serde::{Deserialize, Serialize};
 pub use tar_reader::{TarEntry, each_entry, each_member};
 

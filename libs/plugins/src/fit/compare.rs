@@ -7,7 +7,9 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use rigboot_formats::Hash;
 use rigboot_formats::plugin::uses::{AccountKind, ImageContents, Uses};
-use rigboot_formats::plugin::{MemberKind, OTHER_IMAGE, PluginManifest, archive};
+use rigboot_formats::plugin::{
+    Folders, MemberKind, OTHER_IMAGE, PluginManifest, Subtrees, archive,
+};
 use rigboot_formats::text::printable;
 
 use super::contents::{digest, directory_digest};
@@ -18,8 +20,9 @@ use super::record::name_of;
 /// Fails with the first reason why the plugin in this archive would not work on the image.
 pub fn check(compressed: impl Read, image: &ImageContents, kernel_release: &str) -> Result<()> {
     let mut brought = BTreeMap::new();
+    let mut folders = Folders::default();
     let manifest = archive::read(compressed, |member, data| {
-        for parent in member.path.ancestors().skip(1) {
+        for parent in folders.above(&member.path) {
             brought.entry(place_of(parent)).or_insert_with(directory_digest);
         }
         let own = match &member.kind {
@@ -135,8 +138,8 @@ fn check_files(
     brought: &BTreeMap<String, Hash>,
     image: &ImageContents,
 ) -> Result<()> {
-    let is_deleted =
-        |path: &str| manifest.deletions.iter().any(|top| Path::new(path).starts_with(top));
+    let deleted = Subtrees::of(&manifest.deletions);
+    let is_deleted = |path: &str| deleted.contains(Path::new(path));
     for (path, before) in &uses.files {
         let (now, shown) = (image.files.get(path), printable(path, 200));
         let does = match brought.contains_key(path) {

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use rigboot_formats::plugin::uses::{Account, AccountKind, ImageContents, UsedPackage, Uses};
-use rigboot_formats::plugin::{ArchiveMember, PluginManifest};
+use rigboot_formats::plugin::{ArchiveMember, Folders, PluginManifest, Subtrees};
 
 use super::contents::{ACCOUNT_FILES, accounts, directory_digest};
 use super::packages::{self, Package};
@@ -91,10 +91,11 @@ impl Build<'_> {
     /// Returns the paths at which the image must stay as it is.
     fn paths(&self, image: &ImageContents) -> BTreeSet<String> {
         let members = || self.members.iter().filter(|member| !member.is_module_index());
+        let mut folders = Folders::default();
         let mut paths =
-            BTreeSet::from_iter(members().flat_map(|own| own.path.ancestors()).map(place_of));
-        let is_deleted =
-            |path: &str| self.manifest.deletions.iter().any(|top| Path::new(path).starts_with(top));
+            BTreeSet::from_iter(members().flat_map(|own| folders.enter(&own.path)).map(place_of));
+        let deleted = Subtrees::of(&self.manifest.deletions);
+        let is_deleted = |path: &str| deleted.contains(Path::new(path));
         // A module may depend on any of the image's.
         let has_modules = self.members.iter().any(|member| member.kernel_release().is_some());
         let is_module = |path: &str| path.starts_with("usr/lib/modules/") && path.contains(".ko");
