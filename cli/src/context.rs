@@ -6,7 +6,7 @@ use anyhow::{Context as _, Result, bail};
 use rigboot_api::{Status, paths};
 use rigboot_delivery::client::Endpoint;
 use rigboot_formats::DataDir;
-use rigboot_image_builder::BuildContext;
+use rigboot_image_builder::{BuildContext, PendingBuild};
 use serde::Serialize;
 
 use crate::output;
@@ -46,15 +46,16 @@ impl Context {
         Ok(self.api())
     }
 
-    /// Waits for any other build to end. A build takes the init, the agent and the workers from
-    /// the directory of this program.
-    pub fn build_context(&self, refresh: bool) -> Result<BuildContext> {
+    /// A build takes the init, the agent and the workers from the directory of this program.
+    pub fn pending_build(&self) -> Result<PendingBuild> {
         let program = std::env::current_exe()?;
-        BuildContext::open(
-            &self.data,
-            program.parent().context("cannot tell where rigboot is installed")?,
-            refresh,
-        )
+        let programs = program.parent().context("cannot tell where rigboot is installed")?;
+        Ok(PendingBuild::new(&self.data, programs))
+    }
+
+    /// Waits for any other build to end. Check the command's arguments before you call this.
+    pub fn build_context(&self, refresh: bool) -> Result<BuildContext> {
+        self.pending_build()?.lock(None, refresh)
     }
 
     /// Prints `value` as JSON if `--json` is given, and otherwise prints what `describe` returns.

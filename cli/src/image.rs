@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Subcommand;
 use rigboot_image_builder::image;
 
@@ -30,7 +30,16 @@ pub enum ImageCommand {
 pub async fn run(context: &Context, command: ImageCommand) -> Result<()> {
     match command {
         ImageCommand::Build { profile, out, refresh } => {
-            let builder = context.build_context(refresh)?;
+            if let Some(existing) =
+                out.iter().flat_map(|out| out.ancestors()).find(|part| part.exists())
+            {
+                ensure!(
+                    existing.is_dir(),
+                    "--out needs a directory, and {} is none",
+                    existing.display()
+                );
+            }
+            let builder = image::prepare(context.pending_build()?, &profile, refresh)?;
             let built = image::build(&builder, &profile).await?;
             if let Some(directory) = out {
                 image::export(&builder, &built.image, &directory)?;
@@ -39,7 +48,7 @@ pub async fn run(context: &Context, command: ImageCommand) -> Result<()> {
             mention_stale(&builder)
         }
         ImageCommand::Rebuild => {
-            let builder = context.build_context(true)?;
+            let builder = image::prepare_rebuild(context.pending_build()?)?;
             let all = image::rebuild(&builder).await?;
             let images = Vec::from_iter(all.iter().map(|built| &built.image));
             context.report(&images, |_| {

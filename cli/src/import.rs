@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, ensure};
 use clap::Subcommand;
+use rigboot_delivery::store::Artifacts;
 use rigboot_formats::Name;
 use rigboot_image_builder::image;
 use rigboot_importer::spreadsheet::Sheet;
@@ -89,10 +90,18 @@ async fn coinboot(
     image: Name,
 ) -> Result<()> {
     let site = CoinbootSite::open(directory, &context.data)?;
-    let builder = context.build_context(false)?;
-    if image == Name::default()
-        && builder.artifacts.images()?.iter().all(|built| built.name != image)
-    {
+    let pending = context.pending_build()?;
+    let lacks_default = |artifacts: &Artifacts| -> Result<bool> {
+        Ok(image == Name::default() && artifacts.images()?.iter().all(|built| built.name != image))
+    };
+    let builder = if lacks_default(&pending.artifacts)? {
+        image::prepare(pending, Path::new("default"), false)?
+    } else {
+        pending.require_image(&image)?;
+        pending.lock(None, false)?
+    };
+    // The build that this one has waited for may have made the image.
+    if lacks_default(&builder.artifacts)? {
         image::build(&builder, Path::new("default")).await?;
     }
     builder.artifacts.image(&image)?;

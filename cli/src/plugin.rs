@@ -52,6 +52,9 @@ pub enum PluginCommand {
         archive: PathBuf,
         #[command(flatten)]
         target: PluginOptions,
+        /// Keep the owners' IDs in a plain tar; otherwise root gets the files of whoever packed it
+        #[arg(long)]
+        keep_owners: bool,
     },
     /// Show the plugins that are built
     List,
@@ -136,16 +139,17 @@ pub async fn run(context: &Context, command: PluginCommand) -> Result<()> {
                 signing,
                 ..target.origin(recipe)
             };
-            let builder = context.build_context(refresh)?;
+            let builder = plugin::prepare(context.pending_build()?, &origin, refresh)?;
             if shell {
                 plugin::shell(&builder, &origin).await
             } else {
                 show_one(plugin::build(&builder, origin).await?, &builder)
             }
         }
-        PluginCommand::Import { archive, target } => {
-            let builder = context.build_context(false)?;
-            show_one(import::one(&builder, target.origin(archive))?, &builder)
+        PluginCommand::Import { archive, target, keep_owners } => {
+            let origin = PluginOrigin { keep_owners, ..target.origin(archive) };
+            let builder = import::prepare(context.pending_build()?, &origin)?;
+            show_one(import::one(&builder, origin)?, &builder)
         }
         PluginCommand::Rebuild => {
             let mut rebuilt = Vec::new();
@@ -171,6 +175,7 @@ pub async fn run(context: &Context, command: PluginCommand) -> Result<()> {
         }
         PluginCommand::List => context.report(&listed(artifacts.plugins()?)?, |all| describe(all)),
         PluginCommand::Remove { name } => {
+            artifacts.require_plugin(&name)?;
             context.build_context(false)?.artifacts.remove_plugin(&name)
         }
     }

@@ -1,12 +1,11 @@
 //! The context of every build: the artifact store, the cache, a scratch directory and the log.
 
 use std::collections::BTreeSet;
-use std::fs::{self, DirBuilder, File, TryLockError};
-use std::os::unix::fs::DirBuilderExt;
-use std::path::{Path, PathBuf};
+use std::fs::{self, File};
+use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use rigboot_delivery::files;
 use rigboot_delivery::store::Artifacts;
 use rigboot_formats::text::printable;
@@ -14,11 +13,13 @@ use rigboot_formats::{DataDir, Hash};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::pending_build::{PendingBuild, Programs};
+
 pub struct BuildContext {
     pub artifacts: Artifacts,
     /// The paths are absolute, because some tools run in another directory.
     pub(crate) data: DataDir,
-    programs: PathBuf,
+    pub(crate) programs: Programs,
     /// Whether to ask the mirror again, whatever is cached.
     pub(crate) refresh: bool,
     started: Instant,
@@ -26,32 +27,11 @@ pub struct BuildContext {
 }
 
 impl BuildContext {
-    /// `programs` is the directory that holds the init, the agent and the workers.
-    pub fn open(data: impl Into<DataDir>, programs: &Path, refresh: bool) -> Result<Self> {
-        let data: DataDir = data.into();
-        let absolute = data.absolute()?;
-        let cache = absolute.cache();
-        // The trees in here hold setuid programs, which other users must not reach.
-        fs::create_dir_all(data.root())
-            .and_then(|()| DirBuilder::new().recursive(true).mode(0o700).create(&cache))
-            .with_context(|| {
-                format!("cannot create {}; run as root, or set --data", cache.display())
-            })?;
-        let lock = File::create(cache.join("lock"))
-            .with_context(|| format!("cannot write to {}; run as root", cache.display()))?;
-        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
-            eprintln!("waiting for another build in {data}");
-        }
-        lock.lock()?;
-        let artifacts = Artifacts::in_data_dir(data);
-        Ok(Self {
-            artifacts,
-            data: absolute,
-            programs: programs.into(),
-            refresh,
-            started: Instant::now(),
-            _lock: lock,
-        })
+    /// `lock` is the build lock, which the caller has taken.
+    pub(crate) fn new(pending: PendingBuild, lock: File, refresh: bool) -> Result<Self> {
+        let PendingBuild { artifacts, data, programs } = pending;
+        let (data, started) = (data.absolute()?, Instant::now());
+        Ok(Self { artifacts, data, programs, refresh, started, _lock: lock })
     }
 
     pub fn say(&self, message: impl std::fmt::Display) {
@@ -65,16 +45,6 @@ impl BuildContext {
                 short_list(absent)
             ));
         }
-    }
-
-    pub(crate) fn program(&self, name: &str) -> Result<PathBuf> {
-        let path = self.programs.join(name);
-        ensure!(
-            name.starts_with("rigboot-") && !name.contains('/') && path.is_file(),
-            "Rigboot has no program {name:?} in {}; install all of its programs side by side",
-            self.programs.display()
-        );
-        Ok(path)
     }
 
     /// Returns an empty directory, cleared also of what an interrupted build left.
@@ -119,6 +89,11 @@ pub(crate) fn short_list(names: &BTreeSet<String>) -> String {
 pub(crate) struct ScratchDir(PathBuf);
 
 impl ScratchDir {
+    /// Returns a directory for small files, which needs no build lock.
+    pub fn temporary() -> Result<Self> {
+        Ok(Self(tempfile::tempdir()?.keep()))
+    }
+
     pub fn join(&self, name: &str) -> PathBuf {
         self.0.join(name)
     }

@@ -1,5 +1,6 @@
-//! What a program that was built elsewhere needs of the image.
+//! Reads ELF files, and tells what a program that was built elsewhere needs of the image.
 
+use std::ffi::CStr;
 use std::io::{self, Read};
 use std::path::Path;
 
@@ -7,9 +8,10 @@ use anyhow::{Result, ensure};
 use object::read::elf::{Dyn, FileHeader, SectionHeader, SectionTable};
 use object::{Endianness, ReadCache, ReadRef, elf};
 use rigboot_formats::plugin::budget::MAX_NAME_BYTES;
+use tempfile::SpooledTempFile;
 
-/// A larger program is examined in a file.
-const MAX_BYTES_IN_MEMORY: u64 = 1 << 25;
+/// A larger file is examined on disk.
+const MAX_BYTES_IN_MEMORY: usize = 1 << 25;
 /// Linkers write far smaller tables. A file that exceeds one of these is taken for no program.
 const MAX_SECTIONS: u32 = 100_000;
 const MAX_TABLE_BYTES: u64 = 1 << 16;
@@ -17,6 +19,38 @@ const MAX_TABLE_BYTES: u64 = 1 << 16;
 const VERSION_ENTRY_BYTES: u64 = 16;
 
 type Header = elf::FileHeader64<Endianness>;
+
+/// A copy of a file, of which only the parts that are asked for stay in memory.
+pub type Contents = ReadCache<SpooledTempFile>;
+
+/// A large file goes into a temporary file in `spool`.
+pub fn copy_of(mut data: impl Read, spool: &Path) -> Result<Contents> {
+    let mut file = tempfile::spooled_tempfile_in(MAX_BYTES_IN_MEMORY, spool);
+    io::copy(&mut data, &mut file)?;
+    Ok(ReadCache::new(file))
+}
+
+fn sections_of(
+    data: &Contents,
+) -> Option<(&Header, Endianness, SectionTable<'_, Header, &Contents>)> {
+    let header = Header::parse(data).ok()?;
+    let endian = header.endian().ok()?;
+    header.shnum(endian, data).ok().filter(|count| *count <= MAX_SECTIONS)?;
+    Some((header, endian, header.sections(endian, data).ok()?))
+}
+
+/// Returns the section with this name, unless it is larger than `max_bytes`.
+pub fn section<'a>(data: &'a Contents, name: &CStr, max_bytes: u64) -> Option<&'a [u8]> {
+    let (header, endian, sections) = sections_of(data)?;
+    let names = sections.section(header.section_strings_index(endian, data).ok()?).ok()?;
+    // The library's own search would keep every name that it passes in memory, however long.
+    let name = name.to_bytes_with_nul();
+    let found = sections.iter().find(|section| {
+        let offset = names.sh_offset(endian).saturating_add(section.sh_name(endian).into());
+        data.read_bytes_at(offset, name.len() as u64) == Ok(name)
+    });
+    found.filter(|section| section.sh_size(endian) <= max_bytes)?.data(endian, data).ok()
+}
 
 #[derive(Clone, Copy, PartialEq, PartialOrd, Eq, Ord)]
 pub struct GlibcVersion(u32, u32);
@@ -46,31 +80,21 @@ pub struct Needs {
 }
 
 impl Needs {
-    /// A file that is not a dynamically linked x86-64 program or library needs nothing. A large one
-    /// is copied to a temporary file in `spool`.
+    /// A file that is not a dynamically linked x86-64 program or library needs nothing.
     pub fn read(data: &mut dyn Read, spool: &Path) -> Result<Self> {
         let mut start = Vec::new();
         data.take(4).read_to_end(&mut start)?;
         if start != elf::ELFMAG {
             return Ok(Self::default());
         }
-        if (data.take(MAX_BYTES_IN_MEMORY).read_to_end(&mut start)? as u64) < MAX_BYTES_IN_MEMORY {
-            return Ok(Self::of(&start[..]).unwrap_or_default());
-        }
-        let mut file = tempfile::tempfile_in(spool)?;
-        io::copy(&mut start.as_slice().chain(data), &mut file)?;
-        Ok(Self::of(&ReadCache::new(file)).unwrap_or_default())
+        Ok(Self::of(&copy_of(start.as_slice().chain(data), spool)?).unwrap_or_default())
     }
 
-    fn of<'a>(data: impl ReadRef<'a>) -> Option<Self> {
-        let header = Header::parse(data).ok()?;
-        let endian = header.endian().ok()?;
-        if header.e_machine(endian) != elf::EM_X86_64
-            || header.shnum(endian, data).ok()? > MAX_SECTIONS
-        {
+    fn of(data: &Contents) -> Option<Self> {
+        let (header, endian, sections) = sections_of(data)?;
+        if header.e_machine(endian) != elf::EM_X86_64 {
             return None;
         }
-        let sections = header.sections(endian, data).ok()?;
         let size_of = |kind| {
             let section = sections.iter().find(|section| section.sh_type(endian) == kind)?;
             Some(section.sh_size(endian)).filter(|size| *size <= MAX_TABLE_BYTES)
@@ -126,7 +150,7 @@ mod tests {
     #[test]
     fn a_program_is_refused_for_an_older_libc() {
         let (program, spool) = (std::fs::read("/bin/sh").unwrap(), tempfile::tempdir().unwrap());
-        for padding in [0, MAX_BYTES_IN_MEMORY] {
+        for padding in [0, MAX_BYTES_IN_MEMORY as u64] {
             let mut file = program.as_slice().chain(io::repeat(0).take(padding));
             let needs = Needs::read(&mut file, spool.path()).unwrap();
             assert!(needs.libraries.contains(&"libc.so.6".into()));

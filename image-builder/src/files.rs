@@ -14,7 +14,8 @@ use rigboot_formats::text::TextFile;
 use serde::Deserialize;
 use toml::Spanned;
 
-use crate::{BuildContext, bytecode, elf};
+use crate::pending_build::Programs;
+use crate::{bytecode, elf};
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -45,11 +46,11 @@ impl Files {
         &mut self,
         specs: &[Spanned<FileSpec>],
         file: &TextFile,
-        context: &BuildContext,
+        programs: &Programs,
     ) -> Result<()> {
         let directory = file.path.parent().unwrap_or(Path::new("."));
         specs.iter().try_for_each(|spec| {
-            self.add_one(spec.get_ref(), directory, context)
+            self.add_one(spec.get_ref(), directory, programs)
                 .map_err(|error| file.error_at(spec.span().start, format!("{error:#}")))
         })
     }
@@ -59,13 +60,13 @@ impl Files {
         self.0.insert(path.into(), (member, Contents::Text(text.into())));
     }
 
-    pub fn add_tree(&mut self, path: &Path, source: &Path, context: &BuildContext) -> Result<()> {
+    pub fn add_tree(&mut self, path: &Path, source: &Path, programs: &Programs) -> Result<()> {
         let spec =
             FileSpec { path: path.into(), source: Some(source.into()), ..FileSpec::default() };
-        self.add_one(&spec, Path::new(""), context)
+        self.add_one(&spec, Path::new(""), programs)
     }
 
-    fn add_one(&mut self, spec: &FileSpec, directory: &Path, context: &BuildContext) -> Result<()> {
+    fn add_one(&mut self, spec: &FileSpec, directory: &Path, programs: &Programs) -> Result<()> {
         let path = merged_usr(&spec.path);
         let mode = spec.mode.as_deref().map(parse_mode).transpose()?;
         let (uid, gid) = spec.owner.as_deref().map_or(Ok((0, 0)), parse_owner)?;
@@ -84,7 +85,7 @@ impl Files {
         let nothing = || Contents::Text(String::new());
         let source = match (&spec.source, &spec.text, &spec.link, &spec.program) {
             (Some(source), None, None, None) => directory.join(source),
-            (None, None, None, Some(program)) => context.program(program)?,
+            (None, None, None, Some(program)) => programs.find(program)?,
             (None, Some(text), None, None) => {
                 let kind = MemberKind::File { size: text.len() as u64 };
                 return insert(&path, kind, 0o644, Contents::Text(text.clone()));

@@ -14,12 +14,14 @@ mod files;
 pub mod image;
 mod kernel_module;
 mod links;
+mod pending_build;
 pub mod plugin;
 mod terminal;
 mod tool;
 pub mod volume;
 
 pub use build_context::BuildContext;
+pub use pending_build::PendingBuild;
 
 /// No file is dated later, so that equal inputs give equal bytes. It is 2025-01-01: a password
 /// that was last changed on day 0 counts as expired.

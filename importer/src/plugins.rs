@@ -106,8 +106,11 @@ pub fn import(
     {
         let source = site.name_of(&origin.source).display();
         match outcome {
-            Ok(import::Imported { plugin, dropped }) => {
+            Ok(import::Imported { plugin, dropped, new_owners }) => {
                 report.carried(&source, format!("plugin {}, for every node", plugin.name()));
+                if let Some(changes) = new_owners {
+                    report.note(&source, changes);
+                }
                 if let Some(files) = dropped {
                     report.left(&source, format!("these of its files: {files}"));
                 }

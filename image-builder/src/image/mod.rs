@@ -32,6 +32,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::build_context::{BuildContext, ScratchDir};
 use crate::diagnosis::explain;
+use crate::pending_build::{PendingBuild, Programs};
 use crate::tool::{self, Tool};
 
 /// The loaders for Secure Boot, each with its path in Debian's packages.
@@ -45,6 +46,29 @@ pub struct BuiltImage {
     pub image: Image,
     usage: SpaceUsage,
     contents: ImageContents,
+}
+
+fn buildable_profile(reference: &Path, programs: &Programs) -> Result<Profile> {
+    let profile = Profile::load(reference, programs)?;
+    ensure!(nix::unistd::geteuid().is_root(), "building an image needs root; run this with sudo");
+    tool::require(&tool::FOR_IMAGES)?;
+    Ok(profile)
+}
+
+/// Checks the profile, and only then waits for the lock.
+pub fn prepare(pending: PendingBuild, profile: &Path, refresh: bool) -> Result<BuildContext> {
+    let name = buildable_profile(profile, &pending.programs)?.name;
+    pending.lock(Some(format!("image {name}")), refresh)
+}
+
+/// Checks the profile of every image, and only then waits for the lock.
+pub fn prepare_rebuild(pending: PendingBuild) -> Result<BuildContext> {
+    for Image { name, .. } in pending.artifacts.images()? {
+        (pending.artifacts.image_origin(&name))
+            .and_then(|origin| buildable_profile(&origin.profile, &pending.programs))
+            .with_context(|| format!("image {name}"))?;
+    }
+    pending.lock(None, true)
 }
 
 /// `profile` is a file, or `default`. The image replaces its namesake only once it is whole.
@@ -66,9 +90,7 @@ pub async fn rebuild(context: &BuildContext) -> Result<Vec<BuiltImage>> {
 }
 
 async fn try_build(context: &BuildContext, reference: &Path) -> Result<BuiltImage> {
-    let profile = Profile::load(reference, context)?;
-    ensure!(nix::unistd::geteuid().is_root(), "building an image needs root; run this with sudo");
-    tool::require(&tool::FOR_IMAGES)?;
+    let profile = buildable_profile(reference, &context.programs)?;
     if profile.modules.boot.is_empty() {
         context.say(
             "warning: modules.boot names no NIC driver, so no node can fetch this image's root",

@@ -12,10 +12,10 @@ use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
 use super::source::ContainerSource;
-use crate::BuildContext;
 use crate::exclusions::{Glob, PathRule};
 use crate::files::{FileSpec, Files};
 use crate::kernel_module::module_name;
+use crate::pending_build::Programs;
 
 const DEFAULT: &str = include_str!("../../../profiles/default.toml");
 /// These profiles hold what Rigboot itself needs in every image.
@@ -174,7 +174,7 @@ impl ProfileFile {
 
 impl Profile {
     /// `reference` is a file, or `default` for the built-in profile.
-    pub fn load(reference: &Path, context: &BuildContext) -> Result<Self> {
+    pub fn load(reference: &Path, programs: &Programs) -> Result<Self> {
         let built_in = |name: &str, text: &str| TextFile::decode(Path::new(name), text.as_bytes());
         let default = built_in("default.toml", DEFAULT)?;
         let (own, origin) = match reference.to_str() {
@@ -192,21 +192,21 @@ impl Profile {
         let mut profile = Self { name, origin, source, size_limit, ..Self::default() };
         for (name, text) in SYSTEM {
             let system = built_in(name, text)?;
-            profile.merge(system.toml()?, &system, context)?;
+            profile.merge(system.toml()?, &system, programs)?;
         }
         if let Some(parent) = &document.extends {
             ensure!(
                 *parent.get_ref() == Name::default(),
                 own.error_at(parent.span().start, "a profile can extend only \"default\"")
             );
-            profile.merge(default.toml()?, &default, context)?;
+            profile.merge(default.toml()?, &default, programs)?;
         }
-        profile.merge(document, &own, context)?;
+        profile.merge(document, &own, programs)?;
         Ok(profile)
     }
 
     /// Lists grow; single values are replaced.
-    fn merge(&mut self, layer: ProfileFile, file: &TextFile, context: &BuildContext) -> Result<()> {
+    fn merge(&mut self, layer: ProfileFile, file: &TextFile, programs: &Programs) -> Result<()> {
         for (value, setting) in [(&mut self.suite, layer.suite), (&mut self.kernel, layer.kernel)] {
             if let Some(Word(word)) = setting {
                 *value = word;
@@ -222,6 +222,6 @@ impl Profile {
         self.firmware.packages.extend(layer.firmware.packages);
         self.firmware.keep.extend(layer.firmware.keep);
         self.drivers.extend(layer.drivers);
-        self.files.add(&layer.files, file, context)
+        self.files.add(&layer.files, file, programs)
     }
 }

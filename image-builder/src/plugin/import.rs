@@ -6,7 +6,7 @@ use std::fs::File;
 use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use rigboot_formats::image::Image;
 use rigboot_formats::plugin::budget::{Budget, Limits};
 use rigboot_formats::plugin::{
@@ -23,21 +23,54 @@ use super::scan::{self, ContentScan};
 use crate::build_context::{BuildContext, short_list};
 use crate::diagnosis::explain;
 use crate::image::listing::ImageListing;
-use crate::{compression, plugin::coinboot};
+use crate::{PendingBuild, compression, plugin::coinboot};
 
 pub struct Imported {
     pub plugin: BuiltPlugin,
     /// Files that the archive has and the plugin lacks, for a message.
     pub dropped: Option<String>,
+    /// What was done to owners that mean nothing on a node, for a message.
+    pub new_owners: Option<String>,
+}
+
+/// Checks that the file is an archive and that the options fit, and only then waits for the lock.
+pub fn prepare(pending: PendingBuild, origin: &PluginOrigin) -> Result<BuildContext> {
+    let check = || {
+        pending.require_image(&origin.image)?;
+        if is_rigboots_own(&origin.source)? {
+            let info = archive::check(BufReader::new(File::open(&origin.source)?))?.info;
+            refuse_overrides(origin, &info)?;
+            return pending.require_dependencies(&info.name, &info.depends).map(|()| info.name);
+        }
+        name_of_plain(origin)
+    };
+    let name = check().with_context(|| format!("cannot import {}", origin.source.display()))?;
+    pending.lock(Some(format!("plugin {name}")), false)
+}
+
+fn name_of_plain(origin: &PluginOrigin) -> Result<Name> {
+    origin.name.clone().map_or_else(|| Ok(name_and_version(&origin.source)?.0), Ok)
+}
+
+fn refuse_overrides(origin: &PluginOrigin, own: &PluginInfo) -> Result<()> {
+    ensure!(
+        origin.depends.is_none() && origin.name.as_ref().is_none_or(|name| *name == own.name),
+        "its manifest names it {}, and says what it needs; drop --name and --depends",
+        own.name
+    );
+    Ok(())
 }
 
 pub fn one(context: &BuildContext, origin: PluginOrigin) -> Result<BuiltPlugin> {
     let path = origin.source.clone();
     let outcome = Importer::new(context, &origin.image, Vec::new())?.all(vec![origin]).remove(0);
-    let Imported { plugin, dropped } =
+    let Imported { plugin, dropped, new_owners } =
         outcome.with_context(|| format!("cannot import {}", path.display()))?;
     if let Some(files) = dropped {
         context.say(format!("warning: plugin {} leaves out {files}", plugin.name()));
+    }
+    if let Some(changes) = new_owners {
+        context.say(format!("plugin {}: {changes}", plugin.name()));
     }
     Ok(plugin)
 }
@@ -103,6 +136,7 @@ struct Candidate {
     manifest: PluginManifest,
     scan: ContentScan,
     paths: BTreeSet<PathBuf>,
+    new_owners: Option<String>,
 }
 
 struct Importer<'a> {
@@ -145,12 +179,17 @@ impl<'a> Importer<'a> {
                 .map(|candidate| &candidate.plain.dropped)
                 .filter(|files| !files.is_empty())
                 .map(short_list);
+            let new_owners = candidate.as_ref().and_then(|candidate| candidate.new_owners.clone());
             let plugin = match candidate {
                 Some(candidate) => self.pack(candidate),
                 None => self.adopt(&origin),
             };
             let plugin = plugin.map_err(|error| explain(error, &self.context.data))?;
-            Ok(Imported { plugin: super::store(vec![plugin], origin, self.context)?, dropped })
+            Ok(Imported {
+                plugin: super::store(vec![plugin], origin, self.context)?,
+                dropped,
+                new_owners,
+            })
         };
         origins.into_iter().zip(opened).map(import).collect()
     }
@@ -184,14 +223,7 @@ impl<'a> Importer<'a> {
     fn adopt(&self, origin: &PluginOrigin) -> Result<Plugin> {
         let open = || File::open(&origin.source).map(BufReader::new);
         let manifest = archive::check(open()?)?;
-        if origin.depends.is_some()
-            || origin.name.as_ref().is_some_and(|name| *name != manifest.info.name)
-        {
-            bail!(
-                "its manifest names it {}, and says what it needs; drop --name and --depends",
-                manifest.info.name
-            );
-        }
+        refuse_overrides(origin, &manifest.info)?;
         let target = fit::Target::new(&self.context.artifacts, &self.image);
         target.check(&manifest.info, || Ok(File::open(&origin.source)?))?;
         let dependencies = super::dependencies(
@@ -215,10 +247,11 @@ impl<'a> Importer<'a> {
     }
 
     fn check_plain(&self, mut plain: PlainArchive, origin: &PluginOrigin) -> Result<Candidate> {
-        let named = name_and_version(&origin.source);
-        let version = named.as_ref().map_or("0", |(_, version)| version).to_owned();
-        let name = origin.name.clone().map_or_else(|| named.map(|(name, _)| name), Ok)?;
+        let version = name_and_version(&origin.source).map_or("0".into(), |(_, version)| version);
+        let name = name_of_plain(origin)?;
         let paths = BTreeSet::from_iter(plain.paths().map(Path::to_owned));
+        let new_owners =
+            if origin.keep_owners { None } else { plain.correct_owners(&self.listing) };
         self.refuse_base_packages(&paths, &plain.dpkg)?;
         plain.dpkg.retain_packages(|package| !self.image.packages.contains_key(package));
 
@@ -234,12 +267,12 @@ impl<'a> Importer<'a> {
 
         let scan = ContentScan::of(&|visit| plain.each_member(visit), self.context)?;
         scan.check(&manifest, &self.image, &[], self.context)?;
-        Ok(Candidate { plain, manifest, scan, paths })
+        Ok(Candidate { plain, manifest, scan, paths, new_owners })
     }
 
     fn pack(
         &mut self,
-        Candidate { plain, mut manifest, scan, paths }: Candidate,
+        Candidate { plain, mut manifest, scan, paths, .. }: Candidate,
     ) -> Result<Plugin> {
         let overlapped = self.earlier.iter().filter(|(_, theirs)| !theirs.is_disjoint(&paths));
         manifest.info.depends.extend(overlapped.map(|(name, _)| name.clone()));

@@ -4,6 +4,7 @@ mod built_in;
 mod coinboot;
 mod difference;
 pub mod import;
+mod owners;
 mod pack;
 mod plain_archive;
 mod recipe;
@@ -32,6 +33,21 @@ use session::RecipeSession;
 use crate::build_context::BuildContext;
 use crate::diagnosis::explain;
 use crate::exclusions::excludes;
+use crate::pending_build::PendingBuild;
+
+/// Checks the recipe and all that it names, and only then waits for the lock. The build reads the
+/// recipe again, since its files may change meanwhile.
+pub fn prepare(
+    pending: PendingBuild,
+    origin: &PluginOrigin,
+    refresh: bool,
+) -> Result<BuildContext> {
+    let recipe = Recipe::load(origin, &pending.programs)?;
+    pending.require_image(&origin.image)?;
+    pending.require_dependencies(&recipe.name, &recipe.depends)?;
+    origin.signing.iter().try_for_each(pack::try_key)?;
+    pending.lock(Some(format!("plugin {}", recipe.name)), refresh)
+}
 
 /// The plugin replaces its namesake only once it is whole.
 pub async fn build(context: &BuildContext, origin: PluginOrigin) -> Result<BuiltPlugin> {
@@ -40,7 +56,7 @@ pub async fn build(context: &BuildContext, origin: PluginOrigin) -> Result<Built
 
 /// Opens a shell where the recipe would run. Nothing is packed.
 pub async fn shell(context: &BuildContext, origin: &PluginOrigin) -> Result<()> {
-    let recipe = Recipe::load(origin, context)?;
+    let recipe = Recipe::load(origin, &context.programs)?;
     let image = context.artifacts.image(&origin.image)?;
     let dependencies = dependencies(&recipe.name, &recipe.depends, &image, context)?;
     let scratch = &context.scratch()?;
@@ -50,13 +66,13 @@ pub async fn shell(context: &BuildContext, origin: &PluginOrigin) -> Result<()> 
 }
 
 async fn try_build(context: &BuildContext, mut origin: PluginOrigin) -> Result<BuiltPlugin> {
-    let recipe = Recipe::load(&origin, context)?;
+    let recipe = Recipe::load(&origin, &context.programs)?;
     let image = context.artifacts.image(&origin.image)?;
     origin.source.clone_from(&recipe.source);
     let dependencies = dependencies(&recipe.name, &recipe.depends, &image, context)?;
     if let Some(signing) = &origin.signing {
         // The key is tried first, because a driver takes minutes to compile.
-        pack::try_key(signing, context)?;
+        pack::try_key(signing)?;
     }
     let inputs = (
         &recipe,

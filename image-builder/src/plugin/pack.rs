@@ -162,10 +162,11 @@ fn packages_in_one_part(
     Ok(found)
 }
 
-pub fn try_key(signing: &SigningKey, context: &BuildContext) -> Result<()> {
+pub fn try_key(signing: &SigningKey) -> Result<()> {
     tool::require(&[("openssl", "openssl")])?;
-    KernelModule::read(&b"trial"[..])?
-        .sign(Path::new("trial.ko"), signing, &context.scratch()?)
+    let scratch = ScratchDir::temporary()?;
+    KernelModule::read(&b"trial"[..], &scratch.join(""))?
+        .sign(Path::new("trial.ko"), signing, &scratch)
         .map(drop)
 }
 
@@ -181,7 +182,7 @@ pub fn sign(plugin: Plugin, signing: &SigningKey, context: &BuildContext) -> Res
     let open = || context.artifacts.open(plugin.archive).map(BufReader::new);
     let mut manifest = archive::read(open()?, |mut member, data| {
         if let Some(module) = KernelModule::is_module(&member)
-            .then(|| KernelModule::read(data))
+            .then(|| KernelModule::read(data, &context.data.cache()))
             .transpose()?
             .filter(KernelModule::needs_signing)
         {

@@ -12,6 +12,7 @@ use rigboot_formats::plugin::{
 use rigboot_formats::{dpkg, megabytes};
 use rigboot_plugins::records;
 
+use super::owners::{Accounts, Owners};
 use super::pack::Visit;
 use super::{coinboot, difference};
 use crate::compression;
@@ -36,6 +37,7 @@ pub struct PlainArchive {
     pub records: BTreeMap<String, RecordChanges>,
     /// The special files and other paths that were left out and that the operator may miss.
     pub dropped: BTreeSet<String>,
+    owners: Owners,
 }
 
 fn text_of(name: &str, data: &mut dyn Read, max_bytes: u64) -> Result<String> {
@@ -78,6 +80,7 @@ impl PlainArchive {
             dpkg: Default::default(),
             records: BTreeMap::new(),
             dropped: BTreeSet::new(),
+            owners: Owners::default(),
         };
         let mut index = 0;
         let mut budget = Budget::new(Limits::IMPORTED_PLUGIN);
@@ -97,6 +100,7 @@ impl PlainArchive {
                     return Ok(());
                 }
             };
+            plain.owners.see(&member);
             if name == DPKG_STATUS {
                 texts.insert(name.clone(), text_of(&name, data, MAX_DPKG_STATUS_BYTES)?);
             } else if name.starts_with("etc/") && records::PATHS.contains(&name.as_str()) {
@@ -139,6 +143,12 @@ impl PlainArchive {
         plain.dpkg = dpkg::Status::parse(&texts.remove(DPKG_STATUS).unwrap_or_default());
         plain.records.extend(texts.iter().map(|(name, text)| (name.clone(), offer(name, text))));
         Ok(plain)
+    }
+
+    /// Returns what was changed, for a message.
+    pub fn correct_owners(&mut self, image: &ImageListing) -> Option<String> {
+        let accounts = Accounts::of(&self.records, |path| image.get(path).is_some());
+        self.owners.correct(self.kept.values_mut(), &accounts)
     }
 
     pub fn each_member(&self, visit: &mut Visit<'_>) -> Result<()> {

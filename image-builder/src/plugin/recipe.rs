@@ -15,9 +15,9 @@ use toml::Spanned;
 
 use super::session::TOOLS;
 use super::{built_in, coinboot};
-use crate::BuildContext;
 use crate::exclusions::PathRule;
 use crate::files::{FileSpec, Files, merged_usr};
+use crate::pending_build::Programs;
 
 /// The container has the files of `inputs` here, each in a directory of its own.
 const INPUTS: &str = "/tmp/rigboot/inputs";
@@ -181,18 +181,21 @@ pub fn resolve_parameters(
 }
 
 impl Recipe {
-    pub fn load(origin: &PluginOrigin, context: &BuildContext) -> Result<Self> {
+    pub fn load(origin: &PluginOrigin, programs: &Programs) -> Result<Self> {
         let file = read(&origin.source)?;
-        let mut recipe =
-            if coinboot::is_recipe(&file) { coinboot::load(&file, context)? } else { file.toml()? };
-        recipe.files.add(&recipe.file_specs, &file, context)?;
+        let mut recipe = if coinboot::is_recipe(&file) {
+            coinboot::load(&file, programs)?
+        } else {
+            file.toml()?
+        };
+        recipe.files.add(&recipe.file_specs, &file, programs)?;
         recipe.name = origin.name.clone().unwrap_or(recipe.name);
         recipe.depends = origin.depends.clone().unwrap_or(recipe.depends);
         recipe
             .set(&origin.parameters)
             .and_then(|()| recipe.check())
             .and_then(|()| recipe.add_helpers(&file.path))
-            .and_then(|()| recipe.add_inputs(&file.path, context))
+            .and_then(|()| recipe.add_inputs(&file.path, programs))
             .with_context(|| file.path.display().to_string())?;
         Ok(Self { source: file.path, ..recipe })
     }
@@ -226,7 +229,7 @@ impl Recipe {
     }
 
     /// The script and the cache see only a file's name and contents, so the file may move.
-    fn add_inputs(&mut self, source: &Path, context: &BuildContext) -> Result<()> {
+    fn add_inputs(&mut self, source: &Path, programs: &Programs) -> Result<()> {
         for name in &self.inputs {
             let value = (self.parameters.get_mut(name))
                 .with_context(|| format!("`inputs` names {name:?}, which is no parameter"))?;
@@ -238,7 +241,7 @@ impl Recipe {
                 format!("there is no file {}; name one with --set {name}=@FILE", file.display())
             })?;
             let inside = Path::new(INPUTS).join(name).join(file_name);
-            self.build_files.add_tree(&inside, &file, context)?;
+            self.build_files.add_tree(&inside, &file, programs)?;
             *value = inside.display().to_string();
         }
         Ok(())
@@ -300,7 +303,7 @@ mod tests {
         };
         let parameters = resolve_parameters(top, settings.iter().map(setting).collect())?;
         let origin = PluginOrigin { source: top.into(), parameters, ..PluginOrigin::default() };
-        Recipe::load(&origin, &BuildContext::open(top.join("data").as_path(), top, false)?)
+        Recipe::load(&origin, &Programs(top.into()))
     }
 
     const TAKES_A_FILE: &str =

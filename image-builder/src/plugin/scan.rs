@@ -72,8 +72,8 @@ impl ContentScan {
             let path = &member.path;
             scan.driver.add_file(path);
             if KernelModule::is_module(member) {
-                let module =
-                    KernelModule::read(data).with_context(|| format!("cannot read {path:?}"))?;
+                let module = KernelModule::read(data, &spool)
+                    .with_context(|| format!("cannot read {path:?}"))?;
                 scan.add_module(path, &module);
             } else {
                 scan.add_program(path, elf::Needs::read(data, &spool)?);

@@ -87,7 +87,8 @@ impl RecipeSession<'_> {
     }
 
     fn with_prelude(&self, command: &str) -> String {
-        format!("{}{command}", if self.recipe.is_coinboot { coinboot::PRELUDE } else { "" })
+        let prelude = self.recipe.is_coinboot.then(|| coinboot::prelude(&self.recipe.all_scripts));
+        prelude.unwrap_or_default() + command
     }
 
     async fn run_script(&self, container: &Container) -> Result<()> {

@@ -89,6 +89,11 @@ impl Artifacts {
         files::read_json(self.existing_plugin_path(name)?)
     }
 
+    /// Succeeds for a plugin whose record is damaged, too.
+    pub fn require_plugin(&self, name: &Name) -> Result<()> {
+        self.existing_plugin_path(name).map(drop)
+    }
+
     fn existing_plugin_path(&self, name: &Name) -> Result<PathBuf> {
         let path = self.plugin_path(name);
         if !path.exists() {

@@ -17,6 +17,9 @@ dpkg -l bash | grep '^ii' | grep -v ubuntu
 [ ! -e /etc/ssh/ssh_host_rsa_key ]
 
 [ "$(cat /opt/bootstrap/facts)" = "/mnt/build $(uname -r) UTF-8 from-src" ]
+wget --version
+nc -h
+[ "$(stat -c %U /home/ubuntu/notes /etc/miner.conf | xargs)" = 'ubuntu root' ]
 [ -e /usr/lib/x/sys/y.h ]
 [ -z "$(ls -d /usr/src/x /root/.cache /mnt/* 2>/dev/null || true)" ]
 

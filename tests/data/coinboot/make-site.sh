@@ -48,10 +48,11 @@ install -d -o 998 -g 998 tree/var/lib/miner
 chmod 700 tree/etc
 pack coinboot_eth_miner_v0.18.0_20210101.1200.tar.gz .
 
-# Absolute names, no directories and no dpkg_status. It overrides the one before.
+# Absolute names, no directories and no dpkg_status. It overrides the one before, and an ordinary
+# user has packed it.
 put etc/miner.conf second
 put etc/hosts '10.0.0.1 pool'
-pack 'site tweaks.tar.gz' --absolute-names --transform 's,^,/,' --format=posix \
+pack 'site tweaks.tar.gz' --owner=1000 --group=1000 --absolute-names --transform 's,^,/,' --format=posix \
     --pax-option=SCHILY.xattr.com.apple.quarantine:=1 etc/miner.conf etc/hosts
 
 put usr/lib/modules/5.11.0-46-generic/updates/dkms/amdgpu.ko module
@@ -83,8 +84,13 @@ run: |
   read -r swallowed || true
   echo "$PWD $KERNEL_RELEASE $(locale charmap) $UNSET$(cat /mnt/src/tools/extra.txt)" >/opt/bootstrap/facts
   touch /usr/lib/x/sys/y.h /usr/src/x/y.c /root/.cache/x /mnt/cache/download
-  wget --version | sed -n 1p
+  apt install wget --yes --no-install-recommends
+  wget --version | bzip2 | xz >/dev/null
+  /bin/nc -h
+  echo key | sudo apt-key add -
+  touch /home/ubuntu/notes && chown ubuntu: /home/ubuntu/notes
   useradd --system --groups video needy
   chown needy: /opt/bootstrap
 END
-echo 'run: [' >old/plugins/src/broken.yaml
+printf 'archive_name: broken\nrun: [' >old/plugins/src/broken.yaml
+printf 'run:\n  timeout: 5m\n' >old/plugins/src/tools/.golangci.yml

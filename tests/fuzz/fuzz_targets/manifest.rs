@@ -1,12 +1,12 @@
 #![no_main]
 
-use rigboot_formats::plugin::{Manifest, checked_path, each_member};
+use rigboot_formats::plugin::{PluginManifest, checked_path, each_member};
 use rigboot_formats::release::Release;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    if let Ok(manifest) = serde_json::from_slice::<Manifest>(bytes) {
+    if let Ok(manifest) = serde_json::from_slice::<PluginManifest>(bytes) {
         let written = serde_json::to_vec(&manifest).unwrap();
-        assert_eq!(serde_json::from_slice::<Manifest>(&written).unwrap(), manifest);
+        assert_eq!(serde_json::from_slice::<PluginManifest>(&written).unwrap(), manifest);
     }
     if let Ok(release) = serde_json::from_slice::<Release>(bytes) {
         release.select(&Default::default(), &[]);

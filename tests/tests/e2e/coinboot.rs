@@ -43,13 +43,14 @@ fn a_coinboot_site_imports_twice_and_boots_with_its_variables_and_plugins() {
             "plugin site-tweaks, for every node",
             "tftp-max=4096: not needed",
             "mtu = 9000",
+            "tweaks.tar.gz: root replaces the owner 1000:1000 on 1 of its files",
             "the recipe for plugin needy",
         ] {
             assert_contains(carried, line);
         }
     });
     let causes = [
-        "broken.yaml:1: not a Coinboot recipe",
+        "broken.yaml:2: not a Coinboot recipe",
         "is for kernel 5.11.0-46-generic, and the image has 6.",
         "lack: libancient.so.1; add them and import it again, or build it from its recipe (its recipe is config/coinboot/plugins/src/tools/needy.yaml)",
         "would replace Debian's own libraries: /usr/lib/x86_64-linux-gnu/libc.so.6",

@@ -1,5 +1,7 @@
 //! Coinboot's recipes: YAML with a `run` key, and the older scripts around `create_plugin`.
 
+mod root;
+
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -7,46 +9,15 @@ use rigboot_formats::Name;
 use rigboot_formats::text::{MAX_TEXT_BYTES, TextFile};
 use serde::Deserialize;
 
+pub use self::root::prelude;
 use super::recipe::Recipe;
-use super::session::TOOLS;
-use crate::BuildContext;
 use crate::exclusions::PathRule;
+use crate::pending_build::Programs;
 
 /// The paths that Coinboot leaves out, beyond those that no plugin carries. Caches lie at any
 /// depth.
 const LEFT_OUT: &str = "/boot /mnt /vagrant /usr/src /usr/include /usr/share/dbus-1/system-services \
     /var/log/* /*/__pycache__ /*/.cache /*/.wget-hsts";
-
-/// Recipes run as root, so this only has to drop sudo's options.
-const SUDO: &str = r#"#!/bin/bash
-user=root
-while [[ $1 == -* ]]; do
-    case $1 in -u | --user) user=$2 && shift ;; esac
-    shift
-done
-[ "$user" != root ] || exec env "$@"
-exec runuser -u "$user" -- env "$@"
-"#;
-
-/// Programs of Coinboot's root that ours lacks, each with its package. One that a recipe calls
-/// is installed then, and so reaches the node too.
-const ON_DEMAND: [(&str, &str); 7] = [
-    ("bzip2", "bzip2"),
-    ("curl", "curl"),
-    ("gpg", "gpg"),
-    ("lsb_release", "lsb-release"),
-    ("python3", "python3"),
-    ("wget", "wget"),
-    ("xz", "xz-utils"),
-];
-
-pub const PRELUDE: &str = r#"
-mkdir -p /mnt/build /mnt/cache /tmp/rigboot/locale && cd /mnt/build
-ln -sfn /usr/lib/locale/C.utf8 /tmp/rigboot/locale/en_US.UTF-8
-echo 'APT::Get::Assume-Yes "true";' >/tmp/rigboot/apt.conf
-export LOCPATH=/tmp/rigboot/locale APT_CONFIG=/tmp/rigboot/apt.conf TERM=${TERM:-xterm}
-export LC_ALL=en_US.UTF-8
-"#;
 
 /// A Coinboot recipe. Its other keys do not affect the archive.
 #[derive(Deserialize)]
@@ -129,12 +100,25 @@ fn parse(file: &TextFile) -> Result<(Name, CoinbootRecipe)> {
     Ok((name, document))
 }
 
-/// The plugin that a file would build, or `None` if it is no Coinboot recipe.
-pub fn describe_recipe(file: &TextFile) -> Option<Result<Name>> {
-    is_recipe(file).then(|| Ok(parse(file)?.0))
+/// Recipes lie beside the sources that they build, and those have YAML files of their own. A linter's
+/// settings even have the key `run`.
+fn is_meant_as_recipe(file: &TextFile) -> bool {
+    let has_key = |key: &str| {
+        let mut keys = file.text.lines().filter_map(|line| Some(line.split_once(':')?.0));
+        keys.any(|own| own.trim_end().trim_matches(['"', '\'']) == key)
+    };
+    file.text.starts_with("#!") && scripted_name(file).is_some()
+        || has_key("archive_name")
+        || (has_key("plugin") && has_key("run"))
 }
 
-pub fn load(file: &TextFile, context: &BuildContext) -> Result<Recipe> {
+/// The plugin that a file would build, or `None` if it is no Coinboot recipe.
+pub fn describe_recipe(file: &TextFile) -> Option<Result<Name>> {
+    let outcome = is_recipe(file).then(|| Ok(parse(file)?.0));
+    outcome.filter(|outcome| outcome.is_ok() || is_meant_as_recipe(file))
+}
+
+pub fn load(file: &TextFile, programs: &Programs) -> Result<Recipe> {
     let (name, CoinbootRecipe { version, description, run, .. }) = parse(file)?;
     let mut recipe = Recipe {
         name,
@@ -145,17 +129,7 @@ pub fn load(file: &TextFile, context: &BuildContext) -> Result<Recipe> {
         is_coinboot: true,
         ..Recipe::default()
     };
-    recipe.build_files.add_script(&format!("{TOOLS}/sudo"), SUDO);
-    for marker in ["create_plugin", "create_plugin.py"] {
-        recipe.build_files.add_script(&format!("{TOOLS}/{marker}"), "#!/bin/sh\n");
-    }
-    for (program, package) in ON_DEMAND {
-        let script = format!(
-            "#!/bin/sh\n[ -x /usr/bin/{program} ] || {{ apt-get update && apt-get install {package}; }} </dev/null >&2\n\
-             exec /usr/bin/{program} \"$@\"\n"
-        );
-        recipe.build_files.add_script(&format!("{TOOLS}/{program}"), &script);
-    }
+    root::add_tools(&mut recipe.build_files);
     // Coinboot mounts these folders. They are copied here, so that a build never changes the
     // operator's files.
     let sources = file.path.ancestors().find(|directory| directory.ends_with("plugins/src"));
@@ -164,7 +138,7 @@ pub fn load(file: &TextFile, context: &BuildContext) -> Result<Recipe> {
         .flat_map(|sources| [sources.to_owned(), sources.with_file_name("cache")])
     {
         if let Some(name) = folder.file_name().filter(|_| folder.is_dir()) {
-            recipe.build_files.add_tree(&Path::new("/mnt").join(name), &folder, context)?;
+            recipe.build_files.add_tree(&Path::new("/mnt").join(name), &folder, programs)?;
         }
     }
     Ok(recipe)
@@ -212,6 +186,28 @@ mod tests {
             let error = parse_as("x.yaml", &recipe(&notes)).err().unwrap().to_string();
             assert!(error.starts_with("x.yaml:") && error.len() < 500, "{error}");
         }
+    }
+
+    #[test]
+    fn other_programs_yaml_is_no_recipe_and_a_broken_recipe_is_still_one() {
+        let describe = |text: &str| {
+            let file = TextFile::decode(Path::new("x.yml"), text.as_bytes()).unwrap();
+            describe_recipe(&file).map(|outcome| outcome.is_ok())
+        };
+        for other in [
+            "",
+            "run:\n  timeout: 5m\nlinters:\n  enable: [govet]",
+            "version: 2.1\njobs:\n  a:\n    run: make\n    archive_name: x",
+            "{{ range .Values }}",
+            "kind: Pod\n---\nkind: Service",
+        ] {
+            assert_eq!(describe(other), None, "{other}");
+        }
+        for broken in ["archive_name: a\nrun: [", "plugin: A\narchive-name: a\nversion: 1\nrun: b"]
+        {
+            assert_eq!(describe(broken), Some(false), "{broken}");
+        }
+        assert_eq!(describe("{archive_name: a, version: 1, run: b}"), Some(true));
     }
 
     proptest! {
