@@ -33,7 +33,7 @@ pub struct Imported {
     pub new_owners: Option<String>,
 }
 
-/// Checks that the file is an archive and that the options fit, and only then waits for the lock.
+/// Checks the archive against the limits, and the options, and only then waits for the lock.
 pub fn prepare(pending: PendingBuild, origin: &PluginOrigin) -> Result<BuildContext> {
     let check = || {
         pending.require_image(&origin.image)?;
@@ -42,6 +42,8 @@ pub fn prepare(pending: PendingBuild, origin: &PluginOrigin) -> Result<BuildCont
             refuse_overrides(origin, &info)?;
             return pending.require_dependencies(&info.name, &info.depends).map(|()| info.name);
         }
+        let mut budget = Budget::new(Limits::IMPORTED_PLUGIN);
+        plugin::each_entry(compression::open(&origin.source)?, Some(&mut budget), |_, _| Ok(()))?;
         name_of_plain(origin)
     };
     let name = check().with_context(|| format!("cannot import {}", origin.source.display()))?;

@@ -149,6 +149,8 @@ fn a_mistake_is_refused_while_another_build_runs_and_a_good_build_says_that_it_w
     let good = data.recipe("good", "delete = ['/etc/issue']");
     let (broken, text) = (data.recipe("broken", "rnu = 'true'"), data.write("a.tar.gz", "text"));
     let site = data.path("../build-lock-site").display().to_string();
+    data.shell("mkdir -p $(printf 'd/%.0s' {0..100}) && tar -cf deep.tar d");
+    let deep = data.path("deep.tar").display().to_string();
     let signed = ["plugin", "build", &good, "--signing-key", &text, "--signing-certificate", &text];
     for (arguments, cause) in [
         (&["plugin", "build", "nvidai"][..], "there is no recipe nvidai"),
@@ -159,6 +161,7 @@ fn a_mistake_is_refused_while_another_build_runs_and_a_good_build_says_that_it_w
         (&signed, "cannot sign with"),
         (&["plugin", "import", "gone.tar.gz"], "cannot read gone.tar.gz"),
         (&["plugin", "import", &text], "the archive is damaged"),
+        (&["plugin", "import", &deep], "is over 100 folders deep"),
         (&["plugin", "remove", "gone"], "there is no plugin named gone"),
         (&["image", "build", "gone.toml"], "cannot read gone.toml"),
         (&["image", "build", &broken], "broken.toml:3:"),
