@@ -30,6 +30,7 @@ impl BuildContext {
     /// `lock` is the build lock, which the caller has taken.
     pub(crate) fn new(pending: PendingBuild, lock: File, refresh: bool) -> Result<Self> {
         let PendingBuild { artifacts, data, programs } = pending;
+        artifacts.sweep();
         let (data, started) = (data.absolute()?, Instant::now());
         Ok(Self { artifacts, data, programs, refresh, started, _lock: lock })
     }

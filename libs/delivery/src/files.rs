@@ -7,11 +7,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
-use tempfile::NamedTempFile;
 
-fn directory_of(path: &Path) -> &Path {
-    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
-}
+use crate::drafts::{DraftFile, folder_of};
 
 /// Replaces `path` with what `fill` writes, creating its directory if need be.
 pub fn replace_with(
@@ -20,13 +17,11 @@ pub fn replace_with(
     fill: impl FnOnce(&mut File) -> Result<()>,
 ) -> Result<()> {
     let write = || -> Result<()> {
-        fs::create_dir_all(directory_of(path))?;
-        let mut draft = NamedTempFile::new_in(directory_of(path))?;
-        fill(draft.as_file_mut())?;
-        draft.as_file().set_permissions(Permissions::from_mode(mode))?;
-        draft.as_file().sync_all()?;
-        draft.persist(path)?;
-        Ok(File::open(directory_of(path))?.sync_all()?)
+        fs::create_dir_all(folder_of(path))?;
+        let mut draft = DraftFile::new_in(folder_of(path))?;
+        fill(&mut draft.file)?;
+        draft.file.set_permissions(Permissions::from_mode(mode))?;
+        Ok(draft.replace(path)?)
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }

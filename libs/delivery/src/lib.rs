@@ -3,6 +3,7 @@
 
 pub mod client;
 pub mod download;
+pub mod drafts;
 pub mod files;
 pub mod journal;
 pub mod link;

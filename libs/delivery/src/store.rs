@@ -14,7 +14,7 @@ use rigboot_formats::{Blob, DataDir, Hash, Name};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::files;
+use crate::{drafts, files};
 
 #[derive(Clone, Debug)]
 pub struct Artifacts {
@@ -53,6 +53,23 @@ impl Artifacts {
         let path = self.blob_path(blob.hash);
         ensure!(hash_file(&path)? == blob, "{} is damaged; build it again", path.display());
         Ok(())
+    }
+
+    /// Removes what killed builds and imports have left.
+    pub fn sweep(&self) {
+        let data = &self.data;
+        for folder in
+            [data.blobs(), data.image_manifests(), data.plugin_manifests(), data.image_origins()]
+        {
+            drafts::sweep_own(&folder);
+        }
+    }
+
+    /// Returns the blobs of the last build of each image and each plugin.
+    pub fn blobs_of_last_builds(&self) -> Result<Vec<Blob>> {
+        let (images, plugins) = (self.images()?, self.plugins()?);
+        let archives = plugins.iter().flat_map(BuiltPlugin::all).map(|plugin| plugin.archive);
+        Ok(images.iter().flat_map(Image::blobs).chain(archives).collect())
     }
 
     pub fn put_image(&self, image: &Image) -> Result<()> {

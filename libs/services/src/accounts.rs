@@ -8,6 +8,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use rigboot_delivery::drafts::DraftFolder;
 use rigboot_formats::command::output_of;
 use rigboot_formats::{DataDir, QuietLog};
 use rigboot_team::accounts::{AUTOMATIC_IDS, Account, Accounts, HOMES};
@@ -83,14 +84,14 @@ fn make_home(user: &Account) -> Result<()> {
     let home = user.home();
     if !home.try_exists()? {
         // Several services may be at this, and the home appears whole or not at all.
-        let draft = tempfile::Builder::new().prefix(".new-home").tempdir_in(HOMES)?;
+        let draft = DraftFolder::new_in(Path::new(HOMES))?;
         if Path::new(SKELETON).is_dir() {
             output_of(Command::new("cp").args(["-RPT", SKELETON]).arg(draft.path()))?;
         }
-        fs::set_permissions(&draft, Permissions::from_mode(0o700))?;
+        fs::set_permissions(draft.path(), Permissions::from_mode(0o700))?;
         let owner = format!("+{}:+{}", user.uid, user.gid);
         output_of(Command::new("chown").args(["-hR", &owner]).arg(draft.path()))?;
-        if let Err(error) = fs::rename(&draft, &home) {
+        if let Err(error) = fs::rename(draft.path(), &home) {
             ensure!(home.exists(), "cannot create {}: {error}", home.display());
         }
     }

@@ -13,12 +13,12 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use rigboot_delivery::drafts::DraftFile;
 use rigboot_delivery::files;
 use rigboot_formats::wire::Domain;
 use rigboot_formats::{DataDir, Name, QuietLog};
 use rigboot_team::ServiceDirectory;
 use serde::{Deserialize, Serialize};
-use tempfile::NamedTempFile;
 
 use crate::daemon::{POLL, require_root, stop_signal};
 
@@ -104,13 +104,11 @@ fn lock(path: &Path) -> std::io::Result<(File, PathBuf)> {
 }
 
 fn replace(path: &Path, old: &Metadata, text: &[u8]) -> std::io::Result<()> {
-    let mut draft = NamedTempFile::new_in(path.parent().ok_or(ErrorKind::InvalidInput)?)?;
-    draft.write_all(text)?;
-    fchown(&draft, Some(old.uid()), Some(old.gid()))?;
-    draft.as_file().set_permissions(old.permissions())?;
-    draft.as_file().sync_all()?;
-    draft.persist(path)?;
-    Ok(())
+    let mut draft = DraftFile::new_in(path.parent().ok_or(ErrorKind::InvalidInput)?)?;
+    draft.file.write_all(text)?;
+    fchown(&draft.file, Some(old.uid()), Some(old.gid()))?;
+    draft.file.set_permissions(old.permissions())?;
+    draft.replace(path)
 }
 
 /// Writes only from the first difference on, so a reader never misses the operator's lines.
