@@ -113,3 +113,13 @@ async fn a_running_node_gets_and_loses_secrets_by_todays_entitlement() {
     head.api.post(&fill(paths::SECRET_REMOVE, &[&"all", &"key"]), Value::Null).await.json();
     assert_eq!(secrets().await, json!({}));
 }
+
+#[tokio::test]
+async fn no_series_is_in_the_metrics_twice_whatever_the_head_holds_of_a_node() {
+    let head = TestHead::start("").await;
+    let node = head.boot(1, true).await;
+    let reading = wire::Reading { device: "cpu".into(), celsius: Some(40.0), watts: None };
+    head.parts.links.set_readings(node.boot.mac, (0, [reading.clone(), reading].into()));
+    let metrics = head.api.get(paths::METRICS).await.text;
+    assert_eq!(metrics.matches(r#"device="cpu"} 40"#).count(), 1, "{metrics}");
+}

@@ -252,7 +252,7 @@ impl WorkerProof {
         for index in 0..self.devices.len() {
             let device = &mut self.devices[index];
             let report = reports.next().unwrap_or(Err("the worker left it out".into()));
-            device.start_fault = report.as_ref().err().cloned();
+            device.start_fault = report.as_ref().err().map(|cause| printable(cause, 200));
             if let Ok(facts) = report {
                 device.take_facts(facts, &self.plan);
             }

@@ -19,6 +19,8 @@ pub struct MonitorLink {
 fn sanitise(mut report: MonitorReport) -> MonitorReport {
     let bound = |text: &mut String| *text = printable(text, MAX_DETAIL_CHARS);
     report.cards.truncate(MAX_GPUS);
+    report.cards.shrink_to_fit();
+    report.cards.iter_mut().for_each(|card| bound(&mut card.address));
     report.cards.sort_by(|a, b| a.address.cmp(&b.address));
     report.cards.dedup_by(|a, b| a.address == b.address);
     report.site_check.iter_mut().for_each(bound);
@@ -26,10 +28,10 @@ fn sanitise(mut report: MonitorReport) -> MonitorReport {
         let is_plain =
             |uuid: &str| uuid.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
         card.uuid.take_if(|uuid| !(1..=64).contains(&uuid.len()) || !is_plain(uuid));
-        bound(&mut card.address);
         card.refused.iter_mut().for_each(bound);
         card.faults.sort_by_key(|fault| std::cmp::Reverse(fault.severity));
         card.faults.truncate(MAX_FAULTS);
+        card.faults.shrink_to_fit();
         for fault in &mut card.faults {
             fault.kind = printable(&fault.kind, 40);
             bound(&mut fault.detail);

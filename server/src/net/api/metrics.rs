@@ -1,7 +1,7 @@
 //! Prometheus's text format, written straight from the status cache. A metrics library's registry
 //! would hold a second copy of every GPU's labels.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt::{Display, Write};
 use std::sync::Arc;
 
@@ -24,7 +24,8 @@ use crate::store::{Store, event_log, rollouts};
 struct Exposition(String);
 
 impl Exposition {
-    /// Each sample is its labels and its value.
+    /// Each sample is its labels and its value. Prometheus rejects a series that comes twice, so
+    /// only the first sample with the same labels is written.
     fn family<V: Display>(
         &mut self,
         name: &str,
@@ -33,11 +34,16 @@ impl Exposition {
     ) {
         let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
         let _ = writeln!(self.0, "# HELP rigboot_{name} {help}\n# TYPE rigboot_{name} {kind}");
+        let mut written = HashSet::new();
         for (labels, value) in samples {
+            if written.contains(&labels) {
+                continue;
+            }
             let _ = match labels.is_empty() {
                 true => writeln!(self.0, "rigboot_{name} {value}"),
                 false => writeln!(self.0, "rigboot_{name}{{{labels}}} {value}"),
             };
+            written.insert(labels);
         }
     }
 }

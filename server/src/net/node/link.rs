@@ -9,6 +9,7 @@ use axum::Extension;
 use axum::extract::State;
 use axum::extract::ws::{Message, WebSocket, WebSocketUpgrade};
 use axum::response::Response;
+use rigboot_formats::Hash;
 use rigboot_formats::pci::PciDevice;
 use rigboot_formats::text::printable;
 use rigboot_formats::wire::MachineState;
@@ -19,13 +20,13 @@ use rigboot_formats::wire::{
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep_until, timeout};
 
-use super::inventory::sanitise;
+use super::link_limits::{self, Allowance};
+use super::reports::{self, sanitise};
 use super::token::CallingBoot;
 use crate::clock::unix_ms;
 use crate::control::proofs::Proofs;
 use crate::control::proofs::validator::{Validator, ValidatorAction};
 use crate::model::boot::BootKey;
-use crate::model::hardware::MAX_GPUS;
 use crate::net::http::Endpoints;
 use crate::state::boots::Boots;
 use crate::state::changes::ChangedNodes;
@@ -35,10 +36,6 @@ use crate::state::logs::NodeLogs;
 use crate::store::readings::SLOT_MS;
 use crate::store::{self, Store, boots};
 
-/// This is several times what the log and the proof of a node with many GPUs need.
-const MAX_MESSAGES_PER_HEARTBEAT: u32 = 2000;
-const MAX_UNITS: usize = 64;
-const MAX_PROBLEMS: usize = 16;
 /// During a proof the link is timed this often, so that its delays never count against a card.
 const TIMED_PING_PERIOD: Duration = Duration::from_millis(250);
 
@@ -89,6 +86,9 @@ struct AgentSession<'a> {
     ping_due: Option<Instant>,
     ping_sent: bool,
     applying: Option<oneshot::Sender<Result<(), String>>>,
+    allowance: Allowance,
+    /// The agent repeats this with each report, so the hash of the last one is kept.
+    machine: Option<Hash>,
 }
 
 impl<'a> AgentSession<'a> {
@@ -110,6 +110,8 @@ impl<'a> AgentSession<'a> {
             ping_due: None,
             ping_sent: false,
             applying: None,
+            allowance: Allowance::default(),
+            machine: None,
         });
         match shutdown {
             Some(order) if order.is_in_force(unix_ms()) => session.send(order.how.into()).await?,
@@ -131,7 +133,6 @@ impl<'a> AgentSession<'a> {
     ) -> Result<std::convert::Infallible> {
         let mut heartbeat = tokio::time::interval(HEARTBEAT);
         let mut last_heard = Instant::now();
-        let mut messages = 0;
         let mut waiting = Vec::<oneshot::Sender<()>>::new();
         loop {
             let wake = Box::pin(self.drive_validator()).await?;
@@ -140,12 +141,11 @@ impl<'a> AgentSession<'a> {
                 biased;
                 message = self.socket.recv() => {
                     last_heard = Instant::now();
-                    messages += 1;
-                    ensure!(messages <= MAX_MESSAGES_PER_HEARTBEAT, "it sends too much");
+                    self.allowance.spend_message()?;
                     waiting.drain(..).for_each(|probe| probe.send(()).unwrap_or_default());
                     match message.context("it hung up")?.ok().context("its connection broke")? {
                         Message::Text(text) => {
-                            let message = serde_json::from_str(&text).context("it sent nonsense")?;
+                            let message = link_limits::parse(&text, &mut self.allowance)?;
                             Box::pin(self.receive(message, last_heard)).await?;
                         }
                         Message::Pong(_) => {
@@ -182,7 +182,7 @@ impl<'a> AgentSession<'a> {
                 () = self.validator.admission() => {}
                 _ = heartbeat.tick() => {
                     ensure!(last_heard.elapsed() < 3 * HEARTBEAT, "it has gone silent");
-                    messages = 0;
+                    self.allowance = Allowance::default();
                     self.ping().await?;
                 }
                 () = sleep_until(wake.into()) => {}
@@ -222,9 +222,12 @@ impl<'a> AgentSession<'a> {
                     self.validator.node_is_ready(arrived);
                 }
             }
-            FromAgent::Log { text } => {
-                self.server.logs.append(self.boot.mac, self.boot.number, "journal", &text)
-            }
+            FromAgent::Log { text } => self.server.logs.append(
+                self.boot.mac,
+                self.boot.number,
+                "journal",
+                reports::log(&text),
+            ),
             FromAgent::Devices { pci } => self.update_devices(pci).await?,
             FromAgent::Machine(machine) => self.update_machine(machine).await?,
             FromAgent::Units { units } => self.update_units(units).await?,
@@ -239,6 +242,11 @@ impl<'a> AgentSession<'a> {
     }
 
     async fn update_machine(&mut self, machine: MachineState) -> Result<()> {
+        let hash = Hash::of(&serde_json::to_vec(&machine)?);
+        if self.machine.replace(hash) == Some(hash) {
+            return Ok(());
+        }
+        self.allowance.spend_hardware_change()?;
         let number = self.boot.number;
         let update = self.server.store.run(move |database| {
             let before =
@@ -249,31 +257,19 @@ impl<'a> AgentSession<'a> {
         update.await
     }
 
-    async fn update_units(&mut self, mut units: Vec<Unit>) -> Result<()> {
-        units.truncate(MAX_UNITS);
-        for unit in &mut units {
-            unit.name = printable(&unit.name, 100);
-            unit.state = printable(&unit.state, 30);
-        }
+    async fn update_units(&mut self, units: Vec<Unit>) -> Result<()> {
+        let units = reports::units(units);
         let number = self.boot.number;
         self.server.store.run(move |database| boots::set_units(database, number, &units)).await
     }
 
     fn keep_problems(&self, problems: &[String]) {
-        let bounded = problems.iter().take(MAX_PROBLEMS);
-        let problems = bounded.map(|problem| printable(problem, MAX_DETAIL_CHARS)).collect();
-        self.server.links.set_problems(self.boot.mac, problems);
+        self.server.links.set_problems(self.boot.mac, reports::problems(problems));
         self.server.changed.mark(self.boot.mac);
     }
 
-    fn keep_readings(&mut self, mut readings: Vec<Reading>) {
-        readings.truncate(MAX_GPUS + 1);
-        for reading in &mut readings {
-            reading.device = printable(&reading.device, 20);
-            for value in [&mut reading.celsius, &mut reading.watts] {
-                value.take_if(|value| !(-100.0..=10_000.0).contains(value));
-            }
-        }
+    fn keep_readings(&mut self, readings: Vec<Reading>) {
+        let readings = reports::readings(readings);
         self.validator.note_readings(&readings);
         let mac = self.boot.mac;
         let now_ms = unix_ms();
@@ -302,6 +298,7 @@ impl<'a> AgentSession<'a> {
     }
 
     async fn update_devices(&mut self, pci: Vec<PciDevice>) -> Result<()> {
+        self.allowance.spend_hardware_change()?;
         let number = self.boot.number;
         let boot = self.server.boots.by_number(number).await?;
         let inventory =

@@ -15,7 +15,7 @@ use rigboot_formats::wire::{
 };
 use rigboot_formats::{BootId, Hash, Token};
 
-use super::inventory::sanitise;
+use super::reports::sanitise;
 use super::tpm_challenge::TpmChallenger;
 use crate::clock::unix_ms;
 use crate::model::binding::Admission;
