@@ -58,6 +58,7 @@ pub async fn doctor(context: &Context, overrides: Overrides) -> Result<()> {
         findings
             .extend(doctor::examine(&context.data, &config, context.head().await.is_ok()).await);
     }
+    findings.extend(doctor::stored_state(&context.data));
     let tools = rigboot_image_builder::check_tools().await;
     findings.extend(tools.into_iter().map(|outcome| Diagnosis::of(outcome, Grade::Warning)));
     report_findings(context, &findings)

@@ -59,7 +59,7 @@ enum Command {
         #[arg(long)]
         can_start: bool,
     },
-    /// Look for what would keep nodes from booting: ports, other DHCP servers, limits, tools
+    /// Look for what would keep nodes from booting: ports, other DHCP servers, limits, damaged files, tools
     Doctor(NetworkOptions),
     /// Boot virtual nodes on a private network, and watch them prove themselves
     Demo(demo::DemoOptions),
@@ -127,6 +127,8 @@ enum Command {
     Backup(backup::BackupOptions),
     /// Fill an empty data directory from a backup
     Restore(backup::RestoreOptions),
+    /// Put back keys, a database or files of releases that are missing or damaged
+    Repair(backup::RepairOptions),
     /// Print a shell's completions for this command
     Completions {
         /// The shell that will load the completions
@@ -199,6 +201,7 @@ async fn run(Arguments { data, json, command }: Arguments) -> Result<()> {
         Command::Audit { count } => audit::run(&context, count).await,
         Command::Backup(options) => backup::write(&context, &options),
         Command::Restore(options) => backup::restore(&context, &options),
+        Command::Repair(options) => backup::repair(&context, &options),
         Command::Completions { shell } => manuals::print_completions(shell),
         Command::Manuals { share } => manuals::write_all(&share),
         Command::SweepAfterBuild => {

@@ -17,11 +17,15 @@ use crate::clock::unix_ms;
 use crate::config::{Config, Interface, Network};
 use crate::net::api::certificate::Credentials;
 use crate::net::{dhcp, dns, ntp, tftp};
+use crate::state::integrity::{StoredState, volumes};
 use crate::state::names::head_names;
 use crate::state::optional_ports::FAULTS_FILE;
+use crate::store::integrity::Depth;
 
 /// The image, the plugins and their builds need about this much.
 const FREE_BYTES_WANTED: u64 = 3_000_000_000;
+/// Reading all of a larger volume would take too long, and the running head does it anyway.
+const LARGEST_VOLUME_READ: u64 = 2_000_000_000;
 /// A node may hold its agent's link, a download and a TFTP transfer open at once.
 const FILES_PER_NODE: u64 = 3;
 
@@ -69,6 +73,31 @@ pub async fn examine(data: &DataDir, config: &Config, serving: bool) -> Vec<Diag
     advice.extend(limits(config));
     findings.extend(advice.into_iter().map(|outcome| Diagnosis::of(outcome, Grade::Warning)));
     findings.push(Diagnosis::of(free_space(data.root()), Grade::Warning));
+    findings
+}
+
+/// Checks the keys, the database and the artifacts. It says nothing if no head has served yet.
+pub fn stored_state(data: &DataDir) -> Vec<Diagnosis> {
+    let state = match StoredState::examine(data, Depth::Thorough) {
+        Ok(state) => state,
+        Err(error) => {
+            let kind = error.downcast_ref().map(std::io::Error::kind);
+            let is_closed = kind == Some(ErrorKind::PermissionDenied);
+            let grade = if is_closed { Grade::Warning } else { Grade::Fault };
+            return vec![Diagnosis::of(Err(error), grade)];
+        }
+    };
+    let mut findings = Vec::new();
+    if !state.is_new() {
+        let whole = state.require_whole().map(|()| "the keys and the database are whole".into());
+        findings.push(Diagnosis::of(whole, Grade::Fault));
+    }
+    let mut damage = state.damaged_artifacts();
+    damage.extend(volumes::damaged(data, LARGEST_VOLUME_READ));
+    if damage.is_empty() && state.database.fault().is_none() {
+        findings.push(Diagnosis::of(Ok("the artifacts are whole".into()), Grade::Fault));
+    }
+    findings.extend(damage.into_iter().map(|text| Diagnosis { grade: Grade::Fault, text }));
     findings
 }
 

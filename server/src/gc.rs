@@ -36,7 +36,8 @@ pub async fn collect(
 ) -> Result<CollectedGarbage> {
     let _excludes_backups = backup::lock_artifacts(data, true)?;
     let Pruned { removed, mut blobs_in_use } = prune_releases().await?;
-    blobs_in_use.extend(blobs_of_last_builds(&Artifacts::in_data_dir(data))?);
+    let last_built = Artifacts::in_data_dir(data).blobs_of_last_builds()?;
+    blobs_in_use.extend(last_built.iter().map(|blob| blob.hash));
     let mut freed_bytes = 0;
     for entry in fs::read_dir(data.blobs()).into_iter().flatten() {
         let entry = entry?;
@@ -76,17 +77,6 @@ pub async fn collect_volumes(
         |id: &VersionId| !is_wanted(id) || were_current.contains(id) || in_use.contains(id);
     let (removed, sizes): (_, Vec<u64>) = store.collect(is_spared, dry_run)?.into_iter().unzip();
     Ok(CollectedVolumes { freed_bytes: sizes.iter().sum(), removed })
-}
-
-fn blobs_of_last_builds(artifacts: &Artifacts) -> Result<BTreeSet<Hash>> {
-    let mut hashes = BTreeSet::new();
-    for image in artifacts.images()? {
-        hashes.extend(image.blobs().map(|blob| blob.hash));
-    }
-    for built in artifacts.plugins()? {
-        hashes.extend(built.all().map(|plugin| plugin.archive.hash));
-    }
-    Ok(hashes)
 }
 
 #[cfg(test)]

@@ -24,6 +24,7 @@ use crate::config::{Config, ConfigSource, Overrides};
 use crate::control::cards::Cards;
 use crate::control::disk_space::DiskSpace;
 use crate::control::gateway::GatewaySync;
+use crate::control::integrity::{ReleaseCheck, StateCheck, VolumeCheck};
 use crate::control::names::NameSync;
 use crate::control::power::Power;
 use crate::control::power::orders::{PowerOrderTask, PowerOrders};
@@ -67,6 +68,7 @@ use crate::state::drains::Drains;
 use crate::state::event_log::EventLog;
 use crate::state::faults::HeadFaults;
 use crate::state::groups::Groups;
+use crate::state::integrity;
 use crate::state::keys::Keys;
 use crate::state::leases::Leases;
 use crate::state::links::Links;
@@ -96,6 +98,7 @@ macro_rules! wire {
 
 /// Serves until a service fails or a signal arrives.
 pub async fn serve(data: &DataDir, overrides: Overrides) -> Result<()> {
+    integrity::refuse_unfinished_restore(data)?;
     let source = ConfigSource::new(data, overrides);
     if let Err(error) = source.create_if_missing() {
         warn!("{error:#}");
@@ -146,6 +149,9 @@ pub async fn serve(data: &DataDir, overrides: Overrides) -> Result<()> {
     };
     services.shutdown().await;
     let _ = fs::remove_file(data.api_socket());
+    if let Err(error) = parts.store.close().await {
+        warn!("the database is whole only with its -wal file: {error:#}");
+    }
     info!("stopped");
     result
 }
@@ -213,6 +219,7 @@ impl Parts {
     /// Builds the layers from the bottom up.
     pub async fn build(data: &DataDir, config: LiveConfig, head_start: HeadStart) -> Result<Self> {
         let config = Arc::new(config);
+        integrity::admit_head(data)?;
         let store = Store::open(&data.database())?;
 
         let keys = Arc::new(Keys::load_or_create(data)?);
@@ -366,6 +373,12 @@ impl Parts {
         services.spawn(drive(wire!(self => StrangerPruning { boots; removal: self.removal() })));
         services
             .spawn(drive(wire!(self => DiskSpace { data, store, faults; has_set_aside: false })));
+        services.spawn(drive(wire!(self => StateCheck { data, keys, faults; last: None })));
+        services.spawn(drive(
+            wire!(self => ReleaseCheck { releases, keys, faults; signatures: Default::default() }),
+        ));
+        services
+            .spawn(drive(wire!(self => VolumeCheck { data, faults; last: Default::default() })));
         services.spawn(drive(VolumeUpkeep(self.volumes.clone())));
         services.spawn(drive(StatusRefresh(status.clone())));
         services.spawn(drive(PowerSwitching::new(power.clone(), status.clone())));

@@ -1,17 +1,16 @@
-//! `rigboot backup` and `rigboot restore`.
+//! `rigboot backup`, `rigboot restore` and `rigboot repair`.
 
+mod destination;
 mod encryption;
 
-use std::fs::{File, Permissions};
-use std::io::{BufReader, BufWriter, IsTerminal, Read, Write};
-use std::os::fd::AsFd;
-use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::fs::File;
+use std::io::{BufReader, Read, Write};
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context as _, Result, ensure};
-use rigboot_delivery::files;
-use rigboot_server::backup::{self, Volumes};
+use anyhow::{Context as _, Result};
+use rigboot_server::backup::{self, IfDamaged, Volumes, repair};
 
+use self::destination::Destination;
 use crate::context::Context;
 
 #[derive(clap::Args)]
@@ -27,6 +26,9 @@ pub struct BackupOptions {
     /// Leave the volumes out; `restore` then lists those to create again
     #[arg(long)]
     no_volumes: bool,
+    /// Write the backup even if files of releases, builds or volumes are missing or damaged
+    #[arg(long)]
+    allow_damaged: bool,
 }
 
 #[derive(clap::Args)]
@@ -38,37 +40,39 @@ pub struct RestoreOptions {
     identity: Option<PathBuf>,
 }
 
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("way").required(true).multiple(true))]
+pub struct RepairOptions {
+    /// Take what is lost from this backup, and keep all else; `-` is the standard input
+    #[arg(long, value_name = "BACKUP", group = "way", conflicts_with_all = ["new_keys", "new_database"])]
+    from: Option<PathBuf>,
+    /// Decrypt the backup with the secret key in this file, as `age-keygen` writes it
+    #[arg(short, long, value_name = "FILE", requires = "from")]
+    identity: Option<PathBuf>,
+    /// Replace lost keys with new ones, and sign the releases again; running nodes then need a reboot
+    #[arg(long, group = "way")]
+    new_keys: bool,
+    /// Replace a lost database with an empty one, which has no nodes, secrets, tokens or releases
+    #[arg(long, group = "way")]
+    new_database: bool,
+}
+
 pub fn write(context: &Context, options: &BackupOptions) -> Result<()> {
-    let BackupOptions { file, recipient, recipients_file, no_volumes } = options;
+    let BackupOptions { file, recipient, recipients_file, no_volumes, allow_damaged } = options;
+    let if_damaged = if *allow_damaged { IfDamaged::Warn } else { IfDamaged::Refuse };
     let volumes = if *no_volumes { Volumes::LeftOut } else { Volumes::Included };
     let encryptor = encryption::encryptor(recipient, recipients_file)?;
     let is_encrypted = encryptor.is_some();
     let write_to = |out: &mut dyn Write| match encryptor {
         Some(encryptor) => {
             let mut encrypted = encryptor.wrap_output(out)?;
-            backup::write(&context.data, volumes, &mut encrypted)?;
+            backup::write(&context.data, volumes, if_damaged, &mut encrypted)?;
             Ok(encrypted.finish()?.flush()?)
         }
-        None => backup::write(&context.data, volumes, out),
+        None => backup::write(&context.data, volumes, if_damaged, out),
     };
-    if file == "-" {
-        let out = File::from(std::io::stdout().as_fd().try_clone_to_owned()?);
-        ensure!(!out.is_terminal(), "a backup is no text; send it to a file or a pipe");
-        ensure!(
-            close_to_others(&out)? || is_encrypted,
-            "others can open the output file, and its mode cannot be changed; \
-             set `umask 077` first, or give --recipient"
-        );
-        return write_to(&mut BufWriter::new(out));
-    }
-    let backed_up = [context.data.config(), context.data.artifacts(), context.data.state()];
-    let destination = std::path::absolute(file)?;
-    ensure!(
-        !backed_up.iter().any(|part| destination.starts_with(part)),
-        "a backup would hold itself there; choose another place"
-    );
-    files::replace_with(file, 0o600, |out| write_to(out))?;
-    if !is_encrypted {
+    Destination::open(file, &context.data, is_encrypted)?.write(write_to)?;
+    if !is_encrypted && file != "-" {
         eprintln!(
             "{} holds the head's keys and all secrets; keep it as safe as those, or give --recipient",
             file.display()
@@ -77,29 +81,32 @@ pub fn write(context: &Context, options: &BackupOptions) -> Result<()> {
     Ok(())
 }
 
-/// The shell makes the file of `backup - >FILE` under its own umask. Returns false if `out` is a
-/// file that stays open to others.
-fn close_to_others(out: &File) -> Result<bool> {
-    let is_open =
-        || out.metadata().map(|own| own.is_file() && own.permissions().mode() & 0o077 != 0);
-    if is_open()? {
-        // Some file systems report success and change nothing, so only the new mode counts.
-        let _ = out.set_permissions(Permissions::from_mode(0o600));
-    }
-    Ok(!is_open()?)
+fn open_backup(file: &Path, identity: Option<&Path>) -> Result<Box<dyn Read>> {
+    let input: Box<dyn Read> = if file == "-" {
+        Box::new(std::io::stdin().lock())
+    } else {
+        Box::new(File::open(file).with_context(|| format!("cannot read {}", file.display()))?)
+    };
+    encryption::decrypted(BufReader::new(input), identity)
 }
 
 pub fn restore(
     context: &Context,
     RestoreOptions { file, identity }: &RestoreOptions,
 ) -> Result<()> {
-    let input: Box<dyn Read> = if file == "-" {
-        Box::new(std::io::stdin().lock())
-    } else {
-        Box::new(File::open(file).with_context(|| format!("cannot read {}", file.display()))?)
-    };
-    let archive = encryption::decrypted(BufReader::new(input), identity.as_deref())?;
-    backup::restore(&context.data, archive)?;
+    backup::restore(&context.data, open_backup(file, identity.as_deref())?)?;
     eprintln!("restored; start the head at its old address, and the running nodes return to it");
     Ok(())
+}
+
+pub fn repair(context: &Context, options: &RepairOptions) -> Result<()> {
+    match &options.from {
+        Some(file) => {
+            repair::from_backup(&context.data, open_backup(file, options.identity.as_deref())?)
+        }
+        None => {
+            let anew = repair::Anew { keys: options.new_keys, database: options.new_database };
+            repair::without_backup(&context.data, anew)
+        }
+    }
 }

@@ -80,6 +80,23 @@ impl DataDir {
         self.0.join("cache")
     }
 
+    /// The parts that a backup holds. A restore moves them into place in this order, so that it
+    /// leaves nothing that a head would serve from if it is cut off.
+    pub fn backed_up_parts(&self) -> [PathBuf; 3] {
+        [self.config(), self.artifacts(), self.state()]
+    }
+
+    /// A restore unpacks each part into a data directory inside that `part`, since under Compose
+    /// each part is a file system of its own.
+    pub fn staging_in(part: &Path) -> Self {
+        Self::new(part.join(".restoring"))
+    }
+
+    /// This file exists while a restore moves the parts into place. It names the backup.
+    pub fn restore_mark(&self) -> PathBuf {
+        Self::staging_in(&self.state()).0.join("checked")
+    }
+
     /// What only the running head writes.
     pub fn state(&self) -> PathBuf {
         self.0.join("state")
@@ -87,6 +104,16 @@ impl DataDir {
 
     pub fn database(&self) -> PathBuf {
         self.state().join("rigboot.db")
+    }
+
+    /// SQLite's write-ahead log, which holds the database's newest changes.
+    pub fn database_log(&self) -> PathBuf {
+        self.state().join("rigboot.db-wal")
+    }
+
+    /// SQLite's index of that log.
+    pub fn database_log_index(&self) -> PathBuf {
+        self.state().join("rigboot.db-shm")
     }
 
     /// A running head holds a lock on this file.

@@ -127,6 +127,11 @@ impl SignedRelease {
         Ok(Self { signature: signature::sign(SIGNING_CONTEXT, &payload, key), payload })
     }
 
+    /// The payload keeps its exact text, and so the release keeps its ID.
+    pub fn signed_again(&self, key: &SigningKey) -> Self {
+        Self { signature: signature::sign(SIGNING_CONTEXT, &self.payload, key), ..self.clone() }
+    }
+
     pub fn id(&self) -> Hash {
         Hash::of(self.payload.as_bytes())
     }

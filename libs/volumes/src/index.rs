@@ -92,6 +92,30 @@ pub fn hash_in(index_piece: &[u8], slot: usize) -> Option<Hash> {
     index_piece.as_chunks::<HASH_BYTES>().0.get(slot).copied().map(rigboot_formats::Hex)
 }
 
+/// Says whether `index` is the whole index that leads up to `root`.
+pub fn is_whole(index: &File, layout: Layout, root: Hash) -> io::Result<bool> {
+    let read = |place: Place| {
+        let mut piece = vec![0; place.length];
+        index.read_exact_at(&mut piece, place.offset).map(|()| piece)
+    };
+    let places = || (layout.data_pieces()..).map_while(|piece| layout.place(piece));
+    if index.metadata()?.len() != places().map(|place| place.length as u64).sum::<u64>() {
+        return Ok(false);
+    }
+    for place in places() {
+        let expected = match place.parent {
+            Parent::Root => Some(root),
+            Parent::Index { piece, slot } => {
+                layout.place(piece).map(read).transpose()?.and_then(|own| hash_in(&own, slot))
+            }
+        };
+        if expected != Some(Hash::of(&read(place)?)) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
 /// Reads `squashfs` once, and writes its index into the empty file `index`, which must be readable
 /// too. Returns the SquashFS's own hash and the root of the index.
 pub fn write(squashfs: &File, index: &File) -> io::Result<(Blob, Hash)> {

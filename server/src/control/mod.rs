@@ -4,6 +4,7 @@
 pub mod cards;
 pub mod disk_space;
 pub mod gateway;
+pub mod integrity;
 pub mod names;
 pub mod power;
 pub mod proofs;

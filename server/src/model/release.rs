@@ -1,12 +1,13 @@
 //! Signed releases, and which of them each group boots.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use rigboot_formats::image::Image;
 use rigboot_formats::release::{Release, SignedRelease};
-use rigboot_formats::{Hash, Name};
+use rigboot_formats::signature::PublicKey;
+use rigboot_formats::{Blob, Hash, Name};
 
 pub struct StoredRelease {
     pub number: u32,
@@ -15,6 +16,12 @@ pub struct StoredRelease {
     pub contents: Release,
     pub note: String,
     pub created_ms: u64,
+}
+
+impl StoredRelease {
+    pub fn is_signed_with(&self, key: &PublicKey) -> bool {
+        self.signed.verify(key, self.id).is_ok()
+    }
 }
 
 /// The release that a group boots, and the one that a rollback returns to.
@@ -31,13 +38,13 @@ pub struct Catalog {
     /// A group without a pointer follows the pointer of the default group.
     pub pointers: BTreeMap<Name, ReleasePointer>,
     /// The head serves only these blobs, so a build alone publishes nothing.
-    published: HashSet<Hash>,
+    published: HashMap<Hash, Blob>,
 }
 
 impl Catalog {
     pub fn new(releases: Vec<StoredRelease>, pointers: BTreeMap<Name, ReleasePointer>) -> Self {
         let blobs = releases.iter().flat_map(|release| release.contents.blobs());
-        let published = blobs.map(|blob| blob.hash).collect();
+        let published = blobs.map(|blob| (blob.hash, blob)).collect();
         let releases = releases.into_iter().map(|release| (release.number, Arc::new(release)));
         Self { releases: releases.collect(), pointers, published }
     }
@@ -49,6 +56,12 @@ impl Catalog {
             .get_key_value(group)
             .or_else(|| self.pointers.get_key_value(&Name::default()))?;
         Some((self.releases.get(&pointer.current)?.clone(), owner.clone()))
+    }
+
+    /// Returns the release that the group would boot after a rollback, if it can be rolled back.
+    pub fn after_rollback(&self, group: &Name) -> Option<u32> {
+        let followed = self.pointers.get(&Name::default()).filter(|_| *group != Name::default());
+        self.pointers.get(group)?.previous.or(followed.map(|pointer| pointer.current))
     }
 
     /// Says whether the nodes of `group` boot what is promoted for `leader`.
@@ -78,7 +91,7 @@ impl Catalog {
         self.releases.values().map(|release| &release.contents.image)
     }
 
-    pub fn publishes(&self, hash: Hash) -> bool {
-        self.published.contains(&hash)
+    pub fn published(&self, hash: Hash) -> Option<Blob> {
+        self.published.get(&hash).copied()
     }
 }

@@ -7,10 +7,10 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use rigboot_formats::Hash;
 
 const MAX_MAPPINGS: usize = 200;
 
@@ -18,27 +18,26 @@ const MAX_MAPPINGS: usize = 200;
 type FileIdentity = (u64, u64);
 
 #[derive(Default)]
-pub struct BlobMaps(Mutex<HashMap<PathBuf, (FileIdentity, Bytes)>>);
+pub struct BlobMaps(Mutex<HashMap<Hash, (FileIdentity, Bytes)>>);
 
 impl BlobMaps {
     pub fn clear(&self) {
         self.0.lock().clear();
     }
 
-    pub fn open(&self, path: &Path) -> io::Result<Bytes> {
-        let file = File::open(path)?;
+    pub fn map(&self, hash: Hash, file: &File) -> io::Result<Bytes> {
         let identity = file.metadata().map(|metadata| (metadata.ino(), metadata.len()))?;
         let mut mappings = self.0.lock();
-        if let Some((_, bytes)) = mappings.get(path).filter(|(known, _)| *known == identity) {
+        if let Some((_, bytes)) = mappings.get(&hash).filter(|(known, _)| *known == identity) {
             return Ok(bytes.clone());
         }
         // SAFETY: blobs are read-only, and are replaced but never rewritten. Should someone cut
         // one short all the same, only the kernel reads these bytes, and it fails that one write.
-        let bytes = Bytes::from_owner(unsafe { memmap2::Mmap::map(&file) }?);
+        let bytes = Bytes::from_owner(unsafe { memmap2::Mmap::map(file) }?);
         if mappings.len() >= MAX_MAPPINGS {
             mappings.clear();
         }
-        mappings.insert(path.into(), (identity, bytes.clone()));
+        mappings.insert(hash, (identity, bytes.clone()));
         Ok(bytes)
     }
 }

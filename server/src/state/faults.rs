@@ -22,11 +22,23 @@ pub enum FaultKind {
     ApiPort,
     /// The configuration in force has faults.
     Configuration,
+    /// The keys or the database on the disk are missing or damaged.
+    DamagedState,
+    DamagedRelease,
+    DamagedVolume,
 }
 
 impl FaultKind {
-    pub const ALL: [Self; 5] =
-        [Self::DiskLow, Self::DiskFull, Self::Interface, Self::ApiPort, Self::Configuration];
+    pub const ALL: [Self; 8] = [
+        Self::DiskLow,
+        Self::DiskFull,
+        Self::Interface,
+        Self::ApiPort,
+        Self::Configuration,
+        Self::DamagedState,
+        Self::DamagedRelease,
+        Self::DamagedVolume,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -35,6 +47,9 @@ impl FaultKind {
             Self::Interface => "interface",
             Self::ApiPort => "api_port",
             Self::Configuration => "configuration",
+            Self::DamagedState => "damaged_state",
+            Self::DamagedRelease => "damaged_release",
+            Self::DamagedVolume => "damaged_volume",
         }
     }
 }

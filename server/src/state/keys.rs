@@ -19,6 +19,27 @@ pub struct Keys {
     pub tls_pin: Hash,
 }
 
+/// Returns `None` if the bytes are no such key.
+pub fn parse_signing_key(bytes: &[u8]) -> Option<SigningKey> {
+    bytes.try_into().ok().map(SigningKey::from_bytes)
+}
+
+pub fn parse_tls_key(bytes: &[u8]) -> Option<rcgen::KeyPair> {
+    rcgen::KeyPair::try_from(bytes).ok()
+}
+
+pub fn public_key_of(key: &SigningKey) -> PublicKey {
+    Hex(key.verifying_key().to_bytes())
+}
+
+pub fn new_signing_key() -> Result<Vec<u8>> {
+    Ok(Hex::<32>::random()?.0.into())
+}
+
+pub fn new_tls_key() -> Result<Vec<u8>> {
+    Ok(rcgen::KeyPair::generate_for(&rcgen::PKCS_ED25519)?.serialize_der())
+}
+
 fn read_or_create(path: &Path, create: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
     match fs::read(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => {
@@ -31,19 +52,16 @@ fn read_or_create(path: &Path, create: impl FnOnce() -> Result<Vec<u8>>) -> Resu
 }
 
 impl Keys {
+    /// The caller must have made sure that a key which is missing has never been used.
     pub fn load_or_create(data: &DataDir) -> Result<Self> {
-        let damaged =
-            |path: &Path| format!("{} is damaged; restore it from a backup", path.display());
+        let damaged = |path: &Path| format!("{} is damaged", path.display());
         let path = data.signing_key();
-        let seed = read_or_create(&path, || Ok(Hex::<32>::random()?.0.into()))?;
-        let signing =
-            SigningKey::from_bytes(seed.as_slice().try_into().with_context(|| damaged(&path))?);
+        let seed = read_or_create(&path, new_signing_key)?;
+        let signing = parse_signing_key(&seed).with_context(|| damaged(&path))?;
 
         let path = data.tls_key();
-        let der = read_or_create(&path, || {
-            Ok(rcgen::KeyPair::generate_for(&rcgen::PKCS_ED25519)?.serialize_der())
-        })?;
-        let key = rcgen::KeyPair::try_from(der.as_slice()).with_context(|| damaged(&path))?;
+        let der = read_or_create(&path, new_tls_key)?;
+        let key = parse_tls_key(&der).with_context(|| damaged(&path))?;
         // Nodes pin the key, so the certificate around it can be new at each start.
         let certificate =
             rcgen::CertificateParams::new(["rigboot".to_owned()])?.self_signed(&key)?.der().clone();
@@ -66,6 +84,6 @@ impl Keys {
     }
 
     pub fn public_key(&self) -> PublicKey {
-        Hex(self.signing.verifying_key().to_bytes())
+        public_key_of(&self.signing)
     }
 }

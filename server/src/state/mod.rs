@@ -1,6 +1,7 @@
 //! What the head knows: each part holds one kind of fact, and keeps it in step with the database.
 
 pub mod accounts;
+pub mod blob_checks;
 mod blob_maps;
 pub mod boots;
 pub mod changes;
@@ -8,6 +9,7 @@ pub mod drains;
 pub mod event_log;
 pub mod faults;
 pub mod groups;
+pub mod integrity;
 pub mod keys;
 pub mod leases;
 pub mod links;

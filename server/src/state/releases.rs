@@ -4,8 +4,9 @@ use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::Bytes;
 use parking_lot::{Mutex, RwLock};
 use rigboot_api::{NewRelease, PluginChoice, Pruned, Pruning};
@@ -18,8 +19,10 @@ use rigboot_plugins::{conflicts, fit};
 use rusqlite::Connection;
 use tracing::info;
 
+use super::blob_checks::BlobChecks;
 use super::blob_maps::BlobMaps;
 use super::changes::ChangedNodes;
+use super::integrity;
 use super::keys::Keys;
 use super::live_config::LiveConfig;
 use crate::clock::unix_ms;
@@ -32,6 +35,7 @@ pub struct Releases {
     changed: Arc<ChangedNodes>,
     artifacts: Artifacts,
     blob_maps: BlobMaps,
+    pub blob_checks: BlobChecks,
     keys: Arc<Keys>,
     catalog: RwLock<Arc<Catalog>>,
     /// This lock keeps two changes from publishing their catalogs in the wrong order.
@@ -53,6 +57,7 @@ impl Releases {
             changing: Default::default(),
             pins: Mutex::default(),
             blob_maps: BlobMaps::default(),
+            blob_checks: BlobChecks::new(artifacts.clone()),
             config,
             store,
             changed,
@@ -67,16 +72,27 @@ impl Releases {
 
     /// Returns the path of a blob only if some release has that blob.
     pub fn released_path(&self, hash: Hash) -> Option<PathBuf> {
-        self.catalog().publishes(hash).then(|| self.artifacts.blob_path(hash))
+        self.catalog().published(hash).map(|_| self.artifacts.blob_path(hash))
     }
 
-    pub fn open_released(&self, hash: Hash) -> Option<File> {
-        File::open(self.released_path(hash)?).ok()
+    /// Returns `None` if no release has the blob, and fails if its file is missing or damaged.
+    pub async fn open_released(&self, hash: Hash) -> Result<Option<File>> {
+        let Some(blob) = self.catalog().published(hash) else { return Ok(None) };
+        let file = self.blob_checks.open(blob, Duration::MAX).await;
+        file.map(Some).map_err(|how| anyhow!("the head's file {} {how}", hash.short()))
     }
 
-    /// Returns a released blob as a mapping of its file.
-    pub fn map_released(&self, hash: Hash) -> Option<Bytes> {
-        self.blob_maps.open(&self.released_path(hash)?).ok()
+    /// Does as [`Self::open_released`], and maps the file.
+    pub async fn map_released(&self, hash: Hash) -> Result<Option<Bytes>> {
+        let file = self.open_released(hash).await?;
+        Ok(file.map(|file| self.blob_maps.map(hash, &file)).transpose()?)
+    }
+
+    /// Fails unless the release, its files and the database that holds it are whole.
+    pub async fn require_whole(&self, number: u32) -> Result<()> {
+        let release = self.catalog().get(number)?.clone();
+        let key = self.keys.public_key();
+        integrity::require_whole_release(&release, &key, &self.blob_checks, &self.store).await
     }
 
     /// Pins are not stored. A rollout sets them again when the head restarts.
@@ -166,6 +182,7 @@ impl Releases {
 
     pub async fn promote(self: &Arc<Self>, group: Name, number: u32) -> Result<()> {
         self.config.require_group(&group)?;
+        self.require_whole(number).await?;
         self.change(move |database, catalog| {
             catalog.get(number)?;
             let previous = match catalog.pointers.get(&group) {
@@ -181,6 +198,9 @@ impl Releases {
     /// Forgets the release that it leaves, so that a second rollback never returns to a bad one.
     /// Returns that release's number.
     pub async fn roll_back(self: &Arc<Self>, group: Name) -> Result<u32> {
+        if let Some(number) = self.catalog().after_rollback(&group) {
+            self.require_whole(number).await?;
+        }
         self.change(move |database, catalog| {
             let pointer = catalog
                 .pointers
@@ -226,9 +246,13 @@ impl Releases {
         Ok(pruned)
     }
 
-    /// Makes a release from all that is built and promotes it, unless there is a release already.
+    /// Makes a release from all that is built and promotes it, unless there has been one already.
     pub async fn ensure_first(self: &Arc<Self>) -> Result<()> {
-        if !self.catalog().releases.is_empty() {
+        if self.store.run(store::releases::any_was_made).await? {
+            ensure!(
+                !self.catalog().pointers.is_empty(),
+                "no release is promoted; check `rigboot plugin list`"
+            );
             return Ok(());
         }
         let image = match self.artifacts.images()?.as_slice() {

@@ -11,6 +11,7 @@ pub mod changes;
 mod columns;
 pub mod event_log;
 pub mod groups;
+pub mod integrity;
 pub mod job_history;
 pub mod leases;
 pub mod nodes;
@@ -24,7 +25,7 @@ pub mod secrets;
 pub mod strangers;
 pub mod tallies;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 
@@ -32,6 +33,8 @@ use anyhow::{Context, Result, anyhow, ensure};
 use rusqlite::Connection;
 use rusqlite::config::DbConfig;
 use tokio::sync::oneshot;
+
+use self::integrity::{Condition, Depth};
 
 /// Migrations are only ever added, never changed.
 const MIGRATIONS: &[&str] = &[
@@ -49,9 +52,15 @@ const MAX_JOBS_PER_COMMIT: usize = 1000;
 type StoreJob = Box<dyn FnOnce(&Connection) -> Finish + Send>;
 type Finish = Box<dyn FnOnce(Result<(), &str>)>;
 
+enum Order {
+    Run(StoreJob),
+    Close(oneshot::Sender<Result<()>>),
+}
+
 #[derive(Clone)]
 pub struct Store {
-    jobs: mpsc::SyncSender<StoreJob>,
+    path: Arc<PathBuf>,
+    jobs: mpsc::SyncSender<Order>,
     backlog: Arc<AtomicUsize>,
 }
 
@@ -61,7 +70,23 @@ impl Store {
             open_and_migrate(path).with_context(|| format!("cannot open {}", path.display()))?;
         let (jobs, queue) = mpsc::sync_channel(MAX_WAITING_JOBS);
         std::thread::Builder::new().name("store".into()).spawn(move || work(&database, &queue))?;
-        Ok(Self { jobs, backlog: Arc::default() })
+        Ok(Self { path: Arc::new(path.into()), jobs, backlog: Arc::default() })
+    }
+
+    /// Runs the jobs that wait, and moves all changes from the write-ahead log into the database's
+    /// own file. Later jobs fail.
+    pub async fn close(&self) -> Result<()> {
+        let (reply, outcome) = oneshot::channel();
+        let jobs = self.jobs.clone();
+        // The queue may be full, and then this waits.
+        tokio::task::spawn_blocking(move || jobs.send(Order::Close(reply)).is_ok()).await?;
+        outcome.await.context("the database is closed already")?
+    }
+
+    /// Reads the whole database on a connection of its own, so that no job has to wait.
+    pub async fn examine(&self, depth: Depth) -> Result<Condition> {
+        let path = self.path.clone();
+        tokio::task::spawn_blocking(move || integrity::examine(&path, depth)).await?
     }
 
     /// Returns the number of jobs that have yet to run.
@@ -79,7 +104,7 @@ impl Store {
         let (reply, outcome) = oneshot::channel();
         let backlog = self.backlog.clone();
         backlog.fetch_add(1, Ordering::Relaxed);
-        let queued = self.jobs.try_send(Box::new(move |database| {
+        let queued = self.jobs.try_send(Order::Run(Box::new(move |database| {
             backlog.fetch_sub(1, Ordering::Relaxed);
             let result = atomically(database, job);
             Box::new(move |commit| {
@@ -88,12 +113,12 @@ impl Store {
                         commit.map(|()| value).map_err(|cause| anyhow!("{cause}"))
                     }));
             })
-        }));
+        })));
         // A job that the queue refuses drops `reply`, which is noticed below.
         if queued.is_err() {
             self.backlog.fetch_sub(1, Ordering::Relaxed);
         }
-        async { outcome.await.context("the database is overloaded")? }
+        async { outcome.await.context("the database is overloaded or closed")? }
     }
 
     /// Queues `job` as [`Self::run`] does, for a caller that does not wait for the result.
@@ -121,13 +146,19 @@ fn atomically<T>(database: &Connection, job: impl FnOnce(&Connection) -> Result<
     result.and_then(|value| Ok(released.map(|()| value)?))
 }
 
-fn work(database: &Connection, queue: &mpsc::Receiver<StoreJob>) {
+fn work(database: &Connection, queue: &mpsc::Receiver<Order>) {
     let mut failing = false;
     while let Ok(first) = queue.recv() {
         let changes_before = database.total_changes();
         let begun = execute(database, "BEGIN");
-        let jobs = std::iter::once(first).chain(queue.try_iter().take(MAX_JOBS_PER_COMMIT));
-        let finishes = Vec::from_iter(jobs.map(|job| job(database)));
+        let mut closer = None;
+        let mut finishes = Vec::new();
+        for order in std::iter::once(first).chain(queue.try_iter().take(MAX_JOBS_PER_COMMIT)) {
+            match order {
+                Order::Run(job) => finishes.push(job(database)),
+                Order::Close(reply) => closer = Some(reply),
+            }
+        }
         let commit = begun
             .and_then(|()| execute(database, "COMMIT"))
             .map_err(|error| format!("cannot write to the database: {error}"));
@@ -147,6 +178,10 @@ fn work(database: &Connection, queue: &mpsc::Receiver<StoreJob>) {
         finishes
             .into_iter()
             .for_each(|finish| finish(commit.as_ref().map(drop).map_err(String::as_str)));
+        if let Some(reply) = closer {
+            let _ = reply.send(reserve::checkpoint(database));
+            return;
+        }
     }
 }
 
@@ -170,14 +205,28 @@ fn open_and_migrate(path: &Path) -> Result<Connection> {
     // The log's file stays, since on a full disk the next start could not make a new one.
     database.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
     database.set_prepared_statement_cache_capacity(128);
-    for (done, migration) in MIGRATIONS.iter().enumerate().skip(version) {
+    migrate(&mut database, version..MIGRATIONS.len())?;
+    changes::track(&database)?;
+    Ok(database)
+}
+
+fn migrate(database: &mut Connection, steps: std::ops::Range<usize>) -> Result<()> {
+    for (done, migration) in MIGRATIONS.iter().enumerate().take(steps.end).skip(steps.start) {
         let transaction = database.transaction()?;
         transaction.execute_batch(migration)?;
         transaction.pragma_update(None, "user_version", done + 1)?;
         transaction.commit()?;
     }
-    changes::track(&database)?;
-    Ok(database)
+    Ok(())
+}
+
+/// Returns the file of an empty database, for a site that has lost its own. A head on it does not
+/// take itself for new, and so releases nothing by itself.
+pub fn replacement() -> Result<Vec<u8>> {
+    let mut database = Connection::open_in_memory()?;
+    migrate(&mut database, 0..MIGRATIONS.len())?;
+    database.execute("INSERT INTO sqlite_sequence VALUES ('releases', 0)", [])?;
+    Ok(database.serialize(rusqlite::MAIN_DB)?.to_vec())
 }
 
 #[cfg(test)]
@@ -202,6 +251,30 @@ mod tests {
             .query_one("SELECT group_concat(hash) FROM environments", [], |row| row.get(0))
             .unwrap();
         assert_eq!(stored, "a,c");
+    }
+
+    #[tokio::test]
+    async fn after_a_close_the_database_is_whole_without_its_log_which_keeps_its_room() {
+        use std::os::unix::fs::MetadataExt;
+
+        let data = tempfile::tempdir().unwrap();
+        let [path, log, copy] = ["db", "db-wal", "copy"].map(|name| data.path().join(name));
+        let store = Store::open(&path).unwrap();
+        reserve::set_aside(&store, 1 << 20).await.unwrap();
+        store.submit(|database| {
+            Ok(database.execute_batch("INSERT INTO environments VALUES ('last', x'')")?)
+        });
+        store.close().await.unwrap();
+        assert!(store.run(|_| Ok(())).await.is_err());
+
+        std::fs::copy(&path, &copy).unwrap();
+        let query = "SELECT hash FROM environments";
+        let hash = Connection::open(copy).unwrap().query_one(query, [], |row| row.get(0));
+        assert_eq!(hash, Ok("last".to_owned()));
+        let room = || std::fs::metadata(&log).unwrap().blocks() * 512;
+        assert!(room() >= 1 << 20);
+        Store::open(&path).unwrap().close().await.unwrap();
+        assert!(room() >= 1 << 20, "neither a start nor a stop gives the room up");
     }
 
     #[test]

@@ -41,12 +41,25 @@ pub fn insert(
     if let Some(number) =
         select(database, "SELECT number FROM releases WHERE id = ?", [&id], |row| row.get(0))?.pop()
     {
+        // The earlier record may be damaged, or signed with a key that is lost.
+        set_signed(database, number, signed)?;
         return Ok(number);
     }
     let insert =
         "INSERT INTO releases (id, payload, signature, note, created_ms) VALUES (?, ?, ?, ?, ?)";
     change(database, insert, (id, &signed.payload, Text(signed.signature), note, now_ms))?;
     Ok(database.last_insert_rowid().try_into()?)
+}
+
+pub fn set_signed(database: &Connection, number: u32, signed: &SignedRelease) -> Result<()> {
+    let update = "UPDATE releases SET payload = ?, signature = ? WHERE number = ?";
+    change(database, update, (&signed.payload, Text(signed.signature), number)).map(drop)
+}
+
+/// Says whether there is a release, or has ever been one.
+pub fn any_was_made(database: &Connection) -> Result<bool> {
+    let query = "SELECT EXISTS (SELECT 1 FROM sqlite_sequence WHERE name = 'releases')";
+    Ok(database.query_one(query, [], |row| row.get(0))?)
 }
 
 fn pointers(database: &Connection) -> Result<BTreeMap<Name, ReleasePointer>> {

@@ -3,7 +3,12 @@
 //! SQLite shrinks neither its file nor its write-ahead log, and reuses both. So a large row that is
 //! written and deleted leaves space that no other program can take.
 
-use anyhow::Result;
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+
+use anyhow::{Context, Result, ensure};
+use nix::fcntl::{FallocateFlags, fallocate};
+use nix::sys::statvfs::fstatvfs;
 use rusqlite::Connection;
 
 use super::Store;
@@ -33,4 +38,39 @@ pub async fn set_aside(store: &Store, bytes: u64) -> Result<()> {
     );
     store.run(move |database| Ok(database.execute_batch(&fill)?)).await?;
     store.run(|database| Ok(database.execute_batch("DROP TABLE reserve")?)).await
+}
+
+/// Copies the write-ahead log into the database, and empties it. The log keeps its blocks on the
+/// disk, which may fill up before the next start.
+pub fn checkpoint(database: &Connection) -> Result<()> {
+    let path = format!("{}-wal", database.path().context("it has no file")?);
+    let room = LogRoom::if_sure_to_return(&path);
+    let mode = if room.is_some() { "TRUNCATE" } else { "FULL" };
+    let pragma = format!("PRAGMA wal_checkpoint({mode})");
+    let is_blocked: bool = database.query_one(&pragma, [], |row| row.get(0))?;
+    room.iter().try_for_each(LogRoom::hold)?;
+    ensure!(!is_blocked, "another program is using it");
+    Ok(())
+}
+
+/// The blocks that the write-ahead log has on the disk.
+struct LogRoom {
+    log: File,
+    bytes: u64,
+}
+
+impl LogRoom {
+    /// Returns `None` if the log might not get its blocks back once it is emptied. Some file systems
+    /// hold no blocks past a file's end, and on a nearly full disk another program may take them.
+    fn if_sure_to_return(path: &str) -> Option<Self> {
+        let log = File::options().write(true).open(path).ok()?;
+        let (metadata, disk) = (log.metadata().ok()?, fstatvfs(&log).ok()?);
+        let bytes = metadata.len().max(metadata.blocks() * 512).clamp(1, 2 * MOST_BYTES);
+        let is_ample = disk.blocks_available().saturating_mul(disk.fragment_size()) > 2 * bytes;
+        Some(Self { log, bytes }).filter(|room| is_ample && room.hold().is_ok())
+    }
+
+    fn hold(&self) -> Result<()> {
+        Ok(fallocate(&self.log, FallocateFlags::FALLOC_FL_KEEP_SIZE, 0, self.bytes.try_into()?)?)
+    }
 }

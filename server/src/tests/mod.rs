@@ -5,6 +5,7 @@ mod api;
 mod groups;
 mod head;
 mod identity;
+mod integrity;
 mod node_routes;
 mod power;
 mod rollouts;

@@ -34,15 +34,11 @@ fn a_damaged_plugin_holds_the_boot_until_it_is_mended_and_a_dishonest_worker_is_
     files::replace(&path, 0o444, &whole[..whole.len() - 1]).unwrap();
 
     let guest = site.power_on(&MachineSpec::new(4, Boot::UefiPxe));
-    site.wait_for_node(&guest, |node| {
-        problem(node).starts_with("plugin dishonest: it is cut short")
-    });
-    files::replace(&path, 0o444, [&whole[..whole.len() - 1], &[!whole[whole.len() - 1]]].concat())
-        .unwrap();
-    let node = site
-        .wait_for_node(&guest, |node| problem(node).starts_with("plugin dishonest: it is altered"));
+    let cause = "plugin dishonest: the head does not serve it";
+    let node = site.wait_for_node(&guest, |node| problem(node).starts_with(cause));
+    assert_contains(problem(&node), "is damaged");
     assert_eq!(node["stage"], "root");
-    assert_contains(&guest.console.log(), "rigboot: FAILED: plugin dishonest: it is altered");
+    assert_contains(&guest.console.log(), &format!("rigboot: FAILED: {cause}"));
 
     files::replace(&path, 0o444, whole).unwrap();
     let node = site

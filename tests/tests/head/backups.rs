@@ -61,6 +61,26 @@ fn a_backup_is_private_and_is_not_restored_over_a_site() {
     let backup = back_up(&site.data);
     assert_eq!(site.data.shell("stat -c %a head.tar.zst"), "600\n");
     assert_contains(&site.data.refusal(&["restore", &backup]), "is not empty");
+    site.data.shell("ln -s state/new.tar.zst inward");
+    let inward = site.data.path("inward").display().to_string();
+    assert_contains(&site.data.refusal(&["backup", &inward]), "would hold itself");
+}
+
+#[test]
+fn the_nodes_links_are_restored_as_links_and_other_links_as_what_they_lead_to() {
+    let site = Site::start_with_filler("backup-links", "allow_other_dhcp = true");
+    site.data.shell(
+        "mkdir -p checkout/etc config/files/groups config/env; echo A=1 >outside.env; cd config
+        mkfifo pipe env/pipe ../checkout/pipe; ln -s ../../outside.env env/all.env; ln -s gone .#lock
+        ln -s ../../checkout files/all; cd files/all/etc; echo text >file
+        ln -s /lib/systemd/system/gone.service unit; ln -s ./file near; ln -s /usr/ far; ln -s loop loop
+        ln -s $(printf 'long/%.0s' {1..40})name long",
+    );
+    let restored = Data::empty("backup-links-restored");
+    restored.rigboot(&["restore", &back_up(&site.data)]);
+    let listing = "cd config/files/all/etc; find . -printf '%p %y %l\\n' | sort";
+    assert_eq!(restored.shell(listing), site.data.shell(listing));
+    assert_eq!(restored.shell("cd config; stat -c %F files/all; cat env/*"), "directory\nA=1\n");
 }
 
 /// This stands in for `docker compose run`. Like a container, the program gets only a pipe.
@@ -91,6 +111,17 @@ fn a_backup_is_private_through_a_redirection_and_can_be_encrypted_with_age() {
         checks.run(&format!("{way}: the shell's file is closed to others"), || {
             let script = "$rigboot backup - >$way; stat -c %a $way; tar -tf $way backup.json";
             assert_eq!(run(script), "600\nbackup.json\n");
+        });
+        checks.run(&format!("{way}: it writes through a link, a pipe and a device"), || {
+            let script = "mkdir $way.d; cd $way.d; mkdir far; : >far/.rigboot-draft-dead
+                ln -s far/file link; ln -s link second; mkfifo pipe; mknod null c 1 3
+                for turn in dangling existing; do $rigboot backup second; done
+                cat pipe >piped & $rigboot backup pipe; wait
+                $rigboot backup null; $rigboot backup /dev/stdout >output
+                for file in far/file piped output; do tar -tf $file backup.json; done
+                stat -c %F link second pipe null; stat -c %a far/file output; ls -A far";
+            let kinds = "symbolic link\nsymbolic link\nfifo\ncharacter special file\n";
+            assert_eq!(run(script), "backup.json\n".repeat(3) + kinds + "600\n600\nfile\n");
         });
         checks.run(&format!("{way}: age opens it for each recipient"), || {
             let script = "age-keygen -y two.key >recipients
@@ -207,7 +238,10 @@ fn volumes_are_restored_with_their_modes_and_checked_or_are_left_out_and_listed(
     for path in [store.squashfs_path(&old.id()), store.index_path(&model.id())] {
         data.shell(&format!("printf rot | dd of={path:?} conv=notrunc status=none"));
     }
-    let warnings = Data::empty("backup-volumes-damaged").messages(&["restore", &back_up(data)]);
+    let damaged = data.path("damaged.tar.zst").display().to_string();
+    assert_contains(&data.refusal(&["backup", &damaged]), "its SquashFS is damaged");
+    data.rigboot(&["backup", "--allow-damaged", &damaged]);
+    let warnings = Data::empty("backup-volumes-damaged").messages(&["restore", &damaged]);
     for (version, part) in [(old, "SquashFS"), (model, "index")] {
         let id = version.id().short();
         assert_contains(&warnings, &format!("volume {id} cannot be used: its {part} is damaged"));

@@ -76,6 +76,13 @@ fn on_a_full_disk_known_nodes_boot_and_the_cures_work_and_everyone_is_warned_bef
 
     site.kill_head();
     start(&mut site, &outside);
+    // A clean stop must not give up the room, whether the disk is full then or fills up afterwards.
+    for ballast in ["", "ballast-*"] {
+        site.data.shell(&format!("rm -f {ballast}"));
+        assert!(site.head.take().unwrap().stop().unwrap().success());
+        site.data.shell("cat /dev/zero >>ballast-rest || true");
+        start(&mut site, &outside);
+    }
     std::mem::swap(&mut site.network, &mut outside.network);
     Rig::switch_on(&outside, 1, with_cards(&[])).wait_for_state(&site, "up");
     let backup = outside.data.path("backup.tar.zst");

@@ -13,6 +13,7 @@ mod backups;
 mod cards;
 mod configuration;
 mod containers;
+mod damage;
 mod dashboard;
 mod diagnosis;
 mod entrypoint;

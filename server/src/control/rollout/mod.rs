@@ -102,6 +102,7 @@ impl Rollouts {
         let NewRollout { release, group, options, .. } = request;
         options.check()?;
         self.config.require_group(&group)?;
+        self.releases.require_whole(release).await?;
         let mut active = self.active.lock().await;
         require_none(active.as_ref())?;
         let catalog = self.releases.catalog();

@@ -37,8 +37,8 @@ impl FileRoutes {
             .with_state(Arc::new(self))
     }
 
-    fn file(&self, hash: Hash) -> Result<Bytes, HttpError> {
-        self.releases.map_released(hash).ok_or_else(|| HttpError::no_such_file(hash))
+    async fn file(&self, hash: Hash) -> Result<Bytes, HttpError> {
+        self.releases.map_released(hash).await?.ok_or_else(|| HttpError::no_such_file(hash))
     }
 }
 
@@ -56,7 +56,7 @@ async fn blob(
     Path(hash): Path<Hash>,
     headers: HeaderMap,
 ) -> Result<Response, HttpError> {
-    let file = routes.file(hash)?;
+    let file = routes.file(hash).await?;
     let catalog = routes.releases.catalog();
     let queue_as = if catalog.images().any(|image| image.kernel.hash == hash) {
         Some(FileKind::Kernel)
@@ -92,13 +92,17 @@ async fn stage1(
     let blobs = image.stage1_for(pci_device(&nic));
     let is_whole = blobs == [image.stage1];
     let milestone = if is_whole { Milestone::FetchedStage1 } else { Milestone::FetchedSmallStage1 };
-    let parts = blobs.into_iter().map(|blob| routes.file(blob.hash));
     let cpu = cpu.and_then(|cpu| u32::from_str_radix(&cpu, 16).ok()).map(CpuSignature);
-    let microcode = image
-        .microcode
-        .zip(cpu)
-        .and_then(|(bundle, cpu)| microcode_for(cpu, &routes.file(bundle.hash).ok()?));
-    let parts = microcode.map(Ok).into_iter().chain(parts).collect::<Result<Vec<_>, _>>()?;
+    let mut parts = Vec::new();
+    // A node can boot without new microcode.
+    if let Some((bundle, cpu)) = image.microcode.zip(cpu)
+        && let Ok(bundle) = routes.file(bundle.hash).await
+    {
+        parts.extend(microcode_for(cpu, &bundle));
+    }
+    for blob in blobs {
+        parts.push(routes.file(blob.hash).await?);
+    }
     let size: usize = parts.iter().map(Bytes::len).sum();
     let body = routes.sender.send(ends, parts, Some(FileKind::Stage1), Some(milestone));
     Ok(([(CONTENT_LENGTH, size)], body).into_response())

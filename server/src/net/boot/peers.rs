@@ -83,7 +83,8 @@ async fn tree(
     State(routes): State<Arc<PeerRoutes>>,
     Path(hash): Path<Hash>,
 ) -> Result<Bytes, HttpError> {
-    let file = routes.releases.open_released(hash).ok_or_else(|| HttpError::no_such_file(hash))?;
+    let file = routes.releases.open_released(hash).await?;
+    let file = file.ok_or_else(|| HttpError::no_such_file(hash))?;
     Ok(routes.peers.trees.get(hash, file).await?)
 }
 
