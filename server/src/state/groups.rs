@@ -6,7 +6,6 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use rigboot_formats::release::SignedRelease;
 use rigboot_formats::{DataDir, Name};
-use rusqlite::{Connection, OpenFlags};
 
 use super::keys::Keys;
 use super::live_config::LiveConfig;
@@ -111,7 +110,7 @@ pub fn faults_of_config(data: &DataDir, config: &Config) -> Result<Vec<String>> 
     if !data.database().exists() {
         return Ok(config.faults_with(&BTreeSet::new()));
     }
-    let database = Connection::open_with_flags(data.database(), OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+    let database = store::integrity::open_existing(&data.database())?;
     let secrets = store::secrets::all(&database)?;
     Ok(config.faults_with(&GroupUse::all(&store::releases::catalog(&database)?, secrets.iter())))
 }

@@ -55,8 +55,14 @@ impl std::fmt::Display for Damage {
     }
 }
 
-/// Opens a database that exists. Closing it leaves the write-ahead log as it is.
+/// Opens the head's database for a command, in a way that wipes out no trace of a loss. Closing it
+/// leaves the write-ahead log as it is.
 pub fn open_existing(path: &Path) -> Result<Connection> {
+    // SQLite would delete the write-ahead log of an empty file, and that may be all that is left.
+    ensure!(path.metadata()?.len() > 0, Damage("it is empty".into()));
+    let lost = "its newest changes were in its -wal file, which is missing; to go on without them, \
+        delete its -shm file";
+    ensure!(!has_lost_its_log(path), Damage(lost.into()));
     // A connection that may only read could not undo what a killed first start has left.
     let database = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
     database.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
@@ -68,13 +74,7 @@ pub fn examine(path: &Path, depth: Depth) -> Result<Condition> {
     let condition = match path.metadata() {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(Condition::Missing),
         Err(error) => Err(error.into()),
-        // SQLite would delete the write-ahead log of an empty file, and that may be all that is left.
         Ok(file) if file.len() == 0 => Ok(Condition::Blank),
-        Ok(_) if has_lost_its_log(path) => Ok(Condition::Damaged(
-            "its newest changes were in its -wal file, which is missing; to go on without them, \
-             delete its -shm file"
-                .into(),
-        )),
         Ok(_) => open_existing(path).and_then(|database| read(&database, depth)),
     };
     condition
