@@ -1,9 +1,9 @@
 //! Writes a backup, also while the head serves.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -18,6 +18,7 @@ use walkdir::WalkDir;
 
 use super::{BackupManifest, MANIFEST, depth_in_nodes_root, lock_artifacts, volumes};
 use crate::clock::unix_ms;
+use crate::config::tree::{self, EntryKind};
 use crate::state::integrity::{self, StoredState};
 use crate::store::integrity::{Depth, open_existing};
 
@@ -98,7 +99,8 @@ pub fn write(
     add_bytes(Path::new(MANIFEST), &serde_json::to_vec(&manifest)?)?;
     add_bytes(&DataDir::relative().database(), &snapshot.serialize(rusqlite::MAIN_DB)?)?;
     drop(snapshot);
-    add_config(&mut archive, data, &data.config(), true)?;
+    let nodes_files = tree::list(&data.config())?.into_iter().map(|own| (own.path, own.kind));
+    add_config(&mut archive, data, &nodes_files.collect(), &data.config(), true)?;
     let mut done = HashSet::new();
     // Manifests come before blobs, so that a build which ends meanwhile leaves no manifest without
     // its blobs.
@@ -142,6 +144,7 @@ fn is_unfinished(path: &Path) -> bool {
 fn add_config(
     archive: &mut tar::Builder<impl Write>,
     data: &DataDir,
+    nodes_files: &HashMap<PathBuf, EntryKind>,
     top: &Path,
     follow_links: bool,
 ) -> io::Result<()> {
@@ -151,19 +154,27 @@ fn add_config(
         let added = entry.map_err(io::Error::from).and_then(|entry| {
             let (path, kind) = (entry.path(), entry.file_type());
             let member = path.strip_prefix(data.root()).unwrap_or(path);
+            let for_nodes = nodes_files.get(path);
             if kind.is_dir() {
                 // Whether a closed file counts as a secret depends on the mode of its folder.
                 archive.append_dir(member, path)?;
                 if depth_in_nodes_root(member) == Some(0) {
                     entries.skip_current_dir();
-                    add_config(archive, data, path, false)?;
+                    add_config(archive, data, nodes_files, path, false)?;
                 }
+            } else if let Some(EntryKind::Folder(_)) = for_nodes {
+                archive.append_dir(member, path)?;
+                add_config(archive, data, nodes_files, path, false)?;
+            } else if kind.is_file() || matches!(for_nodes, Some(EntryKind::File(_))) {
+                add_file(archive, data, path)?;
             } else if kind.is_symlink() {
+                let target = match for_nodes {
+                    Some(EntryKind::Link(target)) => target.clone(),
+                    _ => fs::read_link(path)?,
+                };
                 let mut header = tar::Header::new_gnu();
                 header.set_metadata(&entry.metadata()?);
-                archive.append_link(&mut header, member, fs::read_link(path)?)?;
-            } else if kind.is_file() {
-                add_file(archive, data, path)?;
+                archive.append_link(&mut header, member, target)?;
             }
             Ok(())
         });

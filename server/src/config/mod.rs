@@ -52,6 +52,7 @@ pub use calibration::{Calibration, SavedCalibration};
 use environment::Environments;
 use files::NodeFiles;
 pub use files::renderer::{RENDERER_ARGUMENT, render_templates};
+pub(crate) use files::tree;
 pub use findings::Findings;
 pub(crate) use findings::{require_no_new_faults, summarise_faults};
 use health::HealthSettings;

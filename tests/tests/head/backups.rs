@@ -74,13 +74,16 @@ fn the_nodes_links_are_restored_as_links_and_other_links_as_what_they_lead_to() 
         mkfifo pipe env/pipe ../checkout/pipe; ln -s ../../outside.env env/all.env; ln -s gone .#lock
         ln -s ../../checkout files/all; cd files/all/etc; echo text >file
         ln -s /lib/systemd/system/gone.service unit; ln -s ./file near; ln -s /usr/ far; ln -s loop loop
-        ln -s $(printf 'long/%.0s' {1..40})name long",
+        ln -s $(printf 'long/%.0s' {1..40})name long; cd ..; mkdir opt
+        ln -s ../../outside.env opt/copy; ln -s ../../config/env opt/folder",
     );
     let restored = Data::empty("backup-links-restored");
     restored.rigboot(&["restore", &back_up(&site.data)]);
     let listing = "cd config/files/all/etc; find . -printf '%p %y %l\\n' | sort";
     assert_eq!(restored.shell(listing), site.data.shell(listing));
     assert_eq!(restored.shell("cd config; stat -c %F files/all; cat env/*"), "directory\nA=1\n");
+    let followed = restored.shell("cd config/files/all/opt; stat -c %F copy folder; cat copy");
+    assert_eq!(followed, "regular file\ndirectory\nA=1\n");
 }
 
 /// This stands in for `docker compose run`. Like a container, the program gets only a pipe.
