@@ -1,16 +1,16 @@
 //! `rigboot import`.
 
-use std::collections::HashMap;
+mod nodes;
+
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::Result;
 use clap::Subcommand;
 use rigboot_delivery::store::Artifacts;
 use rigboot_formats::Name;
 use rigboot_image_builder::image;
-use rigboot_importer::spreadsheet::Sheet;
 use rigboot_importer::{CoinbootSite, ImportItem, ImportOutcome};
-use rigboot_server::config::{ConfigSource, NodeList, Overrides};
+use rigboot_server::config::{ConfigSource, Overrides};
 
 use crate::context::Context;
 
@@ -28,15 +28,8 @@ pub enum ImportCommand {
         #[arg(long, default_value_t, value_name = "NAME")]
         image: Name,
     },
-    /// Add the nodes in a spreadsheet's export to rigboot.toml, or none if any row is at fault
-    Nodes {
-        /// With a column `mac`, and any of name, address, group, switch and outlet
-        #[arg(value_name = "FILE.csv")]
-        file: PathBuf,
-        /// Let the file's values replace those that rigboot.toml has
-        #[arg(long)]
-        overwrite: bool,
-    },
+    /// Add the nodes in an inventory to rigboot.toml, or none if any of them is at fault
+    Nodes(nodes::Arguments),
 }
 
 pub async fn run(context: &Context, command: ImportCommand) -> Result<()> {
@@ -44,43 +37,8 @@ pub async fn run(context: &Context, command: ImportCommand) -> Result<()> {
         ImportCommand::Coinboot { directory, interface, image } => {
             coinboot(context, &directory, interface, image).await
         }
-        ImportCommand::Nodes { file, overwrite } => nodes(context, &file, overwrite),
+        ImportCommand::Nodes(arguments) => nodes::run(context, arguments),
     }
-}
-
-fn nodes(context: &Context, file: &Path, overwrite: bool) -> Result<()> {
-    let Sheet { rows, mut faults, ignored_columns } = Sheet::read(file)?;
-    let source = ConfigSource::new(&context.data, Overrides::default());
-    let lock = source.lock()?;
-    let mut list = NodeList::open(&source)?;
-    let mut changed = 0;
-    for row in &rows {
-        match list.merge(row.mac, &row.values, overwrite) {
-            Ok(is_changed) => changed += usize::from(is_changed),
-            Err(error) => faults.push((row.line, error.to_string())),
-        }
-    }
-    let lines = HashMap::<_, _>::from_iter(rows.iter().map(|row| (row.mac, row.line)));
-    for (mac, error) in list.faults(&Vec::from_iter(rows.iter().map(|row| row.mac)))? {
-        let line = lines
-            .get(&mac)
-            .with_context(|| format!("mend the entry of {mac} in rigboot.toml first: {error}"))?;
-        faults.push((*line, error.to_string()));
-    }
-    faults.sort();
-    faults.iter().for_each(|(line, fault)| eprintln!("{}:{line}: {fault}", file.display()));
-    ensure!(faults.is_empty(), "nothing is imported; mend the rows above");
-    ensure!(!rows.is_empty(), "{} lists no node", file.display());
-    if changed > 0 {
-        list.save(&lock)?;
-    }
-    if !ignored_columns.is_empty() {
-        eprintln!("these columns are left out: {}", ignored_columns.join(", "));
-    }
-    let unchanged = rows.len() - changed;
-    context.report(&serde_json::json!({"changed": changed, "unchanged": unchanged}), |_| {
-        format!("{changed} nodes added or changed, and {unchanged} listed so already")
-    })
 }
 
 async fn coinboot(

@@ -67,15 +67,15 @@ impl Network {
     }
 }
 
-struct ConfigLine<'a> {
+pub struct ConfigLine<'a> {
     source: String,
-    text: &'a str,
-    key: String,
-    fields: Vec<&'a str>,
+    pub text: &'a str,
+    pub key: String,
+    pub fields: Vec<&'a str>,
 }
 
 impl<'a> ConfigLine<'a> {
-    fn parse(file: &TextFile, (number, line): (usize, &'a str)) -> Self {
+    pub fn parse(file: &TextFile, (number, line): (usize, &'a str)) -> Self {
         let text = line
             .split(" #")
             .next()
@@ -96,7 +96,7 @@ impl<'a> ConfigLine<'a> {
     }
 }
 
-fn lease_seconds(text: &str) -> Option<u32> {
+pub fn lease_seconds(text: &str) -> Option<u32> {
     let text = text.to_lowercase();
     let digits = text.trim_end_matches(['s', 'm', 'h', 'd', 'w']);
     let unit = match text.strip_prefix(digits)? {

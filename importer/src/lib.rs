@@ -1,12 +1,12 @@
-//! `rigboot import coinboot`: takes over a Coinboot site's settings, plugins and recipes.
+//! `rigboot import`: takes over a Coinboot site, and reads lists of nodes.
 
 mod dnsmasq;
 mod environment;
+pub mod inventory;
 mod kernel_args;
 mod plugins;
 mod report;
 mod settings;
-pub mod spreadsheet;
 
 use std::fs;
 use std::io::ErrorKind;

@@ -3,12 +3,14 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail, ensure};
+use ipnet::Ipv4Net;
 use rigboot_delivery::operator_files::EditLock;
-use rigboot_formats::text::TextFile;
-use rigboot_formats::{Mac, Name};
+use rigboot_formats::text::{MAX_TEXT_BYTES, TextFile};
+use rigboot_formats::{Mac, Name, megabytes};
 use toml_edit::{ArrayOfTables, DocumentMut, Item, Table};
 
 use super::edit::set_text;
+use super::mac_list::MAX_MACS;
 use super::nodes::Nodes;
 use super::settings_file::SettingsFile;
 use super::source::ConfigSource;
@@ -35,6 +37,19 @@ fn set(entry: &mut Table, key: &str, text: &str) {
     }
 }
 
+/// The head keeps a node's keys under its first MAC, so a further one goes at the end.
+fn add_mac(entry: &mut Table, nic: Mac) {
+    let Some(macs) = entry.get_mut("mac").and_then(Item::as_value_mut) else { return };
+    if !macs.is_array() {
+        let decor = macs.decor().clone();
+        *macs = toml_edit::Value::from_iter(macs.as_str().map(String::from));
+        *macs.decor_mut() = decor;
+    }
+    if let Some(list) = macs.as_array_mut() {
+        list.push(nic.to_string());
+    }
+}
+
 impl<'a> NodeList<'a> {
     /// To save the list later, take [`ConfigSource::lock`] before this call.
     pub fn open(source: &'a ConfigSource) -> Result<Self> {
@@ -51,15 +66,61 @@ impl<'a> NodeList<'a> {
         Ok(Self { source, file, document, entries, indices, further_macs })
     }
 
-    /// Returns whether anything changed. Only with `overwrite` may a value replace another.
-    pub fn merge(&mut self, mac: Mac, values: &[(&str, String)], overwrite: bool) -> Result<bool> {
-        let mac = self.further_macs.get(&mac).copied().unwrap_or(mac);
-        let mut changed = !self.indices.contains_key(&mac);
-        if changed {
+    /// Returns the subnets that the head serves, or none if they cannot be known here.
+    pub fn subnets(&self) -> Result<Vec<Ipv4Net>> {
+        let served = self.source.networks_if_known(&self.file)?;
+        Ok(served.networks.iter().map(|network| network.subnet).collect())
+    }
+
+    /// Returns the first MAC of each entry that has a name.
+    pub fn names(&self) -> HashMap<Name, Mac> {
+        let name = |index: usize| text_of(&self.entries[index], "name")?.parse().ok();
+        self.indices.iter().filter_map(|(mac, index)| Some((name(*index)?, *mac))).collect()
+    }
+
+    fn owner_of(&self, nic: Mac) -> Option<Mac> {
+        self.further_macs.get(&nic).copied().or(self.indices.contains_key(&nic).then_some(nic))
+    }
+
+    /// Returns the MAC by which the head knows, or will know, the machine that has these NICs.
+    pub fn node_with(&self, nics: &[Mac]) -> Result<Mac> {
+        ensure!(
+            nics.len() <= MAX_MACS,
+            "this node has more than the limit of {MAX_MACS} MACs; keep those that it boots from"
+        );
+        let mut owners = nics.iter().filter_map(|nic| self.owner_of(*nic));
+        let mac = owners.next().or(nics.first().copied()).context("this node has no MAC")?;
+        if let Some(other) = owners.find(|other| *other != mac) {
+            bail!("rigboot.toml lists {mac} and {other} as two nodes; merge those entries first");
+        }
+        Ok(mac)
+    }
+
+    /// Returns whether anything changed. Only with `overwrite` may a value replace another, or a
+    /// listed node get a further MAC, which ends its binding to a switch port.
+    pub fn merge(
+        &mut self,
+        nics: &[Mac],
+        values: &[(&str, String)],
+        overwrite: bool,
+    ) -> Result<bool> {
+        let mac = self.node_with(nics)?;
+        let is_new = !self.indices.contains_key(&mac);
+        if is_new {
             self.indices.insert(mac, self.entries.len());
             self.entries.push(Table::from_iter([("mac", mac.to_string())]));
         }
+        let further = Vec::from_iter(nics.iter().filter(|nic| self.owner_of(**nic).is_none()));
+        let mut changed = is_new || !further.is_empty();
         let entry = &mut self.entries[self.indices[&mac]];
+        for &nic in further {
+            ensure!(
+                is_new || overwrite,
+                "rigboot.toml lists {mac} without the further MAC {nic}; to add it, add --overwrite"
+            );
+            add_mac(entry, nic);
+            self.further_macs.insert(nic, mac);
+        }
         for (key, text) in values {
             match text_of(entry, key) {
                 Some(old) if old.eq_ignore_ascii_case(text) => continue,
@@ -123,12 +184,29 @@ impl<'a> NodeList<'a> {
     }
 
     pub fn save(mut self, lock: &EditLock) -> Result<()> {
-        let (old, new): (Vec<_>, Vec<_>) =
-            self.entries.into_iter().partition(|entry| entry.position().is_some());
-        self.document.insert("node", Item::ArrayOfTables(ArrayOfTables::from_iter(old)));
+        let text = self.take_text()?;
+        self.source.save_settings(lock, &self.file.text, &text)
+    }
+
+    /// Fails where [`Self::save`] would refuse the result, and writes nothing.
+    pub fn check(mut self) -> Result<()> {
+        let text = self.take_text()?;
+        self.source.check_settings(&text)
+    }
+
+    fn take_text(&mut self) -> Result<String> {
+        let entries = std::mem::take(&mut self.entries).into_iter();
+        let (old, new): (Vec<_>, Vec<_>) = entries.partition(|entry| entry.position().is_some());
+        let mut document = std::mem::take(&mut self.document);
+        document.insert("node", Item::ArrayOfTables(ArrayOfTables::from_iter(old)));
         // New entries go below any closing comments.
         let added = new.iter().map(|entry| format!("\n[[node]]\n{entry}"));
-        let text = format!("{}{}", self.document, added.collect::<String>());
-        self.source.save_settings(lock, &self.file.text, &text)
+        let text = format!("{document}{}", added.collect::<String>());
+        ensure!(
+            text.len() as u64 <= MAX_TEXT_BYTES,
+            "rigboot.toml would be larger than the limit of {}",
+            megabytes(MAX_TEXT_BYTES)
+        );
+        Ok(text)
     }
 }

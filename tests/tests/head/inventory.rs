@@ -36,6 +36,97 @@ fn a_spreadsheet_is_imported_whole_or_not_at_all_and_the_operators_comments_stay
     assert_eq!(data.shell("cat config/rigboot.toml"), before.replace("'old'", "\"rig1\"") + added);
 }
 
+const NETWORK: &str = "[[network]]\nsubnet = '10.5.0.0/24'\nrouter = '10.5.0.1'\n";
+
+#[test]
+fn a_dry_run_shows_the_columns_the_nodes_and_the_faults_of_a_real_run_and_writes_nothing() {
+    let data = Data::empty("import-dry-run");
+    let good = data.write(
+        "good.csv",
+        "SERVICE_TAG,HOSTNAME,ADMIN_MAC,ADMIN_IP,BMC_IP\nA1,gpu_1.example.org,020000000001,10.5.0.11,10.5.0.21",
+    );
+    let state = || data.shell("find . -printf '%p %s %T@\\n' | sort");
+    let before = state();
+    assert_eq!(
+        data.json(&["import", "nodes", &good, "--dry-run"]),
+        json!({"changed": 1, "unchanged": 0, "nodes": [
+            {"mac": ["02:00:00:00:00:01"], "name": "gpu-1", "address": "10.5.0.11", "changed": true}
+        ]})
+    );
+    let messages = data.messages(&["import", "nodes", &good, "--dry-run"]);
+    assert_contains(&messages, "address  from column 4 \"ADMIN_IP\"");
+    assert_contains(&messages, "left out: SERVICE_TAG, BMC_IP");
+    assert_contains(&messages, "line 2: gpu_1.example.org to gpu-1");
+    let by_tag =
+        data.rigboot(&["import", "nodes", &good, "--dry-run", "--column", "name=service tag"]);
+    assert_contains(&by_tag, "a1    02:00:00:00:00:01  10.5.0.11");
+    assert_eq!(state(), before);
+
+    data.write("config/rigboot.toml", NETWORK);
+    let faulty = data
+        .write("faulty", "020000000001 10.9.0.1\n02000000000O a\n020000000003 b\n020000000004 b");
+    let complaint = data.refusal(&["import", "nodes", &faulty, "--dry-run"]);
+    for fault in [
+        ":1: 10.9.0.1 lies in no",
+        ":2: \"02000000000O\" is not a MAC",
+        ":4: 02:00:00:00:00:03 is already named b",
+    ] {
+        assert_contains(&complaint, fault);
+    }
+    assert_eq!(data.refusal(&["import", "nodes", &faulty]), complaint);
+}
+
+#[test]
+fn netboxs_interfaces_and_then_its_devices_give_nodes_with_several_macs() {
+    let data = Data::empty("import-netbox");
+    let listed = format!("{NETWORK}\n[[node]]\nmac = '02:00:00:00:00:02' # the right port\n");
+    data.write("config/rigboot.toml", &listed);
+    let interfaces = data.write(
+        "interfaces.csv",
+        "Name,Device,Management Only,MAC Address,IP Addresses\neno1,gpu1,False,020000000001,\n\
+         eno2,gpu1,False,020000000002,\nPort 3,gpu1,True,0e0000000001,10.5.0.21/24\n\
+         eno1,gpu2,False,020000000003,10.9.0.12/24\neno2,gpu2,False,020000000004,10.5.0.12/24\n\
+         eno3,gpu2,False,020000000005,",
+    );
+    assert_contains(
+        &data.refusal(&["import", "nodes", &interfaces]),
+        ":2: rigboot.toml lists 02:00:00:00:00:02 without the further MAC 02:00:00:00:00:01",
+    );
+    data.rigboot(&["import", "nodes", &interfaces, "--overwrite"]);
+    let devices = data.write(
+        "devices.csv",
+        "Name,IP Address,OOB IP\ngpu1,10.5.0.11/24,10.5.0.21/24\nsw1,10.9.0.1/24,",
+    );
+    assert_eq!(data.json(&["import", "nodes", &devices]), json!({"changed": 1, "unchanged": 0}));
+    assert_eq!(data.json(&["import", "nodes", &interfaces]), json!({"changed": 0, "unchanged": 2}));
+    let nodes = r#"
+[[node]]
+mac = ["02:00:00:00:00:02", "02:00:00:00:00:01"] # the right port
+name = "gpu1"
+address = "10.5.0.11"
+
+[[node]]
+mac = ["02:00:00:00:00:04", "02:00:00:00:00:05"]
+name = "gpu2"
+address = "10.5.0.12"
+"#;
+    assert_eq!(data.shell("cat config/rigboot.toml"), format!("{NETWORK}{nodes}"));
+
+    for (text, fault) in [
+        (
+            "mac,name\n020000000001,a\n020000000002,b",
+            ":3: rigboot.toml has this and line 2 as NICs of one node",
+        ),
+        (
+            "mac,mac 2\n020000000001,020000000005",
+            ":2: rigboot.toml lists 02:00:00:00:00:02 and 02:00:00:00:00:04 as two",
+        ),
+    ] {
+        let file = data.write("clash.csv", text);
+        assert_contains(&data.refusal(&["import", "nodes", &file, "--overwrite"]), fault);
+    }
+}
+
 fn start_with_groups_and_secrets(name: &str) -> Site {
     let settings = "allow_other_dhcp = true
         [[group]]\nname = 'port'\nrelay_switches = ['00:ff']\nrelay_ports = ['ge-0/*']
