@@ -24,6 +24,8 @@ pub struct Renaming<'a> {
     source: &'a ConfigSource,
     before: String,
     settings: DocumentMut,
+    /// This is `settings` before any edit. It may differ from `before` in its white space.
+    unedited: String,
     rates: Option<String>,
     moves: Vec<(PathBuf, PathBuf)>,
 }
@@ -32,8 +34,9 @@ impl<'a> Renaming<'a> {
     fn begin(source: &'a ConfigSource, file: TextFile) -> Result<Self> {
         // This parser's errors name the file and the line.
         file.toml::<toml::Table>()?;
-        let settings = file.text.parse()?;
-        Ok(Self { source, before: file.text, settings, rates: None, moves: Vec::new() })
+        let settings: DocumentMut = file.text.parse()?;
+        let unedited = settings.to_string();
+        Ok(Self { source, before: file.text, settings, unedited, rates: None, moves: Vec::new() })
     }
 
     /// This also finishes a rename that was begun by hand.
@@ -148,7 +151,7 @@ impl<'a> Renaming<'a> {
 
     /// Says whether any file still has the old name.
     pub fn changes_anything(&self) -> bool {
-        self.rates.is_some() || !self.moves.is_empty() || self.settings.to_string() != self.before
+        self.rates.is_some() || !self.moves.is_empty() || self.settings.to_string() != self.unedited
     }
 
     /// Returns the new paths of the files that it has moved.
@@ -162,7 +165,7 @@ impl<'a> Renaming<'a> {
         if let Some(rates) = &self.rates {
             lock.write(&self.source.data.config().join(RATES_FILE), 0o644, rates.as_bytes())?;
         }
-        if text != self.before {
+        if text != self.unedited {
             self.source.save_settings(lock, &self.before, &text)?;
         }
         Ok(self.moves.into_iter().map(|(_, target)| target).collect())

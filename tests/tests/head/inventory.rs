@@ -183,7 +183,8 @@ fn a_new_board_takes_over_the_name_address_secrets_and_host_key_of_the_old() {
         "no name to take over",
     );
     site.data.rigboot(&["node", "replace", "named", "02-00-00-00-00-09"]);
-    drop(named);
+    // A namespace outlives its process while a connection closes, and would still answer ARP.
+    named.host.run("ip link set eth0 down").unwrap();
     site.wait_for_log("configuration applied");
     let successor = SimulatedNode::join(&site, 9, &[]);
     assert_eq!(successor.address.to_string(), "10.77.0.7");
