@@ -168,6 +168,8 @@ services:
       - artifacts:/var/lib/rigboot/artifacts
       - cache:/var/lib/rigboot/cache
       - state:/var/lib/rigboot/state
+      # `rigboot repair` learns here that a head has served, even if all of its state is lost.
+      - slurm:/var/lib/rigboot/slurm:ro
 
 volumes:
   accounts:

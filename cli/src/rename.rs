@@ -1,14 +1,17 @@
 //! `rigboot group rename` and `rigboot node rename`.
 
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use clap::Subcommand;
-use rigboot_api::{GroupRename, NodeId, RenamedGroup, paths};
+use rigboot_api::{GroupRename, NodeDetail, NodeId, RenamedGroup, Status, paths};
 use rigboot_formats::Name;
 use rigboot_server::config::{ConfigSource, Overrides, Renaming};
 
 use crate::context::Context;
+
+const RELOAD_WAIT: Duration = Duration::from_secs(20);
 
 #[derive(Subcommand)]
 pub enum GroupCommand {
@@ -43,13 +46,28 @@ pub async fn group(
     context.report(&renamed, |_| describe(&old, &new, &moved, &format!("--group {new}")))
 }
 
-pub fn node(context: &Context, old: &Name, new: &Name) -> Result<()> {
+pub async fn node(context: &Context, old: &Name, new: &Name) -> Result<()> {
     let source = ConfigSource::new(&context.data, Overrides::default());
     let lock = source.lock()?;
     let (renaming, mac) = Renaming::of_node(&source, old, new)?;
     let moved = renaming.save(&lock)?;
     warn_of_mentions(&source, old);
+    wait_until_known(context, new).await;
     context.report(&NodeId { name: new.clone(), mac }, |_| describe(old, new, &moved, new.as_str()))
+}
+
+/// The operator's next command uses the new name, so a running head gets time to read the edit.
+async fn wait_until_known(context: &Context, name: &Name) {
+    let (head, path) = (context.api(), paths::fill(paths::NODE, &[name]));
+    let began = Instant::now();
+    while head.get::<Status>(paths::STATUS).await.is_ok()
+        && head.get::<NodeDetail>(&path).await.is_err()
+    {
+        if began.elapsed() > RELOAD_WAIT {
+            return eprintln!("warning: the head has not taken the edit; run `rigboot check`");
+        }
+        tokio::time::sleep(Duration::from_millis(200)).await;
+    }
 }
 
 fn warn_of_mentions(source: &ConfigSource, old: &Name) {

@@ -141,7 +141,7 @@ pub async fn run(context: &Context, command: NodeCommand) -> Result<()> {
         NodeCommand::Apply { nodes, restart } => {
             apply(context, &nodes, Application { restart }).await
         }
-        NodeCommand::Rename { node, new } => crate::rename::node(context, &node, &new),
+        NodeCommand::Rename { node, new } => crate::rename::node(context, &node, &new).await,
         NodeCommand::Replace { node, mac } => replace(context, &node, mac).await,
         NodeCommand::Approve { nodes, by_mac } => approve(context, &nodes, by_mac).await,
         NodeCommand::Pardon(nodes) => post(nodes, paths::NODE_PARDON, "pardoned").await,

@@ -4,7 +4,7 @@
 use std::cell::Cell;
 use std::fs::{self, DirBuilder, File};
 use std::io::Read;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, lchown};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -104,6 +104,31 @@ impl<'a> Repair<'a> {
         Ok(())
     }
 
+    /// Copies what has been unpacked below `folder`. Of the configuration, it takes only what is
+    /// missing or empty. The two places may lie on different file systems.
+    fn put_files(&self, unpacked: &DataDir, folder: &Path, origin: &str) -> Result<()> {
+        let is_config = folder == DataDir::relative().config();
+        for entry in WalkDir::new(unpacked.root().join(folder)).into_iter().flatten() {
+            let path = self.data.root().join(entry.path().strip_prefix(unpacked.root())?);
+            let present = path.symlink_metadata().ok();
+            if present.is_some_and(|own| own.is_dir() || (is_config && own.len() > 0)) {
+                continue;
+            }
+            let saved = entry.metadata()?;
+            if saved.is_dir() {
+                fs::create_dir_all(&path)?;
+                fs::set_permissions(&path, saved.permissions())?;
+                continue;
+            } else if saved.is_symlink() {
+                symlink(entry.path().read_link()?, &path)?;
+            } else {
+                files::replace(&path, saved.mode() & 0o777, fs::read(entry.path())?)?;
+            }
+            self.say(format!("{} is {origin}", path.display()));
+        }
+        Ok(())
+    }
+
     /// Fails if anything is still lost.
     fn finish(self) -> Result<()> {
         // The head may run as another user than this command. Only root can give files away.
@@ -140,9 +165,21 @@ pub fn from_backup(data: &DataDir, backup: impl Read) -> Result<()> {
     let drafts = [DraftFolder::new_in(&data.state())?, DraftFolder::new_in(&data.blobs())?];
     let [state, blobs] = drafts.each_ref().map(|draft| DataDir::new(draft.path()));
     let names = DataDir::relative();
+    let lacks_settings = !data.settings_file().metadata().is_ok_and(|file| file.len() > 0);
+    let manifest_folders =
+        [names.image_manifests(), names.plugin_manifests(), names.image_origins()];
     let place = |part: &Path, member: &Path| {
         if part == names.state() {
             (lacks_database || !member.starts_with(names.logs())).then(|| state.root().join(member))
+        } else if part == names.config() {
+            lacks_settings.then(|| state.root().join(member))
+        } else if let Some(folder) = manifest_folders.iter().find(|own| member.starts_with(own)) {
+            // A manifest that is absent beside others may have been removed on purpose.
+            let is_lost = match fs::read(data.root().join(member)) {
+                Ok(text) => serde_json::from_slice::<serde::de::IgnoredAny>(&text).is_err(),
+                Err(_) => !data.root().join(folder).exists(),
+            };
+            is_lost.then(|| state.root().join(member))
         } else {
             let hash: Hash = member.strip_prefix(names.blobs()).ok()?.to_str()?.parse().ok()?;
             let is_whole = hash_file(&data.root().join(member)).is_ok_and(|own| own.hash == hash);
@@ -153,17 +190,24 @@ pub fn from_backup(data: &DataDir, backup: impl Read) -> Result<()> {
     let saved = saved.context("nothing is changed")?;
     let in_force = if lacks_database { &saved } else { before };
 
+    // After `--new-keys`, the releases show that a backup with another key is this head's own.
     let saved_key = saved.signing_key.key().context("the backup has no signing key")?;
     let own_key = before.signing_key.key().filter(|_| before.signing_key_fault().is_none());
     ensure!(
-        before.losses().is_empty()
-            || own_key.map_or(in_force.belongs_with(saved_key), |own| own == saved_key),
+        own_key.map_or(in_force.belongs_with(saved_key), |own| own == saved_key)
+            || before.losses().is_empty()
+                && in_force.releases().iter().any(|own| {
+                    saved.releases().iter().any(|other| other.created_ms == own.created_ms)
+                }),
         "nothing is changed: the backup has another signing key than this head; use another \
          backup, or move {} away to take the keys and the database of this one",
         data.state().display()
     );
 
     let origin = "restored from the backup";
+    for folder in manifest_folders.iter().chain([&names.config()]) {
+        repair.put_files(&state, folder, origin)?;
+    }
     let (present, unpacked) = (Artifacts::in_data_dir(data), Artifacts::in_data_dir(&blobs));
     let released = in_force.releases().iter().flat_map(|release| release.contents.blobs());
     for blob in released.chain(present.blobs_of_last_builds().unwrap_or_default()) {

@@ -55,6 +55,13 @@ fn check(data: &DataDir, volumes: Volumes, if_damaged: IfDamaged) -> Result<()> 
     ensure!(!state.is_new(), "no head has served from {data}; set --data");
     state.require_whole()?;
     let mut damage = state.damaged_artifacts();
+    if integrity::has_lost_settings(data) {
+        damage.push(format!(
+            "{} is missing or empty; put it back with `rigboot repair --from BACKUP`, or from {}",
+            data.settings_file().display(),
+            data.last_good_config().display()
+        ));
+    }
     if volumes == Volumes::Included {
         damage.extend(integrity::volumes::damaged(data, u64::MAX));
     }

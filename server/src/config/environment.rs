@@ -13,7 +13,7 @@ use rigboot_formats::text::TextFile;
 use rigboot_formats::{Hash, node_paths};
 
 use super::leftovers::is_leftover;
-use super::scope::{NodeIdentity, Owners, Scope};
+use super::scope::{NodeIdentity, Owners, Scope, owner_in};
 use super::{Findings, Nodes};
 
 pub const DIRECTORIES: [(&str, Option<Owners>); 3] =
@@ -53,9 +53,17 @@ pub fn files_in(directory: &Path) -> Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-/// Returns the name of the group or node that a file or folder is for.
-pub fn owner_in(file_name: &str) -> &str {
-    file_name.split('.').next().unwrap_or_default()
+/// Warns of what looks like environment files, but lies where none are read.
+fn report_strays(directory: &Path, is_top: bool, findings: &mut Findings) {
+    for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
+        let (name, path) = (entry.file_name(), entry.path());
+        let is_known = (is_top && (name == "groups" || name == "nodes")) || is_leftover(&name);
+        if name == ".env" {
+            findings.ignore(&path, "it is hidden; name it site.env, or for its group or node");
+        } else if !is_known && !name.as_encoded_bytes().starts_with(b".") && path.is_dir() {
+            findings.ignore(&path, "use env/*.env, env/groups/GROUP.env or env/nodes/NODE.env");
+        }
+    }
 }
 
 impl Environments {
@@ -67,8 +75,7 @@ impl Environments {
     ) -> Result<Self> {
         let mut all = Self::default();
         for (directory, owners) in DIRECTORIES {
-            // A node's group may change, so its files may use what any group sets.
-            let wider_names = HashSet::from_iter(all.0.values().flat_map(|own| own.names.clone()));
+            report_strays(&config.join(directory), owners.is_none(), findings);
             for path in files_in(&config.join(directory))? {
                 let file_name = path.file_name().unwrap_or_default().to_string_lossy();
                 let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
@@ -85,7 +92,7 @@ impl Environments {
                     continue;
                 };
                 let file = TextFile::read(&path)?;
-                let own = all.0.entry(scope).or_default();
+                let mut own = all.0.remove(&scope).unwrap_or_default();
                 own.text_bytes += file.text.len();
                 ensure!(
                     own.text_bytes <= MAX_ENVIRONMENT_BYTES,
@@ -95,15 +102,26 @@ impl Environments {
                 let contents = if extension == "sh" {
                     own.add_script(file, sound_scripts, findings)
                 } else {
-                    own.add_variables(&file, &wider_names, findings)?
+                    own.add_variables(&file, &all.wider_than(&scope, nodes), findings)?
                 };
                 let name = || format!("{directory}/{file_name}");
                 own.files.extend(
                     contents.into_iter().map(|content| EnvironmentFile { name: name(), content }),
                 );
+                all.0.insert(scope, own);
             }
         }
         Ok(all)
+    }
+
+    /// Returns the environments that may come before this scope's on a node.
+    fn wider_than(&self, scope: &Scope, nodes: &Nodes) -> Vec<&ScopeEnvironment> {
+        let groups = match scope {
+            Scope::Node(mac) => nodes.possible_groups_of(*mac),
+            _ => Vec::new(),
+        };
+        let scopes = groups.into_iter().map(Scope::Group).chain([Scope::All]);
+        scopes.filter_map(|scope| self.0.get(&scope)).collect()
     }
 
     pub(super) fn scopes(&self) -> impl Iterator<Item = &Scope> {
@@ -181,10 +199,10 @@ impl ScopeEnvironment {
     fn add_variables(
         &mut self,
         file: &TextFile,
-        wider_names: &HashSet<String>,
+        wider: &[&Self],
         findings: &mut Findings,
     ) -> Result<Vec<Content>> {
-        let is_set = |name: &str| wider_names.contains(name) || self.names.contains(name);
+        let is_set = |name: &str| wider.iter().chain([&&*self]).any(|own| own.names.contains(name));
         let dotenv = Dotenv::parse(file, is_set)?;
         let contents = dotenv.contents();
         findings.faults.extend(dotenv.faults);

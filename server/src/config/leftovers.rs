@@ -6,13 +6,11 @@ const NAMES: &[&str] = &[
     ".bzr",
     ".git",
     ".hg",
-    ".idea",
     ".ipynb_checkpoints",
     ".jj",
     ".mypy_cache",
     ".ruff_cache",
     ".svn",
-    ".vscode",
     // Vim tries whether it may write to a folder with this name.
     "4913",
     "CVS",
@@ -23,8 +21,18 @@ const NAMES: &[&str] = &[
     "lost+found",
 ];
 const STARTS: &[&str] = &["#", ".#", "._", ".DS_Store", ".~lock.", ".nfs0", ".fuse_hidden"];
-const ENDS: &[&str] =
-    &["~", ".swp", ".swo", ".swx", ".kate-swp", ".orig", ".rej", ":Zone.Identifier"];
+const ENDS: &[&str] = &[
+    "~",
+    ".swp",
+    ".swo",
+    ".swx",
+    ".kate-swp",
+    ".save",
+    ".bak",
+    ".orig",
+    ".rej",
+    ":Zone.Identifier",
+];
 
 pub fn is_leftover(name: &OsStr) -> bool {
     let name = name.to_string_lossy();

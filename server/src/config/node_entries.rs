@@ -237,6 +237,14 @@ impl GroupEntry {
         results.peek().is_some() && results.all(|holds| holds)
     }
 
+    /// Whether the node could match, whatever its address and its hardware turn out to be.
+    pub(super) fn may_match(&self, mac: Mac) -> bool {
+        let ConditionResults { observed, self_reported } =
+            self.evaluate(mac, &NodeAttributes::default());
+        let has_conditions = observed.iter().chain(&self_reported).any(Option::is_some);
+        has_conditions && (self.macs.is_empty() || self.macs.iter().any(|own| own.matches(mac)))
+    }
+
     fn evaluate(&self, mac: Mac, attributes: &NodeAttributes) -> ConditionResults {
         fn any<T>(choices: &[T], fits: impl Fn(&T) -> bool) -> Option<bool> {
             (!choices.is_empty()).then(|| choices.iter().any(fits))

@@ -1,6 +1,6 @@
 //! Edits the `[[node]]` entries of `rigboot.toml` for the operator, and keeps all else as it is.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result, bail, ensure};
 use ipnet::Ipv4Net;
@@ -12,6 +12,7 @@ use toml_edit::{ArrayOfTables, DocumentMut, Item, Table};
 use super::edit::set_text;
 use super::mac_list::MAX_MACS;
 use super::nodes::Nodes;
+use super::scope::{Owners, owner_in};
 use super::settings_file::SettingsFile;
 use super::source::ConfigSource;
 
@@ -24,6 +25,8 @@ pub struct NodeList<'a> {
     indices: HashMap<Mac, usize>,
     /// This leads from each of a node's other NICs to its first.
     further_macs: HashMap<Mac, Mac>,
+    /// These are the names that environment files and folders are for.
+    owners_of_files: HashSet<String>,
 }
 
 fn text_of<'a>(entry: &'a Table, key: &str) -> Option<&'a str> {
@@ -63,7 +66,10 @@ impl<'a> NodeList<'a> {
         let entries = document.remove("node").map(Item::into_array_of_tables);
         let entries = Vec::from_iter(entries.into_iter().flatten().flatten());
         let further_macs = further.collect();
-        Ok(Self { source, file, document, entries, indices, further_macs })
+        let owned = Owners::Nodes.paths(&source.data.config());
+        let names = owned.iter().filter_map(|path| path.file_name()?.to_str());
+        let owners_of_files = names.map(|name| owner_in(name).to_lowercase()).collect();
+        Ok(Self { source, file, document, entries, indices, further_macs, owners_of_files })
     }
 
     /// Returns the subnets that the head serves, or none if they cannot be known here.
@@ -127,6 +133,13 @@ impl<'a> NodeList<'a> {
                 Some(old) if !overwrite => {
                     bail!(
                         "rigboot.toml gives {mac} the {key} {old:?}; to change that, add --overwrite",
+                    )
+                }
+                Some(old)
+                    if *key == "name" && self.owners_of_files.contains(&old.to_lowercase()) =>
+                {
+                    bail!(
+                        "{old} has files of its own; first run `rigboot node rename {old} {text}`"
                     )
                 }
                 _ => set(entry, key, text),

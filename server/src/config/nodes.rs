@@ -231,6 +231,16 @@ impl Nodes {
         GroupMembership { name, entry, reason, depends_on_self_report }
     }
 
+    /// Returns the groups that a node may be in once it has booted, the likeliest first.
+    pub(super) fn possible_groups_of(&self, mac: Mac) -> Vec<Name> {
+        let address = self.get(mac).and_then(|node| node.address);
+        let group = self.group_of(mac, &NodeAttributes { address, ..NodeAttributes::default() });
+        let is_open = group.depends_on_self_report
+            || (address.is_none() && self.get(mac).is_none_or(|node| node.group.is_none()));
+        let others = self.groups.iter().filter(|own| is_open && own.may_match(mac));
+        [group.name].into_iter().chain(others.map(|own| own.name.clone())).collect()
+    }
+
     pub fn group_names(&self) -> impl Iterator<Item = Name> {
         self.groups.iter().map(|group| group.name.clone()).chain([Name::default()])
     }

@@ -1,5 +1,6 @@
 //! Renames a group or a node in every file of the configuration.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -10,10 +11,10 @@ use rigboot_formats::{Mac, Name};
 use toml_edit::{DocumentMut, Item, TableLike, Value};
 
 use super::edit::set_text;
-use super::environment::{self, owner_in};
-use super::files::{self, TEMPLATE_ENDING, tree};
+use super::files::{TEMPLATE_ENDING, tree};
 use super::gpu_model::GpuModel;
-use super::scope::Owners;
+use super::scope::{Owners, owner_in};
+use super::watch::Listing;
 use super::{ConfigSource, RATES_FILE};
 
 /// The edits of one rename, checked and not yet made.
@@ -127,11 +128,7 @@ impl<'a> Renaming<'a> {
         is_old: impl Fn(&str) -> bool,
         new: &Name,
     ) -> Result<()> {
-        let config = self.source.data.config();
-        let mut paths = environment::files_in(&config.join("env").join(owners.folder()))?;
-        let folders = fs::read_dir(config.join(files::DIRECTORY).join(owners.folder()));
-        paths.extend(folders.into_iter().flatten().flatten().map(|entry| entry.path()));
-        for path in paths {
+        for path in owners.paths(&self.source.data.config()) {
             let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
             let (owner, ending) = name.split_at(owner_in(&name).len());
             let target = path.with_file_name(format!("{new}{ending}"));
@@ -149,6 +146,29 @@ impl<'a> Renaming<'a> {
         Ok(())
     }
 
+    /// Returns each link that leads to or through a file that moves, with its new target.
+    fn links_to_moved_files(&self) -> BTreeMap<PathBuf, PathBuf> {
+        let real_path =
+            |path: &Path| Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?));
+        let moves =
+            self.moves.iter().filter_map(|(old, new)| Some((real_path(old)?, new.file_name()?)));
+        let new_names = BTreeMap::from_iter(moves);
+        let retarget = |link: PathBuf| {
+            let (old, link) = (link.read_link().ok()?, real_path(&link)?);
+            let mut reached = link.parent()?.to_owned();
+            let new = PathBuf::from_iter(old.iter().map(|part| {
+                reached.push(part);
+                real_path(&reached).and_then(|path| new_names.get(&path).copied()).unwrap_or(part)
+            }));
+            (new != old).then_some((link, new))
+        };
+        Listing::of(&self.source.data)
+            .entries
+            .into_iter()
+            .filter_map(|own| retarget(own.path))
+            .collect()
+    }
+
     /// Says whether any file still has the old name.
     pub fn changes_anything(&self) -> bool {
         self.rates.is_some() || !self.moves.is_empty() || self.settings.to_string() != self.unedited
@@ -158,6 +178,11 @@ impl<'a> Renaming<'a> {
     pub fn save(self, lock: &EditLock) -> Result<Vec<PathBuf>> {
         let text = self.settings.to_string();
         self.source.check_settings(&text)?;
+        for (link, target) in self.links_to_moved_files() {
+            fs::remove_file(&link)
+                .and_then(|()| std::os::unix::fs::symlink(target, &link))
+                .with_context(|| format!("cannot change the link {}", link.display()))?;
+        }
         for (path, target) in &self.moves {
             fs::rename(path, target)
                 .with_context(|| format!("cannot rename {}", path.display()))?;
@@ -179,7 +204,7 @@ impl ConfigSource {
         let has_ending = |path: &Path| {
             [TEMPLATE_ENDING, ".sh"].iter().any(|end| path.to_string_lossy().ends_with(end))
         };
-        let entries = super::watch::Listing::of(&self.data).entries.into_iter();
+        let entries = Listing::of(&self.data).entries.into_iter();
         let entries = entries.filter(|entry| matches!(entry.kind, tree::EntryKind::File(_)));
         let paths = entries.map(|entry| entry.path).filter(|path| has_ending(path));
         let mentions = |path: &PathBuf| {
@@ -283,7 +308,8 @@ tops = 1
     fn a_group_takes_its_nodes_mounts_rates_and_files_along() {
         let (_data, source) = site(&[
             ("env/groups/lab.more.env", ""),
-            ("env/groups/hall.env", ""),
+            ("env/groups/hall.env", "-> lab.more.env"),
+            ("files/groups/hall", "-> CONFIG/files/groups/LAB"),
             ("files/groups/LAB/x.j2", "{{ group == 'lab' }}"),
             ("rates.toml", "[gpu.'1002:744c/24GB@lab']\ntops = 2"),
         ]);
@@ -309,6 +335,9 @@ tops = 1
     #[test]
     fn a_node_takes_its_files_along_also_after_an_edit_by_hand() {
         let (data, source) = site(&[("env/nodes/one.sh", ""), ("files/nodes/020000000001/x", "")]);
+        let mut list = crate::config::NodeList::open(&source).unwrap();
+        let merged = list.merge(&[Mac([2, 0, 0, 0, 0, 1])], &[("name", "two".into())], true);
+        assert!(merged.unwrap_err().to_string().ends_with("`rigboot node rename one two`"));
         let rename = |old, new| Renaming::of_node(&source, &name(old), &name(new)).map(|own| own.0);
         assert_eq!(save(rename("rig-020000000001", "two").unwrap()), ["env/nodes/two.sh"]);
         assert_eq!(save(rename("rig-020000000003", "three").unwrap()), [""; 0]);

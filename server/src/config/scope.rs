@@ -1,11 +1,12 @@
 //! Which nodes a file under `config/env/` or `config/files/` is for.
 
 use std::net::Ipv4Addr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rigboot_formats::{Mac, Name};
 
 use super::Nodes;
+use super::leftovers::is_leftover;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Scope {
@@ -27,6 +28,16 @@ impl Owners {
             Self::Groups => "groups",
             Self::Nodes => "nodes",
         }
+    }
+
+    /// Lists the environment files and the folders that are named for these owners.
+    pub fn paths(self, config: &Path) -> Vec<PathBuf> {
+        let folders = ["env", "files"].map(|top| config.join(top).join(self.folder()));
+        let entries = folders.iter().flat_map(std::fs::read_dir).flatten().flatten();
+        let entries = entries.filter(|entry| !is_leftover(&entry.file_name()));
+        let mut paths = Vec::from_iter(entries.map(|entry| entry.path()));
+        paths.sort();
+        paths
     }
 
     /// Returns the owner's scope, or else the fault of the file or folder at `path`.
@@ -60,4 +71,9 @@ impl NodeIdentity {
     pub(super) fn scopes(&self) -> [Scope; 3] {
         [Scope::All, Scope::Group(self.group.clone()), Scope::Node(self.mac)]
     }
+}
+
+/// Returns the name of the group or node that a file or folder is for.
+pub fn owner_in(file_name: &str) -> &str {
+    file_name.split('.').next().unwrap_or_default()
 }

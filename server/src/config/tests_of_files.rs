@@ -123,7 +123,7 @@ fn a_template_sees_extended_values_and_writes_json() {
         ("env/a.env", "CUDA=/opt/cuda\nNOTE='a \"b\"'"),
         ("env/groups/lab.env", "PATH=$CUDA/bin:$PATH"),
         ("env/nodes/one.env", "PATH=/$RIGBOOT_NODE:$PATH"),
-        ("files/all/x.j2", "{{ env.NOTE | tojson }} {{ env.PATH | default('') }}"),
+        ("files/all/x.j2", "{% macro json(x) %}{{ x | tojson }}{% endmacro %}{{ json(env.NOTE) }} {{ env.PATH | default('') }}"),
     ])
     .unwrap();
     let text = &of_node_one(&config).placed[0].text;
@@ -214,6 +214,27 @@ fn what_else_lies_in_a_checkout_reaches_no_node_and_stops_nothing() {
     for path in ["authorized_keys", "rates.toml"] {
         assert!(load(&[(path, "|")]).err().unwrap().to_string().ends_with("a plain file"));
     }
+}
+
+#[test]
+fn a_file_or_link_that_cannot_do_what_it_seems_to_gets_a_warning() {
+    let on_the_head = tempfile::NamedTempFile::new().unwrap();
+    for (path, text, warning) in [
+        ("env/.env", "A=1", "it is hidden"),
+        ("env/groups/lab/a.env", "A=1", "env/groups/lab is ignored"),
+        ("files/all/a", "-> b.j2", "no `.j2` on the node"),
+        ("files/all/a", "-> files/all", "relative to its link"),
+        ("files/all/a", &format!("-> {}", on_the_head.path().display()), "the head's file"),
+    ] {
+        let warnings = load(&[(path, text)]).unwrap().findings.warnings;
+        assert!(warnings[0].contains(warning), "{warnings:?}");
+    }
+}
+
+#[test]
+fn a_node_cannot_use_the_variables_of_a_group_that_it_is_not_in() {
+    let files = [("env/groups/default.env", "POOL=1"), ("env/nodes/one.env", "URL=${POOL}")];
+    assert_one_fault(&files, "one.env:1: URL: no earlier line sets POOL");
 }
 
 #[test]

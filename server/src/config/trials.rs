@@ -7,17 +7,16 @@ use std::net::Ipv4Addr;
 use anyhow::Result;
 use rigboot_formats::{Mac, Name};
 
+use super::Config;
 use super::files::Runaway;
 use super::scope::{NodeIdentity, Scope};
-use super::{Config, NodeAttributes};
 
 impl Config {
     /// Tries a node of each group, and each node that has files of its own.
     pub(super) fn try_on_nodes(&mut self) -> Result<()> {
         let address = Some(Ipv4Addr::UNSPECIFIED);
-        let groups = Vec::from_iter(self.nodes.group_names());
         let mut faults = BTreeSet::new();
-        for group in &groups {
+        for group in Vec::from_iter(self.nodes.group_names()) {
             let mac = Mac([0; 6]);
             let name = Name::for_unnamed_node(mac);
             let node = NodeIdentity { mac, name, group: group.clone(), address };
@@ -27,18 +26,12 @@ impl Config {
         // A group's fault would be reported again for each of its nodes.
         let are_groups_sound = faults.is_empty();
         for mac in self.nodes_with_own_files() {
-            let attributes = NodeAttributes {
-                address: self.nodes.get(mac).and_then(|node| node.address),
-                ..NodeAttributes::default()
-            };
-            let group = self.nodes.group_of(mac, &attributes);
-            let others = if group.depends_on_self_report { &groups[..] } else { &[] };
-            let node =
-                NodeIdentity { mac, name: self.nodes.name_of(mac), group: group.name, address };
-            self.try_templates(&node, node.name.as_str())?;
-            for group in others.iter().chain([&node.group]).filter(|_| are_groups_sound) {
-                faults
-                    .extend(self.faults_of(&NodeIdentity { group: group.clone(), ..node.clone() }));
+            for (rank, group) in self.nodes.possible_groups_of(mac).into_iter().enumerate() {
+                let node = NodeIdentity { mac, name: self.nodes.name_of(mac), group, address };
+                if rank == 0 {
+                    self.try_templates(&node, node.name.as_str())?;
+                }
+                faults.extend(self.faults_of(&node).filter(|_| are_groups_sound));
             }
         }
         self.findings.faults.extend(faults);

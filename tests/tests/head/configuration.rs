@@ -99,7 +99,7 @@ fn a_group_and_a_node_keep_everything_under_their_new_names() {
     assert_contains(&data.rigboot(&["group", "rename", "lab", "den"]), "lab is now den");
     assert_contains(&data.refusal(&["group", "rename", "lab", "den"]), "nothing names a group lab");
     data.rigboot(&["node", "rename", "rig1", "gpu1"]);
-    wait_for_text("gpu1", || data.rigboot(&["node", "list"]));
+    assert_contains(&data.rigboot(&["node", "list"]), "gpu1");
     let node = SimulatedNode::join(&site, 1, &[]);
     assert_eq!(node.identity(Inventory::default()), "gpu1 den key=kept");
     let shown = data.rigboot(&["node", "show", "gpu1"]);

@@ -72,6 +72,28 @@ fn lost_keys_stop_the_head_and_come_back_from_a_backup_beside_the_newer_database
 }
 
 #[test]
+fn whole_folders_that_are_lost_are_noticed_and_come_back_from_a_backup() {
+    let (mut site, backup) = backed_up_site("lost-folders");
+    let (_other, foreign_backup) = backed_up_site("lost-folders-other");
+    let refusal = site.data.refusal(&["repair", "--from", &foreign_backup]);
+    assert_contains(&refusal, "another signing key");
+    site.data.shell("mv config config-before");
+    assert_contains(&site.data.refusal(&["backup", &backup]), "rigboot.toml is missing or empty");
+    wait_until("the head has served", || site.data.layout().munge_key().exists());
+    stop(&mut site);
+
+    site.data.shell("mv artifacts artifacts-before; rm -r state; cp -r config-before config");
+    assert_all_refuse(&site, "state/rigboot.db is missing");
+    site.data.shell("rm -r config");
+    site.data.rigboot(&["repair", "--from", &backup]);
+    site.data.shell("echo { >artifacts/plugins/pog-miner.json");
+    site.data.rigboot(&["repair", "--from", &backup]);
+    site.data.shell("diff -r config-before config; diff -r -x .lock artifacts-before artifacts");
+    site.start_head();
+    assert_eq!(secrets(&site), ["early"]);
+}
+
+#[test]
 fn without_a_backup_new_keys_sign_the_same_releases_again() {
     let (mut site, _) = backed_up_site("new-keys");
     let releases = site.data.json(&["release", "list"]);

@@ -108,10 +108,16 @@ impl<'a> Layout<'a> {
         self.interface = self.interface.filter(|column| !self.is_taken(*column));
         // `tabdump` writes this heading.
         self.is_export |= headings.get(0) == "#node";
-        let meanings = Vec::from_iter(headings.cells().filter_map(|(column, heading)| {
-            let is_free = !passed_over.contains(&column) && !self.is_taken(column);
-            Some((headings::meaning(heading).filter(|_| is_free)?, column))
-        }));
+        // Where the headings take two rows, one that has no parts stands only in the upper row.
+        let upper =
+            row_above(grid, headings).filter(|row| row.cells().len() > 1 && !row.is_comment());
+        let upper =
+            upper.into_iter().flat_map(Row::cells).filter(|own| headings.get(own.0).is_empty());
+        let meanings =
+            Vec::from_iter(headings.cells().chain(upper).filter_map(|(column, heading)| {
+                let is_free = !passed_over.contains(&column) && !self.is_taken(column);
+                Some((headings::meaning(heading).filter(|_| is_free)?, column))
+            }));
         for key in Key::ALL {
             if options.chooses(key) || self.has(key) {
                 continue;
@@ -251,19 +257,27 @@ fn check_for_unknown_headings(grid: &Grid) -> Result<()> {
     Ok(())
 }
 
+fn row_above<'a>(grid: &'a Grid, row: &Row) -> Option<&'a Row> {
+    grid.rows.iter().take_while(|other| other.line < row.line).last()
+}
+
 /// Where the headings take two rows, a cell "BMC" in the upper one spans the columns up to the
 /// next filled cell.
 fn under_bmc_title(grid: &Grid, headings: &Row) -> Vec<usize> {
-    let above = grid.rows.iter().take_while(|row| row.line < headings.line).last();
+    let above = row_above(grid, headings);
     let first = headings.cells().next().map_or(0, |(column, _)| column);
     // A single cell at the left is the whole table's title. "BMC addresses" then spans all columns,
     // and "Nodes and their BMCs" none.
     let spans_columns = |(column, cell): (usize, &str)| {
-        column > first || cell.split(' ').next().is_some_and(bmc::is_mentioned_in)
+        let joins =
+            |word: &str| ["and", "with", "incl.", "&", "+"].contains(&&*word.to_lowercase());
+        column > first || cell.split(' ').take_while(|word| !joins(word)).any(bmc::is_mentioned_in)
     };
     let is_upper = |row: &&Row| !row.is_comment() && row.cells().any(spans_columns);
     let Some(above) = above.filter(is_upper) else { return Vec::new() };
-    let titles = Vec::from_iter(above.cells().map(|(own, cell)| (own, bmc::is_mentioned_in(cell))));
+    let titles = Vec::from_iter(above.cells().map(|(own, cell)| {
+        (own, bmc::is_mentioned_in(cell) || (own > first && bmc::may_be_meant_by(cell)))
+    }));
     let is_under_bmc =
         |column: &usize| titles.iter().rfind(|(own, _)| own <= column).is_some_and(|own| own.1);
     headings.cells().map(|(column, _)| column).filter(is_under_bmc).collect()

@@ -12,6 +12,7 @@ use crate::inventory::entry::{Entry, is_absent};
 use crate::inventory::{Inventory, Key, bmc, nodes, values};
 
 const UNKNOWN_HEADINGS: &str = "taken as the headings";
+const COMMENT: &str = "left out as a comment";
 const DISABLED: &str = "left out as disabled";
 const MAYBE_BMC: &str =
     "left out, because it may be a BMC; if it is not, add a column \"Management only\" with False";
@@ -30,7 +31,15 @@ pub fn read(grid: &Grid, layout: &Layout<'_>, into: &mut Inventory) -> Vec<Entry
     let is_comment = |row: &Row| row.is_comment() && (layout.is_taken(0) || row.cells().len() == 1);
     let repeats_headings =
         |row: &Row| layout.headings.is_some_and(|own| own.cells().eq(row.cells()));
-    for row in grid.rows.iter().filter(|row| !is_comment(row) && !repeats_headings(row)) {
+    let has_plain_rows = grid.rows.iter().any(|row| row.has_mac() && !row.get(0).starts_with('#'));
+    let mut has_seen_a_name = false;
+    for row in grid.rows.iter().filter(|row| !repeats_headings(row)) {
+        if is_comment(row) {
+            if row.cells().any(|(_, cell)| values::count_macs(cell.trim_start_matches('#')) > 0) {
+                into.note(COMMENT, row.line, &row.text());
+            }
+            continue;
+        }
         let is_above = layout.headings.is_some_and(|headings| row.line < headings.line);
         let mut entry = read_row(row, layout);
         if is_above && values::count_macs(entry.get(Key::Mac)) > 0 {
@@ -41,7 +50,10 @@ pub fn read(grid: &Grid, layout: &Layout<'_>, into: &mut Inventory) -> Vec<Entry
         }
         let name = entry.get(Key::Name).to_owned();
         let interface = layout.interface.map_or("", |column| row.get(column));
-        if let Err(error) = check_width(row, grid, layout) {
+        has_seen_a_name |= !name.is_empty();
+        if !layout.is_taken(0) && row.get(0).starts_with('#') && has_plain_rows {
+            into.fault(row.line, "this row may be a comment; remove its `#`, or delete the row");
+        } else if let Err(error) = check_width(row, grid, layout) {
             into.fault(row.line, error);
         } else if let Some(reason) = marks.reason_to_leave_out(row, interface) {
             into.note(reason, row.line, format!("{name} {interface}").trim());
@@ -49,6 +61,8 @@ pub fn read(grid: &Grid, layout: &Layout<'_>, into: &mut Inventory) -> Vec<Entry
             into.fault(row.line, format!("this row gives the node its BMC's {key}; correct one"));
         } else if entry.get(Key::Mac).is_empty() && layout.has(Key::Mac) && !layout.is_export {
             into.fault(row.line, NO_MAC);
+        } else if name.is_empty() && !interface.is_empty() && has_seen_a_name {
+            into.fault(row.line, "this NIC may belong to the node above; fill in its node's name");
         } else if name.is_empty()
             || interface.is_empty()
             // With the same interface twice, these are two machines that have one name.
@@ -128,16 +142,25 @@ struct Marks {
 impl Marks {
     fn find(layout: &Layout<'_>) -> Self {
         let in_export = |name| layout.column_headed(&[name]).filter(|_| layout.is_export);
-        let kinds = ["type", "role", "label", "description"];
+        let kinds = [
+            "type",
+            "role",
+            "label",
+            "description",
+            "port",
+            "porttype",
+            "nictype",
+            "kind",
+            "purpose",
+            "function",
+        ];
         Self {
             management_only: layout.column_headed(&["managementonly", "mgmtonly"]),
             enabled: in_export("enabled"),
             disable: in_export("disable"),
             kinds: kinds.iter().filter_map(|name| layout.column_headed(&[name])).collect(),
             // Warewulf and xCAT keep their BMCs apart, whatever their networks are called.
-            lists_interfaces: layout
-                .column_headed(&["network", "netname", "hwaddr", "disable"])
-                .is_none(),
+            lists_interfaces: layout.column_headed(&["netname", "hwaddr", "disable"]).is_none(),
         }
     }
 

@@ -47,6 +47,10 @@ fn contents_never_count_against_a_heading() {
             "IPMI addresses\n\nName,MAC\ngpu1,0e0000000003",
             "no heading says that they are the nodes'",
         ),
+        (
+            "Hall 2 iDRAC list\nName,MAC\ngpu1,0e0000000003",
+            "no heading says that they are the nodes'",
+        ),
         ("MAC,IP 1,IP 2\n020000000003,10.0.0.5,10.0.0.6", "--column address=2 or"),
         ("MAC,IP,Admin IP\n020000000003,10.0.0.5,10.0.0.6", "--column address=2 or"),
         ("", "no column holds"),
@@ -63,6 +67,10 @@ fn a_bmc_is_left_out_however_the_table_marks_it() {
         "name,mac\ngpu1.ipmi.example.org,0e0000000001\ngpu1.example.org,020000000001",
         "name,nic,mac,ip\ngpu1,iDRAC,0e0000000001,10.0.0.201\ngpu1,eth0,020000000001,",
         "name,interface,mac\ngpu1,mgmt0,0e0000000001\ngpu1,eth0,020000000001",
+        "name,port,mac\ngpu1,BMC,0e0000000001\ngpu1,1,020000000001",
+        "name,network,mac\ngpu1,mgmt,0e0000000001\ngpu1,data,020000000001",
+        ",Host,Management\nName,MAC,IP\ngpu1,020000000001,10.0.0.201",
+        "Name,BMC,,Host\n,MAC,IP,MAC\ngpu1,0e0000000001,10.0.0.201,020000000001",
         "name,type,mac\ngpu1,BMC,0e0000000001\ngpu1,R640 with iDRAC,020000000001",
         "name,mac,Admin MAC,Mgmt IP\ngpu1,020000000001,0e0000000001,10.0.0.201",
     ] {
@@ -82,6 +90,21 @@ fn a_cell_that_has_slipped_under_another_heading_is_a_fault() {
     assert_refused("mac,note\n020000000001,\"19 inch\n02000000000O,x\n", ":2: a quotation mark");
     assert_refused("mac,note\n020000000001,\"19 inch\n020000000002,x\"", ":2: a quotation mark");
     assert_faults("020000000001,a\nmac,name\n020000000002,b", &[(1, "above the headings")]);
+}
+
+#[test]
+fn a_row_that_may_be_a_comment_or_a_further_nic_is_never_passed_over_in_silence() {
+    let commented = parse("name,mac\na,020000000001\n#b,020000000002").unwrap();
+    assert_eq!(
+        (summary(&commented), noted(&commented, "comment")),
+        (vec![":01 a".into()], vec![3])
+    );
+    assert_faults("tag,name,mac\nA,a,020000000001\n#B2,b,020000000002", &[(3, "may be a comment")]);
+    assert_eq!(nodes("no.,mac\n#1,020000000001\n#2,020000000002"), [":01", ":02"]);
+    assert_faults(
+        "name,nic,mac\na,eth0,020000000001\n,eth1,020000000002",
+        &[(3, "the node above")],
+    );
 }
 
 #[test]

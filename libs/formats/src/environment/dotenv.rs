@@ -62,17 +62,11 @@ impl Dotenv {
                 all.faults.push(message(fault));
                 vec![Part::Text(value.clone())]
             });
-            if reader.keeps_dollar {
-                let text = "a `$` here names no variable that is set, and so it stays";
-                all.warnings.push(message(format!("{text}; if that is meant, use single quotes")));
-            } else if quote == Some('\'') && value.replace("${", "$").contains(&format!("${name}"))
-            {
-                let text = "in single quotes its own name is text; to extend it, use double quotes";
-                all.warnings.push(message(text.into()));
-            } else if quote.is_none() && value.matches('`').count() > 1 {
-                let text = "backticks stay; to run a command, name the file *.sh";
-                all.warnings.push(message(text.into()));
-            }
+            let doubt = reader.keeps_dollar.then_some(
+                "a `$` here stays as it is written; if that is meant, use single quotes",
+            );
+            let doubt = doubt.or_else(|| doubt_about_quotes(&name, &value, quote));
+            all.warnings.extend(doubt.map(|text| message(text.into())));
             all.variables.push(Variable { parts: without_empty_entry(&name, parts), name });
         }
         Ok(all)
@@ -104,6 +98,21 @@ impl Variable {
     }
 }
 
+fn doubt_about_quotes(name: &str, value: &str, quote: Option<char>) -> Option<&'static str> {
+    match quote {
+        Some('\'') if value.replace("${", "$").contains(&format!("${name}")) => {
+            Some("in single quotes its own name is text; to extend it, use double quotes")
+        }
+        Some(quote) if value.replace(&format!("\\{quote}"), "").contains(quote) => {
+            Some("only the outer quotes are removed; put the other kind of quotes around the value")
+        }
+        None if value.matches('`').count() > 1 => {
+            Some("backticks stay; to run a command, name the file *.sh")
+        }
+        _ => None,
+    }
+}
+
 struct ValueReader<'a> {
     rest: &'a str,
     quote: Option<char>,
@@ -123,6 +132,11 @@ impl ValueReader<'_> {
                 '}' if depth > 0 => return Ok(parts),
                 '$' if self.quote != Some('\'') => self.after_dollar(depth)?,
                 '\\' if self.quote.is_some() => Part::Text(self.after_backslash()?.into()),
+                // Some readers take this for an escape, and others do not.
+                '\\' if self.skip("$") => {
+                    self.keeps_dollar = true;
+                    Part::Text("\\$".into())
+                }
                 _ => Part::Text(character.into()),
             };
             match (parts.last_mut(), part) {
@@ -307,7 +321,9 @@ mod tests {
 
     #[test]
     fn a_password_stays_whole_and_its_line_is_named() {
-        for value in ["pa$$word", "pa$$POOL", "$2y$10$N9qo8u", "ab$cd", "a${b", "$(id)", "`id`"] {
+        for value in
+            ["pa$$word", "pa$$POOL", "$2y$10$N9qo8u", "ab$cd", "a${b", "$(id)", "`id`", r"a\$POOL"]
+        {
             let file = parse(&format!("\nPASS={value}")).unwrap();
             assert_eq!(file.contents(), [Content::Literal(vec![("PASS".into(), value.into())])]);
             assert!(file.faults.is_empty() && file.warnings[0].starts_with("site.env:2: PASS: "));
@@ -315,10 +331,15 @@ mod tests {
     }
 
     #[test]
-    fn single_quotes_extend_nothing_and_a_warning_says_so() {
-        let file = parse("PATH='/x:${PATH}'").unwrap();
-        assert_eq!(value_of(&file), "/x:${PATH}");
-        assert!(file.warnings[0].ends_with("use double quotes"));
+    fn quotes_that_may_not_mean_what_they_seem_to_get_a_warning() {
+        for (text, value, warning) in [
+            ("PATH='/x:${PATH}'", "/x:${PATH}", "use double quotes"),
+            (r#"A="x" -y="z""#, r#"x" -y="z"#, "only the outer quotes"),
+        ] {
+            let file = parse(text).unwrap();
+            assert_eq!(value_of(&file), value);
+            assert!(file.warnings[0].contains(warning));
+        }
     }
 
     #[test]

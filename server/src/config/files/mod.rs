@@ -116,6 +116,9 @@ impl NodeFiles {
                 }
                 EntryKind::Link(target) => {
                     let Some(place) = place(findings) else { continue };
+                    findings.warnings.extend(tree::doubt_about(config, &path, &target).map(
+                        |why| format!("{} may lead nowhere on a node: {why}", path.display()),
+                    ));
                     let target = target.to_string_lossy().into_owned();
                     all.links.push((path.clone(), target.clone()));
                     let body = FileBody::Link(target);

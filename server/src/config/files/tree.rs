@@ -59,8 +59,10 @@ fn visit(
         .and_then(|all| all.map(|entry| Ok(entry?.file_name())).collect::<Result<Vec<_>, _>>());
     let mut names = names.with_context(|| format!("cannot list {}", path.display()))?;
     // Hidden files such as `.bashrc` are wanted, but a `.gitignore` would not be meant for `/`.
+    let is_of_checkout =
+        |name: &[u8]| name.starts_with(b".git") || name == b".idea" || name == b".vscode";
     names.retain(|name| {
-        !is_leftover(name) && (root.is_some() || !name.as_encoded_bytes().starts_with(b".git"))
+        !is_leftover(name) && (root.is_some() || !is_of_checkout(name.as_encoded_bytes()))
     });
     names.sort();
     let is_root = depth == 2 || (depth == 1 && path.ends_with("all"));
@@ -87,6 +89,27 @@ fn kind_of(config: &Path, path: &Path, depth: usize, root: Option<&Path>) -> Ent
         }
         Ok(_) => EntryKind::Special,
         Err(error) => EntryKind::Faulty(format!("cannot read it, or what it links to: {error}")),
+    }
+}
+
+/// Says why a link may not do on a node what the operator expects.
+pub fn doubt_about(config: &Path, link: &Path, target: &Path) -> Option<&'static str> {
+    const OF_THE_SYSTEM: [&str; 8] =
+        ["/bin", "/dev", "/lib", "/proc", "/run", "/sbin", "/sys", "/usr"];
+    if target.as_os_str().as_encoded_bytes().ends_with(TEMPLATE_ENDING.as_bytes()) {
+        Some("a template has no `.j2` on the node; leave that out of the target")
+    } else if target.is_absolute() {
+        let is_the_heads =
+            link.read_link().is_ok_and(|written| written == target) && link.is_file();
+        (is_the_heads && !OF_THE_SYSTEM.iter().any(|folder| target.starts_with(folder))).then_some(
+            "the nodes do not get the head's file; for a copy, move that file into config/",
+        )
+    } else {
+        // `ln -s` takes its target as it is typed, and not from the working directory.
+        let is_mistyped = !link.exists()
+            && [DIRECTORY, "config"].iter().any(|start| target.starts_with(start))
+            && config.ancestors().take(2).any(|folder| folder.join(target).exists());
+        is_mistyped.then_some("a target is relative to its link; make the link again with `ln -sr`")
     }
 }
 

@@ -53,7 +53,8 @@ pub struct StoredState {
     pub database: Condition,
     pub signing_key: KeyFile<SigningKey>,
     pub tls_key: KeyFile<rcgen::KeyPair>,
-    /// There are files that a head writes only once it has its keys and its database.
+    /// There are files that a head writes only once it has its keys and its database. The munge key
+    /// lies outside `state/`, and so also tells of a `state/` that is gone or not mounted.
     has_served: bool,
 }
 
@@ -64,7 +65,7 @@ impl StoredState {
             database: integrity::examine(&data.database(), depth)?,
             signing_key: KeyFile::read(&data.signing_key(), parse_signing_key)?,
             tls_key: KeyFile::read(&data.tls_key(), parse_tls_key)?,
-            has_served: has_logs || data.last_good_config().exists(),
+            has_served: has_logs || data.last_good_config().exists() || data.munge_key().exists(),
             data: data.clone(),
         })
     }
@@ -138,6 +139,12 @@ impl StoredState {
         let key = self.signing_key.key().filter(|key| self.belongs_with(key)).map(public_key_of);
         artifacts::damaged(&Artifacts::in_data_dir(data), self.releases(), key)
     }
+}
+
+/// A head that has lost its configuration goes on with its last good one, which no backup holds.
+pub fn has_lost_settings(data: &DataDir) -> bool {
+    data.last_good_config().exists()
+        && !data.settings_file().metadata().is_ok_and(|file| file.len() > 0)
 }
 
 /// Call this before anything is written, since a restore needs an empty data directory.
