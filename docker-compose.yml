@@ -169,7 +169,7 @@ services:
       - cache:/var/lib/rigboot/cache
       - state:/var/lib/rigboot/state
       # `rigboot repair` learns here that a head has served, even if all of its state is lost.
-      - slurm:/var/lib/rigboot/slurm:ro
+      - services:/var/lib/rigboot/services:ro
 
 volumes:
   accounts:

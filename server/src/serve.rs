@@ -114,6 +114,9 @@ pub async fn serve(data: &DataDir, overrides: Overrides) -> Result<()> {
     if let Err(error) = parts.releases.ensure_first().await {
         warn!("no node can boot yet: {error:#}; then run `rigboot release create --promote`");
     }
+    if let Err(error) = integrity::mark_as_served(data) {
+        warn!("{error:#}");
+    }
     let mut services = JoinSet::new();
     let listeners =
         Listeners::start(parts.node_servers(), parts.faults.clone(), parts.services.clone());

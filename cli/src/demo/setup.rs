@@ -32,7 +32,7 @@ pub async fn configure(context: &Context, specs: &[MachineSpec], logs: &Path) ->
         fs::remove_dir_all(state)?;
     }
     // The head would take this file for a sign that it has lost its state.
-    let _ = fs::remove_file(context.data.munge_key());
+    let _ = fs::remove_file(context.data.served_mark());
     let mut text = format!(
         "{FIRST_LINE}\n[[network]]\ninterface = \"{}\"\n\n[boot]\nkernel_args = \"console=ttyS0\"\n",
         Network::BRIDGE

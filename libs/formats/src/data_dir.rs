@@ -185,6 +185,11 @@ impl DataDir {
         self.0.join("services")
     }
 
+    /// A head leaves this file outside `state/`, so that it notices the loss of that whole folder.
+    pub fn served_mark(&self) -> PathBuf {
+        self.services().join("has-served")
+    }
+
     /// Listed users reach the API here.
     pub fn user_socket(&self) -> PathBuf {
         self.services().join("api.sock")

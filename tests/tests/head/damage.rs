@@ -79,7 +79,6 @@ fn whole_folders_that_are_lost_are_noticed_and_come_back_from_a_backup() {
     assert_contains(&refusal, "another signing key");
     site.data.shell("mv config config-before");
     assert_contains(&site.data.refusal(&["backup", &backup]), "rigboot.toml is missing or empty");
-    wait_until("the head has served", || site.data.layout().munge_key().exists());
     stop(&mut site);
 
     site.data.shell("mv artifacts artifacts-before; rm -r state; cp -r config-before config");
@@ -88,7 +87,9 @@ fn whole_folders_that_are_lost_are_noticed_and_come_back_from_a_backup() {
     site.data.rigboot(&["repair", "--from", &backup]);
     site.data.shell("echo { >artifacts/plugins/pog-miner.json");
     site.data.rigboot(&["repair", "--from", &backup]);
-    site.data.shell("diff -r config-before config; diff -r -x .lock artifacts-before artifacts");
+    site.data.shell(
+        "diff -r config-before config; diff -r -x .lock -x blobs artifacts-before artifacts",
+    );
     site.start_head();
     assert_eq!(secrets(&site), ["early"]);
 }

@@ -10,8 +10,8 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 pub use artifacts::{describe_release, require_whole_release};
 use ed25519_dalek::SigningKey;
-use rigboot_delivery::drafts;
 use rigboot_delivery::store::Artifacts;
+use rigboot_delivery::{drafts, files};
 use rigboot_formats::DataDir;
 
 use super::keys::{parse_signing_key, parse_tls_key, public_key_of};
@@ -53,8 +53,7 @@ pub struct StoredState {
     pub database: Condition,
     pub signing_key: KeyFile<SigningKey>,
     pub tls_key: KeyFile<rcgen::KeyPair>,
-    /// There are files that a head writes only once it has its keys and its database. The munge key
-    /// lies outside `state/`, and so also tells of a `state/` that is gone or not mounted.
+    /// There are files that a head writes only once it has its keys and its database.
     has_served: bool,
 }
 
@@ -65,7 +64,7 @@ impl StoredState {
             database: integrity::examine(&data.database(), depth)?,
             signing_key: KeyFile::read(&data.signing_key(), parse_signing_key)?,
             tls_key: KeyFile::read(&data.tls_key(), parse_tls_key)?,
-            has_served: has_logs || data.last_good_config().exists() || data.munge_key().exists(),
+            has_served: has_logs || data.last_good_config().exists() || data.served_mark().exists(),
             data: data.clone(),
         })
     }
@@ -139,6 +138,15 @@ impl StoredState {
         let key = self.signing_key.key().filter(|key| self.belongs_with(key)).map(public_key_of);
         artifacts::damaged(&Artifacts::in_data_dir(data), self.releases(), key)
     }
+}
+
+/// Call this once the head has its keys and its database.
+pub fn mark_as_served(data: &DataDir) -> Result<()> {
+    if data.served_mark().exists() {
+        return Ok(());
+    }
+    let text = "While this file exists, the head does not start with an empty state/ folder.\n";
+    files::replace(data.served_mark(), 0o644, text)
 }
 
 /// A head that has lost its configuration goes on with its last good one, which no backup holds.

@@ -50,7 +50,7 @@ impl Bench {
         eprintln!("{server}");
         self.site.kill_head();
         self.peer = None;
-        let own = ["state", "slurm"].map(|part| self.site.data.path(part));
+        let own = ["state", "services"].map(|part| self.site.data.path(part));
         for state in own.into_iter().chain([debian::tools_root().join("var/lib/kea")]) {
             let _ = fs::remove_dir_all(&state);
             fs::create_dir_all(state).unwrap();
