@@ -35,7 +35,11 @@ fn device((vendor, device, class): Card) -> PciDevice {
 pub fn shown(site: &Site, number: u8, cards: &[Card]) -> Value {
     let node = SimulatedNode::join(site, number, &[]);
     let boot = node.begin_boot();
-    let pci = Vec::from_iter(cards.iter().copied().map(device));
+    let in_slot = |(card, slot): (&Card, u8)| PciDevice {
+        address: format!("0000:{slot:02x}:00.0"),
+        ..device(*card)
+    };
+    let pci = Vec::from_iter(cards.iter().zip(1..).map(in_slot));
     node.block_on(async {
         let inventory = Inventory {
             cpu_signature: None,
