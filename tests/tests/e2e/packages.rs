@@ -144,6 +144,9 @@ fn the_installed_deb_boots_a_guest_and_its_data_outlives_it() {
         "site.toml",
         "name = 'default'\nextends = 'default'\nscripts = ['echo one >/etc/motd']",
     );
+    // The head runs Bash and its renderer for these, within the unit's restrictions.
+    data.write("config/env/site.sh", "A=1");
+    data.write("config/files/all/etc/issue.j2", "{{ node }}");
     data.authorise_new_key();
     server.run(
         "cd /var/lib/rigboot; rigboot image build site.toml; rigboot plugin build pog-miner
@@ -156,7 +159,8 @@ fn the_installed_deb_boots_a_guest_and_its_data_outlives_it() {
     let is_up = "rigboot node list | grep ' up '";
     server.wait_until(is_up);
     let motd = "rigboot node ssh -i /var/lib/rigboot/key rig-525400000001 cat /etc/motd";
-    assert_eq!(server.run(motd), "one\n");
+    assert_eq!(server.run(&format!("{motd} /etc/issue")), "one\nrig-525400000001");
+    assert_eq!(server.run("rigboot release list 2>&1 >/dev/null"), "");
     assert_eq!(server.run("stat -c '%U %a' /var/lib/rigboot/state"), "rigboot 700\n");
 
     // The daily build takes the operator's profile, and the current release's plugins.
