@@ -39,6 +39,11 @@ impl DataDir {
         self.config().join("rigboot.toml")
     }
 
+    /// Says whether the main configuration file is missing or empty.
+    pub fn lacks_settings(&self) -> bool {
+        !self.settings_file().metadata().is_ok_and(|file| file.len() > 0)
+    }
+
     pub fn authorized_keys(&self) -> PathBuf {
         self.config().join("authorized_keys")
     }

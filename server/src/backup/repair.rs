@@ -165,7 +165,7 @@ pub fn from_backup(data: &DataDir, backup: impl Read) -> Result<()> {
     let drafts = [DraftFolder::new_in(&data.state())?, DraftFolder::new_in(&data.blobs())?];
     let [state, blobs] = drafts.each_ref().map(|draft| DataDir::new(draft.path()));
     let names = DataDir::relative();
-    let lacks_settings = !data.settings_file().metadata().is_ok_and(|file| file.len() > 0);
+    let lacks_settings = data.lacks_settings();
     let manifest_folders =
         [names.image_manifests(), names.plugin_manifests(), names.image_origins()];
     let place = |part: &Path, member: &Path| {

@@ -90,7 +90,7 @@ impl ConfigSource {
         let own = self.load_from(&self.data, host.clone());
         let path = self.data.settings_file();
         // A power cut can leave an empty file, which is valid beside the flag `--interface`.
-        let is_lost = !fs::metadata(&path).is_ok_and(|file| file.len() > 0);
+        let is_lost = self.data.lacks_settings();
         let flaw = match &own {
             Err(error) => Some(format!("{error:#}")),
             Ok(_) if is_lost => Some(format!("{} is missing or empty", path.display())),

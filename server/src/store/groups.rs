@@ -29,12 +29,7 @@ pub fn rename(
     }
     secrets::hand_over(database, &Audience::Group(old.clone()), &Audience::Group(new.clone()))?;
     for (number, signed) in releases {
-        let update = "UPDATE releases SET id = ?, payload = ?, signature = ? WHERE number = ?";
-        change(
-            database,
-            update,
-            (Text(signed.id()), &signed.payload, Text(signed.signature), number),
-        )?;
+        super::releases::set_signed(database, *number, signed)?;
     }
     Ok(())
 }

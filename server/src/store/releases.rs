@@ -52,8 +52,9 @@ pub fn insert(
 }
 
 pub fn set_signed(database: &Connection, number: u32, signed: &SignedRelease) -> Result<()> {
-    let update = "UPDATE releases SET payload = ?, signature = ? WHERE number = ?";
-    change(database, update, (&signed.payload, Text(signed.signature), number)).map(drop)
+    let update = "UPDATE releases SET id = ?, payload = ?, signature = ? WHERE number = ?";
+    change(database, update, (Text(signed.id()), &signed.payload, Text(signed.signature), number))
+        .map(drop)
 }
 
 /// Says whether there is a release, or has ever been one.

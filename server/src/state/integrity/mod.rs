@@ -151,8 +151,7 @@ pub fn mark_as_served(data: &DataDir) -> Result<()> {
 
 /// A head that has lost its configuration goes on with its last good one, which no backup holds.
 pub fn has_lost_settings(data: &DataDir) -> bool {
-    data.last_good_config().exists()
-        && !data.settings_file().metadata().is_ok_and(|file| file.len() > 0)
+    data.last_good_config().exists() && data.lacks_settings()
 }
 
 /// Call this before anything is written, since a restore needs an empty data directory.
